@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.20)
+project(vllm_cann_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+
+# One library for each level. In a single one, the linker could hand an inline function compiled
+# for AVX-512 to the AVX2 kernels.
+function(add_level level)
+  string(TOUPPER ${level} macro)
+  add_library(${level} MODULE ${sources})
+  target_compile_definitions(${level} PRIVATE LEVEL_${macro})
+  # No contraction: rounding must not depend on how the compiler unrolled a loop.
+  target_compile_options(${level} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off ${ARGN})
+  # GCC 12 wrongly finds uninitialised values in its own AVX-512 headers.
+  target_compile_options(${level} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+  target_link_libraries(${level} PRIVATE Threads::Threads)
+  install(TARGETS ${level} DESTINATION vllm_cann/_kernels)
+endfunction()
+
+set(EMULATED_LEVELS "" CACHE STRING "Build only these levels, over SIMDe, to test them on any machine")
+if(EMULATED_LEVELS)
+  foreach(level IN LISTS EMULATED_LEVELS)
+    add_level(${level} -DEMULATE_SIMD)
+  endforeach()
+  return()
+endif()
+
+add_level(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_level(avx2 ${avx2})
+  add_level(avx512 ${avx512})
+  add_level(avx512_bf16 ${avx512} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_level(neon)
+endif()

@@ -1,0 +1,34 @@
+"""What this machine could do at best, counting a model's linear layers only."""
+
+import json
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Machine:
+    bytes_per_second: float
+    operations_per_second: float  # on 16-bit weights, by the fastest vector instruction
+    has_bfloat16: bool
+
+    @classmethod
+    def measure(cls, threads: int) -> "Machine":
+        with tempfile.TemporaryDirectory() as folder:
+            program, source = Path(folder, "limits"), Path(__file__).with_suffix(".cpp")
+            compile_command = ["c++", "-O2", "-march=native", "-fopenmp", source, "-o", program]
+            subprocess.run(compile_command, check=True, timeout=120)
+            environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+            rates = json.loads(subprocess.check_output([program], env=environment, timeout=120))
+        fastest = max(rates["float32"], rates.get("bfloat16", 0))
+        return cls(rates["bytes"], fastest, "bfloat16" in rates)
+
+    def pass_seconds(self, weights: int, tokens: int) -> float:
+        """Every 16-bit weight is read once, and multiplied and added once for each token."""
+        return 2 * weights * max(1 / self.bytes_per_second, tokens / self.operations_per_second)
+
+    def __str__(self) -> str:
+        bandwidth, rate = self.bytes_per_second / 1e9, self.operations_per_second / 1e9
+        return f"{bandwidth:.1f} GB/s, {rate:.0f} Gop/s"

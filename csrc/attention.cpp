@@ -1,0 +1,251 @@
+// Causal attention over a paged cache, with a running softmax: no score matrix is ever built.
+//
+// For each block and KV head, keys are a packed [block, head] matrix and values a packed
+// [head, block] one, so both halves of attention are the product that linear layers use.
+// The head size is padded to a whole panel.
+#include "pool.h"
+#include "product.h"
+#include "tape.h"
+#include "vector_math.h"
+
+namespace {
+
+constexpr Index kKeysPerTile = 64, kRowsPerTask = 96;
+
+struct Cache {
+    FloatData keys;
+    void* values;
+    Index kv_heads, block_size, head_size;
+
+    Index padded_head() const { return round_up(head_size, kPanelRows); }
+    Index page(Index block, Index head) const {
+        return (block * kv_heads + head) * block_size * padded_head();
+    }
+};
+
+struct WriteArgs {
+    Cache cache;
+    const void *key, *value;
+    Index key_stride, value_stride;
+    const int32_t* slots;
+    Index tokens;
+};
+
+template <class T>
+void write_token(const WriteArgs& args, Index head, Index token) {
+    const Cache& cache = args.cache;
+    if (args.slots[token] < 0) return;
+    Index page = cache.page(args.slots[token] / cache.block_size, head);
+    Index at = args.slots[token] % cache.block_size, size = cache.head_size;
+    auto* key = static_cast<const T*>(args.key) + token * args.key_stride + head * size;
+    auto* value = static_cast<const T*>(args.value) + token * args.value_stride + head * size;
+    T* keys = static_cast<T*>(cache.keys.address) + page;
+    T* values = static_cast<T*>(cache.values) + page;
+    Index row = at % kPanelRows;
+    put_panel_row(keys + (at - row) * cache.padded_head(), row, key, size);
+    for (Index element = 0; element < size; element++) {
+        row = element % kPanelRows;
+        values[(element - row) * cache.block_size + panel_offset<T>(row, at)] = value[element];
+    }
+}
+
+void write_cache(const WriteArgs& args) {
+    with_float_type(args.cache.keys.dtype, [&](auto type) {
+        // Each element lands in another cache line, so it costs as much as a run of them.
+        for_each_row(args.cache.kv_heads * args.tokens, 8 * args.cache.head_size, [&](Index row) {
+            write_token<decltype(type)>(args, row / args.tokens, row % args.tokens);
+        });
+    });
+}
+
+struct AttendArgs {
+    Cache cache;
+    void* out;
+    const void* query;
+    Index query_stride, tokens, heads;
+    const int32_t *query_starts, *lengths, *block_table;
+    Index requests, table_stride;
+    double scale, soft_cap;  // 0: no cap
+    Index window;            // 0: none
+    const float* slopes;     // ALiBi, one for each head; may be null
+};
+
+// Consecutive query tokens of one request.
+struct Span {
+    Index request, first_token, tokens, first_position;
+};
+
+// One span against one KV head. A row is one token's query in one of the heads that share it.
+template <class T>
+class Task {
+public:
+    Task(const AttendArgs& args, const Span& span, Index kv_head)
+        : args_(args),
+          span_(span),
+          kv_head_(kv_head),
+          group_(args.heads / args.cache.kv_heads),
+          rows_(span.tokens * group_),
+          width_(args.cache.padded_head()) {
+        thread_local Scratch queries, scores, weights, sums, totals, peaks;
+        queries_ = queries.take<Left<T>>(rows_ * width_);
+        scores_ = scores.take(rows_ * kKeysPerTile);
+        weights_ = weights.take<Left<T>>(rows_ * kKeysPerTile);
+        sums_ = sums.take(rows_ * width_);
+        totals_ = totals.take(rows_ * kLanes);
+        peaks_ = peaks.take(rows_);
+    }
+
+    void run() {
+        const Cache& cache = args_.cache;
+        start();
+        const Index end = span_.first_position + span_.tokens,
+                    oldest = oldest_key(span_.first_position);
+        const int32_t* blocks = args_.block_table + span_.request * args_.table_stride;
+        // Tiles lie at fixed positions, so chunking a prompt differently changes no rounding.
+        Index key = oldest - oldest % cache.block_size % kKeysPerTile;
+        for (Index count; key < end; key += count) {
+            Index at = key % cache.block_size,
+                  page = cache.page(blocks[key / cache.block_size], kv_head_);
+            count = std::min({kKeysPerTile, cache.block_size - at, end - key});
+            auto* keys = static_cast<const T*>(cache.keys.address) + page + at * width_;
+            auto* values = static_cast<const T*>(cache.values) + page + at * kPanelRows;
+            multiply<T>({queries_, width_, rows_, keys, kPanelRows * width_,
+                         divide_up(count, kPanelRows), round_up(cache.head_size, 2), scores_,
+                         kKeysPerTile, false, values});
+            for (Index token = 0, row = 0; token < span_.tokens; token++)
+                for (Index head = 0; head < group_; head++)
+                    weigh(row++, head, span_.first_position + token, key, count);
+            add_values(values, count);
+        }
+        finish();
+    }
+
+private:
+    Index oldest_key(Index position) const {
+        return args_.window ? std::max<Index>(0, position - args_.window + 1) : 0;
+    }
+
+    Index offset_of(Index row, Index token_stride) const {
+        Index head = kv_head_ * group_ + row % group_;
+        return (span_.first_token + row / group_) * token_stride + head * args_.cache.head_size;
+    }
+
+    void start() {
+        std::fill_n(queries_, rows_ * width_, Left<T>{});
+        std::fill_n(sums_, rows_ * width_, 0.0f);
+        std::fill_n(totals_, rows_ * kLanes, 0.0f);
+        std::fill_n(peaks_, rows_, std::numeric_limits<float>::lowest());
+        for (Index row = 0; row < rows_; row++) {
+            auto* query = static_cast<const T*>(args_.query) + offset_of(row, args_.query_stride);
+            convert(queries_ + row * width_, query, args_.cache.head_size);
+        }
+    }
+
+    // Turns a row's scores into weights relative to the highest score that the row has seen.
+    INLINE void weigh(Index row, Index head, Index position, Index first_key, Index count) {
+        float* scores = scores_ + row * kKeysPerTile;
+        const int first = oldest_key(position) - first_key;
+        const int last = std::min(position - first_key, count - 1);
+        const Index padded = round_up(count, kPanelRows);
+        const bool all_visible = first <= 0 && last == padded - 1;
+        const float scale = args_.scale, cap = args_.soft_cap;
+        const float slope = args_.slopes ? args_.slopes[kv_head_ * group_ + head] : 0;
+        Floats highest = splat(peaks_[row]);
+        for (int at = 0; at < padded; at += kLanes) {
+            Floats score = load<Floats>(scores + at) * scale;
+            Ints keys = lane_numbers() + at;
+            if (cap != 0) score = cap * hyperbolic_tangent(score / cap);
+            if (slope != 0)
+                score += slope * __builtin_convertvector(keys - int(position - first_key), Floats);
+            if (!all_visible) score = (keys >= first) & (keys <= last) ? score : splat(-kInfinity);
+            highest = larger(score, highest);
+            store(scores + at, score);
+        }
+        const float peak = max_of(highest);
+        Floats total = load<Floats>(totals_ + row * kLanes);
+        if (peak > peaks_[row]) {
+            Floats shrink = exponential(splat(peaks_[row] - peak));
+            scale_sums(row, shrink);
+            total *= shrink;
+            peaks_[row] = peak;
+        }
+        for (int at = 0; at < padded; at += kLanes) {
+            Floats weight = exponential(load<Floats>(scores + at) - peak);
+            store_floats(weights_ + row * kKeysPerTile + at, weight);
+            total += weight;
+        }
+        store(totals_ + row * kLanes, total);
+    }
+
+    void scale_sums(Index row, Floats factor) {
+        float* sums = sums_ + row * width_;
+        for (Index at = 0; at < width_; at += kLanes)
+            store(sums + at, load<Floats>(sums + at) * factor);
+    }
+
+    void add_values(const T* values, Index count) {
+        const Index panels = width_ / kPanelRows, stride = kPanelRows * args_.cache.block_size;
+        const Index even = count & ~1;
+        if (even > 0)
+            multiply<T>({weights_, kKeysPerTile, rows_, values, stride, panels, even, sums_, width_,
+                         true, nullptr});
+        if (even == count) return;
+        // The product takes keys in pairs, and the slot after the last may hold a stale infinity,
+        // which even a zero weight would turn into NaN. So the last value is paired with zeros.
+        thread_local Scratch scratch;
+        T* pairs = scratch.take<T>(2 * width_);
+        for (Index panel = 0; panel < panels; panel++) {
+            T* pair = pairs + panel * 2 * kPanelRows;
+            for (Index row = 0; row < kPanelRows; row++) {
+                pair[panel_offset<T>(row, 0)] = values[panel * stride + panel_offset<T>(row, even)];
+                pair[panel_offset<T>(row, 1)] = {};
+            }
+        }
+        multiply<T>({weights_ + even, kKeysPerTile, rows_, pairs, 2 * kPanelRows, panels, 2, sums_,
+                     width_, true, nullptr});
+    }
+
+    void finish() {
+        const Index size = args_.cache.head_size;
+        for (Index row = 0; row < rows_; row++) {
+            scale_sums(row, splat(1 / sum_of(load<Floats>(totals_ + row * kLanes))));
+            convert(static_cast<T*>(args_.out) + offset_of(row, args_.heads * size),
+                    sums_ + row * width_, size);
+        }
+    }
+
+    const AttendArgs& args_;
+    const Span span_;
+    const Index kv_head_, group_, rows_, width_;
+    Left<T>*queries_, *weights_;
+    float *scores_, *sums_, *totals_, *peaks_;
+};
+
+void attend(const AttendArgs& args) {
+    const Index kv_heads = args.cache.kv_heads;
+    const Index span_tokens = std::max<Index>(1, kRowsPerTask * kv_heads / args.heads);
+    std::vector<Span> spans;
+    for (Index request = 0; request < args.requests; request++) {
+        Index end = args.query_starts[request + 1];
+        for (Index token = args.query_starts[request]; token < end; token += span_tokens)
+            spans.push_back({request, token, std::min(span_tokens, end - token),
+                             args.lengths[request] - (end - token)});
+    }
+    // The longest go first, so that threads finish together.
+    auto cost = [](const Span& span) { return span.tokens * (span.first_position + span.tokens); };
+    std::sort(spans.begin(), spans.end(), [&](auto& a, auto& b) { return cost(a) > cost(b); });
+    with_float_type(args.cache.keys.dtype, [&](auto type) {
+        auto* out = static_cast<decltype(type)*>(args.out);
+        const Index width = args.heads * args.cache.head_size;
+        std::fill(out + args.query_starts[args.requests] * width, out + args.tokens * width,
+                  decltype(type){});
+        parallel_for(spans.size() * kv_heads, [&](Index task) {
+            Task<decltype(type)>(args, spans[task / kv_heads], task % kv_heads).run();
+        });
+    });
+}
+
+}  // namespace
+
+KERNEL(write_cache, WriteArgs)
+KERNEL(attend, AttendArgs)

@@ -1,0 +1,85 @@
+// The element types of tensors, and moving rows of them to and from float.
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+#include <type_traits>
+
+#include "simd.h"
+
+using Index = int64_t;
+
+// Numbered as in backends/cpu/library.py.
+enum class Dtype : Index { kFloat32, kBfloat16, kFloat16, kInt32, kInt64 };
+
+enum class Bfloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+constexpr Index divide_up(Index value, Index step) { return (value + step - 1) / step; }
+constexpr Index round_up(Index value, Index step) { return divide_up(value, step) * step; }
+
+// Calls visit with a value of the float type that dtype names.
+template <class Visit>
+INLINE void with_float_type(Dtype dtype, Visit visit) {
+    if (dtype == Dtype::kBfloat16) return visit(Bfloat16{});
+    if (dtype == Dtype::kFloat16) return visit(Float16{});
+    visit(float{});
+}
+
+INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
+INLINE Floats load_floats(const Float16* from) { return widen_half(load<HalfWords>(from)); }
+INLINE Floats load_floats(const Bfloat16* from) {
+    return bits_as<Floats>(__builtin_convertvector(load<HalfWords>(from), Words) << 16);
+}
+
+INLINE void store_floats(float* to, Floats values) { store(to, values); }
+INLINE void store_floats(Float16* to, Floats values) { store(to, narrow_half(values)); }
+INLINE void store_floats(Bfloat16* to, Floats values) {
+    Words bits = bits_as<Words>(values);
+    Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    store(to,
+          __builtin_convertvector(values == values ? nearest_even : Words{} + 0x7fc0, HalfWords));
+}
+
+// Touches exactly count elements on each side.
+template <class To, class From>
+inline void convert(To* to, const From* from, Index count) {
+    if constexpr (std::is_same_v<To, From>) {
+        std::memcpy(to, from, count * sizeof(To));
+    } else {
+        Index at = 0;
+        for (; at + kLanes <= count; at += kLanes) store_floats(to + at, load_floats(from + at));
+        if (at == count) return;
+        From source[kLanes] = {};
+        To target[kLanes];
+        std::memcpy(source, from + at, (count - at) * sizeof(From));
+        store_floats(target, load_floats(source));
+        std::memcpy(to + at, target, (count - at) * sizeof(To));
+    }
+}
+
+// A float tensor as Python passes it: an address and the type found there.
+struct FloatData {
+    void* address;
+    Dtype dtype;
+
+    explicit operator bool() const { return address != nullptr; }
+
+    void read(Index offset, float* to, Index count) const {
+        with_float_type(dtype, [&](auto type) {
+            convert(to, static_cast<decltype(type)*>(address) + offset, count);
+        });
+    }
+
+    void write(Index offset, const float* from, Index count) const {
+        with_float_type(dtype, [&](auto type) {
+            convert(static_cast<decltype(type)*>(address) + offset, from, count);
+        });
+    }
+};
+
+// Indices come from requests, so they are checked before any thread follows one.
+inline void require_below(const int64_t* indices, Index count, Index limit, const char* message) {
+    auto outside = [=](int64_t index) { return index < 0 || index >= limit; };
+    if (std::any_of(indices, indices + count, outside)) throw std::out_of_range(message);
+}

@@ -1,0 +1,149 @@
+// Strided element-by-element operators: what a recording needs to replay, without Python, the
+// plain torch calls that a model makes between its layers.
+#include <cmath>
+
+#include "pool.h"
+#include "tape.h"
+#include "vector_math.h"
+
+namespace {
+
+constexpr int kDimensions = 4;
+
+// Numbered as in backends/cpu/aten.py.
+enum class Operation : Index {
+    kCopy,
+    kAdd,
+    kSubtract,
+    kMultiply,
+    kDivide,
+    kPower,
+    kNegate,
+    kRelu,
+    kSigmoid,
+    kSilu,
+    kTanh,
+    kGelu,
+    kGeluTanh,
+    kCos,
+    kSin,
+    kRsqrt,
+};
+
+struct Operand {
+    FloatData data;  // without an address, every element is `constant`
+    double constant;
+    Index strides[kDimensions];
+};
+
+struct ElementwiseArgs {
+    Operation operation;
+    Index sizes[kDimensions];
+    Operand out, a, b;
+
+    Index offset(const Operand& operand, Index row) const {
+        Index offset = 0;
+        for (int dimension = kDimensions - 2; dimension >= 0; row /= sizes[dimension--])
+            offset += row % sizes[dimension] * operand.strides[dimension];
+        return offset;
+    }
+};
+
+int64_t integer_at(const FloatData& data, Index offset) {
+    if (data.dtype == Dtype::kInt32) return static_cast<int32_t*>(data.address)[offset];
+    return static_cast<int64_t*>(data.address)[offset];
+}
+
+void read_row(const Operand& from, Index offset, float* to, Index size) {
+    Index stride = from.strides[kDimensions - 1];
+    if (!from.data) {
+        std::fill_n(to, size, float(from.constant));
+    } else if (from.data.dtype >= Dtype::kInt32) {
+        for (Index at = 0; at < size; at++) to[at] = integer_at(from.data, offset + at * stride);
+    } else if (stride == 1) {
+        from.data.read(offset, to, size);
+    } else if (stride == 0) {
+        from.data.read(offset, to, 1);
+        std::fill_n(to, size, float(to[0]));
+    } else {
+        for (Index at = 0; at < size; at++) from.data.read(offset + at * stride, to + at, 1);
+    }
+}
+
+void write_row(const Operand& to, Index offset, const float* from, Index size) {
+    Index stride = to.strides[kDimensions - 1];
+    if (stride == 1) return to.data.write(offset, from, size);
+    for (Index at = 0; at < size; at++) to.data.write(offset + at * stride, from + at, 1);
+}
+
+void compute(Operation operation, float* a, const float* b, Index size) {
+    auto vectors = [&](auto function) {
+        for (Index at = 0; at < size; at += kLanes)
+            store(a + at, function(load<Floats>(a + at), load<Floats>(b + at)));
+    };
+    auto scalars = [&](auto function) {
+        for (Index at = 0; at < size; at++) a[at] = function(a[at], b[at]);
+    };
+    using V = Floats;
+    switch (operation) {
+        case Operation::kCopy: return;
+        case Operation::kAdd: return vectors([](V x, V y) { return x + y; });
+        case Operation::kSubtract: return vectors([](V x, V y) { return x - y; });
+        case Operation::kMultiply: return vectors([](V x, V y) { return x * y; });
+        case Operation::kDivide: return vectors([](V x, V y) { return x / y; });
+        case Operation::kNegate: return vectors([](V x, V) { return -x; });
+        case Operation::kRelu: return vectors([](V x, V) { return larger(V{}, x); });
+        case Operation::kSigmoid: return vectors([](V x, V) { return sigmoid(x); });
+        case Operation::kSilu: return vectors([](V x, V) { return x * sigmoid(x); });
+        case Operation::kTanh: return vectors([](V x, V) { return hyperbolic_tangent(x); });
+        case Operation::kGeluTanh:
+            return vectors(
+                [](V x, V) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
+        case Operation::kGelu:
+            return scalars(
+                [](float x, float) { return x * 0.5f * (1 + std::erf(x * 0.70710678f)); });
+        case Operation::kPower:
+            return scalars([](float x, float y) {
+                return y == 2 ? x * x : y == 3 ? x * x * x : std::pow(x, y);
+            });
+        case Operation::kCos: return scalars([](float x, float) { return std::cos(x); });
+        case Operation::kSin: return scalars([](float x, float) { return std::sin(x); });
+        case Operation::kRsqrt: return scalars([](float x, float) { return 1 / std::sqrt(x); });
+    }
+}
+
+// With an integer result, the only operations are copying and adding.
+void add_integers(const ElementwiseArgs& args, Index row, Index size) {
+    auto offset = [&](const Operand& operand, Index at) {
+        return args.offset(operand, row) + at * operand.strides[kDimensions - 1];
+    };
+    auto value = [&](const Operand& operand, Index at) {
+        return operand.data ? integer_at(operand.data, offset(operand, at))
+                            : int64_t(operand.constant);
+    };
+    for (Index at = 0; at < size; at++) {
+        int64_t sum = value(args.a, at) + value(args.b, at);
+        if (args.out.data.dtype == Dtype::kInt32) {
+            static_cast<int32_t*>(args.out.data.address)[offset(args.out, at)] = sum;
+        } else {
+            static_cast<int64_t*>(args.out.data.address)[offset(args.out, at)] = sum;
+        }
+    }
+}
+
+void elementwise(const ElementwiseArgs& args) {
+    const Index size = args.sizes[kDimensions - 1];
+    for_each_row(args.sizes[0] * args.sizes[1] * args.sizes[2], size, [&](Index row) {
+        if (args.out.data.dtype >= Dtype::kInt32) return add_integers(args, row, size);
+        thread_local Scratch first, second;
+        float *a = first.take(size), *b = second.take(size);
+        read_row(args.a, args.offset(args.a, row), a, size);
+        read_row(args.b, args.offset(args.b, row), b, size);
+        compute(args.operation, a, b, size);
+        write_row(args.out, args.offset(args.out, row), a, size);
+    });
+}
+
+}  // namespace
+
+KERNEL(elementwise, ElementwiseArgs)

@@ -1,0 +1,123 @@
+// out = x @ weight.T + bias, on a packed weight.
+#include "pool.h"
+#include "product.h"
+#include "tape.h"
+
+namespace {
+
+// A task's left operand and sums stay in a 512 KiB second-level cache while its panels stream by.
+constexpr Index kTaskRows = 96, kTaskPanels = 16, kDepthChunk = 512;
+// Rows converted at a time, which bounds the scratch memory of a long prompt.
+constexpr Index kSlabRows = 8 * kTaskRows;
+
+struct LinearArgs {
+    FloatData out, x;
+    const void* weight;  // of x's type
+    FloatData bias;
+    Index rows, x_stride, columns, depth;
+};
+
+// Rows of x, converted for the product and padded to an even depth.
+template <class T>
+struct Slab {
+    Left<T>* left;
+    Index stride, first_row, rows;
+};
+
+template <class T>
+Slab<T> convert_slab(const LinearArgs& args, Index first_row, Index rows) {
+    thread_local Scratch scratch;
+    // An odd number of cache lines apart, rows do not compete for the same cache sets.
+    constexpr Index kPerLine = 64 / sizeof(Left<T>);
+    Index stride = (divide_up(args.depth + 1, kPerLine) | 1) * kPerLine;
+    Left<T>* left = scratch.take<Left<T>>(rows * stride);
+    for_each_row(rows, args.depth, [&](Index row) {
+        auto* x = static_cast<const T*>(args.x.address) + (first_row + row) * args.x_stride;
+        convert(left + row * stride, x, args.depth);
+        left[row * stride + args.depth] = {};
+    });
+    return {left, stride, first_row, rows};
+}
+
+template <class T>
+void multiply_in_chunks(Product<T> product) {
+    const Index chunks = product.rows <= kTileRows ? 1 : divide_up(product.depth, kDepthChunk);
+    const Index chunk = round_up(divide_up(product.depth, chunks), 2);
+    for (Index left = product.depth; left > 0; left -= chunk) {
+        product.depth = std::min(chunk, left);
+        product.upcoming = left > chunk ? product.panels + chunk * kPanelRows : nullptr;
+        multiply(product);
+        product.left += chunk, product.panels += chunk * kPanelRows, product.accumulate = true;
+    }
+}
+
+template <class T>
+void run_task(const LinearArgs& args, const Slab<T>& slab, Index first_row, Index rows,
+              Index first_column, Index end_column) {
+    thread_local Scratch sums_scratch, panel_scratch;
+    constexpr Index kStride = (kTaskPanels + 1) * kPanelRows;
+    float* sums = sums_scratch.take((kTaskRows + 1) * kStride);
+    const Index depth = round_up(args.depth, 2), panel_size = depth * kPanelRows;
+    auto multiply_panels = [&](const T* panels, Index column, Index count) {
+        multiply_in_chunks<T>({slab.left + first_row * slab.stride, slab.stride, rows, panels,
+                               panel_size, count, depth, sums + column - first_column, kStride,
+                               false, nullptr});
+    };
+
+    const T* weight = static_cast<const T*>(args.weight);
+    Index loose = std::clamp(rows_in_panels(args.columns, args.depth), first_column, end_column);
+    if (loose > first_column)
+        multiply_panels(weight + first_column * depth, first_column,
+                        (loose - first_column) / kPanelRows);
+    for (; loose < end_column; loose += kPanelRows) {
+        T* panel = panel_scratch.take<T>(panel_size);
+        std::fill_n(panel, panel_size, T{});
+        for (Index row = 0; row < std::min(kPanelRows, end_column - loose); row++)
+            put_panel_row(panel, row, weight + (loose + row) * args.depth, args.depth);
+        multiply_panels(panel, loose, 1);
+    }
+
+    const Index columns = end_column - first_column;
+    float* bias = sums + kTaskRows * kStride;
+    if (args.bias) args.bias.read(first_column, bias, columns);
+    for (Index row = 0; row < rows; row++) {
+        float* result = sums + row * kStride;
+        for (Index at = 0; args.bias && at < columns; at += kLanes)
+            store(result + at, load<Floats>(result + at) + load<Floats>(bias + at));
+        args.out.write((slab.first_row + first_row + row) * args.columns + first_column, result,
+                       columns);
+    }
+}
+
+template <class T>
+void multiply_slab(const LinearArgs& args, const Slab<T>& slab) {
+    const Index panels = divide_up(args.columns, kPanelRows);
+    const Index row_tiles = divide_up(slab.rows, kTileRows),
+                row_parts = divide_up(slab.rows, kTaskRows);
+    // A whole number of tasks for each thread, so that none idles through the last one.
+    const Index column_parts =
+        std::min(panels, round_up(divide_up(panels, kTaskPanels), thread_count()));
+    auto row_at = [&](Index part) {
+        return std::min(slab.rows, split_point(row_tiles, row_parts, part) * kTileRows);
+    };
+    auto column_at = [&](Index part) {
+        return std::min(args.columns, split_point(panels, column_parts, part) * kPanelRows);
+    };
+    parallel_for(row_parts * column_parts, [&](Index task) {
+        Index down = task / column_parts, across = task % column_parts;
+        run_task(args, slab, row_at(down), row_at(down + 1) - row_at(down), column_at(across),
+                 column_at(across + 1));
+    });
+}
+
+void linear(const LinearArgs& args) {
+    with_float_type(args.x.dtype, [&](auto type) {
+        using T = decltype(type);
+        for (Index row = 0; row < args.rows; row += kSlabRows)
+            multiply_slab(args, convert_slab<T>(args, row, std::min(kSlabRows, args.rows - row)));
+    });
+}
+
+}  // namespace
+
+KERNEL(linear, LinearArgs)

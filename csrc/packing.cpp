@@ -1,0 +1,56 @@
+// Packing weights, and reading rows back out of them.
+#include "panel.h"
+#include "pool.h"
+#include "tape.h"
+
+namespace {
+
+struct PackArgs {
+    void* packed;
+    FloatData plain;
+    Index rows, depth;
+};
+
+void pack(const PackArgs& args) {
+    with_float_type(args.plain.dtype, [&](auto type) {
+        using T = decltype(type);
+        auto* packed = static_cast<T*>(args.packed);
+        auto* plain = static_cast<const T*>(args.plain.address);
+        Index depth = args.depth, panelled = rows_in_panels(args.rows, depth);
+        for_each_row(panelled / kPanelRows, kPanelRows * depth, [&](Index panel) {
+            Index start = panel * kPanelRows * depth;
+            for (Index row = 0; row < kPanelRows; row++)
+                put_panel_row(packed + start, row, plain + start + row * depth, depth);
+        });
+        convert(packed + panelled * depth, plain + panelled * depth,
+                (args.rows - panelled) * depth);
+    });
+}
+
+struct GatherArgs {
+    void* out;
+    FloatData packed;
+    Index rows, depth;
+    const int64_t* ids;
+    Index count;
+};
+
+void gather_rows(const GatherArgs& args) {
+    require_below(args.ids, args.count, args.rows, "an id is outside the embedding table");
+    with_float_type(args.packed.dtype, [&](auto type) {
+        using T = decltype(type);
+        auto* packed = static_cast<const T*>(args.packed.address);
+        Index depth = args.depth, panelled = rows_in_panels(args.rows, depth);
+        for_each_row(args.count, depth, [&](Index at) {
+            T* out = static_cast<T*>(args.out) + at * depth;
+            Index id = args.ids[at], row = id % kPanelRows;
+            if (id < panelled) return get_panel_row(packed + (id - row) * depth, row, out, depth);
+            convert(out, packed + id * depth, depth);
+        });
+    });
+}
+
+}  // namespace
+
+KERNEL(pack, PackArgs)
+KERNEL(gather_rows, GatherArgs)

@@ -1,0 +1,52 @@
+// The threads that kernels share, and their scratch memory.
+#pragma once
+
+#include <vector>
+
+#include "dtypes.h"
+
+int thread_count();
+void set_thread_count(int count);
+void run_tasks(Index count, void (*run)(const void* context, Index task), const void* context);
+
+// Calls body(0) to body(count - 1), handed out in that order to whichever thread is free.
+template <class Body>
+void parallel_for(Index count, const Body& body) {
+    run_tasks(
+        count, [](const void* context, Index task) { (*static_cast<const Body*>(context))(task); },
+        &body);
+}
+
+// Where part number `part` begins when total things are split as evenly as can be.
+constexpr Index split_point(Index total, Index parts, Index part) { return total * part / parts; }
+
+// Calls body(row) for each row. Small jobs stay on one thread: sharing costs about a microsecond.
+template <class Body>
+void for_each_row(Index rows, Index elements_per_row, const Body& body) {
+    constexpr Index kElementsPerTask = 8192;
+    Index tasks =
+        std::clamp<Index>(rows * elements_per_row / kElementsPerTask, 1, 8 * thread_count());
+    tasks = std::min(tasks, rows);
+    parallel_for(tasks, [&](Index task) {
+        Index end = split_point(rows, tasks, task + 1);
+        for (Index row = split_point(rows, tasks, task); row < end; row++) body(row);
+    });
+}
+
+// Memory that only grows, aligned to cache lines. Declare it thread_local. One vector past the
+// count is addressable, so loops need no scalar tail. The contents are arbitrary.
+class Scratch {
+public:
+    template <class T = float>
+    T* take(Index count) {
+        size_t lines = count * sizeof(T) / sizeof(Line) + 2;
+        if (lines_.size() < lines) lines_ = std::vector<Line>(lines);
+        return reinterpret_cast<T*>(lines_.data());
+    }
+
+private:
+    struct alignas(64) Line {
+        char bytes[64];
+    };
+    std::vector<Line> lines_;
+};

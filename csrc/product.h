@@ -1,0 +1,29 @@
+// The one matrix product, shared by linear layers and attention:
+// sums[row, column] (+)= left[row, :] . panels[column, :].
+//
+// Every sum runs over the depth in order, in one accumulator, whatever the tile's shape. A token's
+// result therefore does not depend on what else is in the batch.
+#pragma once
+
+#include "panel.h"
+
+// What the left operand is converted to, to meet panels of type T.
+template <class T>
+using Left = std::conditional_t<kHasPairDot && std::is_same_v<T, Bfloat16>, Bfloat16, float>;
+
+template <class T>
+struct Product {
+    const Left<T>* left;
+    Index left_stride, rows;
+    const T* panels;
+    Index panel_stride, panel_count;
+    Index depth;  // even, and not 0
+    float* sums;
+    Index sums_stride;
+    bool accumulate;
+    const T* upcoming;  // the panels of the caller's next product, to prefetch; may be null
+};
+
+// Defined for float, Bfloat16 and Float16.
+template <class T>
+void multiply(const Product<T>& product);

@@ -1,0 +1,124 @@
+// The few operations that differ between instruction sets. The build compiles every kernel once
+// per level, with one LEVEL_* macro set; all other code is written on the compiler's vector types.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+// With EMULATE_SIMD, SIMDe supplies the intrinsics, so that any machine can test any level.
+#if defined(EMULATE_SIMD)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#if defined(LEVEL_NEON)
+#include <simde/arm/neon.h>
+#else
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#include <simde/x86/fma.h>
+#endif
+#elif defined(LEVEL_NEON)
+#include <arm_neon.h>
+#elif !defined(LEVEL_PORTABLE)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+
+// kSums is how many vector registers a matrix tile may spend on running sums.
+#if defined(LEVEL_AVX512) || defined(LEVEL_AVX512_BF16)
+constexpr int kLanes = 16, kSums = 24, kTileRows = 8;
+#elif defined(LEVEL_AVX2)
+constexpr int kLanes = 8, kSums = 12, kTileRows = 6;
+#elif defined(LEVEL_NEON)
+constexpr int kLanes = 4, kSums = 24, kTileRows = 6;
+#else
+constexpr int kLanes = 4, kSums = 12, kTileRows = 3;
+#endif
+
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using HalfWords = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+template <class T>
+INLINE T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+INLINE To bits_as(From value) {
+    static_assert(sizeof(To) == sizeof(From));
+    return load<To>(&value);
+}
+
+// Subtracting zero broadcasts, and unlike adding zero it keeps -0 and so costs nothing.
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Ints lane_numbers() {
+    static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load<Ints>(numbers);
+}
+
+// Float16 by integer arithmetic, for processors that have no instruction for it.
+INLINE Floats widen_half_portably(HalfWords halves) {
+    Words bits = __builtin_convertvector(halves, Words);
+    Words magnitude = (bits & 0x7fff) << 13;
+    Words finite = bits_as<Words>(bits_as<Floats>(magnitude) * 0x1p112f);
+    Words widened = magnitude >= (0x7c00u << 13) ? (magnitude | 0x7f800000u) : finite;
+    return bits_as<Floats>(widened | (bits & 0x8000) << 16);
+}
+
+INLINE HalfWords narrow_half_portably(Floats values) {
+    Words bits = bits_as<Words>(values), magnitude = bits & 0x7fffffffu;
+    Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    // Adding one half leaves the subnormal's rounded bits at the bottom of the mantissa.
+    Words subnormal = bits_as<Words>(bits_as<Floats>(magnitude) + 0.5f) - (126u << 23);
+    Words half = magnitude < (113u << 23) ? subnormal : normal;
+    half = magnitude >= (143u << 23) ? Words{} + 0x7c00 : half;
+    half = magnitude > 0x7f800000u ? Words{} + 0x7e00 : half;
+    return __builtin_convertvector(half | (bits >> 16 & 0x8000), HalfWords);
+}
+
+#if defined(LEVEL_AVX512) || defined(LEVEL_AVX512_BF16)
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+#elif defined(LEVEL_AVX2)
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+#elif defined(LEVEL_NEON)
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+#else
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
+
+#if defined(LEVEL_PORTABLE) || defined(EMULATE_SIMD)  // SIMDe lacks the wide float16 conversions
+INLINE Floats widen_half(HalfWords halves) { return widen_half_portably(halves); }
+INLINE HalfWords narrow_half(Floats values) { return narrow_half_portably(values); }
+#elif defined(LEVEL_AVX2)
+INLINE Floats widen_half(HalfWords halves) { return _mm256_cvtph_ps(bits_as<__m128i>(halves)); }
+INLINE HalfWords narrow_half(Floats values) {
+    return bits_as<HalfWords>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(LEVEL_NEON)
+INLINE Floats widen_half(HalfWords halves) { return vcvt_f32_f16(bits_as<float16x4_t>(halves)); }
+INLINE HalfWords narrow_half(Floats values) { return bits_as<HalfWords>(vcvt_f16_f32(values)); }
+#else
+INLINE Floats widen_half(HalfWords halves) { return _mm512_cvtph_ps(bits_as<__m256i>(halves)); }
+INLINE HalfWords narrow_half(Floats values) {
+    return bits_as<HalfWords>(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+#endif
+
+#if defined(LEVEL_AVX512_BF16)
+constexpr bool kHasPairDot = true;
+// Each lane of a and b holds two bfloat16 values; both products are added to the lane's sum.
+INLINE Floats multiply_add(Words a, Words b, Floats sums) {
+    return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+}
+#else
+constexpr bool kHasPairDot = false;
+#endif

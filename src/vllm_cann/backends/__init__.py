@@ -1,0 +1,1 @@
+"""Implementations of the operator interface. None imports vLLM."""

@@ -1,0 +1,6 @@
+"""The CPU back end: the SIMD kernels of csrc/, and recordings of them."""
+
+from vllm_cann.backends.cpu.backend import CpuBackend
+from vllm_cann.backends.cpu.library import KernelLibrary, runnable_levels
+
+__all__ = ["CpuBackend", "KernelLibrary", "runnable_levels"]

@@ -1,0 +1,200 @@
+"""The operators, as calls to kernels. Arguments are in the order of the structs in csrc/."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_cann.backends.cpu import calls
+from vllm_cann.backends.cpu.library import Argument, Call, KernelLibrary, typed
+from vllm_cann.backends.cpu.memory import (
+    GraphPool,
+    WeightArena,
+    return_freed_memory,
+    untouched_zeros,
+)
+from vllm_cann.backends.cpu.recording import Recorder, Recording
+from vllm_cann.ops import AttentionBatch, AttentionOptions, Backend, KVCache
+
+PANEL_ROWS = 16
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+
+    def __init__(self, library: KernelLibrary, threads: int) -> None:
+        self.library, self.threads = library, threads
+        self.graph_pool = GraphPool()
+        self._weights = WeightArena()
+        self._recorder: Recorder | None = None
+        self._launch("use_threads", threads)
+
+    def __str__(self) -> str:
+        return f"cpu, with {self.library.level} kernels on {self.threads} threads"
+
+    def _launch(self, kernel: str, *arguments: Argument) -> None:
+        self._submit(Call(kernel, arguments))
+
+    def _submit(self, call: Call) -> None:
+        if self._recorder is None:
+            self.library.run(self.library.encode(call))
+        else:
+            self._recorder.add(call)
+
+    def pack_weight(self, weight: Tensor) -> Tensor:
+        return_freed_memory()  # earlier originals, or loading would peak at two copies
+        packed = self._weights.empty_like(weight)
+        self.repack_weight(packed, weight)
+        return packed
+
+    def unpack_weight(self, packed: Tensor) -> Tensor:
+        return self.embedding(torch.arange(len(packed)), packed)
+
+    def repack_weight(self, packed: Tensor, weight: Tensor) -> None:
+        _require(weight.shape == packed.shape, "the new weight has another shape")
+        plain = weight.to(packed.dtype, copy=weight.data_ptr() == packed.data_ptr()).contiguous()
+        self._launch("pack", packed, *typed(plain), *packed.shape)
+
+    def linear(
+        self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        columns, depth = packed.shape
+        _require(x.dtype == packed.dtype and x.shape[-1] == depth, "x does not fit the weight")
+        rows = calls.as_rows(x)
+        out = torch.empty((*x.shape[:-1], columns), dtype=dtype or x.dtype)
+        sizes = len(rows), rows.stride(0), columns, depth
+        self._launch("linear", *typed(out), *typed(rows), packed, *typed(bias), *sizes)
+        return out
+
+    def embedding(self, ids: Tensor, packed: Tensor) -> Tensor:
+        out = torch.empty((*ids.shape, packed.shape[1]), dtype=packed.dtype)
+        self._launch("gather_rows", out, *typed(packed), *packed.shape, _int64(ids), ids.numel())
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+        out = _dense_like(x)
+        self._submit(calls.norm(out, x, weight, epsilon))
+        return out
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        _require(residual.shape == x.shape, "the residual has another shape than x")
+        out, total = _dense_like(x), _dense_like(x)
+        self._submit(calls.norm(out, x, weight, epsilon, residual.contiguous(), total))
+        return out, total
+
+    def rope(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor,
+        head_size: int,
+        table: Tensor,
+        halves: bool,
+    ) -> tuple[Tensor, Tensor]:
+        lookup = *typed(table.contiguous()), _int64(positions), len(query)
+
+        def rotate(x: Tensor) -> Tensor:
+            out, rows = _dense_like(x), calls.as_rows(x)
+            sizes = rows.stride(0), rows.shape[1], head_size, *table.shape
+            self._launch("rope", *typed(out), *typed(rows), *lookup, *sizes, halves)
+            return out
+
+        return rotate(query), rotate(key)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        rows, size = calls.as_rows(x), x.shape[-1] // 2
+        out = torch.empty((*x.shape[:-1], size), dtype=x.dtype)
+        self._launch("swiglu", *typed(out), *typed(rows), len(rows), rows.stride(0), size)
+        return out
+
+    def allocate_kv_cache(
+        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
+    ) -> KVCache:
+        _require(block_size % PANEL_ROWS == 0, f"a block must be a multiple of {PANEL_ROWS} tokens")
+        width = head_size + -head_size % PANEL_ROWS
+        return KVCache(
+            keys=untouched_zeros((blocks, kv_heads, block_size, width), dtype),
+            values=untouched_zeros((blocks, kv_heads, width, block_size), dtype),
+        )
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: KVCache,
+        batch: AttentionBatch,
+        options: AttentionOptions,
+        out: Tensor,
+    ) -> None:
+        dtypes = {query.dtype, key.dtype, value.dtype, out.dtype}
+        _require(dtypes == {cache.keys.dtype}, "activations and cache are of different types")
+        tokens, heads, head_size = query.shape
+        query, key, value = (calls.as_rows(x.flatten(1)) for x in (query, key, value))
+        pages = *typed(cache.keys), cache.values, *cache.keys.shape[1:3], head_size
+        strides = key.stride(0), value.stride(0)
+        self._launch("write_cache", *pages, key, value, *strides, batch.slots, tokens)
+        self._launch(
+            "attend",
+            *pages,
+            *(out, query, query.stride(0), tokens, heads),
+            *(batch.query_starts, batch.lengths, batch.block_table),
+            *(len(batch.lengths), batch.block_table.stride(0)),
+            *(float(options.scale), float(options.soft_cap or 0)),
+            *(options.window, options.alibi_slopes),
+        )
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        out = torch.empty(len(logits), dtype=torch.int64)
+        self._launch("argmax", out, *_logits(logits))
+        return out
+
+    def top_k_top_p(self, logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+        self._launch("top_k_top_p", *_logits(logits), k, p)
+        return logits
+
+    def sample(self, logits: Tensor, seeds: Sequence[int | None]) -> Tensor:
+        keys = torch.empty(len(logits), dtype=torch.int64).random_()
+        for row, seed in enumerate(seeds):
+            if seed is not None:
+                keys.numpy().view(np.uint64)[row] = seed
+        out = torch.empty_like(keys)
+        self._launch("sample", out, *_logits(logits), keys)
+        return out
+
+    def capture(self, function: Callable[[], Tensor]) -> Recording:
+        self._recorder = recorder = Recorder(self.library, self.graph_pool)
+        try:
+            with torch.inference_mode(), recorder:
+                output = function()
+        finally:
+            self._recorder = None
+        return recorder.finish(output)
+
+    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+        if self._recorder is None:
+            callback(*tensors)
+        else:
+            self._recorder.pause(callback, *tensors)
+
+
+def _require(condition: bool, problem: str) -> None:
+    """Kernels trust their arguments, so what would make one read astray is stopped here."""
+    if not condition:
+        raise ValueError(problem)
+
+
+def _dense_like(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype)
+
+
+def _int64(indices: Tensor) -> Tensor:
+    return indices.long().contiguous()
+
+
+def _logits(logits: Tensor) -> tuple[Argument, ...]:
+    _require(logits.dtype == torch.float32 and logits.stride(1) == 1, "logits are not float32 rows")
+    return logits, len(logits), logits.stride(0), logits.shape[1]

@@ -1,0 +1,32 @@
+"""Kernel calls that both the operators and the recorder build."""
+
+from torch import Tensor
+
+from vllm_cann.backends.cpu.library import Call, typed
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """[rows, last dimension], with dense rows. Copies only if it must."""
+    rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def norm(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    residual: Tensor | None = None,
+    total: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    centred: bool = False,
+) -> Call:
+    # Two strides reach the heads of a query inside a fused projection without copying them.
+    grid = x.reshape(-1, x.shape[-2] if x.dim() > 1 else 1, x.shape[-1])
+    if grid.stride(2) != 1:
+        grid = grid.contiguous()
+    outer, inner, size = grid.shape
+    tensors = (field for t in (out, grid, weight, bias, residual, total) for field in typed(t))
+    sizes = outer, grid.stride(0), inner, grid.stride(1), size
+    return Call("norm", (*tensors, *sizes, float(epsilon), centred))

@@ -1,0 +1,1 @@
+"""vLLM's layers, in terms of the operator interface."""

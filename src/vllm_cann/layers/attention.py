@@ -1,0 +1,106 @@
+"""Decoder attention over the paged cache."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.attention.attention import unified_attention_with_output
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+    MultipleOf,
+)
+
+from vllm_cann.device import current_backend
+from vllm_cann.errors import LaunchError
+from vllm_cann.ops import AttentionBatch, AttentionOptions
+from vllm_cann.settings.support import BLOCK_MULTIPLE
+
+
+@dataclass(frozen=True)
+class AttentionMetadata:
+    """What the runner hands every attention layer, through vLLM's forward context."""
+
+    batch: AttentionBatch
+    # While a piecewise graph is captured: leave attention out, and run it eagerly at each replay.
+    pause: bool = False
+
+
+class CannAttention(AttentionImpl[Any]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        **variants: Any,
+    ) -> None:
+        lacking = [name for name, value in variants.items() if value is not None]
+        lacking += [attn_type] if attn_type != AttentionType.DECODER else []
+        lacking += ["a KV cache shared between layers"] if kv_sharing_target_layer_name else []
+        if lacking:
+            raise LaunchError(
+                f"This model's attention uses {', '.join(lacking)}, which is not supported yet. "
+                "Serve another model."
+            )
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
+        self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, kv_cache_dtype
+        self.options = AttentionOptions(scale, sliding_window, logits_soft_cap)
+        if alibi_slopes is not None:
+            slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
+            self.options = replace(self.options, alibi_slopes=slopes)
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Any,
+        attn_metadata: AttentionMetadata,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        ops = current_backend()
+        if attn_metadata.pause:
+            # vLLM's own entry point, because it calls a connector's hooks around each layer.
+            attend = partial(_through_vllm, layer.layer_name)
+            ops.pause(attend, query, key, value, output)
+        else:
+            ops.attention(query, key, value, kv_cache, attn_metadata.batch, self.options, output)
+        return output
+
+
+def _through_vllm(layer_name: str, *tensors: Tensor) -> None:
+    unified_attention_with_output(*tensors, layer_name)
+
+
+class CannAttentionBackend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[CannAttention]:
+        return CannAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[AttentionMetadataBuilder[Any]]:
+        return AttentionMetadataBuilder  # never built: the runner makes the metadata itself
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int | MultipleOf]:
+        return [MultipleOf(BLOCK_MULTIPLE)]

@@ -1,0 +1,81 @@
+"""Norms, rope, SwiGLU and the output head. Importing this registers them with vLLM."""
+
+import torch
+from torch import Tensor
+from vllm import ir
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from vllm_cann.device import current_backend
+from vllm_cann.layers.packed import PackedEmbeddingMethod
+
+
+def _norm_is_whole(
+    x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
+) -> bool:
+    return variance_size is None and (weight is None or weight.shape == x.shape[-1:])
+
+
+def _sum_norm_is_whole(
+    x: Tensor,
+    x_residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    variance_size: int | None = None,
+) -> bool:
+    return _norm_is_whole(x, weight, epsilon, variance_size)
+
+
+# These are registered on vLLM's IR operators, which its layers and their subclasses all call.
+@ir.ops.rms_norm.register_impl("cann", supports_args=_norm_is_whole)
+def _rms_norm(
+    x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
+) -> Tensor:
+    return current_backend().rms_norm(x, weight, epsilon)
+
+
+@ir.ops.fused_add_rms_norm.register_impl("cann", supports_args=_sum_norm_is_whole)
+def _add_rms_norm(
+    x: Tensor,
+    x_residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    variance_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    return current_backend().add_rms_norm(x, x_residual, weight, epsilon)
+
+
+@ir.ops.rotary_embedding.register_impl("cann")
+def _rope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+) -> tuple[Tensor, Tensor]:
+    ops = current_backend()
+    if query.dim() == key.dim() == 2:
+        return ops.rope(positions, query, key, head_size, cos_sin_cache, is_neox)
+    flat = (x.reshape(positions.numel(), -1) for x in (query, key))
+    new_query, new_key = _rope(positions.flatten(), *flat, head_size, cos_sin_cache, is_neox)
+    return new_query.view(query.shape), new_key.view(key.shape)
+
+
+@SiluAndMul.register_oot
+class CannSiluAndMul(SiluAndMul):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        return current_backend().swiglu(x)
+
+
+@LogitsProcessor.register_oot
+class CannLogitsProcessor(LogitsProcessor):
+    """Gives logits in float32: in bfloat16 the likeliest ones would be up to 0.125 apart."""
+
+    def _apply_head(
+        self, lm_head: VocabParallelEmbedding, hidden_states: Tensor, embedding_bias: Tensor | None
+    ) -> Tensor:
+        assert isinstance(lm_head.quant_method, PackedEmbeddingMethod)
+        weight = lm_head.weight.data
+        return current_backend().linear(hidden_states, weight, embedding_bias, torch.float32)

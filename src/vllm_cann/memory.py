@@ -1,0 +1,100 @@
+"""Whether a model fits in memory, and how much of the rest its KV cache takes."""
+
+import copy
+from pathlib import Path
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.utils.math_utils import cdiv
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.hardware import Memory
+
+# Unless told otherwise, the cache takes at most this share of memory, or one full-length request.
+DEFAULT_CACHE_SHARE = 1 / 8
+
+
+def check_fit(config: VllmConfig, memory: Memory) -> None:
+    """Refuse a launch from the model's configuration alone, before any weight is fetched."""
+    model, parallel = config.model_config, config.parallel_config
+    width = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * _itemsize(model)
+    block_bytes = model.get_num_layers(parallel) * width * config.cache_config.block_size
+    weights = _weight_bytes(model)
+    if weights > memory.free:
+        hint = "Use --dtype bfloat16, choose" if model.dtype == torch.float32 else "Choose"
+        raise LaunchError(
+            f"The weights of {model.model} take {_gib(weights)}, and {_gib(memory.free)} of memory "
+            f"is free. {hint} a smaller model, or free some memory."
+        )
+    kv_cache_bytes(config, block_bytes, weights, Memory(memory.total, memory.free - weights))
+
+
+def kv_cache_bytes(config: VllmConfig, block_bytes: int, weights: int, memory: Memory) -> int:
+    """The size of the KV cache, given the memory that is free once the weights are loaded."""
+    model, cache = config.model_config, config.cache_config
+    request_blocks = cdiv(model.max_model_len, cache.block_size)
+    one_request = (request_blocks + 1) * block_bytes  # vLLM keeps one block back
+    activations = _activation_bytes(config)
+    room = memory.free - activations
+
+    if cache.num_gpu_blocks_override is not None:
+        flag, size = "--num-gpu-blocks-override", cache.num_gpu_blocks_override * block_bytes
+    elif cache.kv_cache_memory_bytes:
+        flag, size = "--kv-cache-memory-bytes", cache.kv_cache_memory_bytes
+    elif cache.gpu_memory_utilization is not None:
+        share = int(cache.gpu_memory_utilization * memory.total)
+        flag, size = "--gpu-memory-utilization", share - weights - activations
+    else:
+        all_requests = (config.scheduler_config.max_num_seqs * request_blocks + 1) * block_bytes
+        wanted = max(one_request, min(all_requests, int(DEFAULT_CACHE_SHARE * memory.total)))
+        flag, size = None, min(wanted, room)
+
+    others = f"weights of {_gib(weights)} and activations of {_gib(activations)}"
+    if flag and size > room:
+        raise LaunchError(
+            f"{flag} asks for a KV cache of {_gib(size)}, but {others} leave {_gib(room)} of "
+            "memory free. Lower it, or remove it."
+        )
+    longest = (size // block_bytes - 1) * cache.block_size
+    vllm_fits_length = model.original_max_model_len == -1 and longest > 0
+    if size < one_request and not vllm_fits_length:
+        fixes = [f"set --max-model-len {longest}"] if longest > 0 else []
+        fixes += [f"raise {flag}"] if flag else ["lower --max-num-batched-tokens", "free memory"]
+        raise LaunchError(
+            f"One request of {model.max_model_len} tokens needs a KV cache of {_gib(one_request)}, "
+            f"and there is {_gib(size)} for it beside {others}. To mend it, {', or '.join(fixes)}."
+        )
+    return size
+
+
+def _weight_bytes(model: ModelConfig) -> int:
+    from transformers import AutoModelForCausalLM
+
+    try:
+        with torch.device("meta"):
+            shapes = AutoModelForCausalLM.from_config(
+                copy.deepcopy(model.hf_config), trust_remote_code=model.trust_remote_code
+            )
+    except Exception:  # only vLLM knows the architecture, so go by the files if they are here
+        return sum(path.stat().st_size for path in Path(model.model).glob("*.safetensors"))
+    return sum(int(weight.numel()) for weight in shapes.parameters()) * _itemsize(model)
+
+
+def _activation_bytes(config: VllmConfig) -> int:
+    """A bound on what one step holds: a layer's widest tensors, and three copies of the logits."""
+    model, scheduler = config.model_config, config.scheduler_config
+    hidden = model.get_hidden_size()
+    intermediate = getattr(model.hf_text_config, "intermediate_size", None)
+    intermediate = intermediate if isinstance(intermediate, int) else 4 * hidden
+    layer = scheduler.max_num_batched_tokens * (3 * intermediate + 8 * hidden) * _itemsize(model)
+    return int(layer + 3 * scheduler.max_num_seqs * model.get_vocab_size() * 4)
+
+
+def _itemsize(model: ModelConfig) -> int:
+    assert isinstance(model.dtype, torch.dtype)
+    return model.dtype.itemsize
+
+
+def _gib(size: int) -> str:
+    size = max(size, 0)
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -1,0 +1,147 @@
+"""What each operator means, in plain PyTorch: computed in float32 and rounded once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_cann.ops.interface import AttentionBatch, AttentionOptions, Backend, Graph, KVCache
+
+
+@dataclass(frozen=True)
+class _Rerun:
+    function: Callable[[], Tensor]
+
+    def replay(self) -> Tensor:
+        return self.function()
+
+
+class ReferenceBackend(Backend):
+    device = torch.device("cpu")
+
+    def pack_weight(self, weight: Tensor) -> Tensor:
+        return weight.clone()
+
+    def unpack_weight(self, packed: Tensor) -> Tensor:
+        return packed.clone()
+
+    def repack_weight(self, packed: Tensor, weight: Tensor) -> None:
+        packed.copy_(weight)
+
+    def linear(
+        self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        product = x.float() @ packed.float().T
+        return (product if bias is None else product + bias).to(dtype or x.dtype)
+
+    def embedding(self, ids: Tensor, packed: Tensor) -> Tensor:
+        return packed[ids]
+
+    def rms_norm(self, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+        unit = x.float() / (x.float().square().mean(-1, keepdim=True) + epsilon).sqrt()
+        return (unit if weight is None else unit * weight).to(x.dtype)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        total = x.float() + residual
+        return self.rms_norm(total, weight, epsilon).to(x.dtype), total.to(x.dtype)
+
+    def rope(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor,
+        head_size: int,
+        table: Tensor,
+        halves: bool,
+    ) -> tuple[Tensor, Tensor]:
+        turns = torch.complex(*table[positions, None].float().chunk(2, -1))
+        pairs = torch.arange(turns.shape[-1])
+        real, imaginary = (pairs, pairs + len(pairs)) if halves else (2 * pairs, 2 * pairs + 1)
+
+        def rotate(x: Tensor) -> Tensor:
+            heads = x.unflatten(1, (-1, head_size)).to(torch.float32, copy=True)
+            turned = torch.complex(heads[..., real], heads[..., imaginary]) * turns
+            heads[..., real], heads[..., imaginary] = turned.real, turned.imag
+            return heads.flatten(1).to(x.dtype)
+
+        return rotate(query), rotate(key)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        gate, up = x.float().chunk(2, -1)
+        return (functional.silu(gate) * up).to(x.dtype)
+
+    def allocate_kv_cache(
+        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
+    ) -> KVCache:
+        return KVCache(*torch.zeros(2, blocks, block_size, kv_heads, head_size, dtype=dtype))
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: KVCache,
+        batch: AttentionBatch,
+        options: AttentionOptions,
+        out: Tensor,
+    ) -> None:
+        real = batch.slots >= 0
+        cache.keys.flatten(0, 1)[batch.slots[real]] = key[real]
+        cache.values.flatten(0, 1)[batch.slots[real]] = value[real]
+        out.zero_()
+        starts, group = batch.query_starts.tolist(), query.shape[1] // key.shape[1]
+        for request, length in enumerate(batch.lengths.tolist()):
+            tokens = slice(starts[request], starts[request + 1])
+            keys, values = (
+                pages[batch.block_table[request]].flatten(0, 1)[:length].repeat_interleave(group, 1)
+                for pages in (cache.keys, cache.values)
+            )
+            out[tokens] = _attend(query[tokens].float(), keys.float(), values.float(), options)
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return logits.argmax(-1)
+
+    def top_k_top_p(self, logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+        def keep_highest(logits: Tensor, counts: Tensor) -> Tensor:
+            last = counts.clamp(1, logits.shape[-1]).long()[:, None] - 1
+            lowest_kept = logits.sort(descending=True).values.gather(1, last)
+            return logits.masked_fill(logits < lowest_kept, -torch.inf)
+
+        if k is not None:
+            logits = keep_highest(logits, k)
+        if p is not None:
+            mass = logits.double().softmax(-1).sort(descending=True).values.cumsum(-1)
+            needed = (mass < p[:, None]).sum(-1) + 1
+            logits = keep_highest(logits, needed.where(p < 1, logits.shape[-1]))
+        return logits
+
+    def sample(self, logits: Tensor, seeds: Sequence[int | None]) -> Tensor:
+        draws = []
+        for row, seed in zip(logits.softmax(-1), seeds, strict=True):
+            # torch's generator reads only 32 bits of a seed.
+            own = None if seed is None else torch.Generator().manual_seed(seed ^ seed >> 32)
+            draws.append(torch.multinomial(row, 1, generator=own))
+        return torch.cat(draws)
+
+    def capture(self, function: Callable[[], Tensor]) -> Graph:
+        return _Rerun(function)
+
+    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+        callback(*tensors)
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+    """One request, whose queries are the last of its tokens."""
+    positions = torch.arange(len(keys))
+    distance = positions[len(keys) - len(query) :, None] - positions
+    scores = torch.einsum("qhd,khd->hqk", query, keys) * options.scale
+    if options.soft_cap:
+        scores = options.soft_cap * (scores / options.soft_cap).tanh()
+    if options.alibi_slopes is not None:
+        scores = scores - options.alibi_slopes[:, None, None] * distance
+    hidden = (distance < 0) | (distance >= (options.window or len(keys)))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)

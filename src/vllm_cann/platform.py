@@ -1,0 +1,171 @@
+"""What vLLM asks of a platform. Wiring only; vLLM imports this while it is half loaded itself."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.hardware import host_memory
+from vllm_cann.settings import VARIABLES, Settings
+from vllm_cann.settings.environment import suggestion
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.config.compilation import CUDAGraphCaptureDefaults
+    from vllm.config.kernel import IrOpPriorityConfig
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+logger = init_logger("vllm.cann")
+
+
+class CannPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    # Checking a launch
+
+    @classmethod
+    def pre_register_and_update(cls, parser: FlexibleArgumentParser | None = None) -> None:
+        # Our graphs break at attention without torch.compile. This is vLLM's switch for such
+        # graphs; without it, vLLM turns the piecewise modes off.
+        os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
+        if parser is not None and sys.excepthook is sys.__excepthook__:
+            sys.excepthook = _report_without_traceback
+
+    @classmethod
+    def validate_environ(cls, hard_fail: bool) -> None:
+        from vllm_cann.device import check_device
+
+        check_device(Settings.from_environment())
+        ours = {name: value for name, value in os.environ.items() if name.startswith("VLLM_CANN_")}
+        for name in sorted(ours.keys() - VARIABLES):
+            problem = f"{name} is not a setting.{suggestion(name, VARIABLES)}"
+            if hard_fail:
+                raise LaunchError(problem)
+            logger.warning("%s", problem)
+        try:  # vLLM's check knows only its own variables
+            for name in ours:
+                del os.environ[name]
+            super().validate_environ(hard_fail)
+        finally:
+            os.environ.update(ours)
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        from vllm_cann.settings.support import refuse_quantization
+
+        refuse_quantization(quant)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        from vllm_cann.memory import check_fit
+        from vllm_cann.settings import support
+
+        parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
+        # vLLM comes here again in the engine's process, with its own defaults filled in.
+        if vllm_config.model_config is not None and compilation.ir_enable_torch_wrap is None:
+            support.refuse_unsupported(vllm_config)
+            check_fit(vllm_config, host_memory())
+            for option in support.options_without_effect(vllm_config):
+                logger.warning("%s has no effect on %s.", option, cls.device_name)
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_cann.worker.worker.CannWorker"
+        compilation.mode = CompilationMode.NONE
+        compilation.ir_enable_torch_wrap = False
+        if compilation.cudagraph_mode is None and vllm_config.optimization_level > 0:
+            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm_cann.settings.support import refuse_unsupported_request
+
+        refuse_unsupported_request(params)
+
+    # Layers
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The kernels in vLLM's wheel are for CUDA."""
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        import vllm_cann.layers.fused  # noqa: F401
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: VllmConfig) -> IrOpPriorityConfig:
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        ours = "rms_norm", "fused_add_rms_norm", "rotary_embedding"
+        return IrOpPriorityConfig.with_default(
+            ["native"], **{op: ["cann", "native"] for op in ours}
+        )
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        return "vllm_cann.layers.attention.CannAttentionBackend"
+
+    # Graphs
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        requests = vllm_config.scheduler_config.max_num_seqs
+        return CUDAGraphCaptureDefaults(max_decode_requests=requests, max_prefill_tokens=64)
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        """Four sizes to each doubling: on a CPU, a padded token costs as much as a real one."""
+        sizes = [1]
+        while sizes[-1] < max_requests:
+            sizes.append(sizes[-1] + max(1, 2 ** sizes[-1].bit_length() // 8))
+        return [*sizes[:-1], max_requests] if max_requests else []
+
+    @classmethod
+    def get_prefill_cudagraph_capture_grid(
+        cls, max_tokens: int, dense_head: bool = False
+    ) -> list[int]:
+        return cls.get_decode_cudagraph_capture_grid(max_tokens)
+
+    # The device
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return cls.device_name
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """A process has only one CPU device."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """vLLM has already seeded torch, which covers the CPU."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+
+def _report_without_traceback(
+    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    if isinstance(error, LaunchError):
+        print(f"vllm-cann cannot start:\n{error}", file=sys.stderr)
+    else:
+        sys.__excepthook__(kind, error, traceback)

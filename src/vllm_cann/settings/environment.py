@@ -1,0 +1,56 @@
+"""The VLLM_CANN_* variables."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.hardware import has_ascend_card
+
+DEVICE, CPU_LEVEL, CPU_THREADS = VARIABLES = (
+    "VLLM_CANN_DEVICE",
+    "VLLM_CANN_CPU_LEVEL",
+    "VLLM_CANN_CPU_THREADS",
+)
+DEVICES = ("cpu", "npu", "sim-310p", "sim-a2", "sim-a3")
+CPU_LEVELS = ("avx512_bf16", "avx512", "avx2", "neon", "portable")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    cpu_level: str | None  # None: the best that the processor runs
+    cpu_threads: int | None  # None: one for each core that the process may use
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
+        device = _choice(environment, DEVICE, DEVICES)
+        return cls(
+            device=device or ("npu" if has_ascend_card() else "cpu"),
+            cpu_level=_choice(environment, CPU_LEVEL, CPU_LEVELS),
+            cpu_threads=_count(environment, CPU_THREADS),
+        )
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _choice(environment: Mapping[str, str], name: str, choices: tuple[str, ...]) -> str | None:
+    value = environment.get(name, "").strip().lower()
+    if value and value not in choices:
+        raise LaunchError(
+            f"{name}={environment[name]} is unknown.{suggestion(value, choices)} "
+            f"Unset it, or choose from: {', '.join(choices)}."
+        )
+    return value or None
+
+
+def _count(environment: Mapping[str, str], name: str) -> int | None:
+    value = environment.get(name, "").strip()
+    if value and not (value.isdecimal() and int(value) > 0):
+        raise LaunchError(f"{name}={value} is not a count. Unset it, or give a number from 1 up.")
+    return int(value) if value else None

@@ -1,0 +1,144 @@
+"""The options of vLLM that the plugin refuses, and those that it warns have no effect."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+
+from vllm_cann.errors import LaunchError
+
+BLOCK_MULTIPLE = 16
+
+# Each flag, and the part of the configuration that it sets.
+_SIZES = {
+    "--tensor-parallel-size": "parallel_config.tensor_parallel_size",
+    "--pipeline-parallel-size": "parallel_config.pipeline_parallel_size",
+    "--data-parallel-size": "parallel_config.data_parallel_size",
+    "--prefill-context-parallel-size": "parallel_config.prefill_context_parallel_size",
+    "--decode-context-parallel-size": "parallel_config.decode_context_parallel_size",
+    "--nnodes": "parallel_config.nnodes",
+}
+_FEATURES = {
+    "--speculative-config": "speculative_config",
+    "--enable-lora": "lora_config",
+    "--kv-transfer-config": "kv_transfer_config",
+    "--ec-transfer-config": "ec_transfer_config",
+    "--weight-transfer-config": "weight_transfer_config",
+    "--watermark-config": "watermark_config",
+    "--enable-sleep-mode": "model_config.enable_sleep_mode",
+    "--enable-prompt-embeds": "model_config.enable_prompt_embeds",
+    "--enable-trace-replay": "model_config.enable_trace_replay",
+    "--logits-processors": "model_config.logits_processors",
+    "--return-sampling-mask": "model_config.return_sampling_mask",
+    "--enable-return-routed-experts": "aux_output_config.enabled",
+    "--kv-offloading-size": "cache_config.kv_offloading_size",
+    "--kv-sharing-fast-prefill": "cache_config.kv_sharing_fast_prefill",
+    "--cpu-offload-gb": "offload_config.uva.cpu_offload_gb",
+    "--offload-group-size": "offload_config.prefetch.offload_group_size",
+    "--enable-expert-parallel": "parallel_config.enable_expert_parallel",
+    "--enable-eplb": "parallel_config.enable_eplb",
+    "--enable-dbo": "parallel_config.enable_dbo",
+    "--ubatch-size": "parallel_config.ubatch_size",
+    "--enable-fault-tolerance": "parallel_config.enable_fault_tolerance",
+}
+_WITHOUT_EFFECT = {
+    "--use-fp64-gumbel": "model_config.use_fp64_gumbel",
+    "--enable-cumem-allocator": "model_config.enable_cumem_allocator",
+    "--enable-batch-sharded-sampling": "parallel_config.enable_batch_sharded_sampling",
+    "--enable-layerwise-nvtx-tracing": "observability_config.enable_layerwise_nvtx_tracing",
+}
+_VARIABLES_WITHOUT_EFFECT = (
+    "VLLM_COMPUTE_NANS_IN_LOGITS",
+    "VLLM_RAISE_ON_LOGIT_NANS",
+    "VLLM_CPU_KVCACHE_SPACE",
+    "VLLM_CPU_OMP_THREADS_BIND",
+)
+# Groups that tune CUDA kernels and torch.compile, less the fields that are honoured, and those
+# that vLLM fills in itself.
+_CUDA_GROUPS = {
+    "attention_config": (),
+    "kernel_config": ("ir_op_priority", "enable_jit_warmup"),
+    "mamba_config": (),
+    "compilation_config": ("cudagraph", "custom_ops", "mode"),
+}
+_MODEL_KINDS = {
+    "is_moe": "a mixture of experts",
+    "use_mla": "a model with latent attention",
+    "is_hybrid": "a hybrid model",
+    "is_attention_free": "a state-space model",
+    "is_encoder_decoder": "an encoder-decoder model",
+    "is_diffusion": "a diffusion model",
+    "is_multimodal_model": "a multimodal model",
+}
+
+
+def refuse_unsupported(config: VllmConfig) -> None:
+    """Raise one error that lists every problem, so that one edit can mend the launch."""
+    if problems := list(_problems(config)):
+        raise LaunchError("\n".join(problems))
+
+
+def refuse_quantization(method: str) -> None:
+    raise LaunchError(
+        f"Quantization ({method}) is not supported yet. Remove --quantization, and serve a "
+        "bfloat16, float16 or float32 checkpoint."
+    )
+
+
+def _problems(config: VllmConfig) -> Iterator[str]:
+    model, cache = config.model_config, config.cache_config
+    kinds = [kind for test, kind in _MODEL_KINDS.items() if getattr(model, test)]
+    if model.runner_type != "generate":
+        kinds.append("set up for pooling")
+    if kinds:
+        yield (
+            f"{model.architecture} is {kinds[0]}, which is not supported yet. "
+            "Serve a dense text decoder, such as Llama, Qwen2 or Qwen3, for generation."
+        )
+    for flag, path in _SIZES.items():
+        if (size := attrgetter(path)(config)) > 1:
+            yield f"{flag} {size} is not supported yet. Remove it: one worker uses all cores."
+    for flag, path in _FEATURES.items():
+        if attrgetter(path)(config):
+            yield f"{flag} is not supported yet. Remove it."
+    if config.parallel_config.distributed_executor_backend == "ray":
+        yield "--distributed-executor-backend ray is not supported yet. Remove it, or use mp."
+    if cache.cache_dtype != "auto" and getattr(torch, cache.cache_dtype, None) != model.dtype:
+        yield f"--kv-cache-dtype {cache.cache_dtype} is not supported yet. Use auto."
+    if cache.block_size % BLOCK_MULTIPLE:
+        yield f"--block-size {cache.block_size} does not fit. Use a multiple of {BLOCK_MULTIPLE}."
+    if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
+        yield "VLLM_BATCH_INVARIANT needs Triton. Unset it: the CPU kernels are batch invariant."
+
+
+def options_without_effect(config: VllmConfig) -> Iterator[str]:
+    """Call before vLLM fills in its defaults, which look like a user's choices."""
+    yield from (flag for flag, path in _WITHOUT_EFFECT.items() if attrgetter(path)(config))
+    yield from (name for name in _VARIABLES_WITHOUT_EFFECT if name in os.environ)
+    if isinstance(config.additional_config, dict):
+        yield from (f"--additional-config {key}" for key in config.additional_config)
+    for group, honoured in _CUDA_GROUPS.items():
+        for name in _changed_fields(getattr(config, group)):
+            if not any(part in name for part in honoured):
+                yield f"--{group.replace('_', '-')} {name}"
+
+
+def _changed_fields(group: Any) -> Iterator[str]:
+    default = type(group)()
+    for field in dataclasses.fields(group):
+        if field.init and getattr(group, field.name) != getattr(default, field.name):
+            yield field.name
+
+
+def refuse_unsupported_request(params: object) -> None:
+    if isinstance(params, SamplingParams) and params.thinking_token_budget is not None:
+        raise VLLMValidationError(
+            "thinking_token_budget is not supported yet. Remove it from the request.",
+            parameter="thinking_token_budget",
+        )

@@ -1,0 +1,1 @@
+"""The worker and its runner: from a scheduler's output to sampled tokens."""

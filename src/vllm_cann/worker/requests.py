@@ -1,0 +1,112 @@
+"""The running requests, and the batch that one step takes from them.
+
+Token ids live on the device, where the sampler appends to them. The host tracks only lengths and
+blocks, so it can prepare a step without waiting for the tokens of the one before.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    row: int  # in the tables of `Requests`
+    params: SamplingParams
+    prompt_length: int
+    prefill_length: int  # the prompt, and after a preemption the tokens generated before it
+    computed: int  # tokens in the cache before this step
+    block_count: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    requests: list[Request]
+    rows: Integers
+    query_starts: Integers  # each request's first token in the step, then the total
+    lengths: Integers  # tokens in the cache after the step
+    sampling: Integers  # indices of the requests that get a new token: not those still in prefill
+
+    @classmethod
+    def empty(cls) -> "Batch":
+        nothing = np.zeros(0, dtype=np.int64)
+        return cls([], nothing, np.zeros(1, dtype=np.int64), nothing, nothing)
+
+    @property
+    def token_count(self) -> int:
+        return int(self.query_starts[-1])
+
+    @property
+    def is_decode(self) -> bool:
+        return self.token_count == len(self.requests)
+
+
+class Requests:
+    def __init__(
+        self, capacity: int, max_length: int, block_size: int, device: torch.device
+    ) -> None:
+        self.block_size = block_size
+        # One more column, for the token that is sampled at the last position.
+        self.token_ids = torch.empty((capacity, max_length + 1), dtype=torch.int32, device=device)
+        self.token_ids[0, 0] = 0  # what padding reads
+        self.block_table = np.zeros((capacity, -(-max_length // block_size)), dtype=np.int32)
+        self._by_id: dict[str, Request] = {}
+        self._free_rows = list(reversed(range(capacity)))
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def update(self, step: SchedulerOutput) -> None:
+        # A preempted request comes back as a new one, with all its tokens so far.
+        for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
+            self._remove(request_id)
+        for new in step.scheduled_new_reqs:
+            self._add(new)
+        cached = step.scheduled_cached_reqs
+        changes = zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
+        for request_id, computed, blocks in changes:
+            request = self._by_id[request_id]
+            request.computed = computed
+            if blocks is not None:
+                self._append_blocks(request, blocks)
+
+    def batch(self, token_counts: dict[str, int]) -> Batch:
+        requests = [self._by_id[request_id] for request_id in token_counts]
+        facts = [(request.row, request.computed, request.prefill_length) for request in requests]
+        rows, computed, prefill_lengths = np.array(facts, dtype=np.int64).T
+        counts = np.array([0, *token_counts.values()], dtype=np.int64)
+        lengths = computed + counts[1:]
+        sampling = np.flatnonzero(lengths >= prefill_lengths)
+        return Batch(requests, rows, counts.cumsum(), lengths, sampling)
+
+    def _add(self, new: NewRequestData) -> None:
+        assert new.sampling_params is not None
+        self._remove(new.req_id)  # a request with streamed input returns under the same id
+        tokens = torch.tensor(new.prefill_token_ids, dtype=torch.int32)
+        self._by_id[new.req_id] = request = Request(
+            id=new.req_id,
+            row=self._free_rows.pop(),
+            params=new.sampling_params,
+            prompt_length=new.prompt_len,
+            prefill_length=len(tokens),
+            computed=new.num_computed_tokens,
+        )
+        self.token_ids[request.row, : len(tokens)] = tokens
+        self._append_blocks(request, new.block_ids)
+
+    def _remove(self, request_id: str) -> None:
+        if request := self._by_id.pop(request_id, None):
+            self._free_rows.append(request.row)
+
+    def _append_blocks(self, request: Request, groups: tuple[list[int], ...]) -> None:
+        (blocks,) = groups  # the platform asks vLLM for one cache group
+        start = request.block_count
+        request.block_count += len(blocks)
+        self.block_table[request.row, start : request.block_count] = blocks

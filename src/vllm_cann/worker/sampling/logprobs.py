@@ -1,0 +1,55 @@
+"""Log-probabilities in vLLM's form: the chosen token first, then the others asked for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from vllm.config import ModelConfig
+from vllm.sampling_params import SamplingParams
+from vllm.v1.outputs import LogprobsTensors
+
+
+def scores_of(logits: Tensor, tokens: Tensor, config: ModelConfig) -> Tensor:
+    """What `--logprobs-mode` reports for these columns of each row."""
+    scores = logits.gather(1, tokens)
+    if config.logprobs_mode.endswith("logits"):
+        return scores
+    # A row whose tokens are all forbidden would give NaN, which JSON cannot carry.
+    logprobs = scores - logits.logsumexp(1, keepdim=True)
+    return logprobs.masked_fill_(logprobs.isnan(), -torch.inf)
+
+
+def top_count(asked: int | None, config: ModelConfig) -> int:
+    vocabulary = config.get_vocab_size()
+    return vocabulary if asked == -1 else min(asked or 0, vocabulary)
+
+
+@dataclass(frozen=True)
+class LogprobColumns:
+    config: ModelConfig
+    top: int
+    named: Tensor | None = None  # [rows, top]: `logprob_token_ids`, or -1 to take the top token
+
+    @classmethod
+    def for_samples(
+        cls, params: Sequence[SamplingParams], config: ModelConfig, device: torch.device
+    ) -> "LogprobColumns | None":
+        named = [p.logprob_token_ids or [] for p in params]
+        if not any(named) and all(p.logprobs is None for p in params):
+            return None
+        asked = max(max(top_count(p.logprobs, config) for p in params), *map(len, named))
+        if not any(named):
+            return cls(config, asked)
+        padded = [ids + [-1] * (asked - len(ids)) for ids in named]
+        return cls(config, asked, torch.tensor(padded, device=device))
+
+    def gather(self, logits: Tensor, chosen: Tensor) -> LogprobsTensors:
+        chosen = chosen.long()[:, None]
+        others = logits.topk(min(self.top, logits.shape[1])).indices
+        if self.named is not None:
+            others = torch.nn.functional.pad(others, (0, self.top - others.shape[1]))
+            others = others.where(self.named < 0, self.named)
+        tokens = torch.cat((chosen, others), dim=1)
+        ranks = (logits >= logits.gather(1, chosen)).sum(1, dtype=torch.int32)
+        return LogprobsTensors(tokens.int(), scores_of(logits, tokens, self.config), ranks)

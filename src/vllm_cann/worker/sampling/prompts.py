@@ -1,0 +1,82 @@
+"""Log-probabilities of prompt tokens, collected over the chunks of a prefill."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from vllm.config import ModelConfig
+from vllm.v1.outputs import LogprobsTensors
+
+from vllm_cann.worker.requests import Batch, Request
+from vllm_cann.worker.sampling.logprobs import LogprobColumns, scores_of, top_count
+
+_ROWS_AT_ONCE = 192  # a whole prompt's logits could take gigabytes
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    """By request id, for the prompts that this step completed."""
+
+    top: dict[str, LogprobsTensors] = field(default_factory=dict)  # `prompt_logprobs`
+    chosen: dict[str, Tensor] = field(default_factory=dict)  # `prompt_logprob_token_ids`
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    top: list[LogprobsTensors] = field(default_factory=list)
+    chosen: list[Tensor] = field(default_factory=list)
+
+
+class PromptScorer:
+    def __init__(
+        self, config: ModelConfig, compute_logits: Callable[[Tensor], Tensor], token_ids: Tensor
+    ) -> None:
+        self._config, self._compute_logits, self._token_ids = config, compute_logits, token_ids
+        self._unfinished: WeakKeyDictionary[Request, _Pieces] = WeakKeyDictionary()
+
+    def score(self, hidden: Tensor, batch: Batch) -> PromptScores:
+        scores = PromptScores()
+        for at, request in enumerate(batch.requests):
+            if not _is_scoring(request):
+                continue
+            pieces = self._unfinished.setdefault(request, _Pieces())
+            start, end = batch.query_starts[at : at + 2]
+            self._score_chunk(request, hidden[start:end], pieces)
+            if batch.lengths[at] < request.prompt_length:
+                continue
+            del self._unfinished[request]
+            if pieces.top:
+                scores.top[request.id] = LogprobsTensors.cat(pieces.top)
+            if pieces.chosen:
+                scores.chosen[request.id] = torch.cat(pieces.chosen)
+        return scores
+
+    def _score_chunk(self, request: Request, hidden: Tensor, pieces: _Pieces) -> None:
+        params, offset = request.params, request.computed
+        first_wanted = params.prompt_logprob_start or 0
+        # Position p predicts token p + 1, so the prompt's last position scores nothing.
+        end = min(offset + len(hidden), request.prompt_length - 1)
+        for start in range(max(offset, first_wanted), end, _ROWS_AT_ONCE):
+            stop = min(start + _ROWS_AT_ONCE, end)
+            logits = self._compute_logits(hidden[start - offset : stop - offset]).float()
+            if params.prompt_logprobs is not None:
+                columns = LogprobColumns(
+                    self._config, top_count(params.prompt_logprobs, self._config)
+                )
+                actual = self._token_ids[request.row, start + 1 : stop + 1]
+                pieces.top.append(columns.gather(logits, actual))
+            if params.prompt_logprob_token_ids is not None:
+                rows = params.prompt_logprob_token_ids[start - first_wanted : stop - first_wanted]
+                tokens = torch.tensor(rows, dtype=torch.int64, device=logits.device)
+                chosen = scores_of(logits, tokens.clamp(min=0), self._config)
+                pieces.chosen.append(chosen.masked_fill_(tokens < 0, -torch.inf))  # -1 pads a row
+
+
+def _is_scoring(request: Request) -> bool:
+    params = request.params
+    if params.prompt_logprobs is None and params.prompt_logprob_token_ids is None:
+        return False
+    # A request that was preempted after its prompt has reported already.
+    return request.computed < request.prompt_length == request.prefill_length

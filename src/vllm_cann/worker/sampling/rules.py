@@ -1,0 +1,202 @@
+"""What requests may do to their logits before sampling.
+
+A rule is built for the rows that ask for it, and works on them all at once. It reads earlier
+tokens on the device, because under async scheduling the host has not yet seen the latest.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import GrammarOutput
+
+from vllm_cann.worker.requests import Request
+
+
+@dataclass(frozen=True)
+class History:
+    """The tokens so far of the requests that the rows of logits belong to."""
+
+    token_ids: Tensor  # `Requests.token_ids`
+    ends: Tensor  # for each row, the place of its next token in the flattened `token_ids`
+    longest: int
+
+    def lengths(self, rows: Tensor) -> Tensor:
+        return self.ends[rows] % self.token_ids.shape[1]
+
+    def last(self, rows: Tensor, count: int) -> Tensor:
+        """[rows, count], the newest token first. Arbitrary past the start of a request."""
+        back = torch.arange(1, count + 1, device=rows.device)
+        return self.token_ids.view(-1)[(self.ends[rows, None] - back).clamp(min=0)].long()
+
+
+class Rule(ABC):
+    def __init__(self, requests: dict[int, Request], device: torch.device) -> None:
+        """`requests` are those that ask for the rule, by their row of logits."""
+        self._device = device
+        self._rows = self._tensor(list(requests))
+        self._prepare(requests)
+
+    @staticmethod
+    @abstractmethod
+    def is_asked_for(params: SamplingParams) -> bool: ...
+
+    @abstractmethod
+    def _prepare(self, requests: dict[int, Request]) -> None: ...
+
+    @abstractmethod
+    def __call__(self, logits: Tensor, history: History) -> None: ...
+
+    def _tensor(self, values: Sequence[object], dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self._device)
+
+
+class AllowedTokens(Rule):
+    @staticmethod
+    def is_asked_for(params: SamplingParams) -> bool:
+        return bool(params.allowed_token_ids)
+
+    def _prepare(self, requests: dict[int, Request]) -> None:
+        places = [
+            (row, token)
+            for row, r in requests.items()
+            for token in r.params.allowed_token_ids or ()
+        ]
+        self._places = self._tensor(places).unbind(1)
+
+    def __call__(self, logits: Tensor, history: History) -> None:
+        kept = logits[self._places]
+        logits.index_fill_(0, self._rows, -torch.inf)
+        logits[self._places] = kept
+
+
+class LogitBias(Rule):
+    @staticmethod
+    def is_asked_for(params: SamplingParams) -> bool:
+        return bool(params.logit_bias)
+
+    def _prepare(self, requests: dict[int, Request]) -> None:
+        biases = {
+            (row, token): bias
+            for row, request in requests.items()
+            for token, bias in (request.params.logit_bias or {}).items()
+        }
+        self._places = self._tensor(list(biases)).unbind(1)
+        self._biases = self._tensor(list(biases.values()), torch.float32)
+
+    def __call__(self, logits: Tensor, history: History) -> None:
+        logits[self._places] += self._biases
+
+
+class Penalties(Rule):
+    """Repetition counts the prompt and the output; frequency and presence count the output."""
+
+    @staticmethod
+    def is_asked_for(params: SamplingParams) -> bool:
+        return Penalties._strengths(params) != (1, 0, 0)
+
+    @staticmethod
+    def _strengths(params: SamplingParams) -> tuple[float, float, float]:
+        return params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+
+    def _prepare(self, requests: dict[int, Request]) -> None:
+        strengths = [self._strengths(request.params) for request in requests.values()]
+        self._strength_columns = self._tensor(strengths, torch.float32).split(1, dim=1)
+        self._prompt_lengths = self._tensor([r.prompt_length for r in requests.values()])
+
+    def __call__(self, logits: Tensor, history: History) -> None:
+        repetition, frequency, presence = self._strength_columns
+        age = torch.arange(history.longest, device=self._device)
+        lengths = history.lengths(self._rows)[:, None]
+        tokens = history.last(self._rows, history.longest)
+        # A shorter request repeats its newest token, which is then only penalised alike twice.
+        tokens = tokens.where(age < lengths, tokens[:, :1])
+        is_output = (age < lengths - self._prompt_lengths[:, None]).float()
+        counts = logits.new_zeros(len(tokens), logits.shape[1]).scatter_add_(1, tokens, is_output)
+        counts, places = counts.gather(1, tokens), (self._rows[:, None], tokens)
+        seen = logits[places]
+        seen = torch.where(seen > 0, seen / repetition, seen * repetition)
+        logits[places] = seen - frequency * counts - presence * (counts > 0)
+
+
+class BadWords(Rule):
+    """Forbids a word's last token where the output ends with its others."""
+
+    @staticmethod
+    def is_asked_for(params: SamplingParams) -> bool:
+        return bool(params.bad_words_token_ids)
+
+    def _prepare(self, requests: dict[int, Request]) -> None:
+        words = [
+            (row, word, request)
+            for row, request in requests.items()
+            for word in request.params.bad_words_token_ids or ()
+        ]
+        longest = max(len(word) for _, word, _ in words)
+        backwards = self._tensor(
+            [word[::-1] + [-1] * (longest - len(word)) for _, word, _ in words]
+        )
+        self._word_rows = self._tensor([row for row, _, _ in words])
+        self._endings, self._beginnings = backwards[:, 0], backwards[:, 1:]
+        self._least_lengths = self._tensor(
+            [r.prompt_length + len(word) - 1 for _, word, r in words]
+        )
+
+    def __call__(self, logits: Tensor, history: History) -> None:
+        rows, beginnings = self._word_rows, self._beginnings
+        matches = (history.last(rows, beginnings.shape[1]) == beginnings) | (beginnings < 0)
+        begun = matches.all(1) & (history.lengths(rows) >= self._least_lengths)
+        # Added, not assigned: two words may share their last token.
+        logits.index_put_((rows, self._endings), _forbid_where(begun), accumulate=True)
+
+
+class MinTokens(Rule):
+    """Forbids stop tokens until the output is long enough, unless nothing else is allowed."""
+
+    @staticmethod
+    def is_asked_for(params: SamplingParams) -> bool:
+        return params.min_tokens > 0 and bool(params.all_stop_token_ids)
+
+    def _prepare(self, requests: dict[int, Request]) -> None:
+        stops = [
+            (row, token, at, request.prompt_length + request.params.min_tokens)
+            for at, (row, request) in enumerate(requests.items())
+            for token in request.params.all_stop_token_ids
+        ]
+        self._stops = self._tensor(stops).unbind(1)
+
+    def __call__(self, logits: Tensor, history: History) -> None:
+        rows, tokens, owners, least_lengths = self._stops
+        # A tokenizer's end token may lie outside the model's vocabulary.
+        known, tokens = tokens < logits.shape[1], tokens.clamp(max=logits.shape[1] - 1)
+        before, too_short = logits[rows, tokens], history.lengths(rows) < least_lengths
+        logits.index_put_((rows, tokens), _forbid_where(too_short & known), accumulate=True)
+        stuck = logits[self._rows].amax(1) == -torch.inf  # as when a grammar is complete
+        logits[rows, tokens] = before.where(stuck[owners], logits[rows, tokens])
+
+
+def rules_for(requests: Sequence[Request], device: torch.device) -> list[Rule]:
+    rules: list[Rule] = []
+    for kind in (AllowedTokens, LogitBias, Penalties, BadWords, MinTokens):
+        if asking := {row: r for row, r in enumerate(requests) if kind.is_asked_for(r.params)}:
+            rules.append(kind(asking, device))
+    return rules
+
+
+def apply_grammar(logits: Tensor, requests: Sequence[Request], grammar: GrammarOutput) -> None:
+    """vLLM's masks hold one bit for each token, set if the grammar allows it."""
+    masks = dict(zip(grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=True))
+    rows = [row for row, request in enumerate(requests) if request.id in masks]
+    if rows:
+        packed = np.stack([masks[requests[row].id] for row in rows]).view(np.uint8)
+        allowed = np.unpackbits(packed, axis=1, count=logits.shape[1], bitorder="little")
+        forbidden = torch.from_numpy(allowed == 0).to(logits.device)
+        logits[rows] = logits[rows].masked_fill_(forbidden, -torch.inf)
+
+
+def _forbid_where(condition: Tensor) -> Tensor:
+    return torch.where(condition, -torch.inf, 0.0).float()

@@ -1,0 +1,108 @@
+"""vLLM's worker, with what it does for CUDA replaced."""
+
+import copy
+import os
+import time
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.platforms import current_platform
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.torch_utils import set_random_seed, set_torch_threads_for_runtime
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_cann.device import current_backend
+from vllm_cann.hardware import host_memory
+from vllm_cann.memory import kv_cache_bytes
+from vllm_cann.worker.runner import Runner
+
+logger = init_logger("vllm.cann")
+
+
+class CannWorker(Worker):
+    model_runner: Any  # a Runner, where the base class declares its GPU runner
+
+    def _validate_triton(self) -> None:
+        """Nothing here runs Triton."""
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _make_model_runner(self) -> Any:
+        return Runner(self.vllm_config, current_backend())
+
+    def init_device(self) -> None:
+        # Before any torch call: its threads would spin against ours, and hang in a forked process.
+        set_torch_threads_for_runtime()
+        self.device = current_backend().device
+        logger.info("Running on %s. Nothing is compiled, whatever -cc.mode is.", current_backend())
+        if self.parallel_config.world_size_across_dp == 1:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # gloo listens even with no peers
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def determine_available_memory(self) -> int:
+        layers = self.get_kv_cache_layer_configs().values()
+        block_bytes = sum(layer.spec.page_size_bytes for layer in layers)
+        weights = sum(weight.nbytes for weight in self.get_model().parameters())
+        return kv_cache_bytes(self.vllm_config, block_bytes, weights, host_memory())
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        start = time.perf_counter()
+        if count := self.model_runner.capture_graphs():
+            logger.info("Recorded %d graphs in %.1f s.", count, time.perf_counter() - start)
+        set_random_seed(self.model_config.seed)
+        freeze_gc_heap()
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def reload_weights(
+        self,
+        weights_iterator: Iterable[tuple[str, torch.Tensor]] | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        if not is_checkpoint_format:
+            raise ValueError(
+                "Only checkpoint weights can be loaded. Pass is_checkpoint_format=True."
+            )
+        model, source = self.get_model(), self.model_config
+        if weights_path is not None:
+            source = copy.copy(source)
+            source.model, source.model_weights, source.revision = weights_path, "", None
+        if weights_iterator is None:
+            weights_iterator = get_model_loader(self.load_config).get_all_weights(source, model)
+        with self.model_runner.weights.unpacked(), set_current_vllm_config(self.vllm_config):
+            self.model_runner.model.load_weights(weights_iterator)
+        self.model_config.model = source.model
+
+    def save_sharded_state(
+        self, path: str, pattern: str | None = None, max_size: int | None = None
+    ) -> None:
+        with self.model_runner.weights.unpacked():
+            super().save_sharded_state(path, pattern, max_size)
+
+    def save_tensorized_model(self, tensorizer_config: Any) -> None:
+        with self.model_runner.weights.unpacked():
+            super().save_tensorized_model(tensorizer_config)
+
+    def next_kv_transfer_poll_time(self) -> None:
+        """There are no transfers to poll."""
+
+    def reset_mm_cache(self) -> None:
+        """Text models keep no such cache."""
+
+    def reset_encoder_cache(self) -> None:
+        """Text models keep no such cache."""
