@@ -29,23 +29,23 @@ void pack(const PackArgs& args) {
 
 struct GatherArgs {
     void* out;
-    FloatData packed;
-    Index rows, depth;
+    FloatData table;
+    Index rows, depth, is_packed;
     const int64_t* ids;
     Index count;
 };
 
 void gather_rows(const GatherArgs& args) {
     require_below(args.ids, args.count, args.rows, "an id is outside the embedding table");
-    with_float_type(args.packed.dtype, [&](auto type) {
+    with_float_type(args.table.dtype, [&](auto type) {
         using T = decltype(type);
-        auto* packed = static_cast<const T*>(args.packed.address);
-        Index depth = args.depth, panelled = rows_in_panels(args.rows, depth);
+        auto* table = static_cast<const T*>(args.table.address);
+        Index depth = args.depth, panelled = args.is_packed ? rows_in_panels(args.rows, depth) : 0;
         for_each_row(args.count, depth, [&](Index at) {
             T* out = static_cast<T*>(args.out) + at * depth;
             Index id = args.ids[at], row = id % kPanelRows;
-            if (id < panelled) return get_panel_row(packed + (id - row) * depth, row, out, depth);
-            convert(out, packed + id * depth, depth);
+            if (id < panelled) return get_panel_row(table + (id - row) * depth, row, out, depth);
+            convert(out, table + id * depth, depth);
         });
     });
 }

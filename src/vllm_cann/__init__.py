@@ -6,16 +6,14 @@ __all__ = ["LaunchError"]
 
 
 def platform_class() -> str:
+    from vllm_cann.process import prepare_process
+
+    prepare_process()
     # vLLM swallows what this raises and picks another platform, so settings are checked later.
     return "vllm_cann.platform.CannPlatform"
 
 
 def register_models() -> None:
-    from vllm import ModelRegistry
+    from vllm_cann import models
 
-    # By default vLLM runs these two through transformers, whose rope and residual sums are loose
-    # torch calls. Its own Llama is built from layers that a back end can fuse.
-    ModelRegistry.register_model(
-        "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
-    )
-    ModelRegistry.register_model("Qwen2ForCausalLM", "vllm_cann.models:Qwen2ForCausalLM")
+    models.register()

@@ -1,7 +1,9 @@
-"""Architectures that are one of vLLM's own models under another configuration."""
+"""Which of vLLM's model classes serve the commonest architectures."""
 
+from vllm import ModelRegistry
 from vllm.config import VllmConfig
 from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 
 class Qwen2ForCausalLM(LlamaForCausalLM):
@@ -10,3 +12,14 @@ class Qwen2ForCausalLM(LlamaForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         vllm_config.model_config.hf_config.qkv_bias = True
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+
+def register() -> None:
+    """By default vLLM runs Llama and Qwen2 through transformers, whose rope and residual sums are
+    loose torch calls. Its own Llama is built from layers that a back end can fuse.
+
+    They are registered as classes: vLLM inspects a model given by name in a subprocess, which
+    adds ten seconds to the first start.
+    """
+    for model in (LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM):
+        ModelRegistry.register_model(model.__name__, model)

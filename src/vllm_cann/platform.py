@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +11,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import host_memory
+from vllm_cann.process import report_launch_errors_briefly
 from vllm_cann.settings import VARIABLES, Settings
 from vllm_cann.settings.environment import suggestion
 
@@ -35,11 +34,8 @@ class CannPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: FlexibleArgumentParser | None = None) -> None:
-        # Our graphs break at attention without torch.compile. This is vLLM's switch for such
-        # graphs; without it, vLLM turns the piecewise modes off.
-        os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
-        if parser is not None and sys.excepthook is sys.__excepthook__:
-            sys.excepthook = _report_without_traceback
+        if parser is not None:
+            report_launch_errors_briefly()
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
@@ -64,6 +60,10 @@ class CannPlatform(Platform):
         from vllm_cann.settings.support import refuse_quantization
 
         refuse_quantization(quant)
+
+    def is_sleep_mode_available(self) -> bool:
+        """vLLM asks only when the flag is given, and its own refusal does not name the flag."""
+        raise LaunchError("--enable-sleep-mode is not supported yet. Remove it.")
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
@@ -160,12 +160,3 @@ class CannPlatform(Platform):
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
-
-
-def _report_without_traceback(
-    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-) -> None:
-    if isinstance(error, LaunchError):
-        print(f"vllm-cann cannot start:\n{error}", file=sys.stderr)
-    else:
-        sys.__excepthook__(kind, error, traceback)

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_cann.device import current_backend
-from vllm_cann.layers.packed import PackedEmbeddingMethod
+from vllm_cann.layers.packed import PackedEmbeddingMethod, weight_of
 
 
 def _norm_is_whole(
@@ -55,11 +55,10 @@ def _rope(
     cos_sin_cache: Tensor,
     is_neox: bool,
 ) -> tuple[Tensor, Tensor]:
-    ops = current_backend()
-    if query.dim() == key.dim() == 2:
-        return ops.rope(positions, query, key, head_size, cos_sin_cache, is_neox)
-    flat = (x.reshape(positions.numel(), -1) for x in (query, key))
-    new_query, new_key = _rope(positions.flatten(), *flat, head_size, cos_sin_cache, is_neox)
+    flat_query, flat_key = (x.reshape(positions.numel(), -1) for x in (query, key))
+    new_query, new_key = current_backend().rope(
+        positions.flatten(), flat_query, flat_key, head_size, cos_sin_cache, is_neox
+    )
     return new_query.view(query.shape), new_key.view(key.shape)
 
 
@@ -77,5 +76,5 @@ class CannLogitsProcessor(LogitsProcessor):
         self, lm_head: VocabParallelEmbedding, hidden_states: Tensor, embedding_bias: Tensor | None
     ) -> Tensor:
         assert isinstance(lm_head.quant_method, PackedEmbeddingMethod)
-        weight = lm_head.weight.data
+        weight = weight_of(lm_head).data
         return current_backend().linear(hidden_states, weight, embedding_bias, torch.float32)

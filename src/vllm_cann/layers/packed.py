@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
@@ -12,18 +13,18 @@ from vllm_cann.device import current_backend
 
 class PackedLinearMethod(UnquantizedLinearMethod):
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return current_backend().linear(x, _weight_of(layer).data, bias)
+        return current_backend().linear(x, weight_of(layer).data, bias)
 
 
 class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return current_backend().linear(x, _weight_of(layer).data, bias)
+        return current_backend().linear(x, weight_of(layer).data, bias)
 
     def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
-        return current_backend().embedding(input_, _weight_of(layer).data)
+        return current_backend().embedding(input_, weight_of(layer).data)
 
 
-_PACKED_METHODS = {
+_PACKED_METHODS: dict[type, Any] = {
     UnquantizedLinearMethod: PackedLinearMethod,
     UnquantizedEmbeddingMethod: PackedEmbeddingMethod,
 }
@@ -41,7 +42,7 @@ class PackedWeights:
         for layer in model.modules():
             if method := _PACKED_METHODS.get(type(getattr(layer, "quant_method", None))):
                 layer.quant_method = method()
-                weights[id(layer.weight)] = _weight_of(layer)
+                weights[id(layer.weight)] = weight_of(layer)
         self._weights = list(weights.values())
         for weight in self._weights:
             weight.data = current_backend().pack_weight(weight.data)
@@ -59,7 +60,7 @@ class PackedWeights:
                 ops.repack_weight(weight.data, weight.data)
 
 
-def _weight_of(layer: nn.Module) -> Tensor:
+def weight_of(layer: nn.Module) -> Tensor:
     weight = layer.weight
     assert isinstance(weight, Tensor)
     return weight

@@ -66,7 +66,7 @@ class ReferenceBackend(Backend):
             heads = x.unflatten(1, (-1, head_size)).to(torch.float32, copy=True)
             turned = torch.complex(heads[..., real], heads[..., imaginary]) * turns
             heads[..., real], heads[..., imaginary] = turned.real, turned.imag
-            return heads.flatten(1).to(x.dtype)
+            return torch.flatten(heads, 1).to(x.dtype)
 
         return rotate(query), rotate(key)
 

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +32,6 @@ _FEATURES = {
     "--ec-transfer-config": "ec_transfer_config",
     "--weight-transfer-config": "weight_transfer_config",
     "--watermark-config": "watermark_config",
-    "--enable-sleep-mode": "model_config.enable_sleep_mode",
     "--enable-prompt-embeds": "model_config.enable_prompt_embeds",
     "--enable-trace-replay": "model_config.enable_trace_replay",
     "--logits-processors": "model_config.logits_processors",
@@ -49,7 +49,6 @@ _FEATURES = {
 }
 _WITHOUT_EFFECT = {
     "--use-fp64-gumbel": "model_config.use_fp64_gumbel",
-    "--enable-cumem-allocator": "model_config.enable_cumem_allocator",
     "--enable-batch-sharded-sampling": "parallel_config.enable_batch_sharded_sampling",
     "--enable-layerwise-nvtx-tracing": "observability_config.enable_layerwise_nvtx_tracing",
 }
@@ -80,6 +79,8 @@ _MODEL_KINDS = {
 
 def refuse_unsupported(config: VllmConfig) -> None:
     """Raise one error that lists every problem, so that one edit can mend the launch."""
+    if Path(config.model_config.model, "quant_model_description.json").exists():
+        refuse_quantization("ModelSlim")  # config.json does not say so
     if problems := list(_problems(config)):
         raise LaunchError("\n".join(problems))
 
@@ -137,7 +138,13 @@ def _changed_fields(group: Any) -> Iterator[str]:
 
 
 def refuse_unsupported_request(params: object) -> None:
-    if isinstance(params, SamplingParams) and params.thinking_token_budget is not None:
+    if not isinstance(params, SamplingParams):
+        return
+    for name in params.__struct_fields__:
+        # vLLM cannot send such a number to its engine, and would answer with a server error.
+        if isinstance(value := getattr(params, name), int) and not -(2**63) <= value < 2**64:
+            raise VLLMValidationError(f"{name} must fit in 64 bits.", parameter=name)
+    if params.thinking_token_budget is not None:
         raise VLLMValidationError(
             "thinking_token_budget is not supported yet. Remove it from the request.",
             parameter="thinking_token_budget",

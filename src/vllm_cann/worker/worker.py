@@ -1,7 +1,6 @@
 """vLLM's worker, with what it does for CUDA replaced."""
 
 import copy
-import os
 import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +10,6 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.platforms import current_platform
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed, set_torch_threads_for_runtime
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -20,6 +18,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_cann.device import current_backend
 from vllm_cann.hardware import host_memory
 from vllm_cann.memory import kv_cache_bytes
+from vllm_cann.worker.process_group import lone_backend
 from vllm_cann.worker.runner import Runner
 
 logger = init_logger("vllm.cann")
@@ -42,14 +41,12 @@ class CannWorker(Worker):
         set_torch_threads_for_runtime()
         self.device = current_backend().device
         logger.info("Running on %s. Nothing is compiled, whatever -cc.mode is.", current_backend())
-        if self.parallel_config.world_size_across_dp == 1:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # gloo listens even with no peers
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
             self.distributed_init_method,
             self.local_rank,
-            current_platform.dist_backend,
+            lone_backend(),
         )
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()

@@ -35,7 +35,9 @@ def lower(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> list[C
             lowered = [_elementwise("gelu_tanh", out, x)]
         case "bmm", (column, row) if column.shape[2] == 1:  # transformers' rope angles
             lowered = [_elementwise("mul", out, column, row)]
-        case "native_layer_norm", (x, (_,), weight, bias, epsilon) if x.is_contiguous():
+        case "embedding", (table, ids, *_) if _is_dense(table) and _is_dense(ids, (torch.int64,)):
+            lowered = [calls.gather_rows(out, table, ids, is_packed=False)]
+        case "native_layer_norm", (x, (_,), weight, bias, epsilon) if _is_dense(x):
             # Only gradients use the mean and deviation that it also returns.
             lowered = [calls.norm(out[0], x, weight, epsilon, bias=bias, centred=True)]
         case _ if name in _OPERATIONS and len(args) <= 2 and _has_no_options(kwargs):
@@ -43,6 +45,10 @@ def lower(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> list[C
         case _:
             return None
     return None if any(call is None for call in lowered) else [call for call in lowered if call]
+
+
+def _is_dense(x: Tensor, dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES) -> bool:
+    return x.is_contiguous() and x.dtype in dtypes
 
 
 def _has_no_options(kwargs: dict[str, Any]) -> bool:

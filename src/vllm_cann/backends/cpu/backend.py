@@ -69,7 +69,7 @@ class CpuBackend(Backend):
 
     def embedding(self, ids: Tensor, packed: Tensor) -> Tensor:
         out = torch.empty((*ids.shape, packed.shape[1]), dtype=packed.dtype)
-        self._launch("gather_rows", out, *typed(packed), *packed.shape, _int64(ids), ids.numel())
+        self._submit(calls.gather_rows(out, packed, _int64(ids), is_packed=True))
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:

@@ -11,6 +11,10 @@ def as_rows(x: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
+def gather_rows(out: Tensor, table: Tensor, ids: Tensor, *, is_packed: bool) -> Call:
+    return Call("gather_rows", (out, *typed(table), *table.shape, is_packed, ids, ids.numel()))
+
+
 def norm(
     out: Tensor,
     x: Tensor,

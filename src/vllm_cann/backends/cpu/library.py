@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import sys
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import vllm_cann
 from vllm_cann.errors import LaunchError
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -69,7 +69,7 @@ def runnable_levels() -> tuple[str, ...]:
 
 def _installed_path(level: str) -> Path:
     # An editable install keeps the sources and the built files in two folders.
-    for folder in vllm_cann.__path__:
+    for folder in sys.modules["vllm_cann"].__path__:
         if (path := Path(folder, "_kernels", f"lib{level}.so")).exists():
             return path
     raise LaunchError(

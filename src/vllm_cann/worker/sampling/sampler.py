@@ -106,7 +106,7 @@ class _Plan:
 
 
 def _step_seed(seed: int | None, position: int) -> int | None:
-    """With no generator to keep, a seeded request is the same however it is batched or preempted."""
+    """With no generator to keep, a seeded request is the same however it is scheduled."""
     if seed is None:
         return None
     return (seed * 0x9E3779B97F4A7C15 + position * 0xD1B54A32D192ED03) % 2**64

@@ -1,0 +1,22 @@
+"""The suite that holds a back end to the reference. A failing case raises `AssertionError`."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from vllm_cann.ops.conformance import attention, graphs, layers, sampling
+from vllm_cann.ops.conformance.trial import Trial
+from vllm_cann.ops.interface import Backend
+
+_CHECKS = {**layers.CHECKS, **attention.CHECKS, **sampling.CHECKS, **graphs.CHECKS}
+
+
+def _run(check: Callable[[Trial], None], backend: Backend, dtype: torch.dtype) -> None:
+    with torch.inference_mode():
+        check(Trial(backend, dtype))
+
+
+CASES: dict[str, Callable[[Backend, torch.dtype], None]] = {
+    name: partial(_run, check) for name, check in _CHECKS.items()
+}

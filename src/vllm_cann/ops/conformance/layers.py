@@ -1,0 +1,100 @@
+"""Weights, linear layers, norms, rope and SwiGLU."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vllm_cann.ops.conformance.trial import Trial, assert_equal, guarded, require
+from vllm_cann.ops.interface import Backend
+
+
+def linear(rows: range | list[int], columns: int, depth: int, trial: Trial) -> None:
+    weight, bias = trial.random(columns, depth, scale=depth**-0.5), trial.random(columns)
+    x = trial.random(max(rows), depth)
+
+    def compute(ops: Backend) -> tuple[Tensor, ...]:
+        packed, inputs = ops.pack_weight(weight.to(ops.device)), guarded(ops, x)
+        return (
+            *(ops.linear(inputs[:count], packed, None) for count in rows),
+            ops.linear(inputs[None], packed, bias.to(ops.device)),
+            ops.linear(inputs[:3], packed, None, torch.float32),
+        )
+
+    trial.compare(compute)
+
+
+def packing(rows: int, depth: int, trial: Trial) -> None:
+    ops = trial.backend
+    first, second = trial.random(rows, depth), trial.random(rows, depth)
+    packed = ops.pack_weight(first.to(ops.device))
+    require((packed.shape, packed.dtype) == (first.shape, first.dtype), "packing changed the size")
+    assert_equal(ops.unpack_weight(packed), first)
+    address = packed.data_ptr()
+    ops.repack_weight(packed, second.to(ops.device))
+    require(packed.data_ptr() == address, "repacking moved the weight")
+    ids = torch.tensor([[0, rows - 1, rows // 2], [1, 1, rows - 2]])
+    assert_equal(ops.embedding(ids.to(ops.device), packed), second[ids])
+
+
+def norms(shape: tuple[int, ...], trial: Trial) -> None:
+    x, residual = trial.random(*shape, scale=3), trial.random(*shape)
+    weight, faint = trial.random(shape[-1]), trial.random(*shape, scale=1e-3)
+
+    def compute(ops: Backend) -> tuple[Tensor, ...]:
+        inputs, own = guarded(ops, x), weight.to(ops.device)
+        return (
+            ops.rms_norm(inputs, own, 1e-6),
+            ops.rms_norm(inputs, own.float(), 1e-6),
+            ops.rms_norm(guarded(ops, faint), None, 1e-5),  # here epsilon matters
+            *ops.add_rms_norm(inputs, guarded(ops, residual), own, 1e-6),
+            inputs,
+        )
+
+    trial.compare(compute, roundings=2)
+
+
+def rope(head_size: int, rotary_size: int, halves: bool, trial: Trial) -> None:
+    angles = torch.rand(5000, rotary_size // 2, generator=trial.generator) * 7
+    table = torch.cat((angles.cos(), angles.sin()), dim=1).to(trial.dtype)
+    positions = torch.tensor([0, 4999, 17, 17, 3, 4096, 1])
+    query, key = trial.random(7, 6 * head_size), trial.random(7, 2 * head_size)
+
+    def compute(ops: Backend) -> tuple[Tensor, ...]:
+        inputs = positions.to(ops.device), guarded(ops, query), guarded(ops, key)
+        return ops.rope(*inputs, head_size, table.to(ops.device), halves)
+
+    trial.compare(compute, roundings=2)
+
+
+def swiglu(rows: int, size: int, trial: Trial) -> None:
+    x = trial.random(rows, 2 * size, scale=2)
+    x[0, :4] = torch.tensor([-200.0, 200.0, -90.0, 0.0])
+    trial.compare(lambda ops: ops.swiglu(guarded(ops, x)), roundings=2)
+
+
+CHECKS: dict[str, Callable[[Trial], None]] = {
+    **{
+        f"linear-{columns}x64": partial(linear, range(1, 19), columns, 64)
+        for columns in (16, 64, 96, 112, 128)
+    },
+    "linear-deep": partial(linear, [1, 16, 50], 48, 2562),
+    "linear-wide": partial(linear, [1, 7, 100], 1600, 96),
+    "linear-tall": partial(linear, [97, 800], 32, 32),
+    "linear-ragged": partial(linear, [1, 9], 277, 70),
+    "linear-odd-depth": partial(linear, [1, 9], 35, 33),
+    "linear-one-column": partial(linear, [5], 1, 48),
+    "packing": partial(packing, 320, 96),
+    "packing-ragged": partial(packing, 37, 10),
+    "packing-odd-depth": partial(packing, 48, 7),
+    "norms": partial(norms, (40, 960)),
+    "norms-by-head": partial(norms, (5, 3, 128)),
+    "norms-ragged": partial(norms, (3, 37)),
+    "rope-64": partial(rope, 64, 64, True),
+    "rope-128": partial(rope, 128, 128, True),
+    "rope-partial": partial(rope, 80, 20, True),
+    "rope-neighbours": partial(rope, 128, 64, False),
+    "swiglu": partial(swiglu, 20, 2560),
+    "swiglu-ragged": partial(swiglu, 3, 21),
+}

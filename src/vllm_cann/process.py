@@ -1,0 +1,54 @@
+"""Defaults for a process that runs vLLM on this platform. What a user has set is left alone."""
+
+import logging
+import os
+import sys
+from types import TracebackType
+
+from pydantic import ValidationError
+
+from vllm_cann.errors import LaunchError
+
+_DEFAULT_VARIABLES = {
+    # Our graphs break at attention without torch.compile. This is vLLM's switch for such graphs;
+    # without it, vLLM turns the piecewise modes off.
+    "VLLM_USE_BREAKABLE_CUDAGRAPH": "1",
+    # As `LLM(...)` does. `vllm serve` would spawn, for CUDA's sake, and import everything twice.
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+}
+_LOGGERS_THAT_MISS_TRITON = (
+    "vllm.model_executor.layers.fused_moe.config",
+    "vllm.model_executor.layers.fused_moe.oracle.mxfp4",
+)
+
+
+def prepare_process() -> None:
+    for name, value in _DEFAULT_VARIABLES.items():
+        os.environ.setdefault(name, value)
+    for name in _LOGGERS_THAT_MISS_TRITON:
+        logging.getLogger(name).addFilter(_is_not_about_triton)
+
+
+def report_launch_errors_briefly() -> None:
+    """For vLLM's commands only: a program that calls `LLM(...)` keeps its tracebacks."""
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _report
+
+
+def _is_not_about_triton(record: logging.LogRecord) -> bool:
+    """vLLM calls it an error that its GPU kernels lack Triton, and tells users to install it."""
+    return not str(record.msg).startswith("Failed to import Triton kernels")
+
+
+def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    if isinstance(error, LaunchError):
+        reasons = [str(error)]
+    elif isinstance(error, ValidationError) and error.title.endswith("Config"):  # vLLM's checks
+        reasons = [
+            ": ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
+            for problem in error.errors()
+        ]
+    else:
+        sys.__excepthook__(kind, error, trace)
+        return
+    print("vllm-cann cannot start:", *reasons, sep="\n", file=sys.stderr)

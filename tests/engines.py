@@ -1,0 +1,137 @@
+"""Tiny models, engines that serve them, and transformers as the judge."""
+
+import gc
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from vllm import LLM, SamplingParams
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 500  # not a multiple of 64, so vLLM pads the output head
+_DECODER = {
+    "hidden_size": 128,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "pad_token_id": 0,
+}
+_MIXED_WINDOWS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+_LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
+_LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+# Name: transformers' model type, and its configuration.
+TINY = {
+    "qwen2": ("qwen2", _DECODER),
+    "qwen3": ("qwen3", _DECODER | {"head_dim": 128, "tie_word_embeddings": True}),
+    "qwen2-window": ("qwen2", _DECODER | _MIXED_WINDOWS | {"use_sliding_window": True}),
+    "llama3": ("llama", _DECODER | {"rope_parameters": _LLAMA3_ROPE, "mlp_bias": True}),
+    "mistral": ("mistral", _DECODER | {"sliding_window": 24}),
+    "glm4": ("glm4", _DECODER | {"head_dim": 32, "attention_bias": True}),
+    "granite": ("granite", _DECODER | {"residual_multiplier": 0.5, "logits_scaling": 2.0}),
+    "gemma": ("gemma", _DECODER | {"head_dim": 32}),
+    "gemma2": (
+        "gemma2",
+        _DECODER | _MIXED_WINDOWS | {"head_dim": 32, "attn_logit_softcapping": 2.0},
+    ),
+    "gemma3": ("gemma3_text", _DECODER | _MIXED_WINDOWS | {"head_dim": 32}),
+    "phi3": ("phi3", _DECODER),
+    "olmo2": ("olmo2", _DECODER),
+    "starcoder2": ("starcoder2", _DECODER),
+    "gpt2": ("gpt2", {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": 512}),
+    "opt": ("opt", _DECODER | {"ffn_dim": 200, "word_embed_proj_dim": 128}),
+    "bloom": ("bloom", {"hidden_size": 128, "n_layer": 2, "n_head": 4}),
+}
+
+
+def tiny_config(model_type, options):
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+    return AutoConfig.for_model(model_type, **ids | options)
+
+
+def save_tiny(name, folder, seed=0):
+    """With weights large enough that a wrong mask, rope or bias changes the result."""
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(tiny_config(*TINY[name]))
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.dim() == 2:
+                weight.normal_(std=0.12)
+            else:
+                weight.add_(torch.randn_like(weight) * 0.2)
+    model.bfloat16().save_pretrained(folder)
+    return str(folder)
+
+
+@contextmanager
+def engine(model, **options):
+    defaults = {"max_model_len": 256, "max_num_seqs": 12, "block_size": 16}
+    gc.freeze()  # vLLM collects several times as it starts, which is slow on a large heap
+    llm = LLM(model, **defaults | {"skip_tokenizer_init": model != SMOLLM} | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def worker_of(llm):
+    return llm.llm_engine.model_executor.driver_worker.worker
+
+
+def runner_of(llm):
+    return worker_of(llm).model_runner
+
+
+def scheduler_of(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def random_prompts(lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, VOCABULARY, (n,), generator=generator).tolist() for n in lengths]
+
+
+def generate(llm, prompts, params):
+    prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+def greedy(tokens, **options):
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **options)
+
+
+def tokens_of(outputs):
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+@cache
+def _transformers(model, dtype):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
+
+
+@torch.no_grad()
+def true_logits(model, tokens, dtype=torch.float32):
+    """Row p predicts token p + 1."""
+    return _transformers(model, dtype)(torch.tensor([tokens]), use_cache=False).logits[0].float()
+
+
+def assert_matches_transformers(model, dtype, outputs):
+    """Every reported log-probability is as near float32 transformers as the dtype allows.
+
+    What it allows is measured: it is the error that transformers itself makes in that dtype.
+    """
+    ours, exact, rounded = [], [], []
+    for output in outputs:
+        (completion,), prompt = output.outputs, output.prompt_token_ids
+        reports = [*(output.prompt_logprobs or [None] * len(prompt)), *completion.logprobs][1:]
+        places = [(at, token) for at, report in enumerate(reports) for token in report or ()]
+        ours += [reports[at][token].logprob for at, token in places]
+        for values, precision in ((exact, torch.float32), (rounded, getattr(torch, dtype))):
+            logits = true_logits(model, [*prompt, *completion.token_ids], precision)
+            values += logits.log_softmax(-1)[tuple(torch.tensor(places).T)].tolist()
+    error, allowed = ((torch.tensor(v) - torch.tensor(exact)).abs() for v in (ours, rounded))
+    assert error.mean() <= 1.25 * allowed.mean() + 2e-5
+    assert error.max() <= 2 * allowed.max() + 3e-4

@@ -1,0 +1,121 @@
+"""Every SIMD level against the reference; and faulty back ends, to show that the suite can fail."""
+
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from vllm_cann.backends.cpu import CpuBackend, KernelLibrary, runnable_levels
+from vllm_cann.ops.conformance import CASES
+from vllm_cann.ops.reference import ReferenceBackend
+from vllm_cann.settings.environment import CPU_LEVELS
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+# A level that this processor lacks is built over SIMDe, which imitates its instructions.
+LEVELS = [
+    pytest.param(level, marks=() if level in runnable_levels() else pytest.mark.long)
+    for level in CPU_LEVELS
+]
+
+
+@pytest.fixture(scope="module", params=LEVELS)
+def backend(request, tmp_path_factory):
+    level = request.param
+    if level in runnable_levels():
+        return CpuBackend(KernelLibrary.installed(level), threads=3)
+    build, source = tmp_path_factory.mktemp(level), Path(__file__).parents[1]
+    options = [f"-DEMULATED_LEVELS={level}", "-DCMAKE_CXX_FLAGS=-O1"]
+    subprocess.run(["cmake", "-S", source, "-B", build, *options], check=True)
+    subprocess.run(["cmake", "--build", build, "--parallel", "2"], check=True)
+    return CpuBackend(KernelLibrary(build / f"lib{level}.so"), threads=3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_level_conforms(backend, case, dtype):
+    CASES[case](backend, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_level_converts_every_16_bit_value_as_torch_does(backend, dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    assert_same = lambda a, b: torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)  # noqa: E731
+    assert_same(backend.capture(values.float).replay(), values.float())
+    halfway = (values[:-1].double() + values[1:].double()).div(2).float()
+    hard = torch.cat([halfway, halfway * 1.000001, halfway * 0.999999, torch.tensor([65520, 1e30])])
+    assert_same(backend.capture(lambda: hard.to(dtype)).replay(), hard.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_row_of_linear_does_not_depend_on_its_batch(backend, dtype):
+    x, weight = (
+        torch.randn(130, 1200).to(dtype),
+        backend.pack_weight(torch.randn(200, 1200).to(dtype)),
+    )
+    whole = backend.linear(x, weight, None, torch.float32)
+    for rows in (1, 2, 5, 16):
+        assert torch.equal(backend.linear(x[-rows:], weight, None, torch.float32), whole[-rows:])
+
+
+def test_sampling_gives_a_valid_token_whatever_the_logits(backend):
+    logits = torch.zeros(4, 100)
+    logits[0], logits[1], logits[2, 40], logits[3, :99] = (
+        torch.nan,
+        -torch.inf,
+        torch.inf,
+        torch.nan,
+    )
+    k, p = torch.full((4,), 5, dtype=torch.int32), torch.full((4,), 0.5)
+    for rows in (logits, backend.top_k_top_p(logits.clone(), k, p)):
+        assert backend.argmax(rows).tolist() == [0, 0, 40, 99]
+        assert backend.sample(rows, [None] * 4).tolist() == [0, 0, 40, 99]
+
+
+class WindowOffByOne(ReferenceBackend):
+    def attention(self, query, key, value, cache, batch, options, out):
+        super().attention(query, key, value, cache, batch, replace(options, window=38), out)
+
+
+class DropsEpsilon(ReferenceBackend):
+    def rms_norm(self, x, weight, epsilon):
+        return super().rms_norm(x, weight, 0)
+
+
+class AlwaysRotatesHalves(ReferenceBackend):
+    def rope(self, positions, query, key, head_size, table, halves):
+        return super().rope(positions, query, key, head_size, table, True)
+
+
+class SamplesTooCold(ReferenceBackend):
+    def sample(self, logits, seeds):
+        return super().sample(logits * 1.1, seeds)
+
+
+class FiltersInTheWrongOrder(ReferenceBackend):
+    def top_k_top_p(self, logits, k, p):
+        return super().top_k_top_p(super().top_k_top_p(logits, None, p), k, None)
+
+
+class FreezesInputs(ReferenceBackend):
+    def capture(self, function):
+        result = function()
+        return super().capture(lambda: result)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "case"),
+    [
+        (WindowOffByOne, "attention-window-37"),
+        (DropsEpsilon, "norms"),
+        (AlwaysRotatesHalves, "rope-neighbours"),
+        (SamplesTooCold, "sample-seeded"),
+        (FiltersInTheWrongOrder, "top-k-top-p"),
+        (FreezesInputs, "graph-replay"),
+    ],
+)
+def test_the_suite_catches_a_fault(faulty, case):
+    CASES[case](ReferenceBackend(), torch.bfloat16)
+    with pytest.raises(AssertionError):
+        CASES[case](faulty(), torch.bfloat16)

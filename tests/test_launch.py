@@ -1,0 +1,189 @@
+"""What is refused at start, what is warned about, and how memory is shared out."""
+
+import logging
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from vllm import EngineArgs
+
+from tests.engines import TINY, engine, generate, greedy, tiny_config, tokens_of
+from vllm_cann import LaunchError
+from vllm_cann.backends.cpu import runnable_levels
+from vllm_cann.hardware import Memory, has_ascend_card, host_memory
+from vllm_cann.memory import kv_cache_bytes
+from vllm_cann.settings.environment import CPU_LEVELS
+
+GIB = 2**30
+HUGE = {"hidden_size": 32768, "intermediate_size": 131072, "num_hidden_layers": 400}
+
+
+def configure(model, **options):
+    return EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
+
+
+def config_only(folder, model_type, **options):
+    config = tiny_config(model_type, TINY["qwen2"][1] | options)
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def warnings(caplog):
+    logger = logging.getLogger("vllm")  # it does not pass records up to pytest's handler
+    logger.addHandler(caplog.handler)
+    yield lambda: caplog.text
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size 2"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size 2"),
+        ({"data_parallel_size": 2}, "--data-parallel-size 2"),
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}, "--speculative"),
+        ({"quantization": "fp8"}, "Remove --quantization"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ({"block_size": 24}, "multiple of 16"),
+        ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
+        ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+        ({"runner": "pooling"}, "pooling"),
+        ({"enable_lora": True, "block_size": 8}, r"--enable-lora.*\n--block-size"),
+        ({"kv_cache_memory_bytes": 10**15}, "--kv-cache-memory-bytes asks for"),
+        ({"kv_cache_memory_bytes": 2**17}, "set --max-model-len 192, or raise --kv-cache-memory"),
+        ({"gpu_memory_utilization": 1e-6}, "raise --gpu-memory-utilization"),
+    ],
+    ids=str,
+)
+def test_an_option_is_refused_by_name(tiny, options, words):
+    with pytest.raises(LaunchError, match=words):
+        configure(tiny("qwen2"), **options)
+
+
+def test_a_modelslim_checkpoint_is_refused_by_name(tmp_path):
+    (tmp_path / "quant_model_description.json").write_text("{}")
+    with pytest.raises(LaunchError, match="ModelSlim"):
+        configure(config_only(tmp_path, "qwen2"))
+
+
+def test_a_mixture_of_experts_is_refused_by_name(tmp_path):
+    with pytest.raises(LaunchError, match="Qwen3MoeForCausalLM is a mixture of experts"):
+        configure(config_only(tmp_path, "qwen3_moe"))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("VLLM_CANN_DEVICE", "cpuu", r"Did you mean cpu\? .* cpu, npu, sim-310p"),
+        ("VLLM_CANN_DEVICE", "sim-a2", "Set VLLM_CANN_DEVICE=cpu"),
+        ("VLLM_CANN_CPU_LEVEL", "avx3", "Did you mean avx2"),
+        ("VLLM_CANN_CPU_LEVEL", min(set(CPU_LEVELS) - set(runnable_levels())), "cannot run"),
+        ("VLLM_CANN_CPU_THREADS", "0", "from 1 up"),
+        ("VLLM_CANN_CPU_THREADS", "many", "from 1 up"),
+        ("VLLM_CANN_CPU_THREADS", "100000", "Lower it"),
+    ],
+)
+def test_a_variable_is_refused_by_name(tiny, monkeypatch, name, value, words):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(LaunchError, match=words):
+        configure(tiny("qwen2"))
+
+
+def test_what_has_no_effect_is_warned_about_by_name(tiny, monkeypatch, warnings):
+    monkeypatch.setenv("VLLM_CANN_DEVICE", " CPU ")
+    configure(tiny("qwen2"), enforce_eager=True)
+    assert "no effect" not in warnings() and "VLLM_CANN" not in warnings()
+
+    monkeypatch.setenv("VLLM_CANN_THREADS", "1")
+    options = {"attention_backend": "FLASH_ATTN", "compilation_config": {"compile_sizes": [1]}}
+    configure(tiny("qwen2"), additional_config={"weight_nz_mode": 2}, **options)
+    assert "Did you mean VLLM_CANN_CPU_THREADS?" in warnings()
+    for option in ("additional-config weight_nz_mode", "config backend", "config compile_sizes"):
+        assert f"{option} has no effect on cpu" in warnings()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "take 12000.1 GiB, and .* Choose a smaller model"),
+        (["--quantization", "w3a3"], "^Unknown quantization method: w3a3"),  # vLLM's own check
+    ],
+)
+def test_the_command_refuses_in_a_few_lines(tmp_path, flags, words):
+    model = config_only(tmp_path, "llama", **HUGE)
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1"]
+    result = subprocess.run(command + flags, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
+    heading, reason = result.stderr.splitlines()[-2:]
+    assert heading.endswith("vllm-cann cannot start:") and re.search(words, reason)
+
+
+def test_the_default_cache_is_what_the_limits_need_up_to_an_eighth_of_memory(tiny):
+    def size(block_bytes, free=15 * GIB, **options):
+        config = configure(tiny("qwen2"), max_model_len=512, block_size=64, **options)
+        return kv_cache_bytes(config, block_bytes, GIB, Memory(16 * GIB, free))
+
+    assert size(2**20, max_num_seqs=4) == (4 * 8 + 1) * 2**20
+    assert size(2**22, max_num_seqs=256) == 2 * GIB
+    assert size(GIB) == 9 * GIB  # one request of full length comes first
+    assert 0.9 * GIB < size(2**22, free=GIB) < GIB
+    assert 2.9 * GIB < size(2**20, gpu_memory_utilization=0.25) < 3 * GIB
+    with pytest.raises(LaunchError, match=r"needs a KV cache of 9.0 GiB.*--max-model-len 192"):
+        size(GIB, free=5 * GIB)
+
+
+def test_the_model_length_can_be_fitted_to_the_cache(tiny):
+    with engine(tiny("qwen2"), max_model_len=-1, kv_cache_memory_bytes=2**17) as llm:
+        (tokens,) = tokens_of(generate(llm, [[5] * 200], greedy(None)))
+    assert len(tokens) == 240 - 200
+
+
+@pytest.mark.parametrize(
+    ("membership", "mount", "limit_file", "statistic"),
+    [
+        ("0::/pod/box", "", "memory.max", "anon"),
+        ("4:memory:/pod/box", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_cgroup_limits_memory_from_any_level(tmp_path, membership, mount, limit_file, statistic):
+    pod = Path("sys/fs/cgroup", mount, "pod")
+    files = {
+        "proc/self/cgroup": f"1:cpu:/\n{membership}\n",
+        pod / limit_file: str(2**28),
+        pod / "memory.stat": f"file 999999\n{statistic} {2**26}\n",
+        pod / "box" / limit_file: "max",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host_memory(tmp_path) == Memory(total=2**28, free=3 * 2**26)
+
+
+def test_a_card_is_found_by_its_device_file(tmp_path):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/davinci_manager").touch()
+    assert not has_ascend_card(tmp_path)
+    (tmp_path / "dev/davinci3").touch()
+    assert has_ascend_card(tmp_path)
+
+
+def test_the_back_end_follows_the_level_variable_and_the_affinity():
+    program = f"""
+import os
+os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])
+from vllm.platforms import current_platform
+assert current_platform.is_out_of_tree()
+assert "_kernels/libportable" not in open("/proc/self/maps").read()
+from vllm_cann.device import current_backend
+print(current_backend())
+"""
+    variables = os.environ | {"VLLM_CANN_CPU_LEVEL": "portable"}
+    output = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
+    assert output.splitlines()[-1] == "cpu, with portable kernels on 1 threads"
