@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 
@@ -24,6 +24,10 @@ class Machine:
             rates = json.loads(subprocess.check_output([program], env=environment, timeout=120))
         fastest = max(rates["float32"], rates.get("bfloat16", 0))
         return cls(rates["bytes"], fastest, "bfloat16" in rates)
+
+    def best_of(self, other: "Machine") -> "Machine":
+        """Neighbours slow a shared machine for minutes at a time, so one reading may be low."""
+        return Machine(*map(max, astuple(self), astuple(other)))
 
     def pass_seconds(self, weights: int, tokens: int) -> float:
         """Every 16-bit weight is read once, and multiplied and added once for each token."""

@@ -148,13 +148,14 @@ def main() -> None:
     starters = {OURS: serve([Path(sys.executable).with_name("vllm"), "serve", MODEL])}
     if not arguments.alone:
         starters |= peers(arguments.peers.resolve(), cores, machine)
-    print(f"{MODEL} on {len(cores)} cores: {machine}")
     with ExitStack() as stack:
         servers = {name: stack.enter_context(starter) for name, starter in starters.items()}
         print_row("", *servers)
         print_footprints(servers)
         for name in arguments.workloads or WORKLOADS:
+            machine = machine.best_of(Machine.measure(len(cores)))
             race(name, servers, arguments.rounds, WORKLOADS[name].limit(machine, weights))
+    print(f"{MODEL} on {len(cores)} cores, at best {machine}")
 
 
 if __name__ == "__main__":

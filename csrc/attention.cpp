@@ -43,9 +43,10 @@ void write_token(const WriteArgs& args, Index head, Index token) {
     T* values = static_cast<T*>(cache.values) + page;
     Index row = at % kPanelRows;
     put_panel_row(keys + (at - row) * cache.padded_head(), row, key, size);
-    for (Index element = 0; element < size; element++) {
-        row = element % kPanelRows;
-        values[(element - row) * cache.block_size + panel_offset<T>(row, at)] = value[element];
+    const Index panel_size = kPanelRows * cache.block_size;
+    for (Index first = 0; first < size; first += kPanelRows, values += panel_size) {
+        for (row = 0; row < std::min(kPanelRows, size - first); row++)
+            values[panel_offset<T>(row, at)] = value[first + row];
     }
 }
 
@@ -103,19 +104,26 @@ public:
         const int32_t* blocks = args_.block_table + span_.request * args_.table_stride;
         // Tiles lie at fixed positions, so chunking a prompt differently changes no rounding.
         Index key = oldest - oldest % cache.block_size % kKeysPerTile;
+        auto page_of = [&](Index key) {
+            return cache.page(blocks[key / cache.block_size], kv_head_);
+        };
+        auto keys_from = [&](Index key) {
+            return static_cast<const T*>(cache.keys.address) + page_of(key) +
+                   key % cache.block_size * width_;
+        };
         for (Index count; key < end; key += count) {
-            Index at = key % cache.block_size,
-                  page = cache.page(blocks[key / cache.block_size], kv_head_);
+            const Index at = key % cache.block_size;
             count = std::min({kKeysPerTile, cache.block_size - at, end - key});
-            auto* keys = static_cast<const T*>(cache.keys.address) + page + at * width_;
-            auto* values = static_cast<const T*>(cache.values) + page + at * kPanelRows;
+            const T* keys = keys_from(key);
+            const T* values = static_cast<const T*>(cache.values) + page_of(key) + at * kPanelRows;
             multiply<T>({queries_, width_, rows_, keys, kPanelRows * width_,
                          divide_up(count, kPanelRows), round_up(cache.head_size, 2), scores_,
                          kKeysPerTile, false, values});
-            for (Index token = 0, row = 0; token < span_.tokens; token++)
-                for (Index head = 0; head < group_; head++)
-                    weigh(row++, head, span_.first_position + token, key, count);
-            add_values(values, count);
+            const Index padded = round_up(count, kPanelRows);
+            if (args_.soft_cap != 0 || args_.slopes) adjust_scores(key, padded);
+            mask_scores(key, count, padded);
+            weigh(padded);
+            add_values(values, count, key + count < end ? keys_from(key + count) : nullptr);
         }
         finish();
     }
@@ -141,54 +149,81 @@ private:
         }
     }
 
-    // Turns a row's scores into weights relative to the highest score that the row has seen.
-    INLINE void weigh(Index row, Index head, Index position, Index first_key, Index count) {
-        float* scores = scores_ + row * kKeysPerTile;
-        const int first = oldest_key(position) - first_key;
-        const int last = std::min(position - first_key, count - 1);
-        const Index padded = round_up(count, kPanelRows);
-        const bool all_visible = first <= 0 && last == padded - 1;
-        const float scale = args_.scale, cap = args_.soft_cap;
-        const float slope = args_.slopes ? args_.slopes[kv_head_ * group_ + head] : 0;
-        Floats highest = splat(peaks_[row]);
-        for (int at = 0; at < padded; at += kLanes) {
-            Floats score = load<Floats>(scores + at) * scale;
-            Ints keys = lane_numbers() + at;
-            if (cap != 0) score = cap * hyperbolic_tangent(score / cap);
-            if (slope != 0)
-                score += slope * __builtin_convertvector(keys - int(position - first_key), Floats);
-            if (!all_visible) score = (keys >= first) & (keys <= last) ? score : splat(-kInfinity);
-            highest = larger(score, highest);
-            store(scores + at, score);
+    // Applies the soft cap and ALiBi, leaving scores that are still to be scaled.
+    void adjust_scores(Index first_key, Index padded) {
+        const float scale = args_.scale, cap = args_.soft_cap / scale;
+        for (Index row = 0; row < rows_; row++) {
+            float* scores = scores_ + row * kKeysPerTile;
+            const float slope =
+                args_.slopes ? args_.slopes[kv_head_ * group_ + row % group_] / scale : 0;
+            const int own_key = span_.first_position + row / group_ - first_key;
+            for (int at = 0; at < padded; at += kLanes) {
+                Floats score = load<Floats>(scores + at);
+                if (cap != 0) score = cap * hyperbolic_tangent(score / cap);
+                store(scores + at, score + slope * __builtin_convertvector(
+                                                       lane_numbers() + (at - own_key), Floats));
+            }
         }
-        const float peak = max_of(highest);
-        Floats total = load<Floats>(totals_ + row * kLanes);
-        if (peak > peaks_[row]) {
-            Floats shrink = exponential(splat(peaks_[row] - peak));
+    }
+
+    void mask_scores(Index first_key, Index count, Index padded) {
+        for (Index token = 0; token < span_.tokens; token++) {
+            const Index position = span_.first_position + token;
+            const int first = oldest_key(position) - first_key,
+                      last = std::min(position - first_key, count - 1);
+            if (first <= 0 && last == padded - 1) continue;
+            for (Index row = token * group_; row < (token + 1) * group_; row++) {
+                float* scores = scores_ + row * kKeysPerTile;
+                for (int at = 0; at < padded; at += kLanes) {
+                    Ints keys = lane_numbers() + at;
+                    store(scores + at, (keys >= first) & (keys <= last) ? load<Floats>(scores + at)
+                                                                        : splat(-kInfinity));
+                }
+            }
+        }
+    }
+
+    // Turns scores into weights relative to the highest score that each row has seen. The peaks
+    // come first, for all rows, so that no exponential has to wait for one.
+    void weigh(Index padded) {
+        const float to_exponent = args_.scale * kLog2E;
+        for (Index row = 0; row < rows_; row++) {
+            const float* scores = scores_ + row * kKeysPerTile;
+            Floats highest = splat(-kInfinity);
+            for (Index at = 0; at < padded; at += kLanes)
+                highest = larger(load<Floats>(scores + at), highest);
+            const float peak = max_of(highest) * to_exponent;
+            if (!(peak > peaks_[row])) continue;
+            Floats shrink = power_of_two(splat(peaks_[row] - peak));
             scale_sums(row, shrink);
-            total *= shrink;
+            store(totals_ + row * kLanes, load<Floats>(totals_ + row * kLanes) * shrink);
             peaks_[row] = peak;
         }
-        for (int at = 0; at < padded; at += kLanes) {
-            Floats weight = exponential(load<Floats>(scores + at) - peak);
-            store_floats(weights_ + row * kKeysPerTile + at, weight);
-            total += weight;
+        for (Index row = 0; row < rows_; row++) {
+            const float* scores = scores_ + row * kKeysPerTile;
+            Left<T>* weights = weights_ + row * kKeysPerTile;
+            Floats total = load<Floats>(totals_ + row * kLanes), offset = splat(-peaks_[row]);
+            for (Index at = 0; at < padded; at += kLanes) {
+                Floats weight = power_of_two(
+                    multiply_add(load<Floats>(scores + at), splat(to_exponent), offset));
+                store_floats(weights + at, weight);
+                total += weight;
+            }
+            store(totals_ + row * kLanes, total);
         }
-        store(totals_ + row * kLanes, total);
     }
 
     void scale_sums(Index row, Floats factor) {
-        float* sums = sums_ + row * width_;
-        for (Index at = 0; at < width_; at += kLanes)
-            store(sums + at, load<Floats>(sums + at) * factor);
+        for (float *at = sums_ + row * width_, *end = at + width_; at < end; at += kLanes)
+            store(at, load<Floats>(at) * factor);
     }
 
-    void add_values(const T* values, Index count) {
+    void add_values(const T* values, Index count, const T* next_keys) {
         const Index panels = width_ / kPanelRows, stride = kPanelRows * args_.cache.block_size;
         const Index even = count & ~1;
         if (even > 0)
             multiply<T>({weights_, kKeysPerTile, rows_, values, stride, panels, even, sums_, width_,
-                         true, nullptr});
+                         true, next_keys});
         if (even == count) return;
         // The product takes keys in pairs, and the slot after the last may hold a stale infinity,
         // which even a zero weight would turn into NaN. So the last value is paired with zeros.

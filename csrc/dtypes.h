@@ -29,7 +29,7 @@ INLINE void with_float_type(Dtype dtype, Visit visit) {
 INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
 INLINE Floats load_floats(const Float16* from) { return widen_half(load<HalfWords>(from)); }
 INLINE Floats load_floats(const Bfloat16* from) {
-    return bits_as<Floats>(__builtin_convertvector(load<HalfWords>(from), Words) << 16);
+    return bits_as<Floats>(zero_extend(load<HalfWords>(from)) << 16);
 }
 
 INLINE void store_floats(float* to, Floats values) { store(to, values); }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kVectorsPerPanel = kPanelRows / kLanes;
 constexpr int kMostPanels = 4;  // streams enough to fill one core's share of memory bandwidth
-constexpr Index kPrefetchBytes = 1024;
+constexpr Index kPrefetchBytes = 1536;  // ahead, over all the panels that a tile streams
 
 constexpr int panels_per_tile(int rows) {
     return std::clamp(kSums / (rows * kVectorsPerPanel), 1, kMostPanels);
@@ -163,19 +163,20 @@ void multiply(const Product<T>& product) {
         divide_up(product.panel_count, panels_per_tile(divide_up(product.rows, row_tiles)));
     const Index short_rows = product.rows / row_tiles, tall_tiles = product.rows % row_tiles;
     const Index prefetch_step = divide_up(kPairBytes, row_tiles);
+    // One tile over long panels streams them. Otherwise the tiles share out fetching the next
+    // group's, so that memory is busy all the while that they compute.
+    const bool streams = row_tiles == 1 && product.depth > 256;
     const Index prefetch_share = product.depth / 2 * kPairBytes / row_tiles;
 
     for (Index group = 0, first = 0, end; group < groups; group++, first = end) {
         end = split_point(product.panel_count, groups, group + 1);
         Tile<T> tile{product.left, product.panels + first * product.panel_stride,
                      product.sums + first * kPanelRows, nullptr, prefetch_step};
-        // One tile streams its own panels. Several share out fetching the next group's, so that
-        // memory is busy all the while that they compute.
         const T* next =
             group + 1 < groups ? product.panels + end * product.panel_stride : product.upcoming;
-        tile.prefetch = row_tiles > 1 && next
-                            ? reinterpret_cast<const char*>(next)
-                            : reinterpret_cast<const char*>(tile.panels) + kPrefetchBytes;
+        tile.prefetch = !streams && next ? reinterpret_cast<const char*>(next)
+                                         : reinterpret_cast<const char*>(tile.panels) +
+                                               kPrefetchBytes / (end - first);
         for (Index number = 0; number < row_tiles; number++) {
             Index rows = short_rows + (number < tall_tiles);
             kernels[(rows - 1) * kMostPanels + end - first - 1](product, tile);

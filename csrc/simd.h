@@ -65,9 +65,20 @@ INLINE Ints lane_numbers() {
     return load<Ints>(numbers);
 }
 
+// GCC 12 would widen the two halves of a vector one after the other.
+INLINE Words zero_extend(HalfWords halves) {
+#if defined(LEVEL_AVX2) && !defined(EMULATE_SIMD)
+    return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(halves)));
+#elif defined(__AVX512F__) && !defined(LEVEL_PORTABLE) && !defined(EMULATE_SIMD)
+    return bits_as<Words>(_mm512_cvtepu16_epi32(bits_as<__m256i>(halves)));
+#else
+    return __builtin_convertvector(halves, Words);
+#endif
+}
+
 // Float16 by integer arithmetic, for processors that have no instruction for it.
 INLINE Floats widen_half_portably(HalfWords halves) {
-    Words bits = __builtin_convertvector(halves, Words);
+    Words bits = zero_extend(halves);
     Words magnitude = (bits & 0x7fff) << 13;
     Words finite = bits_as<Words>(bits_as<Floats>(magnitude) * 0x1p112f);
     Words widened = magnitude >= (0x7c00u << 13) ? (magnitude | 0x7f800000u) : finite;

@@ -32,19 +32,23 @@ INLINE float max_of(Floats values) {
     return reduce(values, [](auto a, auto b) { return larger(a, b); });
 }
 
-// e^x to about two units in the last place. Zero below -87; stays at e^88 above 88.
-INLINE Floats exponential(Floats x) {
-    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    Floats bounded = x > 88.0f ? splat(88.0f) : x;
-    Floats shifted = multiply_add(bounded, splat(1.44269504f), splat(kRounder));
-    Floats twos = shifted - kRounder;
-    Floats rest = multiply_add(twos, splat(-0.693359375f), bounded);
-    rest = multiply_add(twos, splat(2.12194440e-4f), rest);
-    Floats series = splat(1.0f / 720);
-    constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x up to 127, to about two units in the last place. Zero below -100: smaller results
+// would soon be subnormal, which some processors compute a hundred times slower.
+INLINE Floats power_of_two(Floats x) {
+    constexpr float kRounder =
+        0x1.8p23f + 127;  // leaves the biased nearest integer in the low bits
+    constexpr float kTerms[] = {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
+    Floats shifted = x + kRounder, rest = x - (shifted - kRounder);
+    Floats series = splat(0.00132647271f);  // a minimax fit of 2^rest
     for (float term : kTerms) series = multiply_add(series, rest, splat(term));
-    Floats power = bits_as<Floats>((bits_as<Words>(shifted) + 127) << 23);
-    return x < -87.0f ? Floats{} : series * power;
+    return x < -100.0f ? Floats{} : series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
+}
+
+// Stays at e^88 above 88.
+INLINE Floats exponential(Floats x) {
+    return power_of_two((x > 88.0f ? splat(88.0f) : x) * kLog2E);
 }
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
