@@ -1,6 +1,5 @@
 """Tiny models, engines that serve them, and transformers as the judge."""
 
-import gc
 from contextlib import contextmanager
 from functools import cache
 
@@ -69,7 +68,6 @@ def save_tiny(name, folder, seed=0):
 @contextmanager
 def engine(model, **options):
     defaults = {"max_model_len": 256, "max_num_seqs": 12, "block_size": 16}
-    gc.freeze()  # vLLM collects several times as it starts, which is slow on a large heap
     llm = LLM(model, **defaults | {"skip_tokenizer_init": model != SMOLLM} | options)
     try:
         yield llm

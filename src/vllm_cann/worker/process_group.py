@@ -15,7 +15,8 @@ def lone_backend() -> str:
     """The name of a gloo back end on loopback whose groups all share one I/O thread.
 
     vLLM makes a dozen groups even for one worker. Each would listen on the host's address and
-    wake a thread of its own 100 times a second, which is most of what an idle server costs.
+    wake a thread of its own 100 times a second, which is most of what an idle server costs. This
+    halves their number: vLLM asks for plain gloo for the rest.
     """
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # for the groups that vLLM makes by name
     gloo: Any = dist.ProcessGroupGloo

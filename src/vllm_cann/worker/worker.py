@@ -1,6 +1,7 @@
 """vLLM's worker, with what it does for CUDA replaced."""
 
 import copy
+import gc
 import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -39,6 +40,7 @@ class CannWorker(Worker):
     def init_device(self) -> None:
         # Before any torch call: its threads would spin against ours, and hang in a forked process.
         set_torch_threads_for_runtime()
+        gc.freeze()  # or each collection during loading walks, and so copies, the forked heap
         self.device = current_backend().device
         logger.info("Running on %s. Nothing is compiled, whatever -cc.mode is.", current_backend())
         init_worker_distributed_environment(

@@ -31,6 +31,9 @@ def lower(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> list[C
             lowered = [_elementwise("copy", out, source)]
         case "cat", (parts, *rest):
             lowered = _concatenate(out, parts, *rest)
+        case "stack", (parts, *rest):
+            targets = out.unbind(*rest)
+            lowered = [_elementwise("copy", *pair) for pair in zip(targets, parts, strict=True)]
         case "gelu", (x,) if kwargs.get("approximate") == "tanh":
             lowered = [_elementwise("gelu_tanh", out, x)]
         case "bmm", (column, row) if column.shape[2] == 1:  # transformers' rope angles
