@@ -176,8 +176,8 @@ private:
                 float* scores = scores_ + row * kKeysPerTile;
                 for (int at = 0; at < padded; at += kLanes) {
                     Ints keys = lane_numbers() + at;
-                    store(scores + at, (keys >= first) & (keys <= last) ? load<Floats>(scores + at)
-                                                                        : splat(-kInfinity));
+                    Ints visible = (keys >= first) & (keys <= last);
+                    store(scores + at, visible ? load<Floats>(scores + at) : splat(-kInfinity));
                 }
             }
         }

@@ -70,7 +70,7 @@ float nucleus_floor(const Logits& logits, Index row, float floor, double p, floa
     float* end = std::copy_if(values, values + logits.size, candidates,
                               [=](float x) { return x >= std::min(negligible, peak); });
     std::make_heap(candidates, end);
-    for (double mass = 0; end > candidates && mass < p * total;) {
+    for (double mass = 0; end > candidates && (mass == 0 || mass < p * total);) {
         floor = candidates[0];
         mass += std::exp(double(floor) - peak);
         std::pop_heap(candidates, end--);

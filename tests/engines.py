@@ -28,6 +28,7 @@ TINY = {
     "qwen3": ("qwen3", _DECODER | {"head_dim": 128, "tie_word_embeddings": True}),
     "qwen2-window": ("qwen2", _DECODER | _MIXED_WINDOWS | {"use_sliding_window": True}),
     "llama3": ("llama", _DECODER | {"rope_parameters": _LLAMA3_ROPE, "mlp_bias": True}),
+    "llama-gelu": ("llama", _DECODER | {"hidden_act": "gelu"}),
     "mistral": ("mistral", _DECODER | {"sliding_window": 24}),
     "glm4": ("glm4", _DECODER | {"head_dim": 32, "attention_bias": True}),
     "granite": ("granite", _DECODER | {"residual_multiplier": 0.5, "logits_scaling": 2.0}),

@@ -145,6 +145,13 @@ def test_given_sizes_are_padded_to_and_larger_batches_run_eagerly(tiny):
     assert_matches_transformers(model, "float32", outputs)
 
 
+@pytest.mark.long
+def test_a_worker_in_a_process_of_its_own(tiny, alone):
+    prompts, params, expected = alone
+    with engine(tiny("qwen3"), distributed_executor_backend="mp") as llm:
+        assert tokens_of(generate(llm, prompts, params)) == tokens_of(expected)
+
+
 def test_generation_runs_up_to_the_model_length(tiny):
     model = tiny("qwen2")
     with engine(model, dtype="float32", max_model_len=64) as llm:

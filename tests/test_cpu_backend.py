@@ -92,9 +92,9 @@ def test_layers_and_graphs_share_a_few_buffers(ops):
 def test_an_index_out_of_range_is_an_error_not_a_crash(ops):
     table = ops.pack_weight(torch.ones(32, 8))
     for id in (-1, 32):
-        with pytest.raises(ValueError, match="outside the embedding table"):
+        with pytest.raises(IndexError, match="outside the embedding table"):
             ops.embedding(torch.tensor([id]), table)
-        with pytest.raises(ValueError, match="outside the rope table"):
+        with pytest.raises(IndexError, match="outside the rope table"):
             ops.rope(torch.tensor([id]), table[:1], table[:1], 8, table, True)
 
 

@@ -32,6 +32,14 @@ def config_only(folder, model_type, **options):
     return str(folder)
 
 
+def refusal_of(model, *flags):
+    """The lines that `vllm serve` prints as it fails."""
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1"]
+    result = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
+    return result.stderr.splitlines()
+
+
 @pytest.fixture
 def warnings(caplog):
     logger = logging.getLogger("vllm")  # it does not pass records up to pytest's handler
@@ -50,6 +58,9 @@ def warnings(caplog):
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}, "--speculative"),
         ({"quantization": "fp8"}, "Remove --quantization"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ({"prefix_match_unit": 16}, "--prefix-match-unit"),
+        ({"numa_bind": True}, "--numa-bind"),
+        ({"enable_lora": True, "compilation_config": {"ir_enable_torch_wrap": False}}, "lora"),
         ({"block_size": 24}, "multiple of 16"),
         ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
@@ -117,12 +128,26 @@ def test_what_has_no_effect_is_warned_about_by_name(tiny, monkeypatch, warnings)
     ],
 )
 def test_the_command_refuses_in_a_few_lines(tmp_path, flags, words):
-    model = config_only(tmp_path, "llama", **HUGE)
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1"]
-    result = subprocess.run(command + flags, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
-    heading, reason = result.stderr.splitlines()[-2:]
+    heading, reason = refusal_of(config_only(tmp_path, "llama", **HUGE), *flags)[-2:]
     assert heading.endswith("vllm-cann cannot start:") and re.search(words, reason)
+
+
+def test_the_command_is_brief_when_only_the_loaded_model_shows_the_fault(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    model = config_only(tmp_path, "qwen2", rope_parameters=rope | {"rope_theta": 1e4})
+    output = refusal_of(model, "--load-format", "dummy", "--skip-tokenizer-init")
+    assert "requests may have 512 tokens. Set --max-model-len 256." in "".join(output[-4:])
+
+
+def test_sleep_and_reloading_say_that_they_are_missing_and_leave_the_engine_whole(tiny, warnings):
+    with engine(tiny("qwen2")) as llm:
+        before = tokens_of(generate(llm, [[5]], greedy(4)))
+        llm.sleep()
+        llm.wake_up()
+        with pytest.raises(ValueError, match="reload_weights is not supported"):
+            llm.collective_rpc("reload_weights")
+        assert tokens_of(generate(llm, [[5]], greedy(4))) == before
+    assert "frees no memory" in warnings()
 
 
 def test_the_default_cache_is_what_the_limits_need_up_to_an_eighth_of_memory(tiny):

@@ -82,12 +82,22 @@ def test_a_piecewise_graph_runs_attention_in_python_at_each_layer(tiny):
     assert entered == [f"model.layers.{n}.self_attn.attn" for n in range(2)] * 3
 
 
-def test_weights_reload_in_place_under_recorded_graphs(tiny, tmp_path):
+def test_tied_weights_are_held_once_at_16_bits(tiny):
+    stored = load_file(f"{tiny('qwen3')}/model.safetensors")
+    with engine(tiny("qwen3")) as llm:
+        model = runner_of(llm).model
+        held = {w.data_ptr(): w.nbytes for _, w in model.named_parameters(remove_duplicate=False)}
+    vocabulary_padding = 12 * 128 * 2
+    assert sum(held.values()) == sum(w.nbytes for w in stored.values()) + vocabulary_padding
+
+
+def test_weights_are_repacked_in_place_under_recorded_graphs(tiny, tmp_path):
     second = save_tiny("qwen3", tmp_path, seed=1)
     with engine(tiny("qwen3"), dtype="float32", enable_prefix_caching=False) as llm:
         addresses = [weight.data_ptr() for weight in runner_of(llm).model.parameters()]
         for model in (second, tiny("qwen3")):
-            llm.collective_rpc("reload_weights", kwargs={"weights_path": model})
+            with runner_of(llm).weights.unpacked():
+                runner_of(llm).model.load_weights(load_file(f"{model}/model.safetensors").items())
             assert_matches_transformers(model, "float32", sample(llm))
         assert addresses == [weight.data_ptr() for weight in runner_of(llm).model.parameters()]
 

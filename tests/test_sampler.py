@@ -63,6 +63,7 @@ def every_kind_of_request():
         {"top_k": 10**12},
         {"top_p": 0.6},
         {"min_p": 0.2},
+        {"top_p": 1e-50},  # zero in float32
         {"temperature": 1.5, "top_k": 40, "top_p": 0.8, "min_p": 0.05},
         {"temperature": 0, "repetition_penalty": 1.7},
         {"allowed_token_ids": few, "frequency_penalty": 0.7},
@@ -168,12 +169,13 @@ class TestOnOneEngine:
         (expected,) = tokens_of(generate(llm, [[5, 6]], greedy(8)))
         hostile = [
             {"allowed_token_ids": [7], "_bad_words_token_ids": [[7]], "top_p": 0.5},
+            {"_bad_words_token_ids": [[VOCABULARY], [VOCABULARY + 1, 4]]},  # only the tokenizer's
             {"allowed_token_ids": [EOS], "min_tokens": 4},
             {"logit_bias": {7: 1e300, 8: -1e300}, "top_k": 3, "min_p": 0.5},
             {"repetition_penalty": 1e-300, "top_p": 1e-300},
             {"repetition_penalty": 1e300, "temperature": 1e-30},
         ]
         params = [SamplingParams(max_tokens=8, logprobs=2, **options) for options in hostile]
-        *others, neighbour = tokens_of(generate(llm, [[5, 6]] * 6, [*params, greedy(8)]))
+        *others, neighbour = tokens_of(generate(llm, [[5, 6]] * 7, [*params, greedy(8)]))
         assert neighbour == expected
         assert all(0 <= token < VOCABULARY for tokens in others for token in tokens)

@@ -116,6 +116,7 @@ def test_structured_output(client):
         {"logit_bias": {"1000000": 1}},
         {"seed": 2**70},
         {"top_k": 2**70},
+        {"repetition_detection": {"max_pattern_size": 2**70, "min_count": 2}},
         {"min_tokens": 100},
         {"allowed_token_ids": [10**6]},
         {"stop_token_ids": [10**6], "min_tokens": 2},

@@ -10,9 +10,10 @@ from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, Schedul
 REVIEWED = {
     SchedulerOutput: """
         scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens total_num_scheduled_tokens
-        finished_req_ids preempted_req_ids kv_cache_block_copies
+        finished_req_ids preempted_req_ids
 
-        scheduled_spec_decode_tokens scheduled_encoder_inputs free_encoder_mm_hashes
+        kv_cache_block_copies scheduled_spec_decode_tokens scheduled_encoder_inputs
+        free_encoder_mm_hashes
         encoder_input_updates iteration_details has_structured_output_requests
         has_structured_output_spec_decode pending_structured_output_tokens kv_connector_metadata
         has_sync_kv_loads has_pending_kv_transfers aux_output_connector_metadata

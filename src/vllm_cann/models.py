@@ -1,7 +1,7 @@
 """Which of vLLM's model classes serve the commonest architectures."""
 
 from vllm import ModelRegistry
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
@@ -23,3 +23,10 @@ def register() -> None:
     """
     for model in (LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM):
         ModelRegistry.register_model(model.__name__, model)
+
+
+def choose_implementation(config: ModelConfig) -> None:
+    """Hand back to transformers the variants that vLLM's own Llama cannot build."""
+    taken_over = config.architecture in (LlamaForCausalLM.__name__, Qwen2ForCausalLM.__name__)
+    if taken_over and config.model_impl == "auto" and config.hf_config.hidden_act != "silu":
+        config.model_impl = "transformers"

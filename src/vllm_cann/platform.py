@@ -70,13 +70,18 @@ class CannPlatform(Platform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         from vllm_cann.memory import check_fit
+        from vllm_cann.models import choose_implementation
         from vllm_cann.settings import support
 
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
-        # vLLM comes here again in the engine's process, with its own defaults filled in.
-        if vllm_config.model_config is not None and compilation.ir_enable_torch_wrap is None:
-            support.refuse_unsupported(vllm_config)
+        if vllm_config.model_config is None:  # vLLM's placeholder, outside any engine
+            compilation.mode = CompilationMode.NONE
+            return
+        support.refuse_unsupported(vllm_config)
+        # vLLM comes here again once the weights are loaded and its own defaults are filled in.
+        if parallel.worker_cls == "auto" or compilation.ir_enable_torch_wrap is None:
             check_fit(vllm_config, host_memory())
+            choose_implementation(vllm_config.model_config)
             for option in support.options_without_effect(vllm_config):
                 logger.warning("%s has no effect on %s.", option, cls.device_name)
         if parallel.worker_cls == "auto":

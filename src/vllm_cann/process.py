@@ -1,14 +1,18 @@
 """Defaults for a process that runs vLLM on this platform. What a user has set is left alone."""
 
 import logging
+import multiprocessing
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 
 from pydantic import ValidationError
 
 from vllm_cann.errors import LaunchError
 
+_HEADING = "vllm-cann cannot start:"
 _DEFAULT_VARIABLES = {
     # Our graphs break at attention without torch.compile. This is vLLM's switch for such graphs;
     # without it, vLLM turns the piecewise modes off.
@@ -35,6 +39,17 @@ def report_launch_errors_briefly() -> None:
         sys.excepthook = _report
 
 
+@contextmanager
+def brief_in_a_subprocess() -> Iterator[None]:
+    """End a process of vLLM's with the reason for a refusal, in place of three tracebacks."""
+    try:
+        yield
+    except LaunchError as error:
+        if multiprocessing.parent_process() is None:
+            raise
+        raise SystemExit(f"{_HEADING}\n{error}") from None
+
+
 def _is_not_about_triton(record: logging.LogRecord) -> bool:
     """vLLM calls it an error that its GPU kernels lack Triton, and tells users to install it."""
     return not str(record.msg).startswith("Failed to import Triton kernels")
@@ -48,7 +63,9 @@ def _report(kind: type[BaseException], error: BaseException, trace: TracebackTyp
             ": ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
             for problem in error.errors()
         ]
+    elif isinstance(error, RuntimeError) and str(error).startswith("Engine core initialization"):
+        reasons = ["The engine stopped, for the reason above."]
     else:
         sys.__excepthook__(kind, error, trace)
         return
-    print("vllm-cann cannot start:", *reasons, sep="\n", file=sys.stderr)
+    print(_HEADING, *reasons, sep="\n", file=sys.stderr)

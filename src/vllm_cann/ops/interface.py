@@ -2,6 +2,7 @@
 
 Activations may be views into a fused projection: any strides, but the last dimension dense.
 An operator leaves its inputs alone and returns dense tensors, unless it says otherwise.
+An id or a position outside its table raises `IndexError`.
 """
 
 from abc import ABC, abstractmethod

@@ -45,10 +45,14 @@ _FEATURES = {
     "--enable-eplb": "parallel_config.enable_eplb",
     "--enable-dbo": "parallel_config.enable_dbo",
     "--ubatch-size": "parallel_config.ubatch_size",
+    "--numa-bind": "parallel_config.numa_bind",
     "--enable-fault-tolerance": "parallel_config.enable_fault_tolerance",
 }
 _WITHOUT_EFFECT = {
     "--use-fp64-gumbel": "model_config.use_fp64_gumbel",
+    "--enable-nccl-comm-suspend": "model_config.enable_nccl_comm_suspend",
+    "--device-ids": "parallel_config.assigned_physical_gpu_ids",
+    "--enable-hc-sp": "parallel_config.enable_hc_sp",
     "--enable-batch-sharded-sampling": "parallel_config.enable_batch_sharded_sampling",
     "--enable-layerwise-nvtx-tracing": "observability_config.enable_layerwise_nvtx_tracing",
 }
@@ -64,7 +68,12 @@ _CUDA_GROUPS = {
     "attention_config": (),
     "kernel_config": ("ir_op_priority", "enable_jit_warmup"),
     "mamba_config": (),
-    "compilation_config": ("cudagraph", "custom_ops", "mode"),
+    "compilation_config": (
+        *("mode", "custom_ops", "cudagraph_mode", "use_breakable_cudagraph"),
+        *("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
+        *("decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_requests"),
+        *("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens"),
+    ),
 }
 _MODEL_KINDS = {
     "is_moe": "a mixture of experts",
@@ -114,6 +123,8 @@ def _problems(config: VllmConfig) -> Iterator[str]:
         yield f"--kv-cache-dtype {cache.cache_dtype} is not supported yet. Use auto."
     if cache.block_size % BLOCK_MULTIPLE:
         yield f"--block-size {cache.block_size} does not fit. Use a multiple of {BLOCK_MULTIPLE}."
+    if cache.prefix_match_unit not in (None, cache.block_size):
+        yield "--prefix-match-unit is not supported yet. Remove it, and lower --block-size instead."
     if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
         yield "VLLM_BATCH_INVARIANT needs Triton. Unset it: the CPU kernels are batch invariant."
 
@@ -126,7 +137,7 @@ def options_without_effect(config: VllmConfig) -> Iterator[str]:
         yield from (f"--additional-config {key}" for key in config.additional_config)
     for group, honoured in _CUDA_GROUPS.items():
         for name in _changed_fields(getattr(config, group)):
-            if not any(part in name for part in honoured):
+            if name not in honoured:
                 yield f"--{group.replace('_', '-')} {name}"
 
 
@@ -140,9 +151,12 @@ def _changed_fields(group: Any) -> Iterator[str]:
 def refuse_unsupported_request(params: object) -> None:
     if not isinstance(params, SamplingParams):
         return
-    for name in params.__struct_fields__:
+    values = {name: getattr(params, name) for name in params.__struct_fields__}
+    if params.repetition_detection is not None:
+        values |= dataclasses.asdict(params.repetition_detection)
+    for name, value in values.items():
         # vLLM cannot send such a number to its engine, and would answer with a server error.
-        if isinstance(value := getattr(params, name), int) and not -(2**63) <= value < 2**64:
+        if isinstance(value, int) and not -(2**63) <= value < 2**64:
             raise VLLMValidationError(f"{name} must fit in 64 bits.", parameter=name)
     if params.thinking_token_budget is not None:
         raise VLLMValidationError(

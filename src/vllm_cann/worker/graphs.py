@@ -11,6 +11,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import set_forward_context
 from vllm.logger import init_logger
 
+from vllm_cann.errors import LaunchError
 from vllm_cann.layers.attention import AttentionMetadata
 from vllm_cann.ops import Backend, Graph, NotRecordableError
 from vllm_cann.worker.inputs import InputBuffers, ModelInputs
@@ -43,7 +44,7 @@ class GraphedModel:
         mode = compilation.cudagraph_mode
         decode = _routes(mode.decode_mode(), compilation.decode_cudagraph_capture_request_sizes)
         mixed = _routes(mode.mixed_mode(), compilation.prefill_cudagraph_capture_token_sizes)
-        self.run(Route(CUDAGraphMode.NONE, 1))  # what a model sets up lazily must not be recorded
+        self._check_positions()  # also warms up: what a model sets up lazily must not be recorded
         try:
             # The largest first, so that the others fit in its memory.
             for route in sorted({*decode, *mixed}, key=lambda route: -route.tokens):
@@ -70,6 +71,28 @@ class GraphedModel:
         inputs = self._inputs.get(route) or self._buffers.for_model(route.tokens)
         with self._context(route, inputs):
             return self.graphs[route].replay() if route.mode else self._forward(inputs)
+
+    def _check_positions(self) -> None:
+        """vLLM may allow a length beyond the model's table of positions, and the first request to
+        get there would stop the engine."""
+
+        def lacks(position: int) -> bool:
+            self._buffers.for_model(1).positions.fill_(position)
+            try:
+                self.run(Route(CUDAGraphMode.NONE, 1))
+            except IndexError:
+                if position == 0:  # so something else is at fault
+                    raise
+                return True
+            return False
+
+        length = self._config.model_config.max_model_len
+        if lacks(length - 1):
+            limit = bisect_left(range(length), True, key=lacks)
+            raise LaunchError(
+                f"The model can encode {limit} positions, and requests may have {length} tokens. "
+                f"Set --max-model-len {limit}."
+            )
 
     def _forward(self, inputs: ModelInputs) -> Tensor:
         hidden: Tensor = self._model(input_ids=inputs.token_ids, positions=inputs.positions)

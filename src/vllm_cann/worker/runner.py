@@ -14,7 +14,7 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs
 
 from vllm_cann.layers.packed import PackedWeights
-from vllm_cann.ops import Backend, KVCache
+from vllm_cann.ops import Backend
 from vllm_cann.worker.graphs import GraphedModel, Route
 from vllm_cann.worker.inputs import InputBuffers
 from vllm_cann.worker.output import StepOutput
@@ -38,7 +38,6 @@ class Runner:
 
     def __init__(self, config: VllmConfig, ops: Backend) -> None:
         self.config, self.ops = config, ops
-        self._caches: list[KVCache] = []
         self._forward: _Forward | None = None
 
     # Starting
@@ -70,7 +69,6 @@ class Runner:
                     plan.num_blocks, group.block_size, spec.num_kv_heads, spec.head_size, spec.dtype
                 )
             self.config.compilation_config.static_forward_context[name].kv_cache = cache
-            self._caches.append(cache)
 
         model, limits = self.config.model_config, self.config.scheduler_config
         self.requests = Requests(
@@ -91,8 +89,6 @@ class Runner:
 
     def execute_model(self, step: SchedulerOutput, _: None = None) -> ModelRunnerOutput | None:
         self.requests.update(step)
-        if step.kv_cache_block_copies:
-            self._copy_blocks(*torch.tensor(step.kv_cache_block_copies, device=self.ops.device).T)
         if not step.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
         batch = self.requests.batch(step.num_scheduled_tokens)
@@ -116,12 +112,8 @@ class Runner:
     def shutdown(self) -> None:
         """Let go of the weights and the cache: vLLM's configuration outlives the engine."""
         self.config.compilation_config.static_forward_context.clear()
-        vars(self).update(dict.fromkeys(vars(self).keys() - {"config"}))
-
-    def _copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
-        for cache in self._caches:
-            for pages in (cache.keys, cache.values):
-                pages[targets] = pages[sources]
+        for name in vars(self).keys() - {"config"}:
+            delattr(self, name)
 
     def _graph_statistics(self, forward: _Forward) -> CUDAGraphStat | None:
         if not self.config.observability_config.cudagraph_metrics:

@@ -1,16 +1,11 @@
 """vLLM's worker, with what it does for CUDA replaced."""
 
-import copy
 import gc
 import time
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
-from vllm.config import set_current_vllm_config
 from vllm.logger import init_logger
-from vllm.model_executor.model_loader import get_model_loader
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed, set_torch_threads_for_runtime
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -19,6 +14,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_cann.device import current_backend
 from vllm_cann.hardware import host_memory
 from vllm_cann.memory import kv_cache_bytes
+from vllm_cann.process import brief_in_a_subprocess
 from vllm_cann.worker.process_group import lone_backend
 from vllm_cann.worker.runner import Runner
 
@@ -53,12 +49,18 @@ class CannWorker(Worker):
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
 
+    @brief_in_a_subprocess()
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+
+    @brief_in_a_subprocess()
     def determine_available_memory(self) -> int:
         layers = self.get_kv_cache_layer_configs().values()
         block_bytes = sum(layer.spec.page_size_bytes for layer in layers)
         weights = sum(weight.nbytes for weight in self.get_model().parameters())
         return kv_cache_bytes(self.vllm_config, block_bytes, weights, host_memory())
 
+    @brief_in_a_subprocess()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
         if count := self.model_runner.capture_graphs():
@@ -67,25 +69,15 @@ class CannWorker(Worker):
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
-    def reload_weights(
-        self,
-        weights_iterator: Iterable[tuple[str, torch.Tensor]] | None = None,
-        weights_path: str | None = None,
-        is_checkpoint_format: bool = True,
-    ) -> None:
-        if not is_checkpoint_format:
-            raise ValueError(
-                "Only checkpoint weights can be loaded. Pass is_checkpoint_format=True."
-            )
-        model, source = self.get_model(), self.model_config
-        if weights_path is not None:
-            source = copy.copy(source)
-            source.model, source.model_weights, source.revision = weights_path, "", None
-        if weights_iterator is None:
-            weights_iterator = get_model_loader(self.load_config).get_all_weights(source, model)
-        with self.model_runner.weights.unpacked(), set_current_vllm_config(self.vllm_config):
-            self.model_runner.model.load_weights(weights_iterator)
-        self.model_config.model = source.model
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("reload_weights is not supported yet. Start a new engine instead.")
+
+    def sleep(self, level: int = 1) -> None:
+        # Not an error: vLLM has paused its scheduler by now, and would leave it so.
+        logger.warning("sleep() is not supported yet: it pauses the engine but frees no memory.")
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Sleeping gave nothing up."""
 
     def save_sharded_state(
         self, path: str, pattern: str | None = None, max_size: int | None = None

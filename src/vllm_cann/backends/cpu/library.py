@@ -56,7 +56,8 @@ class KernelLibrary:
 
     def run(self, tape: bytes) -> None:
         if reason := self._run_tape(tape, len(tape)):
-            raise ValueError(reason.decode())
+            kind = IndexError if b" is outside " in reason else RuntimeError
+            raise kind(reason.decode())
 
 
 @cache

@@ -23,7 +23,7 @@ def top_k_top_p(use_k: bool, use_p: bool, trial: Trial) -> None:
     logits[6, 5:] = -torch.inf
     logits[7] *= 0.01
     k = torch.tensor([1, 5, 50, 2000, size, size, 20, 900], dtype=torch.int32) if use_k else None
-    p = torch.tensor([0.5, 0.9, 1.0, 0.95, 1e-9, 0.8, 0.99, 0.3]) if use_p else None
+    p = torch.tensor([0.5, 0.9, 1.0, 0.95, 0.0, 0.8, 0.99, 0.3]) if use_p else None
     on_device = (None if limit is None else limit.to(ops.device) for limit in (k, p))
     kept = ops.top_k_top_p(guarded(ops, logits), *on_device)
     assert_equal(kept, trial.reference.top_k_top_p(logits, k, p))

@@ -150,8 +150,7 @@ class BadWords(Rule):
         rows, beginnings = self._word_rows, self._beginnings
         matches = (history.last(rows, beginnings.shape[1]) == beginnings) | (beginnings < 0)
         begun = matches.all(1) & (history.lengths(rows) >= self._least_lengths)
-        # Added, not assigned: two words may share their last token.
-        logits.index_put_((rows, self._endings), _forbid_where(begun), accumulate=True)
+        _forbid(logits, rows, self._endings, where=begun)
 
 
 class MinTokens(Rule):
@@ -163,20 +162,19 @@ class MinTokens(Rule):
 
     def _prepare(self, requests: dict[int, Request]) -> None:
         stops = [
-            (row, token, at, request.prompt_length + request.params.min_tokens)
-            for at, (row, request) in enumerate(requests.items())
+            (row, token, request.prompt_length + request.params.min_tokens)
+            for row, request in requests.items()
             for token in request.params.all_stop_token_ids
         ]
         self._stops = self._tensor(stops).unbind(1)
 
     def __call__(self, logits: Tensor, history: History) -> None:
-        rows, tokens, owners, least_lengths = self._stops
-        # A tokenizer's end token may lie outside the model's vocabulary.
-        known, tokens = tokens < logits.shape[1], tokens.clamp(max=logits.shape[1] - 1)
-        before, too_short = logits[rows, tokens], history.lengths(rows) < least_lengths
-        logits.index_put_((rows, tokens), _forbid_where(too_short & known), accumulate=True)
-        stuck = logits[self._rows].amax(1) == -torch.inf  # as when a grammar is complete
-        logits[rows, tokens] = before.where(stuck[owners], logits[rows, tokens])
+        rows, tokens, least_lengths = self._stops
+        before = logits[self._rows]
+        _forbid(logits, rows, tokens, where=history.lengths(rows) < least_lengths)
+        after = logits[self._rows]
+        stuck = after.amax(1, keepdim=True) == -torch.inf  # as when a grammar is complete
+        logits[self._rows] = before.where(stuck, after)
 
 
 def rules_for(requests: Sequence[Request], device: torch.device) -> list[Rule]:
@@ -198,5 +196,9 @@ def apply_grammar(logits: Tensor, requests: Sequence[Request], grammar: GrammarO
         logits[rows] = logits[rows].masked_fill_(forbidden, -torch.inf)
 
 
-def _forbid_where(condition: Tensor) -> Tensor:
-    return torch.where(condition, -torch.inf, 0.0).float()
+def _forbid(logits: Tensor, rows: Tensor, tokens: Tensor, where: Tensor) -> None:
+    # A tokenizer may have tokens that the model lacks, and vLLM lets those through.
+    last = logits.shape[1] - 1
+    change = torch.where(where & (tokens <= last), -torch.inf, 0.0).float()
+    # Added, not assigned: a token may be listed twice.
+    logits.index_put_((rows, tokens.clamp(max=last)), change, accumulate=True)
