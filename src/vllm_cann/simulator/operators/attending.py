@@ -1,0 +1,65 @@
+"""The arithmetic of attention, which the fused and the ATB operators share."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+UNLIMITED = 2**31 - 1
+_QUERIES_AT_ONCE = 128  # bounds the size of a mask
+
+
+class Band(NamedTuple):
+    """How many keys a query sees on each side of its own. The last query owns the last key."""
+
+    before: int
+    after: int
+
+
+CAUSAL = Band(UNLIMITED, 0)
+EVERYTHING = Band(UNLIMITED, UNLIMITED)
+
+
+class Request(NamedTuple):
+    """Each tensor is [tokens, heads, head size]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+
+
+def attend(requests: Iterable[Request], scale: float, band: Band) -> tuple[Tensor, Tensor]:
+    """The output [T, H, D] and the logarithm of the softmax's denominator [T, H, 1]."""
+    outputs, log_sums = [], []
+    for query, key, value in requests:
+        queries, keys = query.shape[0], key.shape[0]
+        for row in range(0, queries, _QUERIES_AT_ONCE):
+            part = Request(query[row : row + _QUERIES_AT_ONCE], key, value)
+            output, log_sum = _attend_from(keys - queries + row, part, scale, band)
+            outputs.append(output)
+            log_sums.append(log_sum)
+    return torch.cat(outputs), torch.cat(log_sums)
+
+
+def _attend_from(
+    position: int, request: Request, scale: float, band: Band
+) -> tuple[Tensor, Tensor]:
+    """Attention for queries whose first one owns the key at `position`."""
+    query, key, value = request
+    rows, heads, _ = query.shape
+    start = max(0, position - band.before)
+    stop = min(key.shape[0], position + rows + band.after)
+    mask = None  # a lone query sees exactly the keys from start to stop
+    if rows > 1:
+        ahead = torch.arange(start, stop) - torch.arange(position, position + rows)[:, None]
+        mask = torch.where((ahead > band.after) | (ahead < -band.before), -torch.inf, 0).float()
+    query, key, value = (
+        part.float().contiguous().transpose(0, 1)[None]
+        for part in (query, key[start:stop], value[start:stop])
+    )
+    # The kernel behind scaled_dot_product_attention, which also returns the log-sum-exp.
+    output, log_sum = torch._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, attn_mask=mask, scale=scale
+    )
+    return output[0].transpose(0, 1), log_sum.mT.reshape(rows, heads, 1)

@@ -1,0 +1,267 @@
+"""Attention on the A2 and A3: the cache write and fused infer attention."""
+
+from itertools import pairwise
+
+import torch
+
+from vllm_cann.hardware import Chip
+from vllm_cann.simulator.errors import Source, require
+from vllm_cann.simulator.operators.attending import (
+    CAUSAL,
+    EVERYTHING,
+    UNLIMITED,
+    Band,
+    Request,
+    attend,
+)
+from vllm_cann.simulator.operators.base import Call, Operator, Results
+from vllm_cann.simulator.operators.limits import (
+    FLOATS,
+    HALF_FLOATS,
+    refuse_unmodelled,
+    require_a2_or_a3,
+    require_contiguous,
+    require_one_type,
+    require_rank,
+    require_shape,
+)
+from vllm_cann.simulator.operators.masks import SIDE, CausalMask
+from vllm_cann.simulator.operators.paging import PagedCache
+
+UNMASKED_MODE, CAUSAL_MODE, BAND_MODE = 0, 3, 4
+LARGEST_INT32 = 2**31 - 1
+
+_MASK = CausalMask(hidden=(1,))
+_UNMODELLED_ATTENTION_ARGUMENTS: dict[str, int | None] = {
+    **dict.fromkeys(("dequant_scale1", "dequant_scale2", "quant_scale1", "quant_scale2")),
+    **dict.fromkeys(("quant_offset2", "antiquant_scale", "antiquant_offset")),
+    **dict.fromkeys(("key_antiquant_scale", "key_antiquant_offset")),
+    **dict.fromkeys(("value_antiquant_scale", "value_antiquant_offset")),
+    **dict.fromkeys(("antiquant_mode", "key_antiquant_mode", "value_antiquant_mode"), 0),
+    **dict.fromkeys(("key_shared_prefix", "value_shared_prefix", "actual_shared_prefix_len")),
+    **dict.fromkeys(("query_rope", "key_rope", "key_rope_antiquant_scale")),
+    **dict.fromkeys(("pse_shift", "query_padding_size", "kv_padding_size")),
+    "inner_precise": 0,
+}
+
+
+class ScatterPaKvCache(Operator, name="npu::npu_scatter_pa_kv_cache"):
+    def check(self, call: Call, chip: Chip) -> None:
+        require_a2_or_a3(chip)
+        refuse_unmodelled(
+            call, dict.fromkeys(("compress_lens", "compress_seq_offsets", "seq_lens"))
+        )
+        require(
+            call.cache_mode in (None, "Norm"),
+            "an ND cache needs cache_mode Norm; the default, PA_NZ, is not modelled",
+            Source.DOCS,
+        )
+        data = ("key", "value", "key_cache", "value_cache")
+        require_one_type(call, data, (*FLOATS, torch.int8), Source.DOCS)
+        require_one_type(call, ("slot_mapping",), (torch.int32, torch.int64), Source.DOCS)
+        require_contiguous(call, (*data, "slot_mapping"), Source.DOCS)
+        require_rank(call, "key", 3, Source.DOCS)
+        require_shape(call, "value", (*call.key.shape[:2], call.value.shape[-1]), Source.DOCS)
+        require_shape(call, "slot_mapping", call.key.shape[:1], Source.DOCS)
+        pages = call.key_cache.shape[:2]
+        require_shape(call, "key_cache", (*pages, *call.key.shape[1:]), Source.DOCS)
+        require_shape(call, "value_cache", (*pages, *call.value.shape[1:]), Source.DOCS)
+
+    def check_values(self, call: Call, chip: Chip) -> None:
+        PagedCache(call.key_cache, call.value_cache).check_slots(call.slot_mapping, Source.DOCS)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        PagedCache(call.key_cache, call.value_cache).write(call.key, call.value, call.slot_mapping)
+        return None
+
+
+class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score"):
+    """In the TND layout.
+
+    The documentation gives TND no paging, no float16, no grouped heads, one head size and fewer
+    queries than keys, and says that one-token requests ignore the band. vllm-ascend relies on the
+    opposite of each, so the limits of the other layouts apply instead. It also wants a block for
+    each use of one, which requests that share a prefix cannot promise.
+    """
+
+    def check(self, call: Call, chip: Chip) -> None:
+        require_a2_or_a3(chip)
+        refuse_unmodelled(call, _UNMODELLED_ATTENTION_ARGUMENTS)
+        require(call.input_layout == "TND", "only the TND layout is modelled", Source.ASSUMED)
+        _check_query(call)
+        _check_cumulative(call.actual_seq_lengths, "actual_seq_lengths", len(call.query))
+        # From the documentation of the _v2 operator, which runs the same kernels.
+        require(
+            len(call.actual_seq_lengths) <= 4096, "a call takes at most 4096 requests", Source.DOCS
+        )
+        require(
+            len(call.actual_seq_lengths_kv or ()) == len(call.actual_seq_lengths),
+            "actual_seq_lengths_kv must have one entry for each request",
+            Source.DOCS,
+        )
+        if call.block_table is None:
+            _check_fresh_keys(call)
+        else:
+            _check_paged_keys(call)
+        require_shape(call, "value", call.key.shape, Source.DOCS)
+        _check_sparse_mode(call)
+        if hasattr(call, "out"):
+            _check_outputs(call)
+
+    def check_values(self, call: Call, chip: Chip) -> None:
+        require(
+            call.atten_mask is None or _MASK.matches(call.atten_mask),
+            "atten_mask must hold 1 above the diagonal and 0 elsewhere",
+            Source.DOCS,
+        )
+        if call.block_table is not None:
+            first_tokens = torch.arange(call.block_table.shape[1]) * call.block_size
+            used = call.block_table[first_tokens < torch.tensor(_key_lengths(call))[:, None]]
+            require(
+                ((used >= 0) & (used < len(call.key))).all(),
+                f"the blocks in use must lie in [0, {len(call.key)})",
+                Source.DOCS,
+            )
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        queries = call.query.split(_differences(call.actual_seq_lengths))
+        lengths = _key_lengths(call)
+        requests = (
+            map(Request, queries, call.key.split(lengths), call.value.split(lengths))
+            if call.block_table is None
+            else PagedCache(call.key, call.value).requests(queries, call.block_table, lengths)
+        )
+        band = {
+            UNMASKED_MODE: EVERYTHING,
+            CAUSAL_MODE: CAUSAL,
+            BAND_MODE: Band(call.pre_tokens, call.next_tokens),
+        }[call.sparse_mode]
+        output, log_sum = attend(requests, call.scale, band)
+        return output, log_sum if call.softmax_lse_flag else None
+
+
+def _differences(ends: list[int]) -> list[int]:
+    return [end - start for start, end in pairwise((0, *ends))]
+
+
+def _key_lengths(call: Call) -> list[int]:
+    lengths = list(call.actual_seq_lengths_kv)
+    return _differences(lengths) if call.block_table is None else lengths
+
+
+def _kv_heads(call: Call) -> int:
+    return int(call.num_key_value_heads or call.num_heads)
+
+
+def _check_cumulative(ends: list[int] | None, name: str, tokens: int) -> None:
+    require(
+        ends and min(_differences(ends)) >= 0 and ends[-1] == tokens,
+        f"{name} must be cumulative and end at the number of tokens, {tokens}",
+        Source.PRACTICE,
+    )
+
+
+def _check_query(call: Call) -> None:
+    require_one_type(call, ("query", "key", "value"), HALF_FLOATS, Source.DOCS)
+    require_contiguous(call, ("query", "key", "value"), Source.DOCS)
+    require_rank(call, "query", 3, Source.DOCS)
+    tokens, heads, head_size = call.query.shape
+    require(0 < tokens <= 65536, f"a call takes 1 to 65536 tokens, not {tokens}", Source.DOCS)
+    require(heads == call.num_heads, f"num_heads must be the query's {heads}", Source.DOCS)
+    require(0 < heads <= 256, f"a query has 1 to 256 heads, not {heads}", Source.DOCS)
+    require(
+        heads % _kv_heads(call) == 0 and 0 < heads // _kv_heads(call) <= 64,
+        "each KV head must serve the same number of query heads, at most 64",
+        Source.DOCS,
+    )
+    require(
+        0 < head_size < 512 and head_size % 16 == 0,
+        f"the head size must be a multiple of 16 below 512, not {head_size}",
+        Source.PRACTICE,
+    )
+
+
+def _check_fresh_keys(call: Call) -> None:
+    require(call.block_size == 0, "block_size needs a block_table", Source.ASSUMED)
+    require_shape(call, "key", (len(call.key), _kv_heads(call), call.query.shape[2]), Source.DOCS)
+    _check_cumulative(call.actual_seq_lengths_kv, "actual_seq_lengths_kv", len(call.key))
+
+
+def _check_paged_keys(call: Call) -> None:
+    require(
+        call.block_size in (128, 256, 384, 512),
+        f"block_size must be 128, 256, 384 or 512, not {call.block_size}",
+        Source.DOCS,
+    )
+    width = _kv_heads(call) * call.query.shape[2]
+    require(width <= 65535, f"KV heads * head size must be at most 65535, not {width}", Source.DOCS)
+    require_shape(call, "key", (len(call.key), call.block_size, width), Source.PRACTICE)
+    require(
+        call.key.numel() <= LARGEST_INT32,
+        f"a cache's element count must fit in int32, and {call.key.numel()} does not",
+        Source.DOCS,
+    )
+    lengths = _key_lengths(call)
+    require_one_type(call, ("block_table",), (torch.int32,), Source.DOCS)
+    require_rank(call, "block_table", 2, Source.DOCS)
+    require_shape(call, "block_table", (len(lengths), call.block_table.shape[1]), Source.DOCS)
+    capacity = call.block_table.shape[1] * call.block_size
+    require(
+        all(0 <= length <= capacity for length in lengths),
+        f"each key length must lie in [0, {capacity}], which a row of block_table covers",
+        Source.DOCS,
+    )
+
+
+def _check_sparse_mode(call: Call) -> None:
+    mode, mask = call.sparse_mode, call.atten_mask
+    require(
+        mode in (UNMASKED_MODE, CAUSAL_MODE, BAND_MODE),
+        f"in TND, sparse_mode must be 0, 3 or 4, not {mode}",
+        Source.DOCS,
+    )
+    require(
+        (mask is None) == (mode == UNMASKED_MODE),
+        "sparse_mode 3 and 4 need atten_mask, and 0 takes none",
+        Source.DOCS,
+    )
+    band = Band(call.pre_tokens, call.next_tokens)
+    if mode == BAND_MODE:
+        require(min(band) >= 0, "a negative band is not modelled", Source.ASSUMED)
+    else:
+        require(
+            min(band) >= UNLIMITED or (mode, band) == (CAUSAL_MODE, CAUSAL),
+            f"sparse_mode {mode} would ignore pre_tokens and next_tokens",
+            Source.DOCS,
+        )
+    lengths = list(zip(_differences(call.actual_seq_lengths), _key_lengths(call), strict=True))
+    if mode == UNMASKED_MODE:
+        require(
+            all(keys or not queries for queries, keys in lengths),
+            "a request with queries must have keys",
+            Source.ASSUMED,
+        )
+        return
+    require(
+        all(queries <= keys for queries, keys in lengths),
+        "a request must have at least as many keys as queries",
+        Source.DOCS,
+    )
+    require_one_type(call, ("atten_mask",), (torch.bool, torch.int8, torch.uint8), Source.DOCS)
+    require(
+        mask.shape in ((SIDE, SIDE), (1, SIDE, SIDE), (1, 1, SIDE, SIDE)),
+        f"atten_mask must be {SIDE} x {SIDE}, not {list(mask.shape)}",
+        Source.DOCS,
+    )
+    require_contiguous(call, ("atten_mask",), Source.DOCS)
+
+
+def _check_outputs(call: Call) -> None:
+    require(len(call.out) == 2, "out must be [attention_out, softmax_lse]", Source.WHEEL)
+    named = Call(query=call.query, attention_out=call.out[0], softmax_lse=call.out[1])
+    require_shape(named, "attention_out", call.query.shape, Source.DOCS)
+    require_one_type(named, ("query", "attention_out"), HALF_FLOATS, Source.DOCS)
+    require_contiguous(named, ("attention_out", "softmax_lse"), Source.ASSUMED)
+    if call.softmax_lse_flag:
+        require_shape(named, "softmax_lse", (*call.query.shape[:2], 1), Source.DOCS)
+        require_one_type(named, ("softmax_lse",), (torch.float32,), Source.DOCS)

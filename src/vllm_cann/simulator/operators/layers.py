@@ -1,0 +1,175 @@
+"""Norms, SwiGLU and rotary embeddings."""
+
+import torch
+from torch import Tensor
+
+from vllm_cann.hardware import Chip
+from vllm_cann.simulator.errors import Source, require
+from vllm_cann.simulator.operators.base import Call, Operator, Results
+from vllm_cann.simulator.operators.limits import (
+    FLOATS,
+    refuse_unmodelled,
+    require_a2_or_a3,
+    require_contiguous,
+    require_one_type,
+    require_rank,
+    require_shape,
+)
+
+_ROTARY_MUL_LAYOUTS = ("BNSD", "BSND", "SBND")
+
+
+def _check_norm_shapes(x: Tensor, gamma: Tensor) -> None:
+    require(2 <= x.dim() <= 8, f"the input must have 2 to 8 dimensions, not {x.dim()}", Source.DOCS)
+    # The text also asks for two dimensions in gamma, but its own example has one.
+    require(
+        gamma.dim() > 0 and gamma.shape == x.shape[-gamma.dim() :],
+        f"gamma {list(gamma.shape)} must match the last dimensions of the input {list(x.shape)}",
+        Source.DOCS,
+    )
+
+
+def _normalize(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    mean_square = x.square().mean(tuple(range(-gamma.dim(), 0)), keepdim=True)
+    inverse_rms = (mean_square + epsilon).rsqrt()
+    return x * inverse_rms * gamma.float(), inverse_rms
+
+
+class RmsNorm(Operator, name="npu::npu_rms_norm"):
+    def check(self, call: Call, chip: Chip) -> None:
+        require_one_type(call, ("input", "gamma"), FLOATS, Source.DOCS)
+        _check_norm_shapes(call.input, call.gamma)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        return _normalize(call.input.float(), call.gamma, call.epsilon)
+
+
+class AddRmsNorm(Operator, name="npu::npu_add_rms_norm"):
+    """Undocumented, so it takes the plain norm's limits. vllm-ascend calls it on every chip."""
+
+    def check(self, call: Call, chip: Chip) -> None:
+        require_one_type(call, ("x1", "x2", "gamma"), FLOATS, Source.ASSUMED)
+        require_shape(call, "x2", call.x1.shape, Source.ASSUMED)
+        _check_norm_shapes(call.x1, call.gamma)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        total = call.x1.float() + call.x2.float()
+        return (*_normalize(total, call.gamma, call.epsilon), total)
+
+
+class SwiGlu(Operator, name="npu::npu_swiglu"):
+    """Documented for the A2 only, but vllm-ascend calls it on every chip."""
+
+    def check(self, call: Call, chip: Chip) -> None:
+        x = call.input
+        require_one_type(call, ("input",), FLOATS, Source.DOCS)
+        require(1 <= x.dim() <= 8, "the input must have 1 to 8 dimensions", Source.DOCS)
+        require(
+            -x.dim() <= call.dim < x.dim() and x.shape[call.dim] % 2 == 0,
+            f"dim {call.dim} must name a dimension of even size in {list(x.shape)}",
+            Source.DOCS,
+        )
+        require(
+            not chip.is_inference_series or x.shape[-1] % 32 == 0,
+            f"the last dimension must be a multiple of 32, not {x.shape[-1]}",
+            Source.PRACTICE,
+        )
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        gate, up = call.input.float().chunk(2, call.dim)
+        activated: Tensor = gate * gate.sigmoid() * up
+        return activated
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    x = x.float()
+    if mode == "half":
+        first, second = x.chunk(2, -1)
+        quarter_turn = torch.cat((-second, first), -1)
+    else:
+        quarter_turn = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    return x * cos.float() + quarter_turn * sin.float()
+
+
+class ApplyRotaryPosEmb(Operator, name="npu::npu_apply_rotary_pos_emb"):
+    overwrites = ("query", "key")
+
+    def check(self, call: Call, chip: Chip) -> None:
+        require(call.layout in ("BSND", "TND"), "the layout must be BSND or TND", Source.DOCS)
+        require(call.rotary_mode == "half", "rotary_mode must be half", Source.DOCS)
+        require_one_type(call, ("query", "key", "cos", "sin"), FLOATS, Source.DOCS)
+        for name in ("query", "key"):
+            require_rank(call, name, len(call.layout), Source.DOCS)
+            require(getattr(call, name).numel(), f"{name} must not be empty", Source.DOCS)
+        *tokens, _, head_size = call.query.shape
+        require(
+            head_size in (64, 128), f"the head size must be 64 or 128, not {head_size}", Source.DOCS
+        )
+        require_shape(call, "key", (*tokens, call.key.shape[-2], head_size), Source.DOCS)
+        for name in ("cos", "sin"):
+            require_shape(call, name, (*tokens, 1, head_size), Source.PRACTICE)
+        # Nothing says that an update in place finds its way back into a strided view.
+        require_contiguous(call, ("query", "key"), Source.ASSUMED)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        for heads in (call.query, call.key):
+            heads.copy_(_rotate(heads, call.cos, call.sin, "half"))
+        return call.query, call.key
+
+
+class RotaryMul(Operator, name="npu::npu_rotary_mul"):
+    """As with `jit_compile=False`, which is documented for the A2 and A3 only."""
+
+    def check(self, call: Call, chip: Chip) -> None:
+        require_a2_or_a3(chip)
+        refuse_unmodelled(call, {"rotate": None})
+        mode = call.rotary_mode
+        require(
+            mode in ("half", "interleave"), "rotary_mode must be half or interleave", Source.DOCS
+        )
+        require_one_type(call, ("input", "r1", "r2"), FLOATS, Source.DOCS)
+        require_rank(call, "input", 4, Source.DOCS)
+        head_size = call.input.shape[-1]
+        require(
+            head_size < 896 and head_size % 2 == 0,
+            f"the head size must be even and below 896, not {head_size}",
+            Source.DOCS,
+        )
+        require_shape(call, "r2", call.r1.shape, Source.DOCS)
+        readings = self._readings(call)
+        require(
+            readings,
+            f"r1 {list(call.r1.shape)} does not broadcast over {list(call.input.shape)} in a way "
+            f"that {mode} mode supports",
+            Source.DOCS,
+        )
+        require(
+            any(
+                (max(size["B"], size["N"]) if mode == "half" else size["B"] * size["N"]) < 1000
+                for size in readings
+            ),
+            "batch and heads must each be below 1000, and in interleave mode their product too",
+            Source.DOCS,
+        )
+
+    @staticmethod
+    def _readings(call: Call) -> list[dict[str, int]]:
+        """The input's size by axis, in each layout that r1 fits. The call does not name one."""
+        axes_of_r1 = ("SD", "BSD", "BNSD") if call.rotary_mode == "half" else ("SD",)
+        sizes = [dict(zip(axes, call.input.shape, strict=True)) for axes in _ROTARY_MUL_LAYOUTS]
+        return [
+            size
+            for size in sizes
+            for kept in axes_of_r1
+            if call.r1.shape == tuple(n if axis in kept else 1 for axis, n in size.items())
+        ]
+
+    def check_values(self, call: Call, chip: Chip) -> None:
+        require(
+            (call.r1.abs() <= 1).all() and (call.r2.abs() <= 1).all(),
+            "r1 and r2 must lie in [-1, 1]",
+            Source.DOCS,
+        )
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        return _rotate(call.input, call.r1, call.r2, call.rotary_mode)

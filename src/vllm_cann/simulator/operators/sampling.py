@@ -1,0 +1,54 @@
+"""Filtering logits."""
+
+import torch
+from torch import Tensor
+
+from vllm_cann.hardware import Chip
+from vllm_cann.simulator.errors import Source, require
+from vllm_cann.simulator.operators.base import Call, Operator, Results
+from vllm_cann.simulator.operators.limits import (
+    FLOATS,
+    require_a2_or_a3,
+    require_one_type,
+    require_rank,
+    require_shape,
+)
+
+LARGEST_K = 1024
+
+
+class TopKTopP(Operator, name="npu::npu_top_k_top_p"):
+    def check(self, call: Call, chip: Chip) -> None:
+        require_a2_or_a3(chip)
+        require(call.p is not None or call.k is not None, "p or k must be given", Source.DOCS)
+        require_rank(call, "logits", 2, Source.DOCS)
+        require_one_type(call, ("logits",), FLOATS, Source.DOCS)
+        if call.p is not None:
+            require_one_type(call, ("logits", "p"), FLOATS, Source.DOCS)
+            require_shape(call, "p", call.logits.shape[:1], Source.DOCS)
+        if call.k is not None:
+            require_one_type(call, ("k",), (torch.int32,), Source.DOCS)
+            require_shape(call, "k", call.logits.shape[:1], Source.DOCS)
+
+    def check_values(self, call: Call, chip: Chip) -> None:
+        if call.p is not None:
+            require(((call.p >= 0) & (call.p <= 1)).all(), "p must lie in [0, 1]", Source.DOCS)
+        if call.k is not None:
+            largest = min(LARGEST_K, call.logits.shape[1])
+            require(
+                ((call.k >= 1) & (call.k <= largest)).all(),
+                f"k must lie in [1, {largest}]",
+                Source.DOCS,
+            )
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        logits: Tensor = call.logits.float()
+        ascending, order = logits.sort(dim=-1, stable=True)
+        if call.k is not None:
+            kth_largest = ascending.gather(1, logits.shape[1] - call.k.long()[:, None])
+            ascending.masked_fill_(ascending < kth_largest, -torch.inf)
+        if call.p is not None:
+            in_tail = ascending.softmax(-1).cumsum(-1) <= 1 - call.p.float()[:, None]
+            in_tail[:, -1] = False
+            ascending.masked_fill_(in_tail, -torch.inf)
+        return torch.empty_like(logits).scatter_(1, order, ascending)
