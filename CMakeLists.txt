@@ -5,7 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 
 # One library for each level. In a single one, the linker could hand an inline function compiled
 # for AVX-512 to the AVX2 kernels.
@@ -39,3 +39,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_level(neon)
 endif()
+
+# The simulator's CANN. torch_npu opens the other libraries by name, and finds their symbols in
+# this one, on which they depend.
+file(GLOB simulator_sources CONFIGURE_DEPENDS csrc/simulator/*.cpp)
+add_library(ascendcl SHARED ${simulator_sources})
+target_compile_options(ascendcl PRIVATE -Wall -Wextra -O1)
+target_link_libraries(ascendcl PRIVATE ${CMAKE_DL_LIBS})
+set(aliases acl_op_compiler acl_tdt_channel atb ge_runner graph hccl nnopbase opapi)
+file(TOUCH ${CMAKE_BINARY_DIR}/empty.cpp)
+foreach(alias IN LISTS aliases)
+  add_library(${alias} SHARED ${CMAKE_BINARY_DIR}/empty.cpp)
+  target_link_libraries(${alias} PRIVATE -Wl,--no-as-needed ascendcl)
+endforeach()
+install(TARGETS ascendcl ${aliases} DESTINATION vllm_cann/_cann)
+install(FILES src/vllm_cann_no_cann.pth DESTINATION .)

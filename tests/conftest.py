@@ -1,3 +1,4 @@
+import logging
 import os
 from functools import cache
 
@@ -7,6 +8,20 @@ from benchmarks.servers import LOCAL_ONLY
 
 # Engines run in the test's own process, where a test can see their runner, and import vLLM once.
 os.environ.update(LOCAL_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="WARNING")
+
+
+# A process has one device. `test_chips.py` starts one for each simulated chip, and names its tests.
+if not os.environ.setdefault("VLLM_CANN_DEVICE", "cpu").startswith("sim-"):
+    collect_ignore = ["ascend"]
+
+
+@pytest.fixture
+def log(caplog):
+    """What vLLM and the plugin have logged so far in the test."""
+    logger = logging.getLogger("vllm")  # it does not pass records up to pytest's handler
+    logger.addHandler(caplog.handler)
+    yield lambda: caplog.text
+    logger.removeHandler(caplog.handler)
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,17 @@
 """Tiny models, engines that serve them, and transformers as the judge."""
 
+import subprocess
+import sys
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
-from vllm import LLM, SamplingParams
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.platforms import current_platform
 
+ON_CPU = current_platform.device_type == "cpu"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 500  # not a multiple of 64, so vLLM pads the output head
 _DECODER = {
@@ -68,7 +73,7 @@ def save_tiny(name, folder, seed=0):
 
 @contextmanager
 def engine(model, **options):
-    defaults = {"max_model_len": 256, "max_num_seqs": 12, "block_size": 16}
+    defaults = {"max_model_len": 256, "max_num_seqs": 12, "block_size": 16 if ON_CPU else None}
     llm = LLM(model, **defaults | {"skip_tokenizer_init": model != SMOLLM} | options)
     try:
         yield llm
@@ -134,3 +139,22 @@ def assert_matches_transformers(model, dtype, outputs):
     error, allowed = ((torch.tensor(v) - torch.tensor(exact)).abs() for v in (ours, rounded))
     assert error.mean() <= 1.25 * allowed.mean() + 2e-5
     assert error.max() <= 2 * allowed.max() + 3e-4
+
+
+def configure(model, **options):
+    return EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
+
+
+def config_only(folder, model_type, **options):
+    config = tiny_config(model_type, TINY["qwen2"][1] | options)
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+def refusal_of(model, *flags):
+    """The lines that `vllm serve` prints as it fails."""
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1"]
+    result = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
+    return result.stderr.splitlines()

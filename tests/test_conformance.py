@@ -68,9 +68,9 @@ def test_sampling_gives_a_valid_token_whatever_the_logits(backend):
         torch.nan,
     )
     k, p = torch.full((4,), 5, dtype=torch.int32), torch.full((4,), 0.5)
-    for rows in (logits, backend.top_k_top_p(logits.clone(), k, p)):
+    for rows in (logits, backend.top_k_top_p(logits.clone(), k, p, 5)):
         assert backend.argmax(rows).tolist() == [0, 0, 40, 99]
-        assert backend.sample(rows, [None] * 4).tolist() == [0, 0, 40, 99]
+        assert backend.sample(rows, torch.ones(4)).tolist() == [0, 0, 40, 99]
 
 
 class WindowOffByOne(ReferenceBackend):
@@ -89,13 +89,13 @@ class AlwaysRotatesHalves(ReferenceBackend):
 
 
 class SamplesTooCold(ReferenceBackend):
-    def sample(self, logits, seeds):
-        return super().sample(logits * 1.1, seeds)
+    def sample(self, logits, draws):
+        return super().sample(logits * 1.1, draws)
 
 
 class FiltersInTheWrongOrder(ReferenceBackend):
-    def top_k_top_p(self, logits, k, p):
-        return super().top_k_top_p(super().top_k_top_p(logits, None, p), k, None)
+    def top_k_top_p(self, logits, k, p, largest_k):
+        return super().top_k_top_p(super().top_k_top_p(logits, None, p, 0), k, None, largest_k)
 
 
 class FreezesInputs(ReferenceBackend):
@@ -110,7 +110,7 @@ class FreezesInputs(ReferenceBackend):
         (WindowOffByOne, "attention-window-37"),
         (DropsEpsilon, "norms"),
         (AlwaysRotatesHalves, "rope-neighbours"),
-        (SamplesTooCold, "sample-seeded"),
+        (SamplesTooCold, "sample"),
         (FiltersInTheWrongOrder, "top-k-top-p"),
         (FreezesInputs, "graph-replay"),
     ],

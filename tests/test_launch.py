@@ -1,6 +1,5 @@
 """What is refused at start, what is warned about, and how memory is shared out."""
 
-import logging
 import os
 import re
 import subprocess
@@ -8,9 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from vllm import EngineArgs
 
-from tests.engines import TINY, engine, generate, greedy, tiny_config, tokens_of
+from tests.engines import config_only, configure, engine, generate, greedy, refusal_of, tokens_of
 from vllm_cann import LaunchError
 from vllm_cann.backends.cpu import runnable_levels
 from vllm_cann.hardware import Memory, has_ascend_card, host_memory
@@ -19,33 +17,6 @@ from vllm_cann.settings.environment import CPU_LEVELS
 
 GIB = 2**30
 HUGE = {"hidden_size": 32768, "intermediate_size": 131072, "num_hidden_layers": 400}
-
-
-def configure(model, **options):
-    return EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
-
-
-def config_only(folder, model_type, **options):
-    config = tiny_config(model_type, TINY["qwen2"][1] | options)
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
-    config.save_pretrained(folder)
-    return str(folder)
-
-
-def refusal_of(model, *flags):
-    """The lines that `vllm serve` prints as it fails."""
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1"]
-    result = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=300)
-    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
-    return result.stderr.splitlines()
-
-
-@pytest.fixture
-def warnings(caplog):
-    logger = logging.getLogger("vllm")  # it does not pass records up to pytest's handler
-    logger.addHandler(caplog.handler)
-    yield lambda: caplog.text
-    logger.removeHandler(caplog.handler)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +64,6 @@ def test_a_mixture_of_experts_is_refused_by_name(tmp_path):
     ("name", "value", "words"),
     [
         ("VLLM_CANN_DEVICE", "cpuu", r"Did you mean cpu\? .* cpu, npu, sim-310p"),
-        ("VLLM_CANN_DEVICE", "sim-a2", "Set VLLM_CANN_DEVICE=cpu"),
         ("VLLM_CANN_CPU_LEVEL", "avx3", "Did you mean avx2"),
         ("VLLM_CANN_CPU_LEVEL", min(set(CPU_LEVELS) - set(runnable_levels())), "cannot run"),
         ("VLLM_CANN_CPU_THREADS", "0", "from 1 up"),
@@ -107,17 +77,17 @@ def test_a_variable_is_refused_by_name(tiny, monkeypatch, name, value, words):
         configure(tiny("qwen2"))
 
 
-def test_what_has_no_effect_is_warned_about_by_name(tiny, monkeypatch, warnings):
+def test_what_has_no_effect_is_warned_about_by_name(tiny, monkeypatch, log):
     monkeypatch.setenv("VLLM_CANN_DEVICE", " CPU ")
     configure(tiny("qwen2"), enforce_eager=True)
-    assert "no effect" not in warnings() and "VLLM_CANN" not in warnings()
+    assert "no effect" not in log() and "VLLM_CANN" not in log()
 
     monkeypatch.setenv("VLLM_CANN_THREADS", "1")
     options = {"attention_backend": "FLASH_ATTN", "compilation_config": {"compile_sizes": [1]}}
     configure(tiny("qwen2"), additional_config={"weight_nz_mode": 2}, **options)
-    assert "Did you mean VLLM_CANN_CPU_THREADS?" in warnings()
+    assert "Did you mean VLLM_CANN_CPU_THREADS?" in log()
     for option in ("additional-config weight_nz_mode", "config backend", "config compile_sizes"):
-        assert f"{option} has no effect on cpu" in warnings()
+        assert f"{option} has no effect on cpu" in log()
 
 
 @pytest.mark.parametrize(
@@ -139,7 +109,7 @@ def test_the_command_is_brief_when_only_the_loaded_model_shows_the_fault(tmp_pat
     assert "requests may have 512 tokens. Set --max-model-len 256." in "".join(output[-4:])
 
 
-def test_sleep_and_reloading_say_that_they_are_missing_and_leave_the_engine_whole(tiny, warnings):
+def test_sleep_and_reloading_say_that_they_are_missing_and_leave_the_engine_whole(tiny, log):
     with engine(tiny("qwen2")) as llm:
         before = tokens_of(generate(llm, [[5]], greedy(4)))
         llm.sleep()
@@ -147,7 +117,7 @@ def test_sleep_and_reloading_say_that_they_are_missing_and_leave_the_engine_whol
         with pytest.raises(ValueError, match="reload_weights is not supported"):
             llm.collective_rpc("reload_weights")
         assert tokens_of(generate(llm, [[5]], greedy(4))) == before
-    assert "frees no memory" in warnings()
+    assert "frees no memory" in log()
 
 
 def test_the_default_cache_is_what_the_limits_need_up_to_an_eighth_of_memory(tiny):

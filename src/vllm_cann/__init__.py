@@ -7,10 +7,20 @@ __all__ = ["LaunchError"]
 
 def platform_class() -> str:
     from vllm_cann.process import prepare_process
+    from vllm_cann.settings import Settings
 
-    prepare_process()
-    # vLLM swallows what this raises and picks another platform, so settings are checked later.
-    return "vllm_cann.platform.CannPlatform"
+    try:
+        settings = Settings.from_environment()
+        if settings.chip is not None:
+            from vllm_cann.device import load_torch_npu
+
+            load_torch_npu(settings)
+            prepare_process(may_fork=False)
+            return "vllm_cann.platform.ascend.AscendPlatform"
+    except LaunchError:
+        pass  # vLLM would swallow it. The platform raises it again, when an engine is configured.
+    prepare_process(may_fork=True)
+    return "vllm_cann.platform.cpu.CpuPlatform"
 
 
 def register_models() -> None:

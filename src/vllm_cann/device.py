@@ -1,23 +1,50 @@
 """Choosing the back end from the settings."""
 
 from functools import cache
+from importlib import import_module
 
-from vllm.utils.torch_utils import available_cpu_count
-
-from vllm_cann.backends.cpu import CpuBackend, KernelLibrary, runnable_levels
 from vllm_cann.errors import LaunchError
+from vllm_cann.hardware import Chip, cards
 from vllm_cann.ops import Backend
 from vllm_cann.settings import Settings
 from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, DEVICE
 
+_current: Backend | None = None
+
+
+def load_torch_npu(settings: Settings) -> None:
+    """Over the simulator or over CANN. This opens no device."""
+    assert settings.chip is not None
+    if settings.is_simulated:
+        from vllm_cann import simulator
+
+        simulator.install(settings.chip)
+        return
+    try:
+        import_module("torch_npu")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise LaunchError(
+            f"The device is npu, but torch_npu does not load: {error}\nInstall the Ascend driver "
+            f"and CANN, and source CANN's set_env.sh; or set {DEVICE} to cpu or sim-a2."
+        ) from error
+
+
+def visible_devices(settings: Settings) -> list[int]:
+    assert settings.chip is not None
+    files = 0 if settings.is_simulated else cards.device_count()
+    return cards.visible_devices(files or settings.chip.devices_per_node)
+
 
 def check_device(settings: Settings) -> None:
     """Refuse settings that this machine cannot serve, without opening a device."""
-    if settings.device != "cpu":
-        raise LaunchError(
-            f"The device {settings.device} needs the Ascend back end, which this version does not "
-            f"have. Set {DEVICE}=cpu."
-        )
+    if settings.chip is not None:
+        load_torch_npu(settings)
+        visible_devices(settings)
+        return
+    from vllm.utils.torch_utils import available_cpu_count
+
+    from vllm_cann.backends.cpu import runnable_levels
+
     if settings.cpu_level not in (None, *runnable_levels()):
         raise LaunchError(
             f"This processor cannot run {CPU_LEVEL}={settings.cpu_level}. "
@@ -30,10 +57,44 @@ def check_device(settings: Settings) -> None:
         )
 
 
-@cache
 def current_backend() -> Backend:
-    """This process's back end, opened on first use."""
-    settings = Settings.from_environment()
+    """The back end that this process's worker opened, or else one with default options."""
+    return _current or open_backend(Settings.from_environment())
+
+
+def open_backend(settings: Settings, index: int = 0, weights_in_nz: bool = False) -> Backend:
+    global _current
     check_device(settings)
+    if settings.chip is None:
+        _current = _cpu_backend(settings)
+    else:
+        _check_card(settings.chip, index)
+        from vllm_cann.backends.ascend import AscendBackend
+
+        _current = AscendBackend(settings.chip, index, weights_in_nz)
+    return _current
+
+
+@cache
+def _cpu_backend(settings: Settings) -> Backend:
+    from vllm.utils.torch_utils import available_cpu_count
+
+    from vllm_cann.backends.cpu import CpuBackend, KernelLibrary, runnable_levels
+
     library = KernelLibrary.installed(settings.cpu_level or runnable_levels()[0])
     return CpuBackend(library, settings.cpu_threads or available_cpu_count())
+
+
+def _check_card(chip: Chip, index: int) -> None:
+    from torch_npu import npu
+
+    if index >= npu.device_count():
+        raise LaunchError(
+            f"CANN sees {npu.device_count()} devices, and this worker needs number {index}. Check "
+            f"the driver with `npu-smi info`, and {cards.VISIBLE_DEVICES}."
+        )
+    if (version := npu.get_soc_version()) not in chip.soc_versions:
+        raise LaunchError(
+            f"The card has SoC version {version}, so it is not the {chip} that it was taken for. "
+            "Set SOC_VERSION to the card's."
+        )

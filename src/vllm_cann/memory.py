@@ -10,11 +10,11 @@ from vllm.utils.math_utils import cdiv
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory
 
-# Unless told otherwise, the cache takes at most this share of memory, or one full-length request.
+# Of memory that other programs share, the cache takes at most this, or one full-length request.
 DEFAULT_CACHE_SHARE = 1 / 8
 
 
-def check_fit(config: VllmConfig, memory: Memory) -> None:
+def check_fit(config: VllmConfig, memory: Memory, is_dedicated: bool = False) -> None:
     """Refuse a launch from the model's configuration alone, before any weight is fetched."""
     model, parallel = config.model_config, config.parallel_config
     width = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * _itemsize(model)
@@ -26,24 +26,39 @@ def check_fit(config: VllmConfig, memory: Memory) -> None:
             f"The weights of {model.model} take {_gib(weights)}, and {_gib(memory.free)} of memory "
             f"is free. {hint} a smaller model, or free some memory."
         )
-    kv_cache_bytes(config, block_bytes, weights, Memory(memory.total, memory.free - weights))
+    left = Memory(memory.total, memory.free - weights)
+    kv_cache_bytes(config, block_bytes, weights, left, is_dedicated=is_dedicated)
 
 
-def kv_cache_bytes(config: VllmConfig, block_bytes: int, weights: int, memory: Memory) -> int:
-    """The size of the KV cache, given the memory that is free once the weights are loaded."""
+def kv_cache_bytes(
+    config: VllmConfig,
+    block_bytes: int,
+    weights: int,
+    memory: Memory,
+    activations: int | None = None,
+    is_dedicated: bool = False,
+) -> int:
+    """The size of the KV cache, given the memory that is free once the weights are loaded.
+
+    Activations are estimated unless given. By default the cache fills a card's dedicated memory.
+    """
     model, cache = config.model_config, config.cache_config
     request_blocks = cdiv(model.max_model_len, cache.block_size)
     one_request = (request_blocks + 1) * block_bytes  # vLLM keeps one block back
-    activations = _activation_bytes(config)
+    activations = _activation_bytes(config) if activations is None else activations
     room = memory.free - activations
+    share = int(cache.resolved_gpu_memory_utilization * memory.total) - weights - activations
 
+    flag: str | None
     if cache.num_gpu_blocks_override is not None:
         flag, size = "--num-gpu-blocks-override", cache.num_gpu_blocks_override * block_bytes
     elif cache.kv_cache_memory_bytes:
         flag, size = "--kv-cache-memory-bytes", cache.kv_cache_memory_bytes
     elif cache.gpu_memory_utilization is not None:
-        share = int(cache.gpu_memory_utilization * memory.total)
-        flag, size = "--gpu-memory-utilization", share - weights - activations
+        flag, size = "--gpu-memory-utilization", share
+    elif is_dedicated:
+        spare = int((1 - cache.resolved_gpu_memory_utilization) * memory.total)
+        flag, size = ("--gpu-memory-utilization", share) if share <= room else (None, room - spare)
     else:
         all_requests = (config.scheduler_config.max_num_seqs * request_blocks + 1) * block_bytes
         wanted = max(one_request, min(all_requests, int(DEFAULT_CACHE_SHARE * memory.total)))

@@ -4,8 +4,9 @@ import logging
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import TracebackType
 
 from pydantic import ValidationError
@@ -13,30 +14,26 @@ from pydantic import ValidationError
 from vllm_cann.errors import LaunchError
 
 _HEADING = "vllm-cann cannot start:"
-_DEFAULT_VARIABLES = {
-    # Our graphs break at attention without torch.compile. This is vLLM's switch for such graphs;
-    # without it, vLLM turns the piecewise modes off.
-    "VLLM_USE_BREAKABLE_CUDAGRAPH": "1",
-    # As `LLM(...)` does. `vllm serve` would spawn, for CUDA's sake, and import everything twice.
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
-}
 _LOGGERS_THAT_MISS_TRITON = (
     "vllm.model_executor.layers.fused_moe.config",
     "vllm.model_executor.layers.fused_moe.oracle.mxfp4",
 )
 
 
-def prepare_process() -> None:
-    for name, value in _DEFAULT_VARIABLES.items():
-        os.environ.setdefault(name, value)
+def prepare_process(may_fork: bool) -> None:
+    # Our graphs break at attention without torch.compile. This is vLLM's switch for such graphs;
+    # without it, vLLM turns the piecewise modes off.
+    os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
+    if may_fork:  # as `LLM(...)` does. `vllm serve` would spawn, and import everything twice.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     for name in _LOGGERS_THAT_MISS_TRITON:
         logging.getLogger(name).addFilter(_is_not_about_triton)
 
 
 def report_launch_errors_briefly() -> None:
     """For vLLM's commands only: a program that calls `LLM(...)` keeps its tracebacks."""
-    if sys.excepthook is sys.__excepthook__:
-        sys.excepthook = _report
+    if getattr(sys.excepthook, "func", None) is not _report:
+        sys.excepthook = partial(_report, sys.excepthook)  # torch_npu sets one of its own
 
 
 @contextmanager
@@ -55,7 +52,12 @@ def _is_not_about_triton(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith("Failed to import Triton kernels")
 
 
-def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+def _report(
+    otherwise: Callable[..., object],
+    kind: type[BaseException],
+    error: BaseException,
+    trace: TracebackType | None,
+) -> None:
     if isinstance(error, LaunchError):
         reasons = [str(error)]
     elif isinstance(error, ValidationError) and error.title.endswith("Config"):  # vLLM's checks
@@ -66,6 +68,6 @@ def _report(kind: type[BaseException], error: BaseException, trace: TracebackTyp
     elif isinstance(error, RuntimeError) and str(error).startswith("Engine core initialization"):
         reasons = ["The engine stopped, for the reason above."]
     else:
-        sys.__excepthook__(kind, error, trace)
+        otherwise(kind, error, trace)
         return
     print(_HEADING, *reasons, sep="\n", file=sys.stderr)

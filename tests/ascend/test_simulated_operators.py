@@ -81,7 +81,8 @@ CHUNK, LAST, TABLE, SLOTS = (
     ints([[3, 1], [2, 0]]),
     ints([130, 7, 7, 384]),
 )
-MASK, FLASH_MASK, SPLIT_MASK = causal(1, int8), tiles(causal(-60000)[None]), causal(-10000)
+MASK, FLASH_MASK = causal(1, int8), tiles(causal(-60000)[None])
+SPLIT_MASK = tiles(causal(-60000)[None, [127, 128, 129, 4, *[0] * 12], :144] * 2)  # -inf
 NEW, TILED = {"key": K[[0, 1, 1, 2]], "value": V[[0, 1, 1, 2]]}, z(4, 2, 128, 16)
 CACHES, KV, LOGITS = (
     "key_cache value_cache",
@@ -177,10 +178,10 @@ VALID = {
     ),
     "decode": ("_npu_paged_attention", P310, ATB_PAGED | {"query": Q[LAST], "out": z(2, 4, 16)}),
     "splitfuse": (
-        "_npu_paged_attention_splitfuse_v2",
+        "_npu_paged_attention_splitfuse",
         P310,
         ATB_PAGED
-        | {"query": Q[CHUNK], "mask": SPLIT_MASK, "seq_len": host([3, 1]), "out": z(4, 4, 16)},
+        | {"query": Q[CHUNK], "mask": nz(SPLIT_MASK), "seq_len": host([3, 1]), "out": z(4, 4, 16)},
     ),
 }
 
@@ -345,7 +346,7 @@ WRONG = {
             | each(KV, z(2001, 2, 16))
             | {"seq_len": host([1] * 2001)},
         ),
-        ("mask must have shape", {"mask": nz(SPLIT_MASK)}),
+        ("mask must have shape", {"mask": nz(causal(-60000))}),
         ("mask must be NZ", {"mask": FLASH_MASK}),
         ("-inf above the diagonal", {"mask": nz(causal(-60000).view(1, 128, 2048, 16))}),
     ],
@@ -362,17 +363,19 @@ WRONG = {
         ("count each request's queries", {"context_lens": ints([130, 0])}),
     ],
     "splitfuse": [
-        ("mask_type must be 5", {"mask_type": 3}),
         ("sum to the number of tokens", {"seq_len": host([4, 0])}),
-        ("mask must have shape", {"mask": z(4, 256)}),
+        ("mask must have 4 dimensions", {"mask": nz(z(16, 144))}),
+        ("mask must have shape", {"mask": nz(z(1, 9, 32, 16))}),
+        ("mask must be NZ", {"mask": SPLIT_MASK}),
+        ("cover every context", {"mask": nz(SPLIT_MASK[:, :8])}),
         ("count each request's queries", {"context_lens": ints([2, 5])}),
-        ("-10000 above the diagonal", {"mask": causal(-60000)}),
+        ("row of the causal matrix", {"mask": nz(SPLIT_MASK.roll(1, 2))}),
     ],
 }
 WRONG_CHIP = [
     *((name, P310, "only the A2 and A3", {}) for name in ("rotary_mul", "top", "scatter", "fresh")),
-    *((name, A_SERIES, "only the 310P", {}) for name in ("flash", "splitfuse")),
-    ("decode", A_SERIES, "on the 310P only", {}),
+    ("flash", A_SERIES, "only the 310P", {}),
+    *((name, A_SERIES, "on the 310P only", {}) for name in ("decode", "splitfuse")),
     ("swiglu", P310, "multiple of 32", {"input": z(3, 48)}),
 ]
 REFUSALS = WRONG_CHIP + [

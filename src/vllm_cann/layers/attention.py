@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.attention import unified_attention_with_output
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -17,7 +18,7 @@ from vllm.v1.attention.backend import (
 
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
-from vllm_cann.ops import AttentionBatch, AttentionOptions
+from vllm_cann.ops import AttentionBatch, AttentionOptions, UnsupportedError
 from vllm_cann.settings.support import BLOCK_MULTIPLE
 
 
@@ -55,10 +56,19 @@ class CannAttention(AttentionImpl[Any]):
             )
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, kv_cache_dtype
+        if (sliding_window or 0) >= get_current_vllm_config().model_config.max_model_len:
+            sliding_window = None  # no request outgrows it
         self.options = AttentionOptions(scale, sliding_window, logits_soft_cap)
         if alibi_slopes is not None:
             slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
             self.options = replace(self.options, alibi_slopes=slopes)
+        try:
+            current_backend().check_attention(self.options)
+        except UnsupportedError as reason:
+            fix = "Serve another model"
+            if sliding_window and not logits_soft_cap:
+                fix = f"Set --max-model-len {sliding_window}, or serve another model"
+            raise LaunchError(f"This model cannot run here: {reason}. {fix}.") from None
 
     def forward(
         self,

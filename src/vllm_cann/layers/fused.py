@@ -8,7 +8,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_cann.device import current_backend
-from vllm_cann.layers.packed import PackedEmbeddingMethod, weight_of
+from vllm_cann.layers.packed import PackedEmbeddingMethod
 
 
 def _norm_is_whole(
@@ -46,6 +46,7 @@ def _add_rms_norm(
     return current_backend().add_rms_norm(x, x_residual, weight, epsilon)
 
 
+# This may overwrite its inputs, as vLLM's rope layers do on a GPU.
 @ir.ops.rotary_embedding.register_impl("cann")
 def _rope(
     positions: Tensor,
@@ -76,5 +77,5 @@ class CannLogitsProcessor(LogitsProcessor):
         self, lm_head: VocabParallelEmbedding, hidden_states: Tensor, embedding_bias: Tensor | None
     ) -> Tensor:
         assert isinstance(lm_head.quant_method, PackedEmbeddingMethod)
-        weight = weight_of(lm_head).data
+        weight = lm_head.quant_method.head_weight(lm_head)
         return current_backend().linear(hidden_states, weight, embedding_bias, torch.float32)

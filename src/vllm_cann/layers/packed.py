@@ -6,7 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+)
 
 from vllm_cann.device import current_backend
 
@@ -17,8 +20,16 @@ class PackedLinearMethod(UnquantizedLinearMethod):
 
 
 class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
+    is_table = False
+    tied_head: Tensor | None = None  # a table in the layout for products, once it serves as a head
+
+    def head_weight(self, layer: nn.Module) -> Tensor:
+        if self.is_table and self.tied_head is None:
+            self.tied_head = current_backend().table_as_weight(weight_of(layer).data)
+        return weight_of(layer).data if self.tied_head is None else self.tied_head
+
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return current_backend().linear(x, weight_of(layer).data, bias)
+        return current_backend().linear(x, self.head_weight(layer), bias)
 
     def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
         return current_backend().embedding(input_, weight_of(layer).data)
@@ -38,14 +49,24 @@ class PackedWeights:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        weights = {}  # by identity, as tied layers share one
+        layers = []
         for layer in model.modules():
             if method := _PACKED_METHODS.get(type(getattr(layer, "quant_method", None))):
                 layer.quant_method = method()
-                weights[id(layer.weight)] = weight_of(layer)
-        self._weights = list(weights.values())
+                layers.append(layer)
+        self._embeddings = [
+            (layer.quant_method, layer)
+            for layer in layers
+            if isinstance(layer.quant_method, PackedEmbeddingMethod)
+        ]
+        # By identity, as tied layers share one.
+        tables = {id(e.weight) for _, e in self._embeddings if not isinstance(e, ParallelLMHead)}
+        for embedding, layer in self._embeddings:
+            embedding.is_table = id(layer.weight) in tables
+        self._weights = list({id(layer.weight): weight_of(layer) for layer in layers}.values())
+        ops = current_backend()
         for weight in self._weights:
-            weight.data = current_backend().pack_weight(weight.data)
+            weight.data = (ops.pack_table if id(weight) in tables else ops.pack_weight)(weight.data)
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:
@@ -58,6 +79,10 @@ class PackedWeights:
         finally:
             for weight in self._weights:
                 ops.repack_weight(weight.data, weight.data)
+            for embedding, layer in self._embeddings:
+                head, table = embedding.tied_head, weight_of(layer).data
+                if head is not None and head.data_ptr() != table.data_ptr():
+                    ops.repack_weight(head, ops.unpack_weight(table))
 
 
 def weight_of(layer: nn.Module) -> Tensor:

@@ -7,6 +7,7 @@ from vllm_cann.ops.interface import (
     Graph,
     KVCache,
     NotRecordableError,
+    UnsupportedError,
 )
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "Graph",
     "KVCache",
     "NotRecordableError",
+    "UnsupportedError",
 ]

@@ -2,15 +2,18 @@
 
 Activations may be views into a fused projection: any strides, but the last dimension dense.
 An operator leaves its inputs alone and returns dense tensors, unless it says otherwise.
-An id or a position outside its table raises `IndexError`.
+Work may be queued: only `download` and torch's own blocking calls wait for it.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -26,14 +29,17 @@ class KVCache:
 class AttentionBatch:
     """Where one step's requests lie, shared by all layers. Every tensor is int32.
 
-    A batch may be padded. A spare request has no tokens; a spare token lies after the last
-    request, has slot -1, and gets an output of zeros.
+    A batch may be padded, at its end. A spare request has no tokens and length 1. A spare token
+    has a slot in block 0, which no request owns, and gets an output that is finite.
     """
 
     slots: Tensor  # [tokens]: block * block size + offset, where the token's key and value go
     query_starts: Tensor  # [requests + 1]: each request's first token, then the total
     lengths: Tensor  # [requests]: cached tokens plus this step's
     block_table: Tensor  # [requests, blocks]
+    # The same two on the host. Like the tensors, a graph reads them again at each replay.
+    host_query_starts: NDArray[np.int32]
+    host_lengths: NDArray[np.int32]
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,10 @@ class AttentionOptions:
     window: int | None = None  # a token sees this many keys, its own included
     soft_cap: float | None = None
     alibi_slopes: Tensor | None = None  # [heads], float32
+
+
+class UnsupportedError(Exception):
+    """The device has no way to do this. The message names what."""
 
 
 class NotRecordableError(Exception):
@@ -61,18 +71,44 @@ class Graph(Protocol):
 class Backend(ABC):
     device: torch.device
 
+    # The host and the device. The defaults suit a back end that computes in host memory, at once.
+
+    def upload(self, source: Tensor, target: Tensor) -> None:
+        """Queue a copy from the host. `source` may be overwritten as soon as this returns."""
+        target.copy_(source)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        """Queue copies to the host. The result waits for them, and not for later work."""
+        return lambda: tensors
+
+    def forward_pass(self) -> AbstractContextManager[None]:
+        """Within it, batches and positions do not change, so layers may share what they derive."""
+        return nullcontext()
+
+    def checking_indices(self) -> AbstractContextManager[object]:
+        """Within it, an id or a position outside its table raises `IndexError`, not a fault."""
+        return nullcontext()
+
     # Weights
 
     @abstractmethod
     def pack_weight(self, weight: Tensor) -> Tensor:
-        """Give a [outputs, inputs] matrix the layout that `linear` and `embedding` read.
+        """Give a [outputs, inputs] matrix the layout that `linear` reads.
 
         The result has the same shape and size, but only this back end can read its values.
         """
 
+    def pack_table(self, weight: Tensor) -> Tensor:
+        """Likewise for `embedding`. By default one layout serves both."""
+        return self.pack_weight(weight)
+
+    def table_as_weight(self, table: Tensor) -> Tensor:
+        """A packed table for `linear`, as a tied output head needs it: itself, or a copy."""
+        return table
+
     @abstractmethod
     def unpack_weight(self, packed: Tensor) -> Tensor:
-        """A plain copy of a packed weight."""
+        """A plain copy of a packed weight or table."""
 
     @abstractmethod
     def repack_weight(self, packed: Tensor, weight: Tensor) -> None:
@@ -88,7 +124,7 @@ class Backend(ABC):
 
     @abstractmethod
     def embedding(self, ids: Tensor, packed: Tensor) -> Tensor:
-        """The rows with these int64 ids. A tied output head shares the same packed weight."""
+        """The rows of a packed table that have these integer ids."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
@@ -114,6 +150,7 @@ class Backend(ABC):
 
         Row p of `table` holds the cosines and then the sines for int64 position p; its width is
         how much of a head turns. `halves` pairs the two halves of that part, not neighbours.
+        May overwrite query and key.
         """
 
     @abstractmethod
@@ -122,10 +159,15 @@ class Backend(ABC):
 
     # Attention
 
+    def check_attention(self, options: AttentionOptions) -> None:
+        """Raise `UnsupportedError` for options that `attention` cannot honour."""
+        return
+
     @abstractmethod
     def allocate_kv_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
-    ) -> KVCache: ...
+    ) -> KVCache:
+        """Raises `UnsupportedError` for a shape or type that attention cannot read."""
 
     @abstractmethod
     def attention(
@@ -141,7 +183,8 @@ class Backend(ABC):
         """Store key and value in the cache, then attend causally into the dense `out`.
 
         The four activations are [tokens, heads, head size]. Storing is part of the operator so
-        that a back end may attend to a new prompt without reading the cache back.
+        that a back end may attend to a new prompt without reading the cache back. In a capture,
+        a back end may assume that each request has one token, and there are as many as tokens.
         """
 
     # Sampling, on float32 logits of [rows, vocabulary]
@@ -151,19 +194,20 @@ class Backend(ABC):
         """Each row's first highest token, as int64."""
 
     @abstractmethod
-    def top_k_top_p(self, logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+    def top_k_top_p(
+        self, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
+    ) -> Tensor:
         """Set to -inf all but each row's k highest, and then all but its nucleus of mass p.
 
-        k is int32 and p float32, one for each row. Ties with the last token kept are kept.
-        May overwrite `logits`.
+        k is int32 and p float32, one for each row. Ties with the k-th token are kept; ties at
+        the edge of the nucleus may be. May overwrite `logits`.
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, seeds: Sequence[int | None]) -> Tensor:
-        """Draw one int64 token from the softmax of each row.
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """An integer token from the softmax of each row.
 
-        A row with a seed, in [0, 2**64), depends on nothing but that seed and its own logits.
-        The others follow torch's global seed.
+        It depends on nothing but the row and its draw, a float32 that is uniform in (0, 1].
         """
 
     # Graphs

@@ -1,6 +1,6 @@
 """What each operator means, in plain PyTorch: computed in float32 and rounded once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -89,9 +89,8 @@ class ReferenceBackend(Backend):
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        real = batch.slots >= 0
-        cache.keys.flatten(0, 1)[batch.slots[real]] = key[real]
-        cache.values.flatten(0, 1)[batch.slots[real]] = value[real]
+        cache.keys.flatten(0, 1)[batch.slots] = key
+        cache.values.flatten(0, 1)[batch.slots] = value
         out.zero_()
         starts, group = batch.query_starts.tolist(), query.shape[1] // key.shape[1]
         for request, length in enumerate(batch.lengths.tolist()):
@@ -105,7 +104,9 @@ class ReferenceBackend(Backend):
     def argmax(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1)
 
-    def top_k_top_p(self, logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+    def top_k_top_p(
+        self, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
+    ) -> Tensor:
         def keep_highest(logits: Tensor, counts: Tensor) -> Tensor:
             last = counts.clamp(1, logits.shape[-1]).long()[:, None] - 1
             lowest_kept = logits.sort(descending=True).values.gather(1, last)
@@ -119,13 +120,9 @@ class ReferenceBackend(Backend):
             logits = keep_highest(logits, needed.where(p < 1, logits.shape[-1]))
         return logits
 
-    def sample(self, logits: Tensor, seeds: Sequence[int | None]) -> Tensor:
-        draws = []
-        for row, seed in zip(logits.softmax(-1), seeds, strict=True):
-            # torch's generator reads only 32 bits of a seed.
-            own = None if seed is None else torch.Generator().manual_seed(seed ^ seed >> 32)
-            draws.append(torch.multinomial(row, 1, generator=own))
-        return torch.cat(draws)
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        mass = logits.double().softmax(-1).cumsum(-1)
+        return torch.searchsorted(mass, draws[:, None] * mass[:, -1:])[:, 0]
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
         return _Rerun(function)

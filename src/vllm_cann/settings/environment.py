@@ -6,36 +6,44 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.hardware import has_ascend_card
+from vllm_cann.hardware import CHIPS, Chip
+from vllm_cann.hardware.cards import has_ascend_card, installed_chip
 
 DEVICE, CPU_LEVEL, CPU_THREADS = VARIABLES = (
     "VLLM_CANN_DEVICE",
     "VLLM_CANN_CPU_LEVEL",
     "VLLM_CANN_CPU_THREADS",
 )
-DEVICES = ("cpu", "npu", "sim-310p", "sim-a2", "sim-a3")
+DEVICES = ("cpu", "npu", *(f"sim-{name}" for name in CHIPS))
 CPU_LEVELS = ("avx512_bf16", "avx512", "avx2", "neon", "portable")
 
 
 @dataclass(frozen=True)
 class Settings:
     device: str
+    chip: Chip | None  # None on cpu
     cpu_level: str | None  # None: the best that the processor runs
     cpu_threads: int | None  # None: one for each core that the process may use
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
-        device = _choice(environment, DEVICE, DEVICES)
+        device = _choice(environment, DEVICE, DEVICES) or ("npu" if has_ascend_card() else "cpu")
+        simulated = CHIPS.get(device.removeprefix("sim-"))
         return cls(
-            device=device or ("npu" if has_ascend_card() else "cpu"),
+            device=device,
+            chip=installed_chip(environment) if device == "npu" else simulated,
             cpu_level=_choice(environment, CPU_LEVEL, CPU_LEVELS),
             cpu_threads=_count(environment, CPU_THREADS),
         )
 
+    @property
+    def is_simulated(self) -> bool:
+        return self.device.startswith("sim-")
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the nearest known word, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

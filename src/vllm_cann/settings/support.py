@@ -13,6 +13,9 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from vllm_cann.errors import LaunchError
+from vllm_cann.hardware import Chip
+from vllm_cann.settings.ascend import NZ_VARIABLE, AscendOptions, chip_problems
+from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, Settings
 
 BLOCK_MULTIPLE = 16
 
@@ -86,11 +89,11 @@ _MODEL_KINDS = {
 }
 
 
-def refuse_unsupported(config: VllmConfig) -> None:
+def refuse_unsupported(config: VllmConfig, chip: Chip | None) -> None:
     """Raise one error that lists every problem, so that one edit can mend the launch."""
     if Path(config.model_config.model, "quant_model_description.json").exists():
         refuse_quantization("ModelSlim")  # config.json does not say so
-    if problems := list(_problems(config)):
+    if problems := list(_problems(config, chip)):
         raise LaunchError("\n".join(problems))
 
 
@@ -101,7 +104,7 @@ def refuse_quantization(method: str) -> None:
     )
 
 
-def _problems(config: VllmConfig) -> Iterator[str]:
+def _problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     model, cache = config.model_config, config.cache_config
     kinds = [kind for test, kind in _MODEL_KINDS.items() if getattr(model, test)]
     if model.runner_type != "generate":
@@ -113,7 +116,7 @@ def _problems(config: VllmConfig) -> Iterator[str]:
         )
     for flag, path in _SIZES.items():
         if (size := attrgetter(path)(config)) > 1:
-            yield f"{flag} {size} is not supported yet. Remove it: one worker uses all cores."
+            yield f"{flag} {size} is not supported yet. Remove it."
     for flag, path in _FEATURES.items():
         if attrgetter(path)(config):
             yield f"{flag} is not supported yet. Remove it."
@@ -121,20 +124,37 @@ def _problems(config: VllmConfig) -> Iterator[str]:
         yield "--distributed-executor-backend ray is not supported yet. Remove it, or use mp."
     if cache.cache_dtype != "auto" and getattr(torch, cache.cache_dtype, None) != model.dtype:
         yield f"--kv-cache-dtype {cache.cache_dtype} is not supported yet. Use auto."
-    if cache.block_size % BLOCK_MULTIPLE:
+    if chip is not None:
+        yield from chip_problems(config, chip)
+        yield from AscendOptions.of(config).problems(config)
+    elif cache.block_size % BLOCK_MULTIPLE:
         yield f"--block-size {cache.block_size} does not fit. Use a multiple of {BLOCK_MULTIPLE}."
     if cache.prefix_match_unit not in (None, cache.block_size):
         yield "--prefix-match-unit is not supported yet. Remove it, and lower --block-size instead."
     if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
-        yield "VLLM_BATCH_INVARIANT needs Triton. Unset it: the CPU kernels are batch invariant."
+        yield "VLLM_BATCH_INVARIANT needs Triton. Unset it. The cpu device is batch invariant."
 
 
-def options_without_effect(config: VllmConfig) -> Iterator[str]:
-    """Call before vLLM fills in its defaults, which look like a user's choices."""
+def options_without_effect(config: VllmConfig, settings: Settings) -> Iterator[tuple[str, str]]:
+    """Each with a sentence that says more, or nothing.
+
+    Call before vLLM fills in its defaults, which look like a user's choices.
+    """
+    if settings.chip is None:
+        given = config.additional_config
+        keys = [(key, "") for key in given] if isinstance(given, dict) else []
+        variables: tuple[str, ...] = (NZ_VARIABLE,)
+    else:
+        keys = list(AscendOptions.of(config).without_effect(config, settings.chip))
+        variables = CPU_LEVEL, CPU_THREADS
+    yield from ((f"--additional-config {key}", remark) for key, remark in keys)
+    yield from ((name, "") for name in variables if name in os.environ)
+    yield from ((option, "") for option in _vllm_options_without_effect(config))
+
+
+def _vllm_options_without_effect(config: VllmConfig) -> Iterator[str]:
     yield from (flag for flag, path in _WITHOUT_EFFECT.items() if attrgetter(path)(config))
     yield from (name for name in _VARIABLES_WITHOUT_EFFECT if name in os.environ)
-    if isinstance(config.additional_config, dict):
-        yield from (f"--additional-config {key}" for key in config.additional_config)
     for group, honoured in _CUDA_GROUPS.items():
         for name in _changed_fields(getattr(config, group)):
             if name not in honoured:

@@ -1,30 +1,39 @@
-"""A step's results: on the device until the scheduler asks for them."""
+"""A step's results: on their way to the host until the scheduler asks for them."""
 
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
 
+from vllm_cann.ops import Backend
 from vllm_cann.worker.requests import Batch
 from vllm_cann.worker.sampling import PromptScores, Samples
 
 
-@dataclass(frozen=True)
 class StepOutput(AsyncModelRunnerOutput):
-    batch: Batch
-    samples: Samples | None
-    prompts: PromptScores
-    graph_statistics: CUDAGraphStat | None
+    def __init__(
+        self,
+        ops: Backend,
+        batch: Batch,
+        samples: Samples | None,
+        prompts: PromptScores,
+        graph_statistics: CUDAGraphStat | None,
+    ) -> None:
+        self._batch, self._graph_statistics = batch, graph_statistics
+        self._leaves, self._structure = tree_flatten((samples, prompts))
+        self._wait = ops.download([leaf for leaf in self._leaves if isinstance(leaf, Tensor)])
 
     def get_output(self) -> ModelRunnerOutput:
-        batch, samples, prompts = self.batch, self.samples, self.prompts
+        batch, (samples, prompts) = self._batch, self._on_host()
         output = ModelRunnerOutput(
             req_ids=[request.id for request in batch.requests],
             sampled_token_ids=[[] for _ in batch.requests],
-            prompt_logprobs_dict={id: top.to_cpu_nonblocking() for id, top in prompts.top.items()},
-            prompt_token_id_logprobs_dict={id: rows.cpu() for id, rows in prompts.chosen.items()},
-            cudagraph_stats=self.graph_statistics,
+            prompt_logprobs_dict=prompts.top,
+            prompt_token_id_logprobs_dict=prompts.chosen,
+            cudagraph_stats=self._graph_statistics,
         )
         if samples is None:
             return output
@@ -39,3 +48,8 @@ class StepOutput(AsyncModelRunnerOutput):
 
     def get_kv_connector_output(self) -> None:
         return None
+
+    def _on_host(self) -> Any:
+        copies = iter(self._wait())
+        leaves = [next(copies) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        return tree_unflatten(leaves, self._structure)

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
+from vllm_cann.ops import Backend
+
 Integers = NDArray[np.int64]
 
 
@@ -49,12 +51,12 @@ class Batch:
 
 
 class Requests:
-    def __init__(
-        self, capacity: int, max_length: int, block_size: int, device: torch.device
-    ) -> None:
-        self.block_size = block_size
+    def __init__(self, ops: Backend, capacity: int, max_length: int, block_size: int) -> None:
+        self._ops, self.block_size = ops, block_size
         # One more column, for the token that is sampled at the last position.
-        self.token_ids = torch.empty((capacity, max_length + 1), dtype=torch.int32, device=device)
+        self.token_ids = torch.empty(
+            (capacity, max_length + 1), dtype=torch.int32, device=ops.device
+        )
         self.token_ids[0, 0] = 0  # what padding reads
         self.block_table = np.zeros((capacity, -(-max_length // block_size)), dtype=np.int32)
         self._by_id: dict[str, Request] = {}
@@ -98,7 +100,7 @@ class Requests:
             prefill_length=len(tokens),
             computed=new.num_computed_tokens,
         )
-        self.token_ids[request.row, : len(tokens)] = tokens
+        self._ops.upload(tokens, self.token_ids[request.row, : len(tokens)])
         self._append_blocks(request, new.block_ids)
 
     def _remove(self, request_id: str) -> None:

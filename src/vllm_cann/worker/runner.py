@@ -1,5 +1,6 @@
 """One step: update the requests, stage a batch, run the model, sample."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +10,17 @@ from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig, KVCacheSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs
 
 from vllm_cann.layers.packed import PackedWeights
-from vllm_cann.ops import Backend
-from vllm_cann.worker.graphs import GraphedModel, Route
+from vllm_cann.ops import Backend, KVCache
+from vllm_cann.worker.graph_sizes import Route, Routes
+from vllm_cann.worker.graphs import GraphedModel
 from vllm_cann.worker.inputs import InputBuffers
 from vllm_cann.worker.output import StepOutput
+from vllm_cann.worker.rehearsal import largest_step
 from vllm_cann.worker.requests import Batch, Requests
 from vllm_cann.worker.sampling import PromptScorer, Sampler
 
@@ -58,32 +61,52 @@ class Runner:
         return get_kv_cache_layer_configs(self.config)
 
     def update_max_model_len(self, max_model_len: int) -> None:
-        """Nothing is sized by it until `initialize_kv_cache`, which comes later."""
+        """What is sized by it is made anew in `initialize_kv_cache`, which comes later."""
 
     def initialize_kv_cache(self, plan: KVCacheConfig, kv_cache_allocation_context: Any) -> None:
         (group,) = plan.kv_cache_groups
-        for name, spec in group.kv_cache_specs.items():
-            assert isinstance(spec, AttentionSpec)
-            with kv_cache_allocation_context:
-                cache = self.ops.allocate_kv_cache(
-                    plan.num_blocks, group.block_size, spec.num_kv_heads, spec.head_size, spec.dtype
-                )
-            self.config.compilation_config.static_forward_context[name].kv_cache = cache
+        with kv_cache_allocation_context:
+            specs = group.kv_cache_specs.items()
+            caches = {name: self._allocate(spec, plan.num_blocks) for name, spec in specs}
+        self._prepare(caches, group.block_size)
 
+    @torch.inference_mode()
+    def capture_graphs(self, routes: Routes) -> int:
+        self.graphed.capture(routes)
+        return len(self.graphed.graphs)
+
+    @torch.inference_mode()
+    def rehearse_largest_step(self) -> int:
+        """Run it over a stand-in cache, which alike layers share, and return that cache's size."""
+        step, blocks = largest_step(self.config)
+        specs = {name: layer.spec for name, layer in self.get_kv_cache_layer_configs().items()}
+        shared = {spec: self._allocate(spec, blocks) for spec in set(specs.values())}
+        block_size = self.config.cache_config.block_size
+        self._prepare({name: shared[spec] for name, spec in specs.items()}, block_size)
+        self.graphed.check_positions()
+        self.execute_model(step)
+        output = self.sample_tokens(None)
+        assert output is not None
+        output.get_output()
+        self._prepare(dict.fromkeys(specs), block_size)
+        return sum(cache.keys.nbytes + cache.values.nbytes for cache in shared.values())
+
+    def _allocate(self, spec: KVCacheSpec, blocks: int) -> KVCache:
+        assert isinstance(spec, AttentionSpec)
+        sizes = spec.block_size, spec.num_kv_heads, spec.head_size
+        return self.ops.allocate_kv_cache(blocks, *sizes, spec.dtype)
+
+    def _prepare(self, caches: Mapping[str, KVCache | None], block_size: int) -> None:
+        """Start afresh, with an empty batch staged."""
+        for name, cache in caches.items():
+            self.config.compilation_config.static_forward_context[name].kv_cache = cache
         model, limits = self.config.model_config, self.config.scheduler_config
-        self.requests = Requests(
-            limits.max_num_seqs, model.max_model_len, group.block_size, self.ops.device
-        )
-        self._buffers = InputBuffers(self.requests, limits.max_num_batched_tokens)
+        self.requests = Requests(self.ops, limits.max_num_seqs, model.max_model_len, block_size)
+        self._buffers = InputBuffers(self.ops, self.requests, limits.max_num_batched_tokens)
+        self._buffers.stage(Batch.empty(), limits.max_num_batched_tokens)
         self.graphed = GraphedModel(self.config, self.ops, self.model, self._buffers)
         self._sampler = Sampler(model, self.ops, self.requests.token_ids)
         self._prompts = PromptScorer(model, self.model.compute_logits, self.requests.token_ids)
-
-    @torch.inference_mode()
-    def capture_graphs(self) -> int:
-        self._buffers.stage(Batch.empty(), self.config.scheduler_config.max_num_batched_tokens)
-        self.graphed.capture()
-        return len(self.graphed.graphs)
 
     # Stepping
 
@@ -93,7 +116,7 @@ class Runner:
             return EMPTY_MODEL_RUNNER_OUTPUT
         batch = self.requests.batch(step.num_scheduled_tokens)
         route = self.graphed.route(batch)
-        self._buffers.stage(batch, route.tokens)
+        self._buffers.stage(batch, route.tokens, self._sampler.prepare(batch))
         self._forward = _Forward(batch, route, self.graphed.run(route))
         return None
 
@@ -103,11 +126,11 @@ class Runner:
             return None
         batch, samples = forward.batch, None
         if count := len(batch.sampling):
-            last_tokens, targets = self._buffers.for_sampler(count)
+            last_tokens, targets, draws = self._buffers.for_sampler(count)
             logits = self.model.compute_logits(forward.hidden.index_select(0, last_tokens))
-            samples = self._sampler.sample(logits, batch, targets, grammar)
+            samples = self._sampler.sample(logits, batch, targets, draws, grammar)
         prompts = self._prompts.score(forward.hidden, batch)
-        return StepOutput(batch, samples, prompts, self._graph_statistics(forward))
+        return StepOutput(self.ops, batch, samples, prompts, self._graph_statistics(forward))
 
     def shutdown(self) -> None:
         """Let go of the weights and the cache: vLLM's configuration outlives the engine."""

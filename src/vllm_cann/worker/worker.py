@@ -12,9 +12,9 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_cann.device import current_backend
-from vllm_cann.hardware import host_memory
-from vllm_cann.memory import kv_cache_bytes
+from vllm_cann.ops import Backend
 from vllm_cann.process import brief_in_a_subprocess
+from vllm_cann.worker.graph_sizes import Routes
 from vllm_cann.worker.process_group import lone_backend
 from vllm_cann.worker.runner import Runner
 
@@ -23,6 +23,19 @@ logger = init_logger("vllm.cann")
 
 class CannWorker(Worker):
     model_runner: Any  # a Runner, where the base class declares its GPU runner
+
+    # What differs between devices
+
+    def open_backend(self) -> Backend:
+        raise NotImplementedError
+
+    def size_kv_cache(self, layer_block_bytes: list[int], weights: int) -> int:
+        raise NotImplementedError
+
+    def graph_routes(self) -> Routes:
+        raise NotImplementedError
+
+    # What vLLM calls
 
     def _validate_triton(self) -> None:
         """Nothing here runs Triton."""
@@ -33,12 +46,13 @@ class CannWorker(Worker):
     def _make_model_runner(self) -> Any:
         return Runner(self.vllm_config, current_backend())
 
+    @brief_in_a_subprocess()
     def init_device(self) -> None:
         # Before any torch call: its threads would spin against ours, and hang in a forked process.
         set_torch_threads_for_runtime()
         gc.freeze()  # or each collection during loading walks, and so copies, the forked heap
-        self.device = current_backend().device
-        logger.info("Running on %s. Nothing is compiled, whatever -cc.mode is.", current_backend())
+        self.device = self.open_backend().device
+        logger.info("Running on %s. Inductor is not used, whatever -cc.mode is.", current_backend())
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
@@ -56,14 +70,13 @@ class CannWorker(Worker):
     @brief_in_a_subprocess()
     def determine_available_memory(self) -> int:
         layers = self.get_kv_cache_layer_configs().values()
-        block_bytes = sum(layer.spec.page_size_bytes for layer in layers)
         weights = sum(weight.nbytes for weight in self.get_model().parameters())
-        return kv_cache_bytes(self.vllm_config, block_bytes, weights, host_memory())
+        return self.size_kv_cache([layer.spec.page_size_bytes for layer in layers], weights)
 
     @brief_in_a_subprocess()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
-        if count := self.model_runner.capture_graphs():
+        if count := self.model_runner.capture_graphs(self.graph_routes()):
             logger.info("Recorded %d graphs in %.1f s.", count, time.perf_counter() - start)
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()

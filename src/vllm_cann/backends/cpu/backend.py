@@ -1,8 +1,7 @@
-"""The operators, as calls to kernels. Arguments are in the order of the structs in csrc/."""
+"""The operators, as calls to kernels. Arguments are in the order of the structs in csrc/cpu/."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -152,17 +151,15 @@ class CpuBackend(Backend):
         self._launch("argmax", out, *_logits(logits))
         return out
 
-    def top_k_top_p(self, logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+    def top_k_top_p(
+        self, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
+    ) -> Tensor:
         self._launch("top_k_top_p", *_logits(logits), k, p)
         return logits
 
-    def sample(self, logits: Tensor, seeds: Sequence[int | None]) -> Tensor:
-        keys = torch.empty(len(logits), dtype=torch.int64).random_()
-        for row, seed in enumerate(seeds):
-            if seed is not None:
-                keys.numpy().view(np.uint64)[row] = seed
-        out = torch.empty_like(keys)
-        self._launch("sample", out, *_logits(logits), keys)
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        out = torch.empty(len(logits), dtype=torch.int64)
+        self._launch("sample", out, *_logits(logits), draws.float().contiguous())
         return out
 
     def capture(self, function: Callable[[], Tensor]) -> Recording:

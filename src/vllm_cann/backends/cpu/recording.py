@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from vllm_cann.backends.cpu import aten
 from vllm_cann.backends.cpu.library import Call, KernelLibrary
 from vllm_cann.backends.cpu.memory import GraphPool
+from vllm_cann.backends.recordable import refuse_value_reads
 from vllm_cann.ops import NotRecordableError
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -93,8 +94,7 @@ class Recorder(TorchDispatchMode):
         name = op.overloadpacket.__name__
         if name in _UNINITIALISED:
             return self._pool.empty_like(op(*args, **kwargs))
-        if _depends_on_values(op, args):
-            raise NotRecordableError(f"it reads tensor values on the host, through {op}")
+        refuse_value_reads(op, args)
         if op._schema.is_mutable:
             return self._record_change(op, args, kwargs)
 
@@ -145,9 +145,3 @@ def _is_composite(op: OpOverload) -> bool:
 def _only_reshapes(op: OpOverload) -> bool:
     unmarked_views = "aten::_unsafe_view", "aten::unsafe_split"
     return op.is_view or torch.Tag.inplace_view in op.tags or op._schema.name in unmarked_views
-
-
-def _depends_on_values(op: OpOverload, args: Any) -> bool:
-    if op is torch.ops.aten.index.Tensor:  # only a mask makes its shape vary
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags

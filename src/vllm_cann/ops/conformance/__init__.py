@@ -1,4 +1,7 @@
-"""The suite that holds a back end to the reference. A failing case raises `AssertionError`."""
+"""The suite that holds a back end to the reference.
+
+A failing case raises `AssertionError`, and one that the device has no way to do `UnsupportedError`.
+"""
 
 from collections.abc import Callable
 from functools import partial

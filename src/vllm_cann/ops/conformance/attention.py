@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,12 +40,15 @@ def batch_of(
         for at in range(lengths[request] - counts[request], lengths[request])
     ]
     columns = (
-        slots + [-1] * spare,
+        slots + list(range(spare)),
         np.cumsum([0] + [counts[request] for request in live] + [0] * spare).tolist(),
-        [lengths[request] for request in live] + [0] * spare,
+        [lengths[request] for request in live] + [1] * spare,
         table[live].tolist() + [[0] * table.shape[1]] * spare,
     )
-    return AttentionBatch(*(torch.tensor(c, dtype=torch.int32, device=ops.device) for c in columns))
+    on_host = [torch.tensor(column, dtype=torch.int32) for column in columns]
+    fields: list[Any] = [column.to(ops.device, copy=True) for column in on_host]
+    fields += on_host[1].numpy(), on_host[2].numpy()
+    return AttentionBatch(*fields)
 
 
 def attention(shape: Shape, trial: Trial) -> None:
@@ -57,19 +62,24 @@ def attention(shape: Shape, trial: Trial) -> None:
     ]
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
-        sizes = shape.block_size, shape.kv_heads, shape.head_size
-        cache = ops.allocate_kv_cache(4 * width + 1, *sizes, trial.dtype)
         options = AttentionOptions(2 * shape.head_size**-0.5, shape.window, shape.soft_cap)
         if shape.alibi:
-            slopes = 0.5 ** torch.arange(1.0, shape.heads + 1, device=ops.device)
+            slopes = (0.5 ** torch.arange(1.0, shape.heads + 1)).to(ops.device)
             options = replace(options, alibi_slopes=slopes)
+        ops.check_attention(options)
+        sizes = shape.block_size, shape.kv_heads, shape.head_size
+        cache = ops.allocate_kv_cache(4 * width + 1, *sizes, trial.dtype)
 
         def attend(batch: AttentionBatch, inputs: list[Tensor]) -> Tensor:
             query, key, value = (guarded(ops, x) for x in inputs)
             frame = torch.full((len(query) + 2, *query.shape[1:]), 7.0).to(query)
             ops.attention(query, key, value, cache, batch, options, frame[1:-1])
-            require((frame[[0, -1]] == 7).all(), "attention wrote outside its output")
-            return frame[1:-1]
+            require((frame.cpu()[[0, -1]] == 7).all(), "attention wrote outside its output")
+            tokens = int(batch.host_query_starts[-1])
+            require(
+                frame[1 + tokens :].cpu().isfinite().all(), "a spare token's output is not finite"
+            )
+            return frame[1 : 1 + tokens]
 
         # Earlier owners leave every block full of NaNs, which no later request may feel.
         full = [width * shape.block_size] * 4
@@ -85,6 +95,58 @@ def attention(shape: Shape, trial: Trial) -> None:
     trial.compare(compute, roundings=2)
 
 
+def replayed_decode(window: int | None, trial: Trial) -> None:
+    """One graph serves batches whose lengths and number of requests change."""
+    table, shape = torch.arange(1, 9).view(4, 2), Shape()
+    heads, options = (shape.heads, shape.kv_heads, shape.kv_heads), AttentionOptions(0.2, window)
+    prompts, steps = [127, 3, 40, 200], ([1, 1, 1, 1], [1, 0, 1, 0], [1, 1, 0, 1])
+    totals = np.cumsum([prompts, *steps], axis=0).tolist()
+    first, *later = (
+        [trial.random(tokens, n, shape.head_size) for n in heads]
+        for tokens in (sum(prompts), *[4] * len(steps))
+    )
+
+    def compute(ops: Backend) -> tuple[Tensor, ...]:
+        ops.check_attention(options)
+        cache = ops.allocate_kv_cache(9, 128, shape.kv_heads, shape.head_size, trial.dtype)
+
+        def attend(batch: AttentionBatch, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            ops.attention(query, key, value, cache, batch, options, out := torch.empty_like(query))
+            return out
+
+        attend(batch_of(ops, prompts, prompts, table, 128, 0), *(x.to(ops.device) for x in first))
+        batch = batch_of(ops, [0] * 4, prompts, table, 128, 4)
+        inputs = [torch.zeros_like(x, device=ops.device) for x in later[0]]
+        graph, results = ops.capture(lambda: attend(batch, *inputs)), []
+        for counts, lengths, values in zip(steps, totals[1:], later, strict=True):
+            new = batch_of(ops, counts, lengths, table, 128, counts.count(0))
+            for target, source in zip(vars(batch).values(), vars(new).values(), strict=True):
+                target[:] = source
+            for target, source in zip(inputs, values, strict=True):
+                ops.upload(source, target)
+            results.append(graph.replay()[: sum(counts)].clone())
+        return tuple(results)
+
+    trial.compare(compute, roundings=2)
+
+
+def long_context(trial: Trial) -> None:
+    """Past the 2,048 positions of a compressed mask, as a prompt and as a chunk."""
+    table, counts = torch.arange(1, 19)[None], (2100, 60, 1)
+    activations = [[trial.random(count, 1, 64) for _ in range(3)] for count in counts]
+
+    def compute(ops: Backend) -> tuple[Tensor, ...]:
+        cache, results = ops.allocate_kv_cache(19, 128, 1, 64, trial.dtype), []
+        for count, length, inputs in zip(counts, accumulate(counts), activations, strict=True):
+            query, key, value = (x.to(ops.device) for x in inputs)
+            batch, out = batch_of(ops, [count], [length], table, 128, 0), torch.empty_like(query)
+            ops.attention(query, key, value, cache, batch, AttentionOptions(0.3), out)
+            results.append(out)
+        return tuple(results)
+
+    trial.compare(compute, roundings=2)
+
+
 _SHAPES = {
     "grouped": Shape(),
     "one-head-each": Shape(heads=2, head_size=128),
@@ -94,10 +156,16 @@ _SHAPES = {
     "block-80": Shape(block_size=80),
     "window-1": Shape(window=1),
     "window-37": Shape(window=37, block_size=16),
+    "block-64": Shape(block_size=64, head_size=256),
+    "block-256": Shape(block_size=256),
+    "window-37-head-80": Shape(window=37, head_size=80),
     "window-128": Shape(window=128),
     "soft-cap": Shape(soft_cap=3.0),
     "alibi": Shape(alibi=True),
 }
 CHECKS: dict[str, Callable[[Trial], None]] = {
-    f"attention-{name}": partial(attention, shape) for name, shape in _SHAPES.items()
+    **{f"attention-{name}": partial(attention, shape) for name, shape in _SHAPES.items()},
+    "attention-long": long_context,
+    "attention-replayed": partial(replayed_decode, None),
+    "attention-replayed-window": partial(replayed_decode, 40),
 }

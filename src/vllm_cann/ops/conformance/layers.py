@@ -34,8 +34,11 @@ def packing(rows: int, depth: int, trial: Trial) -> None:
     address = packed.data_ptr()
     ops.repack_weight(packed, second.to(ops.device))
     require(packed.data_ptr() == address, "repacking moved the weight")
+    assert_equal(ops.unpack_weight(packed), second)
+    table = ops.pack_table(second.to(ops.device))
+    assert_equal(ops.unpack_weight(ops.table_as_weight(table)), second)
     ids = torch.tensor([[0, rows - 1, rows // 2], [1, 1, rows - 2]])
-    assert_equal(ops.embedding(ids.to(ops.device), packed), second[ids])
+    assert_equal(ops.embedding(ids.to(ops.device), table), second[ids])
 
 
 def norms(shape: tuple[int, ...], trial: Trial) -> None:
@@ -55,9 +58,9 @@ def norms(shape: tuple[int, ...], trial: Trial) -> None:
     trial.compare(compute, roundings=2)
 
 
-def rope(head_size: int, rotary_size: int, halves: bool, trial: Trial) -> None:
+def rope(head_size: int, rotary_size: int, halves: bool, trial: Trial, scale: float = 1) -> None:
     angles = torch.rand(5000, rotary_size // 2, generator=trial.generator) * 7
-    table = torch.cat((angles.cos(), angles.sin()), dim=1).to(trial.dtype)
+    table = torch.cat((angles.cos(), angles.sin()), dim=1).mul(scale).to(trial.dtype)
     positions = torch.tensor([0, 4999, 17, 17, 3, 4096, 1])
     query, key = trial.random(7, 6 * head_size), trial.random(7, 2 * head_size)
 
@@ -94,6 +97,8 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "rope-64": partial(rope, 64, 64, True),
     "rope-128": partial(rope, 128, 128, True),
     "rope-partial": partial(rope, 80, 20, True),
+    "rope-half-of-128": partial(rope, 128, 64, True),
+    "rope-scaled": partial(rope, 96, 96, True, scale=1.14),
     "rope-neighbours": partial(rope, 128, 64, False),
     "swiglu": partial(swiglu, 20, 2560),
     "swiglu-ragged": partial(swiglu, 3, 21),

@@ -1,6 +1,6 @@
 """Choosing tokens. Logits are always float32."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -17,48 +17,54 @@ def argmax(trial: Trial) -> None:
     )
 
 
-def top_k_top_p(use_k: bool, use_p: bool, trial: Trial) -> None:
+def top_k_top_p(largest_k: int | None, use_p: bool, trial: Trial) -> None:
     ops, size = trial.backend, 4099
     logits = trial.random(8, size, scale=3).float()  # 16-bit values have many ties
     logits[6, 5:] = -torch.inf
     logits[7] *= 0.01
-    k = torch.tensor([1, 5, 50, 2000, size, size, 20, 900], dtype=torch.int32) if use_k else None
+    counts = torch.tensor([1, 5, 50, 2000, size, size, 20, 900], dtype=torch.int32)
+    k = counts.clamp(max=largest_k) if largest_k else None
     p = torch.tensor([0.5, 0.9, 1.0, 0.95, 0.0, 0.8, 0.99, 0.3]) if use_p else None
-    on_device = (None if limit is None else limit.to(ops.device) for limit in (k, p))
-    kept = ops.top_k_top_p(guarded(ops, logits), *on_device)
-    assert_equal(kept, trial.reference.top_k_top_p(logits, k, p))
+    k_there, p_there = (None if limit is None else limit.to(ops.device) for limit in (k, p))
+    kept = ops.top_k_top_p(guarded(ops, logits), k_there, p_there, largest_k or size).cpu()
+    expected = trial.reference.top_k_top_p(logits, k, p, largest_k or size)
+    if p is not None:  # of the tokens that tie at the edge of the nucleus, one or more must stay
+        edge = expected.nan_to_num(neginf=torch.inf).amin(1, keepdim=True)
+        require((kept == edge).any(1).all(), "the nucleus lacks its last token")
+        kept = kept.where(logits != edge, edge)
+    assert_equal(kept, expected)
 
 
-def distribution(seeded: bool, trial: Trial) -> None:
+def distribution(trial: Trial) -> None:
     draws, ops = 20_000, trial.backend
     logits = trial.random(37).float()
-    logits[[0, 20]] = -torch.inf
-    seeds: Sequence[int | None] = range(draws) if seeded else [None] * draws
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        tokens = ops.sample(logits.repeat(draws, 1).to(ops.device), seeds).cpu()
+    logits[[0, 20, 36]] = -torch.inf
+    uniform = 1 - torch.rand(draws, generator=trial.generator)
+    uniform[:2] = torch.tensor([2.0**-24, 1.0])
+    tokens = ops.sample(logits.repeat(draws, 1).to(ops.device), uniform.to(ops.device)).cpu()
     counts, expected = tokens.bincount(minlength=37), logits.softmax(0) * draws
     require(counts[expected == 0].sum() == 0, "a forbidden token was drawn")
     chi_square = ((counts - expected).square() / expected)[expected > 0].sum()
-    # With 34 degrees of freedom, a right sampler exceeds 80 about once in 70,000 runs.
+    # With 33 degrees of freedom, a right sampler exceeds 80 about once in 100,000 runs.
     require(chi_square < 80, f"draws do not follow the softmax: chi-square is {chi_square:.0f}")
 
 
 def seeding(trial: Trial) -> None:
     ops = trial.backend
     logits = trial.random(1, 5000).float().repeat(6, 1).to(ops.device)
-    tokens = ops.sample(logits, [7, None, 2**64 - 2, 7, 7 + 2**40, 0]).tolist()
-    alone = ops.sample(logits[:1], [2**64 - 2]).tolist()
-    require(tokens[0] == tokens[3] and tokens[2] == alone[0], "a seed did not repeat its draw")
-    require(len({tokens[0], tokens[2], tokens[4], tokens[5]}) == 4, "different seeds drew alike")
+    draws = torch.tensor([0.3, 0.1, 0.9, 0.3, 0.5, 0.7]).to(ops.device)
+    tokens, alone = ops.sample(logits, draws).tolist(), ops.sample(logits[:1], draws[2:3]).tolist()
+    require(tokens[0] == tokens[3] and tokens[2] == alone[0], "a draw did not repeat its token")
+    require(len(set(tokens)) == 5, "different draws gave one token")
 
 
 CHECKS: dict[str, Callable[[Trial], None]] = {
     "argmax": argmax,
-    "top-k": partial(top_k_top_p, True, False),
-    "top-p": partial(top_k_top_p, False, True),
-    "top-k-top-p": partial(top_k_top_p, True, True),
-    "sample-seeded": partial(distribution, True),
-    "sample-unseeded": partial(distribution, False),
+    "top-k": partial(top_k_top_p, 1024, False),
+    "top-k-large": partial(top_k_top_p, 4099, False),
+    "top-p": partial(top_k_top_p, None, True),
+    "top-k-top-p": partial(top_k_top_p, 1024, True),
+    "top-k-large-top-p": partial(top_k_top_p, 4099, True),
+    "sample": distribution,
     "sample-repeats": seeding,
 }

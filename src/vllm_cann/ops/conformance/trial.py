@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from vllm_cann.ops.interface import Backend
 from vllm_cann.ops.reference import ReferenceBackend
@@ -28,7 +29,7 @@ class Trial:
     def assert_close(self, actual: object, expected: object, roundings: float = 1) -> None:
         """For values of about 1. Float32 is allowed the error of summing in another order."""
         step = max(torch.finfo(self.dtype).eps, 1e-5) * roundings
-        torch.testing.assert_close(actual, expected, rtol=step, atol=step, check_device=False)
+        torch.testing.assert_close(_on_host(actual), _on_host(expected), rtol=step, atol=step)
 
 
 def guarded(ops: Backend, values: Tensor) -> Tensor:
@@ -39,7 +40,11 @@ def guarded(ops: Backend, values: Tensor) -> Tensor:
 
 
 def assert_equal(actual: Tensor, expected: Tensor) -> None:
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+    torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0)
+
+
+def _on_host(values: object) -> object:
+    return tree_map_only(Tensor, Tensor.cpu, values)
 
 
 def require(condition: object, problem: str) -> None:

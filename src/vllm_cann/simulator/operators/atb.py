@@ -27,7 +27,6 @@ CACHES = ("key_cache", "value_cache")
 
 # vllm-ascend hides a key with -inf, and torch_npu's test with -60000.
 _FLASH_MASK = CausalMask(hidden=(-torch.inf, -60000), tiled=True)
-_SPLITFUSE_MASK = CausalMask(hidden=(-10000,))
 
 
 class ReshapeAndCache(Operator, name="atb::_npu_reshape_and_cache"):
@@ -92,7 +91,7 @@ class FlashAttention(Operator, name="atb::_npu_flash_attention_v3"):
 class _AttentionOverCache(Operator):
     """Each request's queries are the last of its `context_lens` tokens, all in the cache."""
 
-    in_nz = CACHES
+    in_nz = (*CACHES, "mask")
 
     def query_lengths(self, call: Call) -> list[int]:
         raise NotImplementedError
@@ -148,27 +147,34 @@ class PagedAttention(_AttentionOverCache, name="atb::_npu_paged_attention"):
         self.check_paging(call)
 
 
-class SplitFuseAttention(_AttentionOverCache, name="atb::_npu_paged_attention_splitfuse_v2"):
+class SplitFuseAttention(_AttentionOverCache, name="atb::_npu_paged_attention_splitfuse"):
     on_host = ("seq_len",)
 
     def query_lengths(self, call: Call) -> list[int]:
         return list(call.seq_len.tolist())
 
     def check(self, call: Call, chip: Chip) -> None:
-        require(chip.is_inference_series, "only the 310P has this operator", Source.WHEEL)
-        require(call.mask_type in (None, 5), "mask_type must be 5", Source.WHEEL)
+        require(chip.is_inference_series, "modelled on the 310P only", Source.PRACTICE)
         _check_query_and_out(call, others=(*CACHES, "mask"))
         _check_query_lengths(call)
         self.check_paging(call)
-        require_shape(call, "mask", (SIDE, SIDE), Source.WHEEL)
+        require_rank(call, "mask", 4, Source.PRACTICE)
+        rows = len(call.query) + -len(call.query) % TILE
+        require_shape(call, "mask", (1, call.mask.shape[1], rows, TILE), Source.PRACTICE)
+        require(is_nz(call.mask), "mask must be NZ", Source.PRACTICE)
 
     def check_values(self, call: Call, chip: Chip) -> None:
         super().check_values(call, chip)
-        require(
-            _SPLITFUSE_MASK.matches(call.mask),
-            "mask must hold -10000 above the diagonal and 0 elsewhere",
-            Source.WHEEL,
-        )
+        matrix = call.mask[0].transpose(0, 1).flatten(1)[: len(call.query)]
+        parts = matrix.split(self.query_lengths(call))
+        for rows, context in zip(parts, call.context_lens.tolist(), strict=True):
+            require(context <= matrix.shape[1], "mask must cover every context", Source.PRACTICE)
+            causal = torch.full_like(rows[:, :context], -torch.inf).triu_(context - len(rows) + 1)
+            require(
+                rows[:, :context].equal(causal),
+                "mask must hold each query's row of the causal matrix, with -inf",
+                Source.PRACTICE,
+            )
 
 
 def _cache(call: Call, chip: Chip) -> PagedCache:

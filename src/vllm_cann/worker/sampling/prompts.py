@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,12 +16,11 @@ from vllm_cann.worker.sampling.logprobs import LogprobColumns, scores_of, top_co
 _ROWS_AT_ONCE = 192  # a whole prompt's logits could take gigabytes
 
 
-@dataclass(frozen=True)
-class PromptScores:
+class PromptScores(NamedTuple):
     """By request id, for the prompts that this step completed."""
 
-    top: dict[str, LogprobsTensors] = field(default_factory=dict)  # `prompt_logprobs`
-    chosen: dict[str, Tensor] = field(default_factory=dict)  # `prompt_logprob_token_ids`
+    top: dict[str, LogprobsTensors]  # `prompt_logprobs`
+    chosen: dict[str, Tensor]  # `prompt_logprob_token_ids`
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class PromptScorer:
         self._unfinished: WeakKeyDictionary[Request, _Pieces] = WeakKeyDictionary()
 
     def score(self, hidden: Tensor, batch: Batch) -> PromptScores:
-        scores = PromptScores()
+        scores = PromptScores({}, {})
         for at, request in enumerate(batch.requests):
             if not _is_scoring(request):
                 continue

@@ -34,7 +34,7 @@ struct WriteArgs {
 template <class T>
 void write_token(const WriteArgs& args, Index head, Index token) {
     const Cache& cache = args.cache;
-    if (args.slots[token] < 0) return;
+    if (args.slots[token] < cache.block_size) return;  // a spare token
     Index page = cache.page(args.slots[token] / cache.block_size, head);
     Index at = args.slots[token] % cache.block_size, size = cache.head_size;
     auto* key = static_cast<const T*>(args.key) + token * args.key_stride + head * size;

@@ -1,23 +1,20 @@
-"""What vLLM asks of a platform. Wiring only; vLLM imports this while it is half loaded itself."""
+"""What the platforms of all devices share."""
 
 from __future__ import annotations
 
 import os
 from typing import TYPE_CHECKING, Any
 
-import torch
 from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.hardware import host_memory
 from vllm_cann.process import report_launch_errors_briefly
 from vllm_cann.settings import VARIABLES, Settings
 from vllm_cann.settings.environment import suggestion
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.config.compilation import CUDAGraphCaptureDefaults
     from vllm.config.kernel import IrOpPriorityConfig
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -26,9 +23,9 @@ logger = init_logger("vllm.cann")
 
 class CannPlatform(Platform):
     _enum = PlatformEnum.OOT
-    device_name = device_type = "cpu"
-    dist_backend = "gloo"
     simple_compile_backend = "eager"
+    worker_class: str
+    default_graph_mode: str
 
     # Checking a launch
 
@@ -69,7 +66,6 @@ class CannPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        from vllm_cann.memory import check_fit
         from vllm_cann.models import choose_implementation
         from vllm_cann.settings import support
 
@@ -77,19 +73,25 @@ class CannPlatform(Platform):
         if vllm_config.model_config is None:  # vLLM's placeholder, outside any engine
             compilation.mode = CompilationMode.NONE
             return
-        support.refuse_unsupported(vllm_config)
         # vLLM comes here again once the weights are loaded and its own defaults are filled in.
-        if parallel.worker_cls == "auto" or compilation.ir_enable_torch_wrap is None:
-            check_fit(vllm_config, host_memory())
+        is_first_pass = parallel.worker_cls == "auto" or compilation.ir_enable_torch_wrap is None
+        if compilation.cudagraph_mode is None and vllm_config.optimization_level > 0:
+            compilation.cudagraph_mode = CUDAGraphMode[cls.default_graph_mode]
+        settings = Settings.from_environment()
+        support.refuse_unsupported(vllm_config, settings.chip)
+        if is_first_pass:
+            cls.check_memory(vllm_config)
             choose_implementation(vllm_config.model_config)
-            for option in support.options_without_effect(vllm_config):
-                logger.warning("%s has no effect on %s.", option, cls.device_name)
+            for option, remark in support.options_without_effect(vllm_config, settings):
+                logger.warning("%s has no effect on %s.%s", option, settings.device, remark)
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = "vllm_cann.worker.worker.CannWorker"
+            parallel.worker_cls = cls.worker_class
         compilation.mode = CompilationMode.NONE
         compilation.ir_enable_torch_wrap = False
-        if compilation.cudagraph_mode is None and vllm_config.optimization_level > 0:
-            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+
+    @classmethod
+    def check_memory(cls, vllm_config: VllmConfig) -> None:
+        raise NotImplementedError
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
@@ -128,40 +130,8 @@ class CannPlatform(Platform):
     def support_static_graph_mode(cls) -> bool:
         return True
 
-    def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
-        from vllm.config.compilation import CUDAGraphCaptureDefaults
-
-        requests = vllm_config.scheduler_config.max_num_seqs
-        return CUDAGraphCaptureDefaults(max_decode_requests=requests, max_prefill_tokens=64)
-
-    @classmethod
-    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
-        """Four sizes to each doubling: on a CPU, a padded token costs as much as a real one."""
-        sizes = [1]
-        while sizes[-1] < max_requests:
-            sizes.append(sizes[-1] + max(1, 2 ** sizes[-1].bit_length() // 8))
-        return [*sizes[:-1], max_requests] if max_requests else []
-
     @classmethod
     def get_prefill_cudagraph_capture_grid(
         cls, max_tokens: int, dense_head: bool = False
     ) -> list[int]:
         return cls.get_decode_cudagraph_capture_grid(max_tokens)
-
-    # The device
-
-    @classmethod
-    def get_device_name(cls, device_id: int = 0) -> str:
-        return cls.device_name
-
-    @classmethod
-    def set_device(cls, device: torch.device) -> None:
-        """A process has only one CPU device."""
-
-    @classmethod
-    def manual_seed_all(cls, seed: int) -> None:
-        """vLLM has already seeded torch, which covers the CPU."""
-
-    @classmethod
-    def is_pin_memory_available(cls) -> bool:
-        return False

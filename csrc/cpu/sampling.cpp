@@ -115,7 +115,7 @@ INLINE W noise(W token, uint64_t seed) {
 struct SampleArgs {
     int64_t* out;
     Logits logits;
-    const uint64_t* seeds;
+    const float* draws;
 };
 
 // A race: each token draws an exponential time, divided by its probability, and the earliest wins.
@@ -126,7 +126,7 @@ void sample(const SampleArgs& args) {
         thread_local Scratch scratch;
         float* bounds = scratch.take(logits.size + kLanes);
         const float peak = logits.highest(row), *values = logits.values + row * logits.stride;
-        const uint64_t seed = args.seeds[row];
+        const uint64_t seed = bits_as<uint32_t>(args.draws[row]) * 0x9e3779b97f4a7c15;
         // -log(1 - u) is at least u, which rules out nearly every token without a logarithm.
         logits.scan(row, [&](Index at, Floats x) {
             Ints bits = bits_as<Ints>(noise(bits_as<Words>(lane_numbers() + int(at)), seed));

@@ -1,4 +1,4 @@
-"""What this machine has."""
+"""The memory of this host."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +16,6 @@ _CGROUP_FILES = {
 class Memory:
     total: int
     free: int
-
-
-def has_ascend_card(root: Path = Path("/")) -> bool:
-    """Looks for the driver's device files, so that no device is opened."""
-    return any(root.glob("dev/davinci[0-9]*"))
 
 
 def host_memory(root: Path = Path("/")) -> Memory:

@@ -1,0 +1,20 @@
+// What the stand-ins for CANN's libraries share. src/vllm_cann/simulator/cann.py is the other half.
+#pragma once
+
+#include <cstdint>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+constexpr int kSuccess = 0, kNotSupported = 207000;
+
+// Python writes these fields, so that the commonest questions are answered without it.
+struct Stream {
+    int64_t graph;        // being captured, or 0
+    int64_t is_updating;  // inside a task update
+};
+
+// Counts one kernel, and notes its stream for the operator that is being dispatched.
+int launch(Stream* stream);
+
+// Fails a call to a function that torch_npu links to, but that nothing here models.
+int refuse(const char* name);

@@ -1,0 +1,191 @@
+"""Paged attention on each family of chips: cache layout, masks, and an operator for each state.
+
+All layers share the masks. Most are compressed: kernels cut any position's mask out of a fixed
+square. The exception, the 310P's splitfuse mask, has a row for each of the step's tokens.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_cann.backends.ascend import formats
+from vllm_cann.backends.ascend.graphs import Capture, borrowed
+from vllm_cann.backends.ascend.step import State, Step
+from vllm_cann.ops import AttentionBatch, AttentionOptions, KVCache
+
+_MASK_SIDE = 2048
+
+
+@dataclass(frozen=True)
+class Operands:
+    """One layer's call. The activations are dense, and [tokens, heads, head size]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    out: Tensor
+    cache: KVCache
+    options: AttentionOptions
+
+
+class Attention(ABC):
+    has_window: bool
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    @abstractmethod
+    def zeroed_pages(
+        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
+    ) -> Tensor:
+        """Kernels multiply a block's unused tail by zero, so it must not hold NaNs."""
+
+    @abstractmethod
+    def store(self, x: Operands, slots: Tensor) -> None: ...
+
+    @abstractmethod
+    def attend(self, x: Operands, step: Step) -> None: ...
+
+    @abstractmethod
+    def attend_in_graph(self, x: Operands, batch: AttentionBatch, capture: Capture) -> None:
+        """One token for each request. A spare one attends to one stale key."""
+
+
+class FusedAttention(Attention):
+    """The A2 and A3, whose one fused operator picks its kernel from its arguments."""
+
+    has_window = True
+    _CAUSAL, _BAND = 3, 4
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._mask = _above_diagonal(1, torch.int8, device)
+        self._operator = torch.ops.npu.npu_fused_infer_attention_score.out
+
+    def zeroed_pages(
+        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
+    ) -> Tensor:
+        shape = blocks, block_size, kv_heads, head_size
+        return torch.zeros(shape, dtype=dtype, device=self._device)
+
+    def store(self, x: Operands, slots: Tensor) -> None:
+        torch_npu.npu_scatter_pa_kv_cache(
+            x.key, x.value, x.cache.keys, x.cache.values, slots, cache_mode="Norm"
+        )
+
+    def attend(self, x: Operands, step: Step) -> None:
+        arguments = self._arguments(x, step.query_ends)
+        if step.state is State.PREFILL:
+            arguments.update(key=x.key, value=x.value, actual_seq_lengths_kv=step.query_ends)
+        else:
+            arguments.update(_paged(x.cache, step.block_table), actual_seq_lengths_kv=step.lengths)
+        self._operator(**arguments, out=[x.out, x.out.new_empty(1, dtype=torch.float32)])
+
+    def attend_in_graph(self, x: Operands, batch: AttentionBatch, capture: Capture) -> None:
+        """Its lengths are a host list, which a capture freezes, so each replay passes them anew."""
+        arguments = self._arguments(x, list(range(1, len(x.query) + 1)))
+        arguments.update(_paged(x.cache, batch.block_table))
+
+        def lengths() -> dict[str, Any]:
+            return {"actual_seq_lengths_kv": batch.host_lengths.tolist()}
+
+        def scratch() -> tuple[Tensor, Tensor]:
+            ask = torch_npu._npu_fused_infer_attention_score_get_max_workspace
+            return ask(**arguments, **lengths()), x.out.new_empty(1, dtype=torch.float32)
+
+        workspace, unused_sums = capture.shared(
+            (x.query.shape, x.key.shape, x.options.window), scratch
+        )
+        arguments.update(query=borrowed(x.query), workspace=borrowed(workspace))
+        call = partial(self._operator, **arguments, out=[borrowed(x.out), borrowed(unused_sums)])
+        capture.updatable(call, capture.shared(id(batch), lambda: lengths))
+
+    def _arguments(self, x: Operands, query_ends: list[int]) -> dict[str, Any]:
+        arguments = {
+            "query": x.query,
+            "input_layout": "TND",
+            "actual_seq_lengths": query_ends,
+            "num_heads": x.query.shape[1],
+            "num_key_value_heads": x.key.shape[1],
+            "scale": x.options.scale,
+            "atten_mask": self._mask,
+            "sparse_mode": self._CAUSAL,
+        }
+        if window := x.options.window:  # a band holds the token itself and `pre_tokens` before it
+            arguments.update(sparse_mode=self._BAND, pre_tokens=window - 1, next_tokens=0)
+        return arguments
+
+
+class TiledAttention(Attention):
+    """The 310P: float16, an NZ cache, and three operators from the ATB library."""
+
+    has_window = False
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        additive = _above_diagonal(-torch.inf, torch.float16, device)
+        tiles = additive.view(1, _MASK_SIDE, -1, formats.TILE).transpose(1, 2)
+        self._prefill_mask = formats.cast(tiles, formats.NZ)
+
+    def zeroed_pages(
+        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
+    ) -> Tensor:
+        shape = blocks, kv_heads * head_size // formats.TILE, block_size, formats.TILE
+        pages: Tensor = torch_npu.empty_with_format(
+            shape, dtype=dtype, device=self._device, acl_format=formats.NZ
+        )
+        return pages.zero_()
+
+    def store(self, x: Operands, slots: Tensor) -> None:
+        torch_npu._npu_reshape_and_cache(x.key, x.value, x.cache.keys, x.cache.values, slots)
+
+    def attend(self, x: Operands, step: Step) -> None:
+        if step.state is State.PREFILL:
+            torch_npu._npu_flash_attention_v3(
+                key=x.key,
+                value=x.value,
+                mask=self._prefill_mask,
+                seq_len=step.host_query_lengths,
+                **self._arguments(x),
+            )
+        elif step.state is State.DECODE:
+            torch_npu._npu_paged_attention(**self._paged(x, step.block_table, step.device_lengths))
+        else:
+            # Not `_v2`, whose mask is compressed: on cards it is reported to let queries see up to
+            # 14 later tokens, when a long context is not a multiple of 16.
+            torch_npu._npu_paged_attention_splitfuse(
+                mask=step.splitfuse_mask,
+                seq_len=step.host_query_lengths,
+                **self._paged(x, step.block_table, step.device_lengths),
+            )
+
+    def attend_in_graph(self, x: Operands, batch: AttentionBatch, capture: Capture) -> None:
+        """Its lengths are on the device, so a replay needs no update."""
+        torch_npu._npu_paged_attention(**self._paged(x, batch.block_table, batch.lengths))
+
+    def _arguments(self, x: Operands) -> dict[str, Any]:
+        heads = {"num_heads": x.query.shape[1], "num_kv_heads": x.key.shape[1]}
+        return {"query": x.query, "scale_value": x.options.scale, "out": x.out, **heads}
+
+    def _paged(self, x: Operands, block_table: Tensor, lengths: Tensor) -> dict[str, Any]:
+        caches = {"key_cache": x.cache.keys, "value_cache": x.cache.values}
+        return {"block_table": block_table, "context_lens": lengths, **caches, **self._arguments(x)}
+
+
+def _paged(cache: KVCache, block_table: Tensor) -> dict[str, Any]:
+    return {
+        "key": cache.keys.flatten(2),
+        "value": cache.values.flatten(2),
+        "block_table": block_table,
+        "block_size": cache.keys.shape[1],
+    }
+
+
+def _above_diagonal(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    square = torch.full((_MASK_SIDE, _MASK_SIDE), value, dtype=dtype, device="cpu")
+    return square.triu_(1).to(device)

@@ -1,0 +1,244 @@
+"""The operators, as calls to torch_npu."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.nn import functional
+from torch_npu import npu
+
+from vllm_cann.backends.ascend import formats, guards, rope, sampling
+from vllm_cann.backends.ascend.attention import FusedAttention, Operands, TiledAttention
+from vllm_cann.backends.ascend.graphs import Capture, GraphResources, Recording
+from vllm_cann.backends.ascend.step import Step
+from vllm_cann.hardware import Chip
+from vllm_cann.ops import (
+    AttentionBatch,
+    AttentionOptions,
+    Backend,
+    Graph,
+    KVCache,
+    UnsupportedError,
+)
+
+T = TypeVar("T")
+
+
+class AscendBackend(Backend):
+    def __init__(self, chip: Chip, index: int, weights_in_nz: bool) -> None:
+        self.chip, self.device = chip, torch.device("npu", index)
+        self._weights_in_nz = weights_in_nz or chip.is_inference_series
+        npu.set_device(self.device)
+        npu.config.allow_internal_format = True
+        npu.set_compile_mode(jit_compile=False)  # or the 310P compiles a kernel for each new shape
+        family = TiledAttention if chip.is_inference_series else FusedAttention
+        self._attention = family(self.device)
+        self._capture: Capture | None = None
+        self._graph_resources: Callable[[], GraphResources | None] = lambda: None
+        self._derived: dict[Hashable, Any] | None = None  # in a forward pass
+        self._unit_weights: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def __str__(self) -> str:
+        return f"{self.device}, an {self.chip}"
+
+    # The host and the device
+
+    def upload(self, source: Tensor, target: Tensor) -> None:
+        # torch_npu keeps a pinned block out of use until the copies from it are over.
+        target.copy_(source.pin_memory(), non_blocking=True)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        copies = [tensor.contiguous().to("cpu", non_blocking=True) for tensor in tensors]
+        done = npu.Event()
+        done.record()
+
+        def wait() -> Sequence[Tensor]:
+            done.synchronize()
+            return copies
+
+        return wait
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        outer, self._derived = self._derived, {}
+        try:
+            yield
+        finally:
+            self._derived = outer
+
+    def checking_indices(self) -> AbstractContextManager[object]:
+        return guards.IndicesInRange()
+
+    def _once_a_pass(self, make: Callable[..., T], *arguments: Any) -> T:
+        if self._derived is None:
+            return make(*arguments)
+        key = make, *map(id, arguments)
+        if key not in self._derived:  # with the arguments, so that no other object gets their ids
+            self._derived[key] = make(*arguments), arguments
+        value: T = self._derived[key][0]
+        return value
+
+    # Weights
+
+    def pack_weight(self, weight: Tensor) -> Tensor:
+        in_nz = self._weights_in_nz and weight.dtype != torch.float32 and min(weight.shape) > 1
+        return formats.cast(weight, formats.NZ) if in_nz else weight
+
+    def pack_table(self, weight: Tensor) -> Tensor:
+        return weight  # rows cannot be gathered from NZ
+
+    def table_as_weight(self, table: Tensor) -> Tensor:
+        return self.pack_weight(table)
+
+    def unpack_weight(self, packed: Tensor) -> Tensor:
+        return formats.cast(packed, formats.ND) if formats.is_nz(packed) else packed.clone()
+
+    def repack_weight(self, packed: Tensor, weight: Tensor) -> None:
+        packed.copy_(self.pack_weight(weight) if formats.is_nz(packed) else weight)
+
+    # Layers
+
+    def linear(
+        self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        product = functional.linear(x, packed, bias)
+        return product if dtype is None else product.to(dtype)
+
+    def embedding(self, ids: Tensor, packed: Tensor) -> Tensor:
+        return functional.embedding(ids, packed)
+
+    def rms_norm(self, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+        weight = self._unit_weight(x) if weight is None else weight
+        if weight.dtype != x.dtype:  # the operator takes one type, and Gemma's weight is wider
+            return self.rms_norm(x.float(), weight.float(), epsilon).to(x.dtype)
+        normed: Tensor = torch_npu.npu_rms_norm(x, weight, epsilon)[0]
+        return normed
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        weight = self._unit_weight(x) if weight is None else weight
+        if not x.dtype == residual.dtype == weight.dtype:
+            wide = self.add_rms_norm(x.float(), residual.float(), weight.float(), epsilon)
+            return wide[0].to(x.dtype), wide[1].to(x.dtype)
+        normed, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, epsilon)
+        return normed, total
+
+    def _unit_weight(self, x: Tensor) -> Tensor:
+        key = x.shape[-1], x.dtype
+        if key not in self._unit_weights:
+            self._unit_weights[key] = x.new_ones(x.shape[-1])
+        return self._unit_weights[key]
+
+    def rope(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor,
+        head_size: int,
+        table: Tensor,
+        halves: bool,
+    ) -> tuple[Tensor, Tensor]:
+        angles = self._once_a_pass(rope.Angles.gather, positions, table, halves, query.dtype)
+        return rope.rotate(self.chip, query, key, head_size, table, angles)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        if self.chip.is_inference_series and x.shape[-1] % 32:
+            gate, up = x.chunk(2, -1)
+            return functional.silu(gate) * up
+        product: Tensor = torch_npu.npu_swiglu(x)
+        return product
+
+    # Attention
+
+    def check_attention(self, options: AttentionOptions) -> None:
+        lacking = {
+            "a sliding window": options.window and not self._attention.has_window,
+            "a soft cap": options.soft_cap,
+            "ALiBi": options.alibi_slopes is not None,
+        }
+        if names := [name for name, is_used in lacking.items() if is_used]:
+            raise UnsupportedError(f"the {self.chip} has no attention with {' or '.join(names)}")
+
+    def allocate_kv_cache(
+        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
+    ) -> KVCache:
+        fits = block_size in self.chip.block_sizes_for(head_size)
+        if not fits or str(dtype).removeprefix("torch.") not in self.chip.dtypes:
+            raise UnsupportedError(
+                f"the {self.chip} has no attention for {dtype} heads of size {head_size} in blocks "
+                f"of {block_size}"
+            )
+        sizes = blocks, block_size, kv_heads, head_size, dtype
+        return KVCache(self._attention.zeroed_pages(*sizes), self._attention.zeroed_pages(*sizes))
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: KVCache,
+        batch: AttentionBatch,
+        options: AttentionOptions,
+        out: Tensor,
+    ) -> None:
+        if self._capture is not None:
+            x = Operands(
+                query.contiguous(), key.contiguous(), value.contiguous(), out, cache, options
+            )
+            self._attention.store(x, batch.slots)
+            self._attention.attend_in_graph(x, batch, self._capture)
+            return
+        step = self._once_a_pass(Step, batch)
+        if step.tokens < len(query):
+            out[step.tokens :].zero_()
+            query, key, value, out = (x[: step.tokens] for x in (query, key, value, out))
+        if step.tokens:
+            x = Operands(
+                query.contiguous(), key.contiguous(), value.contiguous(), out, cache, options
+            )
+            self._attention.store(x, step.slots)
+            self._attention.attend(x, step)
+
+    # Sampling
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return logits.argmax(1)
+
+    def top_k_top_p(
+        self, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
+    ) -> Tensor:
+        return sampling.top_k_top_p(self.chip, logits, k, p, largest_k)
+
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        return sampling.sample(logits, draws)
+
+    # Graphs
+
+    def capture(self, function: Callable[[], Tensor]) -> Graph:
+        with self._capturing(Capture()), guards.RecordableOnly():
+            function()
+        # torch_npu retires a pool with its last graph.
+        resources = self._graph_resources() or GraphResources()
+        self._graph_resources, recording = weakref.ref(resources), Recording(resources)
+        with self._capturing(recording):
+            return recording.record(function)
+
+    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+        if self._capture is None:
+            callback(*tensors)
+        else:
+            self._capture.pause(callback, *tensors)
+
+    @contextmanager
+    def _capturing(self, capture: Capture) -> Iterator[None]:
+        self._capture = capture
+        try:
+            with torch.inference_mode(), self.forward_pass():
+                yield
+        finally:
+            self._capture = None

@@ -1,0 +1,139 @@
+"""ACL graphs: capture in pieces, and replay with fresh host arguments."""
+
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch_npu
+from torch import Tensor
+from torch_npu import npu
+
+T = TypeVar("T")
+HostArguments = Callable[[], dict[str, Any]]
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """The same address, without keeping the memory from the other graphs of its pool."""
+    alias: Tensor = torch_npu._C._weak_ref_tensor(tensor)
+    return alias
+
+
+class GraphResources:
+    """What a back end's graphs share. They never run at once, so one pool holds them all."""
+
+    def __init__(self) -> None:
+        self.pool = npu.graph_pool_handle()
+        self.capture_stream, self.update_stream = npu.Stream(), npu.Stream()
+
+
+class _Update(NamedTuple):
+    call: Callable[..., object]
+    host_arguments: HostArguments
+    task_group: Any
+    done: Any  # an event that the graph waits for, just before the call
+
+
+@dataclass
+class _Piece:
+    stream: Any  # for updates
+    graph: Any = field(default_factory=npu.NPUGraph)
+    updates: list[_Update] = field(default_factory=list)
+
+    def __call__(self) -> None:
+        if not self.updates:
+            self.graph.replay()
+            return
+        # Under async scheduling the last replay may still be running, with the old arguments.
+        self.stream.wait_stream(npu.current_stream())
+        # First, so that the device runs each layer while the host updates the next.
+        self.graph.replay()
+        with npu.stream(self.stream):
+            self._update()
+
+    def _update(self) -> None:
+        stream, source, arguments = self.stream, None, {}
+        for at, (call, host_arguments, task_group, done) in enumerate(self.updates):
+            try:
+                if host_arguments is not source:
+                    source, arguments = host_arguments, host_arguments()
+                npu.graph_task_update_begin(stream, task_group)
+                try:
+                    call(**arguments)
+                finally:
+                    npu.graph_task_update_end(stream)
+            except BaseException:
+                for update in self.updates[at:]:  # or the replay would wait for ever
+                    update.done.record(stream)
+                raise
+            done.record(stream)
+
+
+@dataclass(frozen=True)
+class AclGraph:
+    steps: list[Callable[[], object]]  # pieces, and the pauses between them
+    output: Tensor
+    resources: GraphResources
+
+    def replay(self) -> Tensor:
+        for step in self.steps:
+            step()
+        return self.output
+
+
+class Capture:
+    """A run of a function as a graph will run it. This one records nothing: it is a rehearsal, in
+    which CANN loads its kernels and layers set up their state, as neither may while recording."""
+
+    def __init__(self) -> None:
+        self._shared: dict[Hashable, Any] = {}
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """One value for all layers that give this key, kept until the capture ends."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        value: T = self._shared[key]
+        return value
+
+    def updatable(self, call: Callable[..., object], host_arguments: HostArguments) -> None:
+        """Make the call with these keyword arguments, as they are at each replay."""
+        call(**host_arguments())
+
+    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+        """Leave this call to each replay."""
+
+
+class Recording(Capture):
+    def __init__(self, resources: GraphResources) -> None:
+        super().__init__()
+        self._resources = resources
+        self._steps: list[Callable[[], object]] = []
+        self._open_piece = ExitStack()
+
+    def record(self, function: Callable[[], Tensor]) -> AclGraph:
+        npu.synchronize()
+        with npu.stream(self._resources.capture_stream), self._open_piece:
+            self._begin_piece()
+            output = borrowed(function())
+        return AclGraph(self._steps, output, self._resources)
+
+    def updatable(self, call: Callable[..., object], host_arguments: HostArguments) -> None:
+        stream, done = self._resources.capture_stream, npu.ExternalEvent()
+        done.wait(stream)
+        done.reset(stream)
+        npu.graph_task_group_begin(stream)
+        call(**host_arguments())
+        task_group = npu.graph_task_group_end(stream)
+        self._piece.updates.append(_Update(call, host_arguments, task_group, done))
+
+    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+        self._open_piece.close()
+        self._steps.append(partial(callback, *map(borrowed, tensors)))
+        self._begin_piece()
+
+    def _begin_piece(self) -> None:
+        self._piece = _Piece(self._resources.update_stream)
+        self._steps.append(self._piece)
+        self._piece.graph.capture_begin(self._resources.pool)
+        self._open_piece.callback(self._piece.graph.capture_end)

@@ -1,0 +1,62 @@
+"""Rotary embeddings, from cosines and sines that all layers of a step share."""
+
+from typing import NamedTuple
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from vllm_cann.hardware import Chip
+
+_PAIRED_SIZES = 64, 128  # at which one kernel turns both query and key
+_scaled_tables = WeakIdKeyDictionary()
+
+
+class Angles(NamedTuple):
+    """Each is [1, tokens, 1, rotary size], with every value given for both of its pair."""
+
+    cos: Tensor
+    sin: Tensor
+    halves: bool
+
+    @classmethod
+    def gather(cls, positions: Tensor, table: Tensor, halves: bool, dtype: torch.dtype) -> "Angles":
+        rows = (
+            table.index_select(0, positions).to(dtype).view(len(positions), 2, -1).transpose(0, 1)
+        )
+        both = torch.stack((rows, rows), dim=2 if halves else 3)
+        cos, sin = both.view(2, 1, len(positions), 1, -1)
+        return cls(cos, sin, halves)
+
+
+def rotate(
+    chip: Chip, query: Tensor, key: Tensor, head_size: int, table: Tensor, angles: Angles
+) -> tuple[Tensor, Tensor]:
+    size = angles.cos.shape[-1]
+    heads = [x.view(1, len(x), -1, head_size) for x in (query, key)]
+    parts = [(x if size == head_size else x[..., :size]).contiguous() for x in heads]
+    if angles.halves and size in _PAIRED_SIZES:
+        turned = torch_npu.npu_apply_rotary_pos_emb(*parts, angles.cos, angles.sin)
+    elif chip.is_inference_series or _exceeds_one(table):
+        turned = [_turn_unfused(x, angles) for x in parts]
+    else:
+        mode = "half" if angles.halves else "interleave"
+        turned = [torch_npu.npu_rotary_mul(x, angles.cos, angles.sin, mode) for x in parts]
+    if size < head_size:
+        turned = [torch.cat((new, x[..., size:]), -1) for new, x in zip(turned, heads, strict=True)]
+    return turned[0].view(query.shape), turned[1].view(key.shape)
+
+
+def _exceeds_one(table: Tensor) -> bool:
+    """As YaRN's tables do, which is outside the range of `npu_rotary_mul`."""
+    if table not in _scaled_tables:
+        _scaled_tables[table] = table.abs().amax().item() > 1
+    return bool(_scaled_tables[table])
+
+
+def _turn_unfused(x: Tensor, angles: Angles) -> Tensor:
+    axis = -2 if angles.halves else -1
+    first, second = x.unflatten(-1, (2, -1) if angles.halves else (-1, 2)).unbind(axis)
+    quarter_turn = torch.stack((-second, first), axis).flatten(-2)
+    return torch.addcmul(x * angles.cos, quarter_turn, angles.sin)

@@ -1,0 +1,35 @@
+"""Filtering and drawing tokens, in a number of launches that does not grow with the batch."""
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_cann.hardware import Chip
+
+_LARGEST_FUSED_K = 1024
+
+
+def top_k_top_p(
+    chip: Chip, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
+) -> Tensor:
+    if not chip.is_inference_series and (k is None or largest_k <= _LARGEST_FUSED_K):
+        kept: Tensor = torch_npu.npu_top_k_top_p(logits, p, k)
+        return kept
+    rising = logits.sort().values
+    if k is not None:
+        floor = rising.gather(1, (logits.shape[1] - k[:, None]).long())
+    if p is not None:
+        if k is not None:
+            rising.masked_fill_(rising < floor, -torch.inf)
+        outside = rising.softmax(1).cumsum(1)[:, :-1] <= 1 - p[:, None]
+        floor = rising.gather(1, outside.sum(1, keepdim=True))
+    return logits.masked_fill_(logits < floor, -torch.inf)
+
+
+def sample(logits: Tensor, draws: Tensor) -> Tensor:
+    """The first token at which the running sum reaches its draw.
+
+    A race of random times, as on a GPU, would cost a launch for each request that has a seed.
+    """
+    mass = logits.softmax(1).cumsum(1)
+    return (mass < mass[:, -1:] * draws[:, None]).sum(1, dtype=torch.int32)

@@ -1,0 +1,69 @@
+"""What each Ascend chip can do."""
+
+from dataclasses import dataclass, replace
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    soc_names: tuple[str, ...]  # how SOC_VERSION begins; the first is a whole name
+    soc_versions: range  # of `torch_npu.npu.get_soc_version()`
+    pci_id: int
+    devices_per_node: int
+    memory: int  # of one device, in the largest model
+    dtypes: tuple[str, ...]  # the 16-bit floats that it computes in, the preferred one first
+    # The 310P: matrices and caches are in NZ, attention comes from ATB, and fewer operators are
+    # fused. The A2 and A3 have fused infer attention.
+    is_inference_series: bool
+    block_sizes: tuple[int, ...]  # the preferred one first
+    largest_head: int  # head sizes are multiples of 16 up to this
+    block_elements: int  # the most that block size * head size may be
+    streams: int = 2048
+
+    def block_sizes_for(self, head_size: int) -> list[int]:
+        """Empty if attention cannot take the head size at all."""
+        if head_size % 16 or head_size > self.largest_head:
+            return []
+        return [size for size in self.block_sizes if size * head_size <= self.block_elements]
+
+    def __str__(self) -> str:
+        return f"Ascend {self.name.upper()}"
+
+
+A2 = Chip(
+    name="a2",
+    soc_names=("Ascend910B1", "Ascend910B"),
+    soc_versions=range(220, 226),
+    pci_id=0xD802,
+    devices_per_node=8,
+    memory=64 * GIB,
+    dtypes=("bfloat16", "float16"),
+    is_inference_series=False,
+    block_sizes=(128, 256, 384, 512),
+    largest_head=496,
+    block_elements=512 * 496,
+)
+A3 = replace(
+    A2,
+    name="a3",
+    soc_names=("Ascend910_9391", "Ascend910_93"),
+    soc_versions=range(250, 256),
+    pci_id=0xD803,
+    devices_per_node=16,
+)
+P310 = Chip(
+    name="310p",
+    soc_names=("Ascend310P3", "Ascend310P"),
+    soc_versions=range(200, 206),
+    pci_id=0xD500,
+    devices_per_node=8,
+    memory=48 * GIB,
+    dtypes=("float16",),
+    is_inference_series=True,
+    block_sizes=(128, 64),
+    largest_head=256,
+    block_elements=16384,
+)
+CHIPS = {chip.name: chip for chip in (P310, A2, A3)}

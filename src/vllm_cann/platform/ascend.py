@@ -1,0 +1,95 @@
+"""The platform for an Ascend chip, real or simulated. Only the worker opens a device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm_cann.hardware import Chip, Memory
+from vllm_cann.hardware.cards import VISIBLE_DEVICES
+from vllm_cann.platform.base import CannPlatform, logger
+from vllm_cann.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+
+class AscendPlatform(CannPlatform):
+    device_name = device_type = "npu"
+    dispatch_key = "PrivateUse1"
+    dist_backend = "hccl"
+    device_control_env_var = VISIBLE_DEVICES
+    worker_class = "vllm_cann.worker.ascend.AscendWorker"
+    default_graph_mode = "FULL_AND_PIECEWISE"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [getattr(torch, name) for name in _chip().dtypes]
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        from vllm.config import CUDAGraphMode
+
+        from vllm_cann.settings.ascend import AscendOptions
+
+        model, cache = vllm_config.model_config, vllm_config.cache_config
+        compilation = vllm_config.compilation_config
+        if model is not None and not cache.user_specified_block_size:
+            cache.block_size = next(iter(_chip().block_sizes_for(model.get_head_size())), 128)
+        if compilation.cudagraph_mode is None and AscendOptions.of(vllm_config).torchair.enabled:
+            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        if compilation.cudagraph_mode == CUDAGraphMode.FULL:
+            logger.warning(
+                "cudagraph_mode FULL runs as FULL_AND_PIECEWISE: attention in an ACL graph takes "
+                "one token for each request."
+            )
+            compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+        super().apply_config_platform_defaults(vllm_config)
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
+        """It was chosen above, by chip and head size."""
+
+    @classmethod
+    def check_memory(cls, vllm_config: VllmConfig) -> None:
+        from vllm_cann.memory import check_fit
+
+        check_fit(vllm_config, Memory(_chip().memory, _chip().memory), is_dedicated=True)
+
+    def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        requests = vllm_config.scheduler_config.max_num_seqs
+        return CUDAGraphCaptureDefaults(max_decode_requests=requests, max_prefill_tokens=256)
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        """Few sizes: streams are scarce, and the matrix unit works on 16 rows at once anyway."""
+        sizes = [1]
+        while (size := sizes[-1]) < max_requests:
+            sizes.append(2 * size if size < 32 else size + 2 ** size.bit_length() // 4)
+        return [*sizes[:-1], max_requests] if max_requests else []
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return str(_chip())
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return _chip().memory
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        torch.get_device_module("npu").set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.get_device_module("npu").manual_seed_all(seed)
+
+
+def _chip() -> Chip:
+    chip = Settings.from_environment().chip
+    assert chip is not None
+    return chip

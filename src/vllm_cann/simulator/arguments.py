@@ -1,0 +1,115 @@
+"""An operator's arguments: naming them, the limits on all of them, and freezing them for later."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from vllm_cann.hardware import Chip
+from vllm_cann.simulator.errors import Source, require
+from vllm_cann.simulator.formats import is_nz, is_whole
+from vllm_cann.simulator.memory import alias, span_of
+from vllm_cann.simulator.operators import Call, Operator, Results
+from vllm_cann.simulator.streams import Use
+
+
+def named(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    defaults = _defaults(op)
+    return Call(**defaults | dict(zip(defaults, args, strict=False)) | kwargs)
+
+
+def boxed(op: OpOverload, args: tuple[Any, ...]) -> list[Any]:
+    """The 1 in `x + 1` reaches Python as a number, and a kernel wants it as a tensor again."""
+    return [
+        torch.tensor(value, dtype=torch.result_type(*args[:2]), device="cpu")
+        if is_tensor and isinstance(value, int | float)
+        else value
+        for value, is_tensor in zip(args, _takes_tensor(op), strict=False)
+    ]
+
+
+def check(operator: Operator, call: Call, chip: Chip) -> None:
+    devices = set()
+    for name, tensor in _tensors(call):
+        if name in operator.on_host:
+            require(tensor.is_cpu, f"{name} must be on the host", Source.PRACTICE)
+        elif not tensor.is_cpu:
+            devices.add(tensor.device)
+            _check_on_device(name, tensor, operator, chip)
+        elif not operator.may_be_on_host(name, tensor):
+            require(False, f"{name} must be on the device", Source.WHEEL)
+    require(
+        len(devices) <= 1 or operator.crosses_devices,
+        "its tensors must be on one device",
+        Source.WHEEL,
+    )
+
+
+def _check_on_device(name: str, tensor: Tensor, operator: Operator, chip: Chip) -> None:
+    has_type = tensor.dtype != torch.bfloat16 or "bfloat16" in chip.dtypes
+    require(has_type, f"{name} is bfloat16, which this chip lacks", Source.DOCS)
+    lacking = tensor.dtype == torch.float64 or (tensor.is_floating_point() and tensor.itemsize == 1)
+    require(not lacking, f"{name} is {tensor.dtype}, which no chip here has", Source.PRACTICE)
+    if is_nz(tensor):
+        require(name in operator.in_nz, f"{name} must be ND, not NZ", Source.DOCS)
+        # NZ memory is kept in logical order here, so a view that a card would scramble must fail.
+        require(is_whole(tensor), f"{name} is a slice of an NZ tensor", Source.PRACTICE)
+
+
+class Frozen:
+    """A call as a queue or a graph holds it: addresses, and copies of what was on the host."""
+
+    def __init__(self, op: OpOverload, operator: Operator, call: Call, result: Any) -> None:
+        self.uses: list[Use] = []
+        written = {*_written(op), *operator.overwrites}
+        self.call = Call(**{n: self._freeze(v, n in written) for n, v in vars(call).items()})
+        self._outputs = self._freeze(_as_list(result), writes=True)
+
+    def store(self, results: Results) -> None:
+        for output, value in zip(self._outputs, _as_list(results), strict=False):
+            if isinstance(value, Tensor) and value.data_ptr() != output.data_ptr():
+                output.copy_(value.reshape(output.shape))
+
+    def _freeze(self, value: Any, writes: bool) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._freeze(item, writes) for item in value]
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if not isinstance(value, Tensor):
+            return value
+        if value.is_cpu:
+            return value if writes else value.clone()
+        if span := span_of(value):
+            self.uses.append(Use(span, writes))
+        return alias(value, span)
+
+
+def _as_list(results: Any) -> list[Any]:
+    if results is None:
+        return []
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def _tensors(call: Call) -> Iterator[tuple[str, Tensor]]:
+    for name, value in vars(call).items():
+        for item in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(item, Tensor):
+                yield name, item
+
+
+@cache
+def _defaults(op: OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+@cache
+def _takes_tensor(op: OpOverload) -> list[bool]:
+    return [isinstance(argument.type, torch.TensorType) for argument in op._schema.arguments]
+
+
+@cache
+def _written(op: OpOverload) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]

@@ -1,0 +1,122 @@
+"""torch's own operators. Their arithmetic is the CPU's; what a chip accepts of them is less."""
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from vllm_cann.hardware import Chip
+from vllm_cann.simulator.errors import Source, require
+from vllm_cann.simulator.operators.base import Call, Operator, Results
+
+
+class Aten(Operator):
+    def __init__(self, op: OpOverload) -> None:
+        self._op = op
+
+    def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
+        return tensor.dim() == 0  # a number
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        results: Results = self._op(
+            **{a.name: getattr(call, a.name) for a in self._op._schema.arguments}
+        )
+        return results
+
+
+class Copy(Aten):
+    in_nz = "self", "src"
+    crosses_devices = True
+
+    def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
+        return True
+
+
+class OnWholeStorage(Aten):
+    in_nz = ("self",)
+
+
+class FormatCast(Aten):
+    in_nz = "self", "src", "input", "dst"
+
+    def check(self, call: Call, chip: Chip) -> None:
+        is_float32 = _first(call).dtype == torch.float32
+        require(not is_float32, "float32 is never cast to another format", Source.PRACTICE)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        return getattr(call, "src", _first(call))  # the values stay in logical order
+
+
+class MatrixProduct(Aten):
+    in_nz = "mat2", "other", "weight"
+
+    def check(self, call: Call, chip: Chip) -> None:
+        require(not hasattr(call, "out_dtype"), "out_dtype is not modelled", Source.ASSUMED)
+        dtypes = {value.dtype for value in vars(call).values() if isinstance(value, Tensor)}
+        require(len(dtypes) == 1, "the operands must be of one type", Source.ASSUMED)
+        require(dtypes.pop().is_floating_point, "the operands must be floats", Source.ASSUMED)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        """Summed in float32, as the matrix unit does. Few hosts are quick at 16 bits anyway."""
+        wide = {n: v.float() if isinstance(v, Tensor) else v for n, v in vars(call).items()}
+        return super().compute(Call(**wide), chip)
+
+
+class Indexed(Aten):
+    """An index out of range faults, and the CPU kernel says so."""
+
+    def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
+        return name == "indices" or tensor.dim() == 0  # torch_npu copies them over
+
+    def check(self, call: Call, chip: Chip) -> None:
+        indices = getattr(call, "indices", None)
+        masks = (
+            [i for i in indices or () if i is not None and i.dtype == torch.bool]
+            if isinstance(indices, list)
+            else []
+        )
+        require(not masks, "indexing by a mask is not modelled: use masked_fill", Source.ASSUMED)
+
+
+class Random(Aten):
+    """The values follow the NPU generator's seed and offset, but are not a card's."""
+
+    def freeze(self, call: Call) -> None:
+        npu = torch.npu  # type: ignore[attr-defined]
+        generator = call.generator or npu.default_generators[npu.current_device()]
+        call.seed = hash((generator.initial_seed(), generator.get_offset())) % 2**32
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        call.generator = torch.Generator().manual_seed(call.seed)
+        return super().compute(call, chip)
+
+
+def _first(call: Call) -> Tensor:
+    tensor: Tensor = next(iter(vars(call).values()))
+    return tensor
+
+
+_NAMES = {
+    Aten: """
+        abs add addcmul all amax amin any arange argmax argmin bitwise_and bitwise_not bitwise_or
+        cat clamp clamp_max clamp_min constant_pad_nd cos cumsum div eq erf exp fill floor_divide ge
+        gelu gt isnan le log logical_and logical_not logical_or logsumexp lt masked_fill max maximum
+        mean min minimum mul native_layer_norm ne neg ones ones_like pow reciprocal relu remainder
+        repeat rsqrt rsub sigmoid silu sin sort sqrt stack sub sum tanh topk tril triu where zeros
+        zeros_like _log_softmax _softmax
+    """,
+    Copy: "copy _to_copy _npu_dtype_cast npu_dtype_cast",
+    OnWholeStorage: "clone zero",
+    FormatCast: "npu_format_cast _npu_format_cast",
+    MatrixProduct: "addmm bmm linear matmul mm",
+    Indexed: """
+        embedding gather index index_copy index_fill index_put index_select scatter scatter_add
+        _index_put_impl
+    """,
+    Random: "normal uniform",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+
+
+def model_of(op: OpOverload) -> Operator | None:
+    kind = _KINDS.get(op.overloadpacket.__name__.removesuffix("_"))
+    return kind and kind(op)

@@ -1,0 +1,53 @@
+"""What the simulator knows of one operator."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import ClassVar
+
+from torch import Tensor
+
+from vllm_cann.hardware import Chip
+
+Results = Tensor | Sequence[Tensor | None] | None
+OPERATORS: dict[str, "Operator"] = {}
+
+
+class Call(SimpleNamespace):
+    """An operator's arguments under the names in its schema, with defaults filled in."""
+
+
+class Operator:
+    """Subclass it as `class RmsNorm(Operator, name="npu::npu_rms_norm")`, for all overloads.
+
+    Before `check`, the dispatcher has refused what no operator takes: a type that the chip lacks,
+    and a tensor whose device or format is not as the three tuples below say.
+    """
+
+    on_host: ClassVar[tuple[str, ...]] = ()  # tensors that must be CPU tensors
+    in_nz: ClassVar[tuple[str, ...]] = ()  # tensors that may be NZ; all others must not be
+    overwrites: ClassVar[tuple[str, ...]] = ()  # tensors written, though the schema does not say so
+    crosses_devices = False
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name:
+            OPERATORS[name] = cls()
+
+    def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
+        return False
+
+    def freeze(self, call: Call) -> None:
+        """Add to the call any state of the host that the kernel takes at its launch."""
+
+    def check(self, call: Call, chip: Chip) -> None:
+        """Limits on shapes, types, strides, formats and host values. Reads no device memory."""
+
+    def check_values(self, call: Call, chip: Chip) -> None:
+        """Limits on what device memory holds, such as masks and indices. Tensors as `compute`'s."""
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        """The arithmetic, on CPU tensors that alias the device's memory, NZ ones by logical index.
+
+        Each result is rounded into the output that torch_npu made for it, and None leaves that one
+        alone. An operator that returns nothing writes into its arguments.
+        """
+        raise NotImplementedError

@@ -1,0 +1,107 @@
+"""The worker for an Ascend chip, real or simulated."""
+
+import os
+import platform
+
+import psutil
+from torch_npu import npu
+
+from vllm_cann.device import open_backend, visible_devices
+from vllm_cann.errors import LaunchError
+from vllm_cann.hardware import Memory
+from vllm_cann.hardware.cards import cores_near
+from vllm_cann.memory import kv_cache_bytes
+from vllm_cann.ops import Backend
+from vllm_cann.settings import Settings
+from vllm_cann.settings.ascend import AscendOptions
+from vllm_cann.worker.graph_sizes import STREAM_BUDGET, Routes, ascend_decode_sizes
+from vllm_cann.worker.worker import CannWorker, logger
+
+_MOST_CACHE_ELEMENTS = 2**31 - 1  # of one layer's keys: attention indexes them in 32 bits
+
+
+class AscendWorker(CannWorker):
+    def open_backend(self) -> Backend:
+        settings = Settings.from_environment()
+        assert settings.chip is not None
+        self._chip = settings.chip
+        self._options = AscendOptions.of(self.vllm_config)
+        self._bind_to_cores(settings)  # first, so that CANN's threads inherit it
+        ops = open_backend(settings, self.local_rank, self._options.weight_nz_mode == 2)
+        if settings.is_simulated:
+            logger.info("This chip is simulated: the host does its arithmetic, slowly.")
+        npu.empty_cache()
+        self._free_at_start = npu.mem_get_info()[0]
+        return ops
+
+    def _bind_to_cores(self, settings: Settings) -> None:
+        asked = self._options.enable_cpu_binding
+        if not (platform.machine() == "aarch64" if asked is None else asked):
+            return
+        device = visible_devices(settings)[self.local_rank]
+        if cores := cores_near(self._chip, device, os.sched_getaffinity(0)):
+            for thread in psutil.Process().threads():
+                os.sched_setaffinity(thread.id, cores)
+            logger.info("Bound to cores %s, beside device %d.", cores, device)
+        elif asked:
+            logger.warning(
+                "enable_cpu_binding has no effect: no cores are known to be near device %d.", device
+            )
+
+    def size_kv_cache(self, layer_block_bytes: list[int], weights: int) -> int:
+        """From the memory that the largest step really takes."""
+        config = self.vllm_config
+        npu.empty_cache()
+        npu.reset_peak_memory_stats()
+        try:
+            stand_in_cache = self.model_runner.rehearse_largest_step()
+        except npu.OutOfMemoryError:
+            raise LaunchError(
+                f"A step of {config.scheduler_config.max_num_batched_tokens} tokens does not fit "
+                "beside the weights. Lower --max-num-batched-tokens or --max-num-seqs."
+            ) from None
+        peak = npu.max_memory_reserved() - stand_in_cache
+        npu.empty_cache()
+        step = max(0, peak - npu.memory_reserved())
+        if self._chip.is_inference_series:  # the splitfuse mask: as flags, in ND and in NZ
+            step += (
+                5
+                * config.scheduler_config.max_num_batched_tokens
+                * config.model_config.max_model_len
+            )
+        # Graphs keep their activations in a pool of their own.
+        largest_graph = max((route.tokens for route in self._routes().distinct), default=0)
+        graphs = step * largest_graph // config.scheduler_config.max_num_batched_tokens
+        # What stays taken beside the weights: masks, tables, and CANN's own, which torch misses.
+        free, total = npu.mem_get_info()
+        held = max(0, self._free_at_start - free - weights)
+
+        block_bytes, itemsize = sum(layer_block_bytes), 2  # every chip caches 16-bit floats
+        most_blocks = _MOST_CACHE_ELEMENTS // (max(layer_block_bytes) // 2 // itemsize)
+        memory, activations = Memory(total, free + held), step + graphs + held
+        size = kv_cache_bytes(config, block_bytes, weights, memory, activations, is_dedicated=True)
+        logger.info(
+            "Of %.1f GiB, weights take %.2f, a step %.2f, graphs about %.2f and the rest %.2f.",
+            *(amount / 2**30 for amount in (total, weights, step, graphs, held)),
+        )
+        if size // block_bytes > most_blocks:
+            logger.info(
+                "The KV cache is cut to %d blocks, the most that attention indexes.", most_blocks
+            )
+        return min(size, most_blocks * block_bytes)
+
+    def graph_routes(self) -> Routes:
+        wanted, layers = self._routes(), len(self.get_kv_cache_layer_configs())
+        routes = wanted.within_budget(layers)
+        if routes != wanted:
+            logger.warning(
+                "These graphs would take %d streams, and the budget is %d. Keeping sizes %s for "
+                "decoding and %s for prompts.",
+                *(wanted.streams(layers), STREAM_BUDGET),
+                *([route.tokens for route in kept] for kept in (routes.decode, routes.mixed)),
+            )
+        return routes
+
+    def _routes(self) -> Routes:
+        sizes = ascend_decode_sizes(self.vllm_config, self._options.torchair)
+        return Routes.configured(self.vllm_config, sizes)

@@ -1,0 +1,20 @@
+"""The worker for VLLM_CANN_DEVICE=cpu."""
+
+from vllm_cann.device import open_backend
+from vllm_cann.hardware import host_memory
+from vllm_cann.memory import kv_cache_bytes
+from vllm_cann.ops import Backend
+from vllm_cann.settings import Settings
+from vllm_cann.worker.graph_sizes import Routes
+from vllm_cann.worker.worker import CannWorker
+
+
+class CpuWorker(CannWorker):
+    def open_backend(self) -> Backend:
+        return open_backend(Settings.from_environment())
+
+    def size_kv_cache(self, layer_block_bytes: list[int], weights: int) -> int:
+        return kv_cache_bytes(self.vllm_config, sum(layer_block_bytes), weights, host_memory())
+
+    def graph_routes(self) -> Routes:
+        return Routes.configured(self.vllm_config)

@@ -1,0 +1,85 @@
+"""Which batch sizes get a graph."""
+
+from dataclasses import dataclass
+
+from vllm.config import CUDAGraphMode, VllmConfig
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.settings.ascend import TorchairOptions
+
+# Of a device's 2,048. The rest are for torch_npu's pool and for CANN itself.
+STREAM_BUDGET = 1800
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a step runs. `mode` is NONE for eager, FULL, or PIECEWISE to pause at attention."""
+
+    mode: CUDAGraphMode
+    tokens: int  # with padding
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Each in rising order of size."""
+
+    decode: list[Route]
+    mixed: list[Route]
+
+    @classmethod
+    def configured(cls, config: VllmConfig, decode_sizes: list[int] | None = None) -> "Routes":
+        compilation = config.compilation_config
+        most = config.scheduler_config.max_num_batched_tokens
+
+        def routes(mode: CUDAGraphMode, sizes: list[int] | None) -> list[Route]:
+            return [Route(mode, n) for n in sorted({min(n, most) for n in sizes or ()}) if mode]
+
+        mode = compilation.cudagraph_mode
+        decode_sizes = decode_sizes or compilation.decode_cudagraph_capture_request_sizes
+        return cls(
+            routes(mode.decode_mode(), decode_sizes),
+            routes(mode.mixed_mode(), compilation.prefill_cudagraph_capture_token_sizes),
+        )
+
+    @property
+    def distinct(self) -> set[Route]:
+        return {*self.decode, *self.mixed}
+
+    def streams(self, layers: int) -> int:
+        """Each captured piece takes one."""
+        return sum(layers + 1 if r.mode == CUDAGraphMode.PIECEWISE else 1 for r in self.distinct)
+
+    def within_budget(self, layers: int) -> "Routes":
+        """Thinned evenly, piecewise sizes first. The largest sizes stay."""
+        routes, decode, mixed = self, len(self.decode), len(self.mixed)
+        decode_is_whole = all(route.mode == CUDAGraphMode.FULL for route in self.decode)
+        while routes.streams(layers) > STREAM_BUDGET:
+            if mixed > 1 and (decode_is_whole or mixed >= decode):
+                mixed -= 1
+            elif decode > 1:
+                decode -= 1
+            else:
+                raise LaunchError(
+                    f"Piecewise graphs of {layers} layers need more than {STREAM_BUDGET} streams. "
+                    """Use --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}'."""
+                )
+            routes = Routes(_evenly(self.decode, decode), _evenly(self.mixed, mixed))
+        return routes
+
+
+def ascend_decode_sizes(config: VllmConfig, torchair: TorchairOptions) -> list[int]:
+    """An eager step is so much slower there that the full batch always gets a graph."""
+    most = config.scheduler_config.max_num_seqs
+    if not torchair.enabled:
+        sizes = config.compilation_config.decode_cudagraph_capture_request_sizes or []
+    elif torchair.graph_batch_sizes_init:
+        sizes = [2**power for power in range(2, most.bit_length())]
+    else:
+        sizes = list(torchair.graph_batch_sizes or [1])
+    return [size for size in sizes if size < most] + [most]
+
+
+def _evenly(routes: list[Route], count: int) -> list[Route]:
+    if count <= 1:
+        return routes[-1:]
+    return [routes[round(at * (len(routes) - 1) / (count - 1))] for at in range(count)]

@@ -1,0 +1,37 @@
+"""A made-up step that takes as much memory as any real one."""
+
+from itertools import count, islice
+
+from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+
+
+def largest_step(config: VllmConfig) -> tuple[SchedulerOutput, int]:
+    """The most tokens, in the most requests, with the dearest sampling; and the blocks it needs."""
+    limits, model = config.scheduler_config, config.model_config
+    requests = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+    tokens = min(limits.max_num_batched_tokens, requests * model.max_model_len)
+    params = SamplingParams(
+        top_k=model.get_vocab_size() - 1, top_p=0.9, min_p=0.01, presence_penalty=1, logprobs=1
+    )
+    step, blocks = SchedulerOutput.make_empty(), count(1)
+    for number in range(requests):
+        length = tokens // requests + (number < tokens % requests)
+        step.num_scheduled_tokens[str(number)] = length
+        step.scheduled_new_reqs.append(
+            NewRequestData(
+                req_id=str(number),
+                prompt_token_ids=[0] * length,
+                prefill_token_ids=[0] * length,
+                mm_features=[],
+                sampling_params=params,
+                pooling_params=None,
+                block_ids=(list(islice(blocks, cdiv(length, config.cache_config.block_size))),),
+                num_computed_tokens=0,
+                lora_request=None,
+            )
+        )
+    step.total_num_scheduled_tokens = tokens
+    return step, next(blocks)
