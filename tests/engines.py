@@ -30,7 +30,10 @@ _LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64
 # Name: transformers' model type, and its configuration.
 TINY = {
     "qwen2": ("qwen2", _DECODER),
-    "qwen3": ("qwen3", _DECODER | {"head_dim": 128, "tie_word_embeddings": True}),
+    "qwen3": (
+        "qwen3",
+        _DECODER | {"head_dim": 128, "intermediate_size": 208, "tie_word_embeddings": True},
+    ),
     "qwen2-window": ("qwen2", _DECODER | _MIXED_WINDOWS | {"use_sliding_window": True}),
     "llama3": ("llama", _DECODER | {"rope_parameters": _LLAMA3_ROPE, "mlp_bias": True}),
     "llama-gelu": ("llama", _DECODER | {"hidden_act": "gelu"}),

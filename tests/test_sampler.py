@@ -47,7 +47,7 @@ def expected_logits(raw, prompt, output, params):
         probabilities = logits.softmax(0)
         logits[probabilities < params.min_p * probabilities.max()] = -torch.inf
         order = logits.argsort(descending=True)
-        logits[order[params.top_k or VOCABULARY :]] = -torch.inf
+        logits[logits < logits[order[: params.top_k or VOCABULARY][-1]]] = -torch.inf
         ranked = logits.softmax(0)[order].double()
         if params.top_p < 1:
             logits[order[ranked.cumsum(0) - ranked >= params.top_p]] = -torch.inf

@@ -180,7 +180,9 @@ EXPORT int aclrtValueWait(void* word, uint64_t, uint32_t, Stream* stream) {
 
 // Graphs
 
-EXPORT int aclmdlRICaptureBegin(Stream* stream) { return forward("begin_capture", stream); }
+EXPORT int aclmdlRICaptureBegin(Stream* stream, int mode) {
+    return forward("begin_capture", stream, mode == 0);
+}
 EXPORT int aclmdlRICaptureGetInfo(Stream* stream, int32_t* is_active, int64_t* graph) {
     *is_active = stream->graph != 0;
     if (graph) *graph = stream->graph;

@@ -3,11 +3,17 @@
 import os
 
 import pytest
+import torch
 
 from vllm_cann import simulator as simulation
 from vllm_cann.hardware import CHIPS
 
 SIMULATOR = simulation.install(CHIPS[os.environ["VLLM_CANN_DEVICE"].removeprefix("sim-")])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _allow_nz():
+    torch.npu.config.allow_internal_format = True
 
 
 @pytest.fixture(scope="session")

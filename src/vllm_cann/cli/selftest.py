@@ -84,7 +84,8 @@ def _child(first: int, model: str | None, timeout: int) -> Iterator[Message]:
                 yield message
                 if message.get("finished") or message.get("status") == "failed":
                     return
-        except TimeoutError:
+            child.wait(timeout)  # for its last words
+        except (TimeoutError, subprocess.TimeoutExpired):
             cause = f"gave no result in {timeout} s"
         finally:
             child.kill()

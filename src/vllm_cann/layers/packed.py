@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -71,18 +72,20 @@ class PackedWeights:
     @contextmanager
     def unpacked(self) -> Iterator[None]:
         """Lend the weights in checkpoint layout, to be read or overwritten. No address changes."""
-        ops = current_backend()
+        ops, packed = current_backend(), [weight.data for weight in self._weights]
         for weight in self._weights:
-            weight.data.copy_(ops.unpack_weight(weight.data))
+            weight.data = ops.plain_alias(weight.data).copy_(ops.unpack_weight(weight.data))
         try:
             yield
         finally:
-            for weight in self._weights:
-                ops.repack_weight(weight.data, weight.data)
+            for weight, original in zip(self._weights, packed, strict=True):
+                ops.repack_weight(original, weight.data)
+                weight.data = original
             for embedding, layer in self._embeddings:
                 head, table = embedding.tied_head, weight_of(layer).data
                 if head is not None and head.data_ptr() != table.data_ptr():
-                    ops.repack_weight(head, ops.unpack_weight(table))
+                    with torch.inference_mode():  # in which it was made
+                        ops.repack_weight(head, ops.unpack_weight(table))
 
 
 def weight_of(layer: nn.Module) -> Tensor:

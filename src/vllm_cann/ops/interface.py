@@ -70,6 +70,7 @@ class Graph(Protocol):
 
 class Backend(ABC):
     device: torch.device
+    launches_are_costly = False  # so that even the sampler is worth recording
 
     # The host and the device. The defaults suit a back end that computes in host memory, at once.
 
@@ -109,6 +110,10 @@ class Backend(ABC):
     @abstractmethod
     def unpack_weight(self, packed: Tensor) -> Tensor:
         """A plain copy of a packed weight or table."""
+
+    def plain_alias(self, packed: Tensor) -> Tensor:
+        """Its memory as an ordinary tensor, which may hold the plain weight for a while."""
+        return packed
 
     @abstractmethod
     def repack_weight(self, packed: Tensor, weight: Tensor) -> None:
@@ -218,6 +223,10 @@ class Backend(ABC):
 
         Whether they also run now is up to the back end. Raises `NotRecordableError`.
         """
+
+    def capture_quickly(self, function: Callable[[], Tensor]) -> Graph:
+        """As `capture`, but fit to call while serving: it never compiles."""
+        return self.capture(function)
 
     @abstractmethod
     def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip, Memory
 from vllm_cann.hardware.cards import VISIBLE_DEVICES
 from vllm_cann.platform.base import CannPlatform, logger
@@ -26,7 +27,8 @@ class AscendPlatform(CannPlatform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        return [getattr(torch, name) for name in _chip().dtypes]
+        """With float32, or vLLM would crash choosing for a model that rules the others out."""
+        return [getattr(torch, name) for name in (*_chip().dtypes, "float32")]
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
@@ -36,6 +38,8 @@ class AscendPlatform(CannPlatform):
 
         model, cache = vllm_config.model_config, vllm_config.cache_config
         compilation = vllm_config.compilation_config
+        if model is not None and "bfloat16" not in _chip().dtypes:
+            _refuse_if_float16_overflows(model.hf_config.model_type)
         if model is not None and not cache.user_specified_block_size:
             cache.block_size = next(iter(_chip().block_sizes_for(model.get_head_size())), 128)
         if compilation.cudagraph_mode is None and AscendOptions.of(vllm_config).torchair.enabled:
@@ -87,6 +91,16 @@ class AscendPlatform(CannPlatform):
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
         torch.get_device_module("npu").manual_seed_all(seed)
+
+
+def _refuse_if_float16_overflows(model_type: str) -> None:
+    from vllm.config.model import _is_valid_dtype
+
+    if not _is_valid_dtype(model_type, torch.float16):
+        raise LaunchError(
+            f"vLLM rules out float16 for {model_type} models, as they are unstable in it, and the "
+            f"{_chip()} has no other type. Serve another model, or use an A2 or A3."
+        )
 
 
 def _chip() -> Chip:

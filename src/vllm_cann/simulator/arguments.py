@@ -48,11 +48,21 @@ def check(operator: Operator, call: Call, chip: Chip) -> None:
     )
 
 
-def _check_on_device(name: str, tensor: Tensor, operator: Operator, chip: Chip) -> None:
+def check_results(results: Any, chip: Chip) -> None:
+    for result in _as_list(results):
+        if isinstance(result, Tensor) and not result.is_cpu:
+            _check_type("its result", result, chip)
+
+
+def _check_type(name: str, tensor: Tensor, chip: Chip) -> None:
     has_type = tensor.dtype != torch.bfloat16 or "bfloat16" in chip.dtypes
     require(has_type, f"{name} is bfloat16, which this chip lacks", Source.DOCS)
     lacking = tensor.dtype == torch.float64 or (tensor.is_floating_point() and tensor.itemsize == 1)
     require(not lacking, f"{name} is {tensor.dtype}, which no chip here has", Source.PRACTICE)
+
+
+def _check_on_device(name: str, tensor: Tensor, operator: Operator, chip: Chip) -> None:
+    _check_type(name, tensor, chip)
     if is_nz(tensor):
         require(name in operator.in_nz, f"{name} must be ND, not NZ", Source.DOCS)
         # NZ memory is kept in logical order here, so a view that a card would scramble must fail.

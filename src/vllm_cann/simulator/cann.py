@@ -55,7 +55,8 @@ class Cann:
     def _serve(self, name: bytes, arguments: Any) -> int:
         try:
             method, count = _method(self._runtime, name)
-            method(*arguments[:count])
+            with self._runtime.lock:
+                method(*arguments[:count])
         except BaseException as error:  # it cannot unwind through torch_npu, which raises its own
             self.fault = error if isinstance(error, SimulatorError) else None
             text = str(error) if isinstance(error, SimulatorError) else repr(error)

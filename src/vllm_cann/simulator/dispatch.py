@@ -34,7 +34,6 @@ class _Frame:
     """One call to a real kernel, which may call other operators."""
 
     stream: int | None = None  # of its own launches
-    reads_back: bool = False
 
 
 class _Frames(threading.local):
@@ -82,7 +81,8 @@ class Dispatcher:
         self._cann.fault = None
         try:
             if operator is not None:
-                self._check(op, operator, call)
+                self._check(op, partial(arguments.check, operator, call, self._chip))
+                self._check(op, partial(operator.check, call, self._chip))
                 operator.freeze(call)
             frame.stream, waits, read_back = None, self._runtime.waits, self._copies_to_host()
             result = real.call_boxed(keys, *boxed, **kwargs)
@@ -101,21 +101,21 @@ class Dispatcher:
             return result
         if operator is None:
             raise SimulatorError(f"The simulator does not know the operator {op}")
+        self._check(op, partial(arguments.check_results, result, self._chip))
         for listener in self.on_launch:
             listener(name)
-        with _disable_current_modes():
+        with _disable_current_modes(), self._runtime.lock:
             self._runtime.submit(frame.stream, self._task(op, operator, call, result))
-        if self._runtime.waits > waits:  # it blocked after its launch, so its result is due now
-            self._runtime.finish_stream(frame.stream)
+            if self._runtime.waits > waits:  # it blocked after its launch, so its result is due now
+                self._runtime.finish_stream(frame.stream)
         return result
 
     def _copies_to_host(self) -> int:
         return int(self._cann.state.copies_to_host)
 
-    def _check(self, op: OpOverload, operator: Operator, call: Call) -> None:
+    def _check(self, op: OpOverload, check: Callable[[], None]) -> None:
         try:
-            arguments.check(operator, call, self._chip)
-            operator.check(call, self._chip)
+            check()
         except SimulatorError as error:
             raise SimulatorError(f"{op} on the {self._chip}: {error}") from None
 
@@ -141,10 +141,11 @@ class Dispatcher:
 
     def _poison(self, tensor: Tensor) -> None:
         """torch_npu's allocator hands out used memory, whose old values might look right."""
-        stream = torch.npu.current_stream(tensor.device).npu_stream  # type: ignore[attr-defined]
         if tensor.device.type == "npu" and (span := span_of(tensor)):
+            stream = torch.get_device_module("npu").current_stream(tensor.device).npu_stream
             run = partial(self._runtime.memory.poison, span.start, len(span))
-            self._runtime.submit(stream, Task("an allocation", run))
+            with self._runtime.lock:
+                self._runtime.submit(stream, Task("an allocation", run))
 
 
 def _overloads() -> Iterator[OpOverload]:

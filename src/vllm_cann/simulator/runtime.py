@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +29,7 @@ from vllm_cann.simulator.streams import (
 class Graph:
     id: int
     lanes: dict[Stream, Stream]  # for each stream that was captured, the graph's own
+    thread: int | None  # the one that may not block during the capture; None for all
     tape: list[tuple[Stream, Work]] = field(default_factory=list)
     signals: set[Signal] = field(default_factory=set)  # between its lanes
     groups: list[int] = field(default_factory=list)
@@ -36,6 +38,7 @@ class Graph:
 class Runtime:
     def __init__(self, chip: Chip) -> None:
         self.chip, self.memory, self.timeline = chip, Memory(chip.memory), Timeline()
+        self.lock = threading.RLock()  # vLLM may wait for outputs in another thread
         self.waits = 0  # how often the host has blocked
         self._streams: dict[int, Stream] = {}
         self._signals: dict[int, Signal] = {}  # each event's latest record
@@ -53,9 +56,6 @@ class Runtime:
             graph.tape.append((graph.lanes[self._streams[stream]], work))
         else:
             self.timeline.submit(self._streams[stream], work)
-
-    def is_recording(self, stream: int) -> bool:
-        return stream in self._capturing or stream in self._grouping
 
     # Devices and memory
 
@@ -169,8 +169,8 @@ class Runtime:
 
     # Graphs
 
-    def begin_capture(self, stream: int) -> None:
-        graph = Graph(next(self._serials), {})
+    def begin_capture(self, stream: int, is_global: int) -> None:
+        graph = Graph(next(self._serials), {}, None if is_global else threading.get_ident())
         self._join(stream, graph)
         self._graphs[graph.id] = graph
 
@@ -241,7 +241,7 @@ class Runtime:
         self.waits += 1
 
     def _refuse_during_capture(self, action: str) -> None:
-        if self._capturing:
+        if any(g.thread in (None, threading.get_ident()) for g in self._capturing.values()):
             raise SimulatorError(f"A graph is being captured, which rules out {action}")
 
 

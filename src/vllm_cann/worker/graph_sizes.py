@@ -7,7 +7,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm_cann.errors import LaunchError
 from vllm_cann.settings.ascend import TorchairOptions
 
-# Of a device's 2,048. The rest are for torch_npu's pool and for CANN itself.
+# Of a device's 2,048. The rest are for the sampler's graphs, torch_npu's pool and CANN itself.
 STREAM_BUDGET = 1800
 
 

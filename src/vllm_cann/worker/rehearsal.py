@@ -1,6 +1,7 @@
 """A made-up step that takes as much memory as any real one."""
 
 from itertools import count, islice
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
@@ -9,12 +10,14 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 
 def largest_step(config: VllmConfig) -> tuple[SchedulerOutput, int]:
-    """The most tokens, in the most requests, with the dearest sampling; and the blocks it needs."""
+    """The most tokens, in the most requests, with every sampling option; and the blocks it needs."""
     limits, model = config.scheduler_config, config.model_config
     requests = min(limits.max_num_seqs, limits.max_num_batched_tokens)
     tokens = min(limits.max_num_batched_tokens, requests * model.max_model_len)
+    rules: dict[str, Any] = {"allowed_token_ids": [0], "logit_bias": {0: 1}, "presence_penalty": 1}
+    rules |= {"_bad_words_token_ids": [[1, 1]], "min_tokens": 1, "stop_token_ids": [1]}
     params = SamplingParams(
-        top_k=model.get_vocab_size() - 1, top_p=0.9, min_p=0.01, presence_penalty=1, logprobs=1
+        top_k=model.get_vocab_size() - 1, top_p=0.9, min_p=0.01, logprobs=1, **rules
     )
     step, blocks = SchedulerOutput.make_empty(), count(1)
     for number in range(requests):

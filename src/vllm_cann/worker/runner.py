@@ -84,10 +84,13 @@ class Runner:
         block_size = self.config.cache_config.block_size
         self._prepare({name: shared[spec] for name, spec in specs.items()}, block_size)
         self.graphed.check_positions()
+        self.sampler.assume_the_worst()
         self.execute_model(step)
         output = self.sample_tokens(None)
         assert output is not None
         output.get_output()
+        # Never replayed again. It keeps the memory in which later sampling graphs will fit.
+        self._largest_sampling = self.sampler.graphs
         self._prepare(dict.fromkeys(specs), block_size)
         return sum(cache.keys.nbytes + cache.values.nbytes for cache in shared.values())
 
@@ -105,8 +108,11 @@ class Runner:
         self._buffers = InputBuffers(self.ops, self.requests, limits.max_num_batched_tokens)
         self._buffers.stage(Batch.empty(), limits.max_num_batched_tokens)
         self.graphed = GraphedModel(self.config, self.ops, self.model, self._buffers)
-        self._sampler = Sampler(model, self.ops, self.requests.token_ids)
-        self._prompts = PromptScorer(model, self.model.compute_logits, self.requests.token_ids)
+        logits, token_ids = self.model.compute_logits, self.requests.token_ids
+        graphs = self.config.compilation_config.cudagraph_mode
+        may_record = self.ops.launches_are_costly and bool(graphs)
+        self.sampler = Sampler(model, self.ops, logits, token_ids, may_record)
+        self._prompts = PromptScorer(model, logits, token_ids)
 
     # Stepping
 
@@ -116,7 +122,7 @@ class Runner:
             return EMPTY_MODEL_RUNNER_OUTPUT
         batch = self.requests.batch(step.num_scheduled_tokens)
         route = self.graphed.route(batch)
-        self._buffers.stage(batch, route.tokens, self._sampler.prepare(batch))
+        self._buffers.stage(batch, route.tokens, self.sampler.prepare(batch))
         self._forward = _Forward(batch, route, self.graphed.run(route))
         return None
 
@@ -124,12 +130,13 @@ class Runner:
         forward, self._forward = self._forward, None
         if forward is None:  # `execute_model` failed, and vLLM reports that
             return None
-        batch, samples = forward.batch, None
+        batch, hidden, samples = forward.batch, forward.hidden, None
+        prompts = self._prompts.score(hidden, batch)
         if count := len(batch.sampling):
             last_tokens, targets, draws = self._buffers.for_sampler(count)
-            logits = self.model.compute_logits(forward.hidden.index_select(0, last_tokens))
-            samples = self._sampler.sample(logits, batch, targets, draws, grammar)
-        prompts = self._prompts.score(forward.hidden, batch)
+            is_every_token = count == batch.token_count
+            rows = hidden[:count] if is_every_token else hidden.index_select(0, last_tokens)
+            samples = self.sampler.sample(rows, batch, targets, draws, grammar)
         return StepOutput(self.ops, batch, samples, prompts, self._graph_statistics(forward))
 
     def shutdown(self) -> None:

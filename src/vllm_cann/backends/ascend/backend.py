@@ -29,10 +29,13 @@ T = TypeVar("T")
 
 
 class AscendBackend(Backend):
+    launches_are_costly = True
+
     def __init__(self, chip: Chip, index: int, weights_in_nz: bool) -> None:
         self.chip, self.device = chip, torch.device("npu", index)
         self._weights_in_nz = weights_in_nz or chip.is_inference_series
         npu.set_device(self.device)
+        self._stream = npu.current_stream()  # kept, as asking takes up to 0.1 ms
         npu.config.allow_internal_format = True
         npu.set_compile_mode(jit_compile=False)  # or the 310P compiles a kernel for each new shape
         family = TiledAttention if chip.is_inference_series else FusedAttention
@@ -53,8 +56,7 @@ class AscendBackend(Backend):
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         copies = [tensor.contiguous().to("cpu", non_blocking=True) for tensor in tensors]
-        done = npu.Event()
-        done.record()
+        done = self._stream.record_event()
 
         def wait() -> Sequence[Tensor]:
             done.synchronize()
@@ -96,6 +98,9 @@ class AscendBackend(Backend):
 
     def unpack_weight(self, packed: Tensor) -> Tensor:
         return formats.cast(packed, formats.ND) if formats.is_nz(packed) else packed.clone()
+
+    def plain_alias(self, packed: Tensor) -> Tensor:
+        return formats.as_nd(packed) if formats.is_nz(packed) else packed
 
     def repack_weight(self, packed: Tensor, weight: Tensor) -> None:
         packed.copy_(self.pack_weight(weight) if formats.is_nz(packed) else weight)
@@ -220,10 +225,19 @@ class AscendBackend(Backend):
     # Graphs
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
+        return self.capture_quickly(function)
+
+    def capture_quickly(self, function: Callable[[], Tensor]) -> Graph:
+        self._rehearse(function)
+        return self._record(function)
+
+    def _rehearse(self, function: Callable[[], Tensor]) -> None:
         with self._capturing(Capture()), guards.RecordableOnly():
             function()
+
+    def _record(self, function: Callable[[], Tensor]) -> Graph:
         # torch_npu retires a pool with its last graph.
-        resources = self._graph_resources() or GraphResources()
+        resources = self._graph_resources() or GraphResources(self._stream)
         self._graph_resources, recording = weakref.ref(resources), Recording(resources)
         with self._capturing(recording):
             return recording.record(function)

@@ -1,5 +1,6 @@
 """Storage formats: ND is row-major, and NZ is tiled for the matrix unit."""
 
+import torch
 import torch_npu
 from torch import Tensor
 
@@ -14,3 +15,12 @@ def cast(tensor: Tensor, storage_format: int) -> Tensor:
 
 def is_nz(tensor: Tensor) -> bool:
     return bool(torch_npu.get_npu_format(tensor) == NZ)
+
+
+def as_nd(tensor: Tensor) -> Tensor:
+    """The same bytes and shape, without the format, which belongs to a tensor's storage."""
+    storage = torch_npu._C._construct_storage_from_data_pointer(
+        tensor.data_ptr(), tensor.device, tensor.nbytes
+    )
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return alias.set_(storage, 0, tensor.shape, tensor.stride())

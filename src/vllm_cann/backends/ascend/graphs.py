@@ -23,7 +23,8 @@ def borrowed(tensor: Tensor) -> Tensor:
 class GraphResources:
     """What a back end's graphs share. They never run at once, so one pool holds them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, main_stream: Any) -> None:
+        self.main_stream = main_stream
         self.pool = npu.graph_pool_handle()
         self.capture_stream, self.update_stream = npu.Stream(), npu.Stream()
 
@@ -37,7 +38,7 @@ class _Update(NamedTuple):
 
 @dataclass
 class _Piece:
-    stream: Any  # for updates
+    resources: GraphResources
     graph: Any = field(default_factory=npu.NPUGraph)
     updates: list[_Update] = field(default_factory=list)
 
@@ -45,15 +46,19 @@ class _Piece:
         if not self.updates:
             self.graph.replay()
             return
+        main, side = self.resources.main_stream, self.resources.update_stream
         # Under async scheduling the last replay may still be running, with the old arguments.
-        self.stream.wait_stream(npu.current_stream())
+        side.wait_stream(main)
         # First, so that the device runs each layer while the host updates the next.
         self.graph.replay()
-        with npu.stream(self.stream):
-            self._update()
+        npu.set_stream(side)
+        try:
+            self._update(side)
+        finally:
+            npu.set_stream(main)
 
-    def _update(self) -> None:
-        stream, source, arguments = self.stream, None, {}
+    def _update(self, stream: Any) -> None:
+        source, arguments = None, {}
         for at, (call, host_arguments, task_group, done) in enumerate(self.updates):
             try:
                 if host_arguments is not source:
@@ -74,7 +79,6 @@ class _Piece:
 class AclGraph:
     steps: list[Callable[[], object]]  # pieces, and the pauses between them
     output: Tensor
-    resources: GraphResources
 
     def replay(self) -> Tensor:
         for step in self.steps:
@@ -116,7 +120,7 @@ class Recording(Capture):
         with npu.stream(self._resources.capture_stream), self._open_piece:
             self._begin_piece()
             output = borrowed(function())
-        return AclGraph(self._steps, output, self._resources)
+        return AclGraph(self._steps, output)
 
     def updatable(self, call: Callable[..., object], host_arguments: HostArguments) -> None:
         stream, done = self._resources.capture_stream, npu.ExternalEvent()
@@ -133,7 +137,8 @@ class Recording(Capture):
         self._begin_piece()
 
     def _begin_piece(self) -> None:
-        self._piece = _Piece(self._resources.update_stream)
+        self._piece = _Piece(self._resources)
         self._steps.append(self._piece)
-        self._piece.graph.capture_begin(self._resources.pool)
+        # Another thread may be waiting for the last step's tokens.
+        self._piece.graph.capture_begin(self._resources.pool, capture_error_mode="thread_local")
         self._open_piece.callback(self._piece.graph.capture_end)

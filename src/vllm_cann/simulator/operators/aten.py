@@ -35,15 +35,17 @@ class OnWholeStorage(Aten):
     in_nz = ("self",)
 
 
-class FormatCast(Aten):
+class Cast(Aten):
     in_nz = "self", "src", "input", "dst"
 
+    def compute(self, call: Call, chip: Chip) -> Results:
+        return getattr(call, "src", _first(call))  # NZ values stay in logical order
+
+
+class FormatCast(Cast):
     def check(self, call: Call, chip: Chip) -> None:
         is_float32 = _first(call).dtype == torch.float32
         require(not is_float32, "float32 is never cast to another format", Source.PRACTICE)
-
-    def compute(self, call: Call, chip: Chip) -> Results:
-        return getattr(call, "src", _first(call))  # the values stay in logical order
 
 
 class MatrixProduct(Aten):
@@ -104,7 +106,8 @@ _NAMES = {
         repeat rsqrt rsub sigmoid silu sin sort sqrt stack sub sum tanh topk tril triu where zeros
         zeros_like _log_softmax _softmax
     """,
-    Copy: "copy _to_copy _npu_dtype_cast npu_dtype_cast",
+    Copy: "copy _to_copy",
+    Cast: "_npu_dtype_cast npu_dtype_cast",
     OnWholeStorage: "clone zero",
     FormatCast: "npu_format_cast _npu_format_cast",
     MatrixProduct: "addmm bmm linear matmul mm",

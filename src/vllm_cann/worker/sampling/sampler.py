@@ -1,20 +1,25 @@
 """Choosing each request's next token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import ModelConfig
-from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.outputs import LogprobsTensors
 
-from vllm_cann.ops import Backend
-from vllm_cann.worker.requests import Batch, Request
-from vllm_cann.worker.sampling.logprobs import LogprobColumns
-from vllm_cann.worker.sampling.rules import History, apply_grammar, rules_for
+from vllm_cann.ops import Backend, Graph
+from vllm_cann.worker.requests import Batch
+from vllm_cann.worker.sampling.plan import Plan
+from vllm_cann.worker.sampling.rules import History, apply_grammar
+
+STEADY_STEPS = 16  # recording costs about what replaying saves in this many
+MOST_GRAPHS = 128  # each takes a stream, and is kept for good
+MOST_RECORDED_LOGPROBS = 32  # a graph keeps its results' memory
 
 
 class Samples(NamedTuple):
@@ -22,34 +27,106 @@ class Samples(NamedTuple):
     logprobs: LogprobsTensors | None
 
 
+@dataclass
+class _Recorded:
+    graph: Graph
+    hidden: Tensor
+    samples: Samples
+    tensors: list[Tensor]  # of the plan that it was recorded with
+    plan: Plan  # whose values those hold now
+
+    def replay(self, plan: Plan, hidden: Tensor) -> Samples:
+        if plan is not self.plan:
+            self.plan = plan
+            for target, source in zip(self.tensors, plan.tensors, strict=True):
+                target.copy_(source)
+        self.hidden.copy_(hidden)
+        self.graph.replay()
+        return self.samples
+
+
 class Sampler:
-    def __init__(self, config: ModelConfig, ops: Backend, token_ids: Tensor) -> None:
+    """Penalties, log-probabilities and sorting take dozens of small operators. Where launches are
+    costly, a plan that has stayed the same for a while is recorded, for all plans of its form."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        ops: Backend,
+        compute_logits: Callable[[Tensor], Tensor],
+        token_ids: Tensor,
+        may_record: bool,
+    ) -> None:
         self._config, self._ops, self._token_ids = config, ops, token_ids
+        self._compute_logits, self._may_record = compute_logits, may_record
         masked = config.masked_token_ids
         self._masked = torch.tensor(masked, device=ops.device) if masked else None
-        self._plan: _Plan | None = None
+        self._plan: Plan | None = None
+        self._steady_steps = 0
+        self._assumes_the_worst = False
+        self.graphs: dict[Hashable, _Recorded] = {}
+
+    def assume_the_worst(self) -> None:
+        """To measure memory: read histories of full length, and record at once."""
+        self._assumes_the_worst = True
 
     def prepare(self, batch: Batch) -> np.ndarray | None:
         """Plan for the batch, and return any random draws, to travel with the step's inputs."""
         if not len(batch.sampling):
             return None
         requests = [batch.requests[at] for at in batch.sampling.tolist()]
+        self._steady_steps += 1
         if self._plan is None or self._plan.requests != requests:
-            self._plan = _Plan(requests, self._config, self._ops)
+            self._plan, self._steady_steps = Plan(requests, self._config, self._ops), 0
         return self._plan.draws(batch.lengths[batch.sampling])
 
     def sample(
         self,
-        logits: Tensor,
+        hidden: Tensor,
         batch: Batch,
         targets: Tensor,
         draws: Tensor,
         grammar: GrammarOutput | None,
     ) -> Samples:
-        """Sample from rows of logits, which it overwrites, and store the ids at `targets`."""
-        plan = self._plan
+        """Sample from rows of hidden states, and store the ids at `targets`.
+
+        It may replay a graph, which ends the life of other graphs' results.
+        """
+        plan, most = self._plan, self._config.max_model_len
         assert plan is not None
-        logits = logits.float()
+        longest = most if self._assumes_the_worst else int(batch.lengths[batch.sampling].max())
+        records = self._may_record and grammar is None and plan.is_elaborate
+        if records:  # in steps, so that one graph serves for long
+            longest = min(most, max(256, 2 ** longest.bit_length()))
+        run = partial(self._run, plan, History(self._token_ids, targets, longest), draws, grammar)
+        form = records and (plan.form, longest if plan.rules else None)
+        if form and form not in self.graphs and self._is_worth_recording(plan):
+            self.graphs[form] = self._record(plan, run, hidden.clone())
+        return self.graphs[form].replay(plan, hidden) if form in self.graphs else run(hidden)
+
+    def _is_worth_recording(self, plan: Plan) -> bool:
+        is_steady = self._steady_steps >= STEADY_STEPS or self._assumes_the_worst
+        is_small = plan.columns is None or plan.columns.top <= MOST_RECORDED_LOGPROBS
+        return is_steady and is_small and len(self.graphs) < MOST_GRAPHS
+
+    def _record(self, plan: Plan, run: Callable[[Tensor], Samples], hidden: Tensor) -> _Recorded:
+        runs = []
+
+        def tokens() -> Tensor:
+            runs.append(run(hidden))
+            return runs[-1].tokens
+
+        return _Recorded(self._ops.capture_quickly(tokens), hidden, runs[-1], plan.tensors, plan)
+
+    def _run(
+        self,
+        plan: Plan,
+        history: History,
+        draws: Tensor,
+        grammar: GrammarOutput | None,
+        hidden: Tensor,
+    ) -> Samples:
+        logits = self._compute_logits(hidden).float()
         if self._masked is not None:
             logits.index_fill_(1, self._masked, -torch.inf)
         if grammar is not None:
@@ -57,83 +134,11 @@ class Sampler:
         wants_raw = plan.columns is not None and self._config.logprobs_mode.startswith("raw")
         raw = logits.clone() if wants_raw else None
         for rule in plan.rules:
-            rule(
-                logits, History(self._token_ids, targets, int(batch.lengths[batch.sampling].max()))
-            )
+            rule(logits, history)
         logits = plan.narrow(logits)
         tokens = plan.choose(logits, draws)
-        self._token_ids.view(-1).index_copy_(0, targets, tokens.int())
+        self._token_ids.view(-1).index_copy_(0, history.ends, tokens.int())
 
         if plan.columns is None:
             return Samples(tokens, None)
         return Samples(tokens, plan.columns.gather(logits if raw is None else raw, tokens))
-
-
-class _Plan:
-    """The parameters of a set of requests as device tensors. It is kept while the set stays the
-    same, so a steady decode step sends nothing to the device for sampling."""
-
-    def __init__(self, requests: list[Request], config: ModelConfig, ops: Backend) -> None:
-        self.requests, self._ops = requests, ops
-        params, vocabulary = [request.params for request in requests], config.get_vocab_size()
-        self.rules = rules_for(requests, ops.device)
-        self.columns = LogprobColumns.for_samples(params, config, ops.device)
-
-        def unless_all(
-            neutral: float, values: Sequence[float], dtype: torch.dtype
-        ) -> Tensor | None:
-            if all(value == neutral for value in values):
-                return None
-            on_device = torch.empty(len(values), dtype=dtype, device=ops.device)
-            ops.upload(torch.tensor(values, dtype=dtype), on_device)
-            return on_device
-
-        greedy = [p.sampling_type == SamplingType.GREEDY for p in params]
-        temperatures = [
-            1 if flag else p.temperature for flag, p in zip(greedy, params, strict=True)
-        ]
-        top_k = [min(p.top_k, vocabulary) if p.top_k > 0 else vocabulary for p in params]
-        self._all_greedy = all(greedy)
-        self._greedy = unless_all(False, greedy, torch.bool)
-        self._temperature = unless_all(1, temperatures, torch.float32)
-        self._min_p = unless_all(0, [p.min_p for p in params], torch.float32)
-        self._top_k = unless_all(vocabulary, top_k, torch.int32)
-        self._largest_k = max(top_k)
-        self._seeded = np.flatnonzero([p.seed is not None for p in params])
-        self._seeds = np.array([p.seed % 2**64 for p in params if p.seed is not None], np.uint64)
-        self._top_p = unless_all(1, [p.top_p for p in params], torch.float32)
-
-    def narrow(self, logits: Tensor) -> Tensor:
-        if self._temperature is not None:
-            logits /= self._temperature[:, None]
-        if self._min_p is not None:
-            floor = logits.amax(1) + self._min_p.log()
-            logits.masked_fill_(logits < floor[:, None], -torch.inf)
-        if self._top_k is not None or self._top_p is not None:
-            logits = self._ops.top_k_top_p(logits, self._top_k, self._top_p, self._largest_k)
-        return logits
-
-    def draws(self, lengths: np.ndarray) -> np.ndarray | None:
-        if self._all_greedy:
-            return None
-        draws: np.ndarray = torch.rand(len(lengths)).numpy()
-        if len(self._seeded):
-            draws[self._seeded] = _seeded_draws(self._seeds, lengths[self._seeded])
-        return 1 - draws
-
-    def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
-        if self._all_greedy:
-            return self._ops.argmax(logits)
-        tokens = self._ops.sample(logits, draws)
-        if self._greedy is None:
-            return tokens
-        return self._ops.argmax(logits).to(tokens.dtype).where(self._greedy, tokens)
-
-
-def _seeded_draws(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """In [0, 1). With no generator to keep, a seeded request ignores how it is scheduled."""
-    bits = seeds * 0x9E3779B97F4A7C15 + positions.astype(np.uint64) * 0xD1B54A32D192ED03
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # SplitMix64
-        bits = (bits ^ bits >> shift) * factor
-    draws: np.ndarray = (bits >> 40) * 2.0**-24
-    return draws

@@ -1,0 +1,111 @@
+"""What a set of requests asks of the sampler."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from vllm.config import ModelConfig
+from vllm.sampling_params import SamplingType
+
+from vllm_cann.ops import Backend
+from vllm_cann.worker.requests import Request
+from vllm_cann.worker.sampling.logprobs import LogprobColumns
+from vllm_cann.worker.sampling.rules import rules_for
+
+
+class Plan:
+    """The parameters of a set of requests as device tensors. It is kept while the set stays the
+    same, so a steady decode step sends nothing to the device for sampling."""
+
+    def __init__(self, requests: list[Request], config: ModelConfig, ops: Backend) -> None:
+        self.requests, self._ops = requests, ops
+        params, vocabulary = [request.params for request in requests], config.get_vocab_size()
+        self.rules = rules_for(requests, ops.device)
+        self.columns = LogprobColumns.for_samples(params, config, ops.device)
+
+        def unless_all(
+            neutral: float, values: Sequence[float], dtype: torch.dtype
+        ) -> Tensor | None:
+            if all(value == neutral for value in values):
+                return None
+            on_device = torch.empty(len(values), dtype=dtype, device=ops.device)
+            ops.upload(torch.tensor(values, dtype=dtype), on_device)
+            return on_device
+
+        greedy = [p.sampling_type == SamplingType.GREEDY for p in params]
+        temperatures = [
+            1 if flag else p.temperature for flag, p in zip(greedy, params, strict=True)
+        ]
+        top_k = [min(p.top_k, vocabulary) if p.top_k > 0 else vocabulary for p in params]
+        self._all_greedy = all(greedy)
+        self._greedy = unless_all(False, greedy, torch.bool)
+        self._temperature = unless_all(1, temperatures, torch.float32)
+        self._min_p = unless_all(0, [p.min_p for p in params], torch.float32)
+        self._top_k = unless_all(vocabulary, top_k, torch.int32)
+        self._largest_k = max(top_k)
+        self._seeded = np.flatnonzero([p.seed is not None for p in params])
+        self._seeds = np.array([p.seed % 2**64 for p in params if p.seed is not None], np.uint64)
+        self._top_p = unless_all(1, [p.top_p for p in params], torch.float32)
+
+    @property
+    def is_elaborate(self) -> bool:
+        """Whether it takes more than a handful of operators."""
+        limits = self._min_p, self._top_k, self._top_p
+        return bool(self.rules or self.columns) or any(limit is not None for limit in limits)
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for _, leaf in self._leaves() if isinstance(leaf, Tensor)]
+
+    @cached_property
+    def form(self) -> Hashable:
+        """Plans of one form make the same calls, and differ only in what their tensors hold."""
+        return len(self.requests), *(
+            (place, leaf.shape if isinstance(leaf, Tensor) else leaf)
+            for place, leaf in self._leaves()
+            if isinstance(leaf, Tensor | int)
+        )
+
+    def _leaves(self) -> Iterator[tuple[Hashable, object]]:
+        for part in filter(None, (self, self.columns, *self.rules)):
+            for name, value in list(vars(part).items()):
+                if name not in ("requests", "tensors", "form"):
+                    yield from (((type(part), name), leaf) for leaf in tree_leaves(value))
+
+    def narrow(self, logits: Tensor) -> Tensor:
+        if self._temperature is not None:
+            logits /= self._temperature[:, None]
+        if self._min_p is not None:
+            floor = logits.amax(1) + self._min_p.log()
+            logits.masked_fill_(logits < floor[:, None], -torch.inf)
+        if self._top_k is not None or self._top_p is not None:
+            logits = self._ops.top_k_top_p(logits, self._top_k, self._top_p, self._largest_k)
+        return logits
+
+    def draws(self, lengths: np.ndarray) -> np.ndarray | None:
+        if self._all_greedy:
+            return None
+        draws: np.ndarray = torch.rand(len(lengths)).numpy()
+        if len(self._seeded):
+            draws[self._seeded] = _seeded_draws(self._seeds, lengths[self._seeded])
+        return np.subtract(1, draws, out=draws)
+
+    def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
+        if self._all_greedy:
+            return self._ops.argmax(logits)
+        tokens = self._ops.sample(logits, draws)
+        if self._greedy is None:
+            return tokens
+        return self._ops.argmax(logits).to(tokens.dtype).where(self._greedy, tokens)
+
+
+def _seeded_draws(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """In [0, 1). With no generator to keep, a seeded request ignores how it is scheduled."""
+    bits = seeds * 0x9E3779B97F4A7C15 + positions.astype(np.uint64) * 0xD1B54A32D192ED03
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # SplitMix64
+        bits = (bits ^ bits >> shift) * factor
+    draws: np.ndarray = (bits >> 40) * 2.0**-24
+    return draws
