@@ -23,6 +23,7 @@ _DECODER = {
     "max_position_embeddings": 512,
     "pad_token_id": 0,
 }
+_QWEN3 = {"head_dim": 128, "intermediate_size": 208, "tie_word_embeddings": True}
 _MIXED_WINDOWS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 _LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
 _LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -30,10 +31,7 @@ _LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64
 # Name: transformers' model type, and its configuration.
 TINY = {
     "qwen2": ("qwen2", _DECODER),
-    "qwen3": (
-        "qwen3",
-        _DECODER | {"head_dim": 128, "intermediate_size": 208, "tie_word_embeddings": True},
-    ),
+    "qwen3": ("qwen3", _DECODER | _QWEN3),
     "qwen2-window": ("qwen2", _DECODER | _MIXED_WINDOWS | {"use_sliding_window": True}),
     "llama3": ("llama", _DECODER | {"rope_parameters": _LLAMA3_ROPE, "mlp_bias": True}),
     "llama-gelu": ("llama", _DECODER | {"hidden_act": "gelu"}),

@@ -214,7 +214,8 @@ with engine({tiny("qwen2")!r}, enforce_eager=True):
 
 @pytest.mark.long
 def test_the_npu_device_runs_on_whatever_cann_is_loaded(tiny, chip):
-    """As on a card: the plugin only imports torch_npu, and checks that it has the chip expected."""
+    """As on a card: the plugin only imports torch_npu, and checks which chip it has."""
+    other = "ascend910b1" if chip.name == "a3" else "ascend910_9391"
     program = f"""
 import os, pytest
 from vllm_cann import LaunchError, simulator
@@ -223,7 +224,7 @@ simulator.install(CHIPS["{chip.name}"])
 from tests.engines import engine, generate, greedy
 with engine({tiny("qwen2")!r}, max_num_batched_tokens=16) as llm:
     generate(llm, [[5, 6]], greedy(3))
-os.environ["SOC_VERSION"] = "{"ascend910b1" if chip.name == "a3" else "ascend910_9391"}"
+os.environ["SOC_VERSION"] = "{other}"
 with pytest.raises(LaunchError, match="Set SOC_VERSION"), engine({tiny("qwen2")!r}):
     pass
 """

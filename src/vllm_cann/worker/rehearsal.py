@@ -10,7 +10,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 
 def largest_step(config: VllmConfig) -> tuple[SchedulerOutput, int]:
-    """The most tokens, in the most requests, with every sampling option; and the blocks it needs."""
+    """The most tokens and requests, with every sampling option; and the blocks that it needs."""
     limits, model = config.scheduler_config, config.model_config
     requests = min(limits.max_num_seqs, limits.max_num_batched_tokens)
     tokens = min(limits.max_num_batched_tokens, requests * model.max_model_len)

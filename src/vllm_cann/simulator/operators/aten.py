@@ -49,7 +49,7 @@ class FormatCast(Cast):
 
 
 class MatrixProduct(Aten):
-    in_nz = "mat2", "other", "weight"
+    in_nz = "mat2", "other"
 
     def check(self, call: Call, chip: Chip) -> None:
         require(not hasattr(call, "out_dtype"), "out_dtype is not modelled", Source.ASSUMED)
@@ -59,8 +59,15 @@ class MatrixProduct(Aten):
 
     def compute(self, call: Call, chip: Chip) -> Results:
         """Summed in float32, as the matrix unit does. Few hosts are quick at 16 bits anyway."""
-        wide = {n: v.float() if isinstance(v, Tensor) else v for n, v in vars(call).items()}
-        return super().compute(Call(**wide), chip)
+        left = getattr(call, "mat1", call.self).float()
+        right = call.other if hasattr(call, "other") else call.mat2
+        if right.dim() < 2:
+            return left @ right.float()
+        # In slices that stay in the host's cache, a weight is widened four times as fast.
+        product = torch.cat([left @ part.float() for part in right.split(256, -1)], -1)
+        if hasattr(call, "mat1"):
+            return product * call.alpha + (call.self.float() * call.beta if call.beta else 0)
+        return product
 
 
 class Indexed(Aten):
@@ -70,13 +77,10 @@ class Indexed(Aten):
         return name == "indices" or tensor.dim() == 0  # torch_npu copies them over
 
     def check(self, call: Call, chip: Chip) -> None:
-        indices = getattr(call, "indices", None)
-        masks = (
-            [i for i in indices or () if i is not None and i.dtype == torch.bool]
-            if isinstance(indices, list)
-            else []
-        )
-        require(not masks, "indexing by a mask is not modelled: use masked_fill", Source.ASSUMED)
+        indices = getattr(call, "indices", ())
+        listed = indices if isinstance(indices, list) else ()  # an embedding's are one tensor
+        has_mask = any(index is not None and index.dtype == torch.bool for index in listed)
+        require(not has_mask, "indexing by a mask is not modelled", Source.ASSUMED)
 
 
 class Random(Aten):
@@ -110,7 +114,7 @@ _NAMES = {
     Cast: "_npu_dtype_cast npu_dtype_cast",
     OnWholeStorage: "clone zero",
     FormatCast: "npu_format_cast _npu_format_cast",
-    MatrixProduct: "addmm bmm linear matmul mm",
+    MatrixProduct: "addmm bmm matmul mm",
     Indexed: """
         embedding gather index index_copy index_fill index_put index_select scatter scatter_add
         _index_put_impl

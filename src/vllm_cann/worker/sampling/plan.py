@@ -69,7 +69,7 @@ class Plan:
             if isinstance(leaf, Tensor | int)
         )
 
-    def _leaves(self) -> Iterator[tuple[Hashable, object]]:
+    def _leaves(self) -> Iterator[tuple[object, object]]:
         for part in filter(None, (self, self.columns, *self.rules)):
             for name, value in list(vars(part).items()):
                 if name not in ("requests", "tensors", "form"):
@@ -91,7 +91,8 @@ class Plan:
         draws: np.ndarray = torch.rand(len(lengths)).numpy()
         if len(self._seeded):
             draws[self._seeded] = _seeded_draws(self._seeds, lengths[self._seeded])
-        return np.subtract(1, draws, out=draws)
+        draws[:] = 1 - draws
+        return draws
 
     def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
         if self._all_greedy:
