@@ -1,13 +1,18 @@
 """Choosing the back end from the settings."""
 
+import sys
 from functools import cache
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip, cards
 from vllm_cann.ops import Backend
 from vllm_cann.settings import Settings
 from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, DEVICE
+
+if TYPE_CHECKING:  # it imports vLLM's configuration, which imports this to find the platform
+    from vllm_cann.settings.ascend import TorchairOptions
 
 _current: Backend | None = None
 
@@ -23,8 +28,10 @@ def load_torch_npu(settings: Settings) -> None:
     try:
         import_module("torch_npu")
     except (ImportError, OSError, RuntimeError) as error:
+        is_hidden = sys.modules.get("torch_npu", ...) is None  # by vllm_cann_no_cann.pth
+        cause = "this host has neither a card nor CANN." if is_hidden else error
         raise LaunchError(
-            f"The device is npu, but torch_npu does not load: {error}\nInstall the Ascend driver "
+            f"The device is npu, but torch_npu does not load: {cause}\nInstall the Ascend driver "
             f"and CANN, and source CANN's set_env.sh; or set {DEVICE} to cpu or sim-a2."
         ) from error
 
@@ -62,17 +69,37 @@ def current_backend() -> Backend:
     return _current or open_backend(Settings.from_environment())
 
 
-def open_backend(settings: Settings, index: int = 0, weights_in_nz: bool = False) -> Backend:
+def open_backend(
+    settings: Settings,
+    index: int = 0,
+    weights_in_nz: bool = False,
+    compiling: "TorchairOptions | None" = None,
+) -> Backend:
     global _current
     check_device(settings)
     if settings.chip is None:
         _current = _cpu_backend(settings)
     else:
         _check_card(settings.chip, index)
-        from vllm_cann.backends.ascend import AscendBackend
-
-        _current = AscendBackend(settings.chip, index, weights_in_nz)
+        _current = _ascend_backend(settings.chip, index, weights_in_nz, compiling)
     return _current
+
+
+def _ascend_backend(
+    chip: Chip, index: int, weights_in_nz: bool, compiling: "TorchairOptions | None"
+) -> Backend:
+    from vllm_cann.backends.ascend import AscendBackend
+
+    if compiling is None:
+        return AscendBackend(chip, index, weights_in_nz)
+    from vllm_cann.backends.ascend.compiled import NpugraphBackend
+    from vllm_cann.backends.ascend.ge import GeBackend
+
+    cache = compiling.cache_folder if compiling.use_cached_graph else None
+    if not compiling.uses_ge:
+        return NpugraphBackend(chip, index, weights_in_nz, cache)
+    switches = compiling.enable_view_optimize, compiling.enable_frozen_parameter
+    return GeBackend(chip, index, weights_in_nz, cache, *switches)
 
 
 @cache

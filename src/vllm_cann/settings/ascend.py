@@ -10,9 +10,10 @@ from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
-from vllm_cann.settings.environment import suggestion
+from vllm_cann.settings.environment import DEVICE, Settings, suggestion
 
 NZ_VARIABLE = "VLLM_ASCEND_ENABLE_NZ"
+TOLERANCE_VARIABLE = "VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE"
 _GE_SWITCHES = "enable_view_optimize", "enable_frozen_parameter"
 
 
@@ -47,7 +48,9 @@ class TorchairOptions(_Group):
 
     @property
     def cache_folder(self) -> Path:
-        return Path(os.environ.get("TORCHAIR_CACHE_HOME") or Path.cwd(), ".torchair_cache")
+        """Ours alone, as torchair's own tools write beside it. The number is the layout's."""
+        home = os.environ.get("TORCHAIR_CACHE_HOME") or Path.cwd()
+        return Path(home, ".torchair_cache", "vllm-cann-1").absolute()
 
 
 class _CompilationOptions(_Group):
@@ -99,6 +102,9 @@ class AscendOptions(_Group):
 
     def problems(self, config: VllmConfig) -> Iterator[str]:
         torchair, group = self.torchair, "torchair_graph_config"
+        for name in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE") if self.compiles else ():
+            if os.environ.get(name) == "1":
+                yield f"{name}=1 rules out {group} and enable_npugraph_ex. Unset it."
         if not torchair.enabled:
             given = torchair.model_fields_set & TorchairOptions.model_fields.keys()
             for key in sorted(given - {*_GE_SWITCHES}):
@@ -114,6 +120,28 @@ class AscendOptions(_Group):
             yield f"{group} has graph_batch_sizes and graph_batch_sizes_init. Remove one of them."
         if torchair.use_cached_kv_cache_bytes and not torchair.use_cached_graph:
             yield f'{group}.use_cached_kv_cache_bytes needs "use_cached_graph": true. Add that.'
+        if torchair.use_cached_kv_cache_bytes:
+            kv_cache_tolerance()
+        if torchair.uses_ge and (obstacle := _obstacle_to_ge(Settings.from_environment())):
+            yield f'{group}.mode "max-autotune" {obstacle}. Remove "mode", to use npugraph_ex.'
+
+
+def kv_cache_tolerance() -> int:
+    """The bytes held back from a KV cache whose size is recorded, so that it fits next time."""
+    value = os.environ.get(TOLERANCE_VARIABLE, "").strip() or "64"
+    if not value.isdecimal():
+        raise LaunchError(
+            f"{TOLERANCE_VARIABLE}={value} is not a size. Unset it, or give a whole number of MiB."
+        )
+    return int(value) * 2**20
+
+
+def _obstacle_to_ge(settings: Settings) -> str | None:
+    if settings.chip is not None and settings.chip.is_inference_series:
+        return f"cannot convert the {settings.chip}'s attention operators to GE"
+    if settings.is_simulated:
+        return f"needs CANN's graph engine, which {DEVICE}={settings.device} lacks"
+    return None
 
 
 def chip_problems(config: VllmConfig, chip: Chip) -> Iterator[str]:

@@ -4,6 +4,7 @@ import os
 import platform
 
 import psutil
+import torch
 from torch_npu import npu
 
 from vllm_cann.device import open_backend, visible_devices
@@ -15,6 +16,7 @@ from vllm_cann.ops import Backend
 from vllm_cann.settings import Settings
 from vllm_cann.settings.ascend import AscendOptions
 from vllm_cann.worker.graph_sizes import STREAM_BUDGET, Routes, ascend_decode_sizes
+from vllm_cann.worker.kv_record import steady_kv_cache_bytes
 from vllm_cann.worker.worker import CannWorker, logger
 
 _MOST_CACHE_ELEMENTS = 2**31 - 1  # of one layer's keys: attention indexes them in 32 bits
@@ -25,9 +27,10 @@ class AscendWorker(CannWorker):
         settings = Settings.from_environment()
         assert settings.chip is not None
         self._chip = settings.chip
-        self._options = AscendOptions.of(self.vllm_config)
+        self._options = options = AscendOptions.of(self.vllm_config)
         self._bind_to_cores(settings)  # first, so that CANN's threads inherit it
-        ops = open_backend(settings, self.local_rank, self._options.weight_nz_mode == 2)
+        compiling = options.torchair if options.compiles else None
+        ops = open_backend(settings, self.local_rank, options.weight_nz_mode == 2, compiling)
         if settings.is_simulated:
             logger.info("This chip is simulated: the host does its arithmetic, slowly.")
         npu.empty_cache()
@@ -55,7 +58,7 @@ class AscendWorker(CannWorker):
         npu.reset_peak_memory_stats()
         try:
             stand_in_cache = self.model_runner.rehearse_largest_step()
-        except npu.OutOfMemoryError:
+        except torch.OutOfMemoryError:
             raise LaunchError(
                 f"A step of {config.scheduler_config.max_num_batched_tokens} tokens does not fit "
                 "beside the weights. Lower --max-num-batched-tokens or --max-num-seqs."
@@ -84,6 +87,9 @@ class AscendWorker(CannWorker):
             "Of %.1f GiB, weights take %.2f, a step %.2f, graphs about %.2f and the rest %.2f.",
             *(amount / 2**30 for amount in (total, weights, step, graphs, held)),
         )
+        if self._options.torchair.use_cached_kv_cache_bytes:
+            folder = self._options.torchair.cache_folder
+            size = steady_kv_cache_bytes(config, folder, self.rank, block_bytes, size)
         if size // block_bytes > most_blocks:
             logger.info(
                 "The KV cache is cut to %d blocks, the most that attention indexes.", most_blocks

@@ -1,0 +1,88 @@
+"""Whole-model decode graphs that torchair hands to CANN's graph engine, GE. For the A2 and A3."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from vllm_cann.backends.ascend.attention import Operands
+from vllm_cann.backends.ascend.compiled import CompilingBackend
+from vllm_cann.backends.ascend.compiler import Compiler, import_compiler
+from vllm_cann.hardware import Chip
+from vllm_cann.ops import AttentionBatch, AttentionOptions, Graph, KVCache, UnsupportedError
+
+
+@dataclass(frozen=True)
+class GeGraph:
+    step: Callable[[], Tensor]
+
+    @torch.inference_mode()  # as when it was compiled, or it would be compiled again
+    def replay(self) -> Tensor:
+        return self.step()
+
+
+class GeBackend(CompilingBackend):
+    def __init__(
+        self,
+        chip: Chip,
+        index: int,
+        weights_in_nz: bool,
+        cache: Path | None,
+        optimizes_views: bool,
+        freezes_parameters: bool,
+    ) -> None:
+        super().__init__(chip, index, weights_in_nz)
+        package = import_compiler("torchair")
+        config = package.CompilerConfig()
+        config.mode = "max-autotune"
+        config.experimental_config.enable_view_optimize = optimizes_views
+        config.experimental_config.frozen_parameter = freezes_parameters
+        # Attention plans its work on the device, so the lengths can be a tensor there.
+        config.experimental_config.tiling_schedule_optimize = True
+        self._compiler = Compiler("torchair", package, config, cache)
+        self._cache_ids: set[int] = set()
+
+    def check_attention(self, options: AttentionOptions) -> None:
+        super().check_attention(options)
+        if options.window:
+            raise UnsupportedError(
+                'torchair_graph_config.mode "max-autotune" has no attention with a sliding window'
+            )
+
+    def _compile(self, function: Callable[[], Tensor]) -> Graph:
+        trace = self._trace(function)
+        with torch.inference_mode():
+            inputs = [self._as_input(tensor) for tensor in trace.inputs]
+            return GeGraph(self._compiler.compile(replace(trace, inputs=inputs)))
+
+    def _as_input(self, tensor: Tensor) -> Tensor:
+        """torchair freezes only parameters, and layers hand over their weights as plain tensors."""
+        is_weight = tensor.is_floating_point() and id(tensor) not in self._cache_ids
+        return nn.Parameter(tensor, requires_grad=False) if is_weight else tensor
+
+    def _traced_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: KVCache,
+        batch: AttentionBatch,
+        options: AttentionOptions,
+    ) -> Tensor:
+        self._cache_ids |= {id(cache.keys), id(cache.values)}
+        self._attention.store(Operands(query, key, value, query, cache, options), batch.slots)
+        out: Tensor = self._compiler.package.ops.npu_fused_infer_attention_score(
+            query.reshape(len(query), 1, -1),
+            cache.keys.flatten(2),
+            cache.values.flatten(2),
+            input_layout="BSH",
+            actual_seq_lengths_kv=self._once_a_pass(Tensor.long, batch.lengths),
+            block_table=batch.block_table,
+            block_size=cache.keys.shape[1],
+            num_heads=query.shape[1],
+            num_key_value_heads=key.shape[1],
+            scale=options.scale,
+        )[0]
+        return out.view(query.shape)
