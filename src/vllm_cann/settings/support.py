@@ -14,7 +14,7 @@ from vllm.sampling_params import SamplingParams
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
-from vllm_cann.settings.ascend import NZ_VARIABLE, AscendOptions, chip_problems
+from vllm_cann.settings.ascend import NZ_VARIABLE, TOLERANCE_VARIABLE, AscendOptions, chip_problems
 from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, Settings
 
 BLOCK_MULTIPLE = 16
@@ -143,10 +143,12 @@ def options_without_effect(config: VllmConfig, settings: Settings) -> Iterator[t
     if settings.chip is None:
         given = config.additional_config
         keys = [(key, "") for key in given] if isinstance(given, dict) else []
-        variables: tuple[str, ...] = (NZ_VARIABLE,)
+        variables: tuple[str, ...] = NZ_VARIABLE, TOLERANCE_VARIABLE
     else:
-        keys = list(AscendOptions.of(config).without_effect(config, settings.chip))
+        options = AscendOptions.of(config)
+        keys = list(options.without_effect(config, settings.chip))
         variables = CPU_LEVEL, CPU_THREADS
+        variables += () if options.torchair.use_cached_kv_cache_bytes else (TOLERANCE_VARIABLE,)
     yield from ((f"--additional-config {key}", remark) for key, remark in keys)
     yield from ((name, "") for name in variables if name in os.environ)
     yield from ((option, "") for option in _vllm_options_without_effect(config))

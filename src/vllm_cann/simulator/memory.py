@@ -6,6 +6,7 @@ So a laptop can hold a chip's 64 GiB, poisoned or zeroed, as long as little of i
 import ctypes
 import mmap
 import os
+import tempfile
 from bisect import bisect_right, insort
 from collections import Counter
 from dataclasses import dataclass
@@ -38,8 +39,9 @@ class Memory:
         self._segments: dict[int, Segment] = {}
         self._starts: list[int] = []
         self._pattern = _POISON * (_REMAP_FROM_BYTES // len(_POISON) + 1)
-        self._poison_file = os.memfd_create("poison")
-        os.write(self._poison_file, _POISON * (_POISON_FILE_BYTES // len(_POISON)))
+        self._poison_file = tempfile.TemporaryFile()  # noqa: SIM115 (mapped as long as we live)
+        self._poison_file.write(_POISON * (_POISON_FILE_BYTES // len(_POISON)))
+        self._poison_file.flush()
 
     def allocate(self, device: int, size: int) -> int:
         if device != HOST and self.used[device] + size > self.capacity:
@@ -68,7 +70,7 @@ class Memory:
     def poison(self, start: int, size: int) -> None:
         pages = _whole_pages(start, size)
         for at in pages[::_POISON_FILE_BYTES]:
-            _map(at, min(_POISON_FILE_BYTES, pages.stop - at), self._poison_file)
+            _map(at, min(_POISON_FILE_BYTES, pages.stop - at), self._poison_file.fileno())
         for at, end in (start, pages.start), (pages.stop, start + size):
             ctypes.memmove(at, self._pattern, end - at)
 

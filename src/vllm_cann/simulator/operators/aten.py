@@ -59,14 +59,14 @@ class MatrixProduct(Aten):
 
     def compute(self, call: Call, chip: Chip) -> Results:
         """Summed in float32, as the matrix unit does. Few hosts are quick at 16 bits anyway."""
-        left = getattr(call, "mat1", call.self).float()
-        right = call.other if hasattr(call, "other") else call.mat2
+        left: Tensor = getattr(call, "mat1", call.self).float()
+        right: Tensor = call.other if hasattr(call, "other") else call.mat2
         if right.dim() < 2:
             return left @ right.float()
         # In slices that stay in the host's cache, a weight is widened four times as fast.
         product = torch.cat([left @ part.float() for part in right.split(256, -1)], -1)
         if hasattr(call, "mat1"):
-            return product * call.alpha + (call.self.float() * call.beta if call.beta else 0)
+            product = product * call.alpha + (call.self.float() * call.beta if call.beta else 0)
         return product
 
 
