@@ -71,11 +71,12 @@ def run(report_path: Path, model: str | None, timeout: int) -> int:
 def _child(first: int, model: str | None, timeout: int) -> Iterator[Message]:
     """Its results and facts, and a failure of its own for a check that it did not survive."""
     read, write = os.pipe()
-    command = [sys.executable, "-m", "vllm_cann.cli.checks", str(write), str(first), model or ""]
+    command = [sys.executable, "-X", "faulthandler", "-m", "vllm_cann.cli.checks"]
+    command += str(write), str(first), model or ""
     with tempfile.TemporaryFile() as log, os.fdopen(read, "rb", buffering=0) as pipe:
         child = subprocess.Popen(command, stdout=log, stderr=log, pass_fds=[write])
         os.close(write)
-        running, cause = None, "ended the process"
+        running = None
         try:
             for message in _messages(pipe, timeout):
                 if "running" in message:
@@ -84,7 +85,7 @@ def _child(first: int, model: str | None, timeout: int) -> Iterator[Message]:
                 yield message
                 if message.get("finished") or message.get("status") == "failed":
                     return
-            child.wait(timeout)  # for its last words
+            cause = f"ended the process, with status {child.wait(timeout)}"
         except (TimeoutError, subprocess.TimeoutExpired):
             cause = f"gave no result in {timeout} s"
         finally:
@@ -92,7 +93,8 @@ def _child(first: int, model: str | None, timeout: int) -> Iterator[Message]:
             child.wait(timeout=60)
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
         tail = log.read().decode(errors="replace").strip()
-    detail = f"{tail}\nIt {cause}." if running or cause.startswith("gave") else tail or cause
+    is_refusal = running is None and child.returncode == 1  # whose last line says why
+    detail = tail if is_refusal and tail else f"{tail}\nIt {cause}."
     yield {"name": running or "start", "status": "failed", "detail": detail}
     if running is None:
         yield {"finished": True}
