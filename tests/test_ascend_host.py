@@ -74,6 +74,9 @@ class TestCoresNearADevice:
     def test_two_chips_may_share_a_function(self, tmp_path):
         root = host(tmp_path, P310, ["0-7", "8-15"], range(4))
         assert cores_near(P310, 2, range(64), root) == [8, 9, 10, 11]
+        for device in 0, 1:  # in a container, the cards could have one chip each or two
+            (root / f"dev/davinci{device}").unlink()
+        assert cores_near(P310, 0, range(64), root) == []
 
 
 @pytest.mark.parametrize("layers", [28, 48, 94, 1000])

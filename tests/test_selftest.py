@@ -74,6 +74,18 @@ def test_a_card_that_does_not_open_is_reported(tmp_path):
     assert result.returncode == 1 and "torch_npu does not load" in check["detail"]
 
 
-def test_a_report_that_cannot_be_written_is_refused_at_once(tmp_path):
-    result, _ = selftest(tmp_path, "cpu", "--report", "missing/report.json")
-    assert result.returncode == 2 and "Give another --report" in result.stderr
+@pytest.mark.parametrize(
+    ("flags", "variables", "words"),
+    [
+        (["--report", "missing/report.json"], {}, "Give another --report"),
+        (["--report", "pipe"], {}, "not a regular file"),
+        (["--timeout", "0"], {}, "whole number of seconds"),
+        ([], {"ASCEND_RT_VISIBLE_DEVICES": "3,1"}, "rising order"),
+        pytest.param(["--model", "./"], {}, "--model ./ cannot be read", marks=pytest.mark.long),
+    ],
+)
+def test_a_wrong_command_is_refused_before_any_check(tmp_path, flags, variables, words):
+    os.mkfifo(tmp_path / "pipe")
+    result, report = selftest(tmp_path, "sim-a2", *flags, **variables)
+    assert result.returncode == 2 and words in result.stderr and not (report or {}).get("checks")
+    assert (tmp_path / "pipe").is_fifo()

@@ -48,10 +48,16 @@ def check_device(settings: Settings) -> None:
         load_torch_npu(settings)
         visible_devices(settings)
         return
+    import torch
     from vllm.utils.torch_utils import available_cpu_count
 
     from vllm_cann.backends.cpu import runnable_levels
 
+    if torch.accelerator.current_accelerator() is None:
+        raise LaunchError(
+            "vLLM's model loader fails on the CPU build of torch, unless CANN is there too. For "
+            "the cpu device, install torch from PyPI; it needs no GPU."
+        )
     if settings.cpu_level not in (None, *runnable_levels()):
         raise LaunchError(
             f"This processor cannot run {CPU_LEVEL}={settings.cpu_level}. "

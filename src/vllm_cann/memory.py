@@ -58,7 +58,9 @@ def kv_cache_bytes(
         flag, size = "--gpu-memory-utilization", share
     elif is_dedicated:
         spare = int((1 - cache.resolved_gpu_memory_utilization) * memory.total)
-        flag, size = ("--gpu-memory-utilization", share) if share <= room else (None, room - spare)
+        # The driver, and any other program, take from the share and not from what is kept spare.
+        size = min(share, room - spare)
+        flag = "--gpu-memory-utilization" if size == share else None
     else:
         all_requests = (config.scheduler_config.max_num_seqs * request_blocks + 1) * block_bytes
         wanted = max(one_request, min(all_requests, int(DEFAULT_CACHE_SHARE * memory.total)))

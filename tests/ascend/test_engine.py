@@ -228,6 +228,23 @@ class TestSteadyDecoding:
         assert counts.replays and counts.launches <= 15
         assert counts.updated_launches == (0 if chip.is_inference_series else LAYERS)
 
+    def test_requests_that_come_and_go_cost_no_more_syncs(self, simulator, llm):
+        rules = {"repetition_penalty": 1.1, "logit_bias": {3: 1}, "logprob_token_ids": [4]}
+        params = [SamplingParams(max_tokens=n, ignore_eos=True, **rules) for n in range(1, 7)]
+        generate(llm, [[5]], greedy(1))  # takes in any step that is still in flight
+        before = runner_of(llm).graphed.steps.total()
+        with simulator.counting() as counts:
+            generate(llm, random_prompts([20] * 6), params)
+        assert counts.syncs == runner_of(llm).graphed.steps.total() - before
+
+    def test_the_sampler_keeps_the_graphs_that_it_used_last(self, simulator, llm, monkeypatch):
+        graphs = runner_of(llm).sampler.graphs
+        graphs.clear()
+        monkeypatch.setattr("vllm_cann.worker.sampling.sampler.MOST_GRAPHS", 2)
+        for requests, top_k in (2, 3), (3, 3), (2, 4), (4, 3):
+            assert self.count_a_step(simulator, llm, requests, top_k=top_k).replays == 2
+        assert [len(recorded.hidden) for recorded in graphs.values()] == [2, 4]
+
     def test_a_recorded_sampler_serves_other_requests_of_the_same_form(self, tiny, llm):
         def requests(strength):
             options = {"max_tokens": STEADY_STEPS + 8, "ignore_eos": True, "logprobs": 2}

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -43,6 +44,7 @@ def torchair(**keys):
             {"dtype": "float32", "block_size": 32, "enable_lora": True},
             r"lora.*\n.*float32.*\n--block",
         ),
+        ({"max_num_seqs": 5000, "max_num_batched_tokens": 5000}, "--max-num-seqs is 5000"),
         ({"kv_cache_memory_bytes": 70 * GIB}, "--kv-cache-memory-bytes asks for"),
         ({"gpu_memory_utilization": 1e-5}, "raise --gpu-memory-utilization"),
         ({"additional_config": {"weight_nz_mode": 3}}, "weight_nz_mode cannot be 3"),
@@ -73,6 +75,18 @@ def test_a_variable_is_refused_by_name(tiny, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(LaunchError, match=name):
         configure(tiny("qwen3"))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"max_num_batched_tokens": 70000}, "--max-num-batched-tokens is 70000"),
+        ({"hf_overrides": {"num_attention_heads": 142}}, "71 query heads for each KV head"),
+    ],
+)
+def test_fused_attention_s_own_limits_are_refused_by_name(tiny, chip, options, words):
+    with nullcontext() if chip.is_inference_series else pytest.raises(LaunchError, match=words):
+        configure(tiny("qwen3"), **options)
 
 
 def test_the_chip_chooses_the_dtype_and_the_block_size(tiny, chip):
@@ -115,10 +129,19 @@ class TestMemory:
 
     def test_by_default_it_takes_most_of_what_is_free(self, tiny, chip):
         config, block = configure(tiny("qwen3")), 2**20
-        for free in chip.memory - GIB, chip.memory // 2:
+        for free in chip.memory - GIB, chip.memory - 4 * GIB, chip.memory // 2:
             memory = Memory(chip.memory, free)
             size = kv_cache_bytes(config, block, GIB, memory, GIB, is_dedicated=True)
             assert free - size - GIB == pytest.approx(0.08 * chip.memory, rel=1e-6)
+
+    def test_no_request_takes_more_than_the_step_that_was_measured(self, tmp_path):
+        model = config_only(tmp_path, "qwen3", vocab_size=60000, head_dim=64)
+        options = {"load_format": "dummy", "max_num_seqs": 2, "num_gpu_blocks_override": 8}
+        with engine(model, enforce_eager=True, max_num_batched_tokens=256, **options) as llm:
+            measured = torch.npu.max_memory_allocated()
+            torch.npu.reset_peak_memory_stats()
+            generate(llm, random_prompts([250]), greedy(1, prompt_logprobs=1))
+            assert 192 * 60000 * 4 < torch.npu.max_memory_allocated() < 1.02 * measured
 
     def test_a_measured_step_that_leaves_no_room_is_refused_with_the_figures(self, tiny):
         torch.npu.empty_cache()

@@ -66,6 +66,14 @@ def test_a_wrong_call_is_refused(call, words):
         call()
 
 
+def test_a_fault_is_not_lost_on_torch_npu_s_own_polling():
+    x = ones(4)
+    with refused("index_select.* faulted"):
+        x.index_select(0, ones(1).long() * 9)
+        for _ in range(4):  # its allocator of pinned memory polls events, and ignores errors
+            x.copy_(torch.ones(4).half().pin_memory(), non_blocking=True)
+
+
 def test_a_tensor_that_belongs_on_the_host_is_refused_on_the_device():
     q, lengths = ones(1, 1, 16), ones(1, dtype=torch.int32)
     with refused("seq_len must be on the host"):
@@ -100,6 +108,7 @@ class TestMemory:
             address = torch.zeros(count, device="npu").data_ptr()
             fresh = torch.empty(count, device="npu")
             assert fresh.data_ptr() == address and fresh.cpu().isnan().all()
+        assert torch.empty_like(ones(8) + ones(8)).cpu().isnan().all()
         assert (torch.empty(4, dtype=torch.int32, device="npu").cpu() > 2**30).all()
 
     def test_the_chip_can_be_filled_on_a_smaller_host_but_not_overfilled(self, chip):

@@ -96,6 +96,16 @@ def _save_tiny_model(folder: str) -> str:
     return folder
 
 
+def _unreadable(model: str) -> Exception | None:
+    from transformers import AutoConfig
+
+    try:
+        AutoConfig.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        return error
+    return None
+
+
 def _facts(settings: Settings) -> dict[str, Any]:
     facts = {"backend": str(open_backend(settings))}
     if settings.chip:
@@ -118,6 +128,8 @@ def main(pipe: str, first: str, model: str) -> None:
             send(**_facts(settings))
         except LaunchError as error:
             sys.exit(str(error))
+        if model and (problem := _unreadable(model)):
+            send(refused=f"--model {model} cannot be read: {problem}")
         for name, check in list(checks(settings, model))[int(first) :]:
             send(running=name)
             try:

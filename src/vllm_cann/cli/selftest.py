@@ -17,6 +17,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
+from vllm_cann.device import visible_devices
 from vllm_cann.errors import LaunchError
 from vllm_cann.files import write_atomically
 from vllm_cann.settings import Settings
@@ -36,6 +37,8 @@ Message = dict[str, Any]
 
 def run(report_path: Path, model: str | None, timeout: int) -> int:
     settings = Settings.from_environment()
+    if settings.chip:
+        visible_devices(settings)
     report: Message = {
         "format": REPORT_FORMAT,
         "device": settings.device,
@@ -50,6 +53,8 @@ def run(report_path: Path, model: str | None, timeout: int) -> int:
     checks = report["checks"]
     while not report["finished"]:
         for message in _child(len(checks), model, timeout):
+            if "refused" in message:
+                raise LaunchError(message["refused"])
             if "status" not in message:
                 report |= message
                 continue
@@ -114,9 +119,10 @@ def _messages(pipe: IO[bytes], timeout: int) -> Iterator[Message]:
 def _save(report: Message, path: Path) -> None:
     try:
         write_atomically(path, json.dumps(report, indent=1) + "\n")
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it names no file"
-        raise LaunchError(f"Cannot write {path}: {reason}. Give another --report.") from None
+    except OSError as error:
+        raise LaunchError(
+            f"Cannot write {path}: {error.strerror}. Give another --report."
+        ) from None
 
 
 def _version(package: str) -> str | None:

@@ -60,8 +60,12 @@ def cores_near(
     """
     numbers, functions = _device_numbers(root), _bus_functions(chip, root)
     homes = [(function / "local_cpulist").read_text().strip() for function in functions]
-    if numbers and len(homes) < len(numbers):  # two chips behind one function, as on a 300I Duo
-        homes = [home for home in homes for _ in range(2)]
+    if chip.is_inference_series:
+        # A 300I Duo has two chips behind one function. Only a whole host's files show that.
+        chips_each = len(numbers) // max(1, len(homes))
+        if numbers != list(range(chips_each * len(homes))):
+            return []
+        homes = [home for home in homes for _ in range(chips_each)]
     if device >= len(numbers) or numbers[device] >= len(homes):
         return []
     own = numbers[device]

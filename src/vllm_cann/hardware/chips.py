@@ -20,6 +20,9 @@ class Chip:
     block_sizes: tuple[int, ...]  # the preferred one first
     largest_head: int  # head sizes are multiples of 16 up to this
     block_elements: int  # the most that block size * head size may be
+    most_requests: int  # in one call to attention; likewise the next two, where they are limited
+    most_tokens: int | None = None
+    most_heads_per_kv_head: int | None = None
     streams: int = 2048
 
     def block_sizes_for(self, head_size: int) -> list[int]:
@@ -44,6 +47,9 @@ A2 = Chip(
     block_sizes=(128, 256, 384, 512),
     largest_head=496,
     block_elements=512 * 496,
+    most_requests=4096,
+    most_tokens=65536,
+    most_heads_per_kv_head=64,
 )
 A3 = replace(
     A2,
@@ -65,5 +71,6 @@ P310 = Chip(
     block_sizes=(128, 64),
     largest_head=256,
     block_elements=16384,
+    most_requests=2000,
 )
 CHIPS = {chip.name: chip for chip in (P310, A2, A3)}

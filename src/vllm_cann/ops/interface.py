@@ -78,6 +78,12 @@ class Backend(ABC):
         """Queue a copy from the host. `source` may be overwritten as soon as this returns."""
         target.copy_(source)
 
+    def to_device(self, values: object, dtype: torch.dtype) -> Tensor:
+        """As `torch.tensor` on the device, but without waiting for the work that is queued."""
+        source = torch.as_tensor(values, dtype=dtype)
+        self.upload(source, target := torch.empty_like(source, device=self.device))
+        return target
+
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         """Queue copies to the host. The result waits for them, and not for later work."""
         return lambda: tensors
@@ -204,7 +210,8 @@ class Backend(ABC):
     ) -> Tensor:
         """Set to -inf all but each row's k highest, and then all but its nucleus of mass p.
 
-        k is int32 and p float32, one for each row. Ties with the k-th token are kept; ties at
+        k is int32 and p float32, one for each row, and no k exceeds `largest_k`.
+        Ties with the k-th token are kept; ties at
         the edge of the nucleus may be. May overwrite `logits`.
         """
 
@@ -225,7 +232,7 @@ class Backend(ABC):
         """
 
     def capture_quickly(self, function: Callable[[], Tensor]) -> Graph:
-        """As `capture`, but fit to call while serving: it never compiles."""
+        """As `capture`, but it never compiles, so it suits serving. It waits for the device."""
         return self.capture(function)
 
     @abstractmethod

@@ -160,6 +160,19 @@ def chip_problems(config: VllmConfig, chip: Chip) -> Iterator[str]:
             f"--block-size {block_size} does not fit the {chip} at head size {head_size}. "
             f"Remove it, or use {' or '.join(map(str, block_sizes))}."
         )
+    limits, parallel = config.scheduler_config, config.parallel_config
+    for flag, given, most in (
+        ("--max-num-seqs", limits.max_num_seqs, chip.most_requests),
+        ("--max-num-batched-tokens", limits.max_num_batched_tokens, chip.most_tokens),
+    ):
+        if most and given > most:
+            yield f"{flag} is {given}, and attention on the {chip} takes {most}. Lower it."
+    group = model.get_num_attention_heads(parallel) // model.get_num_kv_heads(parallel)
+    if group > (chip.most_heads_per_kv_head or group):
+        yield (
+            f"The model has {group} query heads for each KV head, and the {chip} takes "
+            f"{chip.most_heads_per_kv_head}. Serve another model."
+        )
     if _graph_mode(config):
         for name, value in ("ASCEND_LAUNCH_BLOCKING", "1"), ("TASK_QUEUE_ENABLE", "2"):
             if os.environ.get(name, "").strip() == value:

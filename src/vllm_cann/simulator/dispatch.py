@@ -25,7 +25,7 @@ from vllm_cann.simulator.streams import Task
 
 _KEY = "PrivateUse1"
 _NAMESPACES = "aten", "npu", "atb"
-_ALLOCATORS = "aten::empty", "aten::empty_strided", "npu::empty_with_format"
+_ALLOCATORS = "aten::empty", "aten::empty_like", "aten::empty_strided", "npu::empty_with_format"
 _READ_BACK = "aten::copy_", "aten::_to_copy", "aten::_local_scalar_dense"
 
 

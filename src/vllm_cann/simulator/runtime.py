@@ -135,7 +135,7 @@ class Runtime:
         if signal.clock is None:
             ctypes.c_int32.from_address(is_complete).value = 0
         else:
-            self.timeline.finish(signal)
+            self.timeline.observe(signal)
 
     def record(self, stream: int, event: int) -> None:
         signal = self._signals[event] = Signal()

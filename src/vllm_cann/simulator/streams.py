@@ -76,6 +76,7 @@ class Timeline:
         self._active: set[Stream] = set()  # those with work that the host has not seen end
         self._host_clock: Clock = {}
         self._order = count()
+        self._fault: BaseException | None = None  # until the host has waited, and so seen it
 
     def submit(self, stream: Stream, work: Work) -> None:
         self._active.add(stream)
@@ -84,9 +85,17 @@ class Timeline:
     def finish(self, signal: Signal) -> None:
         """Block the host until the signal is recorded."""
         self.run()
+        if self._fault:
+            fault, self._fault = self._fault, None
+            raise fault
         if signal.clock is None:
             self._abandon()
             raise SimulatorError("This would hang: a stream waits for an event that nobody records")
+        self.observe(signal)
+
+    def observe(self, signal: Signal) -> None:
+        """The host has learnt that the signal is recorded."""
+        assert signal.clock is not None
         self._host_clock = _merged(self._host_clock, signal.clock)
         if not any(stream.queue for stream in self._active):
             for stream in [s for s in self._active if s.clock.get(s) == self._host_clock.get(s)]:
@@ -106,9 +115,9 @@ class Timeline:
             _, host_clock, work = stream.queue.popleft()
             try:
                 self._perform(stream, host_clock, work)
-            except BaseException:
+            except BaseException as fault:  # not raised here: torch_npu's polls ignore errors
                 self._abandon()
-                raise
+                self._fault = self._fault or fault
 
     def run_on_host(self, task: Task) -> None:
         """For a blocking copy, which is ordered after nothing but what the host has waited for."""

@@ -66,15 +66,11 @@ class AscendWorker(CannWorker):
         peak = npu.max_memory_reserved() - stand_in_cache
         npu.empty_cache()
         step = max(0, peak - npu.memory_reserved())
-        if self._chip.is_inference_series:  # the splitfuse mask: as flags, in ND and in NZ
-            step += (
-                5
-                * config.scheduler_config.max_num_batched_tokens
-                * config.model_config.max_model_len
-            )
+        tokens = config.scheduler_config.max_num_batched_tokens
         # Graphs keep their activations in a pool of their own.
-        largest_graph = max((route.tokens for route in self._routes().distinct), default=0)
-        graphs = step * largest_graph // config.scheduler_config.max_num_batched_tokens
+        graphs = step * max((r.tokens for r in self._routes().distinct), default=0) // tokens
+        if self._chip.is_inference_series:  # the splitfuse mask: as flags, in ND and in NZ
+            step += 5 * tokens * config.model_config.max_model_len
         # What stays taken beside the weights: masks, tables, and CANN's own, which torch misses.
         free, total = npu.mem_get_info()
         held = max(0, self._free_at_start - free - weights)

@@ -8,6 +8,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
+from vllm_cann.worker.sampling.prompts import ROWS_AT_ONCE
+
 
 def largest_step(config: VllmConfig) -> tuple[SchedulerOutput, int]:
     """The most tokens and requests, with every sampling option; and the blocks that it needs."""
@@ -19,9 +21,16 @@ def largest_step(config: VllmConfig) -> tuple[SchedulerOutput, int]:
     params = SamplingParams(
         top_k=model.get_vocab_size() - 1, top_p=0.9, min_p=0.01, logprobs=1, **rules
     )
+    scoring = params.clone()
+    scoring.prompt_logprobs = 1
+    # One request is long enough to fill a slice of prompt scores, and the others are even.
+    first = max(
+        cdiv(tokens, requests), min(ROWS_AT_ONCE + 1, model.max_model_len, tokens - requests + 1)
+    )
+    share, larger = divmod(tokens - first, max(1, requests - 1))
     step, blocks = SchedulerOutput.make_empty(), count(1)
     for number in range(requests):
-        length = tokens // requests + (number < tokens % requests)
+        length = share + (number <= larger) if number else first
         step.num_scheduled_tokens[str(number)] = length
         step.scheduled_new_reqs.append(
             NewRequestData(
@@ -29,7 +38,7 @@ def largest_step(config: VllmConfig) -> tuple[SchedulerOutput, int]:
                 prompt_token_ids=[0] * length,
                 prefill_token_ids=[0] * length,
                 mm_features=[],
-                sampling_params=params,
+                sampling_params=params if number else scoring,
                 pooling_params=None,
                 block_ids=(list(islice(blocks, cdiv(length, config.cache_config.block_size))),),
                 num_computed_tokens=0,

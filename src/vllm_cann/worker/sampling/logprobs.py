@@ -9,6 +9,8 @@ from vllm.config import ModelConfig
 from vllm.sampling_params import SamplingParams
 from vllm.v1.outputs import LogprobsTensors
 
+from vllm_cann.ops import Backend
+
 
 def scores_of(logits: Tensor, tokens: Tensor, config: ModelConfig) -> Tensor:
     """What `--logprobs-mode` reports for these columns of each row."""
@@ -33,7 +35,7 @@ class LogprobColumns:
 
     @classmethod
     def for_samples(
-        cls, params: Sequence[SamplingParams], config: ModelConfig, device: torch.device
+        cls, params: Sequence[SamplingParams], config: ModelConfig, ops: Backend
     ) -> "LogprobColumns | None":
         named = [p.logprob_token_ids or [] for p in params]
         if not any(named) and all(p.logprobs is None for p in params):
@@ -42,7 +44,7 @@ class LogprobColumns:
         if not any(named):
             return cls(config, asked)
         padded = [ids + [-1] * (asked - len(ids)) for ids in named]
-        return cls(config, asked, torch.tensor(padded, device=device))
+        return cls(config, asked, ops.to_device(padded, torch.int64))
 
     def gather(self, logits: Tensor, chosen: Tensor) -> LogprobsTensors:
         chosen = chosen.long()[:, None]

@@ -23,17 +23,15 @@ class Plan:
     def __init__(self, requests: list[Request], config: ModelConfig, ops: Backend) -> None:
         self.requests, self._ops = requests, ops
         params, vocabulary = [request.params for request in requests], config.get_vocab_size()
-        self.rules = rules_for(requests, ops.device)
-        self.columns = LogprobColumns.for_samples(params, config, ops.device)
+        self.rules = rules_for(requests, ops)
+        self.columns = LogprobColumns.for_samples(params, config, ops)
 
         def unless_all(
             neutral: float, values: Sequence[float], dtype: torch.dtype
         ) -> Tensor | None:
             if all(value == neutral for value in values):
                 return None
-            on_device = torch.empty(len(values), dtype=dtype, device=ops.device)
-            ops.upload(torch.tensor(values, dtype=dtype), on_device)
-            return on_device
+            return ops.to_device(values, dtype)
 
         greedy = [p.sampling_type == SamplingType.GREEDY for p in params]
         temperatures = [
@@ -45,7 +43,7 @@ class Plan:
         self._temperature = unless_all(1, temperatures, torch.float32)
         self._min_p = unless_all(0, [p.min_p for p in params], torch.float32)
         self._top_k = unless_all(vocabulary, top_k, torch.int32)
-        self._largest_k = max(top_k)
+        self._largest_k = 2 ** (max(top_k) - 1).bit_length()  # rounded up, for fewer forms
         self._seeded = np.flatnonzero([p.seed is not None for p in params])
         self._seeds = np.array([p.seed % 2**64 for p in params if p.seed is not None], np.uint64)
         self._top_p = unless_all(1, [p.top_p for p in params], torch.float32)

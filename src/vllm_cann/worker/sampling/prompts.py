@@ -13,7 +13,7 @@ from vllm.v1.outputs import LogprobsTensors
 from vllm_cann.worker.requests import Batch, Request
 from vllm_cann.worker.sampling.logprobs import LogprobColumns, scores_of, top_count
 
-_ROWS_AT_ONCE = 192  # a whole prompt's logits could take gigabytes
+ROWS_AT_ONCE = 192  # a whole prompt's logits could take gigabytes
 
 
 class PromptScores(NamedTuple):
@@ -58,8 +58,8 @@ class PromptScorer:
         first_wanted = params.prompt_logprob_start or 0
         # Position p predicts token p + 1, so the prompt's last position scores nothing.
         end = min(offset + len(hidden), request.prompt_length - 1)
-        for start in range(max(offset, first_wanted), end, _ROWS_AT_ONCE):
-            stop = min(start + _ROWS_AT_ONCE, end)
+        for start in range(max(offset, first_wanted), end, ROWS_AT_ONCE):
+            stop = min(start + ROWS_AT_ONCE, end)
             logits = self._compute_logits(hidden[start - offset : stop - offset]).float()
             if params.prompt_logprobs is not None:
                 columns = LogprobColumns(

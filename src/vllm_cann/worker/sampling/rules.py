@@ -14,6 +14,7 @@ from torch import Tensor
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput
 
+from vllm_cann.ops import Backend
 from vllm_cann.worker.requests import Request
 
 
@@ -35,9 +36,9 @@ class History:
 
 
 class Rule(ABC):
-    def __init__(self, requests: dict[int, Request], device: torch.device) -> None:
+    def __init__(self, requests: dict[int, Request], ops: Backend) -> None:
         """`requests` are those that ask for the rule, by their row of logits."""
-        self._device = device
+        self._ops = ops
         self._rows = self._tensor(list(requests))
         self._prepare(requests)
 
@@ -52,7 +53,7 @@ class Rule(ABC):
     def __call__(self, logits: Tensor, history: History) -> None: ...
 
     def _tensor(self, values: Sequence[object], dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=self._device)
+        return self._ops.to_device(values, dtype)
 
 
 class AllowedTokens(Rule):
@@ -110,7 +111,7 @@ class Penalties(Rule):
 
     def __call__(self, logits: Tensor, history: History) -> None:
         repetition, frequency, presence = self._strength_columns
-        age = torch.arange(history.longest, device=self._device)
+        age = torch.arange(history.longest, device=logits.device)
         lengths = history.lengths(self._rows)[:, None]
         tokens = history.last(self._rows, history.longest)
         # A shorter request repeats its newest token, which is then only penalised alike twice.
@@ -177,23 +178,25 @@ class MinTokens(Rule):
         logits[self._rows] = before.where(stuck, after)
 
 
-def rules_for(requests: Sequence[Request], device: torch.device) -> list[Rule]:
+def rules_for(requests: Sequence[Request], ops: Backend) -> list[Rule]:
     rules: list[Rule] = []
     for kind in (AllowedTokens, LogitBias, Penalties, BadWords, MinTokens):
         if asking := {row: r for row, r in enumerate(requests) if kind.is_asked_for(r.params)}:
-            rules.append(kind(asking, device))
+            rules.append(kind(asking, ops))
     return rules
 
 
-def apply_grammar(logits: Tensor, requests: Sequence[Request], grammar: GrammarOutput) -> None:
+def apply_grammar(
+    ops: Backend, logits: Tensor, requests: Sequence[Request], grammar: GrammarOutput
+) -> None:
     """vLLM's masks hold one bit for each token, set if the grammar allows it."""
     masks = dict(zip(grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=True))
     rows = [row for row, request in enumerate(requests) if request.id in masks]
     if rows:
         packed = np.stack([masks[requests[row].id] for row in rows]).view(np.uint8)
         allowed = np.unpackbits(packed, axis=1, count=logits.shape[1], bitorder="little")
-        forbidden = torch.from_numpy(allowed == 0).to(logits.device)
-        logits[rows] = logits[rows].masked_fill_(forbidden, -torch.inf)
+        at, forbidden = ops.to_device(rows, torch.int64), ops.to_device(allowed == 0, torch.bool)
+        logits[at] = logits[at].masked_fill_(forbidden, -torch.inf)
 
 
 def _forbid(logits: Tensor, rows: Tensor, tokens: Tensor, where: Tensor) -> None:

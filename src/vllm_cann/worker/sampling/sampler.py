@@ -1,5 +1,6 @@
 """Choosing each request's next token."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +19,7 @@ from vllm_cann.worker.sampling.plan import Plan
 from vllm_cann.worker.sampling.rules import History, apply_grammar
 
 STEADY_STEPS = 16  # recording costs about what replaying saves in this many
-MOST_GRAPHS = 128  # each takes a stream, and is kept for good
+MOST_GRAPHS = 128  # each takes a stream
 MOST_RECORDED_LOGPROBS = 32  # a graph keeps its results' memory
 
 
@@ -47,7 +48,7 @@ class _Recorded:
 
 class Sampler:
     """Penalties, log-probabilities and sorting take dozens of small operators. Where launches are
-    costly, a plan that has stayed the same for a while is recorded, for all plans of its form."""
+    costly, a form of plan that has been used for a while is recorded."""
 
     def __init__(
         self,
@@ -62,9 +63,9 @@ class Sampler:
         masked = config.masked_token_ids
         self._masked = torch.tensor(masked, device=ops.device) if masked else None
         self._plan: Plan | None = None
-        self._steady_steps = 0
+        self._eager_steps: Counter[Hashable] = Counter()  # by form
         self._assumes_the_worst = False
-        self.graphs: dict[Hashable, _Recorded] = {}
+        self.graphs: dict[Hashable, _Recorded] = {}  # by form, the last used last
 
     def assume_the_worst(self) -> None:
         """To measure memory: read histories of full length, and record at once."""
@@ -75,9 +76,8 @@ class Sampler:
         if not len(batch.sampling):
             return None
         requests = [batch.requests[at] for at in batch.sampling.tolist()]
-        self._steady_steps += 1
         if self._plan is None or self._plan.requests != requests:
-            self._plan, self._steady_steps = Plan(requests, self._config, self._ops), 0
+            self._plan = Plan(requests, self._config, self._ops)
         return self._plan.draws(batch.lengths[batch.sampling])
 
     def sample(
@@ -95,19 +95,33 @@ class Sampler:
         plan, most = self._plan, self._config.max_model_len
         assert plan is not None
         longest = most if self._assumes_the_worst else int(batch.lengths[batch.sampling].max())
-        records = self._may_record and grammar is None and plan.is_elaborate
-        if records:  # in steps, so that one graph serves for long
-            longest = min(most, max(256, 2 ** longest.bit_length()))
-        run = partial(self._run, plan, History(self._token_ids, targets, longest), draws, grammar)
-        form = records and (plan.form, longest if plan.rules else None)
-        if form and form not in self.graphs and self._is_worth_recording(plan):
-            self.graphs[form] = self._record(plan, run, hidden.clone())
-        return self.graphs[form].replay(plan, hidden) if form in self.graphs else run(hidden)
-
-    def _is_worth_recording(self, plan: Plan) -> bool:
-        is_steady = self._steady_steps >= STEADY_STEPS or self._assumes_the_worst
         is_small = plan.columns is None or plan.columns.top <= MOST_RECORDED_LOGPROBS
-        return is_steady and is_small and len(self.graphs) < MOST_GRAPHS
+        if not (self._may_record and plan.is_elaborate and is_small and grammar is None):
+            return self._run(
+                plan, History(self._token_ids, targets, longest), draws, grammar, hidden
+            )
+
+        longest = min(most, max(256, 2 ** longest.bit_length()))  # so that a graph serves for long
+        run = partial(self._run, plan, History(self._token_ids, targets, longest), draws, None)
+        form = plan.form, longest if plan.rules else None
+        recorded = self.graphs.pop(form, None)
+        if recorded is None:
+            if not self._has_earned_a_graph(form):
+                return run(hidden)
+            recorded = self._record(plan, run, hidden.clone())
+            if len(self.graphs) >= MOST_GRAPHS:  # now, as recording has left the device idle
+                del self.graphs[next(iter(self.graphs))]
+        self.graphs[form] = recorded
+        return recorded.replay(plan, hidden)
+
+    def _has_earned_a_graph(self, form: Hashable) -> bool:
+        if len(self._eager_steps) > 32 * MOST_GRAPHS:  # clients choose the forms
+            self._eager_steps.clear()
+        self._eager_steps[form] += 1
+        if self._eager_steps[form] <= STEADY_STEPS and not self._assumes_the_worst:
+            return False
+        del self._eager_steps[form]
+        return True
 
     def _record(self, plan: Plan, run: Callable[[Tensor], Samples], hidden: Tensor) -> _Recorded:
         runs = []
@@ -130,7 +144,7 @@ class Sampler:
         if self._masked is not None:
             logits.index_fill_(1, self._masked, -torch.inf)
         if grammar is not None:
-            apply_grammar(logits, plan.requests, grammar)
+            apply_grammar(self._ops, logits, plan.requests, grammar)
         wants_raw = plan.columns is not None and self._config.logprobs_mode.startswith("raw")
         raw = logits.clone() if wants_raw else None
         for rule in plan.rules:
