@@ -103,10 +103,14 @@ def main() -> None:
             )
 
         print("\n| Sampling, batch 16, graphs | Launches | Copies to the device | Syncs | ms |")
-        for label, sampling in SAMPLING.items():
-            step = measure(simulator, graphs, 16, **sampling)
-            figures = step.counts.launches, step.counts.copies_to_device, step.counts.syncs
-            print(f"| {label} | {' | '.join(map(str, figures))} | {step.seconds * 1e3:.2f} |")
+        rounds = [
+            [measure(simulator, graphs, 16, **sampling) for sampling in SAMPLING.values()]
+            for _ in range(ROUNDS)
+        ]
+        for label, steps in zip(SAMPLING, zip(*rounds, strict=True), strict=True):
+            counts, seconds = steps[-1].counts, statistics.median(step.seconds for step in steps)
+            figures = counts.launches, counts.copies_to_device, counts.syncs
+            print(f"| {label} | {' | '.join(map(str, figures))} | {seconds * 1e3:.2f} |")
 
 
 if __name__ == "__main__":
