@@ -1,8 +1,15 @@
-"""Writing files."""
+"""Finding the package's built files, and writing others."""
 
 import errno
 import os
+import sys
 from pathlib import Path
+
+
+def find_built(*parts: str) -> Path | None:
+    # An editable install keeps the sources and the built files in two folders.
+    paths = (Path(folder, *parts) for folder in sys.modules["vllm_cann"].__path__)
+    return next((path for path in paths if path.exists()), None)
 
 
 def write_atomically(path: Path, text: str) -> None:

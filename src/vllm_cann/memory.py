@@ -43,8 +43,7 @@ def kv_cache_bytes(
     Activations are estimated unless given. By default the cache fills a card's dedicated memory.
     """
     model, cache = config.model_config, config.cache_config
-    request_blocks = cdiv(model.max_model_len, cache.block_size)
-    one_request = (request_blocks + 1) * block_bytes  # vLLM keeps one block back
+    one_request = one_request_bytes(config, block_bytes)
     activations = _activation_bytes(config) if activations is None else activations
     room = memory.free - activations
     share = int(cache.resolved_gpu_memory_utilization * memory.total) - weights - activations
@@ -62,6 +61,7 @@ def kv_cache_bytes(
         size = min(share, room - spare)
         flag = "--gpu-memory-utilization" if size == share else None
     else:
+        request_blocks = cdiv(model.max_model_len, cache.block_size)
         all_requests = (config.scheduler_config.max_num_seqs * request_blocks + 1) * block_bytes
         wanted = max(one_request, min(all_requests, int(DEFAULT_CACHE_SHARE * memory.total)))
         flag, size = None, min(wanted, room)
@@ -82,6 +82,12 @@ def kv_cache_bytes(
             f"and there is {_gib(size)} for it beside {others}. To mend it, {', or '.join(fixes)}."
         )
     return size
+
+
+def one_request_bytes(config: VllmConfig, block_bytes: int) -> int:
+    """The least KV cache that serves a request of full length. vLLM keeps one block back."""
+    blocks = cdiv(config.model_config.max_model_len, config.cache_config.block_size)
+    return (blocks + 1) * block_bytes
 
 
 def _weight_bytes(model: ModelConfig) -> int:

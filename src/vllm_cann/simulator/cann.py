@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import inspect
-import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from vllm_cann.files import find_built
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import SimulatorError
 
@@ -72,10 +72,8 @@ def _method(runtime: Any, name: bytes) -> tuple[Callable[..., None], int]:
 
 
 def _installed_folder() -> Path:
-    # An editable install keeps the sources and the built files in two folders.
-    for package in sys.modules["vllm_cann"].__path__:
-        if (folder := Path(package, "_cann")).is_dir():
-            return folder
+    if folder := find_built("_cann"):
+        return folder
     raise SimulatorError(
         "The simulator's runtime was not built. Install vllm-cann again, with a C++ compiler: "
         "`uv sync --reinstall-package vllm-cann`."

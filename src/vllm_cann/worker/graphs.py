@@ -32,7 +32,7 @@ class GraphedModel:
         self.steps: Counter[Route] = Counter()  # replays; eager steps count under 0 tokens
 
     def capture(self, routes: Routes) -> None:
-        """Call with an empty batch staged, so that nothing is written to the cache."""
+        """Call with an empty batch staged, so that no request's blocks are written."""
         self.check_positions()  # also warms up: what a model sets up lazily must not be recorded
         try:
             # The largest first, so that the others fit in its memory.

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.utils.math_utils import cdiv
 
 from vllm_cann.files import write_atomically
+from vllm_cann.memory import one_request_bytes
 from vllm_cann.settings.ascend import kv_cache_tolerance
 
 logger = init_logger("vllm.cann")
@@ -21,8 +21,7 @@ def steady_kv_cache_bytes(
     cache = config.cache_config
     if cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override is not None:
         return measured  # it was given, so it is steady already
-    one_request = (cdiv(config.model_config.max_model_len, cache.block_size) + 1) * block_bytes
-    least = min(one_request, measured)
+    least = min(one_request_bytes(config, block_bytes), measured)
     record = folder / "kv_cache_bytes" / f"{_launch_key(config, block_bytes)}-rank{rank}"
     with suppress(OSError, ValueError):
         if least <= (size := int(record.read_text())) <= measured:

@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-import sys
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.errors import LaunchError
+from vllm_cann.files import find_built
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 INTEGER_TYPES = (torch.int32, torch.int64)
@@ -69,10 +69,8 @@ def runnable_levels() -> tuple[str, ...]:
 
 
 def _installed_path(level: str) -> Path:
-    # An editable install keeps the sources and the built files in two folders.
-    for folder in sys.modules["vllm_cann"].__path__:
-        if (path := Path(folder, "_kernels", f"lib{level}.so")).exists():
-            return path
+    if path := find_built("_kernels", f"lib{level}.so"):
+        return path
     raise LaunchError(
         f"The {level} CPU kernels were not built. Install vllm-cann again, with a C++ compiler: "
         "`uv sync --reinstall-package vllm-cann`."
