@@ -1,0 +1,241 @@
+"""The default placement, and the files that hold others: vllm-ascend's maps and our recordings."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.files import write_atomically
+
+Placement = NDArray[np.int64]
+Loads = NDArray[np.integer[Any] | np.floating[Any]]
+
+RECORDING_KEY = "vllm_cann_recording"
+RECORDING_VERSION = 1
+_REPAIR = "Correct the file, or record a new one."
+
+
+class Recording(NamedTuple):
+    loads: NDArray[np.float64]  # [layers, experts]
+    before: Placement  # [layers, ranks, slots]
+    after: Placement
+
+
+class _Fault(Exception):
+    """What is wrong with a file. `_document` adds its name."""
+
+    def __init__(self, cause: str, fix: str = _REPAIR) -> None:
+        super().__init__(f"{cause}. {fix}")
+
+
+def default_placement(experts: int, ranks: int, redundant: int = 0) -> Placement:
+    """[ranks, slots]: all experts in order, then copies of 0, 1, and so on."""
+    total, fewest, most = experts + redundant, -experts % ranks, experts * (ranks - 1)
+    if redundant < 0:
+        raise LaunchError(
+            f"The number of redundant experts is {redundant}. Set it to {fewest} or more."
+        )
+    if redundant > most:
+        raise LaunchError(
+            f"{redundant} redundant experts on {ranks} rank(s) give a rank more slots than the "
+            f"model's {experts} experts. Set the number of redundant experts to {most} or fewer."
+        )
+    if total % ranks:
+        below = redundant - total % ranks
+        choices = " or ".join(str(count) for count in (below, below + ranks) if count >= 0)
+        raise LaunchError(
+            f"{experts} experts and {redundant} redundant ones do not divide among {ranks} ranks. "
+            f"Set the number of redundant experts to {choices}, or change the number of ranks."
+        )
+    # A rank's run of this cycle is no longer than the cycle, so it never repeats an expert.
+    return np.arange(total, dtype=np.int64).reshape(ranks, -1) % experts
+
+
+def read_map(path: str | Path, experts: int, ranks: int, layers: int | None = None) -> Placement:
+    """[layers, ranks, slots], from a map or a recording."""
+    with _document(path) as document:
+        rows = _rows(document)
+        if layers is not None and len(rows) != layers:
+            raise _Fault(
+                f"it has {len(rows)} layers, but the model has {layers} with experts",
+                "Use a map made for this model. Dense layers are not counted.",
+            )
+        if len(rows[0]) != ranks:
+            raise _Fault(
+                f"it is for {len(rows[0])} devices, but expert parallelism has {ranks} ranks",
+                f"Launch with {len(rows[0])} ranks, or record a map with {ranks}.",
+            )
+        return _placement(rows, experts)
+
+
+def write_recording(path: str | Path, loads: Loads, before: Placement, after: Placement) -> None:
+    """A map of `after`. Its one extra key holds what `after` was planned from."""
+    layers = [
+        {
+            "layer_id": layer,
+            "device_count": len(devices),
+            "device_list": [
+                {"device_id": device, "device_expert": held} for device, held in enumerate(devices)
+            ],
+        }
+        for layer, devices in enumerate(after.tolist())
+    ]
+    extra = {"version": RECORDING_VERSION, "loads": loads.tolist(), "before": before.tolist()}
+    document = {"moe_layer_count": len(layers), "layer_list": layers, RECORDING_KEY: extra}
+    try:
+        write_atomically(Path(path), json.dumps(document, allow_nan=False) + "\n")
+    except OSError as error:
+        raise LaunchError(
+            f"Cannot write the expert recording {path}: {error.strerror}. "
+            "Name a file in a folder that exists and can be written."
+        ) from None
+
+
+def read_recording(path: str | Path) -> Recording:
+    with _document(path) as document:
+        rows = _rows(document)
+        if RECORDING_KEY not in document:
+            raise _Fault(
+                "it is a plain map, which holds no loads",
+                "Give a file that vllm-cann recorded while it balanced experts.",
+            )
+        extra, name = document[RECORDING_KEY], f'"{RECORDING_KEY}"'
+        loads = _loads(_field(extra, "loads", list, name), len(rows))
+        after = _placement(rows, loads.shape[1])
+        before = _field(extra, "before", list, name)
+        if not _has_shape(before, after.shape):
+            raise _Fault(
+                f'"before" lacks the map\'s shape, {list(after.shape)} (layers, devices, slots)'
+            )
+        return Recording(loads, _placement(before, loads.shape[1], '"before", '), after)
+
+
+@contextmanager
+def _document(path: str | Path) -> Iterator[Any]:
+    try:
+        yield _parse(Path(path))
+    except _Fault as fault:
+        raise LaunchError(f"Cannot use the expert map {path}: {fault}") from None
+
+
+def _parse(path: Path) -> Any:
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise _Fault(str(error.strerror), "Give the path of a readable JSON file.") from None
+    except (ValueError, RecursionError) as error:
+        raise _Fault(f"it is not JSON ({error})") from None
+    if isinstance(document, dict) and RECORDING_KEY in document:
+        version = _field(document[RECORDING_KEY], "version", int, f'"{RECORDING_KEY}"')
+        if version > RECORDING_VERSION:
+            raise _Fault(
+                f"it is a recording of version {version}, and this vllm-cann reads "
+                f"version {RECORDING_VERSION}",
+                "Upgrade vllm-cann, or record a new one.",
+            )
+        if version < 1:
+            raise _Fault(f"its recording version is {version}, but versions start at 1")
+    return document
+
+
+def _show(value: Any) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def _field(parent: Any, key: str, kind: type, where: str) -> Any:
+    if not isinstance(parent, dict):
+        raise _Fault(f'{where} is {_show(parent)}, not an object with "{key}"')
+    if key not in parent:
+        raise _Fault(f'{where} has no "{key}"')
+    if type(parent[key]) is not kind:  # `isinstance` would take true for an integer
+        wanted = "an integer" if kind is int else "a list"
+        raise _Fault(f'"{key}" of {where} is {_show(parent[key])}, not {wanted}')
+    return parent[key]
+
+
+def _entries(parent: Any, count_key: str, noun: str, where: str) -> list[Any]:
+    """The layers of a map or the devices of a layer, in the order of their ids."""
+    count = _field(parent, count_key, int, where)
+    entries = _field(parent, f"{noun}_list", list, where)
+    if not entries:
+        raise _Fault(f'"{noun}_list" of {where} is empty')
+    if count != len(entries):
+        raise _Fault(f'"{count_key}" of {where} is {count}, but "{noun}_list" has {len(entries)}')
+    by_id, fix = {}, f"Number the {noun}s from 0 to {count - 1}, each once."
+    for position, entry in enumerate(entries):
+        number = _field(entry, f"{noun}_id", int, f'"{noun}_list"[{position}] of {where}')
+        if number in by_id:
+            raise _Fault(f"{where} lists {noun} {number} twice", fix)
+        if not 0 <= number < count:
+            raise _Fault(f"{where} lists {noun} {number}, but has {count} {noun}s", fix)
+        by_id[number] = entry
+    return [by_id[number] for number in range(count)]
+
+
+def _rows(document: Any) -> list[list[list[Any]]]:
+    """[layers][devices][slots], with the ids not yet checked."""
+    rows = [
+        [
+            _field(entry, "device_expert", list, f"layer {layer}, device {device}")
+            for device, entry in enumerate(
+                _entries(devices, "device_count", "device", f"layer {layer}")
+            )
+        ]
+        for layer, devices in enumerate(_entries(document, "moe_layer_count", "layer", "the file"))
+    ]
+    ranks, slots = len(rows[0]), len(rows[0][0])
+    for layer, devices in enumerate(rows):
+        if len(devices) != ranks:
+            raise _Fault(
+                f"layer {layer} has {len(devices)} devices, but layer 0 has {ranks}",
+                "Give every layer the same devices.",
+            )
+        for device, held in enumerate(devices):
+            if len(held) != slots:
+                raise _Fault(
+                    f"layer {layer}, device {device} holds {len(held)} experts, "
+                    f"but layer 0, device 0 holds {slots}",
+                    "Give every device equally many.",
+                )
+    return rows
+
+
+def _placement(rows: list[list[list[Any]]], experts: int, part: str = "") -> Placement:
+    fix = f"Place each of the model's experts, 0 to {experts - 1}, at least once in every layer."
+    for layer, devices in enumerate(rows):
+        for device, held in enumerate(devices):
+            for expert in held:
+                if type(expert) is not int or not 0 <= expert < experts:
+                    where = f"{part}layer {layer}, device {device}"
+                    raise _Fault(f"{where} holds {_show(expert)}, which is no expert's id", fix)
+        if lost := set(range(experts)).difference(*devices):
+            others = f" or {len(lost) - 1} more" if len(lost) > 1 else ""
+            raise _Fault(f"{part}layer {layer} has no device with expert {min(lost)}{others}", fix)
+    return np.array(rows, dtype=np.int64)
+
+
+def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:
+    if not isinstance(value, list) or len(value) != shape[0]:
+        return False
+    return len(shape) == 1 or all(_has_shape(item, shape[1:]) for item in value)
+
+
+def _loads(rows: list[Any], layers: int) -> NDArray[np.float64]:
+    experts = len(rows[0]) if rows and isinstance(rows[0], list) else 0
+    if not experts or not _has_shape(rows, (layers, experts)):
+        raise _Fault(f'"loads" is not {layers} lists, one a layer, of one number for each expert')
+    for layer, row in enumerate(rows):
+        for expert, load in enumerate(row):
+            if type(load) not in (int, float) or not 0 <= load <= sys.maxsize:
+                raise _Fault(
+                    f"the load of layer {layer}, expert {expert} is {_show(load)}, "
+                    "not a count of tokens"
+                )
+    return np.array(rows, dtype=np.float64)
