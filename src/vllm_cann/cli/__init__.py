@@ -31,11 +31,31 @@ def main() -> int:
         default=600,
         help="the seconds after which one check counts as hung (default: %(default)s)",
     )
+    summary = "plot the ranks' loads before and after expert load balancing"
+    experts = commands.add_parser("experts", help=summary, description=f"{summary.capitalize()}.")
+    experts.add_argument(
+        "recording", type=Path, metavar="RECORDING", help="an expert map that vllm-cann recorded"
+    )
+    experts.add_argument(
+        "--layer",
+        type=int,
+        metavar="N",
+        help="show every rank of this layer, counting layers with experts from 0 "
+        "(default: the busiest rank of every layer)",
+    )
+    experts.add_argument(
+        "--output", type=Path, metavar="FILE.svg", help="also write the plot to this file"
+    )
     arguments = parser.parse_args()
 
-    from vllm_cann.cli.selftest import run
-
     try:
+        if arguments.command == "experts":
+            from vllm_cann.cli.experts import run as plot
+
+            return plot(arguments.recording, arguments.layer, arguments.output)
+
+        from vllm_cann.cli.selftest import run
+
         return run(arguments.report, arguments.model, arguments.timeout)
     except LaunchError as error:
         print(f"vllm-cann: {error}", file=sys.stderr)

@@ -1,0 +1,32 @@
+"""`vllm-cann experts`: what balancing did to the ranks' loads."""
+
+from pathlib import Path
+
+from vllm_cann.balancing import charts
+from vllm_cann.balancing.maps import read_recording
+from vllm_cann.balancing.planner import rank_loads
+from vllm_cann.errors import LaunchError
+from vllm_cann.files import write_atomically
+
+
+def run(recording: Path, layer: int | None, output: Path | None) -> int:
+    if output is not None and output.suffix.lower() != ".svg":
+        raise LaunchError(f"Cannot write {output}: the plot is an SVG. End --output with .svg.")
+    loads, before, after = read_recording(recording)
+    if layer is not None and not 0 <= layer < len(loads):
+        raise LaunchError(
+            f"{recording} has no layer {layer}. Give a --layer from 0 to {len(loads) - 1}: "
+            "dense layers are not counted."
+        )
+    totals = rank_loads(loads, before), rank_loads(loads, after)
+    if output is not None:
+        try:
+            write_atomically(output, charts.as_svg(*totals, layer))
+        except OSError as error:
+            raise LaunchError(
+                f"Cannot write {output}: {error.strerror}. Give another --output."
+            ) from None
+    moved = (before != after)[slice(None) if layer is None else layer]
+    print(charts.as_text(*totals, layer))
+    print(f"\n{moved.sum()} of {moved.size} slots changed their expert")
+    return 0
