@@ -10,7 +10,15 @@ from threading import Lock, Semaphore
 
 LIMIT_SECONDS = 1800
 # The A3 takes the same paths as the A2, so it runs only the tests that show it to be sound.
-FILES = {"a3": ["test_conformance.py", "test_quantized.py", "test_server.py", "test_simulator.py"]}
+FILES = {
+    "a3": [
+        "test_collectives.py",
+        "test_conformance.py",
+        "test_quantized.py",
+        "test_server.py",
+        "test_simulator.py",
+    ]
+}
 
 
 class ChipRuns:

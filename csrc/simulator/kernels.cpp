@@ -27,14 +27,33 @@ EXPORT int aclopCompileAndExecuteV2(Ignored, int, Ignored, Ignored, int, Ignored
 struct Description {
     std::vector<int64_t> shape;
     int dtype;
+    int64_t offset;
+    const void* storage;
 };
 
-EXPORT Description* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype) {
-    return new Description{{shape, shape + rank}, dtype};
+EXPORT Description* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype, Ignored,
+                                    int64_t offset, int, Ignored, uint64_t, const void* storage) {
+    return new Description{{shape, shape + rank}, dtype, offset, storage};
 }
 EXPORT int aclDestroyTensor(Description* tensor) {
     delete tensor;
     return kSuccess;
+}
+
+// ProcessGroupHCCL pads a row for all_gather with this kernel, outside any operator.
+static thread_local Description unpadded, padded;
+
+EXPORT int aclnnConstantPadNdGetWorkspaceSize(const Description* from, Ignored, Ignored,
+                                              const Description* to) {
+    unpadded = *from, padded = *to;
+    return kSuccess;
+}
+EXPORT int aclnnConstantPadNd(void*, uint64_t, void*, Stream* stream) {
+    launch(stream);
+    if (is_hollow() || unpadded.shape.size() != 2 || unpadded.shape[0] != 1) return kSuccess;
+    return ask("dispatcher.pad_row",
+               {int64_t(stream), unpadded.dtype, int64_t(unpadded.storage), unpadded.offset,
+                unpadded.shape[1], int64_t(padded.storage), padded.shape[1]});
 }
 
 EXPORT int aclnnNpuFormatCastCalculateSizeAndFormat(const Description* tensor, int format, int,

@@ -38,8 +38,7 @@ State& state = simulator_state;
 
 template <class... Arguments>
 int forward(const char* call, Arguments... arguments) {
-    const int64_t words[] = {int64_t(arguments)..., 0};
-    return state.device ? state.device(call, words) : kSuccess;  // null once Python has ended
+    return ask(call, {int64_t(arguments)...});
 }
 
 template <class... Arguments>
@@ -73,6 +72,19 @@ int launch(Stream* stream) {
         state.launches++;
     return kSuccess;
 }
+
+int ask(const char* call, std::initializer_list<int64_t> arguments) {
+    // It is null once Python has ended.
+    return state.device ? state.device(call, arguments.begin()) : kSuccess;
+}
+
+int communicate(Stream* stream, const char* call, std::initializer_list<int64_t> arguments) {
+    if (!stream->graph) state.launches++;
+    return state.is_hollow ? kSuccess : ask(call, arguments);
+}
+
+int open_device() { return current_device; }
+bool is_hollow() { return state.is_hollow; }
 
 int refuse(const char* name) {
     last_error = std::string("The simulator does not know the runtime call ") + name;

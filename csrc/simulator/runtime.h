@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -15,6 +16,15 @@ struct Stream {
 
 // Counts one kernel, and notes its stream for the operator that is being dispatched.
 int launch(Stream* stream);
+
+// Calls a method of the Python device.
+int ask(const char* call, std::initializer_list<int64_t> arguments);
+
+// The same for a collective, which counts as a launch and belongs to no operator.
+int communicate(Stream* stream, const char* call, std::initializer_list<int64_t> arguments);
+
+int open_device();
+bool is_hollow();
 
 // Fails a call to a function that torch_npu links to, but that nothing here models.
 int refuse(const char* name);

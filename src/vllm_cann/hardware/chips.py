@@ -25,6 +25,13 @@ class Chip:
     most_tokens: int | None = None
     most_heads_per_kv_head: int | None = None
     streams: int = 2048
+    has_broadcast: bool = True  # in HCCL
+    reduces_int64: bool = True
+    mc2_ranks: int | None = None  # the fewest that MC2 sends tokens between, if the chip has it
+    mc2_tokens: int = 0  # the most that one rank may send in a call
+    mc2_equal_tokens: bool = False  # whether all ranks must pass the same number
+    mc2_hidden_sizes: range = range(0)  # as documented; the simulator allows smaller ones
+    mc2_experts_per_rank: int | None = None  # the most, where that is limited
 
     def block_sizes_for(self, head_size: int) -> list[int]:
         """Empty if attention cannot take the head size at all."""
@@ -52,6 +59,10 @@ A2 = Chip(
     most_requests=4096,
     most_tokens=65536,
     most_heads_per_kv_head=64,
+    mc2_ranks=16,
+    mc2_tokens=256,
+    mc2_hidden_sizes=range(32, 7168 + 1, 32),
+    mc2_experts_per_rank=24,
 )
 A3 = replace(
     A2,
@@ -60,6 +71,11 @@ A3 = replace(
     soc_versions=range(250, 256),
     pci_id=0xD803,
     devices_per_node=16,
+    mc2_ranks=2,
+    mc2_tokens=512,
+    mc2_equal_tokens=True,
+    mc2_hidden_sizes=range(1024, 8192 + 1),
+    mc2_experts_per_rank=None,
 )
 P310 = Chip(
     name="310p",
@@ -75,5 +91,7 @@ P310 = Chip(
     largest_head=256,
     block_elements=16384,
     most_requests=2000,
+    has_broadcast=False,
+    reduces_int64=False,
 )
 CHIPS = {chip.name: chip for chip in (P310, A2, A3)}

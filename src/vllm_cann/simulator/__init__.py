@@ -12,7 +12,9 @@ from vllm_cann.hardware import Chip
 from vllm_cann.simulator.cann import COUNTERS, Cann
 from vllm_cann.simulator.dispatch import Dispatcher
 from vllm_cann.simulator.errors import SimulatorError
+from vllm_cann.simulator.hccl import Hccl
 from vllm_cann.simulator.runtime import Runtime
+from vllm_cann.simulator.streams import Traffic
 
 __all__ = ["Counts", "Simulator", "SimulatorError", "install"]
 
@@ -26,6 +28,8 @@ class Counts:
     replays: int = 0
     updated_launches: int = 0  # kernels given to task updates
     operators: Counter[str] = field(default_factory=Counter)  # launched, captured or updated
+    collectives: Counter[str] = field(default_factory=Counter)  # launched or replayed
+    bytes_sent: Counter[str] = field(default_factory=Counter)  # by them, to other ranks
 
 
 class Simulator:
@@ -35,13 +39,14 @@ class Simulator:
                 "torch_npu has loaded a real CANN. Set VLLM_CANN_DEVICE before Python starts."
             )
         self.chip, self.runtime = chip, Runtime(chip)
-        self._cann = Cann(chip, self.runtime)
+        self._cann, hccl = Cann(chip, self.runtime), Hccl(self.runtime)
         # Kernels must be launched by the thread that called their operator.
         os.environ["TASK_QUEUE_ENABLE"] = "0"
         sys.modules.pop("torch_npu", None)  # hidden by vllm_cann_no_cann.pth
         with contextlib.redirect_stdout(io.StringIO()):  # it prints that CANN's variables are unset
             import torch_npu  # noqa: F401
-        self._dispatcher = Dispatcher(self._cann, self.runtime)
+        self._dispatcher = Dispatcher(self._cann, self.runtime, hccl)
+        self._cann.parts.update({b"hccl": hccl, b"dispatcher": self._dispatcher})
         self._dispatcher.attach()
 
     @contextlib.contextmanager
@@ -50,9 +55,16 @@ class Simulator:
         counts, state = Counts(), self._cann.state
         before = [getattr(state, name) for name in COUNTERS]
         self._dispatcher.on_launch.append(lambda name: counts.operators.update([name]))
+        timeline, traffic = self.runtime.timeline, Traffic(counts.collectives, counts.bytes_sent)
+        with timeline.lock:
+            timeline.traffic.append(traffic)
         try:
             yield counts
         finally:
+            with timeline.lock:
+                if traffic.unknown:  # how much MC2 sends is known only once it runs
+                    timeline.run_until(lambda: not traffic.unknown)
+                timeline.traffic.remove(traffic)
             self._dispatcher.on_launch.pop()
             for name, start in zip(COUNTERS, before, strict=True):
                 setattr(counts, name, getattr(state, name) - start)
@@ -63,7 +75,8 @@ class Simulator:
 
         What is left is the host's own time. Whatever is read back from the device is zero.
         """
-        self.runtime.finish_device()
+        with self.runtime.lock:
+            self.runtime.finish_device()
         self._dispatcher.detach()
         self._cann.state.is_hollow = True
         try:

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ class State(ctypes.Structure):
 
 
 class Cann:
-    """Loads the libraries, and sends each call that they forward to `runtime`'s method."""
+    """Loads the libraries, and sends each call that they forward to the method of its name."""
 
     def __init__(self, chip: Chip, runtime: Any) -> None:
         folder = _installed_folder()
@@ -40,6 +41,7 @@ class Cann:
         self._library.simulator_release_allocator_options(ctypes.c_void_p(libc10._handle))
 
         self._runtime = runtime
+        self.parts: dict[bytes, Any] = {}  # for calls named `part.method`, which take no lock
         self.fault: SimulatorError | None = None  # why the last call that failed did
         self.state = State.in_dll(self._library, "simulator_state")
         self.state.soc_name = chip.soc_names[0].encode()
@@ -54,8 +56,9 @@ class Cann:
 
     def _serve(self, name: bytes, arguments: Any) -> int:
         try:
-            method, count = _method(self._runtime, name)
-            with self._runtime.lock:
+            part, _, name = name.rpartition(b".")
+            method, count = _method(self.parts[part] if part else self._runtime, name)
+            with nullcontext() if part else self._runtime.lock:
                 method(*arguments[:count])
         except BaseException as error:  # it cannot unwind through torch_npu, which raises its own
             self.fault = error if isinstance(error, SimulatorError) else None

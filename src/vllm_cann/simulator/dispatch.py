@@ -4,8 +4,10 @@ The real kernel checks its arguments, allocates its outputs and launches CANN ke
 empty. If it launched one, the operator's arithmetic is queued on that stream in its place.
 """
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,17 +19,20 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from vllm_cann.simulator import arguments
 from vllm_cann.simulator.cann import Cann
-from vllm_cann.simulator.errors import SimulatorError
-from vllm_cann.simulator.memory import span_of
-from vllm_cann.simulator.operators import Call, Operator, operator_for
+from vllm_cann.simulator.errors import SimulatorError, Source, require
+from vllm_cann.simulator.hccl import Hccl
+from vllm_cann.simulator.links import Parcel
+from vllm_cann.simulator.memory import on_host, span_of
+from vllm_cann.simulator.operators import Call, Collective, Operator, operator_for
 from vllm_cann.simulator.runtime import Runtime
-from vllm_cann.simulator.streams import Task
+from vllm_cann.simulator.streams import Exchange, Task, Use
 
 _KEY = "PrivateUse1"
 _NAMESPACES = "aten", "npu", "atb"
 _ALLOCATORS = "aten::empty", "aten::empty_like", "aten::empty_strided", "npu::empty_with_format"
 _INDEXING = "aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"
 _READ_BACK = "aten::copy_", "aten::_to_copy", "aten::_local_scalar_dense"
+_ITEM_BYTES = {0: 4, 1: 2, 2: 1, 3: 4, 4: 1, 6: 2, 9: 8, 27: 2}  # by aclDataType
 
 
 @dataclass
@@ -42,10 +47,10 @@ class _Frames(threading.local):
 
 
 class Dispatcher:
-    def __init__(self, cann: Cann, runtime: Runtime) -> None:
+    def __init__(self, cann: Cann, runtime: Runtime, hccl: Hccl) -> None:
         self._cann, self._runtime, self._chip = cann, runtime, runtime.chip
         self._libraries: list[torch.library.Library] = []
-        self._frames = _Frames()
+        self._hccl, self._frames = hccl, _Frames()
         self.on_launch: list[Callable[[str], None]] = []
 
     def attach(self) -> None:
@@ -67,6 +72,26 @@ class Dispatcher:
         while self._libraries:
             self._libraries.pop()._destroy()
 
+    def pad_row(
+        self, stream: int, code: int, storage: int, offset: int, length: int, to: int, width: int
+    ) -> None:
+        """The one kernel that ProcessGroupHCCL launches with no operator around it."""
+        if self._frames.current is not None:
+            return
+        self._cann.take_launch()
+        item = _ITEM_BYTES[code]
+        source = range(storage + offset * item, storage + (offset + length) * item)
+        target = range(to, to + width * item)
+
+        def run() -> None:
+            ctypes.memset(to, 0, len(target))
+            ctypes.memmove(to, source.start, len(source))
+
+        with self._runtime.lock:
+            self._runtime.submit(
+                stream, Task("a pad", run, [Use(source, False), Use(target, True)])
+            )
+
     def _call(self, op: OpOverload, real: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer, take_launch = self._frames.current, self._cann.take_launch
         if stream := take_launch():
@@ -86,6 +111,8 @@ class Dispatcher:
             if operator is not None:
                 self._check(op, partial(arguments.check, operator, call, self._chip))
                 self._check(op, partial(operator.check, call, self._chip))
+                if isinstance(operator, Collective):
+                    self._check(op, partial(self._check_group, operator, call))
                 operator.freeze(call)
             frame.stream, waits, read_back = None, self._runtime.waits, self._copies_to_host()
             result = real.call_boxed(keys, *boxed, **kwargs)
@@ -122,25 +149,66 @@ class Dispatcher:
         except SimulatorError as error:
             raise SimulatorError(f"{op} on the {self._chip}: {error}") from None
 
-    def _task(self, op: OpOverload, operator: Operator, call: Call, result: Any) -> Task:
+    def _check_group(self, operator: Collective, call: Call) -> None:
+        comm = self._hccl.named(call.group_ep)
+        require(
+            (call.ep_rank_id, call.ep_world_size) == (comm.link.rank, comm.link.size),
+            f"ep_rank_id and ep_world_size must be the group's {comm.link.rank} and "
+            f"{comm.link.size}",
+            Source.DOCS,
+        )
+        needed = operator.buffer_bytes(call, self._chip)
+        require(
+            needed <= len(comm.buffer) // 2,
+            f"HCCL_BUFFSIZE must be {-(-needed // 2**20)} or more for this call",
+            Source.DOCS,
+        )
+        comm.claim(for_mc2=True)
+
+    def _task(self, op: OpOverload, operator: Operator, call: Call, result: Any) -> Task | Exchange:
         frozen = arguments.Frozen(op, operator, call, result)
+        if isinstance(operator, Collective):
+            return self._exchange(op, operator, frozen)
         return Task(op._schema.name, partial(self._run, op, operator, frozen), frozen.uses)
 
     def _run(self, op: OpOverload, operator: Operator, frozen: arguments.Frozen) -> None:
+        with self._running(op, frozen):
+            if op is torch.ops.aten.zero_.default and frozen.call.self.is_contiguous():
+                span = span_of(frozen.call.self)
+                self._runtime.memory.zero(span.start, len(span))  # a KV cache stays virtual
+            else:
+                operator.check_values(frozen.call, self._chip)
+                frozen.store(operator.compute(frozen.call, self._chip))
+
+    def _exchange(self, op: OpOverload, operator: Collective, frozen: arguments.Frozen) -> Exchange:
+        call, chip = frozen.call, self._chip
+        comm, terms = self._hccl.named(call.group_ep), operator.terms(call, chip)
+
+        def pack() -> tuple[dict[int, Parcel], int]:
+            with self._running(op, frozen):
+                operator.check_values(call, chip)
+                parts = dict(enumerate(operator.pack(call, chip)))
+                sent = sum(rows.numel() for p, (_, rows) in parts.items() if p != comm.link.rank)
+                return {p: Parcel(terms, terms, _joined(*part)) for p, part in parts.items()}, sent
+
+        def unpack(arrived: dict[int, bytes]) -> None:
+            with self._running(op, frozen):
+                frozen.store(operator.unpack(call, chip, [*map(_parted, arrived.values())]))
+
+        uses = [*frozen.uses, Use(comm.buffer, True)]  # so two calls on two streams race
+        peers = range(comm.link.size)
+        return Exchange(operator.counted_as, uses, comm.link, peers, pack, unpack, None)
+
+    @contextmanager
+    def _running(self, op: OpOverload, frozen: arguments.Frozen) -> Iterator[None]:
         memory = self._runtime.memory
         try:
             if any(memory.device_of(u.span.start, len(u.span)) is None for u in frozen.uses):
                 raise SimulatorError("its memory was freed after it was queued or captured")
-            if op is torch.ops.aten.zero_.default and frozen.call.self.is_contiguous():
-                span = span_of(frozen.call.self)
-                return memory.zero(span.start, len(span))  # a KV cache stays virtual
-            # Whoever makes the host wait may be inside a mode, autograd or another operator.
-            with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode():
-                operator.check_values(frozen.call, self._chip)
-                frozen.store(operator.compute(frozen.call, self._chip))
+            with on_host():
+                yield
         except (RuntimeError, IndexError) as error:
             raise SimulatorError(f"{op} faulted on the {self._chip}: {error}") from error
-        return None
 
     def _poison(self, tensor: Tensor) -> None:
         """torch_npu's allocator hands out used memory, whose old values might look right."""
@@ -149,6 +217,18 @@ class Dispatcher:
             run = partial(self._runtime.memory.poison, span.start, len(span))
             with self._runtime.lock:
                 self._runtime.submit(stream, Task("an allocation", run))
+
+
+def _joined(labels: Tensor, rows: Tensor) -> bytes:
+    return len(labels).to_bytes(8) + labels.numpy().tobytes() + rows.numpy().tobytes()
+
+
+def _parted(data: bytes) -> tuple[Tensor, Tensor]:
+    whole, end = (
+        torch.frombuffer(bytearray(data), dtype=torch.uint8),
+        8 + 8 * int.from_bytes(data[:8]),
+    )
+    return whole[8:end].view(torch.int32).view(-1, 2), whole[end:]
 
 
 def _masks_as_places(indices: list[Tensor | None]) -> list[Tensor | None]:

@@ -9,11 +9,14 @@ import os
 import tempfile
 from bisect import bisect_right, insort
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from vllm_cann.simulator.errors import Source, require
 
@@ -178,6 +181,13 @@ def alias(tensor: Tensor, span: range) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=cpu).set_(
         storage, 0, tensor.shape, tensor.stride()
     )
+
+
+@contextmanager
+def on_host() -> Iterator[None]:
+    """Whoever makes the host wait may be inside a mode, autograd or another operator."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode():
+        yield
 
 
 def _whole_pages(start: int, size: int) -> range:

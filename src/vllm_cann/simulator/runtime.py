@@ -12,6 +12,7 @@ from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import SimulatorError, Source, require
 from vllm_cann.simulator.memory import HOST, Memory
 from vllm_cann.simulator.streams import (
+    Exchange,
     Group,
     Record,
     Reset,
@@ -40,7 +41,7 @@ class Graph:
 class Runtime:
     def __init__(self, chip: Chip) -> None:
         self.chip, self.memory, self.timeline = chip, Memory(chip.memory), Timeline()
-        self.lock = threading.RLock()  # vLLM may wait for outputs in another thread
+        self.lock = self.timeline.lock  # vLLM may wait for outputs in another thread
         self.waits = 0  # how often the host has blocked
         self._streams: dict[int, Stream] = {}
         self._signals: dict[int, Signal] = {}  # each event's latest record
@@ -52,6 +53,8 @@ class Runtime:
         self._serials = count(1)
 
     def submit(self, stream: int, work: Work) -> None:
+        if isinstance(work, Exchange) and stream in self._grouping:
+            raise SimulatorError(f"{work.name} in a task group is not modelled; capture it outside")
         if stream in self._grouping and isinstance(work, Task):
             self._grouping[stream].tasks.append(work)
         elif graph := self._capturing.get(stream):
@@ -178,6 +181,10 @@ class Runtime:
         if event not in self._signals:
             return
         signal = self._signals[event]
+        if all(thread.ident != threading.get_ident() for thread in threading.enumerate()):
+            # ProcessGroupHCCL's watchdog: what it learns orders none of the host's work.
+            ctypes.c_int32.from_address(is_complete).value = signal.clock is not None
+            return
         if signal.was_queried:
             self.timeline.run()
         signal.was_queried = True

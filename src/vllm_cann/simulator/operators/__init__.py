@@ -7,9 +7,9 @@ from pkgutil import iter_modules
 from torch._ops import OpOverload
 
 from vllm_cann.simulator.operators import aten
-from vllm_cann.simulator.operators.base import OPERATORS, Call, Operator, Results
+from vllm_cann.simulator.operators.base import OPERATORS, Call, Collective, Operator, Results
 
-__all__ = ["Call", "Operator", "Results", "operator_for"]
+__all__ = ["Call", "Collective", "Operator", "Results", "operator_for"]
 
 for _module in iter_modules(__path__):  # each registers its operators
     import_module(f"{__name__}.{_module.name}")

@@ -51,3 +51,25 @@ class Operator:
         alone. An operator that returns nothing writes into its arguments.
         """
         raise NotImplementedError
+
+
+class Collective(Operator):
+    """An operator that trades data with every rank of the communicator named in `group_ep`."""
+
+    counted_as: ClassVar[str]
+
+    def terms(self, call: Call, chip: Chip) -> str:
+        """The call in words, which all ranks must agree on."""
+        raise NotImplementedError
+
+    def pack(self, call: Call, chip: Chip) -> list[tuple[Tensor, Tensor]]:
+        """For each rank, int32 labels [rows, 2], which are not counted, and uint8 rows."""
+        raise NotImplementedError
+
+    def unpack(self, call: Call, chip: Chip, arrived: list[tuple[Tensor, Tensor]]) -> Results:
+        """In the place of `compute`. What each rank packed for this one has arrived flat."""
+        raise NotImplementedError
+
+    def buffer_bytes(self, call: Call, chip: Chip) -> int:
+        """The least that HCCL_BUFFSIZE must give."""
+        return 0
