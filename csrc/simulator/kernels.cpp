@@ -6,7 +6,12 @@
 #define K(name)                                                     \
     EXPORT int aclnn##name##GetWorkspaceSize() { return kSuccess; } \
     EXPORT int aclnn##name(void*, uint64_t, void*, Stream* stream) { return launch(stream); }
+// This one does more, below, so its plain form gets another name.
+#define aclnnConstantPadNd plain_pad
+#define aclnnConstantPadNdGetWorkspaceSize plain_pad_workspace
 #include "kernels.inc"
+#undef aclnnConstantPadNd
+#undef aclnnConstantPadNdGetWorkspaceSize
 
 EXPORT int aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize() { return kSuccess; }
 EXPORT int aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize() { return kSuccess; }

@@ -21,7 +21,7 @@ K(BitwiseNot) K(BitwiseOrScalar) K(BitwiseOrTensor) K(BitwiseXorScalar) K(Bitwis
 K(BlockSparseAttention) K(BlockSparseAttentionGrad) K(Bucketize) K(CIoU) K(Cast) K(Cat) K(Cdist)
 K(CdistBackward) K(Ceil) K(Celu) K(ChannelShuffle) K(ChunkCat) K(ChunkGatedDeltaRule) K(Clamp)
 K(ClampMax) K(ClampMaxTensor) K(ClampMin) K(ClampMinTensor) K(ClampTensor) K(ClippedSwiglu)
-K(CoalesceSparse) K(Complex) K(ConfusionTranspose) K(ConvDepthwise2d) K(ConvTbc)
+K(CoalesceSparse) K(Complex) K(ConfusionTranspose) K(ConstantPadNd) K(ConvDepthwise2d) K(ConvTbc)
 K(ConvTbcBackward) K(Convolution) K(ConvolutionBackward) K(Cos) K(Cosh) K(CrossEntropyLoss)
 K(CrossEntropyLossGrad) K(CtcLoss) K(CtcLossBackward) K(Cummax) K(Cummin) K(Cumprod) K(Cumsum)
 K(DeepNorm) K(DeepNormGrad) K(DeformableConv2d) K(DeformableConv2dBackward)

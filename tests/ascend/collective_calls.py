@@ -264,9 +264,10 @@ def a_rank_that_never_comes_times_out(rank):
 
 
 def a_dead_peer_is_noticed(rank):
+    groups = [connected([index, 2]) for index in (0, 1)]  # so that neither sees the other end
     if rank.index == 2:
         os._exit(0)
     start = time.monotonic()
-    with fails("all_reduce.*rank 2 has died"):
-        dist.all_reduce(values(0).npu())
+    with fails("all_reduce.*rank 1 has died"):  # its rank in the group
+        dist.all_reduce(values(0).npu(), group=groups[rank.index])
     assert time.monotonic() - start < 10

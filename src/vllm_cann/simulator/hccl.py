@@ -139,7 +139,7 @@ class Hccl:
         dtype, link = self._type(code), self._communicators[handle].link
         require(root < link.size, "The root must be a rank of the group", Source.CANN)
         span, others = _span(data, length, dtype), set(range(link.size)) - {link.rank}
-        sends = {peer: span if link.rank == root else _NONE for peer in others}
+        sends = dict.fromkeys(others, span if link.rank == root else _NONE)
         receives = {peer: span if peer == root else _NONE for peer in others}
         terms = f"broadcast of {_amount(length, dtype)} from rank {root}"
         is_last = (link.rank + 1) % link.size == root  # in the ring, so it passes nothing on

@@ -168,9 +168,9 @@ def _connect(root: str, rank: int, size: int) -> Any:
         store = dist.PrefixStore(key, dist.TCPStore(host, int(port), timeout=limit))
         store.set(names[rank], "here")
         store.wait(names, limit)
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices, options._threads, options._timeout = [_device()], 1, limit
-        return dist.ProcessGroupGloo(store, rank, size, options)  # type: ignore[call-arg]
+        return dist.ProcessGroupGloo(store, rank, size, options)
     except RuntimeError as error:
         is_late = store is not None and isinstance(error, dist.DistStoreError)
         late = [name for name in names if is_late and store and not store.check([name])]
