@@ -82,29 +82,50 @@ void route(const RouteArgs& args) {
                  [&](Index token) { route_token(args, token); });
 }
 
+struct PlaceArgs {
+    int32_t* slots;
+    const int32_t *chosen, *lanes, *table;
+    Index tokens, top_k, lane_count, experts;
+};
+
+void place(const PlaceArgs& args) {
+    for (Index at = 0; at < args.tokens * args.top_k; at++) {
+        const Index lane = args.lanes[at / args.top_k], expert = args.chosen[at];
+        if (lane < 0 || lane >= args.lane_count || expert < 0 || expert >= args.experts)
+            throw std::out_of_range("a token's choice is outside the table of slots");
+        args.slots[at] = args.table[lane * args.experts + expert];
+    }
+}
+
 struct SortArgs {
     char* rows;
     int64_t* counts;
     int32_t* places;
     const char* x;
     const int32_t* chosen;
-    Index tokens, top_k, experts, stride_bytes, row_bytes;
+    Index tokens, top_k, experts, first_held, held, stride_bytes, row_bytes;
 };
 
 void sort_by_expert(const SortArgs& args) {
     thread_local Scratch scratch;
     const Index choices = args.tokens * args.top_k;
-    std::fill_n(args.counts, args.experts, 0);
+    auto held_as = [&](Index at) {
+        const Index number = args.chosen[at] - args.first_held;
+        return number < args.held ? number : -1;
+    };
+    std::fill_n(args.counts, args.held, 0);
     for (Index at = 0; at < choices; at++) {
         if (args.chosen[at] < 0 || args.chosen[at] >= args.experts)
             throw std::out_of_range("a token's choice is outside the experts");
-        args.counts[args.chosen[at]]++;
+        if (held_as(at) >= 0) args.counts[held_as(at)]++;
     }
-    Index* next = scratch.take<Index>(args.experts);
-    for (Index expert = 0, row = 0; expert < args.experts; row += args.counts[expert++])
+    Index* next = scratch.take<Index>(args.held);
+    for (Index expert = 0, row = 0; expert < args.held; row += args.counts[expert++])
         next[expert] = row;
-    for (Index at = 0; at < choices; at++) args.places[at] = next[args.chosen[at]]++;
+    for (Index at = 0; at < choices; at++)
+        args.places[at] = held_as(at) < 0 ? -1 : next[held_as(at)]++;
     for_each_row(choices, args.row_bytes / 8, [&](Index at) {
+        if (args.places[at] < 0) return;
         std::memcpy(args.rows + args.places[at] * args.row_bytes,
                     args.x + at / args.top_k * args.stride_bytes, args.row_bytes);
     });
@@ -117,8 +138,10 @@ struct OwnersArgs {
 };
 
 void find_owners(const OwnersArgs& args) {
-    for (Index at = 0; at < args.tokens * args.top_k; at++)
-        args.row_tokens[args.places[at]] = at / args.top_k;
+    std::fill_n(args.row_tokens, args.tokens * args.top_k, 0);
+    for (Index at = 0; at < args.tokens * args.top_k; at++) {
+        if (args.places[at] >= 0) args.row_tokens[args.places[at]] = at / args.top_k;
+    }
 }
 
 struct CombineArgs {
@@ -136,7 +159,9 @@ void combine(const CombineArgs& args) {
         std::fill_n(total, 2 * room, 0.0f);
         args.weights.read(token * args.top_k, weights, args.top_k);
         for (Index choice = 0; choice < args.top_k; choice++) {
-            args.rows.read(args.places[token * args.top_k + choice] * args.stride, row, args.size);
+            const Index place = args.places[token * args.top_k + choice];
+            if (place < 0) continue;
+            args.rows.read(place * args.stride, row, args.size);
             const Floats weight = splat(weights[choice]);
             for (Index at = 0; at < room; at += kLanes)
                 store(total + at,
@@ -149,6 +174,7 @@ void combine(const CombineArgs& args) {
 }  // namespace
 
 KERNEL(route, RouteArgs)
+KERNEL(place, PlaceArgs)
 KERNEL(sort_by_expert, SortArgs)
 KERNEL(find_owners, OwnersArgs)
 KERNEL(combine, CombineArgs)

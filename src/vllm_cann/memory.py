@@ -12,9 +12,10 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.hardware import Memory
+from vllm_cann.hardware import Memory, host_memory
 from vllm_cann.quantization.format import Format
 from vllm_cann.quantization.on_load import OnLoad
+from vllm_cann.settings.parallel import ranks_on_host
 
 # Of memory that other programs share, the cache takes at most this, or one full-length request.
 DEFAULT_CACHE_SHARE = 1 / 8
@@ -55,17 +56,27 @@ def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tupl
     return max((group.page_size_bytes for group in groups), default=0), BlockUse(growing, fixed)
 
 
+def share_of_host(config: VllmConfig) -> Memory:
+    """What one rank may count on, where all ranks on a host compute in its memory."""
+    host, ranks = host_memory(), ranks_on_host(config)
+    return Memory(host.total // ranks, host.free // ranks)
+
+
 def check_fit(config: VllmConfig, memory: Memory, is_dedicated: bool = False) -> None:
     """Refuse a launch from the model's configuration alone, before any weight is fetched."""
     model = config.model_config
     format = config.quant_config if isinstance(config.quant_config, Format) else None
-    weights = _weight_bytes(model, format)
+    parallel = config.parallel_config
+    weights = _weight_bytes(model, format, parallel.data_parallel_size if model.is_moe else 1)
+    weights //= parallel.tensor_parallel_size * parallel.pipeline_parallel_size
     if weights > memory.free:
         smaller = "--dtype bfloat16" if model.dtype == torch.float32 else "--quantization w8a8"
         hint = "Choose" if format else f"Use {smaller}, choose"
+        each = " on each rank" if parallel.world_size_across_dp > 1 else ""
+        last = "raise --tensor-parallel-size" if is_dedicated else "free some memory"
         raise LaunchError(
-            f"The weights of {model.model} take {_gib(weights)}, and {_gib(memory.free)} of memory "
-            f"is free. {hint} a smaller model, or free some memory."
+            f"The weights of {model.model} take {_gib(weights)}{each}, and {_gib(memory.free)} of "
+            f"memory is free. {hint} a smaller model, or {last}."
         )
     if block_bytes := _plain_block_bytes(config, format):
         left = Memory(memory.total, memory.free - weights)
@@ -161,11 +172,13 @@ def _plain_block_bytes(config: VllmConfig, format: Format | None) -> int:
     return token_bytes * config.cache_config.block_size
 
 
-def _weight_bytes(model: ModelConfig, format: Format | None) -> int:
+def _weight_bytes(model: ModelConfig, format: Format | None, data_ranks: int) -> int:
+    """Of one DP rank, which holds only its part of the experts."""
     try:
         shapes = _on_meta(model)
     except Exception:  # only vLLM knows the architecture, so go by the files if they are here
         size = sum(path.stat().st_size for path in Path(model.model).glob("*.safetensors"))
+        size //= data_ranks
         return size * format.scheme.bits // 16 if isinstance(format, OnLoad) else size
     bits, float_bits = 0, 8 * _itemsize(model)
     fewest_bits = min([float_bits, *(scheme.bits for scheme in format.schemes())]) if format else 0
@@ -173,12 +186,13 @@ def _weight_bytes(model: ModelConfig, format: Format | None) -> int:
     for name, weight in shapes.named_parameters():
         module = name.removesuffix(".weight")
         is_linear = module != name and isinstance(shapes.get_submodule(module), torch.nn.Linear)
+        count = weight.numel() // (data_ranks if ".experts." in name else 1)
         if format and (weight.dim() == 3 or (is_linear and is_renamed)):
             # Stacked experts, or a name that is not the checkpoint's: never refuse what may fit.
-            bits += weight.numel() * fewest_bits
+            bits += count * fewest_bits
         else:
             scheme = format.scheme_of(module) if format and is_linear else None
-            bits += weight.numel() * (scheme.bits if scheme else float_bits)
+            bits += count * (scheme.bits if scheme else float_bits)
     if isinstance(format, OnLoad) and getattr(model.hf_config, "tie_word_embeddings", False):
         bits += 8 * model.get_vocab_size() * model.get_hidden_size()  # the head's own copy
     return bits // 8

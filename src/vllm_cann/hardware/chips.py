@@ -27,6 +27,7 @@ class Chip:
     streams: int = 2048
     has_broadcast: bool = True  # in HCCL
     reduces_int64: bool = True
+    has_fast_all_to_all: bool = False  # so that it beats sending every token to every rank
     mc2_ranks: int | None = None  # the fewest that MC2 sends tokens between, if the chip has it
     mc2_tokens: int = 0  # the most that one rank may send in a call
     mc2_equal_tokens: bool = False  # whether all ranks must pass the same number
@@ -71,6 +72,7 @@ A3 = replace(
     soc_versions=range(250, 256),
     pci_id=0xD803,
     devices_per_node=16,
+    has_fast_all_to_all=True,
     mc2_ranks=2,
     mc2_tokens=512,
     mc2_equal_tokens=True,

@@ -80,6 +80,7 @@ class CannAttention(AttentionImpl[Any]):
         self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, kv_cache_dtype
         model = get_current_vllm_config().model_config
         self._dtype: Any = model.dtype
+        self.total_kv_heads = model.get_total_num_kv_heads()  # of all TP ranks
         if (sliding_window or 0) >= model.max_model_len:
             sliding_window = None  # no request outgrows it
         self.options = AttentionOptions(scale, sliding_window, logits_soft_cap, is_causal=is_causal)

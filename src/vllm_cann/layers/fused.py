@@ -1,5 +1,7 @@
 """Norms, rope, SwiGLU and the output head. Importing this registers them with vLLM."""
 
+from functools import partial
+
 from torch import Tensor
 from vllm import ir
 from vllm.model_executor.layers.activation import SiluAndMul
@@ -8,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from vllm_cann.device import current_backend
 from vllm_cann.layers.packed import PackedEmbeddingMethod
+from vllm_cann.parallel.layers import SharedHead
 from vllm_cann.quantization.linear import QuantizedLinearMethod
 
 
@@ -72,6 +75,18 @@ class CannSiluAndMul(SiluAndMul):
 @LogitsProcessor.register_oot
 class CannLogitsProcessor(LogitsProcessor):
     """Gives logits in float32: in bfloat16 the likeliest ones would be up to 0.125 apart."""
+
+    def _get_logits(
+        self,
+        hidden_states: Tensor,
+        lm_head: VocabParallelEmbedding,
+        embedding_bias: Tensor | None,
+        skip_gather: bool = False,
+    ) -> Tensor | None:
+        if not (isinstance(lm_head, SharedHead) and lm_head.part):
+            return super()._get_logits(hidden_states, lm_head, embedding_bias, skip_gather)
+        multiply = partial(self._apply_head, lm_head, embedding_bias=embedding_bias)
+        return lm_head.logits_by(multiply, hidden_states)[:, : self.org_vocab_size]
 
     def _apply_head(
         self, lm_head: VocabParallelEmbedding, hidden_states: Tensor, embedding_bias: Tensor | None

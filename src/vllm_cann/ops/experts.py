@@ -5,14 +5,16 @@ rows can travel to the devices that hold their experts. Nothing here is read on 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn import functional
 
+from vllm_cann.ops.interface import UnsupportedError
 from vllm_cann.ops.quantized import IntegerWeight, QuantizedLinear, RoundedInput, Rounding
 
 # One matrix for each expert, from `Experts.pack` or `Experts.pack_quantized`.
@@ -54,13 +56,30 @@ class Order(NamedTuple):
     """Where sorting put each token's choices. An expert's rows keep the order of their tokens."""
 
     counts: Tensor  # int64 [experts]: the rows of each
-    places: Tensor  # int32 [tokens * top_k]: the row of each choice
+    places: Tensor  # int32 [tokens * top_k]: the row of each choice, or -1 if it has none
 
 
 class Owners(NamedTuple):
     """Whose each sorted row is."""
 
     tokens: Tensor  # int32 [rows]
+
+
+class Relay(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        slots: Tensor,
+        is_real: Tensor,
+        slot_count: int,
+        reader: PackedExperts,
+        run: Callable[[Rows, Tensor], Tensor],
+    ) -> Tensor:
+        """`sort` and `combine` across ranks, which hold equal runs of the slots.
+
+        `run` gets the rows and counts of this rank's slots. Real tokens come first.
+        """
 
 
 class Experts(ABC):
@@ -87,7 +106,20 @@ class Experts(ABC):
         They have no bias, and their rounding is not STATIC. Raises `UnsupportedError`.
         """
 
+    @abstractmethod
+    def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
+        """All its memory, as int8 matrices with a row for each expert. A copy of an expert's rows
+        is a copy of the expert."""
+
     # Operators
+
+    def relay(self, group: ProcessGroup) -> Relay:
+        raise UnsupportedError("this device has no MC2")
+
+    def place(self, chosen: Tensor, lanes: Tensor, table: Tensor) -> Tensor:
+        """table[each token's lane, each of its choices]. All are int32."""
+        at = chosen + lanes[:, None] * table.shape[1]
+        return table.view(-1).index_select(0, at.view(-1)).view_as(chosen)
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -98,9 +130,18 @@ class Experts(ABC):
 
     @abstractmethod
     def sort(
-        self, x: Tensor, chosen: Tensor, experts: int, reader: PackedExperts | None = None
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        experts: int,
+        reader: PackedExperts | None = None,
+        held: range | None = None,
     ) -> tuple[Rows, Order]:
-        """A copy of each token for each of its choices, by expert. Maybe rounded for `reader`."""
+        """A copy of each token for each of its choices, by expert. Maybe rounded for `reader`.
+
+        Only the `held` experts get rows and counts. The rows left over at the end hold anything,
+        and so do their products.
+        """
 
     @abstractmethod
     def owners(self, chosen: Tensor, order: Order) -> Owners: ...
@@ -116,8 +157,11 @@ class Experts(ABC):
         """`Backend.swiglu` of that. Maybe rounded for `reader`."""
 
     @abstractmethod
-    def combine(self, rows: Tensor, order: Order, weights: Tensor) -> Tensor:
-        """Each token's rows, weighted and summed."""
+    def combine(
+        self, rows: Tensor, order: Order, weights: Tensor, has_gaps: bool = False
+    ) -> Tensor:
+        """Each token's rows, weighted and summed. If some choices may have no row, say that it
+        has gaps; it may then overwrite the rows left over."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +196,12 @@ class ReferenceExperts(Experts):
         rounding = min(weights[0].rounding, Rounding.PER_TOKEN)
         return _Dequantized(torch.stack([widen(weight) for weight in weights]), rounding)
 
+    def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
+        assert isinstance(packed, Tensor | _Dequantized)
+        return [
+            (packed if isinstance(packed, Tensor) else packed.matrices).flatten(1).view(torch.int8)
+        ]
+
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(1)
         merit = scores if routing.bias is None else scores + routing.bias
@@ -175,14 +225,23 @@ class ReferenceExperts(Experts):
         return weights * routing.scale, chosen.int()
 
     def sort(
-        self, x: Tensor, chosen: Tensor, experts: int, reader: PackedExperts | None = None
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        experts: int,
+        reader: PackedExperts | None = None,
+        held: range | None = None,
     ) -> tuple[Rows, Order]:
-        choices = chosen.flatten().argsort(stable=True)
-        order = Order(chosen.flatten().bincount(minlength=experts), choices.argsort().int())
+        held, numbers = held or range(experts), chosen.flatten()
+        is_absent = (numbers < held.start) | (numbers >= held.stop)
+        choices = numbers.masked_fill(is_absent, experts).argsort(stable=True)
+        counts = numbers.bincount(minlength=experts)[held.start : held.stop]
+        order = Order(counts, choices.argsort().int().masked_fill(is_absent, -1))
         return x[choices // chosen.shape[1]], order
 
     def owners(self, chosen: Tensor, order: Order) -> Owners:
-        return Owners((order.places.argsort() // chosen.shape[1]).int())
+        places = order.places.masked_fill(order.places < 0, chosen.numel())
+        return Owners((places.argsort() // chosen.shape[1]).int())
 
     def multiply(self, rows: Rows, packed: PackedExperts, counts: Tensor) -> Tensor:
         assert isinstance(rows, Tensor) and isinstance(packed, Tensor | _Dequantized)
@@ -190,8 +249,11 @@ class ReferenceExperts(Experts):
         if isinstance(packed, _Dequantized) and packed.rounding is Rounding.PER_TOKEN:
             step = seen.abs().amax(1, keepdim=True).clamp(1e-30) / 127
             seen = (seen / step).round() * step
-        parts = zip(torch.split(seen, counts.tolist()), matrices.float(), strict=True)
-        return torch.cat([part @ matrix.T for part, matrix in parts]).to(rows.dtype)
+        parts = zip(
+            torch.split(seen[: counts.sum()], counts.tolist()), matrices.float(), strict=True
+        )
+        products = torch.cat([part @ matrix.T for part, matrix in parts]).to(rows.dtype)
+        return functional.pad(products, (0, 0, 0, len(rows) - len(products)))
 
     def multiply_swiglu(
         self, rows: Rows, packed: PackedExperts, counts: Tensor, reader: PackedExperts | None = None
@@ -200,6 +262,8 @@ class ReferenceExperts(Experts):
         gate, up = product.float().chunk(2, 1)
         return (functional.silu(gate) * up).to(product.dtype)
 
-    def combine(self, rows: Tensor, order: Order, weights: Tensor) -> Tensor:
-        by_token = rows[order.places].view(*weights.shape, -1).float()
+    def combine(
+        self, rows: Tensor, order: Order, weights: Tensor, has_gaps: bool = False
+    ) -> Tensor:
+        by_token = functional.pad(rows, (0, 0, 0, 1))[order.places].view(*weights.shape, -1).float()
         return (by_token * weights[..., None]).sum(1).to(rows.dtype)

@@ -307,6 +307,25 @@ class Backend(ABC):
         It depends on nothing but the row and its draw, a float32 that is uniform in (0, 1].
         """
 
+    # Several ranks, and several streams
+
+    def collective(
+        self, call: Callable[[Tensor, Tensor], None], x: Tensor, rows: int | None
+    ) -> Tensor:
+        """`call(out, x)` makes a call of torch.distributed. `out` is new, with so many rows; or
+        else it is x. By default a graph pauses for it."""
+        out = x if rows is None else x.new_empty(rows, *x.shape[1:])
+        self.pause(call, out, x)
+        return out
+
+    def beside(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+        """Start `function(x)`, whose result is shaped as x, on a second stream if there is one.
+
+        Call what this returns for that result. Until then, x must not change nor a graph pause.
+        """
+        result = function(x)
+        return lambda: result
+
     # Graphs
 
     @abstractmethod

@@ -25,6 +25,8 @@ logger = init_logger("vllm.cann")
 class CannPlatform(Platform):
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
+    ray_device_key = "NPU"  # on the cpu too: Ray's own resource "CPU" has no device numbers
+    ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]  # noqa: RUF012
     worker_class: str
     default_graph_mode: str
 
@@ -68,7 +70,8 @@ class CannPlatform(Platform):
 
         from vllm_cann.models import choose_implementation
         from vllm_cann.quantization import launch as quantization
-        from vllm_cann.settings import adapters, states, support
+        from vllm_cann.settings import adapters, layouts, states, support
+        from vllm_cann.settings.parallel import adopt_vllm_options
 
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
         if vllm_config.model_config is None:  # vLLM's placeholder, outside any engine
@@ -82,11 +85,12 @@ class CannPlatform(Platform):
                 "PIECEWISE" if pools else cls.default_graph_mode
             ]
         settings = Settings.from_environment()
+        adopt_vllm_options(vllm_config)
         quantization.settle(vllm_config)
         states.settle(vllm_config)
         # All in one error, so that one edit can mend the launch.
-        checks = adapters.problems, support.problems, quantization.problems, states.problems
-        if problems := [line for check in checks for line in check(vllm_config, settings.chip)]:
+        parts = adapters, support, quantization, states, layouts
+        if problems := [line for p in parts for line in p.problems(vllm_config, settings.chip)]:
             raise LaunchError("\n".join(problems))
         if is_first_pass:
             cls.check_memory(vllm_config)
@@ -96,10 +100,13 @@ class CannPlatform(Platform):
                 *quantization.options_without_effect(vllm_config),
                 *states.options_without_effect(vllm_config),
                 *adapters.options_without_effect(vllm_config),
+                *layouts.options_without_effect(vllm_config, settings.chip),
             ):
                 logger.warning("%s has no effect on %s.%s", option, settings.device, remark)
         if parallel.worker_cls == "auto":
             parallel.worker_cls = cls.worker_class
+        if parallel.use_sequence_parallel_moe:  # its models would then split tokens by themselves
+            parallel.all2all_backend = "alltoall_batched"
         adapters.choose_scheduler(vllm_config)
         compilation.mode = CompilationMode.NONE
         compilation.ir_enable_torch_wrap = False
@@ -156,6 +163,16 @@ class CannPlatform(Platform):
     @classmethod
     def get_punica_wrapper(cls) -> str:
         return "vllm_cann.layers.adapters.PunicaWrapper"
+
+    # Several ranks
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_cann.parallel.communicator.Communicator"
+
+    @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
 
     # Graphs
 

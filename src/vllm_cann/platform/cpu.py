@@ -22,9 +22,10 @@ class CpuPlatform(CannPlatform):
 
     @classmethod
     def check_memory(cls, vllm_config: VllmConfig) -> None:
-        from vllm_cann.memory import check_fit
+        from vllm_cann.memory import check_fit, share_of_host
 
-        check_fit(vllm_config, host_memory())
+        is_spread = vllm_config.parallel_config.use_ray  # over hosts that are not known yet
+        check_fit(vllm_config, host_memory() if is_spread else share_of_host(vllm_config))
 
     def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
         from vllm.config.compilation import CUDAGraphCaptureDefaults

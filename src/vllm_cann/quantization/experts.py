@@ -12,7 +12,7 @@ from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops import IntegerWeight, Rounding
 from vllm_cann.ops.experts import PackedExperts
-from vllm_cann.quantization.experts_method import ExpertsMethod
+from vllm_cann.quantization.experts_method import ExpertsMethod, held_experts
 from vllm_cann.quantization.format import Format
 from vllm_cann.quantization.method import IntegerMethod
 from vllm_cann.quantization.on_load import bits_on_load, quantize
@@ -56,7 +56,7 @@ class QuantizedExpertsMethod(IntegerMethod, ExpertsMethod):
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
-        if (expert := layer.expert_map_manager.map_global_to_local(expert_id)) < 0:
+        if (expert := expert_id) not in held_experts(layer):
             return False
         ranks, rank = layer.moe_config.tp_size, layer.moe_config.tp_rank
         share, side = loaded_weight, int(shard_id == "w2")
@@ -76,8 +76,9 @@ class QuantizedExpertsMethod(IntegerMethod, ExpertsMethod):
     def pack(self, layer: Any) -> None:
         ops, packed = current_backend().experts, []
         for product, scheme in self.schemes.items():
-            experts = range(layer.local_num_experts)
-            weights = [self._weight(layer, product, expert) for expert in experts]
+            held = held_experts(layer)
+            distinct = {expert: self._weight(layer, product, expert) for expert in set(held)}
+            weights = [distinct[expert] for expert in held]
             with self.refusing(layer.layer_name, scheme):
                 packed.append(ops.pack_quantized(weights, layer.params_dtype))
         self.keep(layer.layer_name, tuple(packed))

@@ -1,7 +1,7 @@
 """How a layer of experts routes and runs its tokens, whether its weights are floats or integers."""
 
 from abc import abstractmethod
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
-from vllm_cann.ops.experts import Owners, PackedExperts, Routing
+from vllm_cann.ops.experts import Owners, PackedExperts, Routing, Rows
 
 
 class BackendRouter(BaseRouter):
@@ -49,6 +49,7 @@ class ExpertsMethod(FusedMoEMethodBase):
     """Runs tokens through the experts that they chose. A subclass makes and packs the weights."""
 
     hook: ProductHook | None = None
+    counted: Tensor | None = None  # for balancing: the rows that each expert here has had
 
     def __init__(self, moe: FusedMoEConfig) -> None:
         super().__init__(moe)
@@ -81,25 +82,51 @@ class ExpertsMethod(FusedMoEMethodBase):
         shared_experts: object,
         shared_experts_input: Tensor | None,
     ) -> Tensor:
-        backend = current_backend()
-        ops, (gate_up, down) = backend.experts, self.packed(layer)
         if layer.apply_router_weight_on_input:  # such models choose one expert
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        return self.mix(layer, x, topk_weights, topk_ids, layer.local_num_experts)
+
+    def mix(
+        self,
+        layer: RoutedExperts,
+        x: Tensor,
+        weights: Tensor,
+        chosen: Tensor,
+        experts: int,
+        held: range | None = None,
+    ) -> Tensor:
+        """The weighted sum over those of each token's experts that are held here."""
+        backend = current_backend()
+        ops, (gate_up, down) = backend.experts, self.packed(layer)
+        rows, order = ops.sort(x, chosen, experts, None if self.hook else gate_up, held)
         if self.hook is None:
-            rows, order = ops.sort(x, topk_ids, layer.local_num_experts, gate_up)
-            inner = ops.multiply_swiglu(rows, gate_up, order.counts, down)
-            return ops.combine(ops.multiply(inner, down, order.counts), order, topk_weights)
-        rows, order = ops.sort(x, topk_ids, layer.local_num_experts)
+            return ops.combine(self.run(layer, rows, order.counts), order, weights, bool(held))
         assert isinstance(rows, Tensor)
-        owners = ops.owners(topk_ids, order)
-        both = self.hook(
-            "w13", rows, ops.multiply(rows, gate_up, order.counts), owners, order.counts
-        )
+        self._count(counts := order.counts)
+        owners = ops.owners(chosen, order)
+        both = self.hook("w13", rows, ops.multiply(rows, gate_up, counts), owners, counts)
         inner = backend.swiglu(both)
-        result = self.hook(
-            "w2", inner, ops.multiply(inner, down, order.counts), owners, order.counts
-        )
-        return ops.combine(result, order, topk_weights)
+        result = self.hook("w2", inner, ops.multiply(inner, down, counts), owners, counts)
+        return ops.combine(result, order, weights, bool(held))
+
+    def run(self, layer: RoutedExperts, rows: Rows, counts: Tensor) -> Tensor:
+        """Each expert on its sorted rows."""
+        ops, (gate_up, down) = current_backend().experts, self.packed(layer)
+        self._count(counts)
+        return ops.multiply(ops.multiply_swiglu(rows, gate_up, counts, down), down, counts)
+
+    def _count(self, counts: Tensor) -> None:
+        if self.counted is not None:
+            self.counted += counts
+
+
+def held_experts(layer: Any) -> list[int]:
+    """The expert in each of this rank's slots."""
+    return getattr(layer, "held", None) or list(range(layer.local_num_experts))
+
+
+def slots_of(layer: Any, expert: int) -> list[int]:
+    return [slot for slot, held in enumerate(held_experts(layer)) if held == expert]
 
 
 def refuse_experts_with(features: dict[str, bool]) -> None:

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_cann.quantization.experts import PRODUCTS, kinds_of, projection_names
+from vllm_cann.quantization.experts_method import held_experts
 from vllm_cann.quantization.format import Format
 from vllm_cann.quantization.linear import QuantizedLinearMethod
 from vllm_cann.quantization.method import IntegerMethod
@@ -76,8 +77,7 @@ class ExpertsIntake(Intake):
     def __init__(self, layer: Any, parameters: dict[str, Any]) -> None:
         super().__init__(layer, parameters)
         schemes, self._names = getattr(layer.quant_method, "schemes", {}), projection_names(layer)
-        own = layer.expert_map_manager.map_global_to_local
-        experts = [expert for expert in range(layer.global_num_experts) if own(expert) >= 0]
+        self._held = experts = set(held_experts(layer))
         for product, shards in PRODUCTS.items():
             for kind in kinds_of(schemes.get(product)):
                 self.awaited[f"{product}_{kind}"] = {(e, s) for e in experts for s in shards}
@@ -101,6 +101,8 @@ class ExpertsIntake(Intake):
         expert_id: int,
         return_success: bool = False,
     ) -> Any:
+        if expert_id not in self._held:  # it may come after the layer is complete
+            return False
         self._check_type(param, loaded_weight)
         sizes = self.layer.moe_config.intermediate_size, self.layer.hidden_size
         outputs, inputs = sizes[::-1] if shard_id == "w2" else sizes

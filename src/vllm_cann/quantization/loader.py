@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import LinearBase
@@ -15,6 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models.utils import is_pp_missing_parameter
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_cann.device import current_backend
@@ -131,15 +133,18 @@ def _rounding_caches(model: nn.Module, format: Format) -> Iterator[tuple[Any, li
 def _cache_rounding(attention: Any, names: list[str], checkpoint: Checkpoint | None) -> Tensor:
     """Made up, with no checkpoint."""
     heads, size = attention.num_kv_heads, attention.head_size
-    rounding = torch.ones(4, heads * size, dtype=torch.float32, device="cpu")
+    ranks = get_tp_group()
+    total = attention.impl.total_kv_heads if ranks.world_size > 1 else heads
+    first = ranks.rank_in_group * total // ranks.world_size  # ranks may outnumber the heads
+    rounding = torch.ones(4, total * size, dtype=torch.float32, device="cpu")
     for row in (0, 2) if checkpoint else ():
         assert checkpoint is not None
-        scales = checkpoint.read_numbers(names[row], heads * size)
+        scales = checkpoint.read_numbers(names[row], total * size)
         if scales.min() <= 0:
             raise checkpoint.error(names[row], "holds scales that are not positive")
         rounding[row] = scales[:, 0]
         rounding[row + 1] = read_offsets(checkpoint, names[row + 1], scales)[:, 0]
-    return rounding.view(2, 2, heads, size)
+    return rounding.view(2, 2, total, size)[:, :, first : first + heads].contiguous()
 
 
 def check_caches(model: nn.Module, format: Format, update: Checkpoint) -> None:
@@ -153,7 +158,8 @@ def check_caches(model: nn.Module, format: Format, update: Checkpoint) -> None:
 
 def _round_caches(model: nn.Module, format: Format, checkpoint: Checkpoint | None) -> None:
     """Hand attention layers the scales of their 8-bit caches."""
-    kept_float = len(format.cache_rounding())
+    modules = (_module_name(model, f"{module}.weight") for module in format.cache_rounding())
+    kept_float = sum(not is_pp_missing_parameter(f"{module}.", model) for module in modules)
     for attention, names in _rounding_caches(model, format):
         attention.impl.cache_rounding = _cache_rounding(attention, names, checkpoint)
         kept_float -= 1

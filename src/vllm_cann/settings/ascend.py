@@ -3,36 +3,23 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt, ValidationError
 from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
-from vllm_cann.settings.environment import DEVICE, Settings, suggestion
+from vllm_cann.settings.environment import DEVICE, Settings
+from vllm_cann.settings.groups import Group, given_keys
+from vllm_cann.settings.parallel import ParallelOptions
 
 NZ_VARIABLE = "VLLM_ASCEND_ENABLE_NZ"
 TOLERANCE_VARIABLE = "VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE"
 _GE_SWITCHES = "enable_view_optimize", "enable_frozen_parameter"
 
 
-class _Group(BaseModel):
-    """Scripts are full of stale keys, so unknown ones are kept, to be warned about."""
-
-    model_config = ConfigDict(frozen=True, extra="allow")
-
-    def unknown_keys(self) -> Iterator[tuple[str, str]]:
-        """Each with the sentence that offers the nearest known key."""
-        fields = type(self).model_fields
-        for key in self.model_extra or ():
-            yield key, suggestion(key, fields, cutoff=0.85)
-        for name in fields:
-            if isinstance(group := getattr(self, name), _Group):
-                yield from ((f"{name}.{key}", hint) for key, hint in group.unknown_keys())
-
-
-class TorchairOptions(_Group):
+class TorchairOptions(Group):
     enabled: bool = False
     mode: Literal["", "reduce-overhead", "max-autotune"] = ""
     graph_batch_sizes: tuple[PositiveInt, ...] = ()
@@ -41,6 +28,8 @@ class TorchairOptions(_Group):
     use_cached_kv_cache_bytes: bool = False
     enable_view_optimize: bool = True
     enable_frozen_parameter: bool = True
+    enable_multistream_moe: bool = False  # `ParallelOptions` reads these two
+    enable_multistream_shared_expert: bool = False
 
     @property
     def uses_ge(self) -> bool:
@@ -53,11 +42,11 @@ class TorchairOptions(_Group):
         return Path(home, ".torchair_cache", "vllm-cann-1").absolute()
 
 
-class _CompilationOptions(_Group):
+class _CompilationOptions(Group):
     enable_npugraph_ex: bool | None = None
 
 
-class AscendOptions(_Group):
+class AscendOptions(Group):
     weight_nz_mode: Annotated[int, Field(ge=0, le=2)] = 1
     enable_cpu_binding: bool | None = None  # None: on Arm hosts
     refresh: bool = False  # every engine reads its options anew
@@ -66,9 +55,14 @@ class AscendOptions(_Group):
     torchair_graph_config: TorchairOptions = TorchairOptions()
 
     @classmethod
+    def known_keys(cls) -> set[str]:
+        return super().known_keys() | ParallelOptions.known_keys()
+
+    @classmethod
     def of(cls, config: VllmConfig, environment: Mapping[str, str] = os.environ) -> "AscendOptions":
-        given: Any = config.additional_config
-        keys = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
+        keys = {
+            k: v for k, v in given_keys(config).items() if k not in ParallelOptions.known_keys()
+        }
         variable = environment.get(NZ_VARIABLE, "").strip()
         try:
             return cls.model_validate(({"weight_nz_mode": variable} if variable else {}) | keys)

@@ -14,19 +14,17 @@ from vllm.sampling_params import SamplingParams
 from vllm_cann.hardware import Chip
 from vllm_cann.settings import latent
 from vllm_cann.settings.ascend import NZ_VARIABLE, TOLERANCE_VARIABLE, AscendOptions, chip_problems
-from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, Settings
+from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, Settings, suggestion
+from vllm_cann.settings.groups import given_keys
 from vllm_cann.settings.naming import architecture_of
+from vllm_cann.settings.parallel import ParallelOptions
 
 BLOCK_MULTIPLE = 16
 
 # Each flag, and the part of the configuration that it sets.
 _SIZES = {
-    "--tensor-parallel-size": "parallel_config.tensor_parallel_size",
-    "--pipeline-parallel-size": "parallel_config.pipeline_parallel_size",
-    "--data-parallel-size": "parallel_config.data_parallel_size",
     "--prefill-context-parallel-size": "parallel_config.prefill_context_parallel_size",
     "--decode-context-parallel-size": "parallel_config.decode_context_parallel_size",
-    "--nnodes": "parallel_config.nnodes",
 }
 _FEATURES = {
     "--speculative-config": "speculative_config",
@@ -45,9 +43,7 @@ _FEATURES = {
     "--kv-sharing-fast-prefill": "cache_config.kv_sharing_fast_prefill",
     "--cpu-offload-gb": "offload_config.uva.cpu_offload_gb",
     "--offload-group-size": "offload_config.prefetch.offload_group_size",
-    "--enable-expert-parallel": "parallel_config.enable_expert_parallel",
-    "--enable-eplb": "parallel_config.enable_eplb",
-    "--enable-dbo": "parallel_config.enable_dbo",
+    "--enable-elastic-ep": "parallel_config.enable_elastic_ep",
     "--ubatch-size": "parallel_config.ubatch_size",
     "--numa-bind": "parallel_config.numa_bind",
     "--enable-fault-tolerance": "parallel_config.enable_fault_tolerance",
@@ -60,7 +56,6 @@ _WITHOUT_EFFECT = {
     "--use-fp64-gumbel": "model_config.use_fp64_gumbel",
     "--enable-nccl-comm-suspend": "model_config.enable_nccl_comm_suspend",
     "--sleep-mode-offload-cudagraph": "model_config.sleep_mode_offload_cudagraph",
-    "--device-ids": "parallel_config.assigned_physical_gpu_ids",
     "--enable-hc-sp": "parallel_config.enable_hc_sp",
     "--enable-batch-sharded-sampling": "parallel_config.enable_batch_sharded_sampling",
     "--enable-layerwise-nvtx-tracing": "observability_config.enable_layerwise_nvtx_tracing",
@@ -72,6 +67,7 @@ _VARIABLES_WITHOUT_EFFECT = (
     "VLLM_GDN_DECODE_KERNEL",
     "VLLM_CPU_KVCACHE_SPACE",
     "VLLM_CPU_OMP_THREADS_BIND",
+    "VLLM_RANDOMIZE_DP_DUMMY_INPUTS",
 )
 # Groups that tune CUDA kernels and torch.compile, less the fields that are honoured, and those
 # that vLLM fills in itself.
@@ -111,8 +107,6 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     for name in _MEDIA_FEATURES:
         if getattr(model.multimodal_config, name, None):
             yield f"--{name.replace('_', '-')} is not supported. Remove it."
-    if config.parallel_config.distributed_executor_backend == "ray":
-        yield "--distributed-executor-backend ray is not supported yet. Remove it, or use mp."
     if cache.cache_dtype != "auto" and getattr(torch, cache.cache_dtype, None) != model.dtype:
         yield (
             f"--kv-cache-dtype {cache.cache_dtype} is not supported. Use auto, with which a "
@@ -131,6 +125,8 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         yield f"--block-size {cache.block_size} does not fit. Use a multiple of {BLOCK_MULTIPLE}."
     if cache.prefix_match_unit not in (None, cache.block_size):
         yield "--prefix-match-unit is not supported yet. Remove it, and lower --block-size instead."
+    if os.environ.get("VLLM_PP_TRANSPORT", "nccl") != "nccl":
+        yield "VLLM_PP_TRANSPORT is for CUDA. Unset it."
     if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
         yield "VLLM_BATCH_INVARIANT needs Triton. Unset it. The cpu device is batch invariant."
 
@@ -141,8 +137,10 @@ def options_without_effect(config: VllmConfig, settings: Settings) -> Iterator[t
     Call before vLLM fills in its defaults, which look like a user's choices.
     """
     if settings.chip is None:
-        given = config.additional_config
-        keys = [(key, "") for key in given] if isinstance(given, dict) else []
+        known = ParallelOptions.known_keys()
+        keys = [(k, suggestion(k, known, 0.85)) for k in given_keys(config) if k not in known]
+        if config.parallel_config.assigned_physical_gpu_ids:
+            yield "--device-ids", ""
         variables: tuple[str, ...] = NZ_VARIABLE, TOLERANCE_VARIABLE
     else:
         options = AscendOptions.of(config)

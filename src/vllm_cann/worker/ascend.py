@@ -14,12 +14,12 @@ from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 from vllm_cann.device import open_backend, visible_devices
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory
-from vllm_cann.hardware.cards import cores_near
+from vllm_cann.hardware.cards import VISIBLE_DEVICES, cores_near
 from vllm_cann.memory import block_use, kv_cache_bytes, media_bytes
 from vllm_cann.ops import Backend
 from vllm_cann.settings import Settings
 from vllm_cann.settings.ascend import AscendOptions
-from vllm_cann.worker.graph_sizes import STREAM_BUDGET, Routes, ascend_decode_sizes
+from vllm_cann.worker.graph_sizes import Routes, ascend_decode_sizes, stream_budget
 from vllm_cann.worker.kv_record import steady_kv_cache_bytes
 from vllm_cann.worker.worker import CannWorker, logger
 
@@ -32,6 +32,7 @@ class AscendWorker(CannWorker):
         assert settings.chip is not None
         self._chip = settings.chip
         self._options = options = AscendOptions.of(self.vllm_config)
+        self.local_rank = self._device_index(settings)
         self._bind_to_cores(settings)  # first, so that CANN's threads inherit it
         compiling = options.torchair if options.compiles else None
         ops = open_backend(settings, self.local_rank, options.weight_nz_mode, compiling)
@@ -40,6 +41,20 @@ class AscendWorker(CannWorker):
         npu.empty_cache()
         self._free_at_start = npu.mem_get_info()[0]
         return ops
+
+    def _device_index(self, settings: Settings) -> int:
+        """Among the visible devices."""
+        parallel, visible = self.parallel_config, visible_devices(settings)
+        index = parallel.get_local_gpu_index(self.local_rank)
+        assigned = parallel.assigned_physical_gpu_ids or visible
+        if parallel.assigned_physical_gpu_ids and len(assigned) <= parallel.world_size:
+            index = self.local_rank  # vLLM has cut out this DP rank's devices already
+        if index >= len(assigned) or assigned[index] not in visible:
+            raise LaunchError(
+                f"This node's ranks need at least {index + 1} devices, and may use {assigned} of "
+                f"{visible}. Check {VISIBLE_DEVICES} and --device-ids, or use more nodes."
+            )
+        return visible.index(assigned[index])
 
     def _bind_to_cores(self, settings: Settings) -> None:
         asked = self._options.enable_cpu_binding
@@ -115,12 +130,13 @@ class AscendWorker(CannWorker):
     def graph_routes(self) -> Routes:
         modules = self.vllm_config.compilation_config.static_forward_context.values()
         wanted, layers = self._routes(), sum(isinstance(m, AttentionLayerBase) for m in modules)
-        routes = wanted.within_budget(layers)
+        budget = stream_budget(self.vllm_config)
+        routes = wanted.within_budget(layers, budget)
         if routes != wanted:
             logger.warning(
                 "These graphs would take %d streams, and the budget is %d. Keeping sizes %s for "
                 "decoding and %s for prompts.",
-                *(wanted.streams(layers), STREAM_BUDGET),
+                *(wanted.streams(layers), budget),
                 *([route.tokens for route in kept] for kept in (routes.decode, routes.mixed)),
             )
         return routes

@@ -91,7 +91,7 @@ class Caches:
             specs: dict[str, KVCacheSpec] = dict(filter(None, layers))
             self._require_alike(specs)
             self._share(specs, plan.num_blocks)
-        return [self._group(specs, next(iter(specs.values())).block_size) for specs in groups]
+        return [self._group(g.kv_cache_specs, g.block_size) for g in plan.kv_cache_groups]
 
     def allocate_stand_ins(self, blocks: int) -> tuple[list[CacheGroup], int]:
         """For a rehearsal, caches that alike layers share. Also returns their size."""
@@ -153,7 +153,8 @@ class Caches:
         return sum(tensor.nbytes for cache in (pages, state) if cache for tensor in _tensors(cache))
 
     def _group(self, specs: dict[str, Any], block_size: int) -> CacheGroup:
-        spec = next(iter(specs.values()))
+        if (spec := next(iter(specs.values()), None)) is None:  # other pipeline stages have them
+            return CacheGroup((), block_size)
         if isinstance(spec, MambaSpec):
             return CacheGroup(tuple(specs), block_size, holds_states=True)
         return CacheGroup(tuple(specs), block_size, self._pages_per_block(spec))

@@ -1,11 +1,14 @@
 """Which batch sizes get a graph."""
 
+import os
 from dataclasses import dataclass, replace
 
 from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.settings.ascend import TorchairOptions
+from vllm_cann.settings.parallel import ParallelOptions
+from vllm_cann.settings.placement import expert_ranks
 
 # Of a device's 2,048. The rest are for the sampler's graphs, torch_npu's pool and CANN itself.
 STREAM_BUDGET = 1800
@@ -53,22 +56,32 @@ class Routes:
         """Each captured piece takes one."""
         return sum(layers + 1 if r.mode == CUDAGraphMode.PIECEWISE else 1 for r in self.distinct)
 
-    def within_budget(self, layers: int) -> "Routes":
+    def within_budget(self, layers: int, budget: int = STREAM_BUDGET) -> "Routes":
         """Thinned evenly, piecewise sizes first. The largest sizes stay."""
         routes, decode, mixed = self, len(self.decode), len(self.mixed)
         decode_is_whole = all(route.mode == CUDAGraphMode.FULL for route in self.decode)
-        while routes.streams(layers) > STREAM_BUDGET:
+        while routes.streams(layers) > budget:
             if mixed > 1 and (decode_is_whole or mixed >= decode):
                 mixed -= 1
             elif decode > 1:
                 decode -= 1
             else:
                 raise LaunchError(
-                    f"Piecewise graphs of {layers} layers need more than {STREAM_BUDGET} streams. "
+                    f"Piecewise graphs of {layers} layers need more than {budget} streams. "
                     """Use --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}'."""
                 )
             routes = Routes(_evenly(self.decode, decode), _evenly(self.mixed, mixed), self.variants)
         return routes
+
+
+def stream_budget(config: VllmConfig) -> int:
+    """For the pieces themselves. Each takes more streams for the groups that it talks to."""
+    parallel, options = config.parallel_config, ParallelOptions.of(config)
+    groups = (parallel.tensor_parallel_size > 1) + (parallel.data_parallel_size > 1)
+    others = options.multistream_overlap_shared_expert + bool(options.finegrained_tp_config.sizes)
+    if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV":
+        return STREAM_BUDGET // (1 + groups + (expert_ranks(config) > 1) + others)
+    return (STREAM_BUDGET - 40 * groups) // (1 + 2 * groups + others)
 
 
 def ascend_decode_sizes(config: VllmConfig, torchair: TorchairOptions) -> list[int]:

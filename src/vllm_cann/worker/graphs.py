@@ -2,22 +2,27 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.forward_context import BatchDescriptor, set_forward_context
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import BatchDescriptor, get_forward_context, set_forward_context
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionType
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.layers.attention import AttentionMetadata, EncoderMetadata, StateMetadata
 from vllm_cann.ops import Backend, Graph, NotRecordableError, StateBatch
+from vllm_cann.parallel.layout import Layout
+from vllm_cann.parallel.overlap import take_turns
+from vllm_cann.parallel.passes import KEY, Needs, Pass, PassPlanner
 from vllm_cann.worker.graph_sizes import Route, Routes
 from vllm_cann.worker.inputs import InputBuffers, ModelInputs
+from vllm_cann.worker.pipeline import Stage
 from vllm_cann.worker.requests import Batch
 
 logger = init_logger("vllm.cann")
@@ -25,18 +30,27 @@ logger = init_logger("vllm.cann")
 
 class GraphedModel:
     def __init__(
-        self, config: VllmConfig, ops: Backend, model: nn.Module, buffers: InputBuffers
+        self,
+        layout: Layout,
+        ops: Backend,
+        model: nn.Module,
+        stage: Stage,
+        buffers: Sequence[InputBuffers],
     ) -> None:
-        self._config, self._ops, self._model, self._buffers = config, ops, model, buffers
+        """`buffers` are for the batch, and with dual-batch overlap for its halves too."""
+        self._config, self._ops, self._model, self._stage = layout.config, ops, model, stage
+        self._buffers, *self._half_buffers = buffers
+        self.planner, *self._half_planners = (PassPlanner(layout) for _ in buffers)
         self._encoder_layers = [
             name
-            for name, layer in config.compilation_config.static_forward_context.items()
+            for name, layer in self._config.compilation_config.static_forward_context.items()
             if getattr(layer, "attn_type", None) == AttentionType.ENCODER_ONLY
         ]
         self._routes = Routes([], [])
         self._inputs: dict[Route, ModelInputs] = {}
         self.graphs: dict[Route, Graph] = {}
         self.steps: Counter[Route] = Counter()  # replays; eager steps count under 0 tokens
+        self.overlapped_steps = 0
 
     def capture(self, routes: Routes) -> None:
         """Call with an empty batch staged, so that no request's blocks are written."""
@@ -47,7 +61,8 @@ class GraphedModel:
                 routes.distinct, key=lambda r: (-r.tokens, r.mode.value, -r.is_adapted)
             ):
                 self._inputs[route] = inputs = self._buffers.for_model(route.tokens)
-                with self._context(route, inputs, pause=route.mode == CUDAGraphMode.PIECEWISE):
+                this = self.planner.plan(route.tokens, route.tokens, route.tokens, True)
+                with self._context(route, inputs, this, route.mode == CUDAGraphMode.PIECEWISE):
                     self.graphs[route] = self._ops.capture(partial(self._forward, inputs))
         except NotRecordableError as reason:
             logger.warning("This model runs eagerly, and slower, because %s.", reason)
@@ -56,21 +71,38 @@ class GraphedModel:
             self._routes = routes
         self.steps.clear()
 
-    def route(self, batch: Batch, is_adapted: bool) -> Route:
-        routes = self._routes.decode if batch.is_decode else self._routes.mixed
-        at = bisect_left(routes, batch.token_count, key=lambda route: route.tokens)
-        if at == len(routes):
-            return Route(CUDAGraphMode.NONE, batch.token_count, is_adapted)
+    def route(self, tokens: int, agreed: Needs, is_adapted: bool) -> Route:
+        """All DP ranks replay graphs of one size, or else each runs its own tokens eagerly."""
+        routes = self._routes.mixed if agreed.has_prefill else self._routes.decode
+        at = bisect_left(routes, agreed.tokens, key=lambda route: route.tokens)
+        if at == len(routes) or not agreed.stays_whole:
+            return Route(CUDAGraphMode.NONE, max(1, tokens), is_adapted)
         return Route(routes[at].mode, routes[at].tokens, is_adapted or self._routes.variants[0])
 
-    def run(self, route: Route) -> Tensor:
+    def run(self, route: Route, real: int = 1, most_tokens: int = 1) -> Tensor:
         """The hidden states, padding included, valid until the next run."""
         self.steps[route if route.mode else Route(route.mode, 0)] += 1
+        most_tokens = max(most_tokens, route.tokens)
+        this = self.planner.plan(real, route.tokens, most_tokens, bool(route.mode))
         if route.mode == CUDAGraphMode.FULL:
             return self.graphs[route].replay()
         inputs = self._inputs.get(route) or self._buffers.for_model(route.tokens)
-        with self._context(route, inputs):
+        with self._context(route, inputs, this):
             return self.graphs[route].replay() if route.mode else self._forward(inputs)
+
+    def run_in_halves(self, halves: Sequence[Batch], agreed: Needs) -> Tensor:
+        self.overlapped_steps += 1
+        turns, first_token, longest = [], 0, (agreed.first_half, agreed.second_half)
+        for half, buffers, planner, most in zip(
+            halves, self._half_buffers, self._half_planners, longest, strict=True
+        ):
+            buffers.stage(half, tokens := half.token_count)
+            inputs, this = buffers.for_model(tokens), planner.plan(tokens, tokens, most, False)
+            with self._context(Route(CUDAGraphMode.NONE, tokens), inputs, this):
+                turns.append((get_forward_context(), partial(self._forward, inputs, first_token)))
+            first_token += tokens
+        with self._ops.forward_pass():
+            return torch.cat(take_turns(turns))
 
     def check_positions(self) -> None:
         """vLLM may allow a length beyond the model's table of positions, and the first request to
@@ -96,20 +128,31 @@ class GraphedModel:
                 f"Set --max-model-len {limit}."
             )
 
-    def _forward(self, inputs: ModelInputs) -> Tensor:
-        hidden: Tensor = self._model(**inputs.arguments)
-        return hidden
+    def _forward(self, inputs: ModelInputs, first_token: int = 0) -> Tensor:
+        arguments: dict[str, Any] = inputs.arguments
+        if (received := self._stage.received) is not None:
+            rows = received[first_token:][: arguments["positions"].shape[-1]]
+            arguments = arguments | {"intermediate_tensors": self._stage.parted(rows)}
+            arguments["input_ids"] = None
+        result: Tensor = self._model(**arguments)
+        return result if self._stage.is_last else self._stage.joined(result)  # type: ignore[arg-type]
 
     @contextmanager
-    def _context(self, route: Route, inputs: ModelInputs, pause: bool = False) -> Iterator[None]:
+    def _context(
+        self, route: Route, inputs: ModelInputs, this: Pass, pause: bool = False
+    ) -> Iterator[None]:
         config, encoding = self._config, EncoderMetadata(inputs.host_query_starts, pause)
         metadata: dict[str, object] = dict.fromkeys(self._encoder_layers, encoding)
         for layer, batch in inputs.batches.items():
             is_state = isinstance(batch, StateBatch)
             metadata[layer] = (StateMetadata if is_state else AttentionMetadata)(batch, pause)  # type: ignore[arg-type]
         kind = BatchDescriptor(route.tokens, num_active_loras=route.is_adapted)
+        # Without these vLLM would ask the DP ranks again. Only its own kernels read them.
+        ranks = config.parallel_config.data_parallel_size
+        counts = torch.full((ranks,), route.tokens, device="cpu") if ranks > 1 else None
         with (
-            set_forward_context(metadata, config, route.tokens, None, route.mode, kind),
+            set_forward_context(metadata, config, route.tokens, counts, route.mode, kind),
             self._ops.forward_pass(),
         ):
+            get_forward_context().additional_kwargs[KEY] = this
             yield

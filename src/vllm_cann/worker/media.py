@@ -12,6 +12,7 @@ from vllm.config.multimodal import (
     MultiModalDummyOptions,
     VideoDummyOptions,
 )
+from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -61,6 +62,8 @@ class Media:
                 self._place(new, requests[new.req_id])
         for request_id, updates in step.encoder_input_updates.items():
             self.cache.update_encoder_inputs(request_id, updates)
+        if not get_pp_group().is_first_rank:  # it needs only the positions
+            return
         names, items = self.encoder.prepare_mm_inputs(step.scheduled_encoder_inputs)
         if items:
             with self.encoder.timed_encoder_operation(step.scheduled_encoder_inputs):
@@ -98,7 +101,8 @@ class Media:
             self.encoder.execute_mm_encoder([(kind, item)])
 
     def _budget(self) -> MultiModalBudget | None:
-        if self._config.model_config.get_multimodal_config().skip_mm_profiling:
+        skips = self._config.model_config.get_multimodal_config().skip_mm_profiling
+        if skips or not get_pp_group().is_first_rank:
             return None
         return MultiModalBudget(self._config, MULTIMODAL_REGISTRY, enable_cache=False)
 

@@ -58,6 +58,17 @@ class Batch:
     def is_decode(self) -> bool:
         return self.token_count == len(self.requests)
 
+    def halves(self, cut: int) -> list["Batch"]:
+        """The requests before the cut, and the rest. Nothing is sampled from either."""
+        return [
+            Batch(
+                *(self.requests[start:end], self.rows[start:end]),
+                self.query_starts[start : end + 1] - self.query_starts[start],
+                *(self.lengths[start:end], self.sampling[:0]),
+            )
+            for start, end in ((0, cut), (cut, len(self.requests)))
+        ]
+
 
 class Requests:
     def __init__(
@@ -83,6 +94,9 @@ class Requests:
 
     def __getitem__(self, request_id: str) -> Request:
         return self._by_id[request_id]
+
+    def holds(self, request: Request) -> bool:
+        return self._by_id.get(request.id) is request
 
     def update(self, step: SchedulerOutput) -> None:
         # A preempted request comes back as a new one, with all its tokens so far.

@@ -1,13 +1,13 @@
 """One step: update the requests, stage a batch, run the model, sample."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.compilation.cuda_graph import CUDAGraphStat
-from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.config import CUDAGraphMode
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.pooling_params import PoolingParams
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -18,6 +18,12 @@ from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
 from vllm_cann.layers.packed import PackedWeights
 from vllm_cann.layers.recurrent import refusing_other_states
 from vllm_cann.ops import Backend
+from vllm_cann.parallel.balancer import Balancer
+from vllm_cann.parallel.layers import require_layers
+from vllm_cann.parallel.layout import Layout
+from vllm_cann.parallel.overlap import cut_of
+from vllm_cann.parallel.passes import Needs
+from vllm_cann.parallel.scattering import scatter_between_blocks
 from vllm_cann.quantization.loader import load_model
 from vllm_cann.settings.naming import architecture_of
 from vllm_cann.worker.adapters import AdapterCalls, adapters_for
@@ -28,10 +34,12 @@ from vllm_cann.worker.inputs import ExtraInputs, InputBuffers
 from vllm_cann.worker.lacking import refusing_lacking_operators
 from vllm_cann.worker.media import Media
 from vllm_cann.worker.output import StepOutput
+from vllm_cann.worker.pipeline import Stage
 from vllm_cann.worker.pooling import Pooling, takes_token_types
 from vllm_cann.worker.rehearsal import largest_step
 from vllm_cann.worker.requests import Batch, Requests
-from vllm_cann.worker.sampling import PromptScorer, Sampler
+from vllm_cann.worker.sampling import Sampler
+from vllm_cann.worker.sampling.heads import Head, Rows, head_for
 
 
 @dataclass(frozen=True)
@@ -41,13 +49,14 @@ class _Forward:
     batch: Batch
     route: Route
     hidden: Tensor
+    rows: Rows | None = None  # if the head has had to run already
 
 
 class Runner(AdapterCalls):
     intermediate_tensors = None  # vLLM's worker reads it
 
-    def __init__(self, config: VllmConfig, ops: Backend) -> None:
-        self.config, self.ops = config, ops
+    def __init__(self, layout: Layout, ops: Backend) -> None:
+        self.layout, self.config, self.ops = layout, (config := layout.config), ops
         self.is_pooling_model = config.model_config.runner_type == "pooling"
         self._caches = Caches(config)
         self._forward: _Forward | None = None
@@ -63,6 +72,12 @@ class Runner(AdapterCalls):
         self._caches.make_room_for_states()
         self.weights = PackedWeights(self.model)
         self.adapters = adapters_for(self.config, self.ops, self.model)
+        self._stage, layout = Stage(self.config, self.ops, self.model), self.layout
+        require_layers(layout, self.model, self._stage.is_last)
+        if layout.scatters:
+            scatter_between_blocks(self.model, layout.tensor, self._stage.is_last)
+        balances = layout.options.eplb_config.counts_load and layout.placement is not None
+        self.balancer = Balancer(layout, self.model) if balances else None
 
     def get_model(self) -> Any:
         return self.model
@@ -91,6 +106,8 @@ class Runner(AdapterCalls):
             if self.pooling:  # or its first request might stop the engine
                 self.pooling.pooler.dummy_pooler_run(self.graphed.run(Route(CUDAGraphMode.NONE, 1)))
             self.graphed.capture(routes)
+        if self.balancer:
+            self.balancer.start()
         return len(self.graphed.graphs)
 
     @torch.inference_mode()
@@ -105,20 +122,20 @@ class Runner(AdapterCalls):
             self.graphed.check_positions()
             if self.media:
                 self.media.rehearse()
-            if self.pooling:
+            self.graphed.planner.spreads_evenly = True
+            if self.is_pooling_model:
                 task = self.config.model_config.get_pooling_task(self.get_supported_tasks())  # type: ignore[arg-type]
                 params = PoolingParams(task=task)
                 params.verify(self.config.model_config)
                 for request in step.scheduled_new_reqs:
                     request.pooling_params = params
-                self.execute_model(step)
-                self.pool().get_output()
-            else:
+            elif self._head:
                 self.sampler.assume_the_worst()
-                self.execute_model(step)
-                output = self.sample_tokens(None)
-                assert output is not None
+            self.execute_model(step)
+            if output := self.pool() if self.is_pooling_model else self.sample_tokens(None):
                 output.get_output()
+            self._stage.finish(self.requests)
+            if self._head:
                 # Never replayed again. It keeps the memory in which later sampling graphs will fit.
                 self._largest_sampling = self.sampler.graphs
         self._is_rehearsed = True
@@ -133,29 +150,33 @@ class Runner(AdapterCalls):
         """Start afresh, with an empty batch staged."""
         model, limits = self.config.model_config, self.config.scheduler_config
         self.requests = Requests(self.ops, limits.max_num_seqs, model.max_model_len, groups)
-        parts = self.config, self.ops, self.model
+        parts, stage = (self.config, self.ops, self.model), self._stage
         self.media = Media(*parts) if model.supports_multimodal_inputs else None
-        self.pooling = Pooling(*parts) if self.is_pooling_model else None
+        self.pooling = Pooling(*parts) if self.is_pooling_model and stage.is_last else None
         extras = ExtraInputs(
             rope_axes=model.mrope_num_dims if model.uses_mrope else 0,
             token_types=takes_token_types(model, self.model),
-            embeddings=self.media.embeddings if self.media else None,
+            embeddings=self.media.embeddings if self.media and stage.is_first else None,
             ids_beside_embeddings=requires_raw_input_tokens(self.model),
         )
-        self._buffers = InputBuffers(self.ops, self.requests, limits.max_num_batched_tokens, extras)
-        self._buffers.stage(Batch.empty(), limits.max_num_batched_tokens)
-        self.graphed = GraphedModel(self.config, self.ops, self.model, self._buffers)
-        if self.pooling:
+        tokens, count = limits.max_num_batched_tokens, 3 if self.layout.overlaps_halves else 1
+        buffers = [InputBuffers(self.ops, self.requests, tokens, extras) for _ in range(count)]
+        self._buffers = buffers[0]
+        self._buffers.stage(Batch.empty(), tokens)
+        self.graphed = GraphedModel(self.layout, self.ops, self.model, stage, buffers)
+        self._head: Head | None = None
+        if self.is_pooling_model or not stage.is_last:
             return
-        logits, token_ids = self.model.compute_logits, self.requests.token_ids
+        self._head = head_for(model, self.model, self.requests.token_ids, self._buffers)
         graphs = self.config.compilation_config.cudagraph_mode
         may_record = self.ops.launches_are_costly and bool(graphs)
-        self.sampler = Sampler(model, self.ops, logits, token_ids, may_record)
-        self._prompts = PromptScorer(model, logits, token_ids)
+        self.sampler = Sampler(
+            model, self.ops, self._head.logits, self.requests.token_ids, may_record
+        )
 
     # Stepping
 
-    def execute_model(self, step: SchedulerOutput, _: None = None) -> ModelRunnerOutput | None:
+    def execute_model(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
         self.requests.update(step)
         for feature in (self.media, self.pooling):
             if feature:
@@ -164,32 +185,60 @@ class Runner(AdapterCalls):
             return EMPTY_MODEL_RUNNER_OUTPUT
         batch = self.requests.batch(step.num_scheduled_tokens)
         self._caches.before_step(step, batch, self.requests)
-        route = self.graphed.route(batch, self.adapters.stage(batch))
-        self._buffers.stage(
-            batch, route.tokens, None if self.pooling else self.sampler.prepare(batch)
-        )
-        if self.media:
-            self.media.embed(batch, self._buffers.token_ids)
-        self._forward = _Forward(batch, route, self.graphed.run(route))
+        self._stage.collect_tokens(batch, self.requests)
+        self._forward = self._run(batch, self.adapters.stage(batch))
         return None
+
+    def idle(self) -> None:
+        """Take part in the step of the other DP ranks, with no token of its own."""
+        if self._forward:  # its sampling waits for a grammar, and must outlast the next replay
+            self._forward = replace(self._forward, hidden=self._forward.hidden.clone())
+        self._run(Batch.empty(), is_adapted=False)
+
+    def _run(self, batch: Batch, is_adapted: bool) -> _Forward:
+        if self.balancer:
+            self.balancer.before_step()
+        stage, tokens = self._stage, batch.token_count
+        cut = cut_of(batch.query_starts) if self.layout.overlaps_halves else None
+        halves = batch.halves(cut) if cut else []
+        needs = Needs(tokens, not batch.is_decode, not cut, *(half.token_count for half in halves))
+        agreed = (self._head.with_needs(needs, batch) if self._head else needs).of_all_ranks()
+        route = self.graphed.route(tokens, agreed, is_adapted)
+        self._buffers.stage(
+            batch, route.tokens, self.sampler.prepare(batch) if self._head else None
+        )
+        if tokens and self.media and stage.is_first:
+            self.media.embed(batch, self._buffers.token_ids)
+        stage.receive(tokens)
+        if agreed.stays_whole:
+            hidden = self.graphed.run(route, tokens, agreed.tokens)
+        else:
+            hidden = self.graphed.run_in_halves(halves, agreed)
+        stage.hand_on(hidden, tokens)
+        return _Forward(
+            batch, route, hidden, self._head and self._head.early(batch, hidden, agreed)
+        )
 
     def sample_tokens(self, grammar: GrammarOutput | None) -> AsyncModelRunnerOutput | None:
         forward, self._forward = self._forward, None
         if forward is None:  # `execute_model` failed, and vLLM reports that
             return None
-        batch, hidden, samples = forward.batch, forward.hidden, None
-        prompts = self._prompts.score(hidden, batch)
+        batch, samples = forward.batch, None
+        if self._head is None:
+            self._stage.await_tokens(batch)
+            return None
+        prompts, rows = forward.rows or self._head.rows(batch, forward.hidden)
         if count := len(batch.sampling):
-            last_tokens, targets, draws = self._buffers.for_sampler(count)
-            is_every_token = count == batch.token_count
-            rows = hidden[:count] if is_every_token else hidden.index_select(0, last_tokens)
+            _, targets, draws = self._buffers.for_sampler(count)
             samples = self.sampler.sample(rows, batch, targets, draws, grammar)
+            self._stage.return_tokens(samples.tokens)
         output = StepOutput(self.ops, batch, samples, prompts, self._graph_statistics(forward))
         return self.adapters.report(output)
 
-    def pool(self) -> AsyncModelRunnerOutput:
+    def pool(self) -> AsyncModelRunnerOutput | None:
         forward, self._forward = self._forward, None
-        assert forward and self.pooling
+        if not (forward and self.pooling):  # only the last stage pools
+            return None
         hidden = forward.hidden.clone() if forward.route.mode else forward.hidden
         return self.adapters.report(self.pooling.pool(hidden, forward.batch))
 

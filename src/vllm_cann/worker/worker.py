@@ -5,22 +5,30 @@ import time
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed, set_torch_threads_for_runtime
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.gpu_worker import (
+    Worker,
+    init_worker_distributed_environment,
+    start_iteration_timing,
+    time_dummy_batch,
+)
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops import Backend
+from vllm_cann.parallel.layers import register_layers
+from vllm_cann.parallel.layout import close_layout, open_layout
 from vllm_cann.process import brief_in_a_subprocess
 from vllm_cann.quantization.linear import packed_bytes
 from vllm_cann.worker.float_update import Tensors
 from vllm_cann.worker.graph_sizes import Routes
-from vllm_cann.worker.process_group import lone_backend
+from vllm_cann.worker.process_group import choose_backend
 from vllm_cann.worker.runner import Runner
 from vllm_cann.worker.sleep import CACHE, WEIGHTS, Sleeper
 from vllm_cann.worker.updates import Updates
@@ -52,7 +60,7 @@ class CannWorker(Worker):
         return self._sleeper.collecting(tag)
 
     def _make_model_runner(self) -> Any:
-        return Runner(self.vllm_config, current_backend())
+        return Runner(self._layout, current_backend())
 
     @brief_in_a_subprocess()
     def init_device(self) -> None:
@@ -66,8 +74,10 @@ class CannWorker(Worker):
             self.rank,
             self.distributed_init_method,
             self.local_rank,
-            lone_backend(),
+            choose_backend(self.parallel_config),
         )
+        self._layout = open_layout(self.vllm_config)
+        register_layers(self._layout)
         set_random_seed(self.model_config.seed)
         self._sleeper = Sleeper(self.vllm_config, current_backend())
         self._init_workspace_and_model_runner()
@@ -90,14 +100,27 @@ class CannWorker(Worker):
         start = time.perf_counter()
         if count := self.model_runner.capture_graphs(self.graph_routes()):
             logger.info("Recorded %d graphs in %.1f s.", count, time.perf_counter() - start)
-        set_random_seed(self.model_config.seed)
+        # Or DP ranks would all give one answer to one prompt.
+        set_random_seed(self.model_config.seed + self.parallel_config.data_parallel_index)
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
+    @torch.inference_mode()
+    @start_iteration_timing
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
+        """The runner passes activations on itself, into buffers that graphs read."""
         if scheduler_output.total_num_scheduled_tokens:
             self._get_ready()
-        return super().execute_model(scheduler_output)
+        with self.annotate_profile(scheduler_output):
+            output = self.model_runner.execute_model(scheduler_output)
+            is_pooled = output is None and self.model_runner.is_pooling_model
+            return self.model_runner.pool() if is_pooled else output
+
+    @torch.inference_mode()
+    @time_dummy_batch
+    def execute_dummy_batch(self) -> None:
+        self._get_ready()
+        self.model_runner.idle()
 
     def _get_ready(self) -> None:
         if self._sleeper.asleep:
@@ -115,6 +138,7 @@ class CannWorker(Worker):
             updates.close()
         del updates
         super().shutdown()
+        close_layout()
         if hasattr(self, "_sleeper"):
             self._sleeper.close()
 

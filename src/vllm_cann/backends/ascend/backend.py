@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -303,6 +304,32 @@ class AscendBackend(Backend):
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return sampling.sample(logits, draws)
+
+    # Several ranks, and several streams
+
+    def collective(
+        self, call: Callable[[Tensor, Tensor], None], x: Tensor, rows: int | None
+    ) -> Tensor:
+        out = x if rows is None else x.new_empty(rows, *x.shape[1:])
+        call(out, x)  # an ACL graph can hold it
+        return out
+
+    def beside(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+        main, side = npu.current_stream(), self._side_stream
+        side.wait_stream(main)
+        with npu.stream(side):
+            result = function(x)
+
+        # It holds x. The result's memory is used again only after a later `wait_stream` above.
+        def finish(x: Tensor = x) -> Tensor:
+            main.wait_stream(side)
+            return result
+
+        return finish
+
+    @cached_property
+    def _side_stream(self) -> Any:
+        return npu.Stream()
 
     # Graphs
 

@@ -145,6 +145,28 @@ class NpugraphBackend(CompilingBackend):
         finally:
             _hidden.clear()
 
+    def collective(
+        self, call: Callable[[Tensor, Tensor], None], x: Tensor, rows: int | None
+    ) -> Tensor:
+        run = super().collective
+        if not self.is_tracing:
+            return run(call, x, rows)
+        shape = rows or len(x), *x.shape[1:]
+        return hide(lambda x: [run(call, x if rows else x.clone(), rows)], [x], [shape])[0]
+
+    def beside(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+        start, started = super().beside, []
+        if not self.is_tracing:
+            return start(function, x)
+
+        def begin(x: Tensor) -> list[Tensor]:
+            started.append(start(function, x))
+            return [x.new_empty(1)]
+
+        # A trace has no streams, so both ends are hidden, and a token keeps them in order.
+        token = hide(begin, [x], [(1,)])[0]
+        return lambda: hide(lambda *_: [started.pop()()], [token, x], [x.shape])[0]
+
     def _traced_attention(
         self,
         query: Tensor,

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 import torch
 import torch_npu
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from vllm_cann.backends.ascend import grouped
+from vllm_cann.backends.ascend import formats, grouped
+from vllm_cann.backends.ascend.mc2 import Mc2
 from vllm_cann.ops import IntegerWeight, QuantizedLinear, RoundedInput
-from vllm_cann.ops.experts import Experts, Order, Owners, PackedExperts, Routing, Rows
+from vllm_cann.ops.experts import Experts, Order, Owners, PackedExperts, Relay, Routing, Rows
 
 if TYPE_CHECKING:
     from vllm_cann.backends.ascend.backend import AscendBackend
@@ -37,6 +39,13 @@ class AscendExperts(Experts):
     ) -> QuantizedLinear:
         backend = self._backend
         return grouped.pack(weights, dtype, backend.device, backend.chip, backend.nz_mode > 0)
+
+    def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
+        tensors = packed.tensors if isinstance(packed, grouped.QuantizedExperts) else [packed]
+        return [formats.as_bytes(x).view(len(x), -1) for x in tensors if isinstance(x, Tensor)]
+
+    def relay(self, group: ProcessGroup) -> Relay:
+        return Mc2(self._backend.chip, group)
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         size = logits.shape[1] // routing.groups
@@ -73,16 +82,26 @@ class AscendExperts(Experts):
         return weights, chosen
 
     def sort(
-        self, x: Tensor, chosen: Tensor, experts: int, reader: PackedExperts | None = None
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        experts: int,
+        reader: PackedExperts | None = None,
+        held: range | None = None,
     ) -> tuple[Rows, Order]:
+        first, end = (held.start, held.stop) if held else (0, experts)
         if not self._is_fused:
-            # Integers would be sorted on the chip's slow CPU cores.
-            choices = chosen.flatten().float().sort(stable=True).indices
+            keys = chosen.flatten().float()  # integers would be sorted on the chip's slow CPU cores
+            if held:
+                is_absent = (keys < first) | (keys >= end)
+                keys = keys.masked_fill(is_absent, experts)
+            choices = keys.sort(stable=True).indices
             places = choices.float().sort().indices.int()
-            numbers = torch.arange(experts, dtype=torch.int32, device=x.device)
+            places = places.masked_fill(is_absent, -1) if held else places
+            numbers = torch.arange(first, end, dtype=torch.int32, device=x.device)
             counts = (chosen.view(-1, 1) == numbers).float().sum(0).long()
             return x.index_select(0, choices.int() // chosen.shape[1]), Order(counts, places)
-        rounds = isinstance(reader, grouped.IntegerExperts | grouped.NibbleExperts)
+        rounds = grouped.takes_rounded_rows(reader)
         rows, places, counts, scales = torch_npu.npu_moe_init_routing_v2(
             x.contiguous(),
             chosen,
@@ -90,13 +109,14 @@ class AscendExperts(Experts):
             expert_num=experts,
             expert_tokens_num_type=1,
             expert_tokens_num_flag=True,
-            active_expert_range=[0, experts],
+            active_expert_range=[first, end],
             quant_mode=1 if rounds else -1,
         )
         return RoundedInput(rows, scales) if rounds else rows, Order(counts, places)
 
     def owners(self, chosen: Tensor, order: Order) -> Owners:
-        return Owners(order.places.float().sort().indices.int() // chosen.shape[1])
+        places = order.places.float().masked_fill(order.places < 0, chosen.numel())
+        return Owners(places.sort().indices.int() // chosen.shape[1])
 
     def multiply(self, rows: Rows, packed: PackedExperts, counts: Tensor) -> Tensor:
         if isinstance(packed, grouped.QuantizedExperts):
@@ -115,13 +135,20 @@ class AscendExperts(Experts):
             return packed.multiply_swiglu(rows, counts)
         return self._backend.swiglu(self.multiply(rows, packed, counts))
 
-    def combine(self, rows: Tensor, order: Order, weights: Tensor) -> Tensor:
+    def combine(
+        self, rows: Tensor, order: Order, weights: Tensor, has_gaps: bool = False
+    ) -> Tensor:
+        places = order.places
+        if has_gaps:  # if there is one, the last row is left over. Zero times NaN would not do.
+            is_absent = places < 0
+            rows[-1:].masked_fill_(is_absent.any(), 0)
+            places = places.masked_fill(is_absent, len(rows) - 1)
         if self._is_fused:
             total: Tensor = torch_npu.npu_moe_token_unpermute(
-                rows, order.places, probs=weights.to(rows.dtype)
+                rows, places, probs=weights.to(rows.dtype)
             )
             return total
-        by_token = rows.index_select(0, order.places).view(*weights.shape, -1)
+        by_token = rows.index_select(0, places).view(*weights.shape, -1)
         return (by_token * weights.to(rows.dtype)[..., None]).sum(1)
 
 

@@ -20,8 +20,8 @@ _NIBBLE_GROUP, _NIBBLE_DEPTH = 256, 18432  # of 4-bit weights that meet 8-bit ac
 
 
 def check_shape(chip: Chip, experts: int, columns: int, depth: int) -> None:
-    if not 1 < experts <= _MOST_EXPERTS:
-        raise UnsupportedError(f"the {chip} takes 2 to {_MOST_EXPERTS} experts, not {experts}")
+    if not 0 < experts <= _MOST_EXPERTS:
+        raise UnsupportedError(f"the {chip} takes 1 to {_MOST_EXPERTS} experts, not {experts}")
     if max(columns, depth) > _LONGEST_SIDE:
         raise UnsupportedError(f"the {chip} takes experts with sides of at most {_LONGEST_SIDE}")
     if chip.is_inference_series and (columns % formats.TILE or depth % formats.TILE):
@@ -32,7 +32,8 @@ def check_shape(chip: Chip, experts: int, columns: int, depth: int) -> None:
 
 def matmul(rows: Tensor, matrices: Tensor, counts: Tensor, **options: Any) -> Tensor:
     """`matrices` is [experts, inputs, outputs]."""
-    layout = {"group_list": counts, "group_list_type": 1, "group_type": 0, "split_item": 2}
+    is_counts = int(len(counts) > 1)  # it takes one expert only by a running total, which is equal
+    layout = {"group_list": counts, "group_list_type": is_counts, "group_type": 0, "split_item": 2}
     products: list[Tensor] = torch_npu.npu_grouped_matmul(
         [rows.contiguous()], [matrices], **layout, **options
     )
@@ -43,9 +44,13 @@ class QuantizedExperts(ABC):
     rounding = Rounding.PER_TOKEN
 
     @property
+    def tensors(self) -> list[Tensor]:
+        """The first dimension of each counts experts."""
+        return [*{id(x): x for x in vars(self).values() if isinstance(x, Tensor)}.values()]
+
+    @property
     def nbytes(self) -> int:
-        tensors = {id(value): value for value in vars(self).values() if isinstance(value, Tensor)}
-        return sum(tensor.nbytes for tensor in tensors.values())
+        return sum(tensor.nbytes for tensor in self.tensors)
 
     @abstractmethod
     def multiply(self, rows: Rows, counts: Tensor) -> Tensor: ...
@@ -159,6 +164,10 @@ def pack(
     if first.bits == 4 and first.group_size in (depth, _NIBBLE_GROUP) and depth <= _NIBBLE_DEPTH:
         return NibbleExperts(weights, dtype, to)
     return WidenedExperts(weights, dtype, to)
+
+
+def takes_rounded_rows(packed: object) -> bool:
+    return isinstance(packed, IntegerExperts | NibbleExperts)
 
 
 def _by_input(weight: IntegerWeight) -> Tensor:

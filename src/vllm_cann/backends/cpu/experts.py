@@ -40,6 +40,21 @@ class CpuExperts(Experts):
         return_freed_memory()
         return PackedIntegers.of_each(weights, self._backend.arena)
 
+    def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
+        if isinstance(packed, Tensor):
+            return [packed.data.view(len(packed), -1).view(torch.int8)]
+        assert isinstance(packed, PackedIntegers)
+        arrays = (field for field in packed.arguments if isinstance(field, Tensor))
+        return [array.view(packed.matrices, -1).view(torch.int8) for array in arrays]
+
+    def place(self, chosen: Tensor, lanes: Tensor, table: Tensor) -> Tensor:
+        calls.require(chosen.dtype == lanes.dtype == table.dtype == torch.int32, "wrong choices")
+        calls.require(len(lanes) == len(chosen), "a token has no lane")
+        slots = torch.empty(chosen.shape, dtype=torch.int32)
+        operands = (x.contiguous() for x in (chosen, lanes, table))
+        self._backend.launch("place", slots, *operands, *chosen.shape, *table.shape)
+        return slots
+
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         logits, (tokens, experts) = calls.as_rows(logits), logits.shape
         groups = routing.top_k if routing.one_per_group else routing.groups
@@ -57,15 +72,21 @@ class CpuExperts(Experts):
         return weights, chosen
 
     def sort(
-        self, x: Tensor, chosen: Tensor, experts: int, reader: PackedExperts | None = None
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        experts: int,
+        reader: PackedExperts | None = None,
+        held: range | None = None,
     ) -> tuple[Rows, Order]:
+        held = held or range(experts)
         calls.require(chosen.dtype == torch.int32 and len(chosen) == len(x), "wrong choices")
         x, size = calls.as_rows(x), x.element_size()
         rows = torch.empty(chosen.numel(), x.shape[1], dtype=x.dtype)
         order = Order(
-            torch.empty(experts, dtype=torch.int64), torch.empty(len(rows), dtype=torch.int32)
+            torch.empty(len(held), dtype=torch.int64), torch.empty(len(rows), dtype=torch.int32)
         )
-        sizes = *chosen.shape, experts, x.stride(0) * size, x.shape[1] * size
+        sizes = *chosen.shape, experts, held.start, len(held), x.stride(0) * size, x.shape[1] * size
         self._backend.launch("sort_by_expert", rows, *order, x, chosen.contiguous(), *sizes)
         return rows, order
 
@@ -96,7 +117,9 @@ class CpuExperts(Experts):
     ) -> Rows:
         return self._backend.swiglu(self.multiply(rows, packed, counts))
 
-    def combine(self, rows: Tensor, order: Order, weights: Tensor) -> Tensor:
+    def combine(
+        self, rows: Tensor, order: Order, weights: Tensor, has_gaps: bool = False
+    ) -> Tensor:
         calls.require(len(rows) == len(order.places) == weights.numel(), "a choice has no row")
         rows, out = calls.as_rows(rows), torch.empty(len(weights), rows.shape[1], dtype=rows.dtype)
         operands = *typed(out), *typed(rows), *typed(weights.contiguous()), order.places

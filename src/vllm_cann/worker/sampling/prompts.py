@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import ModelConfig
@@ -53,13 +54,19 @@ class PromptScorer:
                 scores.chosen[request.id] = torch.cat(pieces.chosen)
         return scores
 
+    @staticmethod
+    def rounds(batch: Batch) -> int:
+        """How often `score` will compute logits."""
+        chunks = zip(batch.requests, np.diff(batch.query_starts).tolist(), strict=True)
+        return sum(
+            len(_starts(request, count)) for request, count in chunks if _is_scoring(request)
+        )
+
     def _score_chunk(self, request: Request, hidden: Tensor, pieces: _Pieces) -> None:
         params, offset = request.params, request.computed
         first_wanted = params.prompt_logprob_start or 0
-        # Position p predicts token p + 1, so the prompt's last position scores nothing.
-        end = min(offset + len(hidden), request.prompt_length - 1)
-        for start in range(max(offset, first_wanted), end, ROWS_AT_ONCE):
-            stop = min(start + ROWS_AT_ONCE, end)
+        for start in (starts := _starts(request, len(hidden))):
+            stop = min(start + ROWS_AT_ONCE, starts.stop)
             logits = self._compute_logits(hidden[start - offset : stop - offset]).float()
             if params.prompt_logprobs is not None:
                 columns = LogprobColumns(
@@ -72,6 +79,13 @@ class PromptScorer:
                 tokens = torch.tensor(rows, dtype=torch.int64, device=logits.device)
                 chosen = scores_of(logits, tokens.clamp(min=0), self._config)
                 pieces.chosen.append(chosen.masked_fill_(tokens < 0, -torch.inf))  # -1 pads a row
+
+
+def _starts(request: Request, tokens: int) -> range:
+    """The first position of each slice that is scored, in a chunk of so many tokens."""
+    # Position p predicts token p + 1, so the prompt's last position scores nothing.
+    end = min(request.computed + tokens, request.prompt_length - 1)
+    return range(max(request.computed, request.params.prompt_logprob_start or 0), end, ROWS_AT_ONCE)
 
 
 def _is_scoring(request: Request) -> bool:

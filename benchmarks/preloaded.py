@@ -1,0 +1,26 @@
+"""What every engine of `ranks.py` imports. This opens no device."""
+
+import gc
+import os
+from importlib import import_module
+
+
+def _preload() -> None:
+    # Once torch has looked for a GPU, vLLM no longer forks its workers.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", PYTORCH_NVML_BASED_CUDA_CHECK="1")
+    from vllm.platforms import current_platform
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    current_platform.import_ir_kernels()
+    models = "deepseek_v2", "qwen3_moe", "glm4_moe"
+    for name in (
+        *("vllm.v1.engine.async_llm", "vllm.v1.executor.multiproc_executor", "tests.engines"),
+        *(f"vllm.model_executor.models.{name}" for name in models),
+        current_platform.worker_class.rpartition(".")[0],
+    ):
+        import_module(name)
+    gc.freeze()
+
+
+_preload()

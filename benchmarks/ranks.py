@@ -1,0 +1,151 @@
+"""Engines of several ranks, which start in seconds: all fork from one process that has imported
+vLLM. Requests go through vLLM's online client, so DP ranks idle as they do in a server."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import signal
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from benchmarks.servers import LOCAL_ONLY
+
+LIMIT_SECONDS = 300
+_VARIABLES = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+_VARIABLES |= {"HCCL_EXEC_TIMEOUT": "120"}
+_running: list[object] = []
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: Any  # token ids, or one of vLLM's prompts
+    params: Any
+    rank: int | None = None  # of DP
+    adapter: Any = None
+
+
+# Requests that are sent together, or a call of a method of all workers.
+Wave = Sequence[Ask] | tuple[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Run:
+    outputs: list[Any]
+    ranks: list[dict[str, Any]]  # what each worker saw while it served: see `Probe`
+
+
+class Probe:
+    """An extension of vLLM's worker."""
+
+    def start_probe(self: Any) -> None:
+        from vllm_cann import simulator
+        from vllm_cann.settings import Settings
+
+        self._probing, self._counts, settings = ExitStack(), None, Settings.from_environment()
+        if settings.chip:
+            self._counts = self._probing.enter_context(simulator.install(settings.chip).counting())
+
+    def finish_probe(self: Any, folder: str) -> None:
+        from vllm.distributed import get_world_group
+
+        self._probing.close()
+        runner, counts = self.model_runner, self._counts
+        balancer, parameters = runner.balancer, runner.model.named_parameters()
+        facts = {
+            "steps": [[r.mode.name, r.tokens, n] for r, n in runner.graphed.steps.items()],
+            "overlapped_steps": runner.graphed.overlapped_steps,
+            "moves": balancer and balancer.moves,
+            "shapes": {name: parameter.shape for name, parameter in parameters},
+            "held": [layer.held for layer in runner.model.modules() if hasattr(layer, "held")],
+            **{n: getattr(counts, n, None) for n in ("collectives", "bytes_sent", "operators")},
+        }
+        rank = f"{self.parallel_config.data_parallel_index:03}-{get_world_group().rank:03}"
+        Path(folder, rank).write_text(json.dumps(facts))
+
+
+def run(
+    model: str, waves: Sequence[Wave], variables: Mapping[str, str] | None = None, **options: Any
+) -> Run:
+    result: Run = in_a_fork(_run, model, waves, variables or {}, options)
+    return result
+
+
+def in_a_fork(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Whatever processes it leaves are ended."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.preloaded"])
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_answer, args=(theirs, function, arguments))
+    process.start()
+    theirs.close()
+    try:
+        if not ours.poll(LIMIT_SECONDS):
+            raise TimeoutError(f"{function.__name__} took more than {LIMIT_SECONDS} s.")
+        result, failure = ours.recv()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # type: ignore[arg-type]
+        process.join(30)
+    if failure:
+        raise RuntimeError(failure)
+    return result
+
+
+def _answer(pipe: Connection, function: Callable[..., Any], arguments: Any) -> None:
+    os.setsid()
+    os.environ.update(LOCAL_ONLY | _VARIABLES)
+    try:
+        pipe.send((function(*arguments), None))
+    except BaseException:
+        pipe.send((None, traceback.format_exc()))
+
+
+def _run(model: str, waves: Sequence[Wave], variables: Mapping[str, str], options: Any) -> Run:
+    from vllm import AsyncEngineArgs, PoolingParams
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    from tests.engines import import_model
+
+    os.environ.update(variables)
+    import_model(model)
+    defaults = {"skip_tokenizer_init": True, "worker_extension_cls": f"{__name__}.Probe"}
+    engine = AsyncLLM.from_engine_args(AsyncEngineArgs(model, **defaults | options))
+    _running.append(engine)  # it is killed with its process: an orderly end takes seconds
+
+    async def answer(ask: Ask, name: str) -> Any:
+        prompt = {"prompt_token_ids": ask.prompt} if isinstance(ask.prompt, list) else ask.prompt
+        if isinstance(ask.params, PoolingParams):
+            stream = engine.encode(prompt, ask.params, name)
+        else:
+            where = {"lora_request": ask.adapter, "data_parallel_rank": ask.rank}
+            stream = engine.generate(prompt, ask.params, name, **where)
+        return [output async for output in stream][-1]
+
+    async def serve(folder: str) -> list[Any]:
+        await engine.collective_rpc("start_probe")
+        outputs = []
+        for number, wave in enumerate(waves):
+            if isinstance(wave, tuple):
+                await engine.collective_rpc(wave[0], kwargs=wave[1])
+                await engine.reset_prefix_cache()
+                continue
+            # Paused until all have come, so that the same requests always share a step.
+            await engine.pause_generation(mode="keep", clear_cache=False)
+            answers = asyncio.gather(*(answer(a, f"{number}-{at}") for at, a in enumerate(wave)))
+            await asyncio.sleep(0.1)
+            await engine.resume_generation()
+            outputs += await answers
+        await engine.pause_generation(mode="keep", clear_cache=False)
+        await engine.collective_rpc("finish_probe", args=(folder,))
+        return outputs
+
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = asyncio.new_event_loop().run_until_complete(serve(folder))
+        return Run(outputs, [json.loads(f.read_text()) for f in sorted(Path(folder).iterdir())])

@@ -1,0 +1,59 @@
+"""MC2: operators that send tokens to their experts and back, with no word from the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_cann.backends.ascend import grouped
+from vllm_cann.hardware import Chip
+from vllm_cann.ops import RoundedInput
+from vllm_cann.ops.experts import PackedExperts, Rows
+
+
+class Mc2:
+    def __init__(self, chip: Chip, group: Any) -> None:
+        """The group must serve nothing else."""
+        name = group._get_backend(torch.device("npu")).get_hccl_comm_name(group.rank())
+        self._group, self._takes_mask = group, chip.mc2_equal_tokens
+        self._options = {
+            "group_ep": name,
+            "ep_world_size": group.size(),
+            "ep_rank_id": group.rank(),
+        }
+        if self._takes_mask:
+            self._options |= {"group_tp": name, "tp_world_size": 1, "tp_rank_id": 0}
+
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        slots: Tensor,
+        is_real: Tensor,
+        slot_count: int,
+        reader: PackedExperts,
+        run: Callable[[Rows, Tensor], Tensor],
+    ) -> Tensor:
+        rounds, weights = grouped.takes_rounded_rows(reader), weights.float().contiguous()
+        options = self._options | {"expert_ids": slots, "moe_expert_num": slot_count}
+        options |= {"x_active_mask": is_real} if self._takes_mask else {}
+        # The A2 needs the weights on the way out if HCCL works in two levels.
+        early = {} if self._takes_mask else {"expert_scales": weights}
+        rows, steps, origins, counts, from_ranks, from_tp, scales = (
+            torch_npu.npu_moe_distribute_dispatch_v2(
+                x.contiguous(), quant_mode=2 * rounds, expert_token_nums_type=1, **early, **options
+            )
+        )
+        options |= {"tp_send_counts": from_tp} if self._takes_mask else {}
+        total: Tensor = torch_npu.npu_moe_distribute_combine_v2(
+            expand_x=run(RoundedInput(rows, steps) if rounds else rows, counts),
+            assist_info_for_combine=origins,
+            ep_send_counts=from_ranks,
+            expert_scales=weights,
+            expand_scales=scales,
+            **options,
+        )
+        # Masked rows are left as the memory was.
+        return total.masked_fill(~is_real[:, None], 0) if self._takes_mask else total

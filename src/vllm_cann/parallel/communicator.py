@@ -1,0 +1,29 @@
+"""vLLM's collectives, as its layers call them."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+
+from vllm_cann.parallel.passes import current_pass
+from vllm_cann.parallel.peers import Peers
+
+
+class Communicator(DeviceCommunicatorBase):
+    @cached_property
+    def _peers(self) -> Peers:
+        assert self.device_group is not None
+        return Peers(self.device_group)
+
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        if (this := current_pass()) and this.scatters:
+            return input_  # the next norm sums it
+        return self._peers.all_reduce(input_)
+
+    def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
+        gathered = self._peers.all_gather(input_)
+        return torch.cat(gathered.chunk(self.world_size), dim) if dim % input_.dim() else gathered
+
+    def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Tensor:
+        return self._peers.reduce_scatter(input_.movedim(dim, 0)).movedim(0, dim).contiguous()

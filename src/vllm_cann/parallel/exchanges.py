@@ -1,0 +1,82 @@
+"""The three ways of tokens to their experts and back.
+
+Each takes a rank's rows, their weights and the slots that they chose, and gives the weighted sums.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_cann.device import current_backend
+from vllm_cann.parallel.layout import Layout
+from vllm_cann.parallel.methods import Method
+from vllm_cann.parallel.passes import Pass
+from vllm_cann.parallel.peers import Peers, padded
+from vllm_cann.parallel.placement import PlacedExperts
+from vllm_cann.quantization.experts_method import ExpertsMethod
+
+Exchange = Callable[[Layout, Pass, PlacedExperts, Tensor, Tensor, Tensor], Tensor]
+
+
+def all_gather(
+    layout: Layout, this: Pass, layer: PlacedExperts, x: Tensor, weights: Tensor, slots: Tensor
+) -> Tensor:
+    """Unless the TP ranks have split the tokens, their results are still to be summed."""
+    peers = layout.experts if this.splits else layout.data
+    if peers.size > 1:
+        choices = peers.all_gather(torch.cat([weights.float(), slots.float()], 1))
+        weights, numbers = choices.chunk(2, 1)
+        x, slots = peers.all_gather(x), numbers.int()
+    among = layer.placement.size + 1, layer.own_slots
+    return peers.reduce_scatter(_method(layer).mix(layer, x, weights, slots, *among))
+
+
+def all_to_all(
+    layout: Layout, this: Pass, layer: PlacedExperts, x: Tensor, weights: Tensor, slots: Tensor
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    current_backend().pause(partial(_all_to_all, layout.experts, layer), x, weights, slots, out)
+    return out
+
+
+def _all_to_all(
+    peers: Peers, layer: PlacedExperts, x: Tensor, weights: Tensor, slots: Tensor, out: Tensor
+) -> None:
+    ops, total = current_backend(), layer.placement.size
+    rows, order = ops.experts.sort(x, slots, total + 1, held=range(total))
+    assert isinstance(rows, Tensor)
+    counts = order.counts.int()
+    both = ops.download([counts, peers.all_to_all(counts)])()
+    leaving, coming = (count.view(peers.size, -1).numpy() for count in both)
+    sent, received = leaving.sum(1).tolist(), coming.sum(1).tolist()
+    guests = peers.all_to_all(rows[: sum(sent)], sent, received)
+    if len(guests):  # they come by rank, and within that by slot
+        chosen = (np.arange(total) % coming.shape[1]).repeat(coming.ravel())[:, None]
+        ones, numbers = guests.new_ones(len(guests), 1), ops.to_device(chosen, torch.int32)
+        guests = _method(layer).mix(layer, guests, ones, numbers, coming.shape[1])
+    results = padded(peers.all_to_all(guests, received, sent), len(rows))
+    out.copy_(ops.experts.combine(results, order, weights, has_gaps=True))
+
+
+def mc2(
+    layout: Layout, this: Pass, layer: PlacedExperts, x: Tensor, weights: Tensor, slots: Tensor
+) -> Tensor:
+    assert layout.relay is not None
+    method = _method(layer)
+    reader, run = method.packed(layer)[0], partial(method.run, layer)
+    return layout.relay(x, weights, slots, this.is_real, layer.placement.size, reader, run)
+
+
+def _method(layer: PlacedExperts) -> ExpertsMethod:
+    assert isinstance(layer.quant_method, ExpertsMethod)
+    return layer.quant_method
+
+
+EXCHANGES: dict[Method, Exchange] = {
+    Method.ALL_GATHER: all_gather,
+    Method.ALL_TO_ALL: all_to_all,
+    Method.MC2: mc2,
+}

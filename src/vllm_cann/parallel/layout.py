@@ -1,0 +1,134 @@
+"""This worker's place among the ranks."""
+
+import zlib
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+from vllm import distributed
+from vllm.config import VllmConfig
+from vllm.distributed import GroupCoordinator
+
+from vllm_cann.device import current_backend
+from vllm_cann.errors import LaunchError
+from vllm_cann.ops.experts import Relay
+from vllm_cann.parallel.methods import Method, MethodRule
+from vllm_cann.parallel.peers import Peers
+from vllm_cann.settings import Settings
+from vllm_cann.settings.parallel import ParallelOptions, can_overlap_halves
+from vllm_cann.settings.placement import expert_ranks, first_placement, moe_layers
+
+_current: "Layout | None" = None
+
+
+class Layout:
+    """Every rank makes its own at the same time, as that makes process groups."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        self.config, self.options = config, ParallelOptions.of(config)
+        parallel, model, options = config.parallel_config, config.model_config, self.options
+        self.tensor = Peers(distributed.get_tp_group().device_group)
+        self.data = Peers(distributed.get_dp_group().device_group)
+        self.scatters = options.enable_flashcomm1 and self.tensor.size > 1
+        self.replicates_shared_experts = options.enable_shared_expert_dp and self.tensor.size > 1
+        has_peers = parallel.enable_expert_parallel or self.data.size > 1
+        # Otherwise vLLM's own layer serves, which ends in an all-reduce.
+        self.mixes_itself = model.is_moe and (
+            has_peers
+            or self.scatters
+            or self.replicates_shared_experts
+            or options.multistream_overlap_shared_expert
+        )
+        has_collectives = self.tensor.size > 1 or self.data.size > 1
+        self.overlaps_halves = options.enable_dbo and has_collectives and can_overlap_halves(model)
+        self.moe_layers = moe_layers(model)
+        self.placement = first_placement(config, options) if expert_ranks(config) > 1 else None
+        self._require_same_options()
+        self.rule = self._rule()
+        sizes = options.finegrained_tp_config.sizes
+        groups = {size: _neighbours_in_dp(size) for size in sorted({*sizes.values()})}
+        self.regrouped = {part: groups[size] for part, size in sizes.items()}
+        self.relay: Relay | None = None
+        if self.rule.mc2_capacity:
+            group = distributed.get_ep_group().make_sibling_device_group("mc2")
+            self.relay = current_backend().experts.relay(group)
+
+    @cached_property
+    def experts(self) -> Peers:
+        """TP and DP together, among which a mixture's experts are divided."""
+        return Peers(distributed.get_ep_group().device_group)
+
+    def _rule(self) -> MethodRule:
+        config, forced = self.config, self.options.moe_comm_method
+        sizes = [config.scheduler_config.max_num_seqs]
+        if (compilation := config.compilation_config).cudagraph_mode.mixed_mode():
+            sizes += compilation.prefill_cudagraph_capture_token_sizes or []
+        is_pangu = config.model_config.architecture == "PanguProMoEForCausalLM"
+        return MethodRule(
+            chip=Settings.from_environment().chip,
+            expert_ranks=expert_ranks(config),
+            tensor_ranks=self.tensor.size,
+            slots=0 if self.placement is None else self.placement.shape[2],
+            hidden_size=config.model_config.get_hidden_size(),
+            largest_graph=max(sizes),
+            needs_every_token=is_pangu or config.lora_config is not None,
+            forced=None if forced == "auto" else Method(forced),
+        )
+
+    def _require_same_options(self) -> None:
+        """Nodes are started one by one, and ranks that differ would wait for each other."""
+        world, config = distributed.get_world_group(), self.config
+        if world.world_size == 1:
+            return
+        compilation, limits = config.compilation_config, config.scheduler_config
+        options, balancing = self.options, self.options.eplb_config
+        facts = {n: getattr(g, n) for g in (options, balancing) for n in type(g).model_fields}
+        del facts["eplb_config"]
+        facts |= {
+            "finegrained_tp_config": options.finegrained_tp_config.sizes,
+            "expert_map_path": self.placement is not None and self.placement.tolist(),
+            "expert_map_record_path": bool(balancing.expert_map_record_path),
+            "--enable-expert-parallel": config.parallel_config.enable_expert_parallel,
+            "--dtype": config.model_config.dtype,
+            "--max-num-seqs": limits.max_num_seqs,
+            "--max-num-batched-tokens": limits.max_num_batched_tokens,
+            "graph mode and sizes": (
+                compilation.cudagraph_mode,
+                compilation.decode_cudagraph_capture_request_sizes,
+                compilation.prefill_cudagraph_capture_token_sizes,
+            ),
+        }
+        names = sorted(facts)
+        own = torch.tensor([zlib.crc32(repr(facts[name]).encode()) for name in names], device="cpu")
+        everyone = own.new_empty(world.world_size * len(names))
+        dist.all_gather_single(everyone, own, group=world.cpu_group)
+        for rank, at in (everyone.view(-1, len(names)) != own).nonzero().tolist():
+            raise LaunchError(
+                f"Ranks {world.rank} and {rank} differ in {names[at]}. Start every node with the "
+                "same flags, variables and files."
+            )
+
+
+def _neighbours_in_dp(size: int) -> GroupCoordinator:
+    data = distributed.get_dp_group()
+    if size == data.world_size:
+        return data
+    ranks = torch.tensor(data.group_ranks, device="cpu").view(-1, size).tolist()
+    backend = dist.get_backend(data.device_group)
+    return distributed.init_model_parallel_group(ranks, data.local_rank, backend, group_name="part")
+
+
+def open_layout(config: VllmConfig) -> Layout:
+    global _current
+    _current = Layout(config)
+    return _current
+
+
+def close_layout() -> None:
+    global _current
+    _current = None
+
+
+def current_layout() -> Layout | None:
+    """None outside a worker."""
+    return _current
