@@ -94,7 +94,7 @@ def _report(
             ": ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
             for problem in error.errors()
         ]
-    elif isinstance(error, RuntimeError) and str(error).startswith("Engine core initialization"):
+    elif str(error).startswith(("Engine core initialization", "WorkerProc initialization")):
         reasons = ["The engine stopped, for the reason above."]
     else:
         otherwise(kind, error, trace)

@@ -9,13 +9,15 @@ from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_cann.errors import LaunchError
+from vllm_cann.hardware.cards import VISIBLE_DEVICES
+from vllm_cann.platform import network, ray_cluster
 from vllm_cann.platform.sleep import refuse_to_wait_while_asleep
 from vllm_cann.process import report_launch_errors_briefly
 from vllm_cann.settings import VARIABLES, Settings
 from vllm_cann.settings.environment import suggestion
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ParallelConfig, VllmConfig
     from vllm.config.kernel import IrOpPriorityConfig
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -25,7 +27,7 @@ logger = init_logger("vllm.cann")
 class CannPlatform(Platform):
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
-    ray_device_key = "NPU"  # on the cpu too: Ray's own resource "CPU" has no device numbers
+    ray_device_key = ray_cluster.RESOURCE
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]  # noqa: RUF012
     worker_class: str
     default_graph_mode: str
@@ -94,6 +96,7 @@ class CannPlatform(Platform):
             raise LaunchError("\n".join(problems))
         if is_first_pass:
             cls.check_memory(vllm_config)
+            cls._prepare_nodes(vllm_config.parallel_config, settings)
             choose_implementation(vllm_config.model_config)
             for option, remark in (
                 *support.options_without_effect(vllm_config, settings),
@@ -165,6 +168,27 @@ class CannPlatform(Platform):
         return "vllm_cann.layers.adapters.PunicaWrapper"
 
     # Several ranks
+
+    @classmethod
+    def _prepare_nodes(cls, parallel: ParallelConfig, settings: Settings) -> None:
+        from vllm_cann.device import visible_devices
+
+        if network.is_placed_by_ray(parallel):  # its workers choose their own interfaces
+            ray_cluster.pass_on_device(parallel)
+            if parallel.data_parallel_backend != "ray":  # there vLLM counts by itself
+                ray_cluster.require_devices(parallel, settings)
+        elif parallel.world_size_across_dp > 1:  # engine cores talk to other nodes too
+            network.choose_interface(parallel)
+        if parallel.nnodes_within_dp > 1:  # or vLLM assumes a rank on every device of a node
+            count = parallel.local_world_size
+            usable = visible_devices(settings) if settings.chip else [*range(count)]
+            devices = parallel.assigned_physical_gpu_ids or usable
+            if len(devices) < count:
+                raise LaunchError(
+                    f"This node has {count} ranks, but only the devices {devices}. Check "
+                    f"{VISIBLE_DEVICES} and --device-ids, or use more nodes."
+                )
+            parallel.assigned_physical_gpu_ids = devices[:count]
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

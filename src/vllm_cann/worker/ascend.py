@@ -36,6 +36,9 @@ class AscendWorker(CannWorker):
         self._bind_to_cores(settings)  # first, so that CANN's threads inherit it
         compiling = options.torchair if options.compiles else None
         ops = open_backend(settings, self.local_rank, options.weight_nz_mode, compiling)
+        if self.parallel_config.world_size_across_dp > 1:
+            device = visible_devices(settings)[npu.current_device()]
+            logger.info("Rank %d has device %d of its node.", self.rank, device)
         if settings.is_simulated:
             logger.info("This chip is simulated: the host does its arithmetic, slowly.")
         npu.empty_cache()

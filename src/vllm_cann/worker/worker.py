@@ -28,6 +28,7 @@ from vllm_cann.process import brief_in_a_subprocess
 from vllm_cann.quantization.linear import packed_bytes
 from vllm_cann.worker.float_update import Tensors
 from vllm_cann.worker.graph_sizes import Routes
+from vllm_cann.worker.lifeline import Lifeline, needs_lifeline
 from vllm_cann.worker.process_group import choose_backend
 from vllm_cann.worker.runner import Runner
 from vllm_cann.worker.sleep import CACHE, WEIGHTS, Sleeper
@@ -77,6 +78,8 @@ class CannWorker(Worker):
             choose_backend(self.parallel_config),
         )
         self._layout = open_layout(self.vllm_config)
+        if needs_lifeline(self.parallel_config):
+            self._lifeline = Lifeline(self.parallel_config)
         register_layers(self._layout)
         set_random_seed(self.model_config.seed)
         self._sleeper = Sleeper(self.vllm_config, current_backend())
@@ -134,6 +137,8 @@ class CannWorker(Worker):
             logger.warning_once("Results are meaningless. %s", problem)
 
     def shutdown(self) -> None:
+        if hasattr(self, "_lifeline"):
+            self._lifeline.close()
         if updates := vars(self).pop("_updates", None):
             updates.close()
         del updates

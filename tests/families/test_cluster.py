@@ -1,0 +1,186 @@
+"""`vllm serve` on two nodes, and what is left of it when a rank dies. Nobody names an interface."""
+
+import json
+import re
+import secrets
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from tests.engines import ON_CPU, VOCABULARY, assert_matches_transformers, random_prompts
+from tests.families.cases import DTYPE, runs
+from tests.families.moe_models import save_moe
+from tests.families.nodes import Commands, two_nodes, wait_for, why_no_nodes
+from tests.families.servers import Server
+
+END_SECONDS = 30
+TP2_PP2 = "--tensor-parallel-size 2 --pipeline-parallel-size 2"
+_GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [3]}
+_FLAGS = f"--dtype {DTYPE} --max-model-len 256 --max-num-seqs 3 --max-num-batched-tokens 100"
+_FLAGS += f" --kv-cache-memory-bytes {2**25} --host 127.0.0.1"
+
+
+@pytest.fixture(scope="module")
+def commands():
+    if reason := why_no_nodes():
+        pytest.skip(reason)
+    commands = Commands()
+    yield commands
+    commands.close()
+
+
+@pytest.fixture(scope="module")
+def model(commands, tmp_path_factory):
+    """With a tokenizer, without which the server reports no log-probabilities."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    folder = save_moe("Qwen3-MoE", tmp_path_factory.mktemp("model"))
+    words = models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, "w0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def nodes(commands):
+    with two_nodes() as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def serve(commands, model, tmp_path):
+    numbers = count()
+
+    def serve(node, flags, **variables):
+        log = tmp_path / f"{next(numbers)}.log"
+        words = ["serve", model, *f"{_FLAGS} {flags}".split(), "-cc", json.dumps(_GRAPHS)]
+        commands.start(node, words, log, variables)
+        return Server(node, log)
+
+    return serve
+
+
+def assert_answers(model, *places):
+    """Each place is a server and a DP rank. They get prompts of unlike lengths, all at once."""
+    prompts = random_prompts([120, 1, 23][: len(places)], seed=len(places))
+    with ThreadPoolExecutor() as threads:
+        answers = [
+            threads.submit(server.complete, prompt, 4 + at, rank)
+            for at, ((server, rank), prompt) in enumerate(zip(places, prompts, strict=True))
+        ]
+        assert_matches_transformers(model, DTYPE, [answer.result(120) for answer in answers])
+
+
+def await_end(servers, seconds=END_SECONDS):
+    def left():
+        return [f"{s.node.address} still has {pid}" for s in servers for pid in s.node.processes()]
+
+    def have_ended():
+        return all(server.exit_code is not None for server in servers) and not left()
+
+    wait_for(have_ended, seconds, lambda: "\n".join([*(s.log for s in servers), *left()]))
+
+
+def assert_all_end(servers, owner, name, rank):
+    """Kill a worker while the first server streams an answer."""
+    node, worker, start = owner.node, owner.process(name), time.monotonic()
+    rest = servers[0].interrupt_a_stream(worker.kill)
+    await_end(servers, END_SECONDS - (time.monotonic() - start))
+    assert '"error"' in rest
+    for server in servers:
+        if server.node != node:
+            assert re.search(rf"Rank {rank} \(process \d+ on {node.address}\) has died", server.log)
+
+
+def devices_of(server):
+    found = re.findall(r"Rank (\d) has device (\d)", server.log)
+    return [int(device) for _, device in sorted(found)]
+
+
+@runs(on="cpu a2")
+def test_tp_and_pp_span_nodes_and_end_with_a_worker(nodes, serve, model):
+    flags = f"{TP2_PP2} --nnodes 2 --master-addr {nodes[0].address}"
+    head = serve(nodes[0], flags)
+    other = serve(nodes[1], f"{flags} --node-rank 1 --headless", ASCEND_RT_VISIBLE_DEVICES="4,6")
+    head.await_health()
+    assert ON_CPU or (devices_of(head), devices_of(other)) == ([0, 1], [4, 6])
+    assert_answers(model, *[(head, None)] * 3)
+    assert_all_end([head, other], other, "Worker_PP1_TP1", rank=3)
+
+
+@runs(on="cpu a2")
+def test_dp_and_ep_span_nodes_and_end_with_a_worker(nodes, serve, model):
+    flags = "--tensor-parallel-size 2 --data-parallel-size 2 --enable-expert-parallel"
+    flags += f" --data-parallel-size-local 1 --data-parallel-address {nodes[0].address}"
+    # vLLM would start an API server for each DP rank, and each would import it anew.
+    head = serve(nodes[0], f"{flags} --api-server-count 1")
+    other = serve(nodes[1], f"{flags} --data-parallel-start-rank 1 --headless")
+    head.await_health()
+    assert_answers(model, (head, 1), (head, 0), (head, None))
+    assert_all_end([head, other], head, "Worker_DP0_TP1", rank=1)
+
+
+@runs(on="cpu")
+def test_each_dp_rank_has_a_server_and_an_idle_one_helps(nodes, serve, model):
+    flags = "--data-parallel-size 2 --enable-expert-parallel"
+    flags += f" --data-parallel-address {nodes[0].address} --data-parallel-rank"
+    servers = [serve(node, f"{flags} {rank}") for rank, node in enumerate(nodes)]
+    for server in servers:
+        server.await_health()
+    for server in servers:
+        assert_answers(model, (server, None))
+    assert_all_end(servers, servers[1], "Worker_DP1", rank=1)
+
+
+@runs(on="cpu")
+def test_nodes_with_different_flags_are_refused(nodes, serve):
+    flags = f"--tensor-parallel-size 2 --nnodes 2 --master-addr {nodes[0].address}"
+    head = serve(nodes[0], flags)
+    other = serve(nodes[1], f"{flags} --node-rank 1 --headless --max-num-batched-tokens 64")
+    await_end([head, other], 90)
+    for server in head, other:
+        assert server.exit_code == 1 and "differ in --max-num-batched-tokens" in server.log
+    assert "Traceback" not in other.log
+
+
+@pytest.fixture
+def start_ray():
+    """Returns the variables with which a command on that node finds the cluster."""
+    with tempfile.TemporaryDirectory() as folder:  # pytest's is too long for a socket's path
+        shared = {"RAY_TMPDIR": folder, "RAY_DEDUP_LOGS": "0"}
+        shared |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+        def start(node, flags, **variables):
+            variables |= shared
+            variables["VLLM_CANN_DEVICE"] = "cpu"  # the server's device must prevail
+            flags += f" --node-ip-address {node.address} --num-cpus 0 --object-store-memory {2**27}"
+            ray = Path(sys.executable).with_name("ray")
+            node.run(ray, "start", *flags.split(), "--resources", '{"NPU": 2}', variables=variables)
+            del variables["VLLM_CANN_DEVICE"]
+            return variables
+
+        yield start
+
+
+@runs(on="cpu a2")
+def test_ray_places_ranks_once_it_has_enough_devices(start_ray, nodes, serve, model):
+    flags = f"{TP2_PP2} --distributed-executor-backend ray"
+    variables = start_ray(
+        nodes[0], "--head --include-dashboard false", ASCEND_RT_VISIBLE_DEVICES="2,3"
+    )
+    early = serve(nodes[0], flags, **variables)
+    wait_for(lambda: early.exit_code is not None, 90, lambda: early.log)
+    assert early.exit_code == 1 and "Traceback" not in early.log
+    assert "needs 4 NPUs, and the Ray cluster has 2 free of 2" in early.log
+
+    start_ray(nodes[1], f"--address {nodes[0].address}:6379")
+    server = serve(nodes[0], flags, **variables)
+    server.await_health()
+    assert_answers(model, *[(server, None)] * 3)
+    assert "Recorded 1 graphs" in server.log
+    assert ON_CPU or devices_of(server) == [2, 3, 0, 1]
