@@ -31,7 +31,7 @@ class Ask:
     adapter: Any = None
 
 
-# Requests that are sent together, or a call of a method of all workers.
+# Requests that are sent together, or a method of the engine's client and its arguments.
 Wave = Sequence[Ask] | tuple[str, dict[str, Any]]
 
 
@@ -39,18 +39,29 @@ Wave = Sequence[Ask] | tuple[str, dict[str, Any]]
 class Run:
     outputs: list[Any]
     ranks: list[dict[str, Any]]  # what each worker saw while it served: see `Probe`
+    preemptions: int
 
 
 class Probe:
     """An extension of vLLM's worker."""
 
     def start_probe(self: Any) -> None:
+        import torch
+
         from vllm_cann import simulator
         from vllm_cann.settings import Settings
 
         self._probing, self._counts, settings = ExitStack(), None, Settings.from_environment()
-        if settings.chip:
-            self._counts = self._probing.enter_context(simulator.install(settings.chip).counting())
+        self._shared_streams = streams = set()
+        if not settings.chip:
+            return
+        self._counts = self._probing.enter_context(simulator.install(settings.chip).counting())
+        npu = torch.get_device_module("npu")
+        for name, layer in self.get_model().named_modules():
+            if name.endswith(("shared_experts", "shared_expert")):
+                layer.register_forward_hook(
+                    lambda *_: streams.add(npu.current_stream() != npu.default_stream())
+                )
 
     def finish_probe(self: Any, folder: str) -> None:
         from vllm.distributed import get_world_group
@@ -61,7 +72,9 @@ class Probe:
         facts = {
             "steps": [[r.mode.name, r.tokens, n] for r, n in runner.graphed.steps.items()],
             "overlapped_steps": runner.graphed.overlapped_steps,
+            "shared_experts_ran_beside": any(self._shared_streams),
             "moves": balancer and balancer.moves,
+            "loads": balancer and balancer.counts.tolist(),
             "shapes": {name: parameter.shape for name, parameter in parameters},
             "held": [layer.held for layer in runner.model.modules() if hasattr(layer, "held")],
             **{n: getattr(counts, n, None) for n in ("collectives", "bytes_sent", "operators")},
@@ -110,6 +123,7 @@ def _answer(pipe: Connection, function: Callable[..., Any], arguments: Any) -> N
 def _run(model: str, waves: Sequence[Wave], variables: Mapping[str, str], options: Any) -> Run:
     from vllm import AsyncEngineArgs, PoolingParams
     from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.metrics.reader import get_metrics_snapshot
 
     from tests.engines import import_model
 
@@ -126,15 +140,17 @@ def _run(model: str, waves: Sequence[Wave], variables: Mapping[str, str], option
         else:
             where = {"lora_request": ask.adapter, "data_parallel_rank": ask.rank}
             stream = engine.generate(prompt, ask.params, name, **where)
-        return [output async for output in stream][-1]
+        output = [output async for output in stream][-1]
+        if isinstance(ask.params, PoolingParams):  # a tensor would stay in this process's memory
+            output.outputs.data = output.outputs.data.tolist()
+        return output
 
     async def serve(folder: str) -> list[Any]:
         await engine.collective_rpc("start_probe")
         outputs = []
         for number, wave in enumerate(waves):
             if isinstance(wave, tuple):
-                await engine.collective_rpc(wave[0], kwargs=wave[1])
-                await engine.reset_prefix_cache()
+                await getattr(engine, wave[0])(**wave[1])
                 continue
             # Paused until all have come, so that the same requests always share a step.
             await engine.pause_generation(mode="keep", clear_cache=False)
@@ -148,4 +164,6 @@ def _run(model: str, waves: Sequence[Wave], variables: Mapping[str, str], option
 
     with tempfile.TemporaryDirectory() as folder:
         outputs = asyncio.new_event_loop().run_until_complete(serve(folder))
-        return Run(outputs, [json.loads(f.read_text()) for f in sorted(Path(folder).iterdir())])
+        ranks = [json.loads(file.read_text()) for file in sorted(Path(folder).iterdir())]
+    metrics = (m for m in get_metrics_snapshot() if m.name == "vllm:num_preemptions")
+    return Run(outputs, ranks, sum(metric.value for metric in metrics))

@@ -22,9 +22,7 @@ HUGE = {"hidden_size": 32768, "intermediate_size": 131072, "num_hidden_layers": 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"tensor_parallel_size": 2}, "--tensor-parallel-size 2"),
-        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size 2"),
-        ({"data_parallel_size": 2}, "--data-parallel-size 2"),
+        ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size 2"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}, "--speculative"),
         ({"quantization": "awq"}, r"Quantization \(.*awq\) is not supported"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),

@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -279,17 +277,6 @@ def test_a_quantized_request_does_not_depend_on_its_batch(tiny):
         alone = [generate(llm, [prompt], params)[0] for prompt in prompts]
     totals = ([o.outputs[0].cumulative_logprob for o in outputs] for outputs in (together, alone))
     assert next(totals) == next(totals)
-
-
-@pytest.mark.long
-def test_two_ranks_share_out_each_scheme(tmp_path):
-    command = [sys.executable, "-m", "tests.sharded_layers", tmp_path / "meeting"]
-    ranks = [subprocess.Popen([*command, str(rank)]) for rank in (0, 1)]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def test_the_memory_check_counts_quantized_weights(tmp_path):

@@ -199,7 +199,7 @@ WRONG = {
         ("output_dtype must be that of x", {"output_dtype": float32}),
         ("x, weight must have one type", sized(dtype=float32)),
         ("fewer than 0 rows", {"group_list": longs([3, -1, 3])}),
-        ("cover the rows of x exactly", {"group_list": ENDS}),
+        ("not exceed the rows of x", {"group_list": ENDS}),
     ],
     "w8a8 experts": [
         ("with scale per_token_scale", {"per_token_scale": None}),
@@ -248,7 +248,7 @@ WRONG = {
         ("x must have shape [5, 32]", {"quantized_weight": nz(LEVELS)}),
         ("weight_scale must have shape [3, 32]", {"weight_scale": GROUP_SCALES}),
         ("multiples of 16", {"x": z(5, 24), "quantized_weight": z(3, 32, 24, dtype=int8)}),
-        ("cover the rows of x exactly", {"group_list": ENDS - 1}),
+        ("not exceed the rows of x", {"group_list": ENDS + 1}),
     ],
 }
 _A_SERIES_ONLY = "softmax gate", "gate", "sort", "unsort", "swiglu experts"

@@ -132,6 +132,15 @@ class TestStreams:
         npu.synchronize()
         return x
 
+    def test_work_beside_the_main_stream_races_until_it_is_finished(self, shared):
+        from vllm_cann.device import current_backend
+
+        with refused("A race"):
+            finish = current_backend().beside(torch.Tensor.abs, shared)
+            shared.neg_()
+        assert finish().sum() == 64
+        shared.neg_()
+
     @pytest.mark.parametrize(
         ("first", "second", "words"),
         [

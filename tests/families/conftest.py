@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 
 
@@ -6,3 +8,11 @@ def qwen_vl(tmp_path_factory):
     from tests.families.towers import save_tiny_qwen_vl
 
     return save_tiny_qwen_vl(tmp_path_factory.mktemp("qwen-vl"))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """The folder of a tiny model for several ranks, by its name in the docs' table."""
+    from tests.families.layouts import save_model
+
+    return cache(lambda name: save_model(name, tmp_path_factory.mktemp("model")))

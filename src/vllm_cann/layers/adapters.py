@@ -5,9 +5,9 @@ rename the parameters of what they wrap. These hook into a layer, and leave the 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from vllm.config import LoRAConfig
+from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.forward_context import BatchDescriptor, get_forward_context, is_forward_context_available
 from vllm.lora.layers.base import BaseLayerWithLoRA
+from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_cann.device import current_backend
 from vllm_cann.ops.adapters import Assignment, Bank, BankShape, Term
 from vllm_cann.ops.experts import Owners
+from vllm_cann.quantization.experts_method import held_experts
+from vllm_cann.quantization.intake import outputs_by_shard
 from vllm_cann.quantization.norms import FeedingNorm
 
 Factors = tuple[Tensor, Tensor]  # a and b as in an adapter's file, with the scaling in b
@@ -76,17 +80,24 @@ class Target:
 
     bank: Bank
     start: int
-    width: int
+    width: int  # in the adapter's file
+    # What this rank keeps of the factors: one of so many equal runs of inputs, and these outputs.
+    input_part: tuple[int, int] = (0, 1)
+    kept_outputs: Tensor | slice = field(default_factory=lambda: slice(None))
+
+    @property
+    def inputs(self) -> int:
+        return self.bank.shape.inputs * self.input_part[1]
 
     def fits(self, a: Tensor, b: Tensor) -> bool:
-        return a.shape[-1] == self.bank.shape.inputs and b.shape[-2:] == (self.width, a.shape[-2])
+        return a.shape[-1] == self.inputs and b.shape[-2:] == (self.width, a.shape[-2])
 
     def check(self, name: str, a: Tensor, b: Tensor) -> None:
         shape, rank = self.bank.shape, a.shape[-2]
         if not self.fits(a, b):
             raise ValueError(
                 f"{name} has factors of {[*a.shape[-2:]]} and {[*b.shape[-2:]]}, where the model "
-                f"needs [rank, {shape.inputs}] and [{self.width}, rank]. Use it with the model "
+                f"needs [rank, {self.inputs}] and [{self.width}, rank]. Use it with the model "
                 "that it was trained on."
             )
         if not 0 < rank <= shape.rank:
@@ -96,7 +107,20 @@ class Target:
     def put(self, terms: Terms, name: str, a: Tensor, b: Tensor) -> None:
         """Of factors that have a first dimension for groups."""
         self.check(name, a, b)
-        terms.setdefault(self.bank, []).append(Term(a, b, self.start))
+        part, parts = self.input_part
+        term = Term(a.chunk(parts, -1)[part], b[:, self.kept_outputs], self.start)
+        terms.setdefault(self.bank, []).append(term)
+
+
+def _kept_rows(wholes: Sequence[int], owns: Sequence[int], rank: int, ranks: int) -> Tensor:
+    """Of projections that lie end to end. Ranks that outnumber the KV heads keep the same."""
+    runs = zip(accumulate(wholes, initial=0), wholes, owns, strict=False)
+    return torch.cat(
+        [
+            torch.arange(own, device="cpu") + start + rank * (whole // own) // ranks * own
+            for start, whole, own in runs
+        ]
+    )
 
 
 class AdaptedLayer(BaseLayerWithLoRA):
@@ -153,20 +177,32 @@ class AdaptedLinear(AdaptedLayer):
     def __init__(self, config: LoRAConfig, layer: Any, parts: Sequence[str]) -> None:
         """`parts` names the projections that the layer fuses."""
         super().__init__(config)
-        ends = [*accumulate(getattr(layer, "output_sizes", [layer.output_size]))]
-        self._parts = parts if len(parts) <= len(ends) else ()
-        self._edges = [0, *ends[-len(parts) :]]  # with fewer names, the first spans several
-        self._allocate(layer.input_size, ends[-1], max(1, len(self._parts)))
+        is_fused = len(wholes := [*outputs_by_shard(layer).values()]) > 1
+        owns = getattr(layer, "output_partition_sizes", wholes) if layer.tp_size > 1 else wholes
+        wholes, owns = (sizes if is_fused else [sum(sizes)] for sizes in (wholes, owns))
+        self._parts = parts if len(parts) <= len(wholes) else ()
+        splits_inputs = isinstance(layer, RowParallelLinear)
+        input_part = (layer.tp_rank, layer.tp_size) if splits_inputs else (0, 1)
+        inputs = layer.input_size // input_part[1]
+        bank = self._allocate(inputs, sum(owns), max(1, len(self._parts))).bank
+
+        def target(start: int, end: int) -> Target:
+            kept = _kept_rows(wholes[start:end], owns[start:end], layer.tp_rank, layer.tp_size)
+            return Target(bank, sum(owns[:start]), sum(wholes[start:end]), input_part, kept)
+
+        # With fewer names than projections, the first name spans several.
+        edges = [0, *range(len(wholes) + 1 - len(self._parts), len(wholes) + 1)]
+        self._whole, self._by_part = target(0, len(wholes)), [*starmap(target, pairwise(edges))]
         layer.register_forward_hook(self._after)
+        if layer.tp_size > 1 and getattr(layer, "reduce_results", False):
+            layer.reduce_results = False  # until this rank's part of the adapter is in
+            layer.register_forward_hook(_sum_over_ranks)
 
     def _targets(self, name: str, is_whole: bool) -> dict[str, Target]:
         if is_whole:
-            return super()._targets(name, is_whole)
+            return {name: self._whole}
         parent = name.removesuffix(name.rpartition(".")[2])
-        return {
-            parent + part: Target(self.banks[0], start, end - start)
-            for part, (start, end) in zip(self._parts, pairwise(self._edges), strict=False)
-        }
+        return {parent + part: t for part, t in zip(self._parts, self._by_part, strict=True)}
 
     def _after(self, layer: nn.Module, inputs: tuple[Any, ...], result: Any) -> None:
         batch, (bank,) = _current_pass(), self.banks
@@ -177,6 +213,12 @@ class AdaptedLinear(AdaptedLayer):
         if tokens := _adapted_tokens():
             rows = inputs[0].reshape(tokens, -1).to(bank.shape.dtype)
             bank.add(out.view(tokens, -1), rows, self.punica_wrapper.tokens.first(tokens))
+
+
+def _sum_over_ranks(layer: nn.Module, inputs: object, result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tensor_model_parallel_all_reduce(result[0]), *result[1:]
+    return tensor_model_parallel_all_reduce(result)
 
 
 class AdaptedEmbedding(AdaptedLayer):
@@ -198,12 +240,15 @@ class AdaptedHead(AdaptedLayer):
 
     def __init__(self, config: LoRAConfig, layer: Any) -> None:
         super().__init__(config)
-        self._vocabulary = layer.org_vocab_size
-        self._allocate(layer.embedding_dim, layer.num_embeddings_padded)
+        whole = self._allocate(layer.embedding_dim, layer.num_embeddings_per_partition)
+        own = slice(
+            layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
+        )
+        self._target = replace(whole, width=layer.org_vocab_size, kept_outputs=own)
         layer.adapt_logits = self._add
 
     def _targets(self, name: str, is_whole: bool) -> dict[str, Target]:
-        return {name: Target(self.banks[0], 0, self._vocabulary)}
+        return {name: self._target}
 
     def _add(self, logits: Tensor, hidden: Tensor) -> None:
         self.banks[0].add(logits, hidden, self.punica_wrapper.samples.first(len(hidden)))
@@ -216,12 +261,19 @@ class AdaptedExperts(AdaptedLayer):
         super().__init__(config)
         experts = layer.routed_experts
         hidden, inner = experts.hidden_size, experts.intermediate_size_per_partition
-        self._count, rank = experts.local_num_experts, config.max_expert_lora_rank
-        self._gate_up = self._allocate(hidden, 2 * inner, 2, self._count, rank)
-        self._down = self._allocate(inner, hidden, 1, self._count, rank)
+        moe, rank = experts.moe_config, config.max_expert_lora_rank
+        self._count, self._held = moe.num_logical_experts, held_experts(experts)
+        whole, place = inner * moe.tp_size, (moe.tp_rank, moe.tp_size)
+        both = self._allocate(hidden, 2 * inner, 2, len(self._held), rank)
+        kept = _kept_rows([whole] * 2, [inner] * 2, *place)
+        self._gate_up = replace(both, width=2 * whole, kept_outputs=kept)
+        gate = replace(both, width=whole, kept_outputs=kept[:inner])
+        self._down = replace(
+            self._allocate(inner, hidden, 1, len(self._held), rank), input_part=place
+        )
         self._parts = {  # each by its usual name, and by the checkpoint's
-            ("gate_proj", experts.ckpt_gate_proj_name): Target(self._gate_up.bank, 0, inner),
-            ("up_proj", experts.ckpt_up_proj_name): Target(self._gate_up.bank, inner, inner),
+            ("gate_proj", experts.ckpt_gate_proj_name): gate,
+            ("up_proj", experts.ckpt_up_proj_name): replace(gate, start=inner),
             ("down_proj", experts.ckpt_down_proj_name): self._down,
         }
         layer.register_forward_pre_hook(partial(self._before, experts.quant_method))
@@ -243,13 +295,14 @@ class AdaptedExperts(AdaptedLayer):
                 if pair:
                     target.check(key, *pair)
             if any(pairs):
-                target.put(terms, name, *_stack(pairs))
+                target.put(terms, name, *(factor[self._held] for factor in _stack(pairs)))
         return terms
 
     def _unstack(self, name: str, a: Tensor, b: Tensor) -> Factors:
         if len(a) % self._count or b.shape[1] != len(a):
             raise ValueError(f"{name} does not have factors for each of {self._count} experts.")
-        return a.unflatten(0, (self._count, -1)), b.unflatten(1, (-1, self._count)).permute(2, 0, 1)
+        a, b = a.unflatten(0, (self._count, -1)), b.unflatten(1, (-1, self._count)).permute(2, 0, 1)
+        return a[self._held], b[self._held]
 
     def _before(self, method: Any, *_: object) -> None:
         method.hook = self._add if _adapted_tokens() else None  # without one, it fuses more

@@ -27,7 +27,6 @@ from vllm_cann.ops.experts import Routing
 from vllm_cann.parallel.layout import current_layout
 from vllm_cann.parallel.mixture import mix
 from vllm_cann.parallel.passes import current_pass
-from vllm_cann.parallel.placement import PlacedExperts
 from vllm_cann.quantization.experts_method import BackendRouter, ExpertsMethod, refuse_experts_with
 
 
@@ -119,16 +118,7 @@ class _Runner(MoERunner):
         )
         self._layout = layout if (layout := current_layout()) and layout.mixes_itself else None
         transforms = self.routed_input_transform or self.routed_output_transform
-        if self._layout and (
-            transforms
-            or self.moe_config.skip_final_all_reduce
-            or type(experts) is not PlacedExperts
-        ):
-            raise LaunchError(
-                "This model has experts of its own kind, which only plain tensor and pipeline "
-                "parallelism can divide. Remove --enable-expert-parallel, --data-parallel-size "
-                "and the options for shared experts."
-            )
+        self.can_mix = not (transforms or self.moe_config.skip_final_all_reduce)
         count = self.moe_config.num_logical_experts
         if isinstance(router, BackendRouter) and (problem := router.routing().problem(count)):
             raise LaunchError(f"Cannot route tokens: {problem}. Mend the model's config.json.")

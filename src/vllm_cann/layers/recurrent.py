@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_module_registration_hook
+from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
@@ -38,6 +39,7 @@ class Mixer:
     prefix: str
     conv1d: Any
     kv_cache: Any  # a `StateCache`
+    tp_size: int
 
     def get_cache_checkpoint_alignment(self) -> None:
         """A state is stored only at a step's end, so the scheduler must cut prompts at blocks."""
@@ -51,6 +53,10 @@ class Mixer:
         self.conv1d.quant_method = _TapsMethod()
         for weight in (*self.conv1d.parameters(), *vectors):
             weight.data = weight.data.float()
+
+    def _own(self, *sizes: int) -> list[int]:
+        """This TP rank's part of each."""
+        return [size // self.tp_size for size in sizes]
 
     def _recur(self, x: Tensor, steps: Tensor, batch: StateBatch) -> Tensor:
         raise NotImplementedError
@@ -83,21 +89,27 @@ class CannMambaMixer2(Mixer, MambaMixer2):
         projected = self.in_proj(hidden_states)[0]
         if mup_vector is not None:
             projected = projected * mup_vector
-        width, norm = self.intermediate_size, self.norm
-        gate, x, steps = projected.split([width, self.conv_dim, self.num_heads], 1)
-        x = self._mix(x, steps, width)
-        if self.use_rms_norm:
-            x, gate, weight = (v.unflatten(-1, (norm.n_groups, -1)) for v in (x, gate, norm.weight))
-            x = current_backend().recurrent.gated_norm(x, gate, weight, norm.variance_epsilon, True)
-        else:
-            x = x * functional.silu(gate)
-        out: Tensor = self.out_proj(x.flatten(1))[0]
+        widths = self._own(self.intermediate_size, self.conv_dim, self.num_heads)
+        gate, x, steps = projected.split(widths, 1)
+        x = self._mix(x, steps, widths[0])
+        x = self._normed(x, gate) if self.use_rms_norm else x * functional.silu(gate)
+        out: Tensor = self.out_proj(x)[0]
         return out
 
+    def _normed(self, x: Tensor, gate: Tensor) -> Tensor:
+        norm, operands = self.norm, [x, gate, self.norm.weight.data]
+        if spans_ranks := norm.n_groups % self.tp_size:
+            operands = [tensor_model_parallel_all_gather(v) for v in operands]
+        x, gate, weight = (v.unflatten(-1, (-1, norm.group_size)) for v in operands)
+        x = current_backend().recurrent.gated_norm(x, gate, weight, norm.variance_epsilon, True)
+        return x.flatten(1).chunk(self.tp_size, 1)[norm.tp_rank] if spans_ranks else x.flatten(1)
+
     def _recur(self, x: Tensor, steps: Tensor, batch: StateBatch) -> Tensor:
-        value, *shared = x.split([self.intermediate_size, *[self.groups_ssm_state_size] * 2], 1)
-        key, query = (v.unflatten(1, (self.n_groups, -1)) for v in shared)
-        value = value.unflatten(1, (self.num_heads, -1))
+        value, *shared = x.split(
+            self._own(self.intermediate_size, *[self.groups_ssm_state_size] * 2), 1
+        )
+        key, query = (v.unflatten(1, (-1, self.ssm_state_size)) for v in shared)
+        value = value.unflatten(1, (-1, self.head_dim))
         heads = Heads(query, key, value, steps, self.dt_bias, self.A)
         return current_backend().recurrent.scan(heads, self.D, self.kv_cache.matrices, batch)
 
@@ -125,17 +137,17 @@ class CannGatedDeltaNet(Mixer, QwenGatedDeltaNetAttention):
             *parts, gate, gains, steps = self.fix_query_key_value_ordering(x, steps)
             x, steps = torch.cat([v.flatten(1) for v in parts], 1), torch.cat([gains, steps], 1)
         else:
-            x, gate = x.split([self.conv_dim, self.value_dim], 1)
-        shape = len(x), self.num_v_heads, self.head_v_dim
-        x, gate = self._mix(x, steps, self.value_dim).view(shape), gate.view(shape)
+            x, gate = x.split(self._own(self.conv_dim, self.value_dim), 1)
+        shape = len(x), -1, self.head_v_dim
+        x, gate = self._mix(x, steps, *self._own(self.value_dim)).view(shape), gate.view(shape)
         x = current_backend().recurrent.gated_norm(x, gate, self.norm.weight, self.norm.eps, False)
         out: Tensor = self.out_proj(x.flatten(1))[0]
         return out
 
     def _recur(self, x: Tensor, steps: Tensor, batch: StateBatch) -> Tensor:
-        *shared, value = x.split([self.key_dim, self.key_dim, self.value_dim], 1)
-        query, key = (v.unflatten(1, (self.num_k_heads, -1)) for v in shared)
-        value, (gains, steps) = value.unflatten(1, (self.num_v_heads, -1)), steps.chunk(2, 1)
+        *shared, value = x.split(self._own(self.key_dim, self.key_dim, self.value_dim), 1)
+        query, key = (v.unflatten(1, (-1, self.head_k_dim)) for v in shared)
+        value, (gains, steps) = value.unflatten(1, (-1, self.head_v_dim)), steps.chunk(2, 1)
         heads = Heads(query, key, value, steps, self.dt_bias, self.rates)
         return current_backend().recurrent.delta_rule(heads, gains, self.kv_cache.matrices, batch)
 

@@ -109,7 +109,7 @@ class Experts(ABC):
     @abstractmethod
     def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
         """All its memory, as int8 matrices with a row for each expert. A copy of an expert's rows
-        is a copy of the expert."""
+        is a copy of the expert. Raises `UnsupportedError`."""
 
     # Operators
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
@@ -16,9 +16,9 @@ from vllm_cann.balancing.maps import write_recording
 from vllm_cann.balancing.planner import plan, rank_loads
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
+from vllm_cann.ops import UnsupportedError
 from vllm_cann.parallel.layout import Layout
 from vllm_cann.parallel.placement import PlacedExperts, Placement
-from vllm_cann.quantization.experts_method import ExpertsMethod
 
 logger = init_logger("vllm.cann")
 
@@ -33,10 +33,12 @@ class Balancer:
         self.placement = layout.placement.copy()  # of all pipeline stages
         self.moves = 0  # of experts, to this rank
         self._layers = {m.number: m for m in model.modules() if isinstance(m, PlacedExperts)}
-        layers, _, slots = self.placement.shape
-        self._counts = torch.zeros(layers, slots, dtype=torch.int64, device=self._ops.device)
+        (layers, _, slots), moves = self.placement.shape, self._options.dynamic_eplb
+        # The rows that each of this rank's slots has had.
+        self.counts = torch.zeros(layers, slots, dtype=torch.int64, device=self._ops.device)
         for number, layer in self._layers.items():
-            _method(layer).counted = self._counts[number]
+            layer.method.counted = self.counts[number]
+        self._memory = {n: _memory(layer) for n, layer in self._layers.items() if moves}
         self._steps: Iterator[None] = iter(())
 
     def start(self) -> None:
@@ -49,7 +51,7 @@ class Balancer:
     def _run(self) -> Iterator[None]:
         options = self._options
         for _ in range(1) if options.gate_eplb else count():
-            self._counts.zero_()
+            self.counts.zero_()
             yield from repeat(None, options.expert_heat_collection_interval)
             planning = self._start_planning(self._loads())
             yield from repeat(None, options.algorithm_execution_interval)
@@ -65,7 +67,7 @@ class Balancer:
         """[layers, experts], from all ranks."""
         loads = torch.zeros(len(self.placement), self.placement.max() + 1, dtype=torch.int64)
         held = torch.from_numpy(self.placement[:, self._peers.rank])
-        loads.scatter_add_(1, held, self._ops.download([self._counts])()[0])
+        loads.scatter_add_(1, held, self._ops.download([self.counts])()[0])
         dist.all_reduce(loads, group=self._world.cpu_group)
         return loads.numpy()
 
@@ -114,16 +116,20 @@ class Balancer:
             if rank == peers.rank:
                 coming[source].append(slot)
         sources, targets = ([slot for some in side for slot in some] for side in (leaving, coming))
-        for packed in _method(layer).packed(layer):
-            for memory in self._ops.experts.memory_by_expert(packed):
-                rows = torch.stack([memory[slot] for slot in sources]) if sources else memory[:0]
-                rows = peers.all_to_all(rows, [*map(len, leaving)], [*map(len, coming)])
-                for slot, row in zip(targets, rows, strict=True):
-                    memory[slot].copy_(row)
+        for memory in self._memory[layer.number]:
+            rows = torch.stack([memory[slot] for slot in sources]) if sources else memory[:0]
+            rows = peers.all_to_all(rows, [*map(len, leaving)], [*map(len, coming)])
+            for slot, row in zip(targets, rows, strict=True):
+                memory[slot].copy_(row)
         layer.adopt(new)
         self.moves += len(targets)
 
 
-def _method(layer: PlacedExperts) -> ExpertsMethod:
-    assert isinstance(layer.quant_method, ExpertsMethod)
-    return layer.quant_method
+def _memory(layer: PlacedExperts) -> list[Tensor]:
+    by_expert = current_backend().experts.memory_by_expert
+    try:
+        return [memory for packed in layer.method.packed(layer) for memory in by_expert(packed)]
+    except UnsupportedError as reason:
+        raise LaunchError(
+            f"The experts of {layer.layer_name} cannot move: {reason}. Remove dynamic_eplb."
+        ) from None

@@ -16,7 +16,6 @@ from vllm_cann.parallel.methods import Method
 from vllm_cann.parallel.passes import Pass
 from vllm_cann.parallel.peers import Peers, padded
 from vllm_cann.parallel.placement import PlacedExperts
-from vllm_cann.quantization.experts_method import ExpertsMethod
 
 Exchange = Callable[[Layout, Pass, PlacedExperts, Tensor, Tensor, Tensor], Tensor]
 
@@ -31,7 +30,7 @@ def all_gather(
         weights, numbers = choices.chunk(2, 1)
         x, slots = peers.all_gather(x), numbers.int()
     among = layer.placement.size + 1, layer.own_slots
-    return peers.reduce_scatter(_method(layer).mix(layer, x, weights, slots, *among))
+    return peers.reduce_scatter(layer.method.mix(layer, x, weights, slots, *among))
 
 
 def all_to_all(
@@ -56,7 +55,7 @@ def _all_to_all(
     if len(guests):  # they come by rank, and within that by slot
         chosen = (np.arange(total) % coming.shape[1]).repeat(coming.ravel())[:, None]
         ones, numbers = guests.new_ones(len(guests), 1), ops.to_device(chosen, torch.int32)
-        guests = _method(layer).mix(layer, guests, ones, numbers, coming.shape[1])
+        guests = layer.method.mix(layer, guests, ones, numbers, coming.shape[1])
     results = padded(peers.all_to_all(guests, received, sent), len(rows))
     out.copy_(ops.experts.combine(results, order, weights, has_gaps=True))
 
@@ -65,14 +64,8 @@ def mc2(
     layout: Layout, this: Pass, layer: PlacedExperts, x: Tensor, weights: Tensor, slots: Tensor
 ) -> Tensor:
     assert layout.relay is not None
-    method = _method(layer)
-    reader, run = method.packed(layer)[0], partial(method.run, layer)
+    reader, run = layer.method.packed(layer)[0], partial(layer.method.run, layer)
     return layout.relay(x, weights, slots, this.is_real, layer.placement.size, reader, run)
-
-
-def _method(layer: PlacedExperts) -> ExpertsMethod:
-    assert isinstance(layer.quant_method, ExpertsMethod)
-    return layer.quant_method
 
 
 EXCHANGES: dict[Method, Exchange] = {

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -32,6 +33,8 @@ def register_layers(layout: Layout) -> None:
         _register(VocabParallelEmbedding, _Embedding)
     if layout.mixes_itself:
         _register(RoutedExperts, PlacedExperts)
+        if layout.config.model_config.using_transformers_backend():
+            _register_for_transformers()
     if layout.regrouped or layout.replicates_shared_experts:
         _register(RowParallelLinear, _RowLinear)
         _register(MergedColumnParallelLinear, _MergedLinear)
@@ -43,8 +46,25 @@ def _register(theirs: Any, ours: type) -> None:
     theirs.register_oot(ours)
 
 
+@cache
+def _register_for_transformers() -> None:
+    from vllm.model_executor.models.transformers.moe import TransformersRoutedExperts as Theirs
+
+    Theirs.register_oot(type("PlacedTransformersExperts", (PlacedExperts, Theirs), {}))
+
+
 def require_layers(layout: Layout, model: torch.nn.Module, is_last_stage: bool) -> None:
     """An option must not pass a model by because its layers have other names."""
+    mixtures = (layer for layer in model.modules() if isinstance(layer, MoERunner))
+    if layout.mixes_itself and not all(
+        getattr(layer, "can_mix", False) and isinstance(layer.routed_experts, PlacedExperts)
+        for layer in mixtures
+    ):
+        raise LaunchError(
+            "This model has experts of its own kind, which only tensor and pipeline parallelism "
+            "can divide. Remove --enable-expert-parallel, --data-parallel-size and the options "
+            "for shared experts."
+        )
     found = {getattr(layer, "part", None) for layer in model.modules()}
     wanted = layout.regrouped.keys() - (set() if is_last_stage else {"lmhead"})
     if layout.config.parallel_config.pipeline_parallel_size > 1:
@@ -109,7 +129,7 @@ class _RowLinear(_Regrouped, RowParallelLinear):
         if self.part == "oproj":  # from all columns of its own rows, to its columns of all rows
             columns = padded(input_, this.most_tokens).chunk(self.peers.size, 1)
             input_ = self.peers.all_to_all(torch.cat(columns))
-        result = super().forward(input_)
+        result: Any = super().forward(input_)
         out = self.peers.reduce_scatter(result[0] if self.return_bias else result)[: this.tokens]
         return (out, result[1]) if self.return_bias else out
 

@@ -13,7 +13,7 @@ from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.parallel.layout import Layout, current_layout
 from vllm_cann.parallel.passes import LANES
-from vllm_cann.quantization.experts_method import slots_of
+from vllm_cann.quantization.experts_method import ExpertsMethod, slots_of
 
 Placement = NDArray[np.int64]  # [ranks, slots]: the expert in each
 
@@ -24,7 +24,7 @@ def slot_table(placement: Placement) -> NDArray[np.int32]:
     copies = np.bincount(placement.ravel())
     turns = (np.arange(LANES)[:, None] + np.arange(len(copies))) % copies
     nowhere = np.full((1, len(copies)), placement.size)
-    return np.concatenate([by_expert[copies.cumsum() - copies + turns], nowhere]).astype(np.int32)
+    return np.array([*by_expert[copies.cumsum() - copies + turns], *nowhere], dtype=np.int32)
 
 
 class PlacedExperts(RoutedExperts):
@@ -51,6 +51,11 @@ class PlacedExperts(RoutedExperts):
         shape, device = (LANES + 1, moe.num_logical_experts), current_backend().device
         self.table = torch.empty(shape, dtype=torch.int32, device=device)
         self.adopt(placement)
+
+    @property
+    def method(self) -> ExpertsMethod:
+        assert isinstance(self.quant_method, ExpertsMethod)
+        return self.quant_method
 
     @property
     def own_slots(self) -> range:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from importlib.util import find_spec
+from operator import attrgetter
 
 from vllm.config import VllmConfig
 
@@ -19,8 +20,18 @@ from vllm_cann.settings.parallel import (
 from vllm_cann.settings.placement import expert_ranks, first_placement
 
 # Their layers are a norm, attention, a norm and an MLP, and nothing else touches the residual.
-_SCATTERING = ("Llama", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV2", "DeepseekV3", "Glm4Moe")
-_SCATTERING += ("PanguProMoE",)
+_SCATTERING = ["Llama", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV2", "DeepseekV3", "Glm4Moe"]
+_SCATTERING += ["PanguProMoE"]
+# What tunes vLLM's own overlap and balancer, and the defaults.
+_CUDA_TUNING = {
+    "dbo_decode_token_threshold": 32,
+    "dbo_prefill_token_threshold": 512,
+    "dbo_schedule": None,
+    "eplb_config.window_size": 1000,
+    "eplb_config.log_balancedness": False,
+    "eplb_config.use_async": True,
+    "eplb_config.enable_migration_batching": False,
+}
 _NO_EP = "It needs --enable-expert-parallel, a mixture of experts and several ranks."
 
 
@@ -34,6 +45,7 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         yield 'torchair_graph_config.mode "max-autotune" serves one rank. Remove "mode".'
     if parallel.enable_ep_weight_filter and expert_ranks(config) > 1:
         yield "--enable-ep-weight-filter would skip experts that a rank may hold. Remove it."
+    yield from _division_problems(config)
     yield from _experts_problems(config, options, chip)
     yield from _fine_grained_problems(config, options)
     if options.enable_flashcomm1 and parallel.tensor_parallel_size > 1:
@@ -53,6 +65,24 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     }
     for name in filter(clashes.get, clashes) if config.lora_config and has_peers else ():
         yield f"--enable-lora does not work with {name}. Remove one of them."
+
+
+def _division_problems(config: VllmConfig) -> Iterator[str]:
+    """vLLM checks the query heads, and leaves the rest to assertions in the workers."""
+    model, parallel = config.model_config, config.parallel_config
+    text, ranks = model.hf_text_config, parallel.tensor_parallel_size
+    if 0 < (layers := model.get_total_num_hidden_layers()) < parallel.pipeline_parallel_size:
+        yield f"The model has {layers} layers. Lower --pipeline-parallel-size to that."
+    heads = 1 if model.use_mla else model.get_total_num_kv_heads()
+    if heads % ranks and ranks % heads:
+        yield f"{heads} KV heads do not divide among {ranks} ranks. Change --tensor-parallel-size."
+    width = getattr(text, "moe_intermediate_size", None) if model.is_moe else None
+    ranks *= parallel.data_parallel_size
+    if isinstance(width, int) and width % ranks and not parallel.enable_expert_parallel:
+        yield (
+            f"{ranks} ranks cannot divide experts of width {width}. Add --enable-expert-parallel, "
+            "so that each holds whole ones."
+        )
 
 
 def _experts_problems(
@@ -108,6 +138,9 @@ def options_without_effect(config: VllmConfig, chip: Chip | None) -> Iterator[tu
     )
     for key, remark in options.unknown_keys():
         yield f"--additional-config {key}", remark
+    for name, value in _CUDA_TUNING.items():
+        if attrgetter(name)(parallel) != value:
+            yield f"--{name.replace('_', '-', 1 if '.' in name else -1)}", ""
     balancing, has_tp = options.eplb_config, parallel.tensor_parallel_size > 1
     has_peers = has_tp or (model.is_moe and parallel.data_parallel_size > 1)
     names = "n_shared_experts", "shared_expert_intermediate_size"

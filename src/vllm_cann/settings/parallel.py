@@ -124,6 +124,7 @@ def _gather(
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Each option's value, and how the user spelled it, by its dotted path."""
     flag = "--additional-config"
+    found: list[tuple[str, str, Any]]
     found = [(path, name, environment.get(name, "").strip()) for name, path in VARIABLES.items()]
     if isinstance(torchair := keys.get("torchair_graph_config"), dict):
         path = "multistream_overlap_shared_expert"

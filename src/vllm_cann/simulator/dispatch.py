@@ -98,6 +98,8 @@ class Dispatcher:
             if outer is None:
                 raise SimulatorError("A kernel was launched outside any operator that is known")
             outer.stream = stream
+        if op is torch.ops.aten.nonzero.default:  # a card too waits, to learn the result's size
+            return args[0].cpu().nonzero().to(args[0].device)
         if op._schema.name in _INDEXING:
             args = (args[0], _masks_as_places(args[1]), *args[2:])
         boxed = arguments.boxed(op, args)

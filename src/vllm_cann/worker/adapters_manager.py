@@ -18,6 +18,7 @@ from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from vllm_cann.layers.adapters import (
     AdaptedEmbedding,
@@ -87,7 +88,9 @@ class SlotManager(LRUCacheLoRAModelManager):
             return kind(self.lora_config, layer)
         if isinstance(layer, LinearBase):
             return AdaptedLinear(self.lora_config, layer, parts)
-        return AdaptedExperts(self.lora_config, layer) if isinstance(layer, MoERunner) else None
+        # Experts serve the tokens of other DP ranks too, whose adapters this rank does not have.
+        is_adaptable = isinstance(layer, MoERunner) and layer.moe_config.dp_size == 1
+        return AdaptedExperts(self.lora_config, layer) if is_adaptable else None
 
     def _spellings(self, name: str) -> Iterator[str]:
         yield from (name, *self._get_text_lora_names(name))
@@ -106,7 +109,7 @@ class SlotManager(LRUCacheLoRAModelManager):
                 terms = layer.take(name, factors) or terms
             if terms:  # vLLM hands `lora_a` to the layer, whatever it is
                 adapter.loras[first] = LoRALayerWeights(first, 1, 1, terms, None)  # type: ignore[arg-type]
-        kinds = {name: self._kind(name) for name in factors}
+        kinds = {name: self._kind(name) for name in factors if not self._is_on_another_stage(name)}
         if unknown := [name for name, kind in kinds.items() if kind not in self._left_out]:
             more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             raise ValueError(
@@ -119,6 +122,9 @@ class SlotManager(LRUCacheLoRAModelManager):
                 "--enable-lora-embedding-modules to include them.",
                 *(adapter.id, ", ".join(sorted({*kinds.values()}))),
             )
+
+    def _is_on_another_stage(self, name: str) -> bool:
+        return is_pp_missing_parameter(f"{name}.", self.model)
 
     @staticmethod
     def _kind(name: str) -> str:

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
+from vllm_cann.quantization.experts_method import held_experts
 from vllm_cann.quantization.intake import outputs_by_shard
 
 Tensors = Iterable[tuple[str, Tensor]]
@@ -114,14 +116,14 @@ class _Watch:
         self.parameter, self.loader = parameter, getattr(parameter, "weight_loader", None)
         self.was_called = False
         path, _, leaf = name.rpartition(".")
-        layer = model.get_submodule(path)
+        self._layer = layer = model.get_submodule(path)
         self._rows: dict[Any, int] = {}
         self._holds_experts = isinstance(layer, RoutedExperts) and leaf in _EXPERT_SHARDS
         self.parts: dict[Any, str] = {None: name}  # with their names for an error
         if self._holds_experts:
             self.parts = {
                 (expert, shard): f"{name} ({shard} of expert {expert})"
-                for expert in range(len(parameter))
+                for expert in held_experts(layer)
                 for shard in _EXPERT_SHARDS[leaf]
             }
         elif isinstance(layer, LinearBase | VocabParallelEmbedding) and leaf in ("weight", "bias"):
@@ -147,15 +149,19 @@ class _Watch:
                 dict(zip(("weight_name", "shard_id", "expert_id"), more, strict=False)) | options
             )
             parts = [(given["expert_id"], given["shard_id"])]
-            if parts[0] not in self.parts:
-                raise ValueError(f"its layer has {shape[0]} experts")
-            shape = shape[1] * shape[0] // len(self.parts), shape[2]
+            moe = self._layer.moe_config
+            if not 0 <= given["expert_id"] < moe.num_logical_experts:
+                raise ValueError(f"its layer has {moe.num_logical_experts} experts")
+            shape = moe.intermediate_size, self._layer.hidden_size
+            shape = shape[::-1] if given["shard_id"] == "w2" else shape
         elif self._rows:
             if (shard := next(iter([*more, *options.values()]), None)) is not None:
                 parts = [*shard] if isinstance(shard, tuple) else [shard]
-            shape = sum(self._rows[part] for part in parts), *shape[1:]
-        elif more or options:  # a loader of the model's own, with parts that only it knows
-            return parts
+            is_cut = isinstance(self._layer, RowParallelLinear) and len(shape) == 2
+            inputs = (self._layer.input_size,) if is_cut else shape[1:]
+            shape = sum(self._rows[part] for part in parts), *inputs
+        elif more or options or (self.loader and get_tp_group().world_size > 1):
+            return parts  # a loader of the model's own, with parts that only it knows
         if [n for n in loaded.shape if n != 1] != [n for n in shape if n != 1]:
             raise ValueError(f"{'an expert' if self._holds_experts else 'it'} needs {[*shape]}")
         return parts

@@ -19,15 +19,16 @@ from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.platform.network import own_address
+from vllm_cann.process import launcher
+from vllm_cann.settings.network import own_address
 
 logger = init_logger("vllm.cann")
 
-_CONNECT_SECONDS = 60
+_CONNECT_SECONDS, _POLL_SECONDS = 60, 3
 _GRACE_SECONDS = 5  # in an orderly end, for this worker's own turn to come
 # A host that loses power or its cable closes nothing. This notices in 20 s.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 3, socket.TCP_KEEPCNT: 5}
-_DIED, _LEFT = "died", "shut down"
+_DIED, _LEFT = "died or been cut off", "shut down"
 
 
 def needs_lifeline(parallel: ParallelConfig) -> bool:
@@ -45,6 +46,7 @@ class Lifeline:
     def __init__(self, parallel: ParallelConfig) -> None:
         world, address = get_world_group(), own_address(parallel)
         self._rank, self._is_closed = world.rank, threading.Event()
+        self._launcher = launcher()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with socket.socket(family) as end:
             end.settimeout(_CONNECT_SECONDS)
@@ -103,12 +105,23 @@ class Lifeline:
             for peer in self._peers:
                 selector.register(peer, selectors.EVENT_READ, peer)
             while not self._is_closed.is_set():
-                for key, _ in selector.select(timeout=60):
+                if self._launcher and not launcher():  # vLLM's engine core would live on
+                    self._end_as_orphan()
+                for key, _ in selector.select(timeout=_POLL_SECONDS):
                     with suppress(OSError, ValueError):
                         rank, fate = key.data.recv(64).decode().partition("\n")[0].split(" ", 1)
                         return int(rank), fate
                     return self._peers[key.data], _DIED
         return None
+
+    def _end_as_orphan(self) -> None:
+        if not self._is_closed.wait(_GRACE_SECONDS):
+            logger.error(
+                "The server (process %d) or its engine core has died, so rank %d stops too. Stop a "
+                "server with SIGTERM, and look in dmesg if it ran out of memory.",
+                *(self._launcher, self._rank),
+            )
+            os._exit(1)
 
     def _tell(self, rank: int, fate: str) -> None:
         for peer in self._peers:

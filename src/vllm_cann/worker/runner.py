@@ -215,9 +215,8 @@ class Runner(AdapterCalls):
         else:
             hidden = self.graphed.run_in_halves(halves, agreed)
         stage.hand_on(hidden, tokens)
-        return _Forward(
-            batch, route, hidden, self._head and self._head.early(batch, hidden, agreed)
-        )
+        rows = self._head.early(batch, hidden, agreed) if self._head else None
+        return _Forward(batch, route, hidden, rows)
 
     def sample_tokens(self, grammar: GrammarOutput | None) -> AsyncModelRunnerOutput | None:
         forward, self._forward = self._forward, None

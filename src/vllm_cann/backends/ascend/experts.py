@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from vllm_cann.backends.ascend import formats, grouped
 from vllm_cann.backends.ascend.mc2 import Mc2
-from vllm_cann.ops import IntegerWeight, QuantizedLinear, RoundedInput
+from vllm_cann.ops import IntegerWeight, QuantizedLinear, RoundedInput, UnsupportedError
 from vllm_cann.ops.experts import Experts, Order, Owners, PackedExperts, Relay, Routing, Rows
 
 if TYPE_CHECKING:
@@ -41,8 +41,11 @@ class AscendExperts(Experts):
         return grouped.pack(weights, dtype, backend.device, backend.chip, backend.nz_mode > 0)
 
     def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
-        tensors = packed.tensors if isinstance(packed, grouped.QuantizedExperts) else [packed]
-        return [formats.as_bytes(x).view(len(x), -1) for x in tensors if isinstance(x, Tensor)]
+        assert isinstance(packed, Tensor | grouped.QuantizedExperts)
+        tensors = [packed.data] if isinstance(packed, Tensor) else packed.tensors
+        if any(map(formats.is_padded, tensors)):
+            raise UnsupportedError("their sides are no multiples of 32, so NZ pads them")
+        return [self._backend.plain_alias(x).view(len(x), -1).view(torch.int8) for x in tensors]
 
     def relay(self, group: ProcessGroup) -> Relay:
         return Mc2(self._backend.chip, group)

@@ -26,10 +26,5 @@ def as_nd(tensor: Tensor) -> Tensor:
     return alias.set_(storage, 0, tensor.shape, tensor.stride())
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    """All its memory as int8, with the padding of its tiles."""
-    size = torch_npu.get_storage_size(tensor) * tensor.itemsize if is_nz(tensor) else tensor.nbytes
-    storage = torch_npu._C._construct_storage_from_data_pointer(
-        tensor.data_ptr(), tensor.device, size
-    )
-    return torch.empty(0, dtype=torch.int8, device=tensor.device).set_(storage, 0, (size,), (1,))
+def is_padded(tensor: Tensor) -> bool:
+    return is_nz(tensor) and torch_npu.get_storage_size(tensor) > tensor.numel()

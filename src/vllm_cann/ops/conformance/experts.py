@@ -66,6 +66,39 @@ def sort_and_combine(trial: Trial) -> None:
         trial.assert_close(summed[0], summed[1], roundings=2)
 
 
+def held_experts(trial: Trial) -> None:
+    """Choices go by a table to slots, of which this rank holds some, or none that is chosen."""
+    x, weights = trial.random(40, 64), trial.random(40, 3) / 3
+    matrices, chosen = trial.random(4, 64, 64, scale=0.125), _choices(trial, 40, 9, 3)
+    table = torch.rand(2, 12, generator=trial.generator).argsort(1)[:, :9].int().contiguous()
+    lanes = torch.arange(40, dtype=torch.int32) % 2
+
+    def mixed(ops: Backend, held: range) -> Tensor:
+        slots = ops.experts.place(*(given.to(ops.device) for given in (chosen, lanes, table)))
+        packed = ops.experts.pack(matrices.to(ops.device, copy=True))
+        rows, order = ops.experts.sort(guarded(ops, x), slots, 16, held=held)
+        results = ops.experts.multiply(rows, packed, order.counts)
+        return ops.experts.combine(results, order, weights.to(ops.device), has_gaps=True)
+
+    for held in range(4), range(5, 9), range(12, 16):
+        trial.compare(partial(mixed, held=held), roundings=3)
+
+
+def move(kind: Kind | None, trial: Trial) -> None:
+    """An expert's memory, copied over another's, gives its products there."""
+    ops, counts = trial.backend, torch.tensor([2, 0, 2]).to(trial.backend.device)
+    if kind is None:
+        packed: PackedExperts = ops.experts.pack(trial.random(3, 64, 256).to(ops.device))
+    else:
+        packed = _pack_both(trial, kind, 3, 64, 256)[0]
+    for memory in ops.experts.memory_by_expert(packed):
+        memory[2].copy_(memory[0])
+    products = ops.experts.multiply(
+        trial.random(2, 256).repeat(2, 1).to(ops.device), packed, counts
+    )
+    assert_equal(products[2:], products[:2].cpu())
+
+
 def _assert_multiplies(
     trial: Trial, packed: PackedExperts, plain: PackedExperts, depth: int
 ) -> None:
@@ -163,6 +196,9 @@ _KINDS = {
 CHECKS: dict[str, Callable[[Trial], None]] = {
     **{f"route-{name}": partial(route, *rule) for name, rule in _ROUTINGS.items()},
     "experts-sort": sort_and_combine,
+    "experts-held": held_experts,
+    "experts-move": partial(move, None),
+    **{f"{name}-experts-move": partial(move, kind) for name, kind in _KINDS.items()},
     "experts": partial(multiply, 304, 176),
     "experts-ragged": partial(multiply, 37, 51),
     "experts-layer": partial(layer, None),

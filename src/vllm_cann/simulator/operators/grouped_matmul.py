@@ -73,8 +73,12 @@ def _counts(call: Call) -> list[int]:
 
 
 def _by_group(call: Call, multiply: Callable[[int, Tensor], Tensor]) -> Tensor:
-    runs = enumerate(call.x.float().split(_counts(call)))
-    return torch.cat([multiply(group, rows) for group, rows in runs if len(rows)])
+    """Rows that no group covers are never written, so they come out as NaN."""
+    counts, x = _counts(call), call.x.float()
+    runs = enumerate(x[: sum(counts)].split(counts))
+    products = [multiply(group, rows) for group, rows in runs if len(rows)]
+    columns = (products[0] if products else multiply(0, torch.zeros_like(x[:1]))).shape[1]
+    return torch.cat([*products, x.new_full((len(x) - sum(counts), columns), torch.nan)])
 
 
 def _widened(matrix: Tensor) -> Tensor:
@@ -94,7 +98,8 @@ class _Grouped(Operator):
     def check_values(self, call: Call, chip: Chip) -> None:
         counts, x = _counts(call), call.x[0] if isinstance(call.x, list) else call.x
         require(min(counts) >= 0, "no group may have fewer than 0 rows", Source.DOCS)
-        require(sum(counts) == len(x), "group_list must cover the rows of x exactly", Source.DOCS)
+        # The documentation says "equal", but MC2 and expert parallelism always leave rows over.
+        require(sum(counts) <= len(x), "group_list must not exceed the rows of x", Source.PRACTICE)
 
 
 class GroupedMatmul(_Grouped, name="npu::npu_grouped_matmul"):

@@ -1,0 +1,242 @@
+"""The rules for many ranks, at sizes that no test can start, and the launches that are refused."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from vllm.config import CUDAGraphMode
+
+from tests.engines import config_only, configure
+from tests.families.layouts import save_model
+from vllm_cann import LaunchError
+from vllm_cann.balancing.maps import default_placement
+from vllm_cann.hardware import CHIPS
+from vllm_cann.parallel.methods import Method, MethodRule
+from vllm_cann.parallel.overlap import cut_of
+from vllm_cann.parallel.placement import slot_table
+from vllm_cann.platform.ascend import AscendPlatform
+from vllm_cann.settings.parallel import ParallelOptions
+from vllm_cann.worker.graph_sizes import Route, Routes, stream_budget
+
+A2, A3, P310 = (CHIPS[name] for name in ("a2", "a3", "310p"))
+GATHER, EXCHANGE, MC2 = Method
+DEEPSEEK_ON_64 = MethodRule(A3, 64, tensor_ranks=4, slots=4, hidden_size=7168, largest_graph=250)
+EP = {"data_parallel_size": 2, "enable_expert_parallel": True}
+
+
+@pytest.fixture(scope="module")
+def deepseek(tmp_path_factory):
+    return save_model("DeepSeek-V3", tmp_path_factory.mktemp("deepseek"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "tokens", "method"),
+    [
+        ({}, 1, MC2),
+        ({}, 252, MC2),  # the largest graph, rounded up to the TP size
+        ({}, 253, EXCHANGE),
+        ({"largest_graph": 4096}, 2048, MC2),
+        ({"largest_graph": 4096}, 2049, EXCHANGE),
+        ({"expert_ranks": 320, "tensor_ranks": 1, "slots": 1}, 250, MC2),
+        ({"expert_ranks": 2, "slots": 128}, 8, MC2),
+        ({"hidden_size": 512}, 8, EXCHANGE),
+        ({"expert_ranks": 1}, 8, GATHER),
+        ({"expert_ranks": 1}, 8192, GATHER),
+        ({"needs_every_token": True}, 8, GATHER),
+        ({"needs_every_token": True}, 8192, GATHER),
+        ({"chip": A2, "expert_ranks": 16, "slots": 24}, 252, MC2),
+        ({"chip": A2, "expert_ranks": 16, "slots": 25}, 8, GATHER),
+        ({"chip": A2, "expert_ranks": 8}, 8, GATHER),
+        ({"chip": A2}, 253, GATHER),
+        ({"chip": A2, "largest_graph": 4096}, 1025, GATHER),
+        ({"chip": P310}, 8, GATHER),
+        ({"chip": None}, 8, GATHER),
+        ({"chip": None, "forced": EXCHANGE}, 8, EXCHANGE),
+        ({"forced": GATHER}, 8, GATHER),
+        ({"forced": MC2, "hidden_size": 128}, 252, MC2),
+        ({"forced": MC2}, 253, EXCHANGE),
+    ],
+    ids=str,
+)
+def test_the_method_follows_chip_ranks_and_tokens(changes, tokens, method):
+    assert replace(DEEPSEEK_ON_64, **changes).method(tokens) is method
+
+
+@pytest.mark.parametrize(
+    ("lengths", "cut"),
+    [
+        ([128, 128], 1),
+        ([127, 128], None),
+        ([4000], None),
+        ([1] * 512, None),
+        ([400, 600], 1),
+        ([399, 601], None),
+        ([100, 100, 290, 30, 480], 3),
+        ([1] * 300 + [300], 300),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_batch_is_cut_only_near_its_middle(lengths, cut):
+    assert cut_of(np.cumsum([0, *lengths])) == cut
+
+
+def test_tokens_take_the_copies_of_an_expert_in_turn():
+    placement = default_placement(256, 320, 64)
+    placement[-3:] = 9
+    *lanes, padding = slot_table(placement)
+    assert (placement.ravel()[np.array(lanes)] == np.arange(256)).all()
+    assert np.unique(np.array(lanes)[:, 9], return_counts=True)[1].tolist() == [12] * 5
+    assert (padding == 320).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "expected"),
+    [
+        ({"lmhead_tp_size": 2}, {}, {"finegrained_tp_config.lmhead_tensor_parallel_size": 2}),
+        ({"lmhead_tp_size": -1, "oproj_tensor_parallel_size": None}, {}, {}),
+        (
+            {"init_redundancy_expert": 2, "eplb_config": {"num_redundant_experts": 4}},
+            {},
+            {"eplb_config.num_redundant_experts": 4},
+        ),
+        (
+            {"num_iterations_eplb_update": 400, "num_wait_worker_iterations": 30},
+            {"DYNAMIC_EPLB": "TRUE"},
+            {
+                "eplb_config.dynamic_eplb": True,
+                "eplb_config.expert_heat_collection_interval": 400,
+                "eplb_config.algorithm_execution_interval": 30,
+            },
+        ),
+        ({"dynamic_eplb": False}, {"DYNAMIC_EPLB": "1"}, {}),
+        ({}, {"VLLM_ASCEND_ENABLE_FLASHCOMM": "1"}, {"enable_flashcomm1": True}),
+        (
+            {"torchair_graph_config": {"enable_multistream_moe": True}},
+            {},
+            {"multistream_overlap_shared_expert": True},
+        ),
+    ],
+)
+def test_each_spelling_sets_its_option(deepseek, options, variables, expected):
+    config = configure(deepseek, **EP, additional_config=options)
+    assert changed(ParallelOptions.of(config, variables)) == expected
+
+
+def changed(options):
+    groups = options.model_dump(exclude_defaults=True).items()
+    flat = {
+        f"{name}.{key}" if key else name: value
+        for name, group in groups
+        for key, value in (group.items() if isinstance(group, dict) else [("", group)])
+    }
+    return {name: value for name, value in flat.items() if value != -1}
+
+
+def test_the_switches_of_vllm_become_ours(deepseek):
+    theirs = {"enable_eplb": True, "eplb_config": {"step_interval": 70, "num_redundant_experts": 4}}
+    config = configure(deepseek, **EP, **theirs, enable_dbo=True)
+    assert not (config.parallel_config.enable_eplb or config.parallel_config.enable_dbo)
+    assert changed(ParallelOptions.of(config)) == {
+        "enable_dbo": True,
+        "eplb_config.dynamic_eplb": True,
+        "eplb_config.num_redundant_experts": 4,
+        "eplb_config.expert_heat_collection_interval": 70,
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "keys", "words"),
+    [
+        (EP, {"moe_comm_method": "mc2"}, "The cpu has no MC2"),
+        (EP, {"moe_comm_method": "alltoall"}, "moe_comm_method cannot be 'alltoall'.*all_to_all"),
+        ({}, {"moe_comm_method": "all_to_all"}, "needs --enable-expert-parallel"),
+        (EP, {"init_redundancy_expert": -2}, "init_redundancy_expert cannot be -2"),
+        (EP, {"init_redundancy_expert": 3}, "3 redundant"),
+        (EP, {"eplb_config": "on"}, "eplb_config cannot be 'on'"),
+        (EP, {"expert_map_path": "/no/map.json"}, "/no/map.json"),
+        (EP, {"expert_map_record_path": "/no/map.json"}, "/no/map.json cannot be written"),
+        (EP, {"lmhead_tensor_parallel_size": 4}, "must divide --data-parallel-size 2"),
+        ({"data_parallel_size": 3}, {"oproj_tensor_parallel_size": 3}, "the layer's width, 256"),
+        (EP | {"tensor_parallel_size": 2}, {"lmhead_tp_size": 2}, "--tensor-parallel-size divides"),
+        (
+            EP | {"enable_lora": True},
+            {"dynamic_eplb": True},
+            "--enable-lora does not work with dyn",
+        ),
+        (EP | {"enable_ep_weight_filter": True}, {}, "--enable-ep-weight-filter"),
+        ({"tensor_parallel_size": 2, "pipeline_parallel_size": 4}, {}, "3 layers"),
+        ({"data_parallel_size": 3}, {}, "experts of width 64"),
+    ],
+    ids=str,
+)
+def test_a_layout_is_refused_before_a_rank_starts(deepseek, options, keys, words):
+    with pytest.raises(LaunchError, match=words):
+        configure(deepseek, **options, additional_config=keys)
+
+
+def test_a_bad_map_names_its_layer_and_device(deepseek, tmp_path):
+    def layer(number, last):
+        ids = [*range(8)], [*range(8, 15), last]
+        devices = [{"device_id": at, "device_expert": own} for at, own in enumerate(ids)]
+        return {"layer_id": number, "device_count": 2, "device_list": devices}
+
+    path = tmp_path / "map.json"
+    path.write_text(json.dumps({"moe_layer_count": 2, "layer_list": [layer(0, 15), layer(1, 16)]}))
+    with pytest.raises(LaunchError, match=r"layer 1.*device 1.*16"):
+        configure(deepseek, **EP, additional_config={"expert_map_path": str(path)})
+
+
+def test_flashcomm_is_refused_for_other_kinds_of_layer(tiny):
+    with pytest.raises(LaunchError, match="FlashComm1 does not serve Gemma2ForCausalLM"):
+        configure(
+            tiny("gemma2"), tensor_parallel_size=2, additional_config={"enable_flashcomm1": 1}
+        )
+
+
+def test_an_option_that_the_layout_cannot_use_is_named(deepseek, log, monkeypatch):
+    monkeypatch.setenv("EXPERT_MAP_RECORD", "true")
+    switches = "flashcomm1", "dbo", "shared_expert_dp"
+    keys = {f"enable_{name}": True for name in switches} | {"init_redundancy_expert": 2}
+    keys |= {"multistream_overlap_shared_expert": True, "eplb_config": {"eplb_policy_type": 2}}
+    flags = {"enable_expert_parallel": True, "dbo_prefill_token_threshold": 9}
+    configure(deepseek, **flags, additional_config=keys | {"enable_db": 1})
+    for name in (
+        *("FlashComm1", "Dual-batch overlap", "enable_shared_expert_dp", "EXPERT_MAP_RECORD"),
+        *("multistream_overlap_shared_expert", "eplb_config.eplb_policy_type", "DYNAMIC_EPLB)"),
+        *("--enable-expert-parallel", "--dbo-prefill-token-threshold"),
+    ):
+        assert f"{name} has no effect" in log()
+    assert "Did you mean enable_dbo?" in log()
+
+
+def test_a_layout_that_uses_its_options_gets_no_warning(deepseek, log):
+    keys = {"enable_flashcomm1": True, "enable_dbo": True, "enable_shared_expert_dp": True}
+    configure(deepseek, **EP, tensor_parallel_size=2, additional_config=keys)
+    assert "has no effect" not in log()
+
+
+def test_the_memory_check_counts_one_rank(tmp_path):
+    huge = {"hidden_size": 32768, "intermediate_size": 131072, "num_hidden_layers": 400}
+    model, sizes = config_only(tmp_path, "llama", **huge), []
+    for options in {}, {"tensor_parallel_size": 2, "pipeline_parallel_size": 4}:
+        with pytest.raises(LaunchError, match="GiB") as refusal:
+            configure(model, **options)
+        sizes.append(float(str(refusal.value).partition("take ")[2].split()[0]))
+    assert sizes[0] / sizes[1] == pytest.approx(8, rel=1e-3)
+
+
+def test_collectives_take_from_the_streams_for_graphs(deepseek, monkeypatch):
+    config = configure(deepseek, **EP, tensor_parallel_size=2)
+    assert (stream_budget(configure(deepseek)), stream_budget(config)) == (1800, 344)
+    monkeypatch.setenv("HCCL_OP_EXPANSION_MODE", "AIV")
+    assert stream_budget(config) == 450
+
+
+def test_the_graphs_of_a_deep_model_are_thinned_to_that_budget(deepseek):
+    sizes = AscendPlatform.get_decode_cudagraph_capture_grid(256)
+    wanted = Routes(*([Route(CUDAGraphMode[m], n) for n in sizes] for m in ("FULL", "PIECEWISE")))
+    budget = stream_budget(configure(deepseek, **EP, tensor_parallel_size=2))
+    kept = wanted.within_budget(94, budget)  # Qwen3-235B's layers
+    assert kept.streams(94) <= budget and kept.decode == wanted.decode
+    assert [route.tokens for route in kept.mixed] == [1, 48, 256]
