@@ -79,6 +79,7 @@ class Probe:
             "held": [layer.held for layer in runner.model.modules() if hasattr(layer, "held")],
             **{n: getattr(counts, n, None) for n in ("collectives", "bytes_sent", "operators")},
         }
+        facts |= getattr(self, "more_facts", {})
         rank = f"{self.parallel_config.data_parallel_index:03}-{get_world_group().rank:03}"
         Path(folder, rank).write_text(json.dumps(facts))
 

@@ -1,4 +1,4 @@
-"""Bytes that a rank sends in one step, as the simulator counts them, beside the least it could.
+"""Bytes that a rank sends in a pass, as the simulator counts them, beside the least it could.
 
     uv run python -m benchmarks.traffic
 
@@ -9,13 +9,35 @@ for each choice of an expert on another rank. The routing for that comes from tr
 
 import os
 import tempfile
+from contextlib import ExitStack
 from typing import Any
 
 from benchmarks import ranks
 
-HIDDEN, LAYERS, EXPERTS, VOCABULARY, RANKS = 1024, 2, 16, 500, 4
+HIDDEN, LAYERS, EXPERTS, RANKS = 1024, 2, 16, 4
 ROW = 2 * HIDDEN  # bytes, in bfloat16
 RING = (RANKS - 1) / RANKS
+
+
+class PassProbe(ranks.Probe):
+    """Counts each pass of the model apart, since DP ranks take idle steps after a real one."""
+
+    def start_probe(self: Any) -> None:
+        from vllm_cann import simulator
+        from vllm_cann.hardware import CHIPS
+
+        super().start_probe()
+        self.more_facts, one_pass, counts = {"bytes_by_pass": []}, ExitStack(), []
+
+        def start(*_: object) -> None:
+            counts.append(one_pass.enter_context(simulator.install(CHIPS["a3"]).counting()))
+
+        def finish(*_: object) -> None:
+            one_pass.close()
+            self.more_facts["bytes_by_pass"].append(counts.pop().bytes_sent.total())
+
+        self.get_model().register_forward_pre_hook(start)
+        self.get_model().register_forward_hook(finish)
 
 
 def sent(model: str, prompts: list[list[int]], keys: dict[str, Any], **layout: Any) -> float:
@@ -28,8 +50,9 @@ def sent(model: str, prompts: list[list[int]], keys: dict[str, Any], **layout: A
     longest = max(map(len, prompts))
     sizes = {"max_model_len": longest + 1, "max_num_batched_tokens": longest, "max_num_seqs": 64}
     options = {"enforce_eager": True, "kv_cache_memory_bytes": 2**26, "additional_config": keys}
+    options["worker_extension_cls"] = "benchmarks.traffic.PassProbe"
     run = ranks.run(model, [wave], use_tqdm_on_load=False, **sizes, **options, **layout)
-    return sum(sum(rank["bytes_sent"].values()) for rank in run.ranks) / len(run.ranks)
+    return sum(max(rank["bytes_by_pass"]) for rank in run.ranks) / len(run.ranks)
 
 
 def remote_choices(model: str, prompts: list[list[int]], senders: list[list[int]]) -> float:
@@ -71,7 +94,6 @@ def main(folder: str) -> None:
         actual = sent(moe, prompts, {"moe_comm_method": method}, data_parallel_size=RANKS, **ep)
         report(f"DP 4, EP, 64 tokens a rank: {method}", actual, rows * ROW)
 
-    logits = RING * 4 * VOCABULARY
     tokens, tp = 1024, {"tensor_parallel_size": RANKS}
     prompts, one_way = random_prompts([tokens]), RING * tokens * ROW
     for name, keys, quantization, ways in (
@@ -81,12 +103,12 @@ def main(folder: str) -> None:
         ("FlashComm1, W8A8", {"enable_flashcomm1": True}, "w8a8", 2.5 + 3 * LAYERS),
     ):
         actual = sent(dense, prompts, keys, quantization=quantization, **tp)
-        report(f"TP 4, dense, 1,024 tokens: {name}", actual, ways * one_way + logits)
+        report(f"TP 4, dense, 1,024 tokens: {name}", actual, ways * one_way)
 
     remote = remote_choices(moe, prompts, [[at * RANKS // tokens for at in range(tokens)]])
     for name, keys, ways in ("alone", {}, 3), ("with FlashComm1", {"enable_flashcomm1": True}, 2):
         actual = sent(moe, prompts, keys | {"moe_comm_method": "all_to_all"}, **tp, **ep)
-        least = (2 + ways * LAYERS) * one_way + 2 * remote * ROW + logits
+        least = (2 + ways * LAYERS) * one_way + 2 * remote * ROW
         report(f"TP 4, EP, 1,024 tokens: all_to_all {name}", actual, least)
 
 

@@ -26,7 +26,6 @@ _SCATTERING += ["PanguProMoE"]
 _CUDA_TUNING = {
     "dbo_decode_token_threshold": 32,
     "dbo_prefill_token_threshold": 512,
-    "dbo_schedule": None,
     "eplb_config.window_size": 1000,
     "eplb_config.log_balancedness": False,
     "eplb_config.use_async": True,
