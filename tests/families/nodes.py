@@ -34,7 +34,8 @@ def why_no_nodes():
 
 def users_variables():
     kept = {name: value for name, value in os.environ.items() if name not in _NOT_A_USERS}
-    return kept | PRIVATE | {"HCCL_EXEC_TIMEOUT": "60", "VLLM_LOGGING_LEVEL": "INFO"}
+    logging = {"VLLM_LOGGING_LEVEL": "INFO", "RAY_DEDUP_LOGS": "0"}
+    return kept | PRIVATE | logging | {"HCCL_EXEC_TIMEOUT": "60"}
 
 
 def wait_for(condition, seconds, describe):
@@ -46,7 +47,8 @@ def wait_for(condition, seconds, describe):
 
 def _read_line(process, seconds):
     assert select.select([process.stdout], [], [], seconds)[0], f"{process.args} is silent"
-    assert (line := process.stdout.readline()), f"{process.args} has ended"
+    line = process.stdout.readline()
+    assert line, f"{process.args} has ended"
     return line
 
 
@@ -66,11 +68,11 @@ class Node:
 
     def processes(self):
         """Those that live, by the ids that they have on this node."""
-        own, found = os.readlink(f"/proc/{self.init}/ns/pid"), {}
+        own, found = Path(f"/proc/{self.init}/ns/pid").readlink(), {}
         for pid in {*psutil.pids()} - {self.init}:
             with suppress(OSError, psutil.Error):
                 process, folder = psutil.Process(pid), Path(f"/proc/{pid}")
-                if os.readlink(folder / "ns/pid") == own and process.status() != "zombie":
+                if (folder / "ns/pid").readlink() == own and process.status() != "zombie":
                     ids = re.search(r"NSpid:.*\s(\d+)\n", (folder / "status").read_text())
                     found[int(ids[1])] = process
         return found

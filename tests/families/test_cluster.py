@@ -19,7 +19,6 @@ from tests.families.nodes import Commands, two_nodes, wait_for, why_no_nodes
 from tests.families.servers import Server
 
 END_SECONDS = 30
-TP2_PP2 = "--tensor-parallel-size 2 --pipeline-parallel-size 2"
 _GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [3]}
 _FLAGS = f"--dtype {DTYPE} --max-model-len 256 --max-num-seqs 3 --max-num-batched-tokens 100"
 _FLAGS += f" --kv-cache-memory-bytes {2**25} --host 127.0.0.1"
@@ -99,12 +98,13 @@ def assert_all_end(servers, owner, name, rank):
 
 def devices_of(server):
     found = re.findall(r"Rank (\d) has device (\d)", server.log)
-    return [int(device) for _, device in sorted(found)]
+    return [int(device) for _, device in sorted({*found})]
 
 
 @runs(on="cpu a2")
 def test_tp_and_pp_span_nodes_and_end_with_a_worker(nodes, serve, model):
-    flags = f"{TP2_PP2} --nnodes 2 --master-addr {nodes[0].address}"
+    flags = "--tensor-parallel-size 2 --pipeline-parallel-size 2"
+    flags += f" --nnodes 2 --master-addr {nodes[0].address}"
     head = serve(nodes[0], flags)
     other = serve(nodes[1], f"{flags} --node-rank 1 --headless", ASCEND_RT_VISIBLE_DEVICES="4,6")
     head.await_health()
@@ -138,6 +138,15 @@ def test_each_dp_rank_has_a_server_and_an_idle_one_helps(nodes, serve, model):
 
 
 @runs(on="cpu")
+def test_workers_do_not_outlive_a_killed_server(nodes, serve):
+    server = serve(nodes[0], "--tensor-parallel-size 2")
+    server.await_health()
+    server.process("APIServer").kill()
+    await_end([server])
+    assert "or its engine core has died" in server.log
+
+
+@runs(on="cpu")
 def test_nodes_with_different_flags_are_refused(nodes, serve):
     flags = f"--tensor-parallel-size 2 --nnodes 2 --master-addr {nodes[0].address}"
     head = serve(nodes[0], flags)
@@ -151,17 +160,16 @@ def test_nodes_with_different_flags_are_refused(nodes, serve):
 @pytest.fixture
 def start_ray():
     """Returns the variables with which a command on that node finds the cluster."""
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with tempfile.TemporaryDirectory() as folder:  # pytest's is too long for a socket's path
-        shared = {"RAY_TMPDIR": folder, "RAY_DEDUP_LOGS": "0"}
-        shared |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
-        def start(node, flags, **variables):
-            variables |= shared
-            variables["VLLM_CANN_DEVICE"] = "cpu"  # the server's device must prevail
+        def start(node, devices, flags, **variables):
+            variables |= token | {"RAY_TMPDIR": folder}
             flags += f" --node-ip-address {node.address} --num-cpus 0 --object-store-memory {2**27}"
-            ray = Path(sys.executable).with_name("ray")
-            node.run(ray, "start", *flags.split(), "--resources", '{"NPU": 2}', variables=variables)
-            del variables["VLLM_CANN_DEVICE"]
+            words = Path(sys.executable).with_name("ray"), "start", *flags.split()
+            words += "--resources", json.dumps({"NPU": devices})
+            # The server's device must prevail.
+            node.run(*words, variables=variables | {"VLLM_CANN_DEVICE": "cpu"})
             return variables
 
         yield start
@@ -169,18 +177,20 @@ def start_ray():
 
 @runs(on="cpu a2")
 def test_ray_places_ranks_once_it_has_enough_devices(start_ray, nodes, serve, model):
-    flags = f"{TP2_PP2} --distributed-executor-backend ray"
-    variables = start_ray(
-        nodes[0], "--head --include-dashboard false", ASCEND_RT_VISIBLE_DEVICES="2,3"
-    )
-    early = serve(nodes[0], flags, **variables)
-    wait_for(lambda: early.exit_code is not None, 90, lambda: early.log)
-    assert early.exit_code == 1 and "Traceback" not in early.log
-    assert "needs 4 NPUs, and the Ray cluster has 2 free of 2" in early.log
+    each = 2 if ON_CPU else 1  # every worker imports vLLM anew, and a chip's tests have less time
+    flags = f"--tensor-parallel-size {each} --pipeline-parallel-size 2"
+    flags += " --distributed-executor-backend ray"
+    head = "--head --include-dashboard false"
+    variables = start_ray(nodes[0], each, head, ASCEND_RT_VISIBLE_DEVICES="2,3")
+    if ON_CPU:
+        early = serve(nodes[0], flags, **variables)
+        wait_for(lambda: early.exit_code is not None, 90, lambda: early.log)
+        assert early.exit_code == 1 and "Traceback" not in early.log
+        assert "needs 4 NPUs, and the Ray cluster has 2 free of 2" in early.log
 
-    start_ray(nodes[1], f"--address {nodes[0].address}:6379")
+    start_ray(nodes[1], each, f"--address {nodes[0].address}:6379")
     server = serve(nodes[0], flags, **variables)
     server.await_health()
     assert_answers(model, *[(server, None)] * 3)
     assert "Recorded 1 graphs" in server.log
-    assert ON_CPU or devices_of(server) == [2, 3, 0, 1]
+    assert ON_CPU or devices_of(server) == [2, 0]

@@ -10,10 +10,9 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.cards import VISIBLE_DEVICES
-from vllm_cann.platform import network, ray_cluster
 from vllm_cann.platform.sleep import refuse_to_wait_while_asleep
-from vllm_cann.process import report_launch_errors_briefly
-from vllm_cann.settings import VARIABLES, Settings
+from vllm_cann.process import note_launcher, report_launch_errors_briefly
+from vllm_cann.settings import VARIABLES, Settings, network, ray_cluster
 from vllm_cann.settings.environment import suggestion
 
 if TYPE_CHECKING:
@@ -176,9 +175,12 @@ class CannPlatform(Platform):
         if network.is_placed_by_ray(parallel):  # its workers choose their own interfaces
             ray_cluster.pass_on_device(parallel)
             if parallel.data_parallel_backend != "ray":  # there vLLM counts by itself
-                ray_cluster.require_devices(parallel, settings)
+                has_cards = settings.chip is not None and not settings.is_simulated
+                cards = len(visible_devices(settings)) if has_cards else 0
+                ray_cluster.require_devices(parallel, cards)
         elif parallel.world_size_across_dp > 1:  # engine cores talk to other nodes too
             network.choose_interface(parallel)
+            note_launcher()
         if parallel.nnodes_within_dp > 1:  # or vLLM assumes a rank on every device of a node
             count = parallel.local_world_size
             usable = visible_devices(settings) if settings.chip else [*range(count)]

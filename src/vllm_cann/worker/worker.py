@@ -26,6 +26,7 @@ from vllm_cann.parallel.layers import register_layers
 from vllm_cann.parallel.layout import close_layout, open_layout
 from vllm_cann.process import brief_in_a_subprocess
 from vllm_cann.quantization.linear import packed_bytes
+from vllm_cann.settings.ray_cluster import drop_servers_variables
 from vllm_cann.worker.float_update import Tensors
 from vllm_cann.worker.graph_sizes import Routes
 from vllm_cann.worker.lifeline import Lifeline, needs_lifeline
@@ -68,6 +69,8 @@ class CannWorker(Worker):
         # Before any torch call: its threads would spin against ours, and hang in a forked process.
         set_torch_threads_for_runtime()
         gc.freeze()  # or each collection during loading walks, and so copies, the forked heap
+        if self.parallel_config.use_ray:
+            drop_servers_variables()
         self.device = self.open_backend().device
         logger.info("Running on %s. Inductor is not used, whatever -cc.mode is.", current_backend())
         init_worker_distributed_environment(

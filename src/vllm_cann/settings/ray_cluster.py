@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.settings import Settings
+from vllm_cann.hardware.cards import VISIBLE_DEVICES
 from vllm_cann.settings.environment import DEVICE
 
 if TYPE_CHECKING:
@@ -24,8 +24,11 @@ try:
 except ConnectionError:
     print("none")
 else:
-    print(*(int(r().get("{RESOURCE}", 0)) for r in (ray.available_resources, ray.cluster_resources)))
+    both = ray.available_resources(), ray.cluster_resources()
+    print(*(int(resources.get("{RESOURCE}", 0)) for resources in both))
 """
+# A worker imports this with its node's variables, before vLLM adds the server's.
+_UNSET_ON_NODE = {VISIBLE_DEVICES, "HCCL_IF_IP"} - os.environ.keys()
 
 
 def pass_on_device(parallel: ParallelConfig) -> None:
@@ -38,10 +41,15 @@ def pass_on_device(parallel: ParallelConfig) -> None:
         parallel.ray_runtime_env = RuntimeEnv(**given)
 
 
-def require_devices(parallel: ParallelConfig, settings: Settings) -> None:
-    """vLLM would wait half an hour for them."""
+def drop_servers_variables() -> None:
+    """In a worker: those that describe the server's node, and may be wrong for this one."""
+    for name in _UNSET_ON_NODE:
+        os.environ.pop(name, None)
+
+
+def require_devices(parallel: ParallelConfig, cards: int) -> None:
+    """vLLM would wait half an hour for them. `cards` are the real ones of this host."""
     import ray
-    from vllm_cann.device import visible_devices
 
     is_late = parallel._api_process_count > 1 and parallel._api_process_rank >= 0
     if ray.is_initialized() or is_late:  # the devices may be reserved for this very engine
@@ -56,7 +64,7 @@ def require_devices(parallel: ParallelConfig, settings: Settings) -> None:
                 f"{total}. Start more nodes first, with {start} if Ray finds no cards there, or "
                 "use fewer ranks."
             )
-    elif settings.chip is None or settings.is_simulated or len(visible_devices(settings)) < needed:
+    elif cards < needed:
         raise LaunchError(
             f"No Ray cluster is running, and Ray would not find {needed} {RESOURCE}s on this host. "
             f"Start the nodes with {start}, or use --distributed-executor-backend mp."
