@@ -21,7 +21,9 @@ from vllm_cann.worker.graph_sizes import Route, Routes, stream_budget
 
 A2, A3, P310 = (CHIPS[name] for name in ("a2", "a3", "310p"))
 GATHER, EXCHANGE, MC2 = Method
-DEEPSEEK_ON_64 = MethodRule(A3, 64, tensor_ranks=4, slots=4, hidden_size=7168, largest_graph=250)
+DEEPSEEK_ON_64 = MethodRule(
+    A3, 64, tensor_ranks=4, slots=4, hidden_size=7168, largest_graph=250, buffer_bytes=2**32
+)
 EP = {"data_parallel_size": 2, "enable_expert_parallel": True}
 
 
@@ -40,6 +42,8 @@ def deepseek(tmp_path_factory):
         ({"largest_graph": 4096}, 2049, EXCHANGE),
         ({"expert_ranks": 320, "tensor_ranks": 1, "slots": 1}, 250, MC2),
         ({"expert_ranks": 2, "slots": 128}, 8, MC2),
+        ({"buffer_bytes": 200 * 2**20}, 104, MC2),  # 26 tokens a rank, of 7.5 MiB each
+        ({"buffer_bytes": 200 * 2**20}, 105, EXCHANGE),
         ({"hidden_size": 512}, 8, EXCHANGE),
         ({"expert_ranks": 1}, 8, GATHER),
         ({"expert_ranks": 1}, 8192, GATHER),

@@ -30,6 +30,7 @@ struct AdapterArgs {
     const int32_t* slots;   // by token
     const int32_t* tokens;  // by row; null if each row is a token
     const int64_t* counts;  // of each group's rows; null if there is one group
+    Index groups;           // rows after the last group's are left alone
 };
 
 struct Row {
@@ -55,14 +56,21 @@ Index stacked_ranks(const Term* terms, Index count) {
     return ranks;
 }
 
-void sort_adapted_rows(const AdapterArgs& args, std::vector<Row>& rows) {
+void find_adapted_rows(const AdapterArgs& args, std::vector<Row>& rows) {
     rows.clear();
     for (Index at = 0, group = 0, start = 0; at < args.rows; at++) {
-        while (args.counts && at >= start + args.counts[group]) start += args.counts[group++];
+        while (args.counts && at >= start + args.counts[group]) {
+            start += args.counts[group++];
+            if (group == args.groups) return;
+        }
         const Index slot = args.slots[args.tokens ? args.tokens[at] : at];
         if (slot >= 0 && args.terms[slot * args.terms_per_slot].rank)
             rows.push_back({slot, group, at});
     }
+}
+
+void sort_adapted_rows(const AdapterArgs& args, std::vector<Row>& rows) {
+    find_adapted_rows(args, rows);
     std::sort(rows.begin(), rows.end(), [](const Row& a, const Row& b) {
         return a.group != b.group ? a.group < b.group
                : a.slot != b.slot ? a.slot < b.slot

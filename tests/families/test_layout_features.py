@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from transformers import AutoModel
 from vllm import PoolingParams, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
@@ -183,3 +184,16 @@ def test_grammars_and_random_draws_hold_across_ranks(tmp_path):
     assert [allowed[at] for at in logits.argmax(1)] == [*text.token_ids]
     assert first.token_ids != second.token_ids
     assert_matches_transformers(model, DTYPE, run.outputs[1:])
+
+
+@runs("cpu")
+def test_an_adapter_that_is_wrong_for_the_first_stage_fails_its_request(models, tmp_path):
+    name = "model.layers.0.self_attn.o_proj"
+    factors = {
+        f"{name}.lora_A.weight": torch.ones(8, 9),
+        f"{name}.lora_B.weight": torch.ones(128, 8),
+    }
+    wrong, prompt = adapters.write(tmp_path / "wrong", factors), [5, 6, 7]
+    waves = [[Ask(prompt, greedy(3), None, wrong)]]
+    with pytest.raises(RuntimeError, match=rf"VLLMValidationError: .*{name} has factors of \[8, 9"):
+        serve(models("Qwen3"), "pp2 eager", waves=waves, enable_lora=True)

@@ -61,7 +61,7 @@ class Bank(ABC):
         self, out: Tensor, x: Tensor, assignment: Assignment, tokens: Tensor, counts: Tensor
     ) -> None:
         """For a bank of several groups, and rows sorted by group. `tokens` has each row's token,
-        and the int64 `counts` the number of rows in each group."""
+        and the int64 `counts` the number of rows in each group. Rows left over become anything."""
 
 
 class Adapters(ABC):
@@ -87,7 +87,7 @@ class _ReferenceBank(Bank):
         self, out: Tensor, x: Tensor, assignment: Assignment, tokens: Tensor, counts: Tensor
     ) -> None:
         groups = torch.repeat_interleave(counts)
-        for row, (slot, group) in enumerate(zip(assignment.slots[tokens], groups, strict=True)):
+        for row, (slot, group) in enumerate(zip(assignment.slots[tokens], groups, strict=False)):
             for term in self._terms.get(int(slot), ()):
                 change = term.b[group].float() @ (term.a[group].float() @ x[row].float())
                 out[row, term.start : term.start + len(change)] += change

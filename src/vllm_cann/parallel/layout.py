@@ -1,5 +1,6 @@
 """This worker's place among the ranks."""
 
+import os
 import zlib
 from functools import cached_property
 
@@ -8,6 +9,8 @@ import torch.distributed as dist
 from vllm import distributed
 from vllm.config import VllmConfig
 from vllm.distributed import GroupCoordinator
+from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
 
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
@@ -17,6 +20,8 @@ from vllm_cann.parallel.peers import Peers
 from vllm_cann.settings import Settings
 from vllm_cann.settings.parallel import ParallelOptions, can_overlap_halves
 from vllm_cann.settings.placement import expert_ranks, first_placement, moe_layers
+
+logger = init_logger("vllm.cann")
 
 _current: "Layout | None" = None
 
@@ -49,6 +54,12 @@ class Layout:
         groups = {size: _neighbours_in_dp(size) for size in sorted({*sizes.values()})}
         self.regrouped = {part: groups[size] for part, size in sizes.items()}
         self.relay: Relay | None = None
+        if self.rule.mc2_capacity < self.rule.mc2_share * self.tensor.size:
+            logger.warning(
+                "With this HCCL_BUFFSIZE, MC2 serves only steps of up to %d tokens, and larger "
+                "graphs are slower. Set it to %d.",
+                *(self.rule.mc2_capacity, cdiv(self.rule.mc2_bytes(self.rule.mc2_share), 2**20)),
+            )
         if self.rule.mc2_capacity:
             group = distributed.get_ep_group().make_sibling_device_group("mc2")
             self.relay = current_backend().experts.relay(group)
@@ -71,6 +82,8 @@ class Layout:
             slots=0 if self.placement is None else self.placement.shape[2],
             hidden_size=config.model_config.get_hidden_size(),
             largest_graph=max(sizes),
+            top_k=getattr(config.model_config.hf_text_config, "num_experts_per_tok", None) or 16,
+            buffer_bytes=_hccl_buffer_bytes(),
             needs_every_token=is_pangu or config.lora_config is not None,
             forced=None if forced == "auto" else Method(forced),
         )
@@ -89,6 +102,7 @@ class Layout:
             "expert_map_path": self.placement is not None and self.placement.tolist(),
             "expert_map_record_path": bool(balancing.expert_map_record_path),
             "--enable-expert-parallel": config.parallel_config.enable_expert_parallel,
+            "HCCL_BUFFSIZE": _hccl_buffer_bytes(),
             "--dtype": config.model_config.dtype,
             "--max-num-seqs": limits.max_num_seqs,
             "--max-num-batched-tokens": limits.max_num_batched_tokens,
@@ -107,6 +121,11 @@ class Layout:
                 f"Ranks {world.rank} and {rank} differ in {names[at]}. Start every node with the "
                 "same flags, variables and files."
             )
+
+
+def _hccl_buffer_bytes() -> int:
+    megabytes = os.environ.get("HCCL_BUFFSIZE", "").strip()
+    return (int(megabytes) if megabytes.isdecimal() else 200) * 2**20
 
 
 def _neighbours_in_dp(size: int) -> GroupCoordinator:

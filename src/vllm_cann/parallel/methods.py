@@ -1,7 +1,11 @@
 """Which way tokens take to their experts. Every rank must come to the same answer."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
+
+from vllm.utils.math_utils import cdiv, round_up
 
 from vllm_cann.hardware import Chip
 
@@ -20,12 +24,14 @@ class MethodRule:
     slots: int  # experts on each rank
     hidden_size: int
     largest_graph: int  # in tokens; without graphs, the most requests
+    top_k: int = 8
+    buffer_bytes: int = 200 * 2**20  # HCCL_BUFFSIZE
     needs_every_token: bool = False  # LoRA, or routing that gives each rank a choice of each token
     forced: Method | None = None
 
     @property
-    def mc2_capacity(self) -> int:
-        """The most tokens of a DP rank that MC2 takes, or 0 where it is never used."""
+    def mc2_share(self) -> int:
+        """The tokens of one rank that MC2 should take, or 0 where it is never used."""
         chip = self.chip
         if not (chip and chip.mc2_ranks) or self.expert_ranks < chip.mc2_ranks:
             return 0
@@ -35,8 +41,21 @@ class MethodRule:
         is_suited &= self.hidden_size in chip.mc2_hidden_sizes
         if not (self.forced is Method.MC2 or (self.forced is None and is_suited)):
             return 0
-        share = -(-self.largest_graph // self.tensor_ranks)
-        return min(share, chip.mc2_tokens) * self.tensor_ranks
+        return min(cdiv(self.largest_graph, self.tensor_ranks), chip.mc2_tokens)
+
+    @cached_property
+    def mc2_capacity(self) -> int:
+        """The most tokens of a DP rank that MC2 does take."""
+        shares = range(1, self.mc2_share + 1)
+        return bisect_right(shares, self.buffer_bytes, key=self.mc2_bytes) * self.tensor_ranks
+
+    def mc2_bytes(self, share: int) -> int:
+        """The HCCL buffer that so many tokens of each rank need, by torch_npu's documentation."""
+        row, ranks = 2 * self.hidden_size, self.expert_ranks
+        if self.chip and not self.chip.mc2_equal_tokens:  # the A2 packs its rows
+            return 2 * (share * ranks * min(self.slots, self.top_k) * row + 2 * 2**20)
+        places = ranks * self.slots * round_up(round_up(row, 32) + 64, 512)
+        return 2 * share * (places + self.top_k * round_up(row, 512))
 
     def method(self, most_tokens: int) -> Method:
         """Given the tokens of the DP rank that has the most."""

@@ -30,6 +30,7 @@ from vllm_cann.layers.adapters import (
     Terms,
     keep_norms_from_rounding,
 )
+from vllm_cann.parallel.messages import first_problem
 
 logger = init_logger("vllm.cann")
 
@@ -161,6 +162,17 @@ class AdapterManager(LRUCacheWorkerLoRAManager):
         return self._adapter_manager
 
     def _load_adapter(self, lora_request: LoRARequest) -> LoRAModel:
+        """A pipeline stage checks only its own layers, and a node may lack the file."""
+        try:
+            adapter = self._read(lora_request)
+        except Exception as error:
+            first_problem(str(error) or repr(error))
+            raise
+        if problem := first_problem():
+            raise ValueError(problem)
+        return adapter
+
+    def _read(self, lora_request: LoRARequest) -> LoRAModel:
         try:
             adapter = super()._load_adapter(lora_request)
             self.slots.fit(adapter)

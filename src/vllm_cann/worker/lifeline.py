@@ -12,13 +12,13 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-import torch.distributed as dist
 from vllm import envs
 from vllm.config import ParallelConfig
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
 from vllm_cann.errors import LaunchError
+from vllm_cann.parallel.messages import gather_texts
 from vllm_cann.process import launcher
 from vllm_cann.settings.network import own_address
 
@@ -53,10 +53,10 @@ class Lifeline:
             end.bind((address, 0))
             if self._rank == 0:
                 end.listen(world.world_size)
-            places: list[Any] = [None] * world.world_size
-            dist.all_gather_object(places, (end.getsockname()[:2], os.getpid()), world.cpu_group)
-            self._names = [f"process {pid} on {host}" for (host, _), pid in places]
-            self._peers = self._connect(end, [place for place, _ in places])
+            own = "{} {} {}".format(*end.getsockname()[:2], os.getpid())
+            places = [text.split() for text in gather_texts(own, world)]
+            self._names = [f"process {pid} on {host}" for host, _, pid in places]
+            self._peers = self._connect(end, [(host, int(port)) for host, port, _ in places])
         for peer in self._peers:
             peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in _KEEPALIVE.items():

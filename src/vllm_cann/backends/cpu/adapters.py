@@ -85,6 +85,7 @@ class _PackedBank(Bank):
             "add_adapters",
             *(*typed(out), out.stride(0), *inputs, count, shape.inputs),
             *(*typed(self._weights), self._terms, shape.terms, assignment.slots, *groups),
+            shape.groups,
         )
 
 

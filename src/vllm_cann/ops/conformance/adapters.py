@@ -97,13 +97,13 @@ def table_and_head(trial: Trial, slots: list[int]) -> None:
 def grouped(trial: Trial) -> None:
     shape = BankShape(_SLOTS, 64, 96, 2, 8, trial.dtype, groups=5)
     contents, counts = _contents(trial, shape), torch.tensor([0, 7, 0, 1, 62])
-    tokens = torch.randint(len(_MIXED), (70,), generator=trial.generator, dtype=torch.int32)
-    x, before = trial.random(70, 64), trial.random(70, 96)
+    tokens = torch.randint(len(_MIXED), (99,), generator=trial.generator, dtype=torch.int32)
+    x, before = trial.random(99, 64), trial.random(99, 96)
 
     def compute(ops: Backend) -> Tensor:
         out, rows, *groups = (t.to(ops.device, copy=True) for t in (before, x, tokens, counts))
         _bank(ops, shape, contents).add_grouped(out, rows, _assignment(ops, _MIXED), *groups)
-        return out
+        return out[:70]  # the rest are for the experts of other ranks
 
     trial.compare(compute, _ROUNDINGS)
 
