@@ -37,7 +37,7 @@ Wave = Sequence[Ask] | tuple[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Run:
-    outputs: list[Any]
+    outputs: list[Any]  # and the message of each call that failed
     ranks: list[dict[str, Any]]  # what each worker saw while it served: see `Probe`
     preemptions: int
 
@@ -151,7 +151,10 @@ def _run(model: str, waves: Sequence[Wave], variables: Mapping[str, str], option
         outputs = []
         for number, wave in enumerate(waves):
             if isinstance(wave, tuple):
-                await getattr(engine, wave[0])(**wave[1])
+                try:
+                    await getattr(engine, wave[0])(**wave[1])
+                except Exception as error:
+                    outputs.append(str(error))
                 continue
             # Paused until all have come, so that the same requests always share a step.
             await engine.pause_generation(mode="keep", clear_cache=False)

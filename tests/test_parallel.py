@@ -244,3 +244,11 @@ def test_the_graphs_of_a_deep_model_are_thinned_to_that_budget(deepseek):
     kept = wanted.within_budget(94, budget)  # Qwen3-235B's layers
     assert kept.streams(94) <= budget and kept.decode == wanted.decode
     assert [route.tokens for route in kept.mixed] == [1, 48, 256]
+    paused = replace(wanted, exchanges={size: 94 for size in sizes if size > 24})  # beyond MC2
+    kept = paused.within_budget(94, budget)
+    assert kept.streams(94) <= budget < paused.streams(0) and kept.decode[-1].tokens == 256
+
+
+def test_files_by_rank_are_refused_where_they_would_lose_experts(deepseek):
+    with pytest.raises(LaunchError, match="do not say which experts they hold"):
+        configure(deepseek, **EP, load_format="sharded_state")

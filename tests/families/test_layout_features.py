@@ -1,21 +1,29 @@
 """What one rank can do, on several: balancing, LoRA, updates, sleep, pictures and pooling."""
 
 import json
+import multiprocessing
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 from vllm import PoolingParams, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.utils.network_utils import get_open_port
 
-from benchmarks.ranks import Ask
+from benchmarks.ranks import Ask, in_a_fork
 from tests.engines import (
     ON_CPU,
     assert_matches_transformers,
+    engine,
+    generate,
     greedy,
     random_prompts,
     save_tiny,
+    tokens_of,
     true_logits,
 )
 from tests.families import adapters
@@ -25,6 +33,7 @@ from tests.families.layouts import (
     assert_alike,
     assert_answers_as_one_rank,
     case,
+    options_of,
     serve,
     waves_for,
 )
@@ -197,3 +206,42 @@ def test_an_adapter_that_is_wrong_for_the_first_stage_fails_its_request(models, 
     waves = [[Ask(prompt, greedy(3), None, wrong)]]
     with pytest.raises(RuntimeError, match=rf"VLLMValidationError: .*{name} has factors of \[8, 9"):
         serve(models("Qwen3"), "pp2 eager", waves=waves, enable_lora=True)
+
+
+@runs("cpu")
+@pytest.mark.parametrize("layout", ["tp2 pp2 ep eager", "dp2 ep eager"])
+def test_a_refused_update_changes_no_rank_and_the_engine_serves_on(models, layout, tmp_path):
+    model, weights = models("Qwen3-MoE"), Path(save_moe("Qwen3-MoE", tmp_path, seed=1))
+    tensors = load_file(weights / "model.safetensors")
+    del tensors["model.layers.0.mlp.experts.3.down_proj.weight"]  # which one rank holds
+    save_file(tensors, weights / "model.safetensors")
+    reload = {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}
+    run = serve(model, layout, waves=[("collective_rpc", reload), waves_for(layout)[1]])
+    assert "w2 of expert 3" in run.outputs[0]
+    assert_matches_transformers(model, DTYPE, run.outputs[1:])
+
+
+def _trainer(model, rank, port, results):
+    """As a trainer runs vLLM: in each of its own processes, whose random state differs."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 4, "MASTER_PORT": port}
+    os.environ.update({name: str(n) for name, n in place.items()}, MASTER_ADDR="127.0.0.1")
+    options = options_of("tp2 dp2 ep eager") | {"kv_cache_memory_bytes": 2**25, "dtype": DTYPE}
+    with engine(model, distributed_executor_backend="external_launcher", seed=0, **options) as llm:
+        torch.manual_seed(rank)
+        params = SamplingParams(max_tokens=5, logprobs=2, ignore_eos=True)
+        results.put((rank, generate(llm, random_prompts([9, 20][: 1 + rank // 2]), params)))
+
+
+def _trainers(model):
+    context = multiprocessing.get_context("fork")
+    results, port = context.Queue(), get_open_port()
+    for rank in range(4):
+        context.Process(target=_trainer, args=(model, rank, port, results)).start()
+    return dict(results.get(timeout=120) for _ in range(4))
+
+
+@runs("cpu")
+def test_an_external_launcher_may_give_dp_ranks_unequal_prompts(models):
+    outputs = in_a_fork(_trainers, models("Qwen3-MoE"))
+    assert [tokens_of(outputs[rank]) for rank in (0, 2)] == [tokens_of(outputs[r]) for r in (1, 3)]
+    assert_matches_transformers(models("Qwen3-MoE"), DTYPE, outputs[0] + outputs[2])

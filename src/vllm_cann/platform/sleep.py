@@ -18,6 +18,6 @@ def refuse_to_wait_while_asleep() -> None:
         ):
             engine = llm.llm_engine
             # Asking a busy engine would wait for its step, so only the first request does.
-            if not engine.has_unfinished_requests() and engine.is_sleeping():
+            if not engine.get_num_unfinished_requests() and engine.is_sleeping():
                 raise ValueError("The engine is asleep. Call wake_up() first, or use enqueue().")
             return

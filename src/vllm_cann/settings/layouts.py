@@ -17,7 +17,7 @@ from vllm_cann.settings.parallel import (
     ParallelOptions,
     can_overlap_halves,
 )
-from vllm_cann.settings.placement import expert_ranks, first_placement
+from vllm_cann.settings.placement import expert_ranks, first_placement, sharded_state_problem
 
 # Their layers are a norm, attention, a norm and an MLP, and nothing else touches the residual.
 _SCATTERING = ["Llama", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV2", "DeepseekV3", "Glm4Moe"]
@@ -44,6 +44,11 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         yield 'torchair_graph_config.mode "max-autotune" serves one rank. Remove "mode".'
     if parallel.enable_ep_weight_filter and expert_ranks(config) > 1:
         yield "--enable-ep-weight-filter would skip experts that a rank may hold. Remove it."
+    is_by_rank = str(config.load_config.load_format).endswith(
+        ("sharded_state", "_sharded", "tensorizer")
+    )
+    if is_by_rank and (problem := sharded_state_problem(config)):
+        yield problem
     yield from _division_problems(config)
     yield from _experts_problems(config, options, chip)
     yield from _fine_grained_problems(config, options)

@@ -154,6 +154,10 @@ def adopt_vllm_options(config: VllmConfig) -> None:
         keys["eplb_config"] = ours | given if isinstance(given, dict) else given
         parallel.enable_eplb, theirs.num_redundant_experts = False, 0
     ranks = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+    if parallel.distributed_executor_backend == "external_launcher":
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", parallel.world_size))
+    elif "VLLM_DP_SIZE" in os.environ:  # a program for each DP rank
+        ranks = parallel.local_world_size * parallel.data_parallel_size
     if ranks > 1:
         keys.setdefault(RANKS_ON_HOST, ranks)
     if keys != given_keys(config):

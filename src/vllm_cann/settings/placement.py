@@ -52,3 +52,15 @@ def first_placement(config: VllmConfig, options: ParallelOptions) -> NDArray[np.
             f"num_redundant_experts is {redundant}. Remove num_redundant_experts."
         )
     return placement
+
+
+def sharded_state_problem(config: VllmConfig) -> str | None:
+    """Why a file for each TP rank cannot hold this model, if it cannot."""
+    is_spread = config.model_config.is_moe and config.parallel_config.data_parallel_size > 1
+    is_mapped = ParallelOptions.of(config).eplb_config.has_placement_by_layer
+    if not (is_spread or (is_mapped and expert_ranks(config) > 1)):
+        return None
+    return (
+        "Sharded and tensorized files do not say which experts they hold, so they do not work with "
+        "DP ranks or expert balancing. Use the original checkpoint."
+    )

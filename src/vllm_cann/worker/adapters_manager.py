@@ -30,7 +30,7 @@ from vllm_cann.layers.adapters import (
     Terms,
     keep_norms_from_rounding,
 )
-from vllm_cann.parallel.messages import first_problem
+from vllm_cann.parallel.messages import failing_together
 
 logger = init_logger("vllm.cann")
 
@@ -162,15 +162,8 @@ class AdapterManager(LRUCacheWorkerLoRAManager):
         return self._adapter_manager
 
     def _load_adapter(self, lora_request: LoRARequest) -> LoRAModel:
-        """A pipeline stage checks only its own layers, and a node may lack the file."""
-        try:
-            adapter = self._read(lora_request)
-        except Exception as error:
-            first_problem(str(error) or repr(error))
-            raise
-        if problem := first_problem():
-            raise ValueError(problem)
-        return adapter
+        with failing_together():  # a stage checks only its own layers, and a node may lack the file
+            return self._read(lora_request)
 
     def _read(self, lora_request: LoRARequest) -> LoRAModel:
         try:

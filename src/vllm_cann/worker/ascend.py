@@ -2,6 +2,7 @@
 
 import os
 import platform
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -17,6 +18,7 @@ from vllm_cann.hardware import Memory
 from vllm_cann.hardware.cards import VISIBLE_DEVICES, cores_near
 from vllm_cann.memory import block_use, kv_cache_bytes, media_bytes
 from vllm_cann.ops import Backend
+from vllm_cann.parallel.methods import Method
 from vllm_cann.settings import Settings
 from vllm_cann.settings.ascend import AscendOptions
 from vllm_cann.worker.graph_sizes import Routes, ascend_decode_sizes, stream_budget
@@ -142,8 +144,18 @@ class AscendWorker(CannWorker):
                 *(wanted.streams(layers), budget),
                 *([route.tokens for route in kept] for kept in (routes.decode, routes.mixed)),
             )
+        paused = [route.tokens for route in routes.decode if route.tokens in routes.exchanges]
+        if paused and self._options.compiles:
+            logger.warning(
+                "Decode graphs of sizes %s are not compiled, as all-to-all pauses them. Only those "
+                "with MC2 or all-gather can be.",
+                paused,
+            )
         return routes
 
     def _routes(self) -> Routes:
         sizes = ascend_decode_sizes(self.vllm_config, self._options.torchair)
-        return Routes.configured(self.vllm_config, sizes)
+        routes, rule = Routes.configured(self.vllm_config, sizes), self._layout.rule
+        mixtures = len(self.vllm_config.compilation_config.static_all_moe_layers)
+        paused = (r.tokens for r in routes.distinct if rule.method(r.tokens) is Method.ALL_TO_ALL)
+        return replace(routes, exchanges=dict.fromkeys(paused, mixtures))

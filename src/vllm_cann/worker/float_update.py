@@ -32,9 +32,11 @@ class FloatUpdate:
         for watch in self._watches.values():
             watch.parameter.weight_loader = partial(self._load, watch)
 
-    def rehearse(self, tensors: Tensors) -> list[str]:
-        """Check them and write none. Returns what they lack."""
+    def rehearse(self, tensors: Tensors, every_expert: bool = False) -> list[str]:
+        """Check them and write none. Returns what they lack, maybe of other ranks' experts too."""
         before = {watch: set(watch.awaited) for watch in self._watches.values()}
+        for watch in before if every_expert else ():
+            watch.awaited = set(watch.parts)
         self._is_rehearsing = True
         try:
             self.load(tensors)
@@ -123,7 +125,7 @@ class _Watch:
         if self._holds_experts:
             self.parts = {
                 (expert, shard): f"{name} ({shard} of expert {expert})"
-                for expert in held_experts(layer)
+                for expert in range(layer.moe_config.num_logical_experts)
                 for shard in _EXPERT_SHARDS[leaf]
             }
         elif isinstance(layer, LinearBase | VocabParallelEmbedding) and leaf in ("weight", "bias"):
@@ -135,7 +137,8 @@ class _Watch:
                 self.parts = {shard: f"{parent}.{part}.{leaf}" for shard, part in pairs}
             elif None not in self._rows:
                 self.parts = {shard: f"{name} (part {shard})" for shard in self._rows}
-        self.awaited = set(self.parts)
+        held = set(held_experts(layer)) if self._holds_experts else None
+        self.awaited = {part for part in self.parts if held is None or part[0] in held}
 
     def check(self, loaded: Tensor, *more: Any, **options: Any) -> Iterable[Any]:
         """Given the arguments of vLLM's loader, the parts that the tensor fills."""
@@ -150,7 +153,7 @@ class _Watch:
             )
             parts = [(given["expert_id"], given["shard_id"])]
             moe = self._layer.moe_config
-            if not 0 <= given["expert_id"] < moe.num_logical_experts:
+            if parts[0] not in self.parts:
                 raise ValueError(f"its layer has {moe.num_logical_experts} experts")
             shape = moe.intermediate_size, self._layer.hidden_size
             shape = shape[::-1] if given["shard_id"] == "w2" else shape

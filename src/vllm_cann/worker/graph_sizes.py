@@ -1,7 +1,8 @@
 """Which batch sizes get a graph."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from vllm.config import CUDAGraphMode, VllmConfig
 
@@ -30,6 +31,7 @@ class Routes:
     decode: list[Route]
     mixed: list[Route]
     variants: tuple[bool, ...] = (False,)  # each is captured with these values of `is_adapted`
+    exchanges: Mapping[int, int] = field(default_factory=dict)  # by size: all-to-all's pauses
 
     @classmethod
     def configured(cls, config: VllmConfig, decode_sizes: list[int] | None = None) -> "Routes":
@@ -54,12 +56,17 @@ class Routes:
 
     def streams(self, layers: int) -> int:
         """Each captured piece takes one."""
-        return sum(layers + 1 if r.mode == CUDAGraphMode.PIECEWISE else 1 for r in self.distinct)
+        return sum(1 + self._pauses(route, layers) for route in self.distinct)
+
+    def _pauses(self, route: Route, layers: int) -> int:
+        return layers * (route.mode == CUDAGraphMode.PIECEWISE) + self.exchanges.get(
+            route.tokens, 0
+        )
 
     def within_budget(self, layers: int, budget: int = STREAM_BUDGET) -> "Routes":
         """Thinned evenly, piecewise sizes first. The largest sizes stay."""
         routes, decode, mixed = self, len(self.decode), len(self.mixed)
-        decode_is_whole = all(route.mode == CUDAGraphMode.FULL for route in self.decode)
+        decode_is_whole = not any(self._pauses(route, layers) for route in self.decode)
         while routes.streams(layers) > budget:
             if mixed > 1 and (decode_is_whole or mixed >= decode):
                 mixed -= 1
@@ -70,7 +77,9 @@ class Routes:
                     f"Piecewise graphs of {layers} layers need more than {budget} streams. "
                     """Use --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}'."""
                 )
-            routes = Routes(_evenly(self.decode, decode), _evenly(self.mixed, mixed), self.variants)
+            routes = replace(
+                self, decode=_evenly(self.decode, decode), mixed=_evenly(self.mixed, mixed)
+            )
         return routes
 
 

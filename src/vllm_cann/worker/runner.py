@@ -170,8 +170,9 @@ class Runner(AdapterCalls):
         self._head = head_for(model, self.model, self.requests.token_ids, self._buffers)
         graphs = self.config.compilation_config.cudagraph_mode
         may_record = self.ops.launches_are_costly and bool(graphs)
+        rank = self.config.parallel_config.data_parallel_index
         self.sampler = Sampler(
-            model, self.ops, self._head.logits, self.requests.token_ids, may_record
+            model, self.ops, self._head.logits, self.requests.token_ids, may_record, rank
         )
 
     # Stepping

@@ -20,6 +20,7 @@ from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.layers.packed import PackedWeights
+from vllm_cann.parallel.messages import FailedElsewhereError, failing_together
 from vllm_cann.quantization.method import integer_methods
 from vllm_cann.quantization.update import QuantizedUpdate
 from vllm_cann.worker.float_update import FloatUpdate, Tensors
@@ -82,26 +83,35 @@ class Updates:
             raise ValueError("is_checkpoint_format=False needs weights_iterator.")
         if self._config.quant_config is not None and not is_checkpoint_format:
             raise ValueError("A quantized model takes only is_checkpoint_format=True.")
-        self.settle()
-        with ExitStack() as ending:
-            ending.callback(self.settle)
-            update = ending.enter_context(self._writing())
-            if tensors is None:
-                ending.enter_context(self._reading_from(path))
-            read = self._read_files if tensors is None else partial(_pairs, tensors)
-            try:
-                if isinstance(update, FloatUpdate):
-                    if is_checkpoint_format and isinstance(tensors, Collection | None):
-                        _require_whole(update.rehearse(read()))
-                    (update.load if is_checkpoint_format else update.assign)(read())
-                elif tensors is None:
-                    update.load_files()
-                else:
-                    update.load(read())
-                    update.flush()
-                _require_whole(update.missing())
-            finally:
-                self._distrust_the_rest(update)
+        has_begun = False
+        try:
+            with ExitStack() as ending:
+                read = self._read_files if tensors is None else partial(_pairs, tensors)
+                with failing_together():
+                    self.settle()
+                    ending.callback(self.settle)
+                    update = ending.enter_context(self._writing())
+                    if tensors is None:
+                        ending.enter_context(self._reading_from(path))
+                    can_reread = is_checkpoint_format and isinstance(tensors, Collection | None)
+                    if isinstance(update, FloatUpdate) and can_reread:
+                        # Files are checked whole, so that DP ranks agree without a word.
+                        _require_whole(update.rehearse(read(), every_expert=tensors is None))
+                has_begun = True
+                ending.callback(self._distrust_the_rest, update)
+                with failing_together():
+                    if isinstance(update, FloatUpdate):
+                        (update.load if is_checkpoint_format else update.assign)(read())
+                    elif tensors is None:
+                        update.load_files()
+                    else:
+                        update.load(read())
+                        update.flush()
+                    _require_whole(update.missing())
+        except FailedElsewhereError:
+            if has_begun:  # its own part is new, and the model as a whole is not
+                self.note_discarded()
+            raise
 
     def settle(self) -> None:
         """Pack what was loaded, and rebuild what derives from it."""

@@ -24,8 +24,10 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.ops import Backend
 from vllm_cann.parallel.layers import register_layers
 from vllm_cann.parallel.layout import close_layout, open_layout
+from vllm_cann.parallel.messages import failing_on_the_last_rank
 from vllm_cann.process import brief_in_a_subprocess
 from vllm_cann.quantization.linear import packed_bytes
+from vllm_cann.settings.placement import sharded_state_problem
 from vllm_cann.settings.ray_cluster import drop_servers_variables
 from vllm_cann.worker.float_update import Tensors
 from vllm_cann.worker.graph_sizes import Routes
@@ -106,8 +108,7 @@ class CannWorker(Worker):
         start = time.perf_counter()
         if count := self.model_runner.capture_graphs(self.graph_routes()):
             logger.info("Recorded %d graphs in %.1f s.", count, time.perf_counter() - start)
-        # Or DP ranks would all give one answer to one prompt.
-        set_random_seed(self.model_config.seed + self.parallel_config.data_parallel_index)
+        set_random_seed(self.model_config.seed)
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
@@ -131,7 +132,7 @@ class CannWorker(Worker):
     def _get_ready(self) -> None:
         if self._sleeper.asleep:
             logger.warning("The engine was resumed without wake_up, so it wakes by itself.")
-            self.wake_up()
+            self._sleeper.wake((WEIGHTS, CACHE))
         try:
             self._updates.settle()
         except (ValueError, LaunchError) as error:  # nobody waits for it, and it must not stop us
@@ -152,6 +153,7 @@ class CannWorker(Worker):
 
     # Sleep
 
+    @failing_on_the_last_rank
     def sleep(self, level: int = 1) -> None:
         if not self._can_free_memory():
             return
@@ -162,12 +164,14 @@ class CannWorker(Worker):
         size += self._sleeper.release_cache()
         logger.info("Sleep at level %d has given back %.2f GiB.", level, size / 2**30)
 
+    @failing_on_the_last_rank
     def discard(self, tags: tuple[str, ...]) -> None:
         if set(tags) != {CACHE}:
             raise ValueError(f"Only {CACHE} can be discarded alone. Use sleep(level=2).")
         if self._can_free_memory():
             self._sleeper.release_cache()
 
+    @failing_on_the_last_rank
     def wake_up(self, tags: list[str] | None = None) -> None:
         self._sleeper.wake(tags or (WEIGHTS, CACHE))
 
@@ -177,20 +181,24 @@ class CannWorker(Worker):
             logger.warning("Without --enable-sleep-mode the engine pauses, but frees no memory.")
         return self.model_config.enable_sleep_mode
 
+    @failing_on_the_last_rank
     def add_lora(self, lora_request: LoRARequest) -> bool:
         self._sleeper.require_weights()
         return super().add_lora(lora_request)
 
+    @failing_on_the_last_rank
     def remove_lora(self, lora_id: int) -> bool:
         self._sleeper.require_weights()
         return super().remove_lora(lora_id)
 
+    @failing_on_the_last_rank
     def pin_lora(self, lora_id: int) -> bool:
         self._sleeper.require_weights()
         return super().pin_lora(lora_id)
 
     # Weights
 
+    @failing_on_the_last_rank
     def reload_weights(
         self,
         weights_iterator: Tensors | None = None,
@@ -208,25 +216,34 @@ class CannWorker(Worker):
             "reload_weights, or model.load_weights from a worker extension."
         )
 
+    @failing_on_the_last_rank
     def compute_weight_checksums(self) -> dict[str, str]:
         with self.plain_weights("given checksums"):
             return super().compute_weight_checksums()
 
+    @failing_on_the_last_rank
     def reset_weights(self) -> None:
         with self.plain_weights("reset"):
             for weight in self._updates.discardable():
                 weight.data.zero_()
         self._updates.note_discarded()
 
+    @failing_on_the_last_rank
     def save_sharded_state(
         self, path: str, pattern: str | None = None, max_size: int | None = None
     ) -> None:
-        with self.plain_weights("saved"):
+        with self._saving():
             super().save_sharded_state(path, pattern, max_size)
 
+    @failing_on_the_last_rank
     def save_tensorized_model(self, tensorizer_config: Any) -> None:
-        with self.plain_weights("saved"):
+        with self._saving():
             super().save_tensorized_model(tensorizer_config)
+
+    def _saving(self) -> AbstractContextManager[None]:
+        if problem := sharded_state_problem(self.vllm_config):
+            raise ValueError(problem)
+        return self.plain_weights("saved")
 
     def plain_weights(self, purpose: str = "unpacked") -> AbstractContextManager[None]:
         """Within, the model's parameters are in checkpoint layout, to be read or overwritten."""

@@ -83,10 +83,10 @@ class Plan:
             logits = self._ops.top_k_top_p(logits, self._top_k, self._top_p, self._largest_k)
         return logits
 
-    def draws(self, lengths: np.ndarray) -> np.ndarray | None:
+    def draws(self, lengths: np.ndarray, random: np.random.Generator) -> np.ndarray | None:
         if self._all_greedy:
             return None
-        draws: np.ndarray = torch.rand(len(lengths)).numpy()
+        draws = random.random(len(lengths), np.float32)
         if len(self._seeded):
             draws[self._seeded] = _seeded_draws(self._seeds, lengths[self._seeded])
         draws[:] = 1 - draws

@@ -57,7 +57,10 @@ class Sampler:
         compute_logits: Callable[[Tensor], Tensor],
         token_ids: Tensor,
         may_record: bool,
+        data_rank: int,
     ) -> None:
+        # Its own, as TP ranks must draw alike whatever else runs in their processes.
+        self._random = np.random.default_rng([config.seed % 2**64, data_rank])
         self._config, self._ops, self._token_ids = config, ops, token_ids
         self._compute_logits, self._may_record = compute_logits, may_record
         masked = config.masked_token_ids
@@ -78,7 +81,7 @@ class Sampler:
         requests = [batch.requests[at] for at in batch.sampling.tolist()]
         if self._plan is None or self._plan.requests != requests:
             self._plan = Plan(requests, self._config, self._ops)
-        return self._plan.draws(batch.lengths[batch.sampling])
+        return self._plan.draws(batch.lengths[batch.sampling], self._random)
 
     def sample(
         self,
