@@ -247,6 +247,7 @@ def test_the_graphs_of_a_deep_model_are_thinned_to_that_budget(deepseek):
     paused = replace(wanted, exchanges={size: 94 for size in sizes if size > 24})  # beyond MC2
     kept = paused.within_budget(94, budget)
     assert kept.streams(94) <= budget < paused.streams(0) and kept.decode[-1].tokens == 256
+    assert kept.decode[:5] == wanted.decode[:5]
 
 
 def test_files_by_rank_are_refused_where_they_would_lose_experts(deepseek):

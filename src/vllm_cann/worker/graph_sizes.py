@@ -59,27 +59,28 @@ class Routes:
         return sum(1 + self._pauses(route, layers) for route in self.distinct)
 
     def _pauses(self, route: Route, layers: int) -> int:
-        return layers * (route.mode == CUDAGraphMode.PIECEWISE) + self.exchanges.get(
-            route.tokens, 0
-        )
+        at_attention = layers if route.mode == CUDAGraphMode.PIECEWISE else 0
+        return at_attention + self.exchanges.get(route.tokens, 0)
 
     def within_budget(self, layers: int, budget: int = STREAM_BUDGET) -> "Routes":
-        """Thinned evenly, piecewise sizes first. The largest sizes stay."""
-        routes, decode, mixed = self, len(self.decode), len(self.mixed)
-        decode_is_whole = not any(self._pauses(route, layers) for route in self.decode)
+        """Thinned evenly, the sizes that pause first. The largest sizes stay."""
+        whole = [route for route in self.decode if not self._pauses(route, layers)]
+        paused = [route for route in self.decode if route not in whole]
+        routes, kept_whole, kept_paused, mixed = self, len(whole), len(paused), len(self.mixed)
         while routes.streams(layers) > budget:
-            if mixed > 1 and (decode_is_whole or mixed >= decode):
+            if mixed > 1 and mixed >= kept_paused:
                 mixed -= 1
-            elif decode > 1:
-                decode -= 1
+            elif kept_paused > 1:
+                kept_paused -= 1
+            elif kept_whole > 1:
+                kept_whole -= 1
             else:
                 raise LaunchError(
                     f"Piecewise graphs of {layers} layers need more than {budget} streams. "
                     """Use --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}'."""
                 )
-            routes = replace(
-                self, decode=_evenly(self.decode, decode), mixed=_evenly(self.mixed, mixed)
-            )
+            decode = _evenly(whole, kept_whole) + _evenly(paused, kept_paused)
+            routes = replace(self, decode=decode, mixed=_evenly(self.mixed, mixed))
         return routes
 
 
