@@ -14,9 +14,12 @@ def _preload() -> None:
     load_general_plugins()
     current_platform.import_ir_kernels()
     models = "deepseek_v2", "qwen3_moe", "glm4_moe"
+    commands = "serve", "openai", "run_batch", "launch", "benchmark.main"
     for name in (
         *("vllm.v1.engine.async_llm", "vllm.v1.executor.multiproc_executor", "tests.engines"),
+        *(f"vllm.entrypoints.cli.{name}" for name in commands),
         *(f"vllm.model_executor.models.{name}" for name in models),
+        *("vllm.distributed.elastic_ep.elastic_execute", "vllm.v1.executor.ray_utils"),
         current_platform.worker_class.rpartition(".")[0],
     ):
         import_module(name)

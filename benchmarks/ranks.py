@@ -48,13 +48,14 @@ class Probe:
     def start_probe(self: Any) -> None:
         import torch
 
-        from vllm_cann import simulator
         from vllm_cann.settings import Settings
 
         self._probing, self._counts, settings = ExitStack(), None, Settings.from_environment()
         self._shared_streams = streams = set()
         if not settings.chip:
             return
+        from vllm_cann import simulator
+
         self._counts = self._probing.enter_context(simulator.install(settings.chip).counting())
         npu = torch.get_device_module("npu")
         for name, layer in self.get_model().named_modules():

@@ -1,10 +1,12 @@
 """Tiny models, engines that serve them, and transformers as the judge."""
 
+import os
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
@@ -13,6 +15,7 @@ from vllm.distributed import destroy_model_parallel
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
+from benchmarks.ranks import in_a_fork
 from tests.garbage import collecting_only_what_is_large
 from tests.tolerance import WideProducts, assert_within_rounding
 
@@ -194,9 +197,32 @@ def config_only(folder, model_type, **options):
     return str(folder)
 
 
-def refusal_of(model, *flags):
-    """The lines that `vllm serve` prints as it fails."""
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1"]
-    result = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=300)
-    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
-    return result.stderr.splitlines()
+def refusal_of(model, *flags, afresh=False):
+    """The lines that `vllm serve` prints as it fails. Unless afresh, vLLM is imported already."""
+    words = ["serve", str(model), "--host", "127.0.0.1", *flags]
+    if afresh:
+        command = [Path(sys.executable).with_name("vllm"), *words]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        status, out, errors = result.returncode, result.stdout, result.stderr
+    else:
+        status, out, errors = in_a_fork(_run_the_command, words)
+    assert status == 1 and "Traceback" not in out + errors
+    return errors.splitlines()
+
+
+def _run_the_command(words):
+    from vllm.entrypoints.cli.main import main
+
+    with TemporaryFile("w+") as out, TemporaryFile("w+") as errors:
+        if (child := os.fork()) == 0:  # which ends as the interpreter would
+            os.dup2(out.fileno(), 1), os.dup2(errors.fileno(), 2)
+            sys.argv, status = ["vllm", *words], 0
+            try:
+                main()
+            except BaseException:
+                sys.excepthook(*sys.exc_info())
+                status = 1
+            sys.stdout.flush(), sys.stderr.flush()
+            os._exit(status)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        return status, *(file.seek(0) or file.read() for file in (out, errors))

@@ -83,7 +83,9 @@ def test_what_has_no_effect_is_warned_about_by_name(tiny, monkeypatch, log):
     ],
 )
 def test_the_command_refuses_in_a_few_lines(tmp_path, flags, words):
-    heading, reason = refusal_of(config_only(tmp_path, "llama", **HUGE), *flags)[-2:]
+    heading, reason = refusal_of(config_only(tmp_path, "llama", **HUGE), *flags, afresh=not flags)[
+        -2:
+    ]
     assert heading.endswith("vllm-cann cannot start:") and re.search(words, reason)
 
 

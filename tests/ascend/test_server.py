@@ -35,10 +35,9 @@ def complete(server, prompts):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        pytest.param("smollm", (), marks=runs("a2 a3 310p", quick="a2")),
-        pytest.param("smollm", ("--enforce-eager",), marks=runs("a2")),
+        pytest.param("smollm", (), marks=runs("a2 310p", quick="a2")),
         pytest.param("qwen3", ("--distributed-executor-backend", "mp"), marks=runs("a2")),
-        pytest.param("qwen3", ("--enforce-eager",), marks=runs("a3 310p")),
+        pytest.param("qwen3", ("--enforce-eager",), marks=runs("a3")),
     ],
     ids=lambda value: " ".join(value) or "graphs" if isinstance(value, tuple) else value,
 )

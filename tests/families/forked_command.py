@@ -8,12 +8,6 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-_MODULES = (
-    "benchmarks.preloaded",
-    *(f"vllm.entrypoints.cli.{name}" for name in ("serve", "openai", "run_batch", "launch")),
-    "vllm.entrypoints.cli.benchmark.main",
-)
-
 
 def enter(init, *kinds):
     folder, setns = Path.cwd(), ctypes.CDLL(None, use_errno=True).setns
@@ -41,8 +35,7 @@ def _become(job):
 
 
 def _main():
-    for name in _MODULES:
-        import_module(name)
+    import_module("benchmarks.preloaded")
     from vllm.entrypoints.cli.main import main
 
     from tests.engines import import_model

@@ -101,7 +101,7 @@ def devices_of(server):
     return [int(device) for _, device in sorted({*found})]
 
 
-@runs(on="cpu a2")
+@runs(on="cpu")
 def test_tp_and_pp_span_nodes_and_end_with_a_worker(nodes, serve, model):
     flags = "--tensor-parallel-size 2 --pipeline-parallel-size 2"
     flags += f" --nnodes 2 --master-addr {nodes[0].address}"

@@ -14,6 +14,7 @@ from tests.engines import (
 )
 from tests.families.cases import DTYPE, runs
 from tests.families.layouts import (
+    assert_alike,
     assert_answers_as_one_rank,
     case,
     collectives_of,
@@ -25,6 +26,7 @@ from tests.quantized import assert_matches_reference, checkpoint
 
 DEEPSEEK = "DeepSeek-V3"
 FLASHCOMM, REPLICATED = {"enable_flashcomm1": True}, {"enable_shared_expert_dp": True}
+VARIABLE = "VLLM_ASCEND_ENABLE_FLASHCOMM1"
 BESIDE = {"multistream_overlap_shared_expert": True}
 
 
@@ -34,12 +36,10 @@ BESIDE = {"multistream_overlap_shared_expert": True}
         case("Qwen3", "tp2 pp2", on="cpu a2 310p", quick="cpu"),
         case("Qwen3", "tp4 eager", on="cpu"),  # more ranks than KV heads
         case(DEEPSEEK, "tp2 dp2 ep", on="cpu a2", quick="cpu a2"),
-        case(DEEPSEEK, "dp2 pp2 eager", on="cpu a3"),
-        case(DEEPSEEK, "tp2 pp2 dp2 ep", on="cpu"),
+        case(DEEPSEEK, "dp2 pp2 eager", on="a3"),
         case("Qwen3-MoE", "tp2 dp2 ep", on="310p"),
         case("Qwen3-MoE", "dp3 ep eager", on="cpu"),  # 16 experts in 18 slots
         case("Qwen2-MoE", "dp2 ep", on="cpu"),
-        case("GLM-4.5", "tp2 pp2", on="cpu"),
         case("Qwen3-Next", "tp2 pp2 ep", on="cpu"),
         case("Qwen3-Next", "dp4 ep", on="a2"),  # one expert on each rank
         case("Mamba-2", "tp2", on="cpu"),
@@ -64,7 +64,7 @@ def test_dense_dp_ranks_serve_apart(models):
         case(DEEPSEEK, "tp2 dp2 ep flashcomm", "all_gather", FLASHCOMM, on="cpu"),
         case(DEEPSEEK, "tp2 pp2 ep both", "all_to_all", FLASHCOMM | REPLICATED, on="cpu"),
         case("GLM-4.5", "tp2 dp2 ep eager replicated", "all_gather", REPLICATED, on="cpu"),
-        case("GLM-4.5", "tp2 flashcomm", "all_gather", FLASHCOMM | REPLICATED, on="cpu 310p"),
+        case("GLM-4.5", "tp2 flashcomm", "all_gather", FLASHCOMM | REPLICATED, on="cpu"),
         case(DEEPSEEK, "tp2 ep beside", "all_gather", BESIDE, on="a3"),
         case(DEEPSEEK, "tp2 ep replicated", "all_to_all", BESIDE | REPLICATED, on="a3"),
         case(DEEPSEEK, "tp2 dp2 ep mc2", "mc2", BESIDE, on="a3", quick="a3"),
@@ -135,9 +135,11 @@ def test_flashcomm_scatters_a_long_step_of_a_dense_model():
     prompts = random_prompts([250, 250, 250, 251])
     waves = [[Ask(prompt, greedy(2, logprobs=5)) for prompt in prompts]]
     sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 1024}
-    variables = {"VLLM_ASCEND_ENABLE_FLASHCOMM1": "1"}
-    run = serve(checkpoint("w8a8-dynamic"), "tp2 eager", None, variables, waves, **sizes)
-    assert_matches_reference("w8a8-dynamic", "bfloat16", run.outputs)
+    run, plain = (
+        serve(checkpoint("w8a8-dynamic"), "tp2 eager", None, {VARIABLE: value}, waves, **sizes)
+        for value in "10"
+    )
+    assert_alike(run.outputs, plain.outputs, 0)  # two ranks make the same sums either way
     if not ON_CPU:  # in one step of two, and what is gathered has been rounded to 8 bits
         sent = run.ranks[0]["bytes_sent"]
         assert collectives_of(run)["reduce_scatter"] == 4

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules.module import register_module_module_registration_hook
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.forward_context import get_forward_context
@@ -92,7 +91,10 @@ class CannMambaMixer2(Mixer, MambaMixer2):
         widths = self._own(self.intermediate_size, self.conv_dim, self.num_heads)
         gate, x, steps = projected.split(widths, 1)
         x = self._mix(x, steps, widths[0])
-        x = self._normed(x, gate) if self.use_rms_norm else x * functional.silu(gate)
+        if self.use_rms_norm:
+            x = self._normed(x, gate)
+        else:  # one operator, which rounds once
+            x = current_backend().swiglu(torch.cat([gate, x], 1))
         out: Tensor = self.out_proj(x)[0]
         return out
 
