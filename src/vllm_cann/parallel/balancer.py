@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
-from vllm_cann.balancing.maps import write_recording
+from vllm_cann.balancing.maps import Placement, write_recording
 from vllm_cann.balancing.planner import plan, rank_loads
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops import UnsupportedError
 from vllm_cann.parallel.layout import Layout
-from vllm_cann.parallel.placement import PlacedExperts, Placement
+from vllm_cann.parallel.placement import PlacedExperts
 
 logger = init_logger("vllm.cann")
 

@@ -69,7 +69,7 @@ def require_layers(layout: Layout, model: torch.nn.Module, is_last_stage: bool) 
     wanted = layout.regrouped.keys() - (set() if is_last_stage else {"lmhead"})
     if layout.config.parallel_config.pipeline_parallel_size > 1:
         wanted -= {"mlp"}  # most stages have no dense layer
-    for part in sorted(wanted - found):
+    if part := min(wanted - found, default=None):
         raise LaunchError(f"This model has no layer for {part}_tensor_parallel_size. Remove it.")
 
 

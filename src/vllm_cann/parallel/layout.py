@@ -116,7 +116,8 @@ class Layout:
         own = torch.tensor([zlib.crc32(repr(facts[name]).encode()) for name in names], device="cpu")
         everyone = own.new_empty(world.world_size * len(names))
         dist.all_gather_single(everyone, own, group=world.cpu_group)
-        for rank, at in (everyone.view(-1, len(names)) != own).nonzero().tolist():
+        if differences := (everyone.view(-1, len(names)) != own).nonzero().tolist():
+            rank, at = differences[0]
             raise LaunchError(
                 f"Ranks {world.rank} and {rank} differ in {names[at]}. Start every node with the "
                 "same flags, variables and files."

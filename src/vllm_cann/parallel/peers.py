@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from vllm.utils.math_utils import cdiv
 
 from vllm_cann.device import current_backend
 from vllm_cann.parallel.overlap import give_way, is_taking_turns
@@ -38,7 +39,7 @@ class Peers:
         return self._run(call, x, len(x) if received is None else sum(received))
 
     def share_size(self, rows: int) -> int:
-        return -(-rows // self.size)
+        return cdiv(rows, self.size)
 
     def share_of(self, x: Tensor) -> Tensor:
         """The rows that `reduce_scatter` would give this rank."""

@@ -9,13 +9,12 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.models.utils import extract_layer_index
 
+from vllm_cann.balancing.maps import Placement
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.parallel.layout import Layout, current_layout
 from vllm_cann.parallel.passes import LANES
 from vllm_cann.quantization.experts_method import ExpertsMethod, slots_of
-
-Placement = NDArray[np.int64]  # [ranks, slots]: the expert in each
 
 
 def slot_table(placement: Placement) -> NDArray[np.int32]:
@@ -31,7 +30,7 @@ class PlacedExperts(RoutedExperts):
     """Any expert may lie in any slot, and in several. Without expert parallelism there is one
     row of slots, of which every rank holds a slice."""
 
-    placement: Placement
+    placement: Placement  # [ranks, slots]: the expert in each
     held: list[int]  # the expert in each of this rank's slots
 
     def __init__(self, name: str, dtype: torch.dtype, moe: Any, *args: Any, **kwargs: Any) -> None:

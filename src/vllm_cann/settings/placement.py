@@ -1,10 +1,9 @@
 """Where a model's experts lie at the start, from its configuration alone."""
 
 import numpy as np
-from numpy.typing import NDArray
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_cann.balancing.maps import default_placement, read_map
+from vllm_cann.balancing.maps import Placement, default_placement, read_map
 from vllm_cann.errors import LaunchError
 from vllm_cann.settings.parallel import ParallelOptions
 
@@ -37,15 +36,15 @@ def moe_layers(model: ModelConfig) -> list[int]:
     ]
 
 
-def first_placement(config: VllmConfig, options: ParallelOptions) -> NDArray[np.int64]:
+def first_placement(config: VllmConfig, options: ParallelOptions) -> Placement:
     """[layers with experts, ranks, slots]: the expert in each."""
     experts, ranks = config.model_config.get_num_experts(), expert_ranks(config)
     layers, balancing = len(moe_layers(config.model_config)), options.eplb_config
     redundant = balancing.num_redundant_experts
     if (path := balancing.expert_map_path) is None:
         one = default_placement(experts, ranks, redundant or -experts % ranks)
-        return np.repeat(one[None], max(1, layers), 0).astype(np.int64)
-    placement = read_map(path, experts, ranks, layers).astype(np.int64)
+        return np.repeat(one[None], max(1, layers), 0)
+    placement = read_map(path, experts, ranks, layers)
     if redundant not in (0, placement[0].size - experts):
         raise LaunchError(
             f"{path} has {placement[0].size - experts} redundant experts, and "

@@ -17,7 +17,7 @@ class Mc2:
     def __init__(self, chip: Chip, group: Any) -> None:
         """The group must serve nothing else."""
         name = group._get_backend(torch.device("npu")).get_hccl_comm_name(group.rank())
-        self._group, self._takes_mask = group, chip.mc2_equal_tokens
+        self._takes_mask = chip.mc2_equal_tokens
         self._options = {
             "group_ep": name,
             "ep_world_size": group.size(),
