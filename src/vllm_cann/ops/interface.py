@@ -47,7 +47,14 @@ class AttentionBatch:
     block_table: Tensor  # [requests, blocks]
     # The same two on the host. Like the tensors, a graph reads them again at each replay.
     host_query_starts: NDArray[np.int32]
-    host_lengths: NDArray[np.int32]
+    host_lengths: NDArray[np.int32]  # upper bounds, until `settle` is called
+    width: int = 1  # the most tokens of a decoding request: its newest, and drafts
+    settle: Callable[[], None] = lambda: None
+
+    def exact_lengths(self) -> NDArray[np.int32]:
+        """On the host. It may wait for an earlier step's verdict on its drafts, so ask late."""
+        self.settle()
+        return self.host_lengths
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,8 @@ class Graph(Protocol):
 class Backend(ABC):
     device: torch.device
     launches_are_costly = False  # so that even the sampler is worth recording
+    queues_work = False  # or else results are there when a call returns
+    graphs_are_ragged = True  # a graph's requests may have any numbers of tokens
 
     # Families of operators, each defined in the module of its name
     experts: "Experts"
@@ -264,7 +273,7 @@ class Backend(ABC):
 
         The four activations are [tokens, heads, head size]. Storing is part of the operator so
         that a back end may attend to a new prompt without reading the cache back. In a capture,
-        a back end may assume that each request has one token, and there are as many as tokens.
+        a back end whose graphs are not ragged assumes `batch.width` tokens for each request.
         """
 
     @abstractmethod

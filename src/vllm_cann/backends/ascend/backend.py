@@ -40,7 +40,8 @@ T = TypeVar("T")
 
 
 class AscendBackend(Backend):
-    launches_are_costly = True
+    launches_are_costly = queues_work = True
+    graphs_are_ragged = False
 
     def __init__(self, chip: Chip, index: int, nz_mode: int) -> None:
         """`nz_mode` says which weights are NZ: 0 none, 1 the quantized ones, 2 floats too."""
