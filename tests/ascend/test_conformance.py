@@ -18,6 +18,7 @@ REFUSED_BY = {
     "310p": REFUSED
     | {"block-256", "window-1", "window-128", "window-37-head-80", "replayed-window"}
     | {"int8", "int8-offsets", "replayed-int8", "w8a16-groups", "encoder-attention-window"}
+    | {f"drafts{way}-{kind}" for way in ("", "-replayed") for kind in ("window", "int8")}
     | {"experts-ragged", "w8a16-experts", "w8a16-experts-move"}
     | {case for case in CASES if case.startswith(("w4a8", "latent"))},
 }

@@ -1,3 +1,4 @@
+from copy import deepcopy
 from functools import cache
 
 import pytest
@@ -16,3 +17,12 @@ def models(tmp_path_factory):
     from tests.families.layouts import save_model
 
     return cache(lambda name: save_model(name, tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="session")
+def drafted(tmp_path_factory):
+    """A tiny target's folder and a `speculative_config`, by a name in `drafters.METHODS`."""
+    from tests.families.drafters import save_drafted
+
+    saved = cache(lambda method: save_drafted(method, tmp_path_factory.mktemp(method)))
+    return lambda method: deepcopy(saved(method))  # vLLM writes into the dictionary

@@ -29,6 +29,8 @@ class Needs(NamedTuple):
     second_half: int = 0
     sampled_rows: int = 0  # where ranks share the output head
     scoring_rounds: int = 0
+    drafter_tokens: int = 0  # in a drafter's first pass
+    drafting: int = 0  # requests that get drafts
 
     def of_all_ranks(self) -> "Needs":
         if (data := get_dp_group()).world_size == 1:
@@ -63,8 +65,8 @@ class PassPlanner:
 
     spreads_evenly = False
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._ops = layout, current_backend()
+    def __init__(self, layout: Layout, may_scatter: bool = True) -> None:
+        self._layout, self._ops, self._may_scatter = layout, current_backend(), may_scatter
         rows = layout.config.scheduler_config.max_num_batched_tokens * layout.mixes_itself
         self._lanes = torch.zeros(rows, dtype=torch.int32, device=self._ops.device)
         self._is_real = torch.zeros(rows, dtype=torch.bool, device=self._ops.device)
@@ -75,7 +77,7 @@ class PassPlanner:
         layout, tensor = self._layout, self._layout.tensor
         method = layout.rule.method(most_tokens)
         is_worthwhile = layout.config.model_config.is_moe or tokens > SCATTER_ABOVE_TOKENS
-        scatters = layout.scatters and is_worthwhile
+        scatters = layout.scatters and self._may_scatter and is_worthwhile
         splits = scatters or method is not Method.ALL_GATHER
         rows = most_tokens
         if splits:

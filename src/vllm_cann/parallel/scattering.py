@@ -19,13 +19,18 @@ def scatter_between_blocks(model: Any, peers: Peers, is_last_stage: bool) -> Non
     decoder, hooks = model.model, _Hooks(peers)
     layers = list(decoder.layers[decoder.start_layer : decoder.end_layer])
     next_norms = [*(layer.input_layernorm for layer in layers[1:]), decoder.norm]
-    for layer, next_norm in zip(layers, next_norms, strict=True):
+    # EAGLE-3 reads what some layers are given, and the next stage what the last one gives.
+    whole = {decoder.start_layer, *getattr(decoder, "aux_hidden_state_layers", ())}
+    whole |= set() if is_last_stage else {decoder.end_layer}
+    for at, (layer, next_norm) in enumerate(
+        zip(layers, next_norms, strict=True), decoder.start_layer
+    ):
         has_experts = any(isinstance(part, MoERunner) for part in layer.modules())
         norm = layer.post_attention_layernorm
-        norm.register_forward_pre_hook(partial(hooks.scatter, False, layer is layers[0]))
+        norm.register_forward_pre_hook(partial(hooks.scatter, False, at in whole))
         if not has_experts:
             norm.register_forward_hook(hooks.gather)
-        if layer is layers[-1] and not is_last_stage:
+        if at + 1 in whole:
             layer.register_forward_hook(partial(hooks.complete, has_experts))
             continue
         if has_experts:
@@ -70,7 +75,6 @@ class _Hooks:
         return (padded(result[0], tokens), result[1]) if (tokens := _tokens()) else None
 
     def complete(self, is_share: bool, _: nn.Module, inputs: object, result: Any) -> Any:
-        """The next pipeline stage takes all rows."""
         if not _tokens():
             return None
         x, residual = result

@@ -71,7 +71,7 @@ class CannPlatform(Platform):
 
         from vllm_cann.models import choose_implementation
         from vllm_cann.quantization import launch as quantization
-        from vllm_cann.settings import adapters, layouts, states, support
+        from vllm_cann.settings import adapters, layouts, scheduling, speculation, states, support
         from vllm_cann.settings.parallel import adopt_vllm_options
 
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
@@ -87,10 +87,11 @@ class CannPlatform(Platform):
             ]
         settings = Settings.from_environment()
         adopt_vllm_options(vllm_config)
+        scheduling.settle(vllm_config)
         quantization.settle(vllm_config)
         states.settle(vllm_config)
         # All in one error, so that one edit can mend the launch.
-        parts = adapters, support, quantization, states, layouts
+        parts = adapters, support, quantization, states, speculation, layouts, scheduling
         if problems := [line for p in parts for line in p.problems(vllm_config, settings.chip)]:
             raise LaunchError("\n".join(problems))
         if is_first_pass:
@@ -102,6 +103,8 @@ class CannPlatform(Platform):
                 *quantization.options_without_effect(vllm_config),
                 *states.options_without_effect(vllm_config),
                 *adapters.options_without_effect(vllm_config),
+                *speculation.options_without_effect(vllm_config),
+                *scheduling.options_without_effect(vllm_config),
                 *layouts.options_without_effect(vllm_config, settings.chip),
             ):
                 logger.warning("%s has no effect on %s.%s", option, settings.device, remark)
@@ -109,7 +112,7 @@ class CannPlatform(Platform):
             parallel.worker_cls = cls.worker_class
         if parallel.use_sequence_parallel_moe:  # its models would then split tokens by themselves
             parallel.all2all_backend = "alltoall_batched"
-        adapters.choose_scheduler(vllm_config)
+        scheduling.choose_scheduler(vllm_config)
         compilation.mode = CompilationMode.NONE
         compilation.ir_enable_torch_wrap = False
 

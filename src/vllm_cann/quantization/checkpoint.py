@@ -1,9 +1,11 @@
 """A checkpoint's safetensors files, read a tensor at a time, with errors that say where."""
 
+import copy
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -36,6 +38,11 @@ class Checkpoint:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._sources)
+
+    def only(self, keeps: Callable[[str], bool]) -> "Checkpoint":
+        part = copy.copy(self)
+        part._sources = {name: source for name, source in self._sources.items() if keeps(name)}
+        return part
 
     def shape(self, name: str) -> list[int]:
         self.require([name])
@@ -113,6 +120,20 @@ class Handed(Checkpoint):
     def _tensor(self, name: str) -> Tensor:
         tensor: Tensor = self._sources[name][1]
         return tensor.detach()  # another object, as vLLM sets attributes on it
+
+
+class Pickled(Handed):
+    """PyTorch's own files, in which many EAGLE heads are published."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        super().__init__({})
+        for file in files:
+            try:
+                tensors = torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file)).items()
+            except Exception as error:  # of zip, of pickle or of torch
+                reason = str(error).partition(". ")[0]
+                raise LaunchError(f"{file} cannot be read: {reason}. {FETCH_AGAIN}") from None
+            self._sources |= {name: (file, tensor) for name, tensor in tensors}
 
 
 def _damage(file: Path) -> str | None:

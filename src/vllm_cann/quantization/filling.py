@@ -1,6 +1,6 @@
 """Handing checkpoints to a model, with errors that name the tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -71,16 +71,20 @@ class Filling:
                 yield name, tensor
                 del tensor  # or it would outlive the reading of the next
 
-    def missing(self, is_whole: bool) -> list[str]:
-        """Unless the model is to be loaded whole, only what integer layers that were begun lack."""
+    def missing(self, is_whole: bool, given: Collection[str] | None = None) -> list[str]:
+        """Unless the model is to be loaded whole, only what integer layers that were begun lack.
+
+        `given` names parameters that were handed over, for a model that may not say what it loads.
+        """
         missing = [
             name
             for module, intake in self._intakes.items()
             if is_whole or (intake.begun and intake.holds_integers)
             for name in intake.missing(self._format, module)
         ]
-        if is_whole and self._says_what_it_loads:
-            missing += (names[0] for names in self._others if self.loaded.isdisjoint(names))
+        if is_whole and (self._says_what_it_loads or given is not None):
+            loaded = self.loaded.union(given or ())
+            missing += (names[0] for names in self._others if loaded.isdisjoint(names))
         return missing
 
     def stop(self) -> None:

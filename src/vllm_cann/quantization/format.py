@@ -1,5 +1,6 @@
 """What the loader asks of a format. It is also the configuration that vLLM hands to each layer."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from vllm_cann.quantization.checkpoint import Checkpoint
 from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
 
 Tensors = Iterator[tuple[str, Tensor]]
+DRAFT_MODEL = "draft_model"  # what the names of a draft model's layers begin with
 
 # Whatever the scheme, these run on floats: routers, gates and classifiers of a few outputs, where
 # rounding changes decisions and saves nothing, and the projection that latent attention absorbs.
@@ -34,6 +36,7 @@ class Format(QuantizationConfig):
     has_tied_head = False
     keeps_float_cache = False
     tensor_names: frozenset[str] = frozenset()  # of the checkpoint that the engine started with
+    float_modules: frozenset[str] = frozenset()  # whatever the source says of them
     _model_type = ""
 
     @abstractmethod
@@ -52,7 +55,8 @@ class Format(QuantizationConfig):
         return False
 
     def served_scheme(self, module: str) -> Scheme | None:
-        return None if _runs_on_floats(module) else self.scheme_of(module)
+        is_float = _runs_on_floats(module) or module in self.float_modules
+        return None if is_float else self.scheme_of(module)
 
     def experts_name(self, module: str) -> str:
         """MiniMax-M2's checkpoints have another name for them than its code has."""
@@ -91,7 +95,9 @@ class Format(QuantizationConfig):
         from vllm_cann.quantization.experts import method_for_experts
         from vllm_cann.quantization.linear import QuantizedLinearMethod
 
+        prefix = prefix.removeprefix(f"{DRAFT_MODEL}.")
         if isinstance(layer, ParallelLMHead):
+            prefix = re.sub(r"(?<=\d)\.head$", ".shared_head.head", prefix)  # an MTP layer's
             scheme = self.head_scheme(prefix or "lm_head")
             return QuantizedLinearMethod(scheme) if scheme else None
         if isinstance(layer, RoutedExperts):
@@ -114,7 +120,7 @@ class Format(QuantizationConfig):
         return schemes.popitem()[1]
 
     def head_scheme(self, module: str) -> Scheme | None:
-        return None if self.has_tied_head else self.scheme_of(module)
+        return None if self.has_tied_head else self.served_scheme(module)
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
@@ -138,6 +144,12 @@ class Format(QuantizationConfig):
     @staticmethod
     def get_config_filenames() -> list[str]:
         return []
+
+
+def mtp_prefixes(hf_config: Any) -> tuple[str, ...]:
+    """Of the tensors that a checkpoint holds for a drafter, in layers past the model's last."""
+    count = getattr(hf_config, "num_nextn_predict_layers", None) or 0
+    return tuple(f"model.layers.{hf_config.num_hidden_layers + n}." for n in range(count))
 
 
 def _runs_on_floats(module: str) -> bool:

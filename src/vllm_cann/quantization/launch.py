@@ -1,6 +1,8 @@
 """Which format a launch uses, and what it cannot be combined with."""
 
+import copy
 from collections.abc import Iterator
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.quantization import register_quantization_config
@@ -17,7 +19,7 @@ from vllm_cann.quantization.on_load import W4A8, W8A8, OnLoad
 _FORMATS: dict[str, type[Format]] = {
     format.name: format for format in (ModelSlim, CompressedTensors, Fp8, W8A8, W4A8)
 }
-_LOAD_FORMATS = "auto", "hf", "safetensors", "dummy"
+LOAD_FORMATS = "auto", "hf", "safetensors", "dummy"
 
 
 def register() -> None:
@@ -40,6 +42,21 @@ def settle(config: VllmConfig) -> None:
     if isinstance(format := config.quant_config, Format):
         format.has_tied_head = getattr(config.model_config.hf_config, "tie_word_embeddings", False)
         format.keeps_float_cache = config.cache_config.cache_dtype != "auto"
+
+
+def draft_model_config(config: VllmConfig) -> VllmConfig:
+    """The launch as a standalone draft model sees it, with a quantization of its own."""
+    spec: Any = config.speculative_config
+    own = copy.copy(config)  # `replace` would check and settle the whole launch again
+    own.model_config = model = copy.copy(spec.draft_model_config)
+    own.load_config = spec.draft_load_config or config.load_config
+    own.speculative_config = own.lora_config = None
+    own.quant_config = VllmConfig.get_quantization_config(model, own.load_config)
+    own.parallel_config = parallel = copy.copy(config.parallel_config)
+    parallel.pipeline_parallel_size = 1
+    parallel.enable_expert_parallel &= model.is_moe
+    settle(own)
+    return own
 
 
 def _detect_modelslim(config: VllmConfig) -> None:
@@ -69,7 +86,7 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
                 "multiplies FP8. Use --quantization w8a8."
             )
         return
-    if (load_format := config.load_config.load_format) not in _LOAD_FORMATS:
+    if (load_format := config.load_config.load_format) not in LOAD_FORMATS:
         yield f"--load-format {load_format} does not work with quantization. Remove it."
     if chip is not None and any(s.bits not in chip.weight_bits for s in format.schemes()):
         source = f"--quantization {format.name}" if isinstance(format, OnLoad) else format.source

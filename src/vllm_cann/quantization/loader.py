@@ -1,12 +1,13 @@
 """Loading a model whose layers are quantized."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
@@ -21,9 +22,9 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
-from vllm_cann.quantization.checkpoint import Checkpoint
+from vllm_cann.quantization.checkpoint import Checkpoint, Pickled
 from vllm_cann.quantization.filling import Filling
-from vllm_cann.quantization.format import Format, read_offsets
+from vllm_cann.quantization.format import Format, mtp_prefixes, read_offsets
 from vllm_cann.quantization.fp8 import Fp8
 from vllm_cann.quantization.linear import QuantizedLinearMethod
 from vllm_cann.quantization.method import integer_methods
@@ -32,19 +33,22 @@ from vllm_cann.quantization.norms import FeedingNorm, link_norms_to_readers
 
 logger = init_logger("vllm.cann")
 
+# The model's name for the module that has a tensor of the checkpoint, or "" if it is another's.
+ModuleOf = Callable[[str], str]
 
-def load_model(config: VllmConfig) -> nn.Module:
+
+def load_model(config: VllmConfig, prefix: str = "") -> nn.Module:
     """Float or quantized."""
     if not isinstance(format := config.quant_config, Format):
-        return get_model(vllm_config=config)
+        return get_model(vllm_config=config, prefix=prefix)
     if config.load_config.load_format == "dummy":
-        model = get_model(vllm_config=config)
-        _round_caches(model, format, None)
+        model = get_model(vllm_config=config, prefix=prefix)
+        round_caches(model, format, None, partial(_module_name, model, config.model_config))
     else:
         loader = Loader(config, format)
         format.survey(loader.checkpoint)
         format.tensor_names = frozenset(loader.checkpoint)
-        model = loader.load_model(config, config.model_config)
+        model = loader.load_model(config, config.model_config, prefix)
     schemes = [method.scheme.name for method in integer_methods(model).values()]
     counts = ", ".join(f"{schemes.count(name)} {name}" for name in sorted(set(schemes)))
     if isinstance(format, Fp8):
@@ -60,51 +64,59 @@ def load_model(config: VllmConfig) -> nn.Module:
 class Loader(DefaultModelLoader):
     def __init__(self, config: VllmConfig, format: Format) -> None:
         super().__init__(config.load_config)
-        self._format, self.checkpoint = format, self._open(config.model_config, format)
+        whole = open_checkpoint(config.load_config, config.model_config, format)
+        drafters = mtp_prefixes(config.model_config.hf_text_config)
+        self._format, self.checkpoint = format, whole.only(lambda n: not n.startswith(drafters))
 
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
-        checkpoint = self.checkpoint
+        checkpoint, module_of = self.checkpoint, partial(_module_name, model, model_config)
         del self.checkpoint  # vLLM keeps its loader, and the files are not to stay open
         if isinstance(self._format, ModelSlim):
             self._format.adopt_names(checkpoint)
-            checkpoint.require(self._format.biases())
-            _add_biases(model, checkpoint)
+            checkpoint.require(filter(module_of, self._format.biases()))
+            add_biases(model, checkpoint, module_of)
         filling = Filling(model, self._format, is_first=True)
         filling.load([checkpoint])
         filling.stop()
         if missing := filling.missing(is_whole=True):
             raise checkpoint.missing(missing)
-        _round_caches(model, self._format, checkpoint)
+        round_caches(model, self._format, checkpoint, module_of)
 
-    def _open(self, config: ModelConfig, format: Format) -> Checkpoint:
-        patterns = format.weight_files
-        try:
-            folder, files, is_safetensors, _ = self._prepare_weights(
-                config.model, None, config.revision, False, patterns and list(patterns)
-            )
-        except (RuntimeError, FileNotFoundError) as error:
-            raise LaunchError(f"{error}. Download or export the checkpoint again.") from None
-        if not is_safetensors:
-            raise LaunchError(
-                f"Quantization reads safetensors files, and {config.model} has none. Convert it "
-                "with transformers' save_pretrained."
-            )
+
+def open_checkpoint(
+    load: LoadConfig, config: ModelConfig, format: Format, may_be_pickled: bool = False
+) -> Checkpoint:
+    patterns = format.weight_files
+    try:
+        folder, files, is_safetensors, _ = DefaultModelLoader(load)._prepare_weights(
+            config.model, None, config.revision, may_be_pickled, patterns and list(patterns)
+        )
+    except (RuntimeError, FileNotFoundError) as error:
+        raise LaunchError(f"{error}. Download or export the checkpoint again.") from None
+    if is_safetensors:
         return Checkpoint(format.check_files(Path(folder), [*map(Path, files)]))
+    if may_be_pickled:
+        return Pickled([*map(Path, files)])
+    raise LaunchError(
+        f"Quantization reads safetensors files, and {config.model} has none. Convert it with "
+        "transformers' save_pretrained."
+    )
 
 
-def _module_name(model: nn.Module, tensor: str) -> str:
-    """vLLM's name for the module that has this tensor of the checkpoint."""
+def _module_name(model: nn.Module, config: ModelConfig, tensor: str) -> str:
+    if tensor.startswith(mtp_prefixes(config.hf_text_config)):
+        return ""
     mapper = getattr(model, "hf_to_vllm_mapper", None)
     return ((mapper.map_name(tensor) if mapper else tensor) or "").rpartition(".")[0]
 
 
-def _add_biases(model: nn.Module, checkpoint: Checkpoint) -> None:
+def add_biases(model: nn.Module, checkpoint: Checkpoint, module_of: ModuleOf) -> None:
     """Outlier suppression gives norms a bias, and the layers after them one that undoes it. vLLM
     would drop a bias that the model lacks without a word."""
     layers: dict[str, Any] = dict(model.named_modules())
     for name in (name for name in checkpoint if name.endswith(".bias")):
-        layer: Any = layers.get(module := _module_name(model, name))
-        if layer is None or getattr(layer, "bias", None) is not None:
+        layer: Any = layers.get(module := module_of(name))
+        if not module or layer is None or getattr(layer, "bias", None) is not None:
             continue
         is_quantized = isinstance(getattr(layer, "quant_method", None), QuantizedLinearMethod)
         if is_quantized or isinstance(layer, ParallelLMHead):  # whose model sees to its bias
@@ -120,11 +132,15 @@ def _add_biases(model: nn.Module, checkpoint: Checkpoint) -> None:
             set_weight_attrs(layer.bias, {"output_dim": 0, "weight_loader": layer.weight_loader})
 
 
-def _rounding_caches(model: nn.Module, format: Format) -> Iterator[tuple[Any, list[str]]]:
+def _rounding_caches(
+    model: nn.Module, format: Format, module_of: ModuleOf
+) -> Iterator[tuple[Any, list[str]]]:
     """The attention layers that can keep an 8-bit cache, and the tensors with its scales."""
     layers = dict(model.named_modules())
     for module, names in format.cache_rounding().items():
-        parent = layers.get(_module_name(model, f"{module}.weight"), nn.Module())
+        if not (name := module_of(f"{module}.weight")):
+            continue
+        parent = layers.get(name, nn.Module())
         attention: Any = next((m for m in parent.modules() if isinstance(m, Attention)), None)
         if attention is not None and current_backend().can_round_cache(attention.impl.options):
             yield attention, names
@@ -147,20 +163,22 @@ def _cache_rounding(attention: Any, names: list[str], checkpoint: Checkpoint | N
     return rounding.view(2, 2, total, size)[:, :, first : first + heads].contiguous()
 
 
-def check_caches(model: nn.Module, format: Format, update: Checkpoint) -> None:
+def check_caches(model: nn.Module, config: ModelConfig, format: Format, update: Checkpoint) -> None:
     """An 8-bit cache keeps the scales that it was made with."""
-    for attention, names in _rounding_caches(model, format):
+    for attention, names in _rounding_caches(model, format, partial(_module_name, model, config)):
         given, old = [name for name in names if name in update], attention.impl.cache_rounding
         if given and not _cache_rounding(attention, names, update).equal(old):
             problem = "or its companions differ from those that the KV cache was made with"
             raise update.error(given[0], problem, "Start a new engine for them.")
 
 
-def _round_caches(model: nn.Module, format: Format, checkpoint: Checkpoint | None) -> None:
+def round_caches(
+    model: nn.Module, format: Format, checkpoint: Checkpoint | None, module_of: ModuleOf
+) -> None:
     """Hand attention layers the scales of their 8-bit caches."""
-    modules = (_module_name(model, f"{module}.weight") for module in format.cache_rounding())
+    modules = filter(None, (module_of(f"{module}.weight") for module in format.cache_rounding()))
     kept_float = sum(not is_pp_missing_parameter(f"{module}.", model) for module in modules)
-    for attention, names in _rounding_caches(model, format):
+    for attention, names in _rounding_caches(model, format, module_of):
         attention.impl.cache_rounding = _cache_rounding(attention, names, checkpoint)
         kept_float -= 1
     if checkpoint and not format.keeps_float_cache:

@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 
 from vllm_cann.quantization.checkpoint import Checkpoint, Handed
 from vllm_cann.quantization.filling import Filling
-from vllm_cann.quantization.format import Format
+from vllm_cann.quantization.format import Format, mtp_prefixes
 from vllm_cann.quantization.loader import Loader, check_caches
 from vllm_cann.quantization.method import integer_methods
 
@@ -34,8 +34,12 @@ class QuantizedUpdate:
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Any of the tensors. The caller may reuse their memory."""
 
+        drafters = mtp_prefixes(self._config.model_config.hf_text_config)
+
         def ready() -> Iterator[Checkpoint]:
             for name, tensor in tensors:
+                if name.startswith(drafters):
+                    continue
                 self._names.add(name)
                 if self._format.stands_alone(name, tensor):
                     yield Handed({name: tensor.detach().cpu()})
@@ -83,7 +87,7 @@ class QuantizedUpdate:
     def _fill(self, checkpoints: Iterable[Checkpoint]) -> None:
         def checked() -> Iterator[Checkpoint]:
             for checkpoint in checkpoints:
-                check_caches(self._model, self._format, checkpoint)
+                check_caches(self._model, self._config.model_config, self._format, checkpoint)
                 yield checkpoint
 
         try:

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 
 from vllm.config import VllmConfig
 
-_SCHEDULERS = {
-    False: "vllm_cann.worker.adapters_scheduler.AdapterScheduler",
-    True: "vllm_cann.worker.adapters_scheduler.AsyncAdapterScheduler",
-}
+from vllm_cann.settings.scheduling import has_foreign_scheduler
+
 _REFUSED = {
     "--enable-tower-connector-lora": "enable_tower_connector_lora",
     "--enable-moe-shared-loras": "enable_moe_shared_loras",
@@ -24,7 +22,7 @@ def problems(config: VllmConfig, chip: object) -> Iterator[str]:
             yield f"{flag} is not supported yet. Remove it."
     if lora.lora_dtype != config.model_config.dtype:
         yield f"--lora-dtype must be the model's, {config.model_config.dtype}. Remove it."
-    if config.scheduler_config.scheduler_cls not in (None, *_SCHEDULERS.values()):
+    if has_foreign_scheduler(config):
         yield (
             "--scheduler-cls cannot be used with --enable-lora, whose own scheduler fails the "
             "requests of a bad adapter. Remove one of them."
@@ -41,9 +39,3 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
         "VLLM_LORA_DISABLE_PDL": "VLLM_LORA_DISABLE_PDL" in os.environ,
     }
     yield from ((flag, "") for flag, is_given in given.items() if is_given)
-
-
-def choose_scheduler(config: VllmConfig) -> None:
-    if config.lora_config is not None:
-        scheduler = config.scheduler_config
-        scheduler.scheduler_cls = _SCHEDULERS[bool(scheduler.async_scheduling)]

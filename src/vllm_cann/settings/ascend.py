@@ -10,6 +10,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
+from vllm_cann.settings import scheduling
 from vllm_cann.settings.environment import DEVICE, Settings
 from vllm_cann.settings.groups import Group, given_keys
 from vllm_cann.settings.parallel import ParallelOptions
@@ -17,6 +18,11 @@ from vllm_cann.settings.parallel import ParallelOptions
 NZ_VARIABLE = "VLLM_ASCEND_ENABLE_NZ"
 TOLERANCE_VARIABLE = "VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE"
 _GE_SWITCHES = "enable_view_optimize", "enable_frozen_parameter"
+
+
+def shared_keys() -> set[str]:
+    """Those that hold on all devices, and that other modules read."""
+    return {*ParallelOptions.known_keys(), scheduling.KEY}
 
 
 class TorchairOptions(Group):
@@ -56,13 +62,11 @@ class AscendOptions(Group):
 
     @classmethod
     def known_keys(cls) -> set[str]:
-        return super().known_keys() | ParallelOptions.known_keys()
+        return super().known_keys() | shared_keys()
 
     @classmethod
     def of(cls, config: VllmConfig, environment: Mapping[str, str] = os.environ) -> "AscendOptions":
-        keys = {
-            k: v for k, v in given_keys(config).items() if k not in ParallelOptions.known_keys()
-        }
+        keys = {k: v for k, v in given_keys(config).items() if k not in shared_keys()}
         variable = environment.get(NZ_VARIABLE, "").strip()
         try:
             return cls.model_validate(({"weight_nz_mode": variable} if variable else {}) | keys)

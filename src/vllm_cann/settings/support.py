@@ -27,7 +27,6 @@ _SIZES = {
     "--decode-context-parallel-size": "parallel_config.decode_context_parallel_size",
 }
 _FEATURES = {
-    "--speculative-config": "speculative_config",
     "--kv-transfer-config": "kv_transfer_config",
     "--ec-transfer-config": "ec_transfer_config",
     "--weight-transfer-config": "weight_transfer_config",

@@ -82,7 +82,7 @@ class Adapters(NoAdapters):
             by_token = np.arange(len(by_token), dtype=np.int32) % 2 - 1
             slots = by_token[: len(slots)]
         self._rows.tokens.put(by_token)
-        self._rows.samples.put(slots[batch.sampling])
+        self._rows.samples.put(slots[batch.sampled_requests])
         return bool(self._rows.tokens.adapted_rows)
 
     def _activate(self, requests: list[Request]) -> None:

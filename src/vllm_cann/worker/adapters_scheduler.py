@@ -16,6 +16,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
+from vllm_cann.scheduling import AsyncPrefillFirstScheduler, PrefillFirstScheduler
+
 
 @dataclass
 class FailingOutput(ModelRunnerOutput):
@@ -75,4 +77,12 @@ class AdapterScheduler(Scheduler):
 
 
 class AsyncAdapterScheduler(AdapterScheduler, AsyncScheduler):
+    pass
+
+
+class PrefillFirstAdapterScheduler(AdapterScheduler, PrefillFirstScheduler):
+    pass
+
+
+class AsyncPrefillFirstAdapterScheduler(AdapterScheduler, AsyncPrefillFirstScheduler):
     pass

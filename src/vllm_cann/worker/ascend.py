@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Iterable
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -134,7 +135,10 @@ class AscendWorker(CannWorker):
 
     def graph_routes(self) -> Routes:
         modules = self.vllm_config.compilation_config.static_forward_context.values()
-        wanted, layers = self._routes(), sum(isinstance(m, AttentionLayerBase) for m in modules)
+        drafter = self.get_draft_model()
+        drafts = _attention_layers(drafter.modules()) if drafter else 0
+        wanted = replace(self._routes(), drafter_layers=drafts)
+        layers = _attention_layers(modules) - drafts
         budget = stream_budget(self.vllm_config)
         routes = wanted.within_budget(layers, budget)
         if routes != wanted:
@@ -155,7 +159,14 @@ class AscendWorker(CannWorker):
 
     def _routes(self) -> Routes:
         sizes = ascend_decode_sizes(self.vllm_config, self._options.torchair)
-        routes, rule = Routes.configured(self.vllm_config, sizes), self._layout.rule
+        routes, rule = (
+            Routes.configured(self.vllm_config, sizes, is_ragged=False),
+            self._layout.rule,
+        )
         mixtures = len(self.vllm_config.compilation_config.static_all_moe_layers)
         paused = (r.tokens for r in routes.distinct if rule.method(r.tokens) is Method.ALL_TO_ALL)
         return replace(routes, exchanges=dict.fromkeys(paused, mixtures))
+
+
+def _attention_layers(modules: Iterable[object]) -> int:
+    return sum(isinstance(module, AttentionLayerBase) for module in modules)

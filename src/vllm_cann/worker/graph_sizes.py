@@ -32,9 +32,16 @@ class Routes:
     mixed: list[Route]
     variants: tuple[bool, ...] = (False,)  # each is captured with these values of `is_adapted`
     exchanges: Mapping[int, int] = field(default_factory=dict)  # by size: all-to-all's pauses
+    requests: Mapping[int, int] = field(
+        default_factory=dict
+    )  # by size: of a drafter's later passes
+    drafter_layers: int = 0  # if a drafter has graphs too
 
     @classmethod
-    def configured(cls, config: VllmConfig, decode_sizes: list[int] | None = None) -> "Routes":
+    def configured(
+        cls, config: VllmConfig, decode_sizes: list[int] | None = None, is_ragged: bool = True
+    ) -> "Routes":
+        """`decode_sizes` count requests."""
         compilation = config.compilation_config
         most = config.scheduler_config.max_num_batched_tokens
 
@@ -48,7 +55,13 @@ class Routes:
         variants = with_lora if config.lora_config else (False,)
         if config.model_config.runner_type == "pooling":  # it has only prompts
             return cls(mixed, mixed, variants)
-        return cls(routes(mode.decode_mode(), decode_sizes), mixed, variants)
+        requests = _requests_by_tokens(decode_sizes or [], config, is_ragged)
+        return cls(routes(mode.decode_mode(), [*requests]), mixed, variants, requests=requests)
+
+    def of_single_tokens(self) -> "Routes":
+        """For as many requests as the decode routes take, with one token each."""
+        routes = {replace(route, tokens=self.requests[route.tokens]) for route in self.decode}
+        return Routes(sorted(routes, key=lambda route: route.tokens), [])
 
     @property
     def distinct(self) -> set[Route]:
@@ -56,7 +69,12 @@ class Routes:
 
     def streams(self, layers: int) -> int:
         """Each captured piece takes one."""
-        return sum(1 + self._pauses(route, layers) for route in self.distinct)
+        own = sum(1 + self._pauses(route, layers) for route in self.distinct)
+        if not (drafter := self.drafter_layers):
+            return own
+        # A drafter has graphs of the same sizes, and of those for decoding a second set.
+        passes = [*{*self.decode, *self.mixed}, *self.decode]
+        return own + sum(1 + min(2 * drafter, self._pauses(route, drafter)) for route in passes)
 
     def _pauses(self, route: Route, layers: int) -> int:
         at_attention = layers if route.mode == CUDAGraphMode.PIECEWISE else 0
@@ -104,6 +122,21 @@ def ascend_decode_sizes(config: VllmConfig, torchair: TorchairOptions) -> list[i
     else:
         sizes = list(torchair.graph_batch_sizes or [1])
     return [size for size in sizes if size < most] + [most]
+
+
+def _requests_by_tokens(sizes: list[int], config: VllmConfig, is_ragged: bool) -> dict[int, int]:
+    """The sizes of decode graphs, each with the most requests that it is meant for."""
+    width, most = 1 + config.num_speculative_tokens, config.scheduler_config.max_num_batched_tokens
+    if not is_ragged:
+        return {n * width: n for n in (min(size, most // width) for size in sizes) if n}
+    top = max(sizes, default=0)
+    # Requests may have any number of drafts, so small sizes keep their fine steps.
+    tokens = {
+        *sizes,
+        *range(2, width * bool(sizes)),
+        *(n * width for n in sizes if n * width > top),
+    }
+    return {min(n, most): min(n, most, top) for n in tokens}
 
 
 def _evenly(routes: list[Route], count: int) -> list[Route]:

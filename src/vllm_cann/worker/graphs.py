@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import BatchDescriptor, get_forward_context, set_forward_context
 from vllm.logger import init_logger
@@ -22,7 +23,6 @@ from vllm_cann.parallel.overlap import take_turns
 from vllm_cann.parallel.passes import KEY, Needs, Pass, PassPlanner
 from vllm_cann.worker.graph_sizes import Route, Routes
 from vllm_cann.worker.inputs import InputBuffers, ModelInputs
-from vllm_cann.worker.pipeline import Stage
 from vllm_cann.worker.requests import Batch
 
 logger = init_logger("vllm.cann")
@@ -33,14 +33,17 @@ class GraphedModel:
         self,
         layout: Layout,
         ops: Backend,
-        model: nn.Module,
-        stage: Stage,
+        forward: Callable[[dict[str, Any], int], Tensor],
         buffers: Sequence[InputBuffers],
+        is_drafter: bool = False,
     ) -> None:
-        """`buffers` are for the batch, and with dual-batch overlap for its halves too."""
-        self._config, self._ops, self._model, self._stage = layout.config, ops, model, stage
-        self._buffers, *self._half_buffers = buffers
-        self.planner, *self._half_planners = (PassPlanner(layout) for _ in buffers)
+        """`forward` takes the model's arguments, and where their tokens start in the step.
+        `buffers` are for the batch, and with dual-batch overlap for its halves too."""
+        self._config, self._ops, self._call = layout.config, ops, forward
+        self._name = "drafter" if is_drafter else "model"
+        self.buffers, *self._half_buffers = buffers
+        self.buffers.stage(Batch.empty(), len(self.buffers.token_ids))
+        self.planner, *self._half_planners = (PassPlanner(layout, not is_drafter) for _ in buffers)
         self._encoder_layers = [
             name
             for name, layer in self._config.compilation_config.static_forward_context.items()
@@ -53,25 +56,39 @@ class GraphedModel:
         self.overlapped_steps = 0
 
     def capture(self, routes: Routes) -> None:
-        """Call with an empty batch staged, so that no request's blocks are written."""
+        """It stages empty batches, so that no request's blocks are written."""
         self.check_positions()  # also warms up: what a model sets up lazily must not be recorded
         try:
             # The largest first, so that the others fit in its memory.
             for route in sorted(
                 routes.distinct, key=lambda r: (-r.tokens, r.mode.value, -r.is_adapted)
             ):
-                self._inputs[route] = inputs = self._buffers.for_model(route.tokens)
+                self.buffers.stage(Batch.empty(), route.tokens, width=self._width(route))
+                inputs = self.buffers.for_model(route.tokens, self._width(route))
+                self._inputs[route] = inputs
                 this = self.planner.plan(route.tokens, route.tokens, route.tokens, True)
                 with self._context(route, inputs, this, route.mode == CUDAGraphMode.PIECEWISE):
                     self.graphs[route] = self._ops.capture(partial(self._forward, inputs))
         except NotRecordableError as reason:
-            logger.warning("This model runs eagerly, and slower, because %s.", reason)
+            logger.warning("This %s runs eagerly, and slower, because %s.", self._name, reason)
             self.graphs.clear()
         else:
             self._routes = routes
         self.steps.clear()
 
-    def route(self, tokens: int, agreed: Needs, is_adapted: bool) -> Route:
+    def stage(
+        self, batch: Batch, agreed: Needs, is_adapted: bool = False, draws: np.ndarray | None = None
+    ) -> Route:
+        route = self._route(batch.token_count, agreed, is_adapted)
+        self.buffers.stage(batch, route.tokens, draws, self._width(route))
+        return route
+
+    def _width(self, route: Route) -> int:
+        """The tokens that each request must have, or 1 if the route asks for nothing more."""
+        is_uniform = route.mode == CUDAGraphMode.FULL and not self._ops.graphs_are_ragged
+        return self.buffers.extras.width if is_uniform else 1
+
+    def _route(self, tokens: int, agreed: Needs, is_adapted: bool) -> Route:
         """All DP ranks replay graphs of one size, or else each runs its own tokens eagerly."""
         routes = self._routes.mixed if agreed.has_prefill else self._routes.decode
         at = bisect_left(routes, agreed.tokens, key=lambda route: route.tokens)
@@ -86,12 +103,13 @@ class GraphedModel:
         this = self.planner.plan(real, route.tokens, most_tokens, bool(route.mode))
         if route.mode == CUDAGraphMode.FULL:
             return self.graphs[route].replay()
-        inputs = self._inputs.get(route) or self._buffers.for_model(route.tokens)
+        inputs = self._inputs.get(route) or self.buffers.for_model(route.tokens)
         with self._context(route, inputs, this):
             return self.graphs[route].replay() if route.mode else self._forward(inputs)
 
     def run_in_halves(self, halves: Sequence[Batch], agreed: Needs) -> Tensor:
         self.overlapped_steps += 1
+        self.buffers.settle()  # the halves are staged from the host
         turns, first_token, longest = [], 0, (agreed.first_half, agreed.second_half)
         for half, buffers, planner, most in zip(
             halves, self._half_buffers, self._half_planners, longest, strict=True
@@ -109,7 +127,7 @@ class GraphedModel:
         get there would stop the engine."""
 
         def lacks(position: int) -> bool:
-            positions: Any = self._buffers.for_model(1).arguments["positions"]
+            positions: Any = self.buffers.for_model(1).arguments["positions"]
             positions.fill_(position)
             try:
                 with self._ops.checking_indices():
@@ -120,22 +138,16 @@ class GraphedModel:
                 return True
             return False
 
-        length = self._config.model_config.max_model_len
+        length = self.buffers.extras.positions or self._config.model_config.max_model_len
         if lacks(length - 1):
             limit = bisect_left(range(length), True, key=lacks)
             raise LaunchError(
-                f"The model can encode {limit} positions, and requests may have {length} tokens. "
-                f"Set --max-model-len {limit}."
+                f"The {self._name} can encode {limit} positions, and requests may have {length} "
+                f"tokens. Set --max-model-len {limit}."
             )
 
     def _forward(self, inputs: ModelInputs, first_token: int = 0) -> Tensor:
-        arguments: dict[str, Any] = inputs.arguments
-        if (received := self._stage.received) is not None:
-            rows = received[first_token:][: arguments["positions"].shape[-1]]
-            arguments = arguments | {"intermediate_tensors": self._stage.parted(rows)}
-            arguments["input_ids"] = None
-        result: Tensor = self._model(**arguments)
-        return result if self._stage.is_last else self._stage.joined(result)  # type: ignore[arg-type]
+        return self._call(inputs.arguments, first_token)
 
     @contextmanager
     def _context(

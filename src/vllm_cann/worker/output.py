@@ -11,6 +11,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOu
 from vllm_cann.ops import Backend
 from vllm_cann.worker.requests import Batch
 from vllm_cann.worker.sampling import PromptScores, Samples
+from vllm_cann.worker.speculation.verification import Verdict
 
 
 class StepOutput(AsyncModelRunnerOutput):
@@ -19,15 +20,16 @@ class StepOutput(AsyncModelRunnerOutput):
         ops: Backend,
         batch: Batch,
         samples: Samples | None,
+        verdict: Verdict | None,
         prompts: PromptScores,
         graph_statistics: CUDAGraphStat | None,
     ) -> None:
         self._batch, self._graph_statistics = batch, graph_statistics
-        self._leaves, self._structure = tree_flatten((samples, prompts))
+        self._leaves, self._structure = tree_flatten((samples, verdict and verdict[1:], prompts))
         self._wait = ops.download([leaf for leaf in self._leaves if isinstance(leaf, Tensor)])
 
     def get_output(self) -> ModelRunnerOutput:
-        batch, (samples, prompts) = self._batch, self._on_host()
+        batch, (samples, counts, prompts) = self._batch, self._on_host()
         output = ModelRunnerOutput(
             req_ids=[request.id for request in batch.requests],
             sampled_token_ids=[[] for _ in batch.requests],
@@ -37,13 +39,19 @@ class StepOutput(AsyncModelRunnerOutput):
         )
         if samples is None:
             return output
-        for at, token in zip(batch.sampling.tolist(), samples.tokens.tolist(), strict=True):
-            output.sampled_token_ids[at].append(token)
+        sampling, tokens = batch.sampling.tolist(), samples.tokens.tolist()
+        first_rows, accepted = batch.first_samples.tolist(), [0] * len(sampling)
+        if counts is not None:
+            drafted, accepted = np.zeros_like(batch.rows), counts[1].tolist()
+            drafted[batch.sampling] = counts[0].numpy()
+            output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = (
+                drafted.tolist()
+            )
+        for at, count in zip(sampling, accepted, strict=True):
+            output.sampled_token_ids[at] = tokens[first_rows[at] : first_rows[at] + count + 1]
         if samples.logprobs is not None:
-            # Requests that are still in prefill have no row.
-            first_rows = np.searchsorted(batch.sampling, np.arange(len(batch.requests) + 1))
             ids, values, ranks, _ = samples.logprobs.tolists()
-            output.logprobs = LogprobsLists(ids, values, ranks, first_rows.tolist())
+            output.logprobs = LogprobsLists(ids, values, ranks, first_rows)
         return output
 
     def get_kv_connector_output(self) -> None:

@@ -1,7 +1,8 @@
 """A pipeline stage: activations go on to the next, and sampled tokens back to the first."""
 
 from collections import deque
-from functools import reduce
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,24 +11,27 @@ import torch.distributed as dist
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
+from vllm.model_executor.models.interfaces import EagleModelMixin
 from vllm.sequence import IntermediateTensors
 
 from vllm_cann.ops import Backend
 from vllm_cann.worker.requests import Batch, Request, Requests
+from vllm_cann.worker.speculation.ledger import Ledger
+
+_FOR_EAGLE = EagleModelMixin.AUX_HIDDEN_STATE_KEY
 
 
 class _Awaited(NamedTuple):
     work: Any
-    tokens: Tensor
     requests: list[Request]
-    columns: np.ndarray  # of `Requests.token_ids`
+    store: Callable[[list[int]], None]  # takes the indices of the requests that are still there
 
 
 class Stage:
     """The only stage, if there is no pipeline."""
 
     def __init__(self, config: VllmConfig, ops: Backend, model: Any) -> None:
-        self._ops, self._group = ops, get_pp_group()
+        self._ops, self._group, self._model = ops, get_pp_group(), model
         self.is_first, self.is_last = self._group.is_first_rank, self._group.is_last_rank
         self.received: Tensor | None = None  # at one address, for graphs
         self._sending: deque[tuple[Any, Tensor]] = deque()
@@ -45,10 +49,22 @@ class Stage:
 
     # Activations: all that a model hands on, side by side in one tensor
 
-    def joined(self, handed: IntermediateTensors) -> Tensor:
-        return torch.cat([handed[name].flatten(1).to(self._dtype) for name in self._row.tensors], 1)
+    def forward(self, arguments: dict[str, Any], first_token: int) -> Tensor:
+        """The last stage gives the hidden states, and after them any that EAGLE-3 reads."""
+        earlier: list[Tensor] = []
+        if self.received is not None:
+            handed = self._parted(self.received[first_token:][: arguments["positions"].shape[-1]])
+            arguments = arguments | {"intermediate_tensors": handed, "input_ids": None}
+            earlier = _for_eagle(handed)
+        result = self._model(**arguments)
+        if self.is_last:
+            hidden, others = (result, []) if isinstance(result, Tensor) else result
+            return torch.cat([hidden, *earlier, *others], 1) if earlier or others else hidden
+        parts = [result[name] for name in self._row.tensors if not name.startswith(_FOR_EAGLE)]
+        parts += *earlier, *_for_eagle(result)
+        return torch.cat([part.flatten(1).to(self._dtype) for part in parts], 1)
 
-    def parted(self, joined: Tensor) -> IntermediateTensors:
+    def _parted(self, joined: Tensor) -> IntermediateTensors:
         """Copies, which the model may overwrite."""
         parts = zip(self._row.tensors.items(), joined.split(self._widths, 1), strict=True)
         dense = {"copy": True, "memory_format": torch.contiguous_format}
@@ -64,24 +80,37 @@ class Stage:
         if tokens and not self.is_last:
             self._send(joined[:tokens], self._group.next_rank, self._group.device_group)
 
-    # Tokens
+    # Tokens. Under speculation every stage needs to know where a request stands.
 
     def return_tokens(self, tokens: Tensor) -> None:
         if not self.is_first:
             self._send(tokens.int(), self._group.first_rank, self._way_back)
 
-    def await_tokens(self, batch: Batch) -> None:
-        if self.is_first and len(batch.sampling):
-            tokens = torch.empty(len(batch.sampling), dtype=torch.int32, device=self._ops.device)
-            work = dist.irecv(tokens, self._group.last_rank, self._way_back)
-            requests = [batch.requests[at] for at in batch.sampling.tolist()]
-            self._awaited.append(_Awaited(work, tokens, requests, batch.lengths[batch.sampling]))
+    def return_entries(self, ledger: Ledger, rows: Tensor) -> None:
+        if not self.is_first:
+            entries = ledger.entries(rows)
+            for rank in self._group.ranks[:-1]:
+                self._send(entries, rank, self._way_back)
 
-    def collect_tokens(self, batch: Batch, requests: Requests) -> None:
-        """Those that the batch reads. Others are left under way, so the pipeline stays full."""
+    def await_tokens(self, batch: Batch, requests: Requests, ledger: Ledger | None) -> None:
+        if not (len(batch.sampling) and (self.is_first or ledger)):
+            return
+        owners = [batch.requests[at] for at in batch.sampling.tolist()]
+        shape = (len(owners), len(ledger.offsets) + 2) if ledger else (len(owners),)
+        message = torch.empty(shape, dtype=torch.int32, device=self._ops.device)
+        if ledger:
+            store = partial(self._store_entries, ledger, owners, message)
+        else:
+            store = partial(self._store_tokens, requests, batch, message)
+        work = dist.irecv(message, self._group.last_rank, self._way_back)
+        self._awaited.append(_Awaited(work, owners, store))
+
+    def collect_tokens(self, request_ids: Iterable[str], requests: Requests) -> None:
+        """Those that a step reads. Others are left under way, so the pipeline stays full."""
         if not self._awaited:
             return
-        needed, due = set(batch.requests), len(self._awaited) - 2 * self._group.world_size
+        needed = {requests[request_id] for request_id in request_ids}
+        due = len(self._awaited) - 2 * self._group.world_size
         for at, awaited in enumerate(self._awaited):
             if not needed.isdisjoint(awaited.requests):
                 due = max(due, at + 1)
@@ -95,18 +124,31 @@ class Stage:
 
     def _collect(self, steps: int, requests: Requests) -> None:
         for _ in range(steps):
-            work, tokens, owners, columns = self._awaited.popleft()
+            work, owners, store = self._awaited.popleft()
             work.wait()
             # A request that has ended may have left its row to another.
             if live := [at for at, request in enumerate(owners) if requests.holds(request)]:
-                rows = np.array([owners[at].row for at in live])
-                places = rows * requests.token_ids.shape[1] + columns[live]
-                indices = self._ops.to_device(np.stack([places, live]), torch.int64)
-                values = tokens.index_select(0, indices[1])
-                requests.token_ids.view(-1).index_copy_(0, indices[0], values)
+                store(live)
+
+    def _store_tokens(
+        self, requests: Requests, batch: Batch, tokens: Tensor, live: list[int]
+    ) -> None:
+        places = (batch.rows * requests.token_ids.shape[1] + batch.lengths)[batch.sampling[live]]
+        indices = self._ops.to_device(np.stack([places, live]), torch.int64)
+        requests.token_ids.view(-1).index_copy_(0, indices[0], tokens.index_select(0, indices[1]))
+
+    def _store_entries(
+        self, ledger: Ledger, owners: list[Request], entries: Tensor, live: list[int]
+    ) -> None:
+        kept = entries.index_select(0, self._ops.to_device(live, torch.int64))
+        ledger.enter([owners[at] for at in live], kept)
 
     def _send(self, x: Tensor, rank: int, group: dist.ProcessGroup) -> None:
         copy = x.clone()  # a graph's result does not last
         self._sending.append((dist.isend(copy, rank, group), copy))
-        if len(self._sending) > 2 * self._group.world_size:
+        if len(self._sending) > 2 * self._group.world_size**2:
             self._sending.popleft()[0].wait()
+
+
+def _for_eagle(handed: IntermediateTensors) -> list[Tensor]:
+    return [states for name, states in handed.tensors.items() if name.startswith(_FOR_EAGLE)]

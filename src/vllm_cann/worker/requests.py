@@ -4,8 +4,9 @@ Token ids live on the device, where the sampler appends to them. The host tracks
 blocks, so it can prepare a step without waiting for the tokens of the one before.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ class Request:
     # M-rope with media: [axes, prefill length], and how far later positions lie from their index.
     rope_positions: Integers | None = None
     rope_shift: int = 0
+    is_in_ledger: bool = False  # under speculation, once it has sampled
 
 
 @dataclass(frozen=True)
@@ -44,19 +46,59 @@ class Batch:
     query_starts: Integers  # each request's first token in the step, then the total
     lengths: Integers  # tokens in the cache after the step
     sampling: Integers  # indices of the requests that get a new token: not those still in prefill
+    drafts: Integers  # for each of those, how many of its last tokens are drafts
 
     @classmethod
     def empty(cls) -> "Batch":
-        nothing = np.zeros(0, dtype=np.int64)
-        return cls([], nothing, np.zeros(1, dtype=np.int64), nothing, nothing)
+        return cls.of_single_tokens([])
+
+    @classmethod
+    def of_single_tokens(cls, requests: list[Request]) -> "Batch":
+        """Its lengths are to be filled in, and nothing is sampled from it."""
+        rows = np.array([request.row for request in requests], dtype=np.int64)
+        return cls(requests, rows, np.arange(len(rows) + 1), np.ones_like(rows), rows[:0], rows[:0])
+
+    def unsampled(self) -> "Batch":
+        return replace(self, sampling=self.sampling[:0], drafts=self.drafts[:0])
 
     @property
     def token_count(self) -> int:
         return int(self.query_starts[-1])
 
+    def is_decode(self, width: int, is_ragged: bool) -> bool:
+        """Whether each request has `width` tokens, or if ragged at most so many."""
+        if width == 1:
+            return self.token_count == len(self.requests)
+        counts = np.diff(self.query_starts)
+        return bool((counts <= width if is_ragged else counts == width).all())
+
+    # A request has a sample for its newest token, and one for each draft.
+
+    @cached_property
+    def sampled_requests(self) -> Integers:
+        return self.sampling.repeat(self.drafts + 1) if self.drafts.any() else self.sampling
+
+    @cached_property
+    def first_samples(self) -> Integers:
+        """Of each request, then the total."""
+        return np.searchsorted(self.sampled_requests, np.arange(len(self.requests) + 1))
+
+    @cached_property
+    def sampled_tokens(self) -> Integers:
+        """Among the step's."""
+        return self.query_starts[1:][self.sampled_requests] - 1 - self._later_samples
+
     @property
-    def is_decode(self) -> bool:
-        return self.token_count == len(self.requests)
+    def sampled_positions(self) -> Integers:
+        """Of the tokens that the samples give."""
+        return self.lengths[self.sampled_requests] - self._later_samples
+
+    @cached_property
+    def _later_samples(self) -> Integers | int:
+        if self.sampled_requests is self.sampling:
+            return 0
+        ends = self.first_samples[1:][self.sampled_requests]
+        return ends - 1 - np.arange(len(ends))
 
     def halves(self, cut: int) -> list["Batch"]:
         """The requests before the cut, and the rest. Nothing is sampled from either."""
@@ -64,7 +106,7 @@ class Batch:
             Batch(
                 *(self.requests[start:end], self.rows[start:end]),
                 self.query_starts[start : end + 1] - self.query_starts[start],
-                *(self.lengths[start:end], self.sampling[:0]),
+                *(self.lengths[start:end], self.sampling[:0], self.drafts[:0]),
             )
             for start, end in ((0, cut), (cut, len(self.requests)))
         ]
@@ -72,12 +114,18 @@ class Batch:
 
 class Requests:
     def __init__(
-        self, ops: Backend, capacity: int, max_length: int, groups: Sequence[CacheGroup]
+        self,
+        ops: Backend,
+        capacity: int,
+        max_length: int,
+        groups: Sequence[CacheGroup],
+        drafts: int = 0,
     ) -> None:
         self._ops, self.groups, self.capacity = ops, groups, capacity
-        # One more column, for the token that is sampled at the last position.
-        self.token_ids = torch.empty(
-            (capacity, max_length + 1), dtype=torch.int32, device=ops.device
+        # One more column, for the token that is sampled at the last position, and then its drafts.
+        allocate = torch.zeros if drafts else torch.empty  # a draft that is lacking is read too
+        self.token_ids = allocate(
+            (capacity, max_length + 1 + drafts), dtype=torch.int32, device=ops.device
         )
         self.token_ids[0, 0] = 0  # what padding reads
         self.block_tables = [
@@ -112,14 +160,19 @@ class Requests:
             if blocks is not None:
                 self._append_blocks(request, blocks)
 
-    def batch(self, token_counts: dict[str, int]) -> Batch:
+    def batch(
+        self, token_counts: dict[str, int], draft_counts: Mapping[str, int] | None = None
+    ) -> Batch:
         requests = [self._by_id[request_id] for request_id in token_counts]
         facts = [(request.row, request.computed, request.prefill_length) for request in requests]
         rows, computed, prefill_lengths = np.array(facts, dtype=np.int64).T
         counts = np.array([0, *token_counts.values()], dtype=np.int64)
         lengths = computed + counts[1:]
         sampling = np.flatnonzero(lengths >= prefill_lengths)
-        return Batch(requests, rows, counts.cumsum(), lengths, sampling)
+        drafts = np.zeros_like(sampling)
+        if draft_counts:
+            drafts[:] = [draft_counts.get(requests[at].id, 0) for at in sampling.tolist()]
+        return Batch(requests, rows, counts.cumsum(), lengths, sampling, drafts)
 
     def _add(self, new: NewRequestData) -> None:
         self._remove(new.req_id)  # a request with streamed input returns under the same id

@@ -8,12 +8,19 @@ import torch
 from torch import Tensor
 from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import CUDAGraphMode
+from vllm.distributed import get_pp_group
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.pooling_params import PoolingParams
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import (
+    EMPTY_MODEL_RUNNER_OUTPUT,
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    ModelRunnerOutput,
+)
 from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
 
 from vllm_cann.layers.packed import PackedWeights
 from vllm_cann.layers.recurrent import refusing_other_states
@@ -40,6 +47,10 @@ from vllm_cann.worker.rehearsal import largest_step
 from vllm_cann.worker.requests import Batch, Requests
 from vllm_cann.worker.sampling import Sampler
 from vllm_cann.worker.sampling.heads import Head, Rows, head_for
+from vllm_cann.worker.speculation.loading import check_drafter, load_drafter
+from vllm_cann.worker.speculation.model import ModelDrafter
+from vllm_cann.worker.speculation.speculation import Speculation
+from vllm_cann.worker.speculation.verification import Verdict
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,8 @@ class _Forward:
     batch: Batch
     route: Route
     hidden: Tensor
-    rows: Rows | None = None  # if the head has had to run already
+    rows: Rows | None  # if the head has had to run already
+    agreed: Needs | None  # None once the drafter has had its turn
 
 
 class Runner(AdapterCalls):
@@ -67,10 +79,13 @@ class Runner(AdapterCalls):
     def load_model(self, load_dummy_weights: bool = False) -> None:
         if load_dummy_weights:
             self.config.load_config.load_format = "dummy"
+        check_drafter(self.config)
         with self._refusing(), refusing_other_states(architecture_of(self.config.model_config)):
             self.model: Any = load_model(self.config)
         self._caches.make_room_for_states()
         self.weights = PackedWeights(self.model)
+        with self._refusing():
+            self.draft_model = self._load_drafter()
         self.adapters = adapters_for(self.config, self.ops, self.model)
         self._stage, layout = Stage(self.config, self.ops, self.model), self.layout
         require_layers(layout, self.model, self._stage.is_last)
@@ -79,8 +94,19 @@ class Runner(AdapterCalls):
         balances = layout.options.eplb_config.counts_load and layout.placement is not None
         self.balancer = Balancer(layout, self.model) if balances else None
 
+    def _load_drafter(self) -> Any:
+        options, stages = self.config.speculative_config, get_pp_group()
+        if options is None or str(options.method).startswith("ngram"):
+            return None
+        if options.uses_aux_hidden_states:
+            set_eagle3_aux_hidden_state_layers(self.model, options, stages.world_size > 1)
+        return load_drafter(self.config, self.model) if stages.is_last_rank else None
+
     def get_model(self) -> Any:
         return self.model
+
+    def get_draft_model(self) -> Any:
+        return self.draft_model
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         if self.is_pooling_model:
@@ -106,9 +132,10 @@ class Runner(AdapterCalls):
             if self.pooling:  # or its first request might stop the engine
                 self.pooling.pooler.dummy_pooler_run(self.graphed.run(Route(CUDAGraphMode.NONE, 1)))
             self.graphed.capture(routes)
+            drafting = self._model_drafter.capture(routes) if self._model_drafter else 0
         if self.balancer:
             self.balancer.start()
-        return len(self.graphed.graphs)
+        return len(self.graphed.graphs) + drafting
 
     @torch.inference_mode()
     def rehearse_largest_step(self) -> int:
@@ -119,10 +146,15 @@ class Runner(AdapterCalls):
             request.block_ids *= len(groups)
         self._prepare(groups)
         with self._refusing(), self.adapters.assuming_the_worst():
-            self.graphed.check_positions()
+            drafter = self._model_drafter
+            for graphed in (
+                self.graphed,
+                *((drafter.graphed, drafter.stepping) if drafter else ()),
+            ):
+                graphed.check_positions()
+                graphed.planner.spreads_evenly = True
             if self.media:
                 self.media.rehearse()
-            self.graphed.planner.spreads_evenly = True
             if self.is_pooling_model:
                 task = self.config.model_config.get_pooling_task(self.get_supported_tasks())  # type: ignore[arg-type]
                 params = PoolingParams(task=task)
@@ -134,6 +166,8 @@ class Runner(AdapterCalls):
             self.execute_model(step)
             if output := self.pool() if self.is_pooling_model else self.sample_tokens(None):
                 output.get_output()
+            if drafter:
+                drafter.finish()
             self._stage.finish(self.requests)
             if self._head:
                 # Never replayed again. It keeps the memory in which later sampling graphs will fit.
@@ -143,13 +177,19 @@ class Runner(AdapterCalls):
         self._prepare(groups)
         return size
 
+    @property
+    def _model_drafter(self) -> ModelDrafter | None:
+        drafter = self.speculation.drafter if self.speculation else None
+        return drafter if isinstance(drafter, ModelDrafter) else None
+
     def _refusing(self) -> AbstractContextManager[None]:
         return refusing_lacking_operators(architecture_of(self.config.model_config))
 
     def _prepare(self, groups: list[CacheGroup]) -> None:
         """Start afresh, with an empty batch staged."""
         model, limits = self.config.model_config, self.config.scheduler_config
-        self.requests = Requests(self.ops, limits.max_num_seqs, model.max_model_len, groups)
+        drafts = self.config.num_speculative_tokens
+        self.requests = Requests(self.ops, limits.max_num_seqs, model.max_model_len, groups, drafts)
         parts, stage = (self.config, self.ops, self.model), self._stage
         self.media = Media(*parts) if model.supports_multimodal_inputs else None
         self.pooling = Pooling(*parts) if self.is_pooling_model and stage.is_last else None
@@ -158,12 +198,17 @@ class Runner(AdapterCalls):
             token_types=takes_token_types(model, self.model),
             embeddings=self.media.embeddings if self.media and stage.is_first else None,
             ids_beside_embeddings=requires_raw_input_tokens(self.model),
+            width=1 + drafts,
         )
         tokens, count = limits.max_num_batched_tokens, 3 if self.layout.overlaps_halves else 1
         buffers = [InputBuffers(self.ops, self.requests, tokens, extras) for _ in range(count)]
         self._buffers = buffers[0]
-        self._buffers.stage(Batch.empty(), tokens)
-        self.graphed = GraphedModel(self.layout, self.ops, self.model, stage, buffers)
+        self.graphed = GraphedModel(self.layout, self.ops, stage.forward, buffers)
+        self.speculation: Speculation | None = None
+        if drafts:
+            self.speculation = Speculation(
+                self.layout, self.ops, self.requests, self.draft_model, stage.is_last
+            )
         self._head: Head | None = None
         if self.is_pooling_model or not stage.is_last:
             return
@@ -184,30 +229,29 @@ class Runner(AdapterCalls):
                 feature.update(step, self.requests)
         if not step.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
-        batch = self.requests.batch(step.num_scheduled_tokens)
+        self._stage.collect_tokens(counts := step.num_scheduled_tokens, self.requests)
+        batch = self.speculation.batch(step) if self.speculation else self.requests.batch(counts)
         self._caches.before_step(step, batch, self.requests)
-        self._stage.collect_tokens(batch, self.requests)
         self._forward = self._run(batch, self.adapters.stage(batch))
         return None
 
     def idle(self) -> None:
         """Take part in the step of the other DP ranks, with no token of its own."""
-        if self._forward:  # its sampling waits for a grammar, and must outlast the next replay
-            self._forward = replace(self._forward, hidden=self._forward.hidden.clone())
-        self._run(Batch.empty(), is_adapted=False)
+        if waiting := self._forward:  # for a grammar; it must outlast the next replay
+            self._draft(replace(waiting, batch=Batch.empty()), None)  # the others have, by now
+            self._forward = replace(waiting, hidden=waiting.hidden.clone(), agreed=None)
+            self._buffers.settle()
+        self._draft(self._run(Batch.empty(), is_adapted=False), None)
 
     def _run(self, batch: Batch, is_adapted: bool) -> _Forward:
         if self.balancer:
             self.balancer.before_step()
-        stage, tokens = self._stage, batch.token_count
-        cut = cut_of(batch.query_starts) if self.layout.overlaps_halves else None
-        halves = batch.halves(cut) if cut else []
-        needs = Needs(tokens, not batch.is_decode, not cut, *(half.token_count for half in halves))
-        agreed = (self._head.with_needs(needs, batch) if self._head else needs).of_all_ranks()
-        route = self.graphed.route(tokens, agreed, is_adapted)
-        self._buffers.stage(
-            batch, route.tokens, self.sampler.prepare(batch) if self._head else None
-        )
+        stage, tokens, speculation = self._stage, batch.token_count, self.speculation
+        agreed, halves = self._agree(batch)
+        draws = self.sampler.prepare(batch) if self._head and not speculation else None
+        route = self.graphed.stage(batch, agreed, is_adapted, draws)
+        if speculation:
+            speculation.complete_inputs(batch, self._buffers)
         if tokens and self.media and stage.is_first:
             self.media.embed(batch, self._buffers.token_ids)
         stage.receive(tokens)
@@ -216,24 +260,55 @@ class Runner(AdapterCalls):
         else:
             hidden = self.graphed.run_in_halves(halves, agreed)
         stage.hand_on(hidden, tokens)
+        if speculation and speculation.drafter:
+            hidden = speculation.drafter.observe(hidden)
         rows = self._head.early(batch, hidden, agreed) if self._head else None
-        return _Forward(batch, route, hidden, rows)
+        return _Forward(batch, route, hidden, rows, agreed)
+
+    def _agree(self, batch: Batch) -> tuple[Needs, list[Batch]]:
+        """What all DP ranks will do, and this one's halves in case they overlap."""
+        is_decode = batch.is_decode(self._buffers.extras.width, self.ops.graphs_are_ragged)
+        cut = cut_of(batch.query_starts) if self.layout.overlaps_halves and not is_decode else None
+        halves = batch.halves(cut) if cut else []
+        needs = Needs(batch.token_count, not is_decode, not cut, *(h.token_count for h in halves))
+        for feature in (self._head, self.speculation):
+            needs = feature.with_needs(needs, batch) if feature else needs
+        return needs.of_all_ranks(), halves
 
     def sample_tokens(self, grammar: GrammarOutput | None) -> AsyncModelRunnerOutput | None:
         forward, self._forward = self._forward, None
         if forward is None:  # `execute_model` failed, and vLLM reports that
             return None
-        batch, samples = forward.batch, None
+        batch, speculation, samples, verdict = forward.batch, self.speculation, None, None
         if self._head is None:
-            self._stage.await_tokens(batch)
+            self._stage.await_tokens(
+                batch, self.requests, speculation.ledger if speculation else None
+            )
             return None
         prompts, rows = forward.rows or self._head.rows(batch, forward.hidden)
-        if count := len(batch.sampling):
+        if speculation:  # where a sample goes, and a seed's draw, depend on the last verdict
+            self._buffers.settle()
+            self._buffers.stage_sampling(batch, self.sampler.prepare(batch))
+        if count := len(batch.sampled_tokens):
             _, targets, draws = self._buffers.for_sampler(count)
             samples = self.sampler.sample(rows, batch, targets, draws, grammar)
-            self._stage.return_tokens(samples.tokens)
-        output = StepOutput(self.ops, batch, samples, prompts, self._graph_statistics(forward))
+            if speculation:
+                verdict = speculation.judge(samples.tokens)
+            else:
+                self._stage.return_tokens(samples.tokens)
+        statistics = self._graph_statistics(forward)
+        output = StepOutput(self.ops, batch, samples, verdict, prompts, statistics)
+        self._draft(forward, verdict)
+        if speculation and verdict:
+            self._stage.return_entries(speculation.ledger, verdict.rows)
         return self.adapters.report(output)
+
+    def _draft(self, forward: _Forward, verdict: Verdict | None) -> None:
+        if self.speculation and forward.agreed:
+            self.speculation.draft(forward.batch, verdict, forward.agreed)
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        return self.speculation.take_drafts() if self.speculation else None
 
     def pool(self) -> AsyncModelRunnerOutput | None:
         forward, self._forward = self._forward, None

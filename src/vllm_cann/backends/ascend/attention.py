@@ -5,7 +5,7 @@ square. The exception, the 310P's splitfuse mask, has a row for each of the step
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,11 @@ from torch import Tensor
 
 from vllm_cann.backends.ascend import formats
 from vllm_cann.backends.ascend.graphs import Capture, borrowed
-from vllm_cann.backends.ascend.step import State, Step
+from vllm_cann.backends.ascend.step import Singles, State, Step
 from vllm_cann.ops import AttentionBatch, AttentionOptions, KVCache
 
 _MASK_SIDE = 2048
+_MOST_PAGED_REQUESTS = 2048  # in one call on the 310P
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Attention(ABC):
 
     @abstractmethod
     def attend_in_graph(self, x: Operands, batch: AttentionBatch, capture: Capture) -> None:
-        """One token for each request. A spare one attends to one stale key."""
+        """`batch.width` tokens for each request. A spare one attends to stale keys."""
 
 
 class FusedAttention(Attention):
@@ -64,7 +65,7 @@ class FusedAttention(Attention):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._mask = _above_diagonal(1, torch.int8, device)
+        self.mask = _above_diagonal(1, torch.int8, device)
         self._operator = torch.ops.npu.npu_fused_infer_attention_score.out
 
     def zeroed_pages(
@@ -89,17 +90,23 @@ class FusedAttention(Attention):
         results = [out, out.new_empty(1, dtype=torch.float32)]
         self._operator(**arguments, actual_seq_lengths_kv=lengths, out=results)
 
-    def _decoding(self, x: Operands, block_table: Tensor) -> tuple[dict[str, Any], Tensor]:
-        """The arguments and the output for one token a request."""
-        arguments = self._arguments(x, list(range(1, len(x.query) + 1)))
-        return arguments | paged(x.cache, block_table), x.out
+    def _graph_call(
+        self, x: Operands, batch: AttentionBatch, capture: Capture
+    ) -> tuple[dict[str, Any], Tensor]:
+        """The arguments but for the lengths, and the output."""
+        arguments = self._arguments(x, graph_query_ends(batch))
+        return arguments | paged(x.cache, batch.block_table), x.out
+
+    def _graph_lengths(self, batch: AttentionBatch) -> list[int]:
+        lengths: list[int] = batch.exact_lengths().tolist()
+        return lengths
 
     def attend_in_graph(self, x: Operands, batch: AttentionBatch, capture: Capture) -> None:
         """Its lengths are a host list, which a capture freezes, so each replay passes them anew."""
-        arguments, out = self._decoding(x, batch.block_table)
+        arguments, out = self._graph_call(x, batch, capture)
 
         def lengths() -> dict[str, Any]:
-            return {"actual_seq_lengths_kv": batch.host_lengths.tolist()}
+            return {"actual_seq_lengths_kv": self._graph_lengths(batch)}
 
         def scratch() -> tuple[Tensor, Tensor]:
             ask = torch_npu._npu_fused_infer_attention_score_get_max_workspace
@@ -110,7 +117,7 @@ class FusedAttention(Attention):
         )
         arguments.update(query=borrowed(arguments["query"]), workspace=borrowed(workspace))
         call = partial(self._operator, **arguments, out=[borrowed(out), borrowed(unused_sums)])
-        capture.updatable(call, capture.shared(id(batch), lambda: lengths))
+        capture.updatable(call, capture.shared((self, id(batch)), lambda: lengths))
 
     def _arguments(self, x: Operands, query_ends: list[int]) -> dict[str, Any]:
         arguments = {
@@ -120,7 +127,7 @@ class FusedAttention(Attention):
             "num_heads": x.query.shape[1],
             "num_key_value_heads": x.key.shape[1],
             "scale": x.options.scale,
-            "atten_mask": self._mask,
+            "atten_mask": self.mask,
             "sparse_mode": self._CAUSAL,
         }
         if window := x.options.window:  # a band holds the token itself and `pre_tokens` before it
@@ -161,7 +168,7 @@ class TiledAttention(Attention):
                 **self._arguments(x),
             )
         elif step.state is State.DECODE:
-            torch_npu._npu_paged_attention(**self._paged(x, step.block_table, step.device_lengths))
+            self._decode(x, step.singles)
         else:
             # Not `_v2`, whose mask is compressed: on cards it is reported to let queries see up to
             # 14 later tokens, when a long context is not a multiple of 16.
@@ -173,7 +180,15 @@ class TiledAttention(Attention):
 
     def attend_in_graph(self, x: Operands, batch: AttentionBatch, capture: Capture) -> None:
         """Its lengths are on the device, so a replay needs no update."""
-        torch_npu._npu_paged_attention(**self._paged(x, batch.block_table, batch.lengths))
+        self._decode(x, graph_singles(batch, capture))
+
+    def _decode(self, x: Operands, singles: Singles) -> None:
+        if len(x.query) <= _MOST_PAGED_REQUESTS:
+            torch_npu._npu_paged_attention(**self._paged(x, *singles))
+            return
+        parts = (whole.split(_MOST_PAGED_REQUESTS) for whole in (x.query, x.out, *singles))
+        for query, out, *part in zip(*parts, strict=True):
+            self._decode(replace(x, query=query, out=out), Singles(*part))
 
     def _arguments(self, x: Operands) -> dict[str, Any]:
         heads = {"num_heads": x.query.shape[1], "num_kv_heads": x.key.shape[1]}
@@ -182,6 +197,14 @@ class TiledAttention(Attention):
     def _paged(self, x: Operands, block_table: Tensor, lengths: Tensor) -> dict[str, Any]:
         caches = {"key_cache": x.cache.keys, "value_cache": x.cache.values}
         return {"block_table": block_table, "context_lens": lengths, **caches, **self._arguments(x)}
+
+
+def graph_query_ends(batch: AttentionBatch) -> list[int]:
+    return list(range(batch.width, len(batch.slots) + 1, batch.width))
+
+
+def graph_singles(batch: AttentionBatch, capture: Capture) -> Singles:
+    return capture.shared((Singles, id(batch)), partial(Singles.of_graph, batch))
 
 
 def paged(cache: KVCache, block_table: Tensor) -> dict[str, Any]:

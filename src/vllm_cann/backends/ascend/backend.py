@@ -207,6 +207,11 @@ class AscendBackend(Backend):
 
     # Attention
 
+    @property
+    def causal_mask(self) -> Tensor | None:
+        """Fused infer attention's, on the chips that have that."""
+        return getattr(self._attention, "mask", None)
+
     def check_attention(self, options: AttentionOptions) -> None:
         lacking = {
             "a sliding window": options.window and not self._attention.has_window,
@@ -287,10 +292,7 @@ class AscendBackend(Backend):
         if (tokens := int(starts[-1])) < len(out):
             out[tokens:].zero_()
         if tokens:
-            real, mask = (
-                [x[:tokens] for x in (query, key, value)],
-                getattr(self._attention, "_mask", None),
-            )
+            real, mask = [x[:tokens] for x in (query, key, value)], self.causal_mask
             out[:tokens] = encoder_attention.attend(self.chip, real, starts, options, mask)
 
     # Sampling

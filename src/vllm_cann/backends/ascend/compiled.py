@@ -38,7 +38,7 @@ class CompilingBackend(AscendBackend):
         batch: AttentionBatch,
         options: AttentionOptions,
     ) -> Tensor:
-        """What the compiler sees of attention, with one token for each request."""
+        """What the compiler sees of attention, with `batch.width` tokens for each request."""
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
         self._has_paused = False
@@ -118,7 +118,7 @@ class _HiddenLatentAttention(AscendLatentAttention):
             return [decode(query, NewTokens(query, *others), *fixed)]
 
         tokens, heads, rank = query.shape
-        return hide(call, [query, *new[1:]], [(heads, tokens, 1, rank)])[0]
+        return hide(call, [query, *new[1:]], [(heads, tokens, rank)])[0]
 
 
 class NpugraphBackend(CompilingBackend):

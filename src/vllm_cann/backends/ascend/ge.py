@@ -12,6 +12,7 @@ from vllm_cann.backends.ascend.attention import Operands
 from vllm_cann.backends.ascend.compiled import CompilingBackend
 from vllm_cann.backends.ascend.compiler import Compiler, import_compiler
 from vllm_cann.backends.ascend.latent import AscendLatentAttention, decoding
+from vllm_cann.backends.ascend.step import Singles
 from vllm_cann.hardware import Chip
 from vllm_cann.ops import (
     AttentionBatch,
@@ -95,13 +96,14 @@ class GeBackend(CompilingBackend):
     ) -> Tensor:
         self._cache_ids |= {id(cache.keys), id(cache.values)}
         self._attention.store(Operands(query, key, value, query, cache, options), batch.slots)
+        singles = self.once_a_pass(_singles, batch)
         out: Tensor = self._compiler.package.ops.npu_fused_infer_attention_score(
             query.reshape(len(query), 1, -1),
             cache.keys.flatten(2),
             cache.values.flatten(2),
             input_layout="BSH",
-            actual_seq_lengths_kv=self.once_a_pass(Tensor.long, batch.lengths),
-            block_table=batch.block_table,
+            actual_seq_lengths_kv=singles.lengths,
+            block_table=singles.block_table,
             block_size=cache.keys.shape[1],
             num_heads=query.shape[1],
             num_key_value_heads=key.shape[1],
@@ -137,9 +139,16 @@ class _GeLatentAttention(AscendLatentAttention):
         if not ops.is_tracing:
             return super()._decode_in_graph(query, new, layer, cache, batch)
         ops._cache_ids |= {id(cache.keys), id(cache.values)}
+        table, lengths = ops.once_a_pass(_singles, batch)
         # The write is undeclared. Reading the caches that it returned keeps it, and keeps it first.
         latents: Tensor = ops._compiler.package.ops.npu_fused_infer_attention_score(
-            **decoding(query, new.query_rope, layer, vars(self).pop("_written"), batch.block_table),
-            actual_seq_lengths_kv=ops.once_a_pass(Tensor.long, batch.lengths),
+            **decoding(query, new.query_rope, layer, vars(self).pop("_written"), table),
+            actual_seq_lengths_kv=lengths,
         )[0]
-        return latents
+        return latents.squeeze(2)
+
+
+def _singles(batch: AttentionBatch) -> Singles:
+    """The layout for several tokens a request, TND, cannot plan its work on the device."""
+    table, lengths = Singles.of_graph(batch)
+    return Singles(table, lengths.long())

@@ -1,7 +1,8 @@
 """Attention over a cache of latents (MLA), on the A2 and A3.
 
-A request with one new token attends to the latents themselves. For more tokens it is cheaper to
-project the latents up: ring attention then takes the new tokens, and each chunk of the context.
+A request with one new token, or that and its drafts, attends to the latents themselves. For more
+tokens it is cheaper to project the latents up: ring attention then takes the new tokens, and each
+chunk of the context.
 """
 
 from functools import cache as memoized
@@ -12,6 +13,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from vllm_cann.backends.ascend.attention import graph_query_ends
 from vllm_cann.backends.ascend.graphs import borrowed
 from vllm_cann.backends.ascend.latent_step import Chunk, Group, LatentStep
 from vllm_cann.backends.ascend.rope import Angles
@@ -113,7 +115,7 @@ class AscendLatentAttention(LatentAttention):
         if ops.capture_in_progress is not None:
             query = self._per_head(new.query, to_latents, _SWAP)
             latents = self._decode_in_graph(query, new, layer, cache, batch)
-            out.copy_(self._per_head(latents.squeeze(2), to_values, _KEEP))
+            out.copy_(self._per_head(latents, to_values, _KEEP))
             return
         plan = _planner(cache.keys.shape[1], layer.context_tokens)
         step = ops.once_a_pass(plan, ops, batch)
@@ -123,10 +125,11 @@ class AscendLatentAttention(LatentAttention):
             query = self._per_head(group.tokens.of(new.query), to_latents, _SWAP)
             rope = group.tokens.of(new.query_rope)
             latents, _ = torch_npu.npu_fused_infer_attention_score(
-                **decoding(query, rope, layer, cache, group.block_table),
+                **self._arguments(query, rope, layer, cache, group.block_table, group.query_ends),
                 actual_seq_lengths_kv=group.lengths,
             )
-            group.tokens.put(self._per_head(latents.squeeze(2), to_values, _KEEP), out)
+            latents = latents.view(layer.shape.heads, len(query), -1)
+            group.tokens.put(self._per_head(latents, to_values, _KEEP), out)
         if group := step.prefills:
             chosen, result = NewTokens(*map(group.tokens.of, new)), group.tokens.room_in(out)
             self._prefill(chosen, layer, cache, group, step.chunks, result)
@@ -139,6 +142,23 @@ class AscendLatentAttention(LatentAttention):
         )
         return product
 
+    def _arguments(
+        self,
+        query: Tensor,
+        rope: Tensor,
+        layer: LatentLayer,
+        cache: KVCache,
+        block_table: Tensor,
+        query_ends: list[int],
+    ) -> dict[str, Any]:
+        """As `decoding`, for up to 16 tokens a request."""
+        arguments = decoding(query, rope, layer, cache, block_table)
+        if len(query_ends) < len(query):
+            arguments.update(query=query, query_rope=rope, actual_seq_lengths=query_ends)
+            arguments.update(input_layout="TND_NTD", sparse_mode=3)
+            arguments["atten_mask"] = self._backend.causal_mask
+        return arguments
+
     def _decode_in_graph(
         self,
         query: Tensor,
@@ -147,15 +167,17 @@ class AscendLatentAttention(LatentAttention):
         cache: KVCache,
         batch: AttentionBatch,
     ) -> Tensor:
-        """Its lengths are a host list, which a capture freezes, so each replay passes them anew."""
+        """[heads, tokens, rank]. A capture freezes the lengths, so each replay passes them anew."""
         capture = self._backend.capture_in_progress
         assert capture is not None
         rope, (tokens, heads, rank) = new.query_rope, query.shape
-        arguments = decoding(borrowed(query), borrowed(rope), layer, cache, batch.block_table)
-        latents = query.new_empty(heads, tokens, 1, rank)
+        fixed = layer, cache, batch.block_table, graph_query_ends(batch)
+        arguments = self._arguments(borrowed(query), borrowed(rope), *fixed)
+        latents = query.new_empty(heads, tokens, rank)
+        out = borrowed(latents.unsqueeze(2) if batch.width == 1 else latents)
 
         def lengths() -> dict[str, Any]:
-            return {"actual_seq_lengths_kv": batch.host_lengths.tolist()}
+            return {"actual_seq_lengths_kv": batch.exact_lengths().tolist()}
 
         def scratch() -> tuple[Tensor, Tensor]:
             ask = torch_npu._npu_fused_infer_attention_score_get_max_workspace
@@ -163,9 +185,7 @@ class AscendLatentAttention(LatentAttention):
 
         workspace, unused_sums = map(borrowed, capture.shared(("latents", query.shape), scratch))
         operator = torch.ops.npu.npu_fused_infer_attention_score.out
-        call = partial(
-            operator, **arguments, workspace=workspace, out=[borrowed(latents), unused_sums]
-        )
+        call = partial(operator, **arguments, workspace=workspace, out=[out, unused_sums])
         capture.updatable(call, capture.shared(id(batch), lambda: lengths))
         return latents
 
@@ -218,7 +238,10 @@ class AscendLatentAttention(LatentAttention):
 def decoding(
     query: Tensor, query_rope: Tensor, layer: LatentLayer, cache: KVCache, block_table: Tensor
 ) -> dict[str, Any]:
-    """Fused infer attention's arguments, but for the lengths. Its result has the heads first."""
+    """Fused infer attention's arguments at one token a request, but for the lengths.
+
+    Its result has the heads first.
+    """
     blocks, block_size = cache.keys.shape[:2]
     latents, key_rope = (x.view(blocks, 1, block_size, -1) for x in (cache.values, cache.keys))
     return {

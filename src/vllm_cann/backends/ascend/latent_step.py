@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -52,20 +53,27 @@ class Group:
         self.tokens = Rows(ops, chosen.repeat(counts))
         self.block_table = Rows(ops, chosen).of(batch.block_table)
         self.counts = torch.from_numpy(counts[chosen])
-        self.lengths: list[int] = batch.host_lengths[chosen].tolist()
+        self.query_ends: list[int] = counts[chosen].cumsum().tolist()
+        self._batch, self._chosen = batch, chosen
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        lengths: list[int] = self._batch.exact_lengths()[self._chosen].tolist()
+        return lengths
 
 
 class LatentStep:
     def __init__(self, ops: Backend, batch: AttentionBatch, block_size: int, room: int) -> None:
         counts = np.diff(batch.host_query_starts)
         self.tokens = int(batch.host_query_starts[-1])
+        is_long = counts > batch.width
         self.decodes, self.prefills = (
             Group(ops, batch, chosen) if chosen.any() else None
-            for chosen in (counts == 1, counts > 1)
+            for chosen in ((counts > 0) & ~is_long, is_long)
         )
-        contexts = (batch.host_lengths - counts)[counts > 1]
         self.chunks: list[Chunk] = []
-        if self.prefills and contexts.any():
+        if self.prefills and (batch.host_lengths > counts)[is_long].any():
+            contexts = (batch.exact_lengths() - counts)[is_long]
             plan = np.array([*_pieces(contexts, block_size, room)], np.int32)
             for (starts, lengths), on_host in zip(
                 ops.to_device(plan, torch.int32), plan[:, 1], strict=True

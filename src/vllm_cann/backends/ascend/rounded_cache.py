@@ -1,19 +1,22 @@
 """Attention over an 8-bit KV cache, on the A2 and A3.
 
-The operator reads such a cache only when each request has one token. For longer runs of tokens,
-the keys and values are gathered and widened first, a request at a time if they have a context.
+The operator reads such a cache only when each request has one token, so each draft is passed as
+a request. For longer runs of tokens, the keys and values are gathered and widened first, a request
+at a time if they have a context.
 """
 
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_cann.backends.ascend.attention import FusedAttention, Operands, paged
+from vllm_cann.backends.ascend.attention import FusedAttention, Operands, graph_singles, paged
+from vllm_cann.backends.ascend.graphs import Capture, borrowed
 from vllm_cann.backends.ascend.step import State, Step
-from vllm_cann.ops import KVCache
+from vllm_cann.ops import AttentionBatch, KVCache
 
 
 class Codec:
@@ -62,8 +65,8 @@ class RoundedAttention(FusedAttention):
         for tokens, part in step.parts:
             run = replace(x, query=x.query[tokens], out=x.out[tokens])
             if part.state is State.DECODE:
-                arguments, out = self._decoding(run, part.block_table)
-                self._run(arguments, part.lengths, out)
+                arguments, out = self._decoding(run, part.singles.block_table)
+                self._run(arguments, part.single_lengths, out)
                 continue
 
             def gather(pages: Tensor, part: Step = part) -> Tensor:
@@ -78,6 +81,15 @@ class RoundedAttention(FusedAttention):
             arguments["value"] = cache.value_codec.widen(gather(cache.values))
             ends = part.query_ends if part.state is State.PREFILL else part.lengths
             self._run(arguments, ends, run.out)
+
+    def _graph_call(
+        self, x: Operands, batch: AttentionBatch, capture: Capture
+    ) -> tuple[dict[str, Any], Tensor]:
+        return self._decoding(x, borrowed(graph_singles(batch, capture).block_table))
+
+    def _graph_lengths(self, batch: AttentionBatch) -> list[int]:
+        lengths = batch.exact_lengths()[:, None] + np.arange(1 - batch.width, 1)
+        return lengths.ravel().tolist()
 
     def _decoding(self, x: Operands, block_table: Tensor) -> tuple[dict[str, Any], Tensor]:
         cache, (requests, heads, _) = _rounded(x), x.query.shape

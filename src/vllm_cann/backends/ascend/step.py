@@ -4,9 +4,11 @@ from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from vllm_cann.backends.ascend import formats
@@ -15,40 +17,87 @@ from vllm_cann.ops import AttentionBatch
 
 class State(Enum):
     PREFILL = auto()  # no request has anything in the cache, so it need not be read
-    DECODE = auto()  # one token each, after a context
+    DECODE = auto()  # at most the batch's width each: a token and its drafts, or a short chunk
     MIXED = auto()  # anything else: chunks, prefix hits, and decodes beside prompts
 
 
+class Singles(NamedTuple):
+    """Each token as a request of its own, for kernels that take no more. It sees no later token."""
+
+    block_table: Tensor
+    lengths: Tensor
+
+    @classmethod
+    def of_graph(cls, batch: AttentionBatch) -> "Singles":
+        table, lengths, width = batch.block_table, batch.lengths, batch.width
+        if width == 1:
+            return cls(table, lengths)
+        shifts = torch.arange(1 - width, 1, dtype=torch.int32, device=lengths.device)
+        rows = table.repeat(1, width).view(-1, table.shape[1])
+        return cls(rows, (lengths[:, None] + shifts).flatten())
+
+
 class Step:
-    """A batch with its padding cut off."""
+    """A batch with its padding cut off. Only the lists of lengths may wait for the device."""
 
     def __init__(self, batch: AttentionBatch) -> None:
         self._batch = batch
         counts = np.diff(batch.host_query_starts)
         requests = int(np.count_nonzero(counts))
-        self._counts, lengths = counts[:requests], batch.host_lengths[:requests]
+        self._counts, self._bounds = counts[:requests], batch.host_lengths[:requests]
         self.tokens = int(batch.host_query_starts[-1])
         self.query_ends: list[int] = batch.host_query_starts[1 : requests + 1].tolist()
-        self.lengths: list[int] = lengths.tolist()
         self.slots = batch.slots[: self.tokens]
         self.device_lengths = batch.lengths[:requests]
         self.block_table = batch.block_table[:requests]
-        if np.array_equal(self._counts, lengths):
+        if np.array_equal(self._counts, self._bounds):  # no length is below its count
             self.state = State.PREFILL
         else:
-            self.state = State.DECODE if self.tokens == requests else State.MIXED
+            self.state = State.DECODE if counts.max() <= batch.width else State.MIXED
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        lengths: list[int] = self._batch.exact_lengths()[: len(self._counts)].tolist()
+        return lengths
+
+    @cached_property
+    def single_lengths(self) -> list[int]:
+        """As `singles.lengths`, on the host."""
+        lengths: list[int] = (np.repeat(self.lengths, self._counts) - self._followers()).tolist()
+        return lengths
+
+    def _followers(self) -> NDArray[np.int64]:
+        """For each token, how many later ones its request has."""
+        ends: NDArray[np.int64] = np.repeat(self.query_ends, self._counts)
+        return ends - np.arange(1, self.tokens + 1)
+
+    @cached_property
+    def singles(self) -> Singles:
+        if self.tokens == len(self._counts):
+            return Singles(self.block_table, self.device_lengths)
+        requests, lengths = self._requests_and_lengths(self.tokens)
+        return Singles(self.block_table.index_select(0, requests), lengths)
+
+    def _requests_and_lengths(self, rows: int) -> tuple[Tensor, Tensor]:
+        """For each token, on the device. Further rows repeat the first request's last token."""
+        plan = np.zeros((2, rows), np.int32)
+        plan[0, : self.tokens] = np.arange(len(self._counts)).repeat(self._counts)
+        plan[1, : self.tokens] = self._followers()
+        pinned = torch.from_numpy(plan).pin_memory()
+        requests, followers = pinned.to(self.slots.device, non_blocking=True)
+        return requests, self.device_lengths.index_select(0, requests) - followers
 
     @cached_property
     def parts(self) -> list[tuple[slice, "Step"]]:
         """With their tokens: runs of decodes, runs of fresh prompts, and each other request."""
 
         def kind(request: int) -> object:
-            if self._counts[request] == 1:
+            if self._counts[request] <= self._batch.width:
                 return State.DECODE
-            return State.PREFILL if self._counts[request] == self.lengths[request] else request
+            return State.PREFILL if self._counts[request] == self._bounds[request] else request
 
         parts, batch = [], self._batch
-        for _, run in groupby(range(len(self.lengths)), kind):
+        for _, run in groupby(range(len(self._counts)), kind):
             numbers = list(run)
             requests = slice(numbers[0], numbers[-1] + 1)
             starts = batch.host_query_starts[requests.start : requests.stop + 1]
@@ -59,7 +108,7 @@ class Step:
                 lengths=batch.lengths[requests],
                 block_table=batch.block_table[requests],
                 host_query_starts=starts - starts[0],
-                host_lengths=batch.host_lengths[requests],
+                host_lengths=batch.host_lengths[requests],  # a view, so it settles too
             )
             parts.append((tokens, Step(part)))
         return parts
@@ -71,11 +120,9 @@ class Step:
     @cached_property
     def splitfuse_mask(self) -> Tensor:
         """Each token's row of the additive causal mask, in tiles, made on the device."""
-        tile, device, longest = formats.TILE, self.slots.device, max(self.lengths)
-        offsets = np.subtract(self.lengths, self.query_ends).repeat(self._counts)
-        positions = np.pad(np.arange(self.tokens) + offsets, (0, -self.tokens % tile))
-        rows = torch.tensor(positions, dtype=torch.int32).pin_memory().to(device, non_blocking=True)
+        tile, device, longest = formats.TILE, self.slots.device, int(self._bounds.max())
+        _, lengths = self._requests_and_lengths(self.tokens + -self.tokens % tile)
         columns = torch.arange(longest + -longest % tile, dtype=torch.int32, device=device)
-        is_later = columns.view(1, -1, 1, tile) > rows.view(1, 1, -1, 1)
+        is_later = columns.view(1, -1, 1, tile) >= lengths.view(1, 1, -1, 1)
         mask = torch.zeros_like(is_later, dtype=torch.float16).masked_fill_(is_later, -torch.inf)
         return formats.cast(mask, formats.NZ)

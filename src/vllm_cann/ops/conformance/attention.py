@@ -1,6 +1,6 @@
 """Paged attention, through each state that a batch can be in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -22,6 +22,10 @@ from vllm_cann.ops.interface import (
 # New tokens for each of four requests, step by step: fresh prompts, a mixed batch, decoding
 # across block boundaries, a short chunk after a long context.
 _STEPS = ([126, 1, 37, 0], [1, 150, 1, 5], [1, 1, 1, 1], [1, 1, 0, 1], [0, 3, 27, 0])
+WIDTH = 4
+# Likewise with drafts, of which the first request's cross into a new block: beside a short prompt;
+# beside a short chunk; and between a long chunk and a long prompt.
+VERIFYING = ([126, 0, 37, 0], [4, 3, 1, 0], [2, 4, 4, 0], [4, 20, 3, 9])
 
 
 @dataclass(frozen=True)
@@ -72,14 +76,55 @@ def batch_of(
     return AttentionBatch(*fields)
 
 
-def attention(shape: Shape, trial: Trial) -> None:
-    width = -(-max(map(sum, zip(*_STEPS, strict=True))) // shape.block_size)
+def unsettled(batch: AttentionBatch, width: int) -> AttentionBatch:
+    """With drafts. The host takes each request that has a context for longer than it is."""
+    if width == 1:
+        return batch
+    exact, counts = batch.host_lengths, np.diff(batch.host_query_starts)
+    bounds = exact + np.int32(width - 1) * ((counts > 0) & (exact > counts))
+    return replace(
+        batch, host_lengths=bounds, width=width, settle=partial(np.copyto, bounds, exact)
+    )
+
+
+class GraphBatch:
+    """A batch at fixed addresses, in which each request has `width` tokens, or else is spare."""
+
+    def __init__(self, ops: Backend, table: Tensor, width: int) -> None:
+        self._ops, self._table, self._width = ops, table, width
+        self._next = self._padded([0] * len(table), [0] * len(table))
+        self.batch = replace(self._next, settle=self._settle)
+
+    def stage(self, counts: list[int], lengths: list[int]) -> None:
+        self._next = self._padded(counts, lengths)
+        for name, source in vars(self._next).items():
+            if isinstance(source, Tensor | np.ndarray):
+                getattr(self.batch, name)[:] = source
+
+    def _settle(self) -> None:
+        self.batch.host_lengths[:] = self._next.exact_lengths()
+
+    def _padded(self, counts: list[int], lengths: list[int]) -> AttentionBatch:
+        ops, table, width, spare = self._ops, self._table, self._width, counts.count(0)
+        if width == 1:
+            return batch_of(ops, counts, lengths, table, 128, spare)
+        live = [request for request, count in enumerate(counts) if count]
+        table = torch.cat((table[live], torch.zeros_like(table[:spare])))
+        lengths = [lengths[request] for request in live] + [width] * spare
+        return unsettled(batch_of(ops, [width] * len(table), lengths, table, 128, 0), width)
+
+
+def attention(
+    shape: Shape, trial: Trial, steps: Sequence[list[int]] = _STEPS, most: int = 1
+) -> None:
+    """`most` is the batch's width."""
+    width = -(-max(map(sum, zip(*steps, strict=True))) // shape.block_size)
     table = torch.randperm(4 * width, generator=trial.generator).view(4, width) + 1
-    totals = np.cumsum(_STEPS, axis=0).tolist()
+    totals = np.cumsum(steps, axis=0).tolist()
     heads = shape.heads, shape.kv_heads, shape.kv_heads
     activations = [
         [trial.random(sum(counts) + 2, count, shape.head_size) for count in heads]
-        for counts in _STEPS
+        for counts in steps
     ]
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
@@ -90,6 +135,7 @@ def attention(shape: Shape, trial: Trial) -> None:
         cache = shape.cache(ops, 4 * width + 1, options, trial.dtype)
 
         def attend(batch: AttentionBatch, inputs: list[Tensor]) -> Tensor:
+            batch = unsettled(batch, most)
             query, key, value = (guarded(ops, x) for x in inputs)
             frame = torch.full((len(query) + 2, *query.shape[1:]), 7.0).to(query)
             ops.attention(query, key, value, cache, batch, options, frame[1:-1])
@@ -108,13 +154,13 @@ def attention(shape: Shape, trial: Trial) -> None:
         attend(batch_of(ops, full, full, table, shape.block_size, 0), stale)
         return tuple(
             attend(batch_of(ops, counts, lengths, table, shape.block_size, 2), inputs)
-            for counts, lengths, inputs in zip(_STEPS, totals, activations, strict=True)
+            for counts, lengths, inputs in zip(steps, totals, activations, strict=True)
         )
 
     trial.compare(compute, roundings=2)
 
 
-def replayed_decode(shape: Shape, trial: Trial) -> None:
+def replayed_decode(shape: Shape, trial: Trial, width: int = 1) -> None:
     """One graph serves batches whose lengths and number of requests change."""
     table = torch.arange(1, 9).view(4, 2)
     heads, options = (
@@ -122,10 +168,10 @@ def replayed_decode(shape: Shape, trial: Trial) -> None:
         AttentionOptions(0.2, shape.window),
     )
     prompts, steps = [127, 3, 40, 200], ([1, 1, 1, 1], [1, 0, 1, 0], [1, 1, 0, 1])
-    totals = np.cumsum([prompts, *steps], axis=0).tolist()
+    totals = np.cumsum([prompts, *steps], axis=0) + width - 1  # every draft is rejected
     first, *later = (
         [trial.random(tokens, n, shape.head_size) for n in heads]
-        for tokens in (sum(prompts), *[4] * len(steps))
+        for tokens in (sum(prompts), *[4 * width] * len(steps))
     )
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
@@ -136,16 +182,14 @@ def replayed_decode(shape: Shape, trial: Trial) -> None:
             return out
 
         attend(batch_of(ops, prompts, prompts, table, 128, 0), *(x.to(ops.device) for x in first))
-        batch = batch_of(ops, [0] * 4, prompts, table, 128, 4)
+        fixed = GraphBatch(ops, table, width)
         inputs = [torch.zeros_like(x, device=ops.device) for x in later[0]]
-        graph, results = ops.capture(lambda: attend(batch, *inputs)), []
-        for counts, lengths, values in zip(steps, totals[1:], later, strict=True):
-            new = batch_of(ops, counts, lengths, table, 128, counts.count(0))
-            for target, source in zip(vars(batch).values(), vars(new).values(), strict=True):
-                target[:] = source
+        graph, results = ops.capture(lambda: attend(fixed.batch, *inputs)), []
+        for counts, lengths, values in zip(steps, totals[1:].tolist(), later, strict=True):
+            fixed.stage(counts, lengths)
             for target, source in zip(inputs, values, strict=True):
                 ops.upload(source, target)
-            results.append(graph.replay()[: sum(counts)].clone())
+            results.append(graph.replay()[: sum(counts) * width].clone())
         return tuple(results)
 
     trial.compare(compute, roundings=2)
@@ -194,3 +238,6 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "attention-replayed-window": partial(replayed_decode, Shape(window=40)),
     "attention-replayed-int8": partial(replayed_decode, Shape(cache_offset=11)),
 }
+for _name, _shape in ("", Shape()), ("-window", Shape(window=3)), ("-int8", Shape(cache_offset=11)):
+    CHECKS[f"attention-drafts{_name}"] = partial(attention, _shape, steps=VERIFYING, most=WIDTH)
+    CHECKS[f"attention-drafts-replayed{_name}"] = partial(replayed_decode, _shape, width=WIDTH)

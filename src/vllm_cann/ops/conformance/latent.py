@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.hardware.latent import LatentShape
-from vllm_cann.ops.conformance.attention import batch_of
+from vllm_cann.ops.conformance.attention import VERIFYING, WIDTH, GraphBatch, batch_of, unsettled
 from vllm_cann.ops.conformance.trial import Trial, guarded, require
 from vllm_cann.ops.interface import AttentionBatch, Backend, KVCache
 from vllm_cann.ops.latent import LatentLayer
@@ -59,8 +59,9 @@ def _attend(
 
 
 def attention(
-    shape: LatentShape, block_size: int, steps: Sequence[list[int]], trial: Trial
+    shape: LatentShape, block_size: int, steps: Sequence[list[int]], trial: Trial, most: int = 1
 ) -> None:
+    """`most` is the batch's width."""
     weights, totals = _Weights(trial, shape), np.cumsum(steps, axis=0).tolist()
     requests, width = len(steps[0]), -(-max(totals[-1]) // block_size)
     table = torch.randperm(requests * width, generator=trial.generator).view(requests, width) + 1
@@ -75,7 +76,7 @@ def attention(
         layer, results = weights.layer(ops), []
         for counts, lengths, (*floats, positions) in zip(steps, totals, activations, strict=True):
             inputs = [*(guarded(ops, x) for x in floats), positions.to(ops.device)]
-            batch = batch_of(ops, counts, lengths, table, block_size, 2)
+            batch = unsettled(batch_of(ops, counts, lengths, table, block_size, 2), most)
             frame = _attend(ops, layer, cache, batch, inputs).cpu()
             require((frame[[0, -1]] == 7).all(), "attention wrote outside its output")
             require(frame[-3:].isfinite().all(), "a spare token's output is not finite")
@@ -85,32 +86,33 @@ def attention(
     trial.compare(compute, roundings=3)
 
 
-def replayed_decode(trial: Trial) -> None:
+def replayed_decode(trial: Trial, width: int = 1) -> None:
     """One graph serves batches that change, and then an up-projection that does."""
     weights, table = _Weights(trial, DEEPSEEK), torch.arange(1, 13).view(4, 3)
     prompts, steps = [127, 3, 40, 255], ([1, 1, 1, 1], [1, 0, 0, 1], [1, 1, 0, 1])
-    totals = np.cumsum([prompts, *steps], axis=0).tolist()[1:]
+    totals = (np.cumsum([prompts, *steps], axis=0) + width - 1).tolist()[1:]  # no draft is accepted
     first = weights.inputs(prompts, prompts, 0)
-    later = [weights.inputs(n, ends, n.count(0)) for n, ends in zip(steps, totals, strict=True)]
+    later = [
+        weights.inputs([width * n for n in counts], ends, width * counts.count(0))
+        for counts, ends in zip(steps, totals, strict=True)
+    ]
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
         cache = ops.latent.allocate_cache(13, 128, DEEPSEEK, trial.dtype)
         layer = weights.layer(ops)
         attend = partial(_attend, ops, layer, cache)
         attend(batch_of(ops, prompts, prompts, table, 128, 0), [x.to(ops.device) for x in first])
-        batch = batch_of(ops, [0] * 4, prompts, table, 128, 4)
+        fixed = GraphBatch(ops, table, width)
         inputs = [torch.zeros_like(x, device=ops.device) for x in later[0]]
-        graph, results = ops.capture(lambda: attend(batch, inputs)), []
+        graph, results = ops.capture(lambda: attend(fixed.batch, inputs)), []
         for counts, lengths, values in zip(steps, totals, later, strict=True):
             if counts is steps[-1]:
                 ops.repack_weight(layer.up_projection, up := weights.other_up.to(ops.device))
                 ops.latent.absorb(DEEPSEEK, up, into=layer.absorbed)
-            new = batch_of(ops, counts, lengths, table, 128, counts.count(0))
-            for target, source in zip(vars(batch).values(), vars(new).values(), strict=True):
-                target[:] = source
+            fixed.stage(counts, lengths)
             for target, source in zip(inputs, values, strict=True):
                 ops.upload(source, target)
-            results.append(graph.replay()[1 : 1 + sum(counts)].clone())
+            results.append(graph.replay()[1 : 1 + sum(counts) * width].clone())
         return tuple(results)
 
     trial.compare(compute, roundings=3)
@@ -122,4 +124,6 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "latent-128-heads": partial(attention, DEEPSEEK._replace(heads=128), 128, ([50, 1], [1, 2])),
     "latent-other-sizes": partial(attention, LatentShape(5, 48, 32, 16, 80), 16, _STEPS),
     "latent-replayed": replayed_decode,
+    "latent-drafts": partial(attention, DEEPSEEK, 128, VERIFYING, most=WIDTH),
+    "latent-drafts-replayed": partial(replayed_decode, width=WIDTH),
 }

@@ -91,6 +91,8 @@ class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score")
             refuse_unmodelled(call, dict.fromkeys(int8_cache.SCALES + int8_cache.OFFSETS))
             latent_decode.check(call)
             _check_block_table(call)
+            if latent_decode.is_ragged(call):
+                _check_sparse_mode(call)
             return
         if _is_int8(call):
             _check_int8_decode(call)

@@ -35,7 +35,7 @@ class Head:
         return None
 
     def rows(self, batch: Batch, hidden: Tensor) -> Rows:
-        prompts, count = self._prompts.score(hidden, batch), len(batch.sampling)
+        prompts, count = self._prompts.score(hidden, batch), len(batch.sampled_tokens)
         if count in (0, batch.token_count):
             return Rows(prompts, hidden[:count])
         return Rows(prompts, hidden.index_select(0, self._buffers.for_sampler(count)[0]))
@@ -50,7 +50,7 @@ class _HeadOfSeveralRanks(Head):
 
     def with_needs(self, needs: Needs, batch: Batch) -> Needs:
         rounds = self._prompts.rounds(batch)
-        return needs._replace(sampled_rows=len(batch.sampling), scoring_rounds=rounds)
+        return needs._replace(sampled_rows=len(batch.sampled_tokens), scoring_rounds=rounds)
 
     def early(self, batch: Batch, hidden: Tensor, agreed: Needs) -> Rows:
         self._model.lm_head.rows = ROWS_AT_ONCE

@@ -189,11 +189,14 @@ def rules_for(requests: Sequence[Request], ops: Backend) -> list[Rule]:
 def apply_grammar(
     ops: Backend, logits: Tensor, requests: Sequence[Request], grammar: GrammarOutput
 ) -> None:
-    """vLLM's masks hold one bit for each token, set if the grammar allows it."""
-    masks = dict(zip(grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=True))
+    """vLLM's masks hold one bit for each token, set if the grammar allows it. A request has one
+    for its newest token, and one for each draft that it may have."""
+    names = grammar.structured_output_request_ids
+    by_request = grammar.grammar_bitmask.reshape(len(names), -1, grammar.grammar_bitmask.shape[1])
+    masks = dict(zip(names, map(iter, by_request), strict=True))
     rows = [row for row, request in enumerate(requests) if request.id in masks]
     if rows:
-        packed = np.stack([masks[requests[row].id] for row in rows]).view(np.uint8)
+        packed = np.stack([next(masks[requests[row].id]) for row in rows]).view(np.uint8)
         allowed = np.unpackbits(packed, axis=1, count=logits.shape[1], bitorder="little")
         at, forbidden = ops.to_device(rows, torch.int64), ops.to_device(allowed == 0, torch.bool)
         logits[at] = logits[at].masked_fill_(forbidden, -torch.inf)

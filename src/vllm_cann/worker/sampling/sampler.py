@@ -78,10 +78,10 @@ class Sampler:
         """Plan for the batch, and return any random draws, to travel with the step's inputs."""
         if not len(batch.sampling):
             return None
-        requests = [batch.requests[at] for at in batch.sampling.tolist()]
+        requests = [batch.requests[at] for at in batch.sampled_requests.tolist()]
         if self._plan is None or self._plan.requests != requests:
             self._plan = Plan(requests, self._config, self._ops)
-        return self._plan.draws(batch.lengths[batch.sampling], self._random)
+        return self._plan.draws(batch.sampled_positions, self._random)
 
     def sample(
         self,

@@ -1,0 +1,164 @@
+"""`ascend_scheduler_config`, which holds on all devices, and the choice of a scheduler."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt, ValidationError
+from vllm.config import SchedulerConfig, VllmConfig
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.settings.groups import Group, given_keys
+
+KEY = "ascend_scheduler_config"
+WATERMARK = 0.01
+_LONG_SHARE = 0.04  # of the longest sequence
+_NAME = f"--additional-config {KEY}"
+_VLLM_FIELDS = {field.name for field in dataclasses.fields(SchedulerConfig) if field.init}
+# vLLM has acted on these by the time that a platform is asked.
+_SETTLED = "async_scheduling", "disable_hybrid_kv_cache_manager", "scheduler_cls"
+_FROM_THE_MODEL = "runner_type", "is_multimodal_model"
+# By whether it is prefill first, and whether it serves adapters. Each has a twin named Async….
+_SCHEDULERS = {
+    (True, False): "vllm_cann.scheduling.{}PrefillFirstScheduler",
+    (False, True): "vllm_cann.worker.adapters_scheduler.{}AdapterScheduler",
+    (True, True): "vllm_cann.worker.adapters_scheduler.{}PrefillFirstAdapterScheduler",
+}
+
+
+class SchedulerOptions(Group):
+    enabled: bool = False
+    enable_chunked_prefill: bool = False
+    chunked_prefill_enabled: bool = False
+    enable_pd_transfer: bool = False
+    decode_max_num_seqs: NonNegativeInt = 0
+    max_long_partial_prefills: PositiveInt | None = None
+    long_prefill_token_threshold: NonNegativeInt = 0
+
+    @classmethod
+    def known_keys(cls) -> set[str]:
+        return super().known_keys() | _VLLM_FIELDS.difference(_FROM_THE_MODEL)
+
+    @classmethod
+    def of(cls, config: VllmConfig) -> "SchedulerOptions":
+        given = given_keys(config).get(KEY, {})
+        if not isinstance(given, dict):
+            raise LaunchError(f'{_NAME} cannot be {given!r}. Write {{"enabled": true}}.')
+        try:
+            return cls.model_validate({k: v for k, v in given.items() if v is not None})
+        except ValidationError as error:
+            raise _refusal(error) from None
+
+    @property
+    def is_prefill_first(self) -> bool:
+        return self.enabled and not (self.enable_chunked_prefill or self.chunked_prefill_enabled)
+
+    def long_prompt_threshold(self, max_model_len: int) -> int:
+        return self.long_prefill_token_threshold or int(_LONG_SHARE * max_model_len)
+
+    @property
+    def vllm_fields(self) -> dict[str, Any]:
+        known = self.known_keys()
+        return {key: value for key, value in (self.model_extra or {}).items() if key in known}
+
+
+def _refusal(error: ValidationError) -> LaunchError:
+    lines = []
+    for problem in error.errors():
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        where = f".{problem['loc'][0]} cannot be {problem['input']!r}." if problem["loc"] else ":"
+        lines.append(f"{_NAME}{where} {reason}.")
+    return LaunchError("\n".join(lines))
+
+
+def settle(config: VllmConfig) -> None:
+    """Write the keys into vLLM's own configuration."""
+    options, limits = SchedulerOptions.of(config), config.scheduler_config
+    if not options.enabled:
+        return
+    changes = {key: value for key, value in options.vllm_fields.items() if key not in _SETTLED}
+    if options.is_prefill_first:
+        changes.setdefault("watermark", limits.watermark or WATERMARK)
+    else:
+        if config.model_config.is_chunked_prefill_supported:
+            changes["enable_chunked_prefill"] = True
+        if options.long_prefill_token_threshold:
+            changes["long_prefill_token_threshold"] = options.long_prefill_token_threshold
+    _change(config, changes)
+    if options.is_prefill_first and options.enable_pd_transfer:
+        _change(config, {"max_num_seqs": max(limits.max_num_seqs, options.decode_max_num_seqs)})
+
+
+def _change(config: VllmConfig, changes: dict[str, Any]) -> None:
+    limits = config.scheduler_config
+    values = {name: getattr(limits, name) for name in _VLLM_FIELDS}
+    if values | changes == values:
+        return
+    if limits.encoder_cache_size == limits.max_num_batched_tokens:  # its default, which follows
+        values["encoder_cache_size"] = None
+    try:  # a new one, for vLLM's checks
+        checked = SchedulerConfig(
+            max_model_len=config.model_config.max_model_len,
+            is_encoder_decoder=config.model_config.is_encoder_decoder,
+            **values | changes,
+        )
+    except ValidationError as error:
+        raise _refusal(error) from None
+    for field in dataclasses.fields(checked):
+        setattr(limits, field.name, getattr(checked, field.name))
+
+
+def problems(config: VllmConfig, chip: object) -> Iterator[str]:
+    options, limits = SchedulerOptions.of(config), config.scheduler_config
+    for key in _SETTLED if options.enabled else ():
+        if key in options.vllm_fields:
+            yield f"{_NAME}.{key} is read too late. Use vLLM's --{key.replace('_', '-')} instead."
+    if not options.is_prefill_first:
+        return
+    if limits.policy != "fcfs":
+        yield f"{KEY} takes prompts as they come, so the scheduling policy must be fcfs."
+    conflicts = {
+        "--scheduler-cls": has_foreign_scheduler(config),
+        "--cache-aware-admission-window": limits.cache_aware_admission_window,
+        "--long-prefill-token-threshold": limits.long_prefill_token_threshold,
+    }
+    for flag, is_given in conflicts.items():
+        if is_given:
+            yield f"{flag} cannot be used with {KEY}, which chooses the prompts. Remove one."
+
+
+def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    options = SchedulerOptions.of(config)
+    known = options.known_keys()
+    keys = {key: hint for key, hint in options.unknown_keys() if key not in known}
+    given = {key for key, value in options if value and key in known}
+    if not options.enabled:
+        keys |= dict.fromkeys(sorted(given), ' It needs "enabled": true.')
+    elif not options.is_prefill_first:
+        ours = {"enable_pd_transfer", "decode_max_num_seqs", "max_long_partial_prefills"}
+        keys |= dict.fromkeys(sorted(given & ours), " With chunked prefill, vLLM schedules.")
+    else:
+        for key, needed in (
+            ("decode_max_num_seqs", "enable_pd_transfer"),
+            ("long_prefill_token_threshold", "max_long_partial_prefills"),
+        ):
+            if key in given and needed not in given:
+                keys[key] = f" It needs {needed}."
+        limits = config.scheduler_config
+        if limits.pp_microbatch_min_tokens not in (0, SchedulerConfig.pp_microbatch_min_tokens):
+            yield "--pp-microbatch-min-tokens", f" {KEY} keeps prompts whole."
+        if not limits.scheduler_reserve_full_isl:
+            yield "--no-scheduler-reserve-full-isl", f" {KEY} counts a whole prompt's blocks."
+    yield from ((f"{_NAME}.{key}", remark) for key, remark in keys.items())
+
+
+def has_foreign_scheduler(config: VllmConfig) -> bool:
+    ours = [name.format(kind) for name in _SCHEDULERS.values() for kind in ("", "Async")]
+    return config.scheduler_config.scheduler_cls not in (None, *ours)
+
+
+def choose_scheduler(config: VllmConfig) -> None:
+    limits = config.scheduler_config
+    needs = SchedulerOptions.of(config).is_prefill_first, config.lora_config is not None
+    if name := _SCHEDULERS.get(needs):
+        limits.scheduler_cls = name.format("Async" if limits.async_scheduling else "")

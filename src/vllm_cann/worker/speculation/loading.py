@@ -1,0 +1,68 @@
+"""Building a drafter's model beside its target."""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+from torch import nn
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed.parallel_state import single_pp_stage
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.layers.packed import PackedEmbeddingMethod, PackedWeights
+from vllm_cann.quantization.drafter import DrafterLoader
+from vllm_cann.quantization.format import DRAFT_MODEL
+from vllm_cann.quantization.launch import draft_model_config
+from vllm_cann.quantization.loader import load_model
+from vllm_cann.quantization.norms import link_norms_to_readers
+
+
+def check_drafter(config: VllmConfig) -> None:
+    """Fail before the target is loaded, which may take many minutes."""
+    if (spec := config.speculative_config) and spec.uses_target_hidden_states:
+        DrafterLoader(config)
+
+
+def load_drafter(config: VllmConfig, target: nn.Module) -> nn.Module:
+    """With its weights packed. The target's must be packed already, and have no adapters yet."""
+    spec: Any = config.speculative_config
+    borrowed: dict[str, Any] = {}
+    with single_pp_stage():
+        if spec.uses_target_hidden_states:
+            model, borrowed = DrafterLoader(config).build(_lenders(config, target))
+            link_norms_to_readers(model)
+        else:
+            with set_current_vllm_config(own := draft_model_config(config)):
+                model = load_model(own, DRAFT_MODEL)
+    PackedWeights(model)
+    for name, layer in borrowed.items():
+        model.set_submodule(name, _twin(layer))
+    return model
+
+
+def _lenders(config: VllmConfig, target: nn.Module) -> dict[bool, Any]:
+    """The target's head (True) and its embedding, which a later pipeline stage may lack."""
+    size, lenders = config.model_config.get_vocab_size(), dict[bool, Any]()
+    for layer in target.modules():
+        if isinstance(layer, VocabParallelEmbedding) and layer.org_vocab_size == size:
+            lenders.setdefault(isinstance(layer, ParallelLMHead), layer)
+    if not lenders:
+        raise LaunchError(
+            f"{config.model_config.architecture} has no output head that a drafter can share. "
+            'Use "method": "ngram" or "draft_model" in --speculative-config.'
+        )
+    head = lenders.get(True) or lenders[False]
+    if isinstance(head.quant_method, PackedEmbeddingMethod):
+        head.quant_method.head_weight(head)  # now, so that it can sleep with the others
+    return lenders | {True: head}
+
+
+def _twin(layer: nn.Module) -> nn.Module:
+    """The same weights, through every update, but not the adapters that the layer will get."""
+    twin = copy.copy(layer)
+    twin._forward_hooks, twin._forward_pre_hooks = OrderedDict(), OrderedDict()
+    return twin

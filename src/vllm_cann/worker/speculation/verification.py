@@ -1,0 +1,51 @@
+"""Rejection sampling.
+
+The model samples a token after the newest one and after each draft, and a draft stands if it is
+what was sampled. Drafters are greedy, and for them this is the rule that keeps the distribution:
+a draft d stands with probability p(d), and otherwise the token comes from p without d.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_cann.ops import Backend
+from vllm_cann.worker.requests import Batch
+from vllm_cann.worker.speculation.ledger import NO_DRAFT, Ledger
+
+
+class Verdict(NamedTuple):
+    """Each tensor has a number for each request that samples."""
+
+    rows: Tensor
+    drafted: Tensor
+    accepted: Tensor
+
+
+class Offer:
+    """The drafts that a step verifies."""
+
+    def __init__(self, ops: Backend, ledger: Ledger, batch: Batch) -> None:
+        self._ops, self._ledger, self._batch = ops, ledger, batch
+        self.requests = [batch.requests[at] for at in batch.sampling.tolist()]
+        # vLLM pads a new request with drafts, where the ledger still has the row's last owner's.
+        counts = batch.drafts * [request.is_in_ledger for request in self.requests]
+        first_samples = batch.first_samples[batch.sampling, None]
+        last_sample = len(batch.sampled_tokens) - 1
+        samples = (first_samples + np.arange(len(ledger.offsets))).clip(max=last_sample)
+        facts = np.concatenate([batch.rows[batch.sampling], counts, samples.ravel()])
+        sizes = [len(counts), len(counts), samples.size]
+        self._rows, scheduled, self._samples = ops.to_device(facts, torch.int64).split(sizes)
+        is_unscheduled = ledger.offsets >= scheduled[:, None]
+        self.drafts = ledger.drafts(self._rows).masked_fill_(is_unscheduled, NO_DRAFT)
+
+    def judge(self, sampled: Tensor) -> Verdict:
+        """Enter the verdict in the ledger. The batch's lengths must be exact by now."""
+        batch = self._batch
+        misses = sampled.int()[self._samples].view_as(self.drafts) != self.drafts
+        accepted = (misses.int().cumsum(1) == 0).sum(1)
+        least = self._ops.to_device(batch.lengths[batch.sampling] - batch.drafts, torch.int64)
+        self._ledger.advance(self.requests, self._rows, least + accepted)
+        return Verdict(self._rows, (self.drafts != NO_DRAFT).sum(1), accepted)
