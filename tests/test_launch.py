@@ -23,7 +23,6 @@ HUGE = {"hidden_size": 32768, "intermediate_size": 131072, "num_hidden_layers": 
     ("options", "words"),
     [
         ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size 2"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}, "--speculative"),
         ({"quantization": "awq"}, r"Quantization \(.*awq\) is not supported"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
         ({"prefix_match_unit": 16}, "--prefix-match-unit"),

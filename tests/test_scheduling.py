@@ -11,7 +11,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroup
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -46,7 +46,7 @@ class Driver:
 
     def __init__(self, config, blocks, groups):
         config.cache_config.num_gpu_blocks = blocks
-        spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=32, dtype=torch.half)
+        spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=32, dtype=torch.half)
         layer = FullAttentionManager.layer_config(spec)
         cache = [KVCacheGroup.from_layers({str(n): layer}) for n in range(groups)]
         self.scheduler = config.scheduler_config.get_scheduler_cls()(

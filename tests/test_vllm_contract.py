@@ -11,14 +11,14 @@ REVIEWED = {
     SchedulerOutput: """
         scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens total_num_scheduled_tokens
         finished_req_ids preempted_req_ids scheduled_encoder_inputs free_encoder_mm_hashes
-        new_block_ids_to_zero
+        new_block_ids_to_zero scheduled_spec_decode_tokens has_structured_output_spec_decode
+        skip_drafts
 
-        kv_cache_block_copies scheduled_spec_decode_tokens
-        encoder_input_updates iteration_details has_structured_output_requests
-        has_structured_output_spec_decode pending_structured_output_tokens kv_connector_metadata
+        kv_cache_block_copies encoder_input_updates iteration_details
+        has_structured_output_requests pending_structured_output_tokens kv_connector_metadata
         has_sync_kv_loads has_pending_kv_transfers aux_output_connector_metadata
         ec_connector_metadata kv_connector_block_state
-        num_spec_tokens_to_schedule skip_drafts encoder_cache_events encoder_cache_epoch
+        num_spec_tokens_to_schedule encoder_cache_events encoder_cache_epoch
     """,
     NewRequestData: """
         req_id prompt_token_ids prefill_token_ids sampling_params block_ids num_computed_tokens

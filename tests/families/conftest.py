@@ -24,5 +24,9 @@ def drafted(tmp_path_factory):
     """A tiny target's folder and a `speculative_config`, by a name in `drafters.METHODS`."""
     from tests.families.drafters import save_drafted
 
-    saved = cache(lambda method: save_drafted(method, tmp_path_factory.mktemp(method)))
-    return lambda method: deepcopy(saved(method))  # vLLM writes into the dictionary
+    @cache
+    def saved(method, has_experts):
+        return save_drafted(method, tmp_path_factory.mktemp(method), has_experts)
+
+    # A copy, since vLLM writes into the dictionary.
+    return lambda method, has_experts=False: deepcopy(saved(method, has_experts))

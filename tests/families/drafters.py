@@ -39,8 +39,11 @@ _MTP_TARGETS = {"mtp": LATENT["DeepSeek-V3"], "glm_mtp": MOE["GLM-4.5"]}
 
 
 @torch.no_grad()
-def save_drafted(method, folder):
-    """A target's folder, and its `speculative_config`. The 310P refuses the target of "mtp"."""
+def save_drafted(method, folder, has_experts=False):
+    """A target's folder, and its `speculative_config`. The 310P refuses the target of "mtp".
+
+    Those of MTP always have experts.
+    """
     torch.manual_seed(0)
     target, draft = Path(folder, "target"), Path(folder, "draft")
     config = {"method": method, "num_speculative_tokens": DRAFTS}
@@ -57,8 +60,23 @@ def save_drafted(method, folder):
         save = {"draft_model": _save_draft_model, "eagle": _save_eagle, "eagle3": _save_eagle3}
         save[method](model, draft)
         config["model"] = str(draft)
-    model.bfloat16().save_pretrained(target)
+    (_as_mixture(model) if has_experts else model).bfloat16().save_pretrained(target)
     return str(target), config
+
+
+def _as_mixture(model):
+    """Nearly the same function: each expert is the dense layer with noise."""
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 192}
+    sizes |= {"shared_expert_intermediate_size": 32, "norm_topk_prob": True}
+    mixture = AutoModelForCausalLM.from_config(tiny_config("qwen2_moe", _LLAMA | sizes))
+    mixture.load_state_dict(model.state_dict(), strict=False)
+    for layer, dense in zip(mixture.model.layers, model.model.layers, strict=True):
+        experts, mlp = layer.mlp.experts, dense.mlp
+        experts.gate_up_proj[:] = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
+        experts.down_proj.normal_(1, 0.05).mul_(mlp.down_proj.weight)
+        layer.mlp.gate.weight.normal_(std=_HIDDEN**-0.5)
+        layer.mlp.shared_expert.down_proj.weight.zero_()
+    return mixture
 
 
 def _target(model_type, options):

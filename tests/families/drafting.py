@@ -31,16 +31,16 @@ def _context(rope, x):
 
 
 class Ngram:
-    """What followed the first earlier match of the longest ending."""
+    """What followed the latest earlier match of the longest ending, over and over."""
 
     def __init__(self, target, config):
         self.sizes = range(config["prompt_lookup_max"], config["prompt_lookup_min"] - 1, -1)
 
     def propose(self, tokens, count):
         for size in self.sizes:
-            for end in range(size, len(tokens)):
+            for end in reversed(range(size, len(tokens))):
                 if tokens[end - size : end] == tokens[-size:]:
-                    return tokens[end : end + count]
+                    return (tokens[end:] * count)[:count]
         return []
 
 

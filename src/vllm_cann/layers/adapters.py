@@ -61,7 +61,7 @@ class PunicaWrapper:
 
     def __init__(self, tokens: int, max_batches: int, device: object, lora_config: LoRAConfig):
         self.tokens = SlotBuffer(tokens, lora_config.max_loras)
-        self.samples = SlotBuffer(max_batches, lora_config.max_loras)
+        self.samples = SlotBuffer(tokens, lora_config.max_loras)  # drafts are sampled after too
 
 
 def _current_pass() -> BatchDescriptor | None:

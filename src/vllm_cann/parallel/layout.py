@@ -71,7 +71,7 @@ class Layout:
 
     def _rule(self) -> MethodRule:
         config, forced = self.config, self.options.moe_comm_method
-        sizes = [config.scheduler_config.max_num_seqs]
+        sizes = [config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)]
         if (compilation := config.compilation_config).cudagraph_mode.mixed_mode():
             sizes += compilation.prefill_cudagraph_capture_token_sizes or []
         is_pangu = config.model_config.architecture == "PanguProMoEForCausalLM"

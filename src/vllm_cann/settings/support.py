@@ -13,11 +13,16 @@ from vllm.sampling_params import SamplingParams
 
 from vllm_cann.hardware import Chip
 from vllm_cann.settings import latent
-from vllm_cann.settings.ascend import NZ_VARIABLE, TOLERANCE_VARIABLE, AscendOptions, chip_problems
+from vllm_cann.settings.ascend import (
+    NZ_VARIABLE,
+    TOLERANCE_VARIABLE,
+    AscendOptions,
+    chip_problems,
+    shared_keys,
+)
 from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, Settings, suggestion
 from vllm_cann.settings.groups import given_keys
 from vllm_cann.settings.naming import architecture_of
-from vllm_cann.settings.parallel import ParallelOptions
 
 BLOCK_MULTIPLE = 16
 
@@ -136,7 +141,7 @@ def options_without_effect(config: VllmConfig, settings: Settings) -> Iterator[t
     Call before vLLM fills in its defaults, which look like a user's choices.
     """
     if settings.chip is None:
-        known = ParallelOptions.known_keys()
+        known = shared_keys()
         keys = [(k, suggestion(k, known, 0.85)) for k in given_keys(config) if k not in known]
         if config.parallel_config.assigned_physical_gpu_ids:
             yield "--device-ids", ""
