@@ -130,7 +130,7 @@ def _run(model: str, waves: Sequence[Wave], variables: Mapping[str, str], option
     from tests.engines import import_model
 
     os.environ.update(variables)
-    import_model(model)
+    import_model(model, options)
     defaults = {"skip_tokenizer_init": True, "worker_extension_cls": f"{__name__}.Probe"}
     engine = AsyncLLM.from_engine_args(AsyncEngineArgs(model, **defaults | options))
     _running.append(engine)  # it is killed with its process: an orderly end takes seconds

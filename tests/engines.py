@@ -31,6 +31,7 @@ _DECODER = {
     "max_position_embeddings": 512,
     "pad_token_id": 0,
 }
+_DRAFTERS = "EagleLlamaForCausalLM Eagle3LlamaForCausalLM DeepSeekMTPModel Glm4MoeMTPModel".split()  # noqa: SIM905
 _QWEN3 = {"head_dim": 128, "intermediate_size": 208, "tie_word_embeddings": True}
 _MIXED_WINDOWS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 _LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
@@ -84,18 +85,19 @@ def save_tiny(name, folder, seed=0):
     return str(folder)
 
 
-def import_model(model):
+def import_model(model, options=()):
     """Or vLLM would inspect each architecture in a subprocess, at ten seconds apiece."""
     load_general_plugins()
     with suppress(OSError, ValueError):  # some tests give a broken folder on purpose
         architectures = PreTrainedConfig.get_config_dict(model)[0].get("architectures") or []
+        architectures += _DRAFTERS * ("speculative_config" in options)
         for name in {*architectures} & ModelRegistry.models.keys():
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
 @contextmanager
 def engine(model, **options):
-    import_model(model)
+    import_model(model, options)
     defaults = {"max_model_len": 256, "max_num_seqs": 12, "block_size": 16 if ON_CPU else None}
     try:
         llm = LLM(model, **defaults | {"skip_tokenizer_init": model != SMOLLM} | options)
@@ -186,7 +188,7 @@ def assert_as_near_as(exact, dtype, outputs):
 
 
 def configure(model, **options):
-    import_model(model)
+    import_model(model, options)
     return EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
 
 

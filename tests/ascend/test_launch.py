@@ -174,6 +174,19 @@ class TestGraphSizes:
             assert {(r.mode, r.tokens) for r in graphed.steps} >= {(CUDAGraphMode.PIECEWISE, 24)}
         assert log().count("would take 2400 streams, and the budget is 1800") == 1
 
+    @runs("a2")
+    def test_a_draft_model_s_graphs_count_towards_the_budget(self, tmp_path, simulator, log):
+        model = config_only(tmp_path, "qwen2", num_hidden_layers=49)
+        graphs = {"cudagraph_mode": "PIECEWISE", "cudagraph_capture_sizes": list(range(1, 25))}
+        drafter = {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
+        options = {"load_format": "dummy", "max_num_seqs": 24, "num_gpu_blocks_override": 30}
+        options |= {"compilation_config": graphs, "speculative_config": drafter}
+        with simulator.hollow(), engine(model, **options) as llm:
+            drafter = runner_of(llm).speculation.drafter
+            models = runner_of(llm).graphed, drafter.graphed, drafter.stepping
+            graphs = [graph for graphed in models for graph in graphed.graphs.values()]
+        assert 1500 < 50 * len(graphs) <= 1800 and "and the budget is 1800" in log()
+
 
 def test_a_model_that_cannot_be_captured_is_told_apart_before_the_capture(chip):
     ops, x = AscendBackend(chip, 0, 1), torch.ones(2, device="npu")

@@ -3,6 +3,7 @@
 from tests.engines import ON_CPU, engine, greedy
 from tests.families.adapters import generate_with
 from tests.families.cases import DTYPE
+from tests.families.drafting import reference_of, verdicts
 
 SMALL = {"dtype": DTYPE, "kv_cache_memory_bytes": 2**25, "max_num_seqs": 4}
 COUNTING = {"per_request_spec_decode_metrics": "detailed", "disable_log_stats": False}
@@ -29,6 +30,21 @@ def accepted(output):
 def first_draft_rate(outputs):
     counts = [count for output in outputs for count in accepted(output)]
     return sum(map(bool, counts)) / len(counts)
+
+
+def assert_drafts_as_the_reference(target, config, outputs):
+    """In float32 step for step, but for the last, which the answer's end cuts short. In 16 bits a
+    near-tie changes one draft, and with it where all later steps begin."""
+    drafter, count = reference_of(target, config), config["num_speculative_tokens"]
+    ours, theirs = [], []
+    for output in outputs:
+        answer = [*output.outputs[0].token_ids]
+        wanted = verdicts(drafter, output.prompt_token_ids, answer, count)[:-1]
+        ours += accepted(output)[: len(wanted)]
+        theirs += wanted
+    assert any(theirs)
+    is_near = sum(ours) / len(ours) > 0.75 * sum(theirs) / len(theirs)
+    assert ours == theirs if ON_CPU else is_near, (ours, theirs)
 
 
 def assert_greedy(judge, outputs, adapters=None, near_tie=NEAR_TIE):

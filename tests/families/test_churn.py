@@ -45,7 +45,7 @@ def churn(llm, requests, chance):
         elif not waiting:
             break
         running = [int(r.request_id.partition("-")[0]) for r in scheduler_of(llm).running]
-        if running and chance.random() < 0.05:
+        if running and chance.random() < (0.05 if aborted else 0.2):
             aborted.add(victim := chance.choice(running))
             core.abort_request([str(victim)])
     assert aborted and aborted | {*finished} == {*range(len(requests))}

@@ -31,7 +31,7 @@ def test_every_two_values_meet():
 
 
 def parameter(row):
-    name = " ".join([row["drafter"], *(switch for switch in SWITCHES if row[switch])])
+    name = " ".join([row["device"], row["drafter"], *filter(row.get, SWITCHES)])
     return pytest.param(row, id=name, marks=runs(row["device"]))
 
 
@@ -62,8 +62,8 @@ def test_greedy_output_is_that_of_plain_decoding(drafted, tmp_path, row):
     assert [len(output.outputs[0].token_ids) for output in run.outputs] == [8, 14, 9, 12]
     assert run.outputs[1].num_cached_tokens == 128 * row["prefix"]
     assert any(mode == "FULL" for mode, _, _ in run.ranks[0]["steps"]) == row["graphs"]
-    if has_drafter:
-        assert first_draft_rate(run.outputs[:3]) > 0.3
+    if has_drafter:  # answers this short repeat little
+        assert first_draft_rate(run.outputs[:3]) > (0 if row["drafter"] == "ngram" else 0.3)
     # Each TP rank rounds its own share of the activations to 8 bits.
     near_tie = 0.25 if row["w8a8"] else NEAR_TIE
     with plain(target, **common) as judge:

@@ -99,7 +99,7 @@ class CannWorker(Worker):
     @brief_in_a_subprocess()
     def determine_available_memory(self) -> int:
         layers = self.get_kv_cache_layer_configs().values()
-        model = self.get_model()
+        model = torch.nn.ModuleList([self.get_model(), self.model_runner.draft_model])
         weights = sum(weight.nbytes for weight in model.parameters()) + packed_bytes(model)
         return self.size_kv_cache([layer.spec for layer in layers], weights)
 
