@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 LOCAL_ONLY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 START_LIMIT_SECONDS = 400
@@ -28,10 +29,18 @@ class Server:
     start_seconds: float
 
     def post(self, route: str, body: object) -> Any:
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request, timeout=600) as reply:
+        with self._send(route, body) as reply:
             return json.load(reply)
+
+    def stream(self, route: str, body: Mapping[str, object]) -> Iterator[Any]:
+        with self._send(route, {**body, "stream": True}) as reply:
+            yield from (json.loads(line[5:]) for line in reply if line.startswith(b"data: {"))
+
+    def metric(self, name: str) -> float:
+        """Summed over its labels."""
+        with urllib.request.urlopen(f"{self.url}/metrics", timeout=60) as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        return sum(sample.value for f in families for sample in f.samples if sample.name == name)
 
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
@@ -42,6 +51,11 @@ class Server:
 
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self.processes())
+
+    def _send(self, route: str, body: object) -> Any:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
+        return urllib.request.urlopen(request, timeout=600)
 
 
 @contextmanager
