@@ -62,6 +62,8 @@ def test_drafts_are_accepted_as_often_as_a_reference_s(drafted, method, count):
     config["num_speculative_tokens"] = count
     first, *others = random_prompts([140, 1, 23, 9])
     lengths = (40, 30, 20, 25) if ON_CPU else (20, 14, 8)
+    if method == "ngram":  # short answers do not repeat
+        lengths = (40, 30, 20, 25)[: len(lengths)]
     prompts = [first[:135] + others[2], *others][: len(lengths)]
     options = {"max_num_batched_tokens": 100, "compilation_config": TWO_REQUESTS}
     with speculating(target, {**config}, **options) as llm:
