@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vllm_cann.ops.pages import PageAccess
 from vllm_cann.ops.quantized import IntegerWeight, QuantizedLinear, RoundedInput
 
 if TYPE_CHECKING:
@@ -108,6 +109,7 @@ class Backend(ABC):
     latent: "LatentAttention"
     recurrent: "Recurrence"
     adapters: "Adapters"
+    pages = PageAccess()
 
     # The host and the device. The defaults suit a back end that computes in host memory, at once.
 

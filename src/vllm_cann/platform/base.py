@@ -35,8 +35,14 @@ class CannPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: FlexibleArgumentParser | None = None) -> None:
-        if parser is not None:
-            report_launch_errors_briefly()
+        if parser is None:
+            return
+        from vllm_cann.settings.transfer import without_removed_keys
+
+        report_launch_errors_briefly()
+        flag: Any = parser._option_string_actions.get("--kv-transfer-config")
+        if flag is not None:
+            flag.type = without_removed_keys(flag.type)
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
@@ -71,7 +77,16 @@ class CannPlatform(Platform):
 
         from vllm_cann.models import choose_implementation
         from vllm_cann.quantization import launch as quantization
-        from vllm_cann.settings import adapters, layouts, scheduling, speculation, states, support
+        from vllm_cann.settings import (
+            adapters,
+            layouts,
+            scheduling,
+            speculation,
+            states,
+            stores,
+            support,
+            transfer,
+        )
         from vllm_cann.settings.parallel import adopt_vllm_options
 
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
@@ -90,8 +105,13 @@ class CannPlatform(Platform):
         scheduling.settle(vllm_config)
         quantization.settle(vllm_config)
         states.settle(vllm_config)
+        transfer.settle(vllm_config)
+        stores.settle(vllm_config)
         # All in one error, so that one edit can mend the launch.
-        parts = adapters, support, quantization, states, speculation, layouts, scheduling
+        parts = (
+            *(adapters, support, quantization, states, speculation, layouts, scheduling),
+            *(transfer, stores),
+        )
         if problems := [line for p in parts for line in p.problems(vllm_config, settings.chip)]:
             raise LaunchError("\n".join(problems))
         if is_first_pass:
@@ -105,6 +125,8 @@ class CannPlatform(Platform):
                 *adapters.options_without_effect(vllm_config),
                 *speculation.options_without_effect(vllm_config),
                 *scheduling.options_without_effect(vllm_config),
+                *transfer.options_without_effect(vllm_config),
+                *stores.options_without_effect(vllm_config),
                 *layouts.options_without_effect(vllm_config, settings.chip),
             ):
                 logger.warning("%s has no effect on %s.%s", option, settings.device, remark)

@@ -32,7 +32,6 @@ _SIZES = {
     "--decode-context-parallel-size": "parallel_config.decode_context_parallel_size",
 }
 _FEATURES = {
-    "--kv-transfer-config": "kv_transfer_config",
     "--ec-transfer-config": "ec_transfer_config",
     "--weight-transfer-config": "weight_transfer_config",
     "--checkpoint-prepare-on-startup": "model_config.checkpoint_prepare_on_startup",
@@ -182,6 +181,9 @@ def refuse_unsupported_request(params: object) -> None:
         # vLLM cannot send such a number to its engine, and would answer with a server error.
         if isinstance(value, int) and not -(2**63) <= value < 2**64:
             raise VLLMValidationError(f"{name} must fit in 64 bits.", parameter=name)
+    for name in "kv_transfer_params", "ec_transfer_params":  # vLLM's engine would stop at another
+        if not isinstance((params.extra_args or {}).get(name), dict | None):
+            raise VLLMValidationError(f"{name} must be an object.", parameter=name)
     if params.thinking_token_budget is not None:
         raise VLLMValidationError(
             "thinking_token_budget is not supported yet. Remove it from the request.",

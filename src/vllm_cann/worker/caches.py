@@ -101,6 +101,9 @@ class Caches:
         kinds = filter(None, (self._specs(AttentionSpec), self._specs(MambaSpec)))
         return [self._group(kind, self._config.cache_config.block_size) for kind in kinds], size
 
+    def by_layer(self) -> dict[str, Any]:
+        return {name: self._layers[name].kv_cache for name in self.layer_configs()}
+
     def release(self) -> None:
         self._states = []
         for name in self.layer_configs():

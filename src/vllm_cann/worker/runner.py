@@ -14,7 +14,6 @@ from vllm.pooling_params import PoolingParams
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import (
-    EMPTY_MODEL_RUNNER_OUTPUT,
     AsyncModelRunnerOutput,
     DraftTokenIds,
     ModelRunnerOutput,
@@ -35,6 +34,7 @@ from vllm_cann.quantization.loader import load_model
 from vllm_cann.settings.naming import architecture_of
 from vllm_cann.worker.adapters import AdapterCalls, adapters_for
 from vllm_cann.worker.caches import CacheGroup, Caches
+from vllm_cann.worker.connectors import Connectors
 from vllm_cann.worker.graph_sizes import Route, Routes
 from vllm_cann.worker.graphs import GraphedModel
 from vllm_cann.worker.inputs import ExtraInputs, InputBuffers
@@ -70,7 +70,7 @@ class Runner(AdapterCalls):
     def __init__(self, layout: Layout, ops: Backend) -> None:
         self.layout, self.config, self.ops = layout, (config := layout.config), ops
         self.is_pooling_model = config.model_config.runner_type == "pooling"
-        self._caches = Caches(config)
+        self._caches, self._connectors = Caches(config), Connectors()
         self._forward: _Forward | None = None
         self._is_rehearsed = False
 
@@ -123,6 +123,7 @@ class Runner(AdapterCalls):
         with kv_cache_allocation_context:
             groups = self._caches.allocate(plan)
         self._prepare(groups)
+        self._connectors.open(self.config, self.model, self._caches.by_layer())
 
     @torch.inference_mode()
     def capture_graphs(self, routes: Routes) -> int:
@@ -228,7 +229,8 @@ class Runner(AdapterCalls):
             if feature:
                 feature.update(step, self.requests)
         if not step.total_num_scheduled_tokens:
-            return EMPTY_MODEL_RUNNER_OUTPUT
+            return self._connectors.without_tokens(step)
+        self._connectors.before_step(step)
         self._stage.collect_tokens(counts := step.num_scheduled_tokens, self.requests)
         batch = self.speculation.batch(step) if self.speculation else self.requests.batch(counts)
         self._caches.before_step(step, batch, self.requests)
@@ -284,7 +286,7 @@ class Runner(AdapterCalls):
             self._stage.await_tokens(
                 batch, self.requests, speculation.ledger if speculation else None
             )
-            return None
+            return self._connectors.report(None)
         prompts, rows = forward.rows or self._head.rows(batch, forward.hidden)
         if speculation:  # where a sample goes, and a seed's draw, depend on the last verdict
             self._buffers.settle()
@@ -301,7 +303,7 @@ class Runner(AdapterCalls):
         self._draft(forward, verdict)
         if speculation and verdict:
             self._stage.return_entries(speculation.ledger, verdict.rows)
-        return self.adapters.report(output)
+        return self._connectors.report(self.adapters.report(output))
 
     def _draft(self, forward: _Forward, verdict: Verdict | None) -> None:
         if self.speculation and forward.agreed:

@@ -20,6 +20,7 @@ from vllm_cann.backends.ascend.attention import Attention, FusedAttention, Opera
 from vllm_cann.backends.ascend.experts import AscendExperts
 from vllm_cann.backends.ascend.graphs import Capture, GraphResources, Recording
 from vllm_cann.backends.ascend.latent import AscendLatentAttention
+from vllm_cann.backends.ascend.pages import AscendPages
 from vllm_cann.backends.ascend.recurrent import AscendRecurrence
 from vllm_cann.backends.ascend.rounded_cache import Codec, RoundedAttention, RoundedCache
 from vllm_cann.backends.ascend.step import Step
@@ -62,6 +63,7 @@ class AscendBackend(Backend):
         self.latent = AscendLatentAttention(self)
         self.recurrent = AscendRecurrence(self)
         self.adapters = AscendAdapters(self)
+        self.pages = AscendPages(self._stream, is_tiled=chip.is_inference_series)
 
     def __str__(self) -> str:
         return f"{self.device}, an {self.chip}"

@@ -14,24 +14,11 @@ import torch_npu
 from torch import Tensor
 from torch_npu import npu
 
+from vllm_cann.backends.ascend import acl
 from vllm_cann.ops.sleep import Pool, difference, storage_of
 
 _PAGE = 2 << 20  # physical memory comes in no other size
 _HUGE_PAGES, _HBM_HUGE, _ON_DEVICE = 1, 4, 1  # CANN gives the 310P its DDR for HBM
-_TO_DEVICE, _TO_HOST = 1, 2
-_OUT_OF_MEMORY = 207001
-_SIGNATURES = {
-    "ReserveMemAddress": (c_void_p, c_size_t, c_size_t, c_void_p, c_uint64),
-    "ReleaseMemAddress": (c_void_p,),
-    "MallocPhysical": (c_void_p, c_size_t, c_void_p, c_uint64),
-    "FreePhysical": (c_void_p,),
-    "MapMem": (c_void_p, c_size_t, c_size_t, c_void_p, c_uint64),
-    "UnmapMem": (c_void_p,),
-    "MallocHost": (c_void_p, c_size_t),
-    "FreeHost": (c_void_p,),
-    "Memcpy": (c_void_p, c_size_t, c_void_p, c_size_t, c_int),
-    "Memset": (c_void_p, c_size_t, c_int, c_size_t),
-}
 
 
 class _PhysicalMemProp(ctypes.Structure):
@@ -39,27 +26,6 @@ class _PhysicalMemProp(ctypes.Structure):
         *((name, c_int) for name in ("handle_type", "allocation_type", "kind")),
         *(("device", c_uint32), ("location", c_int), ("reserved", c_uint64)),
     )
-
-
-@cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL("libascendcl.so")  # the one that torch_npu has loaded
-    for name, types in _SIGNATURES.items():
-        getattr(library, f"aclrt{name}").argtypes = types
-    library.aclGetRecentErrMsg.restype = ctypes.c_char_p
-    return library
-
-
-def _acl(name: str, *arguments: Any) -> None:
-    if code := getattr(_library(), f"aclrt{name}")(*arguments):
-        reason = (_library().aclGetRecentErrMsg() or b"").decode(errors="replace")
-        kind = MemoryError if code == _OUT_OF_MEMORY else RuntimeError
-        raise kind(f"aclrt{name} failed with error {code}: {reason}")
-
-
-def _make(name: str, *arguments: Any) -> int:
-    _acl(name, byref(result := c_void_p()), *arguments)
-    return result.value or 0
 
 
 @dataclass
@@ -70,17 +36,17 @@ class _Segment:
 
     def map(self) -> None:
         kind = _PhysicalMemProp(kind=_HBM_HUGE, device=self.device, location=_ON_DEVICE)
-        handle = _make("MallocPhysical", len(self.span), byref(kind), 0)
+        handle = acl.make("MallocPhysical", len(self.span), byref(kind), 0)
         with ExitStack() as undo:
-            undo.callback(_acl, "FreePhysical", handle)
-            _acl("MapMem", self.span.start, len(self.span), 0, handle, 0)
+            undo.callback(acl.call, "FreePhysical", handle)
+            acl.call("MapMem", self.span.start, len(self.span), 0, handle, 0)
             undo.pop_all()
         self.handle = handle
 
     def unmap(self) -> None:
         if self.handle is not None:
-            _acl("UnmapMem", self.span.start)
-            _acl("FreePhysical", self.handle)
+            acl.call("UnmapMem", self.span.start)
+            acl.call("FreePhysical", self.handle)
             self.handle = None
 
 
@@ -91,9 +57,9 @@ _segments: dict[int, _Segment] = {}  # of all pools, by address
 def _allocate(size: int, device: int, stream: int) -> int | None:
     size += -size % _PAGE
     try:
-        start = _make("ReserveMemAddress", size, 0, None, _HUGE_PAGES)
+        start = acl.make("ReserveMemAddress", size, 0, None, _HUGE_PAGES)
         with ExitStack() as undo:
-            undo.callback(_acl, "ReleaseMemAddress", start)
+            undo.callback(acl.call, "ReleaseMemAddress", start)
             (segment := _Segment(range(start, start + size), device)).map()
             undo.pop_all()
     except Exception as error:  # it cannot unwind through torch_npu, which reports a lack of memory
@@ -106,7 +72,7 @@ def _allocate(size: int, device: int, stream: int) -> int | None:
 @ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)
 def _free(start: int, size: int, device: int, stream: int) -> None:
     _segments.pop(start).unmap()
-    _acl("ReleaseMemAddress", start)
+    acl.call("ReleaseMemAddress", start)
 
 
 _failures: list[Exception] = []
@@ -155,8 +121,8 @@ class AscendPool(Pool):
         with ExitStack() as undo:
             undo.callback(self._drop_copies)
             for span in self._within_segments(kept):
-                copy = self._copies[span] = _make("MallocHost", len(span))
-                _acl("Memcpy", copy, len(span), span.start, len(span), _TO_HOST)
+                copy = self._copies[span] = acl.make("MallocHost", len(span))
+                acl.copy(copy, span.start, len(span), acl.TO_HOST)
             undo.pop_all()
         for segment in self._segments:
             segment.unmap()
@@ -170,9 +136,9 @@ class AscendPool(Pool):
                 segment.map()
                 undo.callback(segment.unmap)
             for span, copy in self._copies.items():
-                _acl("Memcpy", span.start, len(span), copy, len(span), _TO_DEVICE)
+                acl.copy(span.start, copy, len(span), acl.TO_DEVICE)
             for span in self._discarded:
-                _acl("Memset", span.start, len(span), 0, len(span))
+                acl.call("Memset", span.start, len(span), 0, len(span))
             undo.pop_all()
         self._drop_copies()
 
@@ -193,4 +159,4 @@ class AscendPool(Pool):
 
     def _drop_copies(self) -> None:
         while self._copies:
-            _acl("FreeHost", self._copies.popitem()[1])
+            acl.call("FreeHost", self._copies.popitem()[1])

@@ -1,0 +1,46 @@
+"""A cache's bytes, copied through host memory outside every stream."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch import Tensor
+from torch_npu import npu
+
+from vllm_cann.backends.ascend import acl
+from vllm_cann.ops.pages import Integers, Mark, PageAccess, spans_of
+
+_GAP = 2**16  # copying so many bytes too much is cheaper than another call
+
+
+class AscendPages(PageAccess):
+    def __init__(self, stream: npu.Stream, is_tiled: bool) -> None:
+        self._stream = stream
+        self.layout, self.head_axis = ("310P", 1) if is_tiled else ("A2 and A3", 2)
+
+    def mark(self) -> Mark:
+        event: Mark = self._stream.record_event()
+        return event
+
+    def enter_thread(self) -> None:
+        npu.set_device(self._stream.device)
+
+    def read(self, tensor: Tensor, starts: Integers, sizes: Integers) -> Sequence[memoryview]:
+        gaps = starts[1:] - (starts + sizes)[:-1]
+        cuts, spans = np.flatnonzero((gaps < 0) | (gaps > _GAP)) + 1, []
+        for near, lengths in zip(np.split(starts, cuts), np.split(sizes, cuts), strict=True):
+            copy = np.empty(near[-1] + lengths[-1] - near[0], np.uint8)
+            acl.copy(copy.ctypes.data, tensor.data_ptr() + int(near[0]), len(copy), acl.TO_HOST)
+            spans += spans_of(copy.data, near - near[0], lengths)
+        return spans
+
+    def write(
+        self,
+        tensor: Tensor,
+        starts: Integers,
+        sizes: Integers,
+        fill: Callable[[Sequence[memoryview]], None],
+    ) -> None:
+        staged, places = np.empty(sizes.sum(), np.uint8), sizes.cumsum() - sizes
+        fill(spans_of(staged.data, places, sizes))
+        for start, place, size in np.stack([starts, places, sizes], 1).tolist():
+            acl.copy(tensor.data_ptr() + start, staged.ctypes.data + place, size, acl.TO_DEVICE)

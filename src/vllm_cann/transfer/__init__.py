@@ -1,0 +1,1 @@
+"""Moving KV caches between servers. Importing this loads neither torch nor vLLM."""

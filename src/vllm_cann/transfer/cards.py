@@ -1,0 +1,82 @@
+"""Describing a worker's caches, so that a peer can tell whether it may read them, and where."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from vllm_cann.ops import Backend, KVCache
+from vllm_cann.settings.naming import architecture_of
+from vllm_cann.settings.transfer import TransferOptions
+from vllm_cann.transfer.messages import Layer, Pages
+from vllm_cann.transfer.transports import Site
+
+_SHAPING = "num_hidden_layers", "hidden_size", "num_attention_heads", "rope_parameters"
+
+
+def identity_of(config: VllmConfig, site: Site) -> dict[str, str]:
+    model = config.model_config
+    shape = {key: getattr(model.hf_text_config, key, None) for key in _SHAPING}
+    return {
+        "model": architecture_of(model),
+        **{key: json.dumps(value, sort_keys=True, default=str) for key, value in shape.items()},
+        "--dtype": str(model.dtype).removeprefix("torch."),
+        "--block-size": str(config.cache_config.block_size),
+        "kind of device": site.ops.pages.layout,
+        "transport": site.options.transport,
+    }
+
+
+def site_of(
+    config: VllmConfig,
+    ops: Backend,
+    plan: KVCacheConfig,
+    model: nn.Module,
+    caches: Mapping[str, KVCache],
+) -> Site:
+    modules, ranks = config.compilation_config.static_forward_context, get_tp_group()
+    paths = {module: path for path, module in model.named_modules()}
+    tensors = {name: (cache.keys, cache.values) for name, cache in caches.items()}
+    layers = {}
+    for group, members in enumerate(plan.kv_cache_groups):
+        for name, spec in members.kv_cache_specs.items():
+            heads, path = spec.num_kv_heads, paths.get(modules[name])  # type: ignore[attr-defined]
+            # Ranks that have one head may share it. Latent attention has one in all.
+            total = getattr(modules[name].impl, "total_kv_heads", 1)
+            total = heads * ranks.world_size if heads > 1 else min(total, ranks.world_size)
+            layers[name] = Layer(
+                group=group,
+                first_head=ranks.rank_in_group * total // ranks.world_size,
+                heads=heads,
+                dtype=str(caches[name].keys.dtype),
+                weights=_digest(model, path, config.model_config.get_hidden_size()) if path else "",
+                is_drafters=path is None,
+                parts=tuple(_pages(x, heads, ops.pages.head_axis) for x in tensors[name]),
+            )
+    rank = config.parallel_config.rank % config.parallel_config.world_size
+    return Site(TransferOptions.of(config), ops, rank, layers, tensors)
+
+
+def _pages(tensor: Any, heads: int, head_axis: int) -> Pages:
+    rows = math.prod(tensor.shape[1:head_axis])
+    return Pages(
+        tensor.data_ptr(), len(tensor), rows, tensor.nbytes // len(tensor) // rows // heads
+    )
+
+
+def _digest(model: nn.Module, path: str, hidden_size: int) -> str:
+    """Of the norms in an attention layer's block, which no layout divides and no scheme rounds."""
+    words = path.split(".")
+    depth = max((at + 1 for at, word in enumerate(words) if word.isdecimal()), default=0)
+    digest = hashlib.sha256()
+    for child in model.get_submodule(".".join(words[:depth])).children():
+        weight = getattr(child, "weight", None)
+        if weight is not None and weight.shape == (hidden_size,):
+            digest.update(weight.detach().cpu().float().numpy())
+    return digest.hexdigest()[:16]

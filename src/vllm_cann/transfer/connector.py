@@ -1,0 +1,196 @@
+"""The connector as vLLM sees it; wiring only. Each of its names only chooses a transport.
+
+|           | Scheduler | Worker  |
+| Prefiller | `Holds`   | `Feeds` |
+| Decoder   | `Wants`   | `Pulls` |
+"""
+
+import secrets
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.logger import init_logger
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request
+
+from vllm_cann.device import current_backend
+from vllm_cann.process import brief_in_a_subprocess
+from vllm_cann.settings.transfer import TransferOptions
+from vllm_cann.transfer.cards import identity_of, site_of
+from vllm_cann.transfer.feeds import Feeds
+from vllm_cann.transfer.holds import Holds
+from vllm_cann.transfer.messages import Address, Announcement, Card, Claim, Release, Yes
+from vllm_cann.transfer.metrics import Prometheus, Stats, Tally
+from vllm_cann.transfer.orders import Orders, Wishes
+from vllm_cann.transfer.pulls import Pulls
+from vllm_cann.transfer.transports import open_transport
+from vllm_cann.transfer.wants import Wants
+from vllm_cann.transfer.wire import Channel, Listener
+
+logger = init_logger("vllm.cann")
+
+
+@dataclass
+class _Introduction(KVConnectorHandshakeMetadata):
+    card: Card
+
+
+class CannConnector(KVConnectorBase_V1, SupportsHMA):
+    _cache_hit_source = CacheHitSource.P2P
+    model: Any  # the runner sets it, before it registers the caches
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._options, self._tally = TransferOptions.of(vllm_config), Tally()
+        self._opened = ExitStack()
+
+    def shutdown(self) -> None:
+        self._opened.close()
+
+    def _listen(self, port: int, serve: Any) -> Address:
+        listener = Listener(self._options.host, port, self._options.link_seconds, serve)
+        self._opened.callback(listener.close)
+        return listener.address
+
+    # In the scheduler
+
+    @brief_in_a_subprocess()
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        options, engine = self._options, secrets.token_hex(16)  # scripts give several one engine_id
+        self._holds = Holds(options, kv_cache_manager, engine, self._tally)
+        self._wants = Wants(options, engine, self._tally)
+        self.address = self._listen(options.port, self._serve)
+        policy = self._kv_transfer_config.kv_load_failure_policy
+        logger.info(
+            "KV transfers use %s, with the side channel at %s. kv_load_failure_policy is %s, and "
+            "is set in kv_connector_extra_config.",
+            *(options.transport, self.address, policy),
+        )
+
+    def _serve(self, channel: Channel) -> None:
+        message = channel.receive(Claim | Release | Announcement)
+        if isinstance(message, Claim):
+            return self._holds.serve(message, channel)
+        if isinstance(message, Release):
+            self._holds.release(message.ticket, message.prompt)
+        else:
+            self._wants.note(message)
+        return channel.send(Yes())
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        self._holds.cards = [metadata[place].card for place in sorted(metadata)]
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False  # a hold outlasts a preemption
+
+    def on_new_request(self, request: Request) -> None:
+        wishes, options = Wishes.of(request), self._options
+        if options.is_producer:
+            self._holds.add(request, wishes, self.address)
+        if options.is_consumer:
+            self._wants.add(request, wishes)
+        if wishes.do_remote_decode and not options.is_producer:
+            logger.warning_once("A request wants a prefill, but this server is a kv_consumer.")
+        if wishes.do_remote_prefill and not options.is_consumer:
+            logger.warning_once("A request wants a decoder, but this server is a kv_producer.")
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._wants.is_due(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        tokens = max(0, request.num_tokens - 1 - num_computed_tokens) * self._wants.is_due(request)
+        return tokens, tokens > 0
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self._wants.start(request, blocks.get_block_ids(), num_external_tokens, self.address)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
+        orders = Orders(scheduler_output.total_num_scheduled_tokens)
+        self._holds.plan(scheduler_output, orders)
+        self._wants.plan(orders)
+        return orders
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        self._wants.finish(request)
+        return False, self._holds.finish(request, self.address)
+
+    def has_pending_push_work(self) -> bool:
+        return len(self._holds) > 0
+
+    # In a worker
+
+    @brief_in_a_subprocess()
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        config = self._vllm_config
+        site = site_of(config, current_backend(), self._kv_cache_config, self.model, kv_caches)
+        transport = open_transport(site)
+        self._opened.callback(transport.close)
+        self._feeds = Feeds(transport)
+        address = self._listen(0, self._feeds.serve)
+        self._card = Card(address, identity_of(config, site), transport.endpoint, {**site.layers})
+        self._pulls = Pulls(transport, self._card, config.cache_config.block_size, self._tally)
+
+    def get_handshake_metadata(self) -> _Introduction:
+        return _Introduction(self._card)
+
+    def bind_connector_metadata(self, connector_metadata: Any) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._feeds.begin(connector_metadata)
+        for pull in connector_metadata.pulls:  # before the step, so that they run beside it
+            self._pulls.start(pull)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """They have started."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request is not scheduled before its cache is whole."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        self._feeds.note_layer(layer_name, int(attn_metadata.batch.host_query_starts[-1]))
+
+    def wait_for_save(self) -> None:
+        self._feeds.finish()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._pulls.results(finished_req_ids)
+
+    # Metrics
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        return self._tally.take()
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any) -> Prometheus:  # type: ignore[override]
+        return Prometheus(*arguments)
+
+
+MooncakeConnectorV1 = MooncakeConnector = MooncakeHybridConnector = CannConnector
+MooncakeLayerwiseConnector = LLMDataDistCMgrConnector = CannConnector

@@ -1,0 +1,109 @@
+"""What a request asks of the connector, and what a scheduler then asks of its workers."""
+
+import hashlib
+import re
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from vllm import envs
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
+from vllm.logger import init_logger
+from vllm.v1.request import Request
+
+from vllm_cann.transfer.messages import Address, Name
+
+logger = init_logger("vllm.cann")
+
+ENDED = "the request has ended"
+
+
+class Wishes(msgspec.Struct, frozen=True):
+    """A request's `kv_transfer_params`. Other keys are ignored."""
+
+    do_remote_decode: bool | None = None
+    do_remote_prefill: bool | None = None
+    remote_host: Name | None = None
+    remote_port: int | None = None
+    remote_request_id: Name | None = None
+    metaserver: str | None = None
+    aborted_request: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.remote_host and not 0 < (self.remote_port or 0) < 2**16:
+            raise ValueError("remote_host needs a remote_port from 1 to 65535")
+        if self.metaserver and not self.metaserver.startswith(("http://", "https://")):
+            raise ValueError("metaserver must be an HTTP URL")
+
+    @classmethod
+    def of(cls, request: Request) -> "Wishes":
+        try:
+            return msgspec.convert(request.kv_transfer_params or {}, cls, strict=False)
+        except msgspec.ValidationError as error:
+            logger.warning(
+                "Request %s is served here alone, as its kv_transfer_params are wrong: %s",
+                *(request.request_id, error),
+            )
+            return cls()
+
+    @property
+    def peer(self) -> Address | None:
+        return Address(self.remote_host, self.remote_port or 0) if self.remote_host else None
+
+
+def public_id(request: Request) -> str:
+    """As the API server named it: vLLM adds a sample's number before, and random letters after."""
+    name = request.request_id
+    name = name if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION else name[:-9]
+    return re.sub(r"^\d+_", "", name)
+
+
+def ticket_of(name: str) -> str:
+    """The `X-Request-Id` within a public id, which the prompts of one request share."""
+    match = re.fullmatch(r"chatcmpl-(.+)|cmpl-(.+)-\d+", name)
+    return (match[1] or match[2] if match else name)[:1024]
+
+
+def digest_of(request: Request) -> str:
+    """Of its tokens so far, so that no request can be given another's cache."""
+    adapter = request.lora_request and request.lora_request.lora_name
+    digest = hashlib.sha256(ascii((adapter, request.cache_salt)).encode())
+    digest.update(array("i", request.all_token_ids[:]))
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """After this step, a prefiller's blocks hold so many tokens of a prompt."""
+
+    feed: str
+    tokens: int
+    blocks: list[list[int]]  # by group
+    is_awaited: bool  # so that each layer is worth offering by itself
+
+
+@dataclass(frozen=True)
+class Pull:
+    request_id: str
+    ticket: str
+    prompt: str
+    prompt_tokens: int
+    claimant: str
+    first_token: int  # those before it are cached here
+    blocks: tuple[list[int], ...]  # by group
+    prefiller: Address | str  # or why there is none
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    step_tokens: int = 0
+    chunks: list[Chunk] = field(default_factory=list)
+    ended_feeds: list[str] = field(default_factory=list)
+    pulls: list[Pull] = field(default_factory=list)
+
+
+def offer_params(address: Address, ticket: str, engine: str) -> dict[str, Any]:
+    """What both flows send to the other side, through the proxy."""
+    where = {"remote_host": address.host, "remote_port": address.port}
+    return where | {"remote_request_id": ticket, "remote_engine_id": engine}

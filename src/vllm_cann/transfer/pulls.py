@@ -1,0 +1,198 @@
+"""A decoder's worker reads each request's cache in a thread of its own, as layers become ready."""
+
+import threading
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
+
+from vllm_cann.ops.pages import Mark
+from vllm_cann.transfer import messages
+from vllm_cann.transfer.blocks import Copy, Share, shares_of
+from vllm_cann.transfer.messages import (
+    Address,
+    Card,
+    Check,
+    Claim,
+    Offer,
+    Poll,
+    Progress,
+    Slice,
+    Yes,
+)
+from vllm_cann.transfer.metrics import Tally
+from vllm_cann.transfer.orders import ENDED, Pull
+from vllm_cann.transfer.transports import Source, Transport
+from vllm_cann.transfer.wire import Channel, TransferError
+
+logger = init_logger("vllm.cann")
+
+_MOST_PREFILLERS = 256  # whose cards are kept
+
+
+@dataclass
+class _Job:
+    pull: Pull
+    earlier_work: Mark  # which may still write to the blocks, for their last owner
+    shares: dict[str, list[Share]] = field(default_factory=dict)
+    is_unwanted: bool = False
+    is_good: bool | None = None  # once its thread has ended
+
+
+class Pulls:
+    def __init__(self, transport: Transport, card: Card, block_size: int, tally: Tally) -> None:
+        self._transport, self._site, self._card = transport, transport.site, card
+        self._block_size, self._tally = block_size, tally
+        self._jobs: dict[str, _Job] = {}
+        self._known: dict[Address, tuple[str, list[Card]]] = {}
+
+    # In the model's thread
+
+    def start(self, pull: Pull) -> None:
+        job = _Job(pull, self._site.ops.pages.mark(), is_unwanted=pull.prefiller == ENDED)
+        self._jobs[pull.request_id] = job
+        threading.Thread(target=self._run, args=(job,), name="kv-pull", daemon=True).start()
+
+    def results(self, ended_requests: Collection[str]) -> KVConnectorTransferResults:
+        results = KVConnectorTransferResults()
+        for name, job in [*self._jobs.items()]:
+            job.is_unwanted |= name in ended_requests
+            if (is_good := job.is_good) is None:
+                continue
+            del self._jobs[name]
+            results.finished_recving.add(name)
+            if is_good:
+                self._interleave(job)
+            else:
+                results.failed_recving.add(name)
+        return results
+
+    def _interleave(self, job: _Job) -> None:
+        """Put the heads of each row side by side, where each worker's came as one range."""
+        for name, shares in job.shares.items():
+            layer = self._site.layers[name]
+            if len(shares) == 1 or (rows := layer.parts[0].rows) == 1:
+                continue
+            ids = [block for _, block in self._places(job.pull, layer.group)]
+            blocks = self._site.ops.to_device(ids, torch.int64)
+            for tensor in self._site.tensors[name]:
+                flat = tensor.flatten(1)
+                sizes = [share.heads * flat.shape[1] // layer.heads for share in shares]
+                ranges = flat.index_select(0, blocks).split(sizes, 1)
+                joined = torch.cat([part.reshape(len(ids), rows, -1) for part in ranges], 2)
+                flat.index_copy_(0, blocks, joined.flatten(1))
+
+    def _places(self, pull: Pull, group: int) -> list[tuple[int, int]]:
+        """Each block to fill, and its place in the request. One before a window is block 0."""
+        first, end = pull.first_token // self._block_size, self._block_count(pull)
+        return [(at, block) for at in range(first, end) if (block := pull.blocks[group][at])]
+
+    def _block_count(self, pull: Pull) -> int:
+        return cdiv(pull.prompt_tokens - 1, self._block_size)  # the last token is computed here
+
+    # In other threads
+
+    def _run(self, job: _Job) -> None:
+        start, is_good = time.perf_counter(), False
+        try:
+            size = self._pull(job)
+            self._tally.add(transfers=1, bytes=size, seconds=time.perf_counter() - start)
+            is_good = True
+        except Exception as error:  # whatever it is, the scheduler must get its answer
+            if not job.is_unwanted:
+                log = logger.error if isinstance(error, TransferError) else logger.exception
+                log("The KV transfer for %s has failed: %s.", job.pull.request_id, error)
+                self._tally.add(failures=1)
+        finally:
+            job.is_good = is_good
+
+    def _pull(self, job: _Job) -> int:
+        pull, site = job.pull, self._site
+        if isinstance(pull.prefiller, str):
+            raise TransferError(pull.prefiller)
+        with Channel.connect(pull.prefiller, site.options.link_seconds) as engine:
+            feed, cards = self._claim(engine, pull)
+            choice = zlib.crc32(pull.claimant.encode()) + site.rank  # replicas share the load
+            job.shares = shares_of(self._card, cards, choice)
+            if job.shares.keys() != site.layers.keys():
+                logger.warning_once(
+                    "The prefiller lacks this server's drafter, so fewer drafts will be accepted. "
+                    "Give both the same --speculative-config."
+                )
+            by_worker = defaultdict[int, dict[str, Share]](dict)
+            for name, shares in job.shares.items():
+                for share in shares:
+                    by_worker[share.worker][name] = share
+            lock = threading.Lock()
+
+            def require_held(is_last: bool = False) -> None:
+                if job.is_unwanted:
+                    raise TransferError(ENDED)
+                with lock:
+                    engine.ask(Check(is_last), Yes)
+
+            def follow(worker: int) -> int:
+                site.ops.pages.enter_thread()
+                job.earlier_work.synchronize()
+                card, size = cards[worker], 0
+                with ExitStack() as stack:
+                    channel = Channel.connect(card.address, site.options.link_seconds)
+                    source = Source(card, stack.enter_context(channel), feed)
+                    for copies in self._ready_copies(pull, source, by_worker[worker]):
+                        if copies:
+                            self._transport.read(source, copies)
+                            size += sum(map(self._bytes_of, copies))
+                        if not copies or job.is_unwanted:
+                            require_held()
+                return size
+
+            with ThreadPoolExecutor(max(1, len(by_worker))) as threads:  # it waits for all
+                size = sum(threads.map(follow, by_worker))
+            require_held(is_last=True)
+        return size
+
+    def _claim(self, engine: Channel, pull: Pull) -> tuple[str, list[Card]]:
+        known, cards = self._known.get(engine.peer, ("", []))
+        who = pull.claimant, self._site.rank, self._site.options.ranks
+        offer = engine.ask(Claim(messages.VERSION, pull.ticket, pull.prompt, *who, known), Offer)
+        if offer.cards is None:
+            return offer.feed, cards
+        if len(self._known) >= _MOST_PREFILLERS:
+            self._known.clear()
+        self._known[engine.peer] = offer.engine, offer.cards
+        return offer.feed, offer.cards
+
+    def _ready_copies(
+        self, pull: Pull, source: Source, shares: dict[str, Share]
+    ) -> Iterator[list[Copy]]:
+        """Until every layer is whole. An empty list comes when there is no news for a while."""
+        groups = {self._site.layers[name].group for name in shares}
+        places, seen = {group: self._places(pull, group) for group in groups}, 0
+        next_places = dict.fromkeys(shares, 0)
+        while next_places:
+            progress = source.channel.ask(Poll(source.feed, seen), Progress)
+            seen, copies = progress.seen, []
+            for name in [name for name in progress.tokens if name in next_places]:
+                first, end = next_places.pop(name), self._block_count(pull)
+                if progress.tokens[name] < pull.prompt_tokens:
+                    next_places[name] = end = progress.tokens[name] // self._block_size
+                ours = [p for p in places[self._site.layers[name].group] if first <= p[0] < end]
+                table, share = progress.blocks[source.card.layers[name].group], shares[name]
+                if not all(theirs := [table[at] for at, _ in ours]):
+                    raise TransferError(f"the prefiller's window in {name} is shorter")
+                if theirs:
+                    wanted = Slice(name, share.their_first_head, share.heads, theirs)
+                    copies.append(Copy(wanted, share.our_first_head, [block for _, block in ours]))
+            yield copies
+
+    def _bytes_of(self, copy: Copy) -> int:
+        parts = self._site.layers[copy.source.layer].parts
+        return len(copy.blocks) * copy.source.heads * sum(p.rows * p.head_bytes for p in parts)

@@ -1,0 +1,158 @@
+"""A decoder's scheduler finds out where each request's cache is, and has its workers pull it.
+
+Either the request names a prefiller, or the decoder goes first: it asks the proxy (the metaserver)
+for a prefill, and the chosen prefiller announces itself. A preempted request takes the second way.
+"""
+
+import json
+import secrets
+import threading
+import time
+import urllib.request
+from collections import OrderedDict
+from dataclasses import dataclass, replace
+from http.client import HTTPException
+from typing import Any
+
+import msgspec
+from vllm.logger import init_logger
+from vllm.v1.request import Request
+
+from vllm_cann.settings.transfer import TransferOptions
+from vllm_cann.transfer.messages import Address, Announcement, Release
+from vllm_cann.transfer.metrics import Tally
+from vllm_cann.transfer.orders import (
+    ENDED,
+    Orders,
+    Pull,
+    Wishes,
+    digest_of,
+    offer_params,
+    public_id,
+    ticket_of,
+)
+from vllm_cann.transfer.wire import MOST_BYTES, TransferError, tell
+
+logger = init_logger("vllm.cann")
+
+_MOST_ANNOUNCEMENTS = 4096
+
+
+@dataclass
+class _Want:
+    wishes: Wishes
+    ticket: str
+    settled_tokens: int = 0  # the request's length when it was last given blocks
+
+
+@dataclass
+class _Search:
+    pull: Pull
+    deadline: float
+    result: Address | str | None = None  # the proxy's answer, or why there is none
+
+
+class Wants:
+    def __init__(self, options: TransferOptions, engine: str, tally: Tally) -> None:
+        self._options, self._engine, self._tally = options, engine, tally
+        self._wants: dict[str, _Want] = {}
+        self._searches: dict[str, _Search] = {}
+        self._announced = OrderedDict[tuple[str, str], Address]()
+        self._lock = threading.Lock()
+
+    def add(self, request: Request, wishes: Wishes) -> None:
+        if wishes.do_remote_prefill and (wishes.peer or wishes.metaserver):
+            ticket = wishes.remote_request_id or ticket_of(public_id(request))
+            self._wants[request.request_id] = _Want(wishes, ticket)
+
+    def is_due(self, request: Request) -> bool:
+        if (want := self._wants.get(request.request_id)) is None:
+            return False
+        if not want.settled_tokens:
+            return True
+        # The proxy is sent only tokens. Without progress between the times, it might never end.
+        can_go_back = (
+            self._options.hands_back and want.wishes.metaserver and not request.mm_features
+        )
+        return bool(can_go_back) and request.num_tokens > want.settled_tokens
+
+    def start(
+        self, request: Request, blocks: tuple[list[int], ...], tokens: int, address: Address
+    ) -> None:
+        """It has got its blocks, of which `tokens` are to be loaded."""
+        if not self.is_due(request):
+            return
+        want, length = self._wants[request.request_id], request.num_tokens
+        is_back, want.settled_tokens = bool(want.settled_tokens), length
+        ticket, prompt = secrets.token_hex(16) if is_back else want.ticket, digest_of(request)
+        peer = None if is_back else want.wishes.peer or self._announced.get((ticket, prompt))
+        if not tokens:
+            self._release(peer, Release(ticket, prompt))
+            return
+        names = request.request_id, ticket, prompt, length, secrets.token_hex(16)
+        pull = Pull(*names, length - 1 - tokens, blocks, "")
+        search = _Search(pull, time.monotonic() + self._options.hold_seconds, peer)
+        self._searches[request.request_id] = search
+        if peer is None:
+            body = {"do_remote_decode": True, "do_remote_prefill": False}
+            body |= offer_params(address, ticket, self._engine)
+            facts = {
+                "request_id": public_id(request),
+                "token_ids": request.all_token_ids[:] * is_back,
+            }
+            arguments = search, want.wishes.metaserver, body | facts
+            threading.Thread(target=self._ask_the_proxy, args=arguments, daemon=True).start()
+            self._tally.add(handed_back=is_back)
+
+    def plan(self, orders: Orders) -> None:
+        for name, search in [*self._searches.items()]:
+            found = self._announced.get((search.pull.ticket, search.pull.prompt)) or search.result
+            if not found and search.deadline < time.monotonic():
+                found = f"no prefiller has come in {self._options.hold_seconds:g} s"
+            if found:
+                orders.pulls.append(replace(search.pull, prefiller=found))
+                del self._searches[name]
+
+    def finish(self, request: Request) -> None:
+        if (want := self._wants.pop(request.request_id, None)) is None:
+            return
+        # vLLM keeps the blocks until the workers have answered for them.
+        if (search := self._searches.get(request.request_id)) and search.result is None:
+            search.result = ENDED
+        if not want.settled_tokens:
+            self._release(want.wishes.peer, Release(want.ticket))
+
+    def _release(self, peer: Address | None, message: Release) -> None:
+        def send(peer: Address) -> None:
+            try:
+                tell(peer, message, self._options.link_seconds)
+            except TransferError as error:
+                logger.warning(
+                    "The blocks of %s have not been released: %s.", message.ticket, error
+                )
+
+        if peer:
+            threading.Thread(target=send, args=(peer,), daemon=True).start()
+
+    # In other threads
+
+    def note(self, news: Announcement) -> None:
+        """It is kept, as other prompts and samples of the request may not have blocks yet."""
+        with self._lock:
+            self._announced[news.ticket, news.prompt] = news.address
+            while len(self._announced) > _MOST_ANNOUNCEMENTS:
+                self._announced.popitem(last=False)
+
+    def _ask_the_proxy(self, search: _Search, url: str, body: dict[str, Any]) -> None:
+        """It answers after the prefill, which is of use only if no announcement has come."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            headers = {"Content-Type": "application/json"}
+            post = urllib.request.Request(url, json.dumps(body).encode(), headers)
+            with opener.open(post, timeout=self._options.hold_seconds) as reply:
+                answer = json.loads(reply.read(MOST_BYTES))
+            peer = msgspec.convert(answer or {}, Wishes, strict=False).peer
+        except (OSError, ValueError, HTTPException, msgspec.ValidationError) as error:
+            search.result = f"the proxy has found no prefiller ({error})"
+        else:
+            search.result = peer or "the prefiller has finished without announcing itself"

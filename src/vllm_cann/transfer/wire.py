@@ -1,0 +1,155 @@
+"""Messages over TCP, each as four bytes of length and then msgpack. Every wait has a limit."""
+
+import os
+import socket
+import socketserver
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.transfer.messages import Address, Message, Refusal, Yes
+
+MOST_BYTES = 2**25  # of one message
+_MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
+
+T = TypeVar("T", bound=Message)
+
+
+class TransferError(Exception):
+    """One request's transfer has failed. The message says why."""
+
+
+class Channel:
+    def __init__(self, link: socket.socket, peer: Address, seconds: float) -> None:
+        """`seconds` is how long the peer may be silent, or out of reach."""
+        self._link, self.peer = link, peer
+        # The kernel's time limits, since Python's would return from each call after a few packets.
+        link.setblocking(True)
+        self.be_patient(seconds)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in (
+            (socket.TCP_NODELAY, 1),
+            (socket.TCP_KEEPIDLE, max(1, min(int(seconds / 2), 600))),
+            (socket.TCP_KEEPINTVL, 1),
+            (socket.TCP_USER_TIMEOUT, int(1000 * seconds)),
+        ):
+            link.setsockopt(socket.IPPROTO_TCP, option, value)
+
+    @classmethod
+    def connect(cls, peer: Address, seconds: float) -> Self:
+        try:
+            return cls(socket.create_connection(peer, seconds), peer, seconds)
+        except (OSError, ValueError) as error:
+            raise TransferError(f"{peer} cannot be reached ({error})") from None
+
+    def be_patient(self, seconds: float) -> None:
+        """With a silent peer. One that is out of reach is given up as early as before."""
+        self._seconds, limit = seconds, struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+            self._link.setsockopt(socket.SOL_SOCKET, option, limit)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._link.close()
+
+    def ask(self, message: Message, kind: type[T]) -> T:
+        self.send(message)
+        reply: T | Refusal = self.receive(kind | Refusal)
+        if isinstance(reply, Refusal):
+            raise TransferError(f"{self.peer} answers that {reply.reason}")
+        return reply
+
+    def send(self, message: Message) -> None:
+        body = msgspec.msgpack.encode(message)
+        self.send_bytes([memoryview(len(body).to_bytes(4) + body)])
+
+    def receive(self, kinds: Any) -> Any:
+        self.receive_bytes([memoryview(header := bytearray(4))])
+        if not 0 < (size := int.from_bytes(header)) <= MOST_BYTES:
+            raise TransferError(
+                f"{self.peer} sent a message of {size} bytes, not 1 to {MOST_BYTES}"
+            )
+        self.receive_bytes([memoryview(body := bytearray(size))])
+        try:
+            return _decoder(kinds).decode(body)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise TransferError(f"{self.peer} sent a malformed message ({error})") from None
+
+    def send_bytes(self, buffers: Sequence[memoryview]) -> None:
+        self._pump(buffers, self._link.sendmsg)
+
+    def receive_bytes(self, buffers: Sequence[memoryview]) -> None:
+        self._pump(buffers, lambda some: self._link.recvmsg_into(some, 0, socket.MSG_WAITALL)[0])
+
+    def _pump(self, buffers: Sequence[memoryview], move: Callable[[Any], int]) -> None:
+        left, at = list(buffers), 0
+        while at < len(left):
+            with self._explaining():
+                moved = move(left[at : at + _MOST_BUFFERS])
+            if not moved:
+                raise TransferError(f"{self.peer} has closed the connection")
+            while at < len(left) and moved >= len(left[at]):
+                moved, at = moved - len(left[at]), at + 1
+            if moved:
+                left[at] = left[at][moved:]
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            raise TransferError(f"{self.peer} has been silent for {self._seconds:g} s") from None
+        except OSError as error:
+            raise TransferError(f"the connection to {self.peer} broke ({error})") from None
+
+
+@cache
+def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kinds)
+
+
+def tell(peer: Address, message: Message, seconds: float) -> None:
+    with Channel.connect(peer, seconds) as channel:
+        channel.ask(message, Yes)
+
+
+class Listener(socketserver.ThreadingTCPServer):
+    """Calls `serve` in a thread for each connection. A `TransferError` ends it with a refusal."""
+
+    allow_reuse_address = daemon_threads = True
+    block_on_close, request_queue_size = False, 1024
+
+    def __init__(self, host: str, port: int, seconds: float, serve: Callable[[Channel], None]):
+        self._seconds, self._serve = seconds, serve
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), socketserver.BaseRequestHandler)
+        except OSError as error:
+            raise LaunchError(
+                f"The KV connector cannot listen on port {port} of {host}: {error.strerror}. Give "
+                "each server its own kv_port, and set VLLM_HOST_IP to an address of this host."
+            ) from None
+        self.address = Address(host, self.socket.getsockname()[1])
+        threading.Thread(target=self.serve_forever, name="kv-listener", daemon=True).start()
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        channel = Channel(request, Address(*client_address[:2]), self._seconds)
+        try:
+            self._serve(channel)
+        except TransferError as error:
+            with suppress(TransferError):
+                channel.send(Refusal(str(error)))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # or the loop would notice only at its next poll
+        self.shutdown()
+        self.server_close()
