@@ -23,6 +23,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from vllm_cann.device import current_backend
@@ -35,6 +36,7 @@ from vllm_cann.transfer.messages import Address, Announcement, Card, Claim, Rele
 from vllm_cann.transfer.metrics import Prometheus, Stats, Tally
 from vllm_cann.transfer.orders import Orders, Wishes
 from vllm_cann.transfer.pulls import Pulls
+from vllm_cann.transfer.quarantine import Quarantine
 from vllm_cann.transfer.transports import open_transport
 from vllm_cann.transfer.wants import Wants
 from vllm_cann.transfer.wire import Channel, Listener
@@ -74,6 +76,7 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         options, engine = self._options, secrets.token_hex(16)  # scripts give several one engine_id
         self._holds = Holds(options, kv_cache_manager, engine, self._tally)
         self._wants = Wants(options, engine, self._tally)
+        self._quarantine = Quarantine(options, kv_cache_manager)
         self.address = self._listen(options.port, self._serve)
         policy = self._kv_transfer_config.kv_load_failure_policy
         logger.info(
@@ -128,6 +131,7 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         orders = Orders(scheduler_output.total_num_scheduled_tokens)
         self._holds.plan(scheduler_output, orders)
         self._wants.plan(orders)
+        self._quarantine.watch(orders.pulls)
         return orders
 
     def request_finished_all_groups(
@@ -136,8 +140,12 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         self._wants.finish(request)
         return False, self._holds.finish(request, self.address)
 
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._quarantine.note(connector_output)
+
     def has_pending_push_work(self) -> bool:
-        return len(self._holds) > 0
+        """Blocks are freed only within a step."""
+        return bool(self._holds or self._quarantine)
 
     # In a worker
 

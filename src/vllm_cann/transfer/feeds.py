@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm_cann.ops.pages import Mark
-from vllm_cann.transfer.messages import Poll, Progress, Read
+from vllm_cann.transfer.messages import Greeting, Poll, Progress, Read, Yes
 from vllm_cann.transfer.orders import Chunk, Orders
 from vllm_cann.transfer.transports import Transport
 from vllm_cann.transfer.wire import Channel, TransferError
@@ -71,10 +71,13 @@ class Feeds:
     def serve(self, channel: Channel) -> None:
         self._site.ops.pages.enter_thread()
         while True:
-            message = channel.receive(Poll | Read)
+            message = channel.receive(Poll | Read | Greeting)
             channel.be_patient(self._site.options.hold_seconds)
             if isinstance(message, Poll):
                 channel.send(self._progress(message))
+            elif isinstance(message, Greeting):
+                self._transport.greet(message.endpoint)
+                channel.send(Yes())
             else:
                 self._require_held(message)
                 self._transport.answer(channel, message.slices)

@@ -108,6 +108,12 @@ class Announcement(Message, frozen=True):
 # To a worker
 
 
+class Greeting(Message, frozen=True):
+    """For a transport whose two ends must both connect."""
+
+    endpoint: Annotated[str, Meta(max_length=2**16)]
+
+
 class Poll(Message, frozen=True):
     feed: Name
     seen: Count

@@ -46,8 +46,12 @@ class Transport(ABC):
 
     @abstractmethod
     def read(self, source: Source, copies: Sequence[Copy]) -> None:
-        """Called from many threads. Within a bounded time it returns or raises `TransferError`,
-        and from then on it writes to none of the blocks."""
+        """Called from many threads. Within a bounded time it returns or raises `TransferError`.
+        After an error, a library may go on writing to the blocks for up to `link_seconds`."""
+
+    def greet(self, endpoint: str) -> None:
+        """Start this end of a link to a decoder's worker, without waiting for it."""
+        raise TransferError("its transport needs no greeting")
 
     def answer(self, channel: Channel, slices: Sequence[Slice]) -> None:
         """Serve a `Read`, if the bytes travel on the side channel."""

@@ -1,0 +1,38 @@
+"""A library's read cannot be called off, so after a failure its blocks stay out of use a while."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from itertools import chain
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.outputs import KVConnectorOutput
+
+from vllm_cann.settings.transfer import TransferOptions
+from vllm_cann.transfer.orders import Pull
+
+
+class Quarantine:
+    def __init__(self, options: TransferOptions, cache: KVCacheManager) -> None:
+        self._options, self._pool = options, cache.block_pool
+        self._pulls: dict[str, Pull] = {}
+        self._kept = deque[tuple[float, list[KVCacheBlock]]]()  # with the times to free them
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def watch(self, pulls: Iterable[Pull]) -> None:
+        """Call it in every step."""
+        if self._options.transport != "tcp":  # whose own threads do the writing
+            self._pulls |= {p.request_id: p for p in pulls if not isinstance(p.prefiller, str)}
+        while self._kept and self._kept[0][0] < time.monotonic():
+            self._pool.free_blocks(self._kept.popleft()[1])
+
+    def note(self, output: KVConnectorOutput) -> None:
+        """Before vLLM frees the blocks."""
+        for name in output.finished_recving or ():
+            if (pull := self._pulls.pop(name, None)) and name in output.failed_recving:
+                blocks = [self._pool.blocks[at] for at in chain.from_iterable(pull.blocks)]
+                self._pool.touch(blocks)
+                self._kept.append((time.monotonic() + self._options.link_seconds, blocks))
