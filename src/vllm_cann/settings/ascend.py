@@ -10,7 +10,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
-from vllm_cann.settings import scheduling, transfer
+from vllm_cann.settings import scheduling
 from vllm_cann.settings.environment import DEVICE, Settings
 from vllm_cann.settings.groups import Group, given_keys
 from vllm_cann.settings.parallel import ParallelOptions
@@ -25,8 +25,8 @@ def shared_keys() -> set[str]:
     return {
         *ParallelOptions.known_keys(),
         scheduling.KEY,
-        transfer.HAND_BACK_KEY,
-        transfer.NESTED_KEY,
+        scheduling.HAND_BACK_KEY,
+        scheduling.NESTED_KEY,
     }
 
 

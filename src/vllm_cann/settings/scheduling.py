@@ -11,6 +11,7 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.settings.groups import Group, given_keys
 
 KEY = "ascend_scheduler_config"
+HAND_BACK_KEY, NESTED_KEY = "recompute_scheduler_enable", "scheduler_config"  # for a decoder
 WATERMARK = 0.01
 _LONG_SHARE = 0.04  # of the longest sequence
 _NAME = f"--additional-config {KEY}"

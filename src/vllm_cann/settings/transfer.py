@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from typing import Any, Literal
 
@@ -13,14 +14,15 @@ from vllm.logger import init_logger
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
+from vllm_cann.settings import Settings
 from vllm_cann.settings.groups import Group, given_keys
 from vllm_cann.settings.naming import architecture_of
+from vllm_cann.settings.scheduling import HAND_BACK_KEY, NESTED_KEY
 from vllm_cann.settings.states import has_states
 
 logger = init_logger("vllm.cann")
 
 MODULE = "vllm_cann.transfer.connector"
-HAND_BACK_KEY, NESTED_KEY = "recompute_scheduler_enable", "scheduler_config"
 TRANSPORTS = {  # by the connector's name
     "CannConnector": "tcp",
     "MooncakeConnectorV1": "mooncake",
@@ -36,7 +38,7 @@ HOLD_VARIABLES = (
 )
 _HOST_VARIABLES = "VLLM_ASCEND_LLMDD_RPC_IP", "VLLM_HOST_IP", "HCCL_IF_IP"
 _PORT_VARIABLES = "VLLM_ASCEND_LLMDD_RPC_PORT", "VLLM_LLMDD_RPC_PORT"
-LINK_VARIABLE = "ASCEND_TRANSFER_TIMEOUT"
+LINK_VARIABLE, _DEVICES = "ASCEND_TRANSFER_TIMEOUT", "PHYSICAL_DEVICES"
 _REMOVED_KEYS = "kv_parallel_size", "kv_rank", "kv_ip", "kv_buffer_size"
 _FLAG, _EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
 
@@ -72,7 +74,7 @@ class _Extra(Group):
 @dataclass(frozen=True)
 class TransferOptions:
     transport: str
-    mooncake_protocol: str | None
+    mooncake_protocol: str
     is_producer: bool
     is_consumer: bool
     host: str
@@ -98,10 +100,11 @@ class TransferOptions:
                 port = int(_number(_PORT_VARIABLES, 5557)) + (first if is_external else local)
         elif given.kv_port != KVTransferConfig.kv_port:
             port = given.kv_port + first
+        is_cpu = config.device_config.device_type == "cpu"
         hosts = (os.environ.get(variable) for variable in _HOST_VARIABLES)
         return cls(
             transport=extra.transport or TRANSPORTS[name],
-            mooncake_protocol=extra.mooncake_protocol,
+            mooncake_protocol=extra.mooncake_protocol or ("tcp" if is_cpu else "ascend"),
             is_producer=given.is_kv_producer,
             is_consumer=given.is_kv_consumer,
             host=next((host for host in hosts if host not in (None, "", "0.0.0.0")), "")
@@ -114,6 +117,14 @@ class TransferOptions:
             link_seconds=_number((LINK_VARIABLE,), _rdma_milliseconds()) / 1000,
             hands_back=_hands_back(config),
         )
+
+
+def physical_devices() -> list[str]:
+    """For Mooncake's older builds, which take no notice of ASCEND_RT_VISIBLE_DEVICES."""
+    ids = [word.strip() for word in text.split(",")] if (text := os.getenv(_DEVICES)) else []
+    if not all(word.isdecimal() for word in ids):
+        raise LaunchError(f"{_DEVICES} cannot be {text!r}. List device ids, as in 4,5,6,7.")
+    return ids
 
 
 def _rdma_milliseconds() -> int:
@@ -186,11 +197,27 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if not 0 <= options.port < 2**16:
         yield f"{_FLAG} kv_port leads to port {options.port}, which does not exist. Use another."
     name, fix = given.kv_connector, f'or add "transport": "tcp" to {_EXTRA}'
-    if options.transport == "mooncake" and find_spec("mooncake") is None:
-        build = "npu" if chip and options.mooncake_protocol in (None, "ascend") else "non-cuda"
-        yield f"{name} needs Mooncake. Install mooncake-transfer-engine-{build}, {fix}."
+    if options.transport == "mooncake":
+        yield from _mooncake_problems(config, options, fix)
     if options.transport == "datadist" and (chip is None or chip.is_inference_series):
         yield f"{name} needs an A2 or an A3. Use CannConnector, {fix}."
+
+
+def _mooncake_problems(config: VllmConfig, options: TransferOptions, fix: str) -> Iterator[str]:
+    device, package = Settings.from_environment().device, "mooncake-transfer-engine"
+    if find_spec("mooncake") is None:
+        build = "npu" if device == "npu" else "non-cuda"
+        yield f"{_FLAG} needs Mooncake. Install {package}-{build}, {fix}."
+    elif device == "npu" and any(distributions(name=f"{package}-non-cuda")):
+        yield f"{package}-non-cuda cannot read a card's memory. Replace it with {package}-npu."
+    if options.mooncake_protocol != "ascend":
+        return
+    if device == "cpu":
+        yield f"{_FLAG} {_EXTRA}.mooncake_protocol ascend is not for cpu. Use tcp or rdma."
+    engines = config.parallel_config.data_parallel_size_local
+    needed = max(engines * options.ranks, options.first_local_rank + options.ranks)
+    if 0 < len(ids := physical_devices()) < needed:
+        yield f"{_DEVICES} lists {len(ids)} devices for {needed} ranks. List one for each."
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
