@@ -15,7 +15,7 @@ DEVICES = "cpu", "a2", "a3", "310p"
 FEATURES = (
     *("eager", "graphs", "compiled", "chunks", "prefix cache"),
     *("W8A8", "W4A8", "FP8", "LoRA", "sleep", "weight update", "MTP"),
-    *("TP", "PP", "DP", "EP"),
+    *("TP", "PP", "DP", "EP", "P/D"),
 )
 
 

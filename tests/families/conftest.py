@@ -30,3 +30,29 @@ def drafted(tmp_path_factory):
 
     # A copy, since vLLM writes into the dictionary.
     return lambda method, has_experts=False: deepcopy(saved(method, has_experts))
+
+
+@pytest.fixture(scope="session")
+def commands():
+    from tests.families.nodes import Commands, why_no_nodes
+
+    if reason := why_no_nodes():
+        pytest.skip(reason)
+    commands = Commands()
+    yield commands
+    commands.close()
+
+
+@pytest.fixture
+def nodes(commands):
+    from tests.families.nodes import two_nodes
+
+    with two_nodes() as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def site(commands, nodes, tmp_path):
+    from tests.families.splitting import Site
+
+    return Site(commands, nodes, tmp_path)

@@ -46,7 +46,7 @@ def _main():
         sys.stdout.flush()
         if not os.fork():
             _become(job)
-            import_model(job["words"][1])
+            import_model(job["words"][1], ["speculative_config"] * ("-sc" in job["words"]))
             return main()
         print("started", flush=True)
     return None

@@ -6,14 +6,18 @@ import os
 import re
 import select
 import shutil
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from tests.families.forked_command import enter
 
 PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
 _UNSHARE = "unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"
@@ -65,6 +69,14 @@ class Node:
         options = {"env": users_variables() | (variables or {}), "timeout": seconds}
         result = subprocess.run(self.command(*words), capture_output=True, text=True, **options)
         assert result.returncode == 0, result.stdout + result.stderr
+
+    def connect(self, host, port):
+        def connect():
+            enter(self.init, "net")  # this thread alone
+            return socket.create_connection((host, port), timeout=90)
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(connect).result(100)
 
     def processes(self):
         """Those that live, by the ids that they have on this node."""

@@ -3,20 +3,31 @@
 import json
 import re
 import socket
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from types import SimpleNamespace
 
-from tests.families.forked_command import enter
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.engines import VOCABULARY
 from tests.families.nodes import wait_for
 
 START_SECONDS = 240
 
 
+def add_tokenizer(folder):
+    """Without one, a server reports no log-probabilities."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, "w0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    return str(folder)
+
+
 class Server:
-    def __init__(self, node, log):
-        self.node, self._log = node, log
+    def __init__(self, node, log, host="127.0.0.1", port=8000):
+        self.node, self._log, self.host, self.port = node, log, host, port
 
     @property
     def log(self):
@@ -40,11 +51,35 @@ class Server:
 
         wait_for(is_healthy, START_SECONDS, lambda: self.log)
 
-    def complete(self, prompt, tokens, rank=None):
-        """In the shape of vLLM's `RequestOutput`, as far as the judges read it."""
+    def metric(self, name, **labels):
+        """Summed over its other labels."""
         with closing(self._connect()) as connection:
-            reply = self._post(connection, prompt, tokens, rank, logprobs=5)
-            (choice,) = json.load(reply)["choices"]
+            connection.request("GET", "/metrics")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        samples = (s for f in families for s in f.samples if s.name in (name, f"{name}_total"))
+        return sum(sample.value for sample in samples if sample.labels.items() >= labels.items())
+
+    @contextmanager
+    def asking(self, prompt, tokens, rank=None, **options):
+        """Yields a function that waits for the reply. The client leaves at the block's end."""
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True} | options
+        headers = {"Content-Type": "application/json"}
+        headers |= {} if rank is None else {"X-data-parallel-rank": str(rank)}
+        with closing(self._connect()) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body), headers)
+            with connection.sock.dup() as link:  # a reply would keep the connection open
+                yield connection.getresponse
+                with suppress(OSError):
+                    link.shutdown(socket.SHUT_RDWR)
+
+    def ask(self, prompt, tokens, rank=None, **options):
+        with self.asking(prompt, tokens, rank, **options) as reply:
+            return json.load(self._good(reply()))
+
+    def complete(self, prompt, tokens, rank=None, **options):
+        """In the shape of vLLM's `RequestOutput`, as far as the judges read it."""
+        (choice,) = self.ask(prompt, tokens, rank, logprobs=5, **options)["choices"]
         reports = [
             {int(name.partition(":")[2]): SimpleNamespace(logprob=v) for name, v in top.items()}
             for top in choice["logprobs"]["top_logprobs"]
@@ -55,31 +90,19 @@ class Server:
 
     def interrupt_a_stream(self, interrupt, rank=None):
         """The rest of a long answer, of which the first token came before `interrupt()`."""
-        with closing(self._connect()) as connection:
-            reply = self._post(connection, [5, 6, 7], 250, rank, stream=True, n=3, temperature=1)
+        with self.asking([5, 6, 7], 250, rank, stream=True, n=3, temperature=1) as get_reply:
+            reply = self._good(get_reply())
             assert b"token_ids" in reply.readline()
             interrupt()
-            connection.sock.settimeout(30)
             with suppress(HTTPException, ConnectionError):
                 return reply.read().decode()
             return ""
 
-    def _post(self, connection, prompt, tokens, rank, **options):
-        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True} | options
-        headers = {"Content-Type": "application/json"}
-        headers |= {} if rank is None else {"X-data-parallel-rank": str(rank)}
-        connection.request("POST", "/v1/completions", json.dumps(body), headers)
-        reply = connection.getresponse()
+    def _good(self, reply):
         assert reply.status == 200, reply.read().decode() + self.log
         return reply
 
     def _connect(self):
-        def connect():
-            enter(self.node.init, "net")  # this thread alone
-            return socket.create_connection(("127.0.0.1", 8000), timeout=90)
-
-        connection = HTTPConnection("127.0.0.1", 8000)
-        with ThreadPoolExecutor(1) as thread:
-            connection.sock = thread.submit(connect).result(100)
+        connection = HTTPConnection(self.host, self.port)
+        connection.sock = self.node.connect(self.host, self.port)
         return connection

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines import ON_CPU, VOCABULARY, assert_matches_transformers, random_prompts
+from tests.engines import ON_CPU, assert_matches_transformers, random_prompts
 from tests.families.cases import DTYPE, runs
 from tests.families.moe_models import save_moe
-from tests.families.nodes import Commands, two_nodes, wait_for, why_no_nodes
-from tests.families.servers import Server
+from tests.families.nodes import wait_for
+from tests.families.servers import Server, add_tokenizer
 
 END_SECONDS = 30
 _GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [3]}
@@ -25,30 +25,8 @@ _FLAGS += f" --kv-cache-memory-bytes {2**25} --host 127.0.0.1"
 
 
 @pytest.fixture(scope="module")
-def commands():
-    if reason := why_no_nodes():
-        pytest.skip(reason)
-    commands = Commands()
-    yield commands
-    commands.close()
-
-
-@pytest.fixture(scope="module")
 def model(commands, tmp_path_factory):
-    """With a tokenizer, without which the server reports no log-probabilities."""
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    folder = save_moe("Qwen3-MoE", tmp_path_factory.mktemp("model"))
-    words = models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, "w0")
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture
-def nodes(commands):
-    with two_nodes() as nodes:
-        yield nodes
+    return add_tokenizer(save_moe("Qwen3-MoE", tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture

@@ -39,6 +39,8 @@ HOLD_VARIABLES = (
 _HOST_VARIABLES = "VLLM_ASCEND_LLMDD_RPC_IP", "VLLM_HOST_IP", "HCCL_IF_IP"
 _PORT_VARIABLES = "VLLM_ASCEND_LLMDD_RPC_PORT", "VLLM_LLMDD_RPC_PORT"
 LINK_VARIABLE, _DEVICES = "ASCEND_TRANSFER_TIMEOUT", "PHYSICAL_DEVICES"
+_EXTERNAL_VARIABLE = "VLLM_ASCEND_EXTERNAL_DP_LB_ENABLED"
+VARIABLES = *HOLD_VARIABLES, _HOST_VARIABLES[0], *_PORT_VARIABLES, _EXTERNAL_VARIABLE
 _REMOVED_KEYS = "kv_parallel_size", "kv_rank", "kv_ip", "kv_buffer_size"
 _FLAG, _EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
 
@@ -95,7 +97,7 @@ class TransferOptions:
         local = (parallel.data_parallel_rank_local or 0) * ranks
         port = 0  # it travels with each request, so it matters only to a firewall
         if name == "LLMDataDistCMgrConnector":
-            is_external = os.environ.get("VLLM_ASCEND_EXTERNAL_DP_LB_ENABLED") == "1"
+            is_external = os.environ.get(_EXTERNAL_VARIABLE) == "1"
             if given.is_kv_producer:
                 port = int(_number(_PORT_VARIABLES, 5557)) + (first if is_external else local)
         elif given.kv_port != KVTransferConfig.kv_port:

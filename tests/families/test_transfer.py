@@ -1,0 +1,81 @@
+"""A decoder answers from a prefiller's cache as one server would, whatever their layouts."""
+
+import shutil
+from itertools import product
+
+import pytest
+
+from tests.engines import ON_CPU
+from tests.families.cases import covers, runs
+from tests.families.layouts import assert_alike
+from tests.families.servers import add_tokenizer
+from tests.families.splitting import assert_relays, compact, started
+
+_EAGER = "--enforce-eager"
+_TP, _PP = "--tensor-parallel-size", "--pipeline-parallel-size"
+_DP = "--enable-expert-parallel --data-parallel-size"
+# As a script for vllm-ascend has it.
+_MOONCAKE = {
+    "kv_connector": "MooncakeConnector",
+    "kv_connector_module_path": "vllm_ascend.distributed.mooncake_connector",
+    "kv_port": "30000",
+    "engine_id": "0",
+    "kv_parallel_size": 1,
+    "kv_rank": 0,
+    "kv_connector_extra_config": {
+        "prefill": {"dp_size": 1, "tp_size": 2},
+        "decode": {"dp_size": 1, "tp_size": 1},
+    },
+}
+
+
+@pytest.fixture
+def served(tmp_path):
+    return lambda folder: add_tokenizer(shutil.copytree(folder, tmp_path / "model"))
+
+
+@covers("Qwen3", "P/D", on="cpu a2")
+def test_mooncake_joins_the_heads_of_two_ranks(site, served, tiny):
+    model = served(tiny("qwen3"))
+    prefiller, decoder = started(
+        site.prefiller(model, f"{_EAGER} {_TP} 2", _MOONCAKE, PHYSICAL_DEVICES="4,5"),
+        site.decoder(model, "", _MOONCAKE),
+    )
+    assert_relays(model, prefiller, decoder)
+    assert "KV transfers use mooncake, with the side channel at 10.77.0.1:30000" in prefiller.log
+
+
+@covers("DeepSeek-V3", "P/D", on="cpu a2")
+def test_a_quantized_decoder_drafts_from_a_latent_cache(site, served, drafted):
+    target, config = drafted("mtp")
+    model, flags = served(target), f"--quantization w8a8 -sc {compact(config)}"
+    prefiller, decoder = started(
+        site.prefiller(model, f"{_EAGER} {flags}"), site.decoder(model, flags)
+    )
+
+    def drafts():
+        return [decoder.metric(f"vllm:spec_decode_num_{n}_tokens") for n in ("accepted", "draft")]
+
+    def judge(outputs):
+        accepted, drafted = drafts()
+        alone = [decoder.complete(out.prompt_token_ids, 6, cache_salt="new") for out in outputs]
+        assert_alike(outputs, alone, 1e-3 if ON_CPU else 0.25)
+        assert accepted / drafted > 0.8 * (drafts()[0] - accepted) / (drafts()[1] - drafted) > 0
+
+    assert_relays(model, prefiller, decoder, judge)
+    assert "Recorded" in decoder.log and "lacks this server's drafter" not in decoder.log
+
+
+@runs(on="cpu a2 310p")
+def test_two_ranks_divide_the_heads_of_a_pipeline_with_windows(site, served, tiny):
+    model, flags = served(tiny("qwen2-window")), "--no-disable-hybrid-kv-cache-manager"
+    prefiller = site.prefiller(model, f"{_EAGER} {flags} {_PP} 2")
+    assert_relays(model, *started(prefiller, site.decoder(model, f"{flags} {_TP} 2")))
+
+
+@runs(on="cpu a2")
+def test_any_dp_rank_reads_from_any_other(site, served, models):
+    model = served(models("Qwen3-MoE"))
+    prefiller = site.prefiller(model, f"{_EAGER} {_DP} 2 {_TP} 2", {"kv_port": 30000})
+    servers = started(prefiller, site.decoder(model, f"{_DP} 2"))
+    assert_relays(model, *servers, ranks=[*product((1, 0), repeat=2)])
