@@ -14,7 +14,7 @@ _FEWEST_CORES = 4  # for the worker, torch_npu's launch queue and CANN's own thr
 
 
 def has_ascend_card(root: Path = Path("/")) -> bool:
-    return bool(_device_numbers(root))
+    return bool(device_numbers(root))
 
 
 def installed_chip(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Chip:
@@ -47,7 +47,7 @@ def visible_devices(count: int, environment: Mapping[str, str] = os.environ) -> 
 
 
 def device_count(root: Path = Path("/")) -> int:
-    return len(_device_numbers(root))
+    return len(device_numbers(root))
 
 
 def cores_near(
@@ -58,7 +58,7 @@ def cores_near(
     `device` counts the device files, of which a container may have only some. The driver is taken
     to number devices in the order of their PCI addresses.
     """
-    numbers, functions = _device_numbers(root), _bus_functions(chip, root)
+    numbers, functions = device_numbers(root), _bus_functions(chip, root)
     homes = [(function / "local_cpulist").read_text().strip() for function in functions]
     if chip.is_inference_series:
         # A 300I Duo has two chips behind one function. Only a whole host's files show that.
@@ -77,7 +77,7 @@ def cores_near(
     return cores if len(cores) >= _FEWEST_CORES else []
 
 
-def _device_numbers(root: Path) -> list[int]:
+def device_numbers(root: Path = Path("/")) -> list[int]:
     suffixes = (path.name.removeprefix("davinci") for path in root.glob("dev/davinci[0-9]*"))
     return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 

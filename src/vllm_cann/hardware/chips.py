@@ -28,6 +28,7 @@ class Chip:
     has_broadcast: bool = True  # in HCCL
     reduces_int64: bool = True
     has_fast_all_to_all: bool = False  # so that it beats sending every token to every rank
+    has_super_pods: bool = False  # of hosts that share one HCCS network
     mc2_ranks: int | None = None  # the fewest that MC2 sends tokens between, if the chip has it
     mc2_tokens: int = 0  # the most that one rank may send in a call
     mc2_equal_tokens: bool = False  # whether all ranks must pass the same number
@@ -73,6 +74,7 @@ A3 = replace(
     pci_id=0xD803,
     devices_per_node=16,
     has_fast_all_to_all=True,
+    has_super_pods=True,
     mc2_ranks=2,
     mc2_tokens=512,
     mc2_equal_tokens=True,

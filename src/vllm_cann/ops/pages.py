@@ -30,6 +30,7 @@ class _Passed:
 class PageAccess:
     layout = "cpu"  # caches can be exchanged between back ends with the same
     head_axis = 1  # of a cache's tensors. The heads divide it evenly, in order.
+    alignment = 1  # of the addresses of the caches that are allocated from now on
 
     def mark(self) -> Mark:
         return _Passed()

@@ -47,6 +47,7 @@ class CannPlatform(Platform):
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
         from vllm_cann.device import check_device
+        from vllm_cann.settings import transfer
 
         check_device(Settings.from_environment())
         ours = {name: value for name, value in os.environ.items() if name.startswith("VLLM_CANN_")}
@@ -55,6 +56,7 @@ class CannPlatform(Platform):
             if hard_fail:
                 raise LaunchError(problem)
             logger.warning("%s", problem)
+        ours |= {name: os.environ[name] for name in transfer.VARIABLES if name in os.environ}
         try:  # vLLM's check knows only its own variables
             for name in ours:
                 del os.environ[name]
@@ -79,6 +81,7 @@ class CannPlatform(Platform):
         from vllm_cann.quantization import launch as quantization
         from vllm_cann.settings import (
             adapters,
+            datadist,
             layouts,
             scheduling,
             speculation,
@@ -110,7 +113,7 @@ class CannPlatform(Platform):
         # All in one error, so that one edit can mend the launch.
         parts = (
             *(adapters, support, quantization, states, speculation, layouts, scheduling),
-            *(transfer, stores),
+            *(transfer, datadist, stores),
         )
         if problems := [line for p in parts for line in p.problems(vllm_config, settings.chip)]:
             raise LaunchError("\n".join(problems))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator import datadist
 from vllm_cann.simulator.cann import COUNTERS, Cann
 from vllm_cann.simulator.dispatch import Dispatcher
 from vllm_cann.simulator.errors import SimulatorError
@@ -48,6 +49,7 @@ class Simulator:
         self._dispatcher = Dispatcher(self._cann, self.runtime, hccl)
         self._cann.parts.update({b"hccl": hccl, b"dispatcher": self._dispatcher})
         self._dispatcher.attach()
+        datadist.install(self.runtime)
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[Counts]:

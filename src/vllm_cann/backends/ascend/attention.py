@@ -15,6 +15,7 @@ from torch import Tensor
 
 from vllm_cann.backends.ascend import formats
 from vllm_cann.backends.ascend.graphs import Capture, borrowed
+from vllm_cann.backends.ascend.pages import AscendPages
 from vllm_cann.backends.ascend.step import Singles, State, Step
 from vllm_cann.ops import AttentionBatch, AttentionOptions, KVCache
 
@@ -37,8 +38,8 @@ class Operands:
 class Attention(ABC):
     has_window: bool
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, pages: AscendPages) -> None:
+        self._device, self._pages = device, pages
 
     @abstractmethod
     def zeroed_pages(
@@ -63,16 +64,15 @@ class FusedAttention(Attention):
     has_window = True
     _CAUSAL, _BAND = 3, 4
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
+    def __init__(self, device: torch.device, pages: AscendPages) -> None:
+        super().__init__(device, pages)
         self.mask = _above_diagonal(1, torch.int8, device)
         self._operator = torch.ops.npu.npu_fused_infer_attention_score.out
 
     def zeroed_pages(
         self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
     ) -> Tensor:
-        shape = blocks, block_size, kv_heads, head_size
-        return torch.zeros(shape, dtype=dtype, device=self._device)
+        return self._pages.zeros(blocks, block_size, kv_heads, head_size, dtype=dtype)
 
     def store(self, x: Operands, slots: Tensor) -> None:
         torch_npu.npu_scatter_pa_kv_cache(
@@ -140,8 +140,8 @@ class TiledAttention(Attention):
 
     has_window = False
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
+    def __init__(self, device: torch.device, pages: AscendPages) -> None:
+        super().__init__(device, pages)
         additive = _above_diagonal(-torch.inf, torch.float16, device)
         tiles = additive.view(1, _MASK_SIDE, -1, formats.TILE).transpose(1, 2)
         self._prefill_mask = formats.cast(tiles, formats.NZ)

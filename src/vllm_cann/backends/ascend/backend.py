@@ -53,7 +53,8 @@ class AscendBackend(Backend):
         npu.config.allow_internal_format = True
         npu.set_compile_mode(jit_compile=False)  # or the 310P compiles a kernel for each new shape
         family = TiledAttention if chip.is_inference_series else FusedAttention
-        self._attention = family(self.device)
+        self.pages: AscendPages = AscendPages(self._stream, is_tiled=chip.is_inference_series)
+        self._attention = family(self.device, self.pages)
         self._rounded_attention: Attention | None = None  # made with the first 8-bit cache
         self.capture_in_progress: Capture | None = None
         self._graph_resources: Callable[[], GraphResources | None] = lambda: None
@@ -63,7 +64,6 @@ class AscendBackend(Backend):
         self.latent = AscendLatentAttention(self)
         self.recurrent = AscendRecurrence(self)
         self.adapters = AscendAdapters(self)
-        self.pages = AscendPages(self._stream, is_tiled=chip.is_inference_series)
 
     def __str__(self) -> str:
         return f"{self.device}, an {self.chip}"
@@ -238,7 +238,9 @@ class AscendBackend(Backend):
     ) -> KVCache:
         kv_heads, head_size = rounding.shape[2:]
         self._check_cache(block_size, head_size, dtype)
-        self._rounded_attention = family = self._rounded_attention or RoundedAttention(self.device)
+        self._rounded_attention = family = self._rounded_attention or RoundedAttention(
+            self.device, self.pages
+        )
         sizes = blocks, block_size, kv_heads, head_size, torch.int8
         codecs = (Codec(part, dtype, self.device) for part in rounding)
         return RoundedCache(family.zeroed_pages(*sizes), family.zeroed_pages(*sizes), *codecs)

@@ -59,7 +59,7 @@ class AscendLatentAttention(LatentAttention):
             hidden = -torch.inf if dtype == torch.float16 else 1
             square = torch.full((_MASK_SIDE, _MASK_SIDE), hidden, dtype=dtype, device="cpu")
             self._masks[dtype] = square.triu_(1).to(device)
-        pages = partial(torch.zeros, blocks, block_size, 1, dtype=dtype, device=device)
+        pages = partial(self._backend.pages.zeros, blocks, block_size, 1, dtype=dtype)
         return KVCache(pages(shape.rope_size), pages(shape.rank))
 
     def store(

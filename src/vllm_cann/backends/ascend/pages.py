@@ -1,8 +1,10 @@
 """A cache's bytes, copied through host memory outside every stream."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch_npu import npu
 
@@ -16,6 +18,14 @@ class AscendPages(PageAccess):
     def __init__(self, stream: npu.Stream, is_tiled: bool) -> None:
         self._stream = stream
         self.layout, self.head_axis = ("310P", 1) if is_tiled else ("A2 and A3", 2)
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        if self.alignment == 1:
+            return torch.zeros(shape, dtype=dtype, device=self._stream.device)
+        size, spare = math.prod(shape), self.alignment // dtype.itemsize
+        room = torch.zeros(size + spare, dtype=dtype, device=self._stream.device)
+        start = -room.data_ptr() % self.alignment // dtype.itemsize
+        return room[start : start + size].view(shape)
 
     def mark(self) -> Mark:
         event: Mark = self._stream.record_event()

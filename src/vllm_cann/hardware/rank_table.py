@@ -1,0 +1,160 @@
+"""Rank tables, which tell LLMDataDist each device's role and addresses. vllm-ascend's format."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, fields
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any, Self
+
+from vllm_cann.errors import LaunchError
+
+VERSION = "1.2"
+LISTS = "prefill_device_list", "decode_device_list"
+MOST_BYTES = 2**23  # an entry takes about 250
+
+
+@dataclass(frozen=True)
+class Entry:
+    server_id: str  # the host's address
+    device_id: int
+    device_ip: str
+    cluster_id: int
+    super_pod_id: int | None = None  # these two on the A3
+    super_device_id: int | None = None
+
+    @classmethod
+    def of(cls, given: object, name: str) -> Self:
+        """Raises `ValueError`, naming the field."""
+        if not isinstance(given, dict):
+            raise ValueError(f"{name} is {_shown(given)}, not an object")
+        values: dict[str, Any] = {}
+        has_pod = any(given.get(key) is not None for key in ("super_pod_id", "super_device_id"))
+        for key in (field.name for field in fields(cls)):
+            if given.get(key) is not None:
+                parse = _address if key in ("server_id", "device_ip") else _number
+                values[key] = parse(given[key], f"{name}.{key}")
+            elif has_pod or not key.startswith("super_"):
+                raise ValueError(f"{name} has no {key}")
+        return cls(**values)
+
+    def as_json(self) -> dict[str, str]:
+        return {key: str(value) for key, value in asdict(self).items() if value is not None}
+
+    def __str__(self) -> str:
+        return f"device {self.device_id} of {self.server_id}"
+
+
+@dataclass(frozen=True)
+class RankTable:
+    prefill: list[Entry]
+    decode: list[Entry]
+
+    def __post_init__(self) -> None:
+        first, seen = self.prefill[0], dict[object, str]()
+        for key, entries in zip(LISTS, (self.prefill, self.decode), strict=True):
+            for at, entry in enumerate(entries):
+                name, has_pod = f"{key}[{at}]", entry.super_pod_id is not None
+                if has_pod != (first.super_pod_id is not None):
+                    raise ValueError(f"only one of {name} and {LISTS[0]}[0] has a super_pod_id")
+                for field, scope in (
+                    ("cluster_id", ""),
+                    ("device_id", entry.server_id),
+                    ("device_ip", entry.server_id * has_pod),  # an A3's are its host's own
+                ):
+                    value = getattr(entry, field)
+                    if (other := seen.setdefault((field, scope, value), name)) != name:
+                        raise ValueError(f"{name}.{field} is {value}, as in {other}")
+
+    def as_text(self) -> str:
+        hosts = {entry.server_id for entry in self.prefill + self.decode}
+        lists = ([entry.as_json() for entry in side] for side in (self.prefill, self.decode))
+        head = {"version": VERSION, "server_count": str(len(hosts)), "status": "completed"}
+        return json.dumps(head | dict(zip(LISTS, lists, strict=True)), indent=4) + "\n"
+
+
+def read_table(path: Path) -> RankTable:
+    with document_of(path) as document:
+        if (status := document.get("status", "completed")) != "completed":
+            raise ValueError(f'status is {_shown(status)}, not "completed"')
+        return RankTable(*(entries_in(document, key) for key in LISTS))
+
+
+@contextmanager
+def document_of(path: Path) -> Iterator[dict[str, Any]]:
+    """A `ValueError` in the block is reported as the file's fault."""
+    try:
+        if not path.is_file():  # a pipe might never end
+            raise ValueError("it is not a file" if path.exists() else "there is no such file")
+        if path.stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than {MOST_BYTES // 2**20} MiB")
+        try:
+            document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+            raise ValueError(f"it is not JSON ({error})") from None
+        if not isinstance(document, dict):
+            raise ValueError(f"it holds {_shown(document)}, not an object")
+        if str(version := document.get("version")) != VERSION:
+            raise ValueError(f'version is {_shown(version)}, not "{VERSION}"')
+        yield document
+    except (ValueError, OSError) as error:
+        raise LaunchError(
+            f"The rank table {path} cannot be used: {getattr(error, 'strerror', error)}. Correct "
+            "it, or write one with `vllm-cann ranktable`."
+        ) from None
+
+
+def entries_in(document: dict[str, Any], key: str) -> list[Entry]:
+    if key not in document:
+        raise ValueError(f"it has no {key}")
+    if not (isinstance(listed := document[key], list) and listed):
+        raise ValueError(f"{key} is {_shown(listed)}, not a list of devices")
+    return [Entry.of(given, f"{key}[{at}]") for at, given in enumerate(listed)]
+
+
+def pair_table(prefiller: Entry, decoder: Entry) -> str:
+    """HCCL's own kind of table, for the communicator of one link."""
+    servers, pods = dict[str, list[object]](), dict[int | None, list[object]]()
+    for rank, entry in enumerate((prefiller, decoder)):
+        if entry.server_id not in servers:
+            pods.setdefault(entry.super_pod_id, []).append({"server_id": entry.server_id})
+        device = {key: value for key, value in entry.as_json().items() if "device" in key}
+        servers.setdefault(entry.server_id, []).append(device | {"rank_id": str(rank)})
+    table = {
+        "version": VERSION,
+        "server_count": str(len(servers)),
+        "status": "completed",
+        "server_list": [{"server_id": host, "device": held} for host, held in servers.items()],
+    }
+    if None not in pods:
+        table["super_pod_list"] = [
+            {"super_pod_id": str(pod), "server_list": hosts} for pod, hosts in pods.items()
+        ]
+    return json.dumps(table)
+
+
+def _address(value: object, name: str) -> str:
+    with suppress(ValueError):
+        if not (address := ip_address(str(value).strip())).is_unspecified:
+            return str(address)
+    raise ValueError(f"{name} is {_shown(value)}, not an IP address")
+
+
+def _number(value: object, name: str) -> int:
+    if (text := str(value).strip()).isdecimal() and len(text) <= 20 and int(text) < 2**64:
+        return int(text)
+    raise ValueError(f"{name} is {_shown(value)}, not a whole number from 0 up")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, times in Counter(key for key, _ in pairs).most_common(1):
+        if times > 1:
+            raise ValueError(f"{_shown(key)} is given {times} times in {_shown(dict(pairs))}")
+    return dict(pairs)
+
+
+def _shown(value: object) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 70 else f"{text[:67]}..."
