@@ -1,15 +1,36 @@
 """`vllm-cann experts`: what balancing did to the ranks' loads."""
 
+import argparse
 from pathlib import Path
 
-from vllm_cann.balancing import charts
-from vllm_cann.balancing.maps import read_recording
-from vllm_cann.balancing.planner import rank_loads
 from vllm_cann.errors import LaunchError
 from vllm_cann.files import write_atomically
 
+SUMMARY = "plot the ranks' loads before and after expert load balancing"
 
-def run(recording: Path, layer: int | None, output: Path | None) -> int:
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recording", type=Path, metavar="RECORDING", help="an expert map that vllm-cann recorded"
+    )
+    parser.add_argument(
+        "--layer",
+        type=int,
+        metavar="N",
+        help="show every rank of this layer, counting layers with experts from 0 "
+        "(default: the busiest rank of every layer)",
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE.svg", help="also write the plot to this file"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from vllm_cann.balancing import charts
+    from vllm_cann.balancing.maps import read_recording
+    from vllm_cann.balancing.planner import rank_loads
+
+    recording, layer, output = arguments.recording, arguments.layer, arguments.output
     if output is not None and output.suffix.lower() != ".svg":
         raise LaunchError(f"Cannot write {output}: the plot is an SVG. End --output with .svg.")
     loads, before, after = read_recording(recording)

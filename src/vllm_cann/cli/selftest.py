@@ -4,6 +4,7 @@ They run in a child process. A faulting operator can crash or hang a process, or
 unusable, so after each failure a new child goes on with the next check.
 """
 
+import argparse
 import json
 import os
 import platform
@@ -17,11 +18,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
-from vllm_cann.device import visible_devices
+from vllm_cann.cli.values import whole_seconds
 from vllm_cann.errors import LaunchError
 from vllm_cann.files import write_atomically
 from vllm_cann.settings import Settings
 
+SUMMARY = "check every operator and a short generation on the device (VLLM_CANN_DEVICE)"
 REPORT_FORMAT = 1
 _PACKAGES = "vllm-cann", "vllm", "torch", "torch-npu", "transformers"
 # By name, so that no token or password gets into a file that is meant to be shared.
@@ -35,7 +37,28 @@ _LOG_TAIL_BYTES = 6000
 Message = dict[str, Any]
 
 
-def run(report_path: Path, model: str | None, timeout: int) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report",
+        type=Path,
+        default=Path("vllm-cann-selftest.json"),
+        help="the file to write, to attach to a bug report (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--model", help="generate with this model, not a tiny random one that needs no download"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=whole_seconds,
+        default=600,
+        help="the seconds after which one check counts as hung (default: %(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from vllm_cann.device import visible_devices
+
+    report_path, model, timeout = arguments.report, arguments.model, arguments.timeout
     settings = Settings.from_environment()
     if settings.chip:
         visible_devices(settings)

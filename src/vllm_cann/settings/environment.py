@@ -14,6 +14,7 @@ DEVICE, CPU_LEVEL, CPU_THREADS = VARIABLES = (
     "VLLM_CANN_CPU_LEVEL",
     "VLLM_CANN_CPU_THREADS",
 )
+SERVERS_ON_HOST = "_VLLM_CANN_SERVERS_ON_HOST"  # from `vllm-cann split`, to its servers
 DEVICES = ("cpu", "npu", *(f"sim-{name}" for name in CHIPS))
 CPU_LEVELS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "neon", "portable")
 

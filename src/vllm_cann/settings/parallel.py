@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_cann.errors import LaunchError
+from vllm_cann.settings.environment import SERVERS_ON_HOST
 from vllm_cann.settings.groups import Group, given_keys
 
 DYNAMIC_VARIABLE, RECORD_VARIABLE = "DYNAMIC_EPLB", "EXPERT_MAP_RECORD"
@@ -170,4 +171,4 @@ def can_overlap_halves(model: ModelConfig) -> bool:
 
 def ranks_on_host(config: VllmConfig) -> int:
     """Under Ray, as if there were one host."""
-    return int(given_keys(config).get(RANKS_ON_HOST, 1))
+    return int(given_keys(config).get(RANKS_ON_HOST, 1)) * int(os.environ.get(SERVERS_ON_HOST, 1))

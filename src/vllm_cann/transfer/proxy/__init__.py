@@ -1,0 +1,1 @@
+"""One OpenAI endpoint in front of prefillers and decoders. It imports neither torch nor vLLM."""
