@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from vllm_cann.cli import values
 from vllm_cann.errors import LaunchError
 from vllm_cann.files import write_atomically
 from vllm_cann.hardware import Chip
@@ -31,6 +32,7 @@ SUMMARY = "write or check a rank table for LLMDataDist"
 _HCCN_TOOL = "/usr/local/Ascend/driver/tools/hccn_tool"
 _TOOL_SECONDS = 30
 _PART_LIST = "device_list"
+_count = values.number(int, 1, 2**15, "a number of devices")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -206,19 +208,13 @@ def _ask(command: list[str], *labels: str) -> list[list[str]]:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise LaunchError(f"`{shlex.join(command)}` has failed: {error}. {fix}") from None
-    values = [re.findall(rf"\b{label}[ \t]*:[ \t]*(\S+)", result.stdout) for label in labels]
-    if result.returncode or not all(values):
+    found = [re.findall(rf"\b{label}[ \t]*:[ \t]*(\S+)", result.stdout) for label in labels]
+    if result.returncode or not all(found):
         said = " ".join((result.stdout + result.stderr).split())[:200] or "nothing"
         raise LaunchError(
             f"`{shlex.join(command)}` gave no {' and '.join(labels)}, but: {said}\n{fix}"
         )
-    return values
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 up")
-    return int(text)
+    return found
 
 
 def _ids(text: str) -> list[int]:

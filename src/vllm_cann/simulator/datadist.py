@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any, ClassVar
 
 from vllm_cann.hardware import cards
-from vllm_cann.simulator.datadist_link import Link
+from vllm_cann.simulator.datadist_link import Link, Span
 from vllm_cann.simulator.errors import Source
 from vllm_cann.simulator.runtime import Runtime
 
@@ -161,15 +161,16 @@ class CacheManager:
     def _require_current(self) -> None:
         _require(self._engine.cache_manager is self, "The cache manager has been finalized")
 
-    def _spans(self) -> list[tuple[int, int]]:
+    def _spans(self) -> list[Span]:
         return [(at, c.cache_desc.size) for c in self._caches.values() for at in c.tensor_addrs]
 
     def _is_mapped(self, start: int, size: int) -> bool:
-        return _runtime.memory.device_of(start, size) == self._engine._device
+        with _runtime.lock:
+            return _runtime.memory.device_of(start, size) == self._engine._device
 
-    def _is_readable(self, start: int, size: int) -> bool:
-        is_registered = any(at <= start <= at + n - size for at, n in self._spans())
-        return is_registered and self._is_mapped(start, size)
+    def _are_readable(self, spans: list[Span]) -> bool:
+        held = [(at, size) for at, size in self._spans() if self._is_mapped(at, size)]
+        return all(any(at <= start <= at + size - n for at, size in held) for start, n in spans)
 
     def _table(self) -> dict[int, object]:
         return {
@@ -232,7 +233,7 @@ class LLMDataDist:
         _require(devices[rank] == ours, f"The rank table must give this rank device {ours}")
         terms, manager._has_linked = [[*ranks], table], True
         link = Link(
-            comm_name, rank, terms, manager._table(), self._link_seconds, manager._is_readable
+            comm_name, rank, terms, manager._table(), self._link_seconds, manager._are_readable
         )
         self._links[comm_id := next(self._ids)] = peer, link
         return comm_id

@@ -33,11 +33,11 @@ class Link:
         terms: Any,
         table: Any,
         seconds: float,
-        is_readable: Callable[[int, int], bool],
+        are_readable: Callable[[list[Span]], bool],
     ) -> None:
         self.peer_table: Any = None  # once it is ready
         self.has_failed = False
-        self._is_readable, self._is_closed = is_readable, False
+        self._are_readable, self._is_closed = are_readable, False
         self._sockets, self._turn = list[socket.socket](), threading.Lock()
         digest = hashlib.sha256(name.encode()).hexdigest()[:32]
         # Not TMPDIR, which two servers may set differently, or too long for a socket.
@@ -105,10 +105,8 @@ class Link:
         return incoming
 
     def _serve(self, incoming: socket.socket) -> None:
-        while True:
-            for start, size in _receive(incoming):
-                if not self._is_readable(start, size):
-                    return
+        while self._are_readable(spans := _receive(incoming)):
+            for start, size in spans:
                 incoming.sendall(_memory(start, size))
 
 

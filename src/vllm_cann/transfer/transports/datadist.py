@@ -147,8 +147,8 @@ class DataDist(Transport):
             if state == states.FAILED or time.monotonic() > deadline or self._is_closed:
                 self._unlink(link)
                 raise TransferError(
-                    f"LLMDataDist has made no link from {self._entry} to {peer} in {seconds:g} s. "
-                    f"Check that {self._entry.device_ip} reaches {peer.device_ip}, with hccn_tool"
+                    f"LLMDataDist has made no link from {self._entry} to {peer}. Check the "
+                    f"rank table, and that {self._entry.device_ip} reaches {peer.device_ip}"
                 )
             time.sleep(_POLL_SECONDS)
         link.endpoint = source.card.endpoint

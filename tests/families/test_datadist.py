@@ -1,0 +1,43 @@
+"""Servers that are launched as for vllm-ascend's LLMDataDist connector."""
+
+import shutil
+
+import pytest
+
+from tests.families.cases import CHIP, runs
+from tests.families.servers import add_tokenizer
+from tests.families.splitting import assert_relays, started
+from vllm_cann.hardware.rank_table import Entry, RankTable
+
+_TRANSFER = {
+    "kv_connector": "LLMDataDistCMgrConnector",
+    "kv_connector_module_path": "vllm_ascend.distributed.llmdatadist_c_mgr_connector",
+    **{"kv_buffer_device": "npu", "kv_parallel_size": "1", "kv_port": "20001", "engine_id": "0"},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        pytest.param("qwen3", 2, marks=runs(on="a2")),
+        pytest.param("DeepSeek-V3", 1, marks=runs(on="a2 a3")),
+    ],
+)
+def test_a_decoder_pulls_through_the_library(site, models, tmp_path, name, ranks):
+    def entry(node, device, serial):
+        pod = (node, serial) if CHIP.has_super_pods else ()
+        return Entry(site.nodes[node].address, device, f"198.18.0.{serial}", serial, *pod)
+
+    table = RankTable([entry(0, 0, 1), entry(0, 1, 2)], [entry(1, 5, 3)])
+    (path := tmp_path / "ranktable.json").write_text(table.as_text())
+    model = add_tokenizer(shutil.copytree(models(name), tmp_path / "model"))
+    variables = {"DISAGGREGATED_PREFILL_RANK_TABLE_PATH": str(path), "VLLM_LLMDD_RPC_PORT": "6000"}
+    prefiller, decoder = started(
+        site.prefiller(model, f"--enforce-eager -tp {ranks}", _TRANSFER, **variables),
+        site.decoder(model, "", _TRANSFER, ASCEND_RT_VISIBLE_DEVICES="5", **variables),
+    )
+    assert_relays(model, prefiller, decoder)
+    # This transport serves no bytes on the side channel, so they came over these links.
+    assert decoder.log.count("LLMDataDist has linked device 5") == ranks
+    assert f"use datadist, with the side channel at {prefiller.host}:6000" in prefiller.log
+    assert "Unknown vLLM environment variable" not in prefiller.log
