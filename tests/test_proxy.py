@@ -1,4 +1,4 @@
-"""`vllm-cann proxy` against small servers, and `vllm-cann split` with real ones."""
+"""`vllm-cann proxy`, against small servers."""
 
 import asyncio
 import inspect
