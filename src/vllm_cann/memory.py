@@ -64,6 +64,8 @@ def share_of_host(config: VllmConfig) -> Memory:
 
 def check_fit(config: VllmConfig, memory: Memory, is_dedicated: bool = False) -> None:
     """Refuse a launch from the model's configuration alone, before any weight is fetched."""
+    if config.is_mm_encoder_only:  # it loads only the tower, and has no KV cache
+        return
     model = config.model_config
     format = config.quant_config if isinstance(config.quant_config, Format) else None
     parallel = config.parallel_config

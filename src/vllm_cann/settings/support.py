@@ -32,7 +32,6 @@ _SIZES = {
     "--decode-context-parallel-size": "parallel_config.decode_context_parallel_size",
 }
 _FEATURES = {
-    "--ec-transfer-config": "ec_transfer_config",
     "--weight-transfer-config": "weight_transfer_config",
     "--checkpoint-prepare-on-startup": "model_config.checkpoint_prepare_on_startup",
     "--enable-cumem-allocator": "model_config.enable_cumem_allocator",
@@ -52,8 +51,8 @@ _FEATURES = {
     "--enable-fault-tolerance": "parallel_config.enable_fault_tolerance",
 }
 _MEDIA_FEATURES = (
-    *("mm_encoder_only", "mm_encoder_attn_backend", "mm_encoder_attn_dtype"),
-    *("video_pruning_rate", "mm_ipc_gpu_memory_gb", "allow_missing_mm_embeddings"),
+    *("mm_encoder_attn_backend", "mm_encoder_attn_dtype"),
+    *("video_pruning_rate", "mm_ipc_gpu_memory_gb"),
 )
 _WITHOUT_EFFECT = {
     "--use-fp64-gumbel": "model_config.use_fp64_gumbel",

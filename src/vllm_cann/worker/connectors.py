@@ -1,55 +1,76 @@
-"""A step's part for KV connectors, through vLLM's own driver of them."""
+"""A step's part for connectors, through vLLM's own driver of them."""
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import (
     EMPTY_MODEL_RUNNER_OUTPUT,
     AsyncModelRunnerOutput,
+    ECConnectorOutput,
     KVConnectorOutput,
     ModelRunnerOutput,
 )
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR, get_kv_connector
 
 from vllm_cann.transfer.connector import CannConnector
+from vllm_cann.worker.media import Media
 
 
 @dataclass
 class _Reported(AsyncModelRunnerOutput):
     output: AsyncModelRunnerOutput | None  # an early pipeline stage has none
-    transfers: KVConnectorOutput
+    transfers: KVConnectorOutput | None
+    embeddings: ECConnectorOutput | None
+    add_held_results: Callable[[ModelRunnerOutput], None] | None  # of a connector that polls
 
     def get_output(self) -> ModelRunnerOutput:
         output = self.output.get_output() if self.output else copy(EMPTY_MODEL_RUNNER_OUTPUT)
-        output.kv_connector_output = self.transfers
+        output.kv_connector_output, output.ec_connector_output = self.transfers, self.embeddings
+        if self.add_held_results:
+            self.add_held_results(output)
         return output
 
-    def get_kv_connector_output(self) -> KVConnectorOutput:
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
         return self.transfers
 
 
 class Connectors:
     def __init__(self) -> None:
         self._kv, self._finished = NO_OP_KV_CONNECTOR, set[str]()
+        self._media: Media | None = None
 
-    def open(self, config: VllmConfig, model: Any, caches: dict[str, Any]) -> None:
+    def open(
+        self, config: VllmConfig, model: Any, caches: dict[str, Any], media: Media | None
+    ) -> None:
         if has_kv_transfer_group() and isinstance(own := get_kv_transfer_group(), CannConnector):
             own.model = model
-        self._kv = get_kv_connector(config, caches)
+        self._config, self._kv, self._media = config, get_kv_connector(config, caches), media
 
     def without_tokens(self, step: SchedulerOutput) -> ModelRunnerOutput:
-        return self._kv.no_forward(step)
+        return ModelRunnerOutput.with_ec_conn_output(self._kv.no_forward(step), self._embeddings)
 
     def before_step(self, step: SchedulerOutput) -> None:
         self._finished = step.finished_req_ids
-        self._kv.pre_forward(step)
+        if not step.has_sync_kv_loads:
+            return self._kv.pre_forward(step)
+        # Connectors take metadata of None to mean that no model will run, and then load nothing.
+        with override_forward_context(create_forward_context({}, self._config)):
+            return self._kv.pre_forward(step)
 
     def report(self, output: AsyncModelRunnerOutput | None) -> AsyncModelRunnerOutput | None:
         """Once the model and the drafter have been launched."""
         self._kv.finish_forward()
         transfers = self._kv.post_forward(self._finished)
-        return output if transfers is None else _Reported(output, transfers)
+        if transfers is None and self._embeddings is None:
+            return output
+        return _Reported(output, transfers, self._embeddings, self._kv.transfer_results_taker())
+
+    @property
+    def _embeddings(self) -> ECConnectorOutput | None:
+        return self._media.transfers if self._media else None

@@ -19,6 +19,8 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.multimodal.processing import TimingContext
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.outputs import ECConnectorOutput
+from vllm.v1.worker.cpu.ec_connector import get_ec_connector
 from vllm.v1.worker.cpu.encoder_cache import EncoderCache
 from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
 
@@ -48,22 +50,31 @@ class Media:
         # This one marks the places of media on the host, so that no step waits for the device.
         self._finder = EncoderRunner(model, 0, size, self.cache, dtype, torch.device("cpu"))
         self.embeddings: Tensor = self.encoder.inputs_embeds  # at one address, for graphs
+        self.connector = get_ec_connector(config, self.cache)
+        self.transfers: ECConnectorOutput | None = None  # of the last step
         ropes = (layer for layer in model.modules() if isinstance(layer, MRotaryEmbedding))
         self._table_rows = min((len(rope.cos_sin_cache) for rope in ropes), default=2**31)
 
     def update(self, step: SchedulerOutput, requests: Requests) -> None:
+        for new in step.scheduled_new_reqs:
+            if new.mm_features and self._config.model_config.uses_mrope:
+                self._place(new, requests[new.req_id])
+        self.encode(step)
+
+    def encode(self, step: SchedulerOutput) -> None:
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self.cache.remove_request(request_id)
         for item in step.free_encoder_mm_hashes:
             self.cache.free_encoder_cache(item)
         for new in step.scheduled_new_reqs:
             self.cache.add_request(new.req_id, new.mm_features)
-            if new.mm_features and self._config.model_config.uses_mrope:
-                self._place(new, requests[new.req_id])
         for request_id, updates in step.encoder_input_updates.items():
             self.cache.update_encoder_inputs(request_id, updates)
-        if not get_pp_group().is_first_rank:  # it needs only the positions
-            return
+        with self.connector.maybe_get_output(step) as self.transfers:
+            if get_pp_group().is_first_rank:  # the others need only the positions
+                self._run_tower(step)
+
+    def _run_tower(self, step: SchedulerOutput) -> None:
         names, items = self.encoder.prepare_mm_inputs(step.scheduled_encoder_inputs)
         if items:
             with self.encoder.timed_encoder_operation(step.scheduled_encoder_inputs):

@@ -69,6 +69,8 @@ class Runner(AdapterCalls):
 
     def __init__(self, layout: Layout, ops: Backend) -> None:
         self.layout, self.config, self.ops = layout, (config := layout.config), ops
+        self.device = ops.device  # vLLM reads these two, to measure an encoder's results
+        self.supports_mm_inputs = config.model_config.supports_multimodal_inputs
         self.is_pooling_model = config.model_config.runner_type == "pooling"
         self._caches, self._connectors = Caches(config), Connectors()
         self._forward: _Forward | None = None
@@ -123,7 +125,7 @@ class Runner(AdapterCalls):
         with kv_cache_allocation_context:
             groups = self._caches.allocate(plan)
         self._prepare(groups)
-        self._connectors.open(self.config, self.model, self._caches.by_layer())
+        self._connectors.open(self.config, self.model, self._caches.by_layer(), self.media)
 
     @torch.inference_mode()
     def capture_graphs(self, routes: Routes) -> int:
@@ -315,13 +317,15 @@ class Runner(AdapterCalls):
     def pool(self) -> AsyncModelRunnerOutput | None:
         forward, self._forward = self._forward, None
         if not (forward and self.pooling):  # only the last stage pools
-            return None
+            return self._connectors.report(None) if forward else None
         hidden = forward.hidden.clone() if forward.route.mode else forward.hidden
-        return self.adapters.report(self.pooling.pool(hidden, forward.batch))
+        output = self.adapters.report(self.pooling.pool(hidden, forward.batch))
+        return self._connectors.report(output)
 
     def reset_encoder_cache(self) -> None:
         if self.media:
             self.media.cache.reset_encoder_cache()
+            self.media.connector.reset()
         if self.pooling:
             self.pooling.pooler.clear()
 

@@ -29,6 +29,7 @@ from vllm_cann.process import brief_in_a_subprocess
 from vllm_cann.quantization.linear import packed_bytes
 from vllm_cann.settings.placement import sharded_state_problem
 from vllm_cann.settings.ray_cluster import drop_servers_variables
+from vllm_cann.worker.encoder import TowerRunner
 from vllm_cann.worker.float_update import Tensors
 from vllm_cann.worker.graph_sizes import Routes
 from vllm_cann.worker.lifeline import Lifeline, needs_lifeline
@@ -64,7 +65,8 @@ class CannWorker(Worker):
         return self._sleeper.collecting(tag)
 
     def _make_model_runner(self) -> Any:
-        return Runner(self._layout, current_backend())
+        kind = TowerRunner if self.vllm_config.is_mm_encoder_only else Runner
+        return kind(self._layout, current_backend())
 
     @brief_in_a_subprocess()
     def init_device(self) -> None:

@@ -1,0 +1,78 @@
+"""A worker's KV caches as rows of bytes, one for each block. So no store needs to know a layout."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from torch import Tensor
+from vllm.config import VllmConfig
+
+from vllm_cann.device import current_backend
+from vllm_cann.ops import KVCache
+from vllm_cann.settings import Settings
+
+FORMAT = "1"  # raise it when a back end changes the layout of a block
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def identity_of(config: VllmConfig) -> str:
+    """Servers that differ in it do not see one another's blocks."""
+    model, parallel, drafts = config.model_config, config.parallel_config, config.speculative_config
+    chip = Settings.from_environment().chip
+    return digest(
+        *(FORMAT, chip and chip.is_inference_series, config.cache_config.block_size),
+        *(model.model, model.revision, model.dtype, model.quantization, model.use_mla),
+        getattr(model.hf_text_config, "rope_parameters", None),
+        *(parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
+        os.environ.get("VLLM_PP_LAYER_PARTITION"),
+        drafts and (drafts.method, drafts.model),
+    )
+
+
+class BlockRows:
+    """A row is a block's keys and then its values. Both calls wait for the device."""
+
+    def __init__(self, caches: Mapping[str, KVCache]) -> None:
+        self._pages = current_backend().pages
+        self._tensors = {name: (cache.keys, cache.values) for name, cache in caches.items()}
+        self.widths = {name: sum(map(_width, both)) for name, both in self._tensors.items()}
+
+    def read(self, layer: str, blocks: Sequence[int], rows: Tensor) -> None:
+        self._pages.mark().synchronize()
+        for tensor, starts, sizes, parts in self._parts(layer, blocks, rows):
+            for part, span in zip(parts, self._pages.read(tensor, starts, sizes), strict=True):
+                part[:] = span
+
+    def write(self, layer: str, blocks: Sequence[int], rows: Tensor) -> None:
+        self._pages.mark().synchronize()  # an earlier step may still use these blocks
+        for tensor, starts, sizes, parts in self._parts(layer, blocks, rows):
+            self._pages.write(tensor, starts, sizes, _filling_from(parts))
+
+    def _parts(
+        self, layer: str, blocks: Sequence[int], rows: Tensor
+    ) -> list[tuple[Tensor, np.ndarray, np.ndarray, list[memoryview]]]:
+        parts, at = [], 0
+        for tensor in self._tensors[layer]:
+            width = _width(tensor)
+            views = [row.data for row in rows.numpy()[:, at : at + width]]
+            starts = np.array(blocks, np.int64) * width
+            parts.append((tensor, starts, np.full_like(starts, width), views))
+            at += width
+        return parts
+
+
+def _width(tensor: Tensor) -> int:
+    return tensor.nbytes // len(tensor)
+
+
+def _filling_from(parts: list[memoryview]) -> Callable[[Sequence[memoryview]], None]:
+    def fill(spans: Sequence[memoryview]) -> None:
+        for span, part in zip(spans, parts, strict=True):
+            span[:] = part
+
+    return fill

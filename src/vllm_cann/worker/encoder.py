@@ -1,0 +1,31 @@
+"""The runner of an `ec_producer`, which has a tower and no language model."""
+
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import ModelRunnerOutput, make_empty_encoder_model_runner_output
+
+from vllm_cann.worker.graph_sizes import Routes
+from vllm_cann.worker.media import Media
+from vllm_cann.worker.runner import Runner
+
+
+class TowerRunner(Runner):
+    """vLLM has already tried the tower on its largest picture, to learn the embeddings' width."""
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        return {}
+
+    def initialize_kv_cache(self, plan: KVCacheConfig, kv_cache_allocation_context: Any) -> None:
+        self.media = Media(self.config, self.ops, self.model)
+        self.pooling = self.speculation = None
+
+    def capture_graphs(self, routes: Routes) -> int:
+        return 0
+
+    def execute_model(self, step: SchedulerOutput) -> ModelRunnerOutput:
+        assert self.media is not None
+        self.media.encode(step)
+        output = make_empty_encoder_model_runner_output(step)
+        return ModelRunnerOutput.with_ec_conn_output(output, self.media.transfers)
