@@ -14,6 +14,7 @@ FILES = {
     "a3": [
         "test_collectives.py",
         "test_conformance.py",
+        "test_datadist.py",
         "test_quantized.py",
         "test_server.py",
         "test_simulator.py",
