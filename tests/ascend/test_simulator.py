@@ -132,6 +132,19 @@ class TestStreams:
         npu.synchronize()
         return x
 
+    def test_only_the_blocks_that_a_kernel_touches_can_race(self, shared):
+        cache, first, side = shared.view(8, 8), torch.tensor([0, 2]).npu(), npu.Stream()
+        rows = ones(2, 8)
+        npu.synchronize()
+        cache.index_copy_(0, first, rows)
+        with npu.stream(side):
+            cache[1].neg_()
+        npu.synchronize()
+        with refused("A race"):
+            cache.index_copy_(0, first, rows)
+            with npu.stream(side):
+                cache[2].neg_()
+
     def test_work_beside_the_main_stream_races_until_it_is_finished(self, shared):
         from vllm_cann.device import current_backend
 

@@ -171,7 +171,22 @@ class Dispatcher:
         frozen = arguments.Frozen(op, operator, call, result)
         if isinstance(operator, Collective):
             return self._exchange(op, operator, frozen)
-        return Task(op._schema.name, partial(self._run, op, operator, frozen), frozen.uses)
+        run = partial(self._run, op, operator, frozen)
+        if type(operator).blocks_used is Operator.blocks_used:
+            return Task(op._schema.name, run, frozen.uses)
+        return Task(op._schema.name, run, partial(self._narrowed_uses, op, operator, frozen))
+
+    def _narrowed_uses(
+        self, op: OpOverload, operator: Operator, frozen: arguments.Frozen
+    ) -> list[Use]:
+        with self._running(op, frozen):
+            if (used := operator.blocks_used(frozen.call, self._chip)) is None:
+                return frozen.uses
+            blocks, parts = {*used[1].flatten().tolist()}, {}
+        for tensor in filter(Tensor.is_contiguous, used[0]):
+            span, size = span_of(tensor), tensor.stride(0) * tensor.itemsize
+            parts[span] = tuple(span[at * size : (at + 1) * size] for at in blocks)
+        return [use._replace(parts=parts.get(use.span)) for use in frozen.uses]
 
     def _run(self, op: OpOverload, operator: Operator, frozen: arguments.Frozen) -> None:
         with self._running(op, frozen):

@@ -244,7 +244,7 @@ class Hccl:
             self._runtime.submit(stream, exchange)
 
     def _require_on_device(self, name: str, device: int, uses: list[Use]) -> None:
-        for span, _ in uses:
+        for span, *_ in uses:
             found = self._runtime.memory.device_of(span.start, len(span))
             require(found not in (None, HOST), f"{name} uses freed or host memory", Source.CANN)
             require(found == device, f"{name} uses another device's memory", Source.CANN)

@@ -13,7 +13,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import count, product
 from typing import NamedTuple
 
 from vllm_cann.simulator.errors import SimulatorError
@@ -28,13 +28,14 @@ Clock = dict["Stream", int]
 class Use(NamedTuple):
     span: range
     writes: bool
+    parts: tuple[range, ...] | None = None  # all that it touches, such as some blocks of a cache
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
     run: Callable[[], object]
-    uses: Sequence[Use] = ()
+    uses: Sequence[Use] | Callable[[], Sequence[Use]] = ()  # which may depend on device values
 
 
 @dataclass(eq=False)
@@ -255,10 +256,11 @@ class Timeline:
 
     def _run_task(self, stream: Stream, task: Task) -> None:
         tick = stream.clock[stream] = stream.clock.get(stream, 0) + 1
+        uses = task.uses() if callable(task.uses) else task.uses
         for other in self._active:
             if other is not stream:
-                _check_order(task, other, known=stream.clock.get(other, 0))
-        for use in task.uses:
+                _check_order(task.name, uses, other, known=stream.clock.get(other, 0))
+        for use in uses:
             stream.history.pop(use, None)
             stream.history[use] = tick, task.name
         task.run()
@@ -291,17 +293,23 @@ def _merged(first: Clock, second: Clock) -> Clock:
     return first | {s: tick for s, tick in second.items() if tick > first.get(s, 0)}
 
 
-def _check_order(task: Task, other: Stream, known: int) -> None:
+def _check_order(task: str, uses: Sequence[Use], other: Stream, known: int) -> None:
     for earlier, (tick, name) in reversed(other.history.items()):
         if tick <= known:
             return
-        for use in task.uses:
-            overlaps = use.span.start < earlier.span.stop and earlier.span.start < use.span.stop
-            if overlaps and (use.writes or earlier.writes):
+        for use in uses:
+            if (use.writes or earlier.writes) and _overlap(use, earlier):
                 raise SimulatorError(
-                    f"A race: {task.name} {_verb(use)} memory that {name} {_verb(earlier)} on "
+                    f"A race: {task} {_verb(use)} memory that {name} {_verb(earlier)} on "
                     "another stream, with no event between them"
                 )
+
+
+def _overlap(one: Use, other: Use) -> bool:
+    if one.span.start >= other.span.stop or other.span.start >= one.span.stop:
+        return False
+    parts = ([use.span] if use.parts is None else use.parts for use in (one, other))
+    return any(a.start < b.stop and b.start < a.stop for a, b in product(*parts))
 
 
 def _verb(use: Use) -> str:

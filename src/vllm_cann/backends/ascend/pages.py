@@ -36,7 +36,8 @@ class AscendPages(PageAccess):
 
     def read(self, tensor: Tensor, starts: Integers, sizes: Integers) -> Sequence[memoryview]:
         gaps = starts[1:] - (starts + sizes)[:-1]
-        cuts, spans = np.flatnonzero((gaps < 0) | (gaps > _GAP)) + 1, []
+        widest = min(_GAP, tensor.nbytes // len(tensor) - 1)  # never another request's block
+        cuts, spans = np.flatnonzero((gaps < 0) | (gaps > widest)) + 1, []
         for near, lengths in zip(np.split(starts, cuts), np.split(sizes, cuts), strict=True):
             copy = np.empty(near[-1] + lengths[-1] - near[0], np.uint8)
             acl.copy(copy.ctypes.data, tensor.data_ptr() + int(near[0]), len(copy), acl.TO_HOST)

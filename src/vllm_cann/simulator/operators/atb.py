@@ -12,7 +12,7 @@ from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_nz
 from vllm_cann.simulator.operators.attending import CAUSAL, EVERYTHING, Request, attend
-from vllm_cann.simulator.operators.base import Call, Operator, Results
+from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,
     refuse_unmodelled,
@@ -22,7 +22,7 @@ from vllm_cann.simulator.operators.limits import (
     require_shape,
 )
 from vllm_cann.simulator.operators.masks import SIDE, CausalMask
-from vllm_cann.simulator.operators.paging import PagedCache
+from vllm_cann.simulator.operators.paging import PagedCache, blocks_within
 
 TILE = 16
 CACHES = ("key_cache", "value_cache")
@@ -52,6 +52,10 @@ class ReshapeAndCache(Operator, name="atb::_npu_reshape_and_cache"):
 
     def check_values(self, call: Call, chip: Chip) -> None:
         _cache(call, chip).check_slots(call.slot_indices, Source.ASSUMED)
+
+    def blocks_used(self, call: Call, chip: Chip) -> Blocks:
+        blocks = call.slot_indices // _cache(call, chip).block_size
+        return (call.key_cache, call.value_cache), blocks
 
     def compute(self, call: Call, chip: Chip) -> Results:
         _cache(call, chip).write(call.key, call.value, call.slot_indices)
@@ -146,6 +150,10 @@ class _AttentionOverCache(Operator):
             "context_lens must count each request's queries too",
             Source.PRACTICE,
         )
+
+    def blocks_used(self, call: Call, chip: Chip) -> Blocks:
+        blocks = blocks_within(call.block_table, call.context_lens, _cache(call, chip).block_size)
+        return (call.key_cache, call.value_cache), blocks
 
     def compute(self, call: Call, chip: Chip) -> Results:
         requests = _cache(call, chip).requests(

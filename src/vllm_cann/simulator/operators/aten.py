@@ -6,7 +6,7 @@ from torch._ops import OpOverload
 
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators.base import Call, Operator, Results
+from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results
 
 
 class Aten(Operator):
@@ -81,6 +81,11 @@ class Indexed(Aten):
         return name == "indices" or tensor.dim() == 0  # torch_npu copies them over
 
 
+class ByRows(Indexed):
+    def blocks_used(self, call: Call, chip: Chip) -> Blocks:
+        return None if call.dim else ([call.self], call.index)
+
+
 class Random(Aten):
     """The values follow the NPU generator's seed and offset, but are not a card's."""
 
@@ -115,9 +120,10 @@ _NAMES = {
     FormatCast: "npu_format_cast _npu_format_cast",
     MatrixProduct: "addmm bmm matmul mm",
     Indexed: """
-        embedding gather index index_copy index_fill index_put index_select scatter scatter_add
-        index_add _index_put_impl
+        embedding gather index index_copy index_fill index_put scatter scatter_add index_add
+        _index_put_impl
     """,
+    ByRows: "index_copy_ index_select",
     Random: "normal uniform",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}

@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_cann.hardware import Chip
 
 Results = Tensor | Sequence[Tensor | None] | None
+Blocks = tuple[Sequence[Tensor], Tensor] | None
 OPERATORS: dict[str, "Operator"] = {}
 
 
@@ -43,6 +44,11 @@ class Operator:
 
     def check_values(self, call: Call, chip: Chip) -> None:
         """Limits on what device memory holds, such as masks and indices. Tensors as `compute`'s."""
+
+    def blocks_used(self, call: Call, chip: Chip) -> Blocks:
+        """Tensors of which it touches only some places in dimension 0, and those places. So a
+        transfer may fill one request's blocks while kernels work on those of others."""
+        return None
 
     def compute(self, call: Call, chip: Chip) -> Results:
         """The arithmetic, on CPU tensors that alias the device's memory, NZ ones by logical index.

@@ -16,7 +16,7 @@ from vllm_cann.simulator.operators.attending import (
     Request,
     attend,
 )
-from vllm_cann.simulator.operators.base import Call, Operator, Results
+from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
     FLOATS,
     HALF_FLOATS,
@@ -28,7 +28,7 @@ from vllm_cann.simulator.operators.limits import (
     require_shape,
 )
 from vllm_cann.simulator.operators.masks import SIDE, CausalMask
-from vllm_cann.simulator.operators.paging import PagedCache
+from vllm_cann.simulator.operators.paging import PagedCache, blocks_within
 
 UNMASKED_MODE, CAUSAL_MODE, BAND_MODE = 0, 3, 4
 LARGEST_INT32 = 2**31 - 1
@@ -69,6 +69,9 @@ class ScatterPaKvCache(Operator, name="npu::npu_scatter_pa_kv_cache"):
 
     def check_values(self, call: Call, chip: Chip) -> None:
         PagedCache(call.key_cache, call.value_cache).check_slots(call.slot_mapping, Source.DOCS)
+
+    def blocks_used(self, call: Call, chip: Chip) -> Blocks:
+        return (call.key_cache, call.value_cache), call.slot_mapping // call.key_cache.shape[1]
 
     def compute(self, call: Call, chip: Chip) -> Results:
         PagedCache(call.key_cache, call.value_cache).write(call.key, call.value, call.slot_mapping)
@@ -111,14 +114,19 @@ class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score")
                 "atten_mask must hold 1 above the diagonal and 0 elsewhere",
                 Source.DOCS,
             )
-        if call.block_table is not None:
-            first_tokens = torch.arange(call.block_table.shape[1]) * call.block_size
-            used = call.block_table[first_tokens < torch.tensor(_key_lengths(call))[:, None]]
+        if used := self.blocks_used(call, chip):
             require(
-                ((used >= 0) & (used < len(call.key))).all(),
+                ((used[1] >= 0) & (used[1] < len(call.key))).all(),
                 f"the blocks in use must lie in [0, {len(call.key)})",
                 Source.DOCS,
             )
+
+    def blocks_used(self, call: Call, chip: Chip) -> Blocks:
+        if call.block_table is None:
+            return None
+        caches = [x for x in (call.key, call.value, call.key_rope) if x is not None]
+        lengths = torch.tensor(_key_lengths(call))
+        return caches, blocks_within(call.block_table, lengths, call.block_size)
 
     def compute(self, call: Call, chip: Chip) -> Results:
         if latent_decode.is_meant(call):

@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.operators.attending import CAUSAL, EVERYTHING, Request, attend
-from vllm_cann.simulator.operators.base import Call, Operator, Results
+from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results
 from vllm_cann.simulator.operators.latent_decode import RANK, ROPE_SIZE
 from vllm_cann.simulator.operators.limits import (
     FLOATS,
@@ -21,7 +21,7 @@ from vllm_cann.simulator.operators.limits import (
     require_shape_among,
 )
 from vllm_cann.simulator.operators.masks import CausalMask
-from vllm_cann.simulator.operators.paging import PagedCache
+from vllm_cann.simulator.operators.paging import PagedCache, blocks_within
 
 HEAD_SIZE, RING_SIDE = 128, 512
 _RING_MASKS = {
@@ -84,6 +84,9 @@ class KvRmsNormRopeCache(Operator, name="npu::npu_kv_rmsnorm_rope_cache"):
 
     def check_values(self, call: Call, chip: Chip) -> None:
         PagedCache(call.k_cache, call.ckv_cache).check_slots(call.index, Source.DOCS)
+
+    def blocks_used(self, call: Call, chip: Chip) -> Blocks:
+        return (call.k_cache, call.ckv_cache), call.index // call.k_cache.shape[1]
 
     def compute(self, call: Call, chip: Chip) -> Results:
         latent, rope = call.kv.float().split(RANK, -1)
@@ -171,6 +174,10 @@ class PagedCacheLoad(Operator, name="atb::npu_paged_cache_load"):
             f"the blocks in use must lie in [0, {blocks})",
             Source.DOCS,
         )
+
+    def blocks_used(self, call: Call, chip: Chip) -> Blocks:
+        ends, size = self._starts(call) + call.context_lens, call.key_cache.shape[1]
+        return (call.key_cache, call.value_cache), blocks_within(call.block_table, ends, size)
 
     @staticmethod
     def _starts(call: Call) -> Tensor:

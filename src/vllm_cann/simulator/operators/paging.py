@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from vllm_cann.simulator.errors import Source, require
@@ -59,3 +60,7 @@ class PagedCache(NamedTuple):
                     for cache in self
                 )
                 yield Request(query, key, value)
+
+
+def blocks_within(block_table: Tensor, lengths: Tensor, block_size: int) -> Tensor:
+    return block_table[torch.arange(block_table.shape[1]) * block_size < lengths[:, None]]
