@@ -18,9 +18,12 @@ from vllm.platforms import current_platform
 from tests.engines import configure
 from tests.families.cases import CHIP, runs
 from vllm_cann import LaunchError
+from vllm_cann.backends.ascend import AscendBackend
 from vllm_cann.backends.ascend.pages import AscendPages
 from vllm_cann.hardware.cards import VISIBLE_DEVICES
+from vllm_cann.hardware.latent import LatentShape
 from vllm_cann.hardware.rank_table import Entry, RankTable, pair_table
+from vllm_cann.ops.conformance import CASES
 from vllm_cann.ops.pages import PageAccess
 from vllm_cann.settings.datadist import ALIGNMENT, TABLE_VARIABLE
 from vllm_cann.transfer.blocks import Copy
@@ -219,6 +222,15 @@ def test_a_cache_beyond_the_librarys_limits_is_refused(layers, blocks, words):
     cache = {str(at): Layer(0, 0, 1, "", "", False, pair) for at, pair in enumerate(parts)}
     with pytest.raises(LaunchError, match=words):
         DataDist(replace(site_with(True, 1), layers=cache))
+
+
+@pytest.mark.parametrize("case", ["attention-int8", "latent-mixed"])
+def test_attention_takes_aligned_caches(case):
+    backend = AscendBackend(CHIP, 0, nz_mode=1)
+    backend.pages.alignment = ALIGNMENT
+    cache = backend.latent.allocate_cache(3, 128, LatentShape(4, 512, 128, 64, 128), torch.bfloat16)
+    assert not cache.keys.data_ptr() % ALIGNMENT and not cache.values.data_ptr() % ALIGNMENT
+    CASES[case](backend, torch.bfloat16)
 
 
 # The stand-in

@@ -2,9 +2,7 @@
 
 import shutil
 
-import pytest
-
-from tests.families.cases import CHIP, runs
+from tests.families.cases import runs
 from tests.families.servers import add_tokenizer
 from tests.families.splitting import assert_relays, started
 from vllm_cann.hardware.rank_table import Entry, RankTable
@@ -16,28 +14,21 @@ _TRANSFER = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks"),
-    [
-        pytest.param("qwen3", 2, marks=runs(on="a2")),
-        pytest.param("DeepSeek-V3", 1, marks=runs(on="a2 a3")),
-    ],
-)
-def test_a_decoder_pulls_through_the_library(site, models, tmp_path, name, ranks):
+@runs(on="a2")
+def test_a_decoder_joins_the_heads_of_two_ranks(site, tiny, tmp_path):
     def entry(node, device, serial):
-        pod = (node, serial) if CHIP.has_super_pods else ()
-        return Entry(site.nodes[node].address, device, f"198.18.0.{serial}", serial, *pod)
+        return Entry(site.nodes[node].address, device, f"198.18.0.{serial}", serial)
 
     table = RankTable([entry(0, 0, 1), entry(0, 1, 2)], [entry(1, 5, 3)])
     (path := tmp_path / "ranktable.json").write_text(table.as_text())
-    model = add_tokenizer(shutil.copytree(models(name), tmp_path / "model"))
+    model = add_tokenizer(shutil.copytree(tiny("qwen3"), tmp_path / "model"))
     variables = {"DISAGGREGATED_PREFILL_RANK_TABLE_PATH": str(path), "VLLM_LLMDD_RPC_PORT": "6000"}
     prefiller, decoder = started(
-        site.prefiller(model, f"--enforce-eager -tp {ranks}", _TRANSFER, **variables),
+        site.prefiller(model, "--enforce-eager -tp 2", _TRANSFER, **variables),
         site.decoder(model, "", _TRANSFER, ASCEND_RT_VISIBLE_DEVICES="5", **variables),
     )
     assert_relays(model, prefiller, decoder)
     # This transport serves no bytes on the side channel, so they came over these links.
-    assert decoder.log.count("LLMDataDist has linked device 5") == ranks
+    assert decoder.log.count("LLMDataDist has linked device 5") == 2
     assert f"use datadist, with the side channel at {prefiller.host}:6000" in prefiller.log
     assert "Unknown vLLM environment variable" not in prefiller.log
