@@ -17,10 +17,10 @@ from vllm.plugins import load_general_plugins
 
 from benchmarks.ranks import in_a_fork
 from tests.garbage import collecting_only_what_is_large
+from tests.hub import REAL_MODELS, SMOLLM, downloaded
 from tests.tolerance import WideProducts, assert_within_rounding
 
 ON_CPU = current_platform.device_type == "cpu"
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 500  # not a multiple of 64, so vLLM pads the output head
 _DECODER = {
     "hidden_size": 128,
@@ -88,6 +88,8 @@ def save_tiny(name, folder, seed=0):
 def import_model(model, options=()):
     """Or vLLM would inspect each architecture in a subprocess, at ten seconds apiece."""
     load_general_plugins()
+    if model in REAL_MODELS:
+        downloaded(model)
     with suppress(OSError, ValueError):  # some tests give a broken folder on purpose
         architectures = PreTrainedConfig.get_config_dict(model)[0].get("architectures") or []
         architectures += _DRAFTERS * ("speculative_config" in options)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from benchmarks.servers import serve
-from tests.engines import SMOLLM
+from tests.hub import SMOLLM, downloaded
 
 VLLM = Path(sys.executable).with_name("vllm")
 AS_FOR_USERS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_LOGGING_LEVEL": "INFO"}
@@ -21,7 +21,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 @pytest.fixture(scope="module")
 def server():
-    with serve([VLLM, "serve", SMOLLM], AS_FOR_USERS) as server:
+    with serve([VLLM, "serve", downloaded(SMOLLM)], AS_FOR_USERS) as server:
         yield server
 
 

@@ -8,8 +8,9 @@ from urllib.error import HTTPError
 import pytest
 
 from benchmarks.servers import serve
-from tests.engines import SMOLLM, assert_matches_transformers, random_prompts
+from tests.engines import assert_matches_transformers, random_prompts
 from tests.families.cases import runs
+from tests.hub import SMOLLM, downloaded
 from tests.test_server import AS_FOR_USERS, QUESTION, VLLM
 
 FLAGS = ("--max-num-batched-tokens", 64, "--max-num-seqs", 4, "--enable-prompt-tokens-details")
@@ -42,7 +43,7 @@ def complete(server, prompts):
     ids=lambda value: " ".join(value) or "graphs" if isinstance(value, tuple) else value,
 )
 def test_chunks_and_prefix_hits_match_transformers(tiny, chip, name, flags):
-    model = SMOLLM if name == "smollm" else tiny(name)
+    model = downloaded(SMOLLM) if name == "smollm" else tiny(name)
     first, *others = random_prompts([150, 1, 20])
     with serve(
         [VLLM, "serve", model, "--tokenizer", SMOLLM, *FLAGS, *flags], AS_FOR_USERS

@@ -25,9 +25,10 @@ from tests.engines import (
 from tests.families.cases import DTYPE, covers
 from tests.families.moe_models import save_moe
 from tests.families.pangu import pangu_logits, save_pangu
+from tests.hub import GRANITE
 from vllm_cann import LaunchError
 
-PANGU, GRANITE = "Pangu Pro MoE", "ibm-granite/granite-3.1-1b-a400m-instruct"
+PANGU = "Pangu Pro MoE"
 SMALL = {"dtype": DTYPE, "max_num_seqs": 3, "max_num_batched_tokens": 48}
 
 

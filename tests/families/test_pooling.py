@@ -26,9 +26,9 @@ from tests.engines import (
 )
 from tests.families.cases import DTYPE, covers
 from tests.families.towers import byte_tokenizer
+from tests.hub import EMBEDDER, RERANKER
 from vllm_cann import LaunchError
 
-EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["Paris is the capital of France.", "Hi", "Bread needs flour, water and time. " * 12]
 POOLING = {"runner": "pooling", "dtype": DTYPE, "max_num_seqs": 4, "skip_tokenizer_init": False}
 POOLING["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [16, 32]}

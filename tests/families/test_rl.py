@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 
 from tests.engines import (
     ON_CPU,
-    SMOLLM,
     assert_matches_transformers,
     engine,
     greedy,
@@ -27,6 +26,7 @@ from tests.families.cases import DTYPE, covers
 from tests.families.hybrid_models import save_hybrid
 from tests.families.latent_models import save_latent
 from tests.families.moe_models import save_moe
+from tests.hub import SMOLLM, downloaded
 from tests.quantized import Copy, checkpoint, packed_layers
 from vllm_cann import LaunchError
 
@@ -286,7 +286,7 @@ def test_sleep_gives_the_memory_back():
 
 @covers("Llama", "sleep", "weight update", on="cpu")
 def test_the_example_learns(request, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["rollout.py", "--rounds", "2"])
+    monkeypatch.setattr(sys, "argv", ["rollout.py", "--rounds", "2", "--model", downloaded(SMOLLM)])
     runpy.run_path(request.config.rootpath / "examples/rollout.py", run_name="__main__")
     rounds = re.findall(r"reward (\S+), .* by (\S+)", capsys.readouterr().out)
     assert len(rounds) == 2 and float(rounds[1][0]) > float(rounds[0][0])

@@ -17,8 +17,8 @@ from tests.families.towers import (
     assert_sees_as_transformers,
     save_tiny_qwen3_vl,
 )
+from tests.hub import SMOLVLM
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMALL = {"skip_tokenizer_init": False, "max_num_seqs": 4, "dtype": DTYPE}
 
 
