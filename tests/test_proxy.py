@@ -244,7 +244,7 @@ async def test_a_decoder_that_dies_before_its_answer_is_replaced(world, flow):
     [
         ("dies", (), "has broken the connection"),
         ("freezes", ("--health-timeout", "1"), "has not answered in time"),
-        ("stalls", ("--timeout", "1"), "has not answered in time"),
+        ("stalls", ("--timeout", "1"), "has sent nothing within"),
     ],
 )
 @in_a_world
@@ -256,6 +256,7 @@ async def test_a_stream_that_is_cut_short_ends_with_an_error(world, fault, flags
         await decoder.kill()
     elif fault == "freezes":
         decoder.is_awake.clear()
+        await world.post("/instances/remove", {"type": "decode", "instances": decoder.address})
     error, done, _ = (await stream.read()).split(b"\n\n")  # and not the half of an event
     message = json.loads(error.removeprefix(b"data: "))["error"]["message"]
     assert f"{decoder.address} {cause}" in message and done == b"data: [DONE]"
@@ -286,6 +287,18 @@ async def test_a_client_that_leaves_ends_its_calls_and_frees_the_prefiller(world
     await until(lambda: Release(last) in prefiller.released)
     assert await world.metric("requests_total", status="499") == 3
     assert await world.metric("instance_load") == await world.metric("failures_total") == 0
+
+
+@in_a_world
+async def test_a_frozen_prefiller_is_given_up_and_not_called_again(world):
+    prefiller, _ = await world.start("--health-timeout", "1")
+    prefiller.is_awake.clear()
+    assert [(await world.complete())[0] for _ in range(3)] == [200] * 3
+    assert len(prefiller.calls) == 1 and await world.metric("served_alone_total") == 3
+    prefiller.is_awake.set()
+    await world.has_health("ok")
+    await world.complete()
+    assert len(prefiller.calls) == 2
 
 
 @in_a_world

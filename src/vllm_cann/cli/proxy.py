@@ -93,7 +93,7 @@ def options_of(arguments: argparse.Namespace) -> Options:
 
 
 def options_with(arguments: argparse.Namespace, **more: Any) -> Options:
-    given = vars(arguments) | {"admin_key": os.environ.get("ADMIN_API_KEY")} | more
+    given: dict[str, Any] = {**vars(arguments), "admin_key": os.getenv("ADMIN_API_KEY"), **more}
     return Options(**{field.name: given[field.name] for field in fields(Options)})
 
 

@@ -3,12 +3,20 @@
 import asyncio
 import errno
 import logging
+import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
-from aiohttp import ClientConnectorError, ClientError, ClientResponse, ClientSession, web
+from aiohttp import (
+    ClientConnectorError,
+    ClientError,
+    ClientResponse,
+    ClientSession,
+    SocketTimeoutError,
+    web,
+)
 
 from vllm_cann.transfer.messages import Address
 from vllm_cann.transfer.proxy.metrics import Metrics
@@ -28,12 +36,17 @@ class Failure(Exception):
         self.answer, self.was_sent = answer, was_sent
 
 
+class TooSlow(Failure):
+    """It says nothing about the instance, and another would keep the client as long again."""
+
+
 class Instance:
     def __init__(self, role: str, address: Address, session: ClientSession) -> None:
         self.address, self._session = address, session
         self.name = f"the {role} server at {address}"
         self.is_up = False
         self.is_silent = False  # so that a call would not fail at once, but take a time-out
+        self._last_heard = time.monotonic()
         self.load = self.last_chosen = 0
         self.calls: set[asyncio.Timeout] = set()
         # Of a prefiller: one address for each engine, and tickets to give up with its next request.
@@ -60,9 +73,12 @@ class Instance:
                 limit,
                 self._session.request(method, url, allow_redirects=False, **options) as reply,
             ):
+                self.is_silent = False
                 if reply.status >= 500:
                     raise Failure(f"{self.name} answers {reply.status}", await copy_of(reply))
                 yield reply
+        except SocketTimeoutError:
+            raise TooSlow(f"{self.name} has sent nothing within the proxy's --timeout") from None
         except (ClientError, TimeoutError) as error:
             never_met = isinstance(error, ClientConnectorError)
             if isinstance(error, TimeoutError):
@@ -78,21 +94,21 @@ class Instance:
             self.calls.remove(limit)
 
     async def check(self, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + seconds
         try:
             async with self.call("GET", "/health", seconds) as reply:
                 await reply.read()
         except Failure as failure:
             self._note_down(str(failure))
-            if loop.time() > deadline - 0.01:  # it is frozen or cut off, so its calls will not end
-                for limit in self.calls:
-                    if not limit.expired():
-                        limit.reschedule(loop.time())
         else:
             if not self.is_up:
                 logger.info("Using %s.", self.name)
-            self.is_up, self.is_silent = True, False
+            self.is_up = True
+        if not self.is_silent:
+            self._last_heard = time.monotonic()
+        elif time.monotonic() - self._last_heard >= seconds:  # it is frozen, or cut off
+            for limit in self.calls:
+                if not limit.expired():
+                    limit.reschedule(0)
 
     def _note_down(self, reason: str) -> None:
         if self.is_up:
@@ -104,7 +120,8 @@ class Pool:
     def __init__(self, role: str, options: Options, session: ClientSession, metrics: Metrics):
         self.role, self._options, self._session, self._metrics = role, options, session, metrics
         self.instances: dict[Address, Instance] = {}
-        self._watchers: dict[Address, asyncio.Task[None]] = {}  # of those that wait to join too
+        self._waiting: dict[Address, Instance] = {}  # to join
+        self._tasks: set[asyncio.Task[None]] = set()
         self._turn = 0
 
     def candidates(self) -> list[Instance]:
@@ -130,57 +147,62 @@ class Pool:
                 return await call(chosen)
             except Failure as failure:
                 self._metrics.failures.labels(self.role).inc()
-                last = failure
+                if isinstance(last := failure, TooSlow):
+                    break
         raise last
 
     def start(self, addresses: list[Address]) -> None:
         """These belong to it even if they do not answer yet."""
         for address in dict.fromkeys(addresses):
-            self.instances[address] = instance = Instance(self.role, address, self._session)
-            self._watchers[address] = asyncio.create_task(self._watch(instance))
+            self._enlist(Instance(self.role, address, self._session))
 
     async def add(self, address: Address, headers: dict[str, str]) -> bool:
         """Whether it has joined. If not, it is tried for a while."""
-        if address not in self._watchers:
-            instance = Instance(self.role, address, self._session)
-            first_try = asyncio.Event()
-            self._watchers[address] = asyncio.create_task(self._admit(instance, headers, first_try))
-            self._watchers[address].add_done_callback(lambda _: first_try.set())
-            await first_try.wait()  # for as long as that call may take
+        if address not in self.instances and address not in self._waiting:
+            self._waiting[address] = new = Instance(self.role, address, self._session)
+            first_try = self._spawn(self._admit(new, headers))
+            self._spawn(self._keep_trying(first_try, new, headers))
+            await asyncio.wait([first_try])
         return address in self.instances
 
     def remove(self, address: Address) -> bool:
         """Its open calls go on."""
-        if watcher := self._watchers.pop(address, None):
-            watcher.cancel()
-        self.instances.pop(address, None)
-        return watcher is not None
+        return bool(self.instances.pop(address, None) or self._waiting.pop(address, None))
 
     def close(self) -> None:
-        for address in [*self._watchers]:
-            self.remove(address)
+        for task in self._tasks:
+            task.cancel()
 
-    async def _admit(self, new: Instance, headers: dict[str, str], tried: asyncio.Event) -> None:
-        options = self._options
-        for number in range(1 + options.max_waiting_retries):
-            try:
-                await asyncio.sleep(options.waiting_retry_interval * bool(number))
-                seconds = options.health_timeout
-                async with new.call("GET", "/v1/models", seconds, headers=headers) as reply:
-                    new.is_up = reply.status in (200, 401)  # the clients may have its key
-            except Failure:
-                continue
-            finally:
-                tried.set()
-            if new.is_up:
-                logger.info("Using %s.", new.name)
-                self.instances[new.address], new.is_silent = new, False
-                return await self._watch(new)
-        logger.warning("The /v1/models of %s does not answer. It has not been added.", new.name)
-        del self._watchers[new.address]
-        return None
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _enlist(self, instance: Instance) -> None:
+        self.instances[instance.address] = instance
+        self._spawn(self._watch(instance))
 
     async def _watch(self, instance: Instance) -> None:
-        while True:
+        while self.instances.get(instance.address) is instance or instance.calls:
             await instance.check(self._options.health_timeout)
             await asyncio.sleep(self._options.health_interval)
+
+    async def _admit(self, new: Instance, headers: dict[str, str]) -> None:
+        with suppress(Failure):
+            seconds = self._options.health_timeout
+            async with new.call("GET", "/v1/models", seconds, headers=headers) as reply:
+                new.is_up = reply.status in (200, 401)  # the clients may have its key
+        if new.is_up and self._waiting.get(new.address) is new:
+            self._enlist(self._waiting.pop(new.address))
+
+    async def _keep_trying(
+        self, first_try: Awaitable[None], new: Instance, headers: dict[str, str]
+    ) -> None:
+        await first_try
+        for _ in range(self._options.max_waiting_retries):
+            if self._waiting.get(new.address) is new:
+                await asyncio.sleep(self._options.waiting_retry_interval)
+                await self._admit(new, headers)
+        if self._waiting.get(new.address) is new:
+            logger.warning("The /v1/models of %s does not answer. It has not been added.", new.name)
+            del self._waiting[new.address]

@@ -146,7 +146,7 @@ class _Routes:
         return app
 
     def _headers(self, request: web.Request) -> dict[str, str]:
-        given = ((name.lower(), text) for name, text in request.headers.items())
+        given = ((name.lower(), text) for name, text in request.headers.items() if text.isascii())
         return {n: text for n, text in given if _PASSED_HEADER.fullmatch(n)} | self._own_key
 
     # For clients
