@@ -224,13 +224,12 @@ def test_a_cache_beyond_the_librarys_limits_is_refused(layers, blocks, words):
         DataDist(replace(site_with(True, 1), layers=cache))
 
 
-@pytest.mark.parametrize("case", ["attention-int8", "latent-mixed"])
-def test_attention_takes_aligned_caches(case):
+def test_latent_attention_takes_aligned_caches():
     backend = AscendBackend(CHIP, 0, nz_mode=1)
     backend.pages.alignment = ALIGNMENT
     cache = backend.latent.allocate_cache(3, 128, LatentShape(4, 512, 128, 64, 128), torch.bfloat16)
     assert not cache.keys.data_ptr() % ALIGNMENT and not cache.values.data_ptr() % ALIGNMENT
-    CASES[case](backend, torch.bfloat16)
+    CASES["latent-128-heads"](backend, torch.bfloat16)
 
 
 # The stand-in
