@@ -1,7 +1,9 @@
 """`vllm serve` on a node, and a client beside it."""
 
 import json
+import os
 import re
+import signal
 import socket
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
@@ -41,6 +43,11 @@ class Server:
     def process(self, name):
         """By the name with which it logs."""
         return self.node.processes()[int(re.search(rf"\({name}\w* pid=(\d+)", self.log)[1])]
+
+    def kill(self):
+        """All its processes at once, as if its host had lost power."""
+        os.killpg(self.process("APIServer").pid, signal.SIGKILL)
+        wait_for(lambda: self.exit_code is not None, 30, lambda: self.log)
 
     def await_health(self):
         def is_healthy():

@@ -1,9 +1,14 @@
 """Prefillers on one node and decoders on the other, and a proxy's work done by hand."""
 
 import json
+import re
 import secrets
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
 
 from tests.engines import ON_CPU, assert_matches_transformers, random_prompts
 from tests.families.cases import DTYPE
@@ -19,6 +24,7 @@ _GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_reque
 class Site:
     def __init__(self, commands, nodes, folder):
         self._commands, self.nodes, self.folder, self._ports = commands, nodes, folder, count(8001)
+        self._proxies = []  # which end with their node
 
     def prefiller(self, model, flags="--enforce-eager", transfer=None, port=None, **variables):
         return self._serve(0, "kv_producer", model, flags, transfer, port, variables)
@@ -27,6 +33,30 @@ class Site:
         if "--enforce-eager" not in flags:
             flags += f" -cc {compact(_GRAPHS)}"
         return self._serve(1, "kv_consumer", model, flags, transfer, port, variables)
+
+    def proxy(self, prefiller, decoder, *flags):
+        node, port = self.nodes[1], next(self._ports)
+        words = ["proxy", "--host", node.address, "--port", port, *flags]
+        for side, server in ("prefiller", prefiller), ("decoder", decoder):
+            words += f"--{side}-hosts", server.host, f"--{side}-ports", server.port
+        command = node.command(Path(sys.executable).with_name("vllm-cann"), *words)
+        with (log := self.folder / f"proxy-{port}.log").open("w") as file:
+            self._proxies.append(subprocess.Popen(command, stdout=file, stderr=file))
+        return Server(node, log, node.address, port)
+
+    @contextmanager
+    def slowed(self, megabits):
+        """From the prefillers to the decoders."""
+        rule = "qdisc", "add", "dev", "cable0", "root", "tbf", "rate", f"{megabits}mbit"
+        self.nodes[0].run("tc", *rule, "burst", max(2**15, 500 * megabits), "latency", "200ms")
+        try:
+            yield
+        finally:
+            self.nodes[0].run("tc", "qdisc", "del", "dev", "cable0", "root")
+
+    def bytes_sent(self):
+        table = Path(f"/proc/{self.nodes[1].init}/net/dev").read_text()
+        return int(re.search(r"cable1:\s*(\d+)", table)[1])
 
     def _serve(self, side, role, model, flags, transfer, port, variables):
         node, port = self.nodes[side], port or next(self._ports)
@@ -49,10 +79,10 @@ def started(*servers):
     return servers
 
 
-def prefill(prefiller, prompt, rank=None):
+def prefill(prefiller, prompt, rank=None, **options):
     """The `kv_transfer_params` for a decoder."""
-    wishes = {"do_remote_decode": True}
-    return prefiller.ask(prompt, 1, rank, kv_transfer_params=wishes)["kv_transfer_params"]
+    options["kv_transfer_params"] = {"do_remote_decode": True}
+    return prefiller.ask(prompt, 1, rank, **options)["kv_transfer_params"]
 
 
 def relay(prefiller, decoder, prompt, tokens=4, ranks=(None, None)):

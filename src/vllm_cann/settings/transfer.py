@@ -42,6 +42,7 @@ LINK_VARIABLE, _DEVICES = "ASCEND_TRANSFER_TIMEOUT", "PHYSICAL_DEVICES"
 _EXTERNAL_VARIABLE = "VLLM_ASCEND_EXTERNAL_DP_LB_ENABLED"
 VARIABLES = *HOLD_VARIABLES, _HOST_VARIABLES[0], *_PORT_VARIABLES, _EXTERNAL_VARIABLE
 _REMOVED_KEYS = "kv_parallel_size", "kv_rank", "kv_ip", "kv_buffer_size"
+_MOONCAKE = "mooncake-transfer-engine"
 _FLAG, _EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
 
 
@@ -102,11 +103,11 @@ class TransferOptions:
                 port = int(_number(_PORT_VARIABLES, 5557)) + (first if is_external else local)
         elif given.kv_port != KVTransferConfig.kv_port:
             port = given.kv_port + first
-        is_cpu = config.device_config.device_type == "cpu"
+        has_cards = Settings.from_environment().device == "npu"
         hosts = (os.environ.get(variable) for variable in _HOST_VARIABLES)
         return cls(
             transport=extra.transport or TRANSPORTS[name],
-            mooncake_protocol=extra.mooncake_protocol or ("tcp" if is_cpu else "ascend"),
+            mooncake_protocol=extra.mooncake_protocol or ("ascend" if has_cards else "tcp"),
             is_producer=given.is_kv_producer,
             is_consumer=given.is_kv_consumer,
             host=next((host for host in hosts if host not in (None, "", "0.0.0.0")), "")
@@ -120,9 +121,19 @@ class TransferOptions:
             hands_back=_hands_back(config),
         )
 
+    def mooncake_name(self, host: str, rank: int) -> str:
+        """Builds from before the wheel for cards take no notice of ASCEND_RT_VISIBLE_DEVICES."""
+        if not (self.has_an_old_mooncake and (ids := _physical_devices())):
+            return host
+        return f"{host}:0:npu_{ids[self.first_local_rank + rank]}"
 
-def physical_devices() -> list[str]:
-    """For Mooncake's older builds, which take no notice of ASCEND_RT_VISIBLE_DEVICES."""
+    @property
+    def has_an_old_mooncake(self) -> bool:
+        is_wheel = any(distributions(name=f"{_MOONCAKE}-npu"))
+        return (self.transport, self.mooncake_protocol) == ("mooncake", "ascend") and not is_wheel
+
+
+def _physical_devices() -> list[str]:
     ids = [word.strip() for word in text.split(",")] if (text := os.getenv(_DEVICES)) else []
     if not all(word.isdecimal() for word in ids):
         raise LaunchError(f"{_DEVICES} cannot be {text!r}. List device ids, as in 4,5,6,7.")
@@ -206,19 +217,17 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
 
 
 def _mooncake_problems(config: VllmConfig, options: TransferOptions, fix: str) -> Iterator[str]:
-    device, package = Settings.from_environment().device, "mooncake-transfer-engine"
+    device, package = Settings.from_environment().device, _MOONCAKE
     if find_spec("mooncake") is None:
         build = "npu" if device == "npu" else "non-cuda"
         yield f"{_FLAG} needs Mooncake. Install {package}-{build}, {fix}."
     elif device == "npu" and any(distributions(name=f"{package}-non-cuda")):
         yield f"{package}-non-cuda cannot read a card's memory. Replace it with {package}-npu."
-    if options.mooncake_protocol != "ascend":
-        return
-    if device == "cpu":
-        yield f"{_FLAG} {_EXTRA}.mooncake_protocol ascend is not for cpu. Use tcp or rdma."
+    if options.mooncake_protocol == "ascend" and device != "npu":
+        yield f"{_FLAG} {_EXTRA}.mooncake_protocol ascend needs a card. Use tcp or rdma."
     engines = config.parallel_config.data_parallel_size_local
     needed = max(engines * options.ranks, options.first_local_rank + options.ranks)
-    if 0 < len(ids := physical_devices()) < needed:
+    if 0 < len(ids := _physical_devices()) < needed:
         yield f"{_DEVICES} lists {len(ids)} devices for {needed} ranks. List one for each."
 
 
@@ -240,8 +249,11 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     ):
         if getattr(side, key) not in (None, size):
             yield f"{_FLAG} {_EXTRA}.{name}.{key}", f" Peers are told the real size, {size}."
-    if extra.mooncake_protocol and TransferOptions.of(config).transport != "mooncake":
+    options = TransferOptions.of(config)
+    if extra.mooncake_protocol and options.transport != "mooncake":
         yield f"{_FLAG} {_EXTRA}.mooncake_protocol", " It is for Mooncake."
+    if os.getenv(_DEVICES) and not options.has_an_old_mooncake:
+        yield _DEVICES, " It is for Mooncake's older builds for cards."
     if (
         given.kv_connector == "LLMDataDistCMgrConnector"
         and given.kv_port != KVTransferConfig.kv_port

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.settings.transfer import LINK_VARIABLE, physical_devices
+from vllm_cann.settings.transfer import LINK_VARIABLE
 from vllm_cann.transfer.blocks import Copy, paired_runs
 from vllm_cann.transfer.transports import Site, Source, Transport
 from vllm_cann.transfer.wire import TransferError
@@ -34,10 +34,8 @@ class Mooncake(Transport):
                 f"Mooncake cannot be loaded: {error}. Install that library (Debian has libibverbs "
                 'as libibverbs1), or add "transport": "tcp" to kv_connector_extra_config.'
             ) from None
-        protocol = options.mooncake_protocol
-        host = name = f"[{options.host}]" if ":" in options.host else options.host
-        if protocol == "ascend" and (devices := physical_devices()):
-            name += f":0:npu_{devices[options.first_local_rank + site.rank]}"
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        name, protocol = options.mooncake_name(host, site.rank), options.mooncake_protocol
         self._engine = TransferEngine()
         self._require(self._engine.initialize(name, "P2PHANDSHAKE", protocol, ""), "start")
         self.endpoint = f"{host}:{self._engine.get_rpc_port()}"
