@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 CLIENT_GONE = 499  # as nginx counts it
 _HELD_SHARE = 0.3  # of a prompt's cost, which stays with the prefiller until the decoder has begun
+_NEVER_WAITING_BYTES = 2**12  # below the level at which a paused connection goes on
 _TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 _TO_DECODE = {"do_remote_decode": False, "do_remote_prefill": True}
 
@@ -228,8 +229,11 @@ class Trip:
         return stream
 
     async def _write(self, stream: web.StreamResponse, data: bytes) -> None:
+        link = self._client.transport
+        # A timer for every chunk would be a tenth of the proxy's work.
+        may_wait = link and link.get_write_buffer_size() + len(data) > _NEVER_WAITING_BYTES
         try:
-            async with asyncio.timeout(self._fleet.options.timeout):
+            async with asyncio.timeout(self._fleet.options.timeout) if may_wait else nullcontext():
                 if self._stream is None:
                     self._stream = stream
                     self._held_load.close()
@@ -237,8 +241,8 @@ class Trip:
                     await stream.prepare(self._client)
                 await stream.write(data)
         except OSError:  # time-outs too. The decoder must not be blamed for either.
-            if self._client.transport:
-                self._client.transport.abort()
+            if link:
+                link.abort()
             raise EarlyReply(web.Response(status=CLIENT_GONE)) from None
 
 
