@@ -88,7 +88,8 @@ def test_a_consumer_takes_what_a_producer_has_encoded(qwen_vl, tmp_path, log):
             ask(llm, prompt)
         assert files[0].read_bytes() == whole and not counts["encoded"]
 
-        ask(llm, looking(WIDE, names=["../outside"]))
+        long = {"prompt": f"{'More than a step takes. ' * 4}{PICTURE}"}
+        ask(llm, looking(WIDE, names=["/../../outside"]) | long)
         ask(llm, looking(WIDE, names=["named"]))
         assert [*tmp_path.iterdir()] == [folder] and len([*folder.glob("*/*")]) == 4
 

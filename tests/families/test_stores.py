@@ -73,6 +73,8 @@ def serving(model, **options):
 
 def forget(llm):
     """Leave the store as the only source: no prefix cache, and nothing stale in the blocks."""
+    while scheduler_of(llm).has_requests():  # a step in flight may hold blocks
+        llm.llm_engine.step()
     assert llm.reset_prefix_cache()
     for layer in runner_of(llm)._caches.by_layer().values():
         layer.keys.zero_(), layer.values.zero_()
@@ -142,6 +144,7 @@ def test_compiled_graphs_are_refused_beside_hooks(tiny, keys):
         (connector("ExampleConector"), "Did you mean ExampleConnector?"),
         (connector("Missing", hooked.__name__), "cannot import Missing from tests"),
         (connector("ExampleConnector"), "needs a folder"),
+        (in_folder(".", policy="recompute") | {"async_scheduling": True}, "cannot recompute"),
         (in_folder(__file__), "shared_storage_path cannot be"),
         (connector("Hooked", hooked.__name__) | {"enable_dbo": True}, "would call twice"),
     ],
@@ -207,10 +210,9 @@ def between_lookup_and_load(llm, action):
         sys.setprofile(None)
 
 
-@pytest.mark.parametrize("is_async", [True, pytest.param(False, marks=pytest.mark.long)])
-@pytest.mark.parametrize("policy", ["recompute", pytest.param("fail", marks=pytest.mark.long)])
-def test_a_file_that_goes_after_its_lookup_stops_nothing(tiny, tmp_path, policy, is_async):
-    options = in_folder(tmp_path, policy=policy) | {"async_scheduling": is_async}
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+def test_a_file_that_goes_after_its_lookup_stops_nothing(tiny, tmp_path, policy):
+    options = in_folder(tmp_path, policy=policy) | {"async_scheduling": policy == "fail"}
     with serving(tiny("qwen3"), **options, enforce_eager=True) as llm:
         outputs = generate(llm, PROMPTS[:1], SCORED)
         with between_lookup_and_load(llm, lambda: shutil.rmtree(tmp_path)):
@@ -331,7 +333,7 @@ def test_lmcache_gives_back_what_it_was_given(model, kind, is_layerwise, lmcache
 def test_lmcache_loads_from_disk_and_may_lose_it(tiny, tmp_path, is_layerwise, lmcache_alone):
     disk = {"local_cpu": False, "local_disk": str(tmp_path), "max_local_disk_size": 1}
     options = in_lmcache("recompute", use_layerwise=is_layerwise, **disk)
-    with serving(tiny("qwen3"), **options, enforce_eager=True) as llm:
+    with serving(tiny("qwen3"), **options, enforce_eager=True, async_scheduling=False) as llm:
         generate(llm, PROMPTS[:1], greedy(8))  # long enough for the files to be written
         outputs = again(llm, PROMPTS[:1])
         assert hits(outputs) == [3 * BLOCK]

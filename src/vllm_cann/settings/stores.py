@@ -128,6 +128,15 @@ def _kv_problems(config: VllmConfig, kv: KVTransferConfig) -> Iterator[str]:
         yield f"{architecture_of(model)} cannot use {name}: {reason}. Remove {_KV}."
     elif config.scheduler_config.disable_hybrid_kv_cache_manager is False:
         yield f"{name} needs one group of caches. Remove --no-disable-hybrid-kv-cache-manager."
+    # vLLM would rewind the request under the steps that it has already planned, and it would hang.
+    is_staged = config.parallel_config.pipeline_parallel_size > 1
+    looks_ahead = is_staged or config.scheduler_config.async_scheduling
+    if kv.kv_load_failure_policy == "recompute" and looks_ahead:
+        fix = "--pipeline-parallel-size" if is_staged else "add --no-async-scheduling"
+        yield (
+            f"{name} cannot recompute a failed load while steps overlap. Remove "
+            f"kv_load_failure_policy, or {fix}."
+        )
     if module == _FOLDER:
         yield from _folder_problems(_KV, "kv", kv.kv_connector_extra_config)
     else:

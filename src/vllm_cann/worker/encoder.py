@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import ModelRunnerOutput, make_empty_encoder_model_runner_output
@@ -13,6 +14,10 @@ from vllm_cann.worker.runner import Runner
 
 class TowerRunner(Runner):
     """vLLM has already tried the tower on its largest picture, to learn the embeddings' width."""
+
+    def load_model(self, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights)
+        _ROPE_DICT.clear()  # or this process's next engine would get a table that has no memory
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return {}

@@ -25,7 +25,7 @@ from vllm_cann.transfer.stores.caches import digest
 logger = init_logger("vllm.cann")
 
 _FORMAT, _TENSOR = "1", "ec_cache"
-_PLAIN_NAME = re.compile(r"[\w-]{1,128}", re.ASCII)
+_PLAIN_NAME = re.compile(r"[\w:-]{1,128}", re.ASCII)
 
 
 @dataclass

@@ -3,6 +3,7 @@ not, and from stopping the engine."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -75,7 +76,12 @@ class LMCacheConnectorV1(vllms.LMCacheConnectorV1):
         return super().get_num_new_matched_tokens(prompt, num_computed_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
-        orders: Any = super().build_connector_meta(scheduler_output)
+        # LMCache needs a field that vLLM has dropped, as resumed requests now come as new ones.
+        cached: Any = SimpleNamespace(resumed_req_ids=())
+        cached.req_ids = scheduler_output.scheduled_cached_reqs.req_ids
+        cached.new_block_ids = scheduler_output.scheduled_cached_reqs.new_block_ids
+        step = replace(scheduler_output, scheduled_cached_reqs=cached)
+        orders: Any = super().build_connector_meta(step)
         orders.requests = [one for one in orders.requests if one.req_id not in self._private]
         return orders
 
