@@ -25,7 +25,8 @@ from vllm_cann.hardware.latent import LatentShape
 from vllm_cann.hardware.rank_table import Entry, RankTable, pair_table
 from vllm_cann.ops.conformance import CASES
 from vllm_cann.ops.pages import PageAccess
-from vllm_cann.settings.datadist import ALIGNMENT, TABLE_VARIABLE
+from vllm_cann.settings.datadist import TABLE_VARIABLE
+from vllm_cann.settings.transfer import ALIGNMENT
 from vllm_cann.transfer.blocks import Copy
 from vllm_cann.transfer.feeds import Feeds
 from vllm_cann.transfer.messages import Card, Greeting, Layer, Pages, Slice, Yes

@@ -14,7 +14,6 @@ from vllm_cann.settings import Settings, network
 from vllm_cann.settings.transfer import TransferOptions, is_ours
 
 TABLE_VARIABLE = "DISAGGREGATED_PREFILL_RANK_TABLE_PATH"
-ALIGNMENT = 2 * 2**20  # of registered tensors, or a link over HCCS may fail
 TCP_FIX = 'add "transport": "tcp" to kv_connector_extra_config'
 
 

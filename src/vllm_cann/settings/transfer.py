@@ -22,6 +22,7 @@ from vllm_cann.settings.states import has_states
 
 logger = init_logger("vllm.cann")
 
+ALIGNMENT = 2 * 2**20  # of registered tensors, or a link over HCCS may fail
 MODULE = "vllm_cann.transfer.connector"
 TRANSPORTS = {  # by the connector's name
     "CannConnector": "tcp",
@@ -184,6 +185,11 @@ def without_removed_keys(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 def is_ours(config: VllmConfig) -> bool:
     given = config.kv_transfer_config
     return given is not None and given.kv_connector_module_path == MODULE
+
+
+def cache_alignment(config: VllmConfig) -> int:
+    """On a chip."""
+    return ALIGNMENT if is_ours(config) and TransferOptions.of(config).transport != "tcp" else 1
 
 
 def settle(config: VllmConfig) -> None:

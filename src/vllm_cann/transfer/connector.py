@@ -58,7 +58,7 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options, self._tally = TransferOptions.of(vllm_config), Tally()
-        self._opened = ExitStack()
+        self._opened, self._idle_steps = ExitStack(), 0
 
     def shutdown(self) -> None:
         self._opened.close()
@@ -132,6 +132,10 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         self._holds.plan(scheduler_output, orders)
         self._wants.plan(orders)
         self._quarantine.watch(orders.pulls)
+        self._idle_steps = self._idle_steps + 1 if orders == Orders() else 0
+        # DP ranks may step together, and earlier steps may still be running.
+        is_alone = self._vllm_config.parallel_config.data_parallel_size == 1
+        orders.may_rest = is_alone and self._idle_steps > self._vllm_config.max_concurrent_batches
         return orders
 
     def request_finished_all_groups(
@@ -168,6 +172,8 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         self._feeds.begin(connector_metadata)
         for pull in connector_metadata.pulls:  # before the step, so that they run beside it
             self._pulls.start(pull)
+        if connector_metadata.may_rest:
+            self._pulls.rest()
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """They have started."""

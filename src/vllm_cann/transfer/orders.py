@@ -101,6 +101,7 @@ class Orders(KVConnectorMetadata):
     chunks: list[Chunk] = field(default_factory=list)
     ended_feeds: list[str] = field(default_factory=list)
     pulls: list[Pull] = field(default_factory=list)
+    may_rest: bool = False  # the engine only polls for transfers
 
 
 def offer_params(address: Address, ticket: str, engine: str) -> dict[str, Any]:

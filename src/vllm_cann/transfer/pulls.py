@@ -36,6 +36,7 @@ from vllm_cann.transfer.wire import Channel, TransferError
 logger = init_logger("vllm.cann")
 
 _MOST_PREFILLERS = 256  # whose cards are kept
+_REST_SECONDS = 0.008  # which a new request may have to wait
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Pulls:
         self._transport, self._site, self._card = transport, transport.site, card
         self._block_size, self._tally = block_size, tally
         self._jobs: dict[str, _Job] = {}
+        self._has_ended = threading.Event()
         self._known: dict[Address, tuple[str, list[Card]]] = {}
 
     # In the model's thread
@@ -60,6 +62,11 @@ class Pulls:
         job = _Job(pull, self._site.ops.pages.mark(), is_unwanted=pull.prefiller == ENDED)
         self._jobs[pull.request_id] = job
         threading.Thread(target=self._run, args=(job,), name="kv-pull", daemon=True).start()
+
+    def rest(self) -> None:
+        """Until a pull ends. vLLM polls each millisecond, which would take the transfers' core."""
+        self._has_ended.wait(_REST_SECONDS)
+        self._has_ended.clear()
 
     def results(self, ended_requests: Collection[str]) -> KVConnectorTransferResults:
         results = KVConnectorTransferResults()
@@ -113,6 +120,7 @@ class Pulls:
                 self._tally.add(failures=1)
         finally:
             job.is_good = is_good
+            self._has_ended.set()
 
     def _pull(self, job: _Job) -> int:
         pull, site = job.pull, self._site

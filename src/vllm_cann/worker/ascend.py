@@ -20,7 +20,7 @@ from vllm_cann.hardware.cards import VISIBLE_DEVICES, cores_near
 from vllm_cann.memory import block_use, kv_cache_bytes, media_bytes
 from vllm_cann.ops import Backend
 from vllm_cann.parallel.methods import Method
-from vllm_cann.settings import Settings, datadist
+from vllm_cann.settings import Settings, transfer
 from vllm_cann.settings.ascend import AscendOptions
 from vllm_cann.worker.graph_sizes import Routes, ascend_decode_sizes, stream_budget
 from vllm_cann.worker.kv_record import steady_kv_cache_bytes
@@ -39,8 +39,7 @@ class AscendWorker(CannWorker):
         self._bind_to_cores(settings)  # first, so that CANN's threads inherit it
         compiling = options.torchair if options.compiles else None
         ops = open_backend(settings, self.local_rank, options.weight_nz_mode, compiling)
-        if datadist.is_used(self.vllm_config):
-            ops.pages.alignment = datadist.ALIGNMENT
+        ops.pages.alignment = transfer.cache_alignment(self.vllm_config)
         if self.parallel_config.world_size_across_dp > 1:
             device = visible_devices(settings)[npu.current_device()]
             logger.info("Rank %d has device %d of its node.", self.rank, device)

@@ -72,5 +72,4 @@ class Mooncake(Transport):
 
 def _regions(site: Site) -> list[tuple[int, int]]:
     """The library refuses regions that overlap, and layers may share tensors."""
-    storages = (x.untyped_storage() for parts in site.tensors.values() for x in parts)
-    return sorted({(storage.data_ptr(), storage.nbytes()) for storage in storages})
+    return sorted({(x.data_ptr(), x.nbytes) for parts in site.tensors.values() for x in parts})
