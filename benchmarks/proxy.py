@@ -46,16 +46,34 @@ async def _stand_in(listener: socket.socket) -> None:
         offer = {"do_remote_prefill": True, "remote_host": host, "remote_port": port}
         return web.json_response({KV: offer})
 
+    async def note(request: web.Request) -> web.Response:
+        announced.pop(await request.json()).set_result(None)
+        return web.json_response({})
+
     async def complete(request: web.Request) -> web.StreamResponse:
-        body = await request.json()
+        body, ticket = await request.json(), request.headers["X-Request-Id"]
         if body[KV].get("do_remote_decode"):
+            if url := body[KV].get("announce_to"):
+                await _post(session, url, ticket, ticket)
             return await prefill()
-        if "remote_host" not in body[KV]:
-            post = {"do_remote_decode": True, "remote_request_id": request.headers["X-Request-Id"]}
-            if url := body[KV].get("metaserver"):
-                await _post(session, url, post)
-            else:
-                await _post(session, body["prefiller"], BODY | {KV: post})
+        if "remote_host" in body[KV]:
+            return await decode(request)
+        # As the connector does, it goes on once the prefiller has announced itself.
+        announced[ticket] = news = asyncio.Future[None]()
+        post = {"do_remote_decode": True, "remote_request_id": ticket}
+        post["announce_to"] = f"http://{request.host}/announce"
+        if url := body[KV].get("metaserver"):
+            asking = asyncio.create_task(_post(session, url, post, ticket))
+        else:
+            asking = asyncio.create_task(
+                _post(session, body["prefiller"], BODY | {KV: post}, ticket)
+            )
+        await news
+        stream = await decode(request)
+        await asking
+        return stream
+
+    async def decode(request: web.Request) -> web.StreamResponse:
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await stream.prepare(request)
         for _ in range(CHUNKS):
@@ -66,7 +84,10 @@ async def _stand_in(listener: socket.socket) -> None:
 
     host, port = Listener("127.0.0.1", 0, 5, acknowledge).address
     app, step = web.Application(), asyncio.Event()
-    app.add_routes([web.post(ROUTE, complete), web.get("/health", prefill)])
+    announced: dict[str, asyncio.Future[None]] = {}
+    app.add_routes(
+        [web.post(ROUTE, complete), web.post("/announce", note), web.get("/health", prefill)]
+    )
     await (runner := web.AppRunner(app, access_log=None)).setup()
     async with _session() as session:
         await web.SockSite(runner, listener).start()
@@ -81,19 +102,19 @@ def _session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, timeout=limit, raise_for_status=True)
 
 
-async def _post(session: aiohttp.ClientSession, url: str, body: Any) -> Any:
-    async with session.post(url, json=body) as reply:
+async def _post(session: aiohttp.ClientSession, url: str, body: Any, ticket: str) -> Any:
+    async with session.post(url, json=body, headers={"X-Request-Id": ticket}) as reply:
         return await reply.json()
 
 
 @asynccontextmanager
 async def _direct(prefiller: str, decoder: str, layerwise: bool, session: Any) -> Any:
+    ticket = str(uuid.uuid4())
     if layerwise:
         more = {KV: {"do_remote_prefill": True}, "prefiller": prefiller}
     else:
-        more = await _post(session, prefiller, BODY | {KV: {"do_remote_decode": True}})
-    headers = {"X-Request-Id": str(uuid.uuid4())}
-    async with session.post(decoder, json=BODY | more, headers=headers) as reply:
+        more = await _post(session, prefiller, BODY | {KV: {"do_remote_decode": True}}, ticket)
+    async with session.post(decoder, json=BODY | more, headers={"X-Request-Id": ticket}) as reply:
         yield reply
 
 
