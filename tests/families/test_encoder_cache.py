@@ -20,7 +20,7 @@ SMALL = {"skip_tokenizer_init": False, "max_num_seqs": 2, "dtype": DTYPE, "enfor
 SMALL |= {"limit_mm_per_prompt": {"image": 2, "video": 0}, "enable_prefix_caching": False}
 SMALL |= {"max_num_batched_tokens": 64}
 WIDE, UPRIGHT = CAT.resize((112, 56)), CAT.resize((56, 168))
-SCORED = greedy(3, logprobs=5)
+SCORED = greedy(6, logprobs=20)
 
 
 def sharing(folder, role, name="ECExampleConnector"):
@@ -105,7 +105,8 @@ def test_a_consumer_takes_what_a_producer_has_encoded(qwen_vl, tmp_path, log):
         bare = {"prompt": f"{PICTURE}What?", "multi_modal_data": {"image": sizes}}
         forget(llm)
         by_name = ask(llm, bare | {"multi_modal_uuids": {"image": ["named"]}})
-        assert scores(by_name) == scores(ask(llm, looking(WIDE)))
+        forget(llm)
+        assert scores(by_name) == scores(ask(llm, looking(WIDE, names=["encoded here"])))
         unknown = ask(llm, bare | {"multi_modal_uuids": {"image": ["unknown"]}})
         assert unknown.outputs[0].finish_reason == "error"
 

@@ -51,6 +51,7 @@ def settle(config: VllmConfig) -> None:
         kv.kv_connector_module_path = _MODULES[str(kv.kv_connector)]
     if kv.kv_connector_module_path == _LMCACHE:
         os.environ.setdefault("LMCACHE_TRACK_USAGE", "false")  # or it reports to its makers
+        os.environ.setdefault("LMCACHE_DEVICE_BACKEND", "cann_host")
     mode = config.compilation_config.cudagraph_mode
     if mode and mode.has_full_cudagraphs() and not _compiles(config) and _needs_hooks(config):
         config.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
