@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 _PORT = 7000
 
 
-def _engine(host: str, buffer: NDArray[np.uint8]):  # type: ignore[no-untyped-def]
+def _engine(host: str, buffer: NDArray[np.uint8]) -> Any:
     from mooncake.engine import TransferEngine
 
     engine = TransferEngine()

@@ -19,6 +19,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.race import MODEL, print_row
 from tests.families.nodes import Commands, two_nodes, why_no_nodes
+from tests.families.servers import Server
 from tests.families.splitting import Site, computed, prefill, started
 from tests.hub import downloaded
 
@@ -32,7 +33,7 @@ def prompt_of(seed: int) -> list[int]:
     return random.Random(seed).choices(range(1000, 30000), k=PROMPT_TOKENS)
 
 
-def servers(site: Site, model: str, transport: str):  # type: ignore[no-untyped-def]
+def servers(site: Site, model: str, transport: str) -> Sequence[Server]:
     transfer = {"kv_connector_extra_config": {"transport": transport}}
     decoder = site.decoder(model, f"{_FLAGS} --no-enable-prefix-caching", transfer)
     return started(site.prefiller(model, _FLAGS, transfer), decoder)

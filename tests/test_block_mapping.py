@@ -4,9 +4,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 from vllm_cann.transfer.blocks import Copy, paired_runs, shares_of
 from vllm_cann.transfer.messages import Address, Card, Layer, Pages, Slice
+from vllm_cann.transfer.wants import _order_alike
 from vllm_cann.transfer.wire import TransferError
 
 _BLOCKS = 9
@@ -76,3 +78,9 @@ def test_a_cache_of_another_kind_is_not_read(other, words):
     usual = {"total_heads": 2, "rows": 4, "part_bytes": (8, 8), "identity": {"--dtype": "bfloat16"}}
     with pytest.raises(TransferError, match=words):
         shares_of(cards(1, **usual)[0], cards(1, **usual | other), 0)
+
+
+def test_a_decoders_empty_blocks_take_the_order_of_the_prefillers():
+    ours = [KVCacheBlock(number) for number in (9, 8, 7, 6, 2)]
+    _order_alike(ours, [30, 11, 12, 10], first=1)
+    assert [block.block_id for block in ours] == [9, 7, 8, 6, 2]

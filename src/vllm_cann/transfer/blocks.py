@@ -1,15 +1,14 @@
 """Which bytes of a prefiller's workers go where in a decoder's worker."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from vllm_cann.ops.pages import Integers
 from vllm_cann.transfer.messages import Card, Layer, Slice
 from vllm_cann.transfer.wire import TransferError
-
-Integers = NDArray[np.int64]
 
 
 class Share(NamedTuple):
@@ -69,35 +68,55 @@ def _form(layer: Layer) -> object:
     return layer.dtype, [(part.rows, part.head_bytes) for part in layer.parts]
 
 
-def source_spans(layer: Layer, part: int, source: Slice) -> tuple[Integers, int]:
-    """Where in the part's tensor each span starts, and how long all are."""
-    pages, stride = layer.parts[part], layer.block_bytes(part)
-    starts = np.array(source.blocks, np.int64) * stride + source.first_head * pages.head_bytes
-    if source.heads == layer.heads:
-        return starts, stride
-    rows = np.arange(pages.rows) * (stride // pages.rows)
-    return (starts[:, None] + rows).ravel(), source.heads * pages.head_bytes
+class _Cut(NamedTuple):
+    """Some heads of some blocks of a tensor. Most layers have the same, so runs are cached."""
+
+    rows: int
+    row_bytes: int
+    first_byte: int  # in a row
+    size: int  # likewise
+    blocks: tuple[int, ...]
+
+    def spans(self) -> tuple[Integers, int]:
+        """Where in the tensor each starts, and how long all are."""
+        starts = np.array(self.blocks, np.int64) * self.rows * self.row_bytes + self.first_byte
+        if self.size == self.row_bytes:
+            return starts, self.rows * self.size
+        return (starts[:, None] + np.arange(self.rows) * self.row_bytes).ravel(), self.size
 
 
-def target_spans(layer: Layer, part: int, copy: Copy) -> tuple[Integers, int]:
-    head_bytes = layer.parts[part].rows * layer.parts[part].head_bytes
-    starts = np.array(copy.blocks, np.int64) * layer.block_bytes(part)
-    return starts + copy.first_head * head_bytes, copy.source.heads * head_bytes
+def _source_cut(layer: Layer, part: int, source: Slice) -> _Cut:
+    rows, head = layer.parts[part].rows, layer.parts[part].head_bytes
+    first, size = source.first_head * head, source.heads * head
+    return _Cut(rows, layer.heads * head, first, size, (*source.blocks,))
 
 
-def runs(size: int, *starts: Integers) -> tuple[Integers, ...]:
-    """Join the spans that follow one another in each of `starts`. Returns those, then the sizes."""
-    is_first = np.zeros(len(starts[0]), bool)
-    is_first[:1] = True
-    for side in starts:
-        is_first[1:] |= np.diff(side) != size
-    firsts = np.flatnonzero(is_first)
-    return *(side[firsts] for side in starts), np.diff(firsts, append=len(is_first)) * size
+def _target_cut(layer: Layer, part: int, copy: Copy) -> _Cut:
+    head = layer.parts[part].rows * layer.parts[part].head_bytes
+    first, size = copy.first_head * head, copy.source.heads * head
+    return _Cut(1, layer.heads * head, first, size, (*copy.blocks,))
 
 
-def paired_runs(ours: Layer, theirs: Layer, part: int, copy: Copy) -> tuple[Integers, ...]:
-    """Our addresses, theirs, and the sizes."""
-    sources, size = source_spans(theirs, part, copy.source)
-    targets, whole = target_spans(ours, part, copy)
-    targets = (targets[:, None] + np.arange(0, whole, size)).ravel()
-    return runs(size, targets + ours.parts[part].address, sources + theirs.parts[part].address)
+def source_runs(layer: Layer, part: int, source: Slice) -> Integers:
+    """Two rows: where in the part's tensor each run starts, and its size."""
+    return _runs(_source_cut(layer, part, source))
+
+
+def target_runs(layer: Layer, part: int, copy: Copy) -> Integers:
+    return _runs(_target_cut(layer, part, copy))
+
+
+def paired_runs(ours: Layer, theirs: Layer, part: int, copy: Copy) -> Integers:
+    """Three rows: our addresses, theirs, and the sizes."""
+    runs = _runs(_target_cut(ours, part, copy), _source_cut(theirs, part, copy.source))
+    return runs + np.array([[ours.parts[part].address], [theirs.parts[part].address], [0]])
+
+
+@lru_cache(16)
+def _runs(*cuts: _Cut) -> Integers:
+    """Joins the spans that follow one another in each cut. A row of starts for each, then sizes."""
+    spans = [cut.spans() for cut in cuts]
+    size = min(whole for _, whole in spans)
+    starts = np.stack([(at[:, None] + np.arange(0, whole, size)).ravel() for at, whole in spans])
+    firsts = np.flatnonzero(np.r_[True, (np.diff(starts) != size).any(0)])
+    return np.vstack([starts[:, firsts], np.diff(firsts, append=starts.shape[1]) * size])

@@ -75,7 +75,7 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         options, engine = self._options, secrets.token_hex(16)  # scripts give several one engine_id
         self._holds = Holds(options, kv_cache_manager, engine, self._tally)
-        self._wants = Wants(options, engine, self._tally)
+        self._wants = Wants(options, engine, self._vllm_config.cache_config.block_size, self._tally)
         self._quarantine = Quarantine(options, kv_cache_manager)
         self.address = self._listen(options.port, self._serve)
         policy = self._kv_transfer_config.kv_load_failure_policy
@@ -125,7 +125,7 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._wants.start(request, blocks.get_block_ids(), num_external_tokens, self.address)
+        self._wants.start(request, blocks, num_external_tokens, self.address)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
         orders = Orders(scheduler_output.total_num_scheduled_tokens)

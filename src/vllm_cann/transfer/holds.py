@@ -43,6 +43,7 @@ class _Hold:
     expiry: float = float("inf")  # while its request runs unclaimed
     feed: str = field(default_factory=secrets.token_hex)
     blocks: list[KVCacheBlock] = field(default_factory=list)
+    block_ids: list[list[int]] = field(default_factory=list)  # by group
     is_whole: bool = False
     is_over: bool = False
     claimant: str | None = None
@@ -115,13 +116,17 @@ class Holds:
                 return None
             hold.expiry = min(hold.expiry, time.monotonic() + self._options.hold_seconds)
         flags = {"do_remote_prefill": True, "do_remote_decode": False}
-        return flags | offer_params(address, hold.ticket, self._engine)
+        return (
+            flags
+            | {"remote_block_ids": hold.block_ids}
+            | offer_params(address, hold.ticket, self._engine)
+        )
 
     def _advance(self, request: Request, hold: _Hold, tokens: int) -> Chunk:
         groups = self._cache.get_blocks(request.request_id).blocks
         self._keep(hold, [*chain.from_iterable(groups)])  # a window's earlier blocks go here
         hold.is_whole = tokens >= request.num_prompt_tokens
-        blocks = [[block.block_id for block in group] for group in groups]
+        blocks = hold.block_ids = [[block.block_id for block in group] for group in groups]
         return Chunk(hold.feed, min(tokens, request.num_prompt_tokens), blocks, hold.is_awaited)
 
     def _start_again(self, hold: _Hold, orders: Orders) -> None:

@@ -27,6 +27,7 @@ class Wishes(msgspec.Struct, frozen=True):
     remote_host: Name | None = None
     remote_port: int | None = None
     remote_request_id: Name | None = None
+    remote_block_ids: list[list[int]] | None = None  # by group; only a hint
     metaserver: str | None = None
     aborted_request: list[str] | None = None
 

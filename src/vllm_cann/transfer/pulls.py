@@ -192,13 +192,14 @@ class Pulls:
                 first, end = next_places.pop(name), self._block_count(pull)
                 if progress.tokens[name] < pull.prompt_tokens:
                     next_places[name] = end = progress.tokens[name] // self._block_size
-                ours = [p for p in places[self._site.layers[name].group] if first <= p[0] < end]
                 table, share = progress.blocks[source.card.layers[name].group], shares[name]
-                if not all(theirs := [table[at] for at, _ in ours]):
-                    raise TransferError(f"the prefiller's window in {name} is shorter")
-                if theirs:
-                    wanted = Slice(name, share.their_first_head, share.heads, theirs)
-                    copies.append(Copy(wanted, share.our_first_head, [block for _, block in ours]))
+                ours = places[self._site.layers[name].group]
+                if pairs := sorted((table[at], block) for at, block in ours if first <= at < end):
+                    sources, targets = map(list, zip(*pairs, strict=True))
+                    if not sources[0]:
+                        raise TransferError(f"the prefiller's window in {name} is shorter")
+                    wanted = Slice(name, share.their_first_head, share.heads, sources)
+                    copies.append(Copy(wanted, share.our_first_head, targets))
             yield copies
 
     def _bytes_of(self, copy: Copy) -> int:

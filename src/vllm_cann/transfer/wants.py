@@ -12,10 +12,13 @@ import urllib.request
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 from http.client import HTTPException
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
 from vllm_cann.settings.transfer import TransferOptions
@@ -53,8 +56,11 @@ class _Search:
 
 
 class Wants:
-    def __init__(self, options: TransferOptions, engine: str, tally: Tally) -> None:
+    def __init__(
+        self, options: TransferOptions, engine: str, block_size: int, tally: Tally
+    ) -> None:
         self._options, self._engine, self._tally = options, engine, tally
+        self._block_size = block_size
         self._wants: dict[str, _Want] = {}
         self._searches: dict[str, _Search] = {}
         self._announced = OrderedDict[tuple[str, str], Address]()
@@ -76,9 +82,7 @@ class Wants:
         )
         return bool(can_go_back) and request.num_tokens > want.settled_tokens
 
-    def start(
-        self, request: Request, blocks: tuple[list[int], ...], tokens: int, address: Address
-    ) -> None:
+    def start(self, request: Request, blocks: KVCacheBlocks, tokens: int, address: Address) -> None:
         """It has got its blocks, of which `tokens` are to be loaded."""
         if not self.is_due(request):
             return
@@ -90,7 +94,12 @@ class Wants:
             self._release(peer, Release(ticket, prompt))
             return
         names = request.request_id, ticket, prompt, length, secrets.token_hex(16)
-        pull = Pull(*names, length - 1 - tokens, blocks, "")
+        first_token = length - 1 - tokens
+        for ours, theirs in zip(blocks.blocks, want.wishes.remote_block_ids or (), strict=False):
+            _order_alike(
+                cast(list[KVCacheBlock], ours), theirs, cdiv(first_token, self._block_size)
+            )
+        pull = Pull(*names, first_token, blocks.get_block_ids(), "")
         search = _Search(pull, time.monotonic() + self._options.hold_seconds, peer)
         self._searches[request.request_id] = search
         if peer is None:
@@ -156,3 +165,12 @@ class Wants:
             search.result = f"the proxy has found no prefiller ({error})"
         else:
             search.result = peer or "the prefiller has finished without announcing itself"
+
+
+def _order_alike(ours: list[KVCacheBlock], theirs: list[int], first: int) -> None:
+    """Rearrange a request's empty blocks, so that neighbours there are neighbours here and travel
+    as one run. vLLM frees blocks last first, so their order turns around with each use."""
+    places = [at for at in range(first, min(len(ours), len(theirs))) if not ours[at].is_null]
+    ascending = sorted((ours[at] for at in places), key=lambda block: block.block_id)
+    for at, block in zip(sorted(places, key=theirs.__getitem__), ascending, strict=True):
+        ours[at] = block

@@ -47,7 +47,7 @@ class Mooncake(Transport):
         peer, runs = source.card.endpoint, []
         for copy in copies:
             ours, theirs = (s.layers[copy.source.layer] for s in (self.site, source.card))
-            runs += (np.stack(paired_runs(ours, theirs, at, copy)) for at in range(len(ours.parts)))
+            runs += (paired_runs(ours, theirs, at, copy) for at in range(len(ours.parts)))
         table = np.concatenate(runs, 1)
         batches = np.arange(table.shape[1]) // _MOST_RUNS + table[2].cumsum() // _MOST_BYTES
         for batch in np.split(table, np.flatnonzero(np.diff(batches)) + 1, 1):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vllm_cann.transfer.blocks import Copy, runs, source_spans, target_spans
+from vllm_cann.transfer.blocks import Copy, source_runs, target_runs
 from vllm_cann.transfer.messages import Read, Slice, Yes
 from vllm_cann.transfer.transports import Source, Transport
 from vllm_cann.transfer.wire import Channel
@@ -14,13 +14,13 @@ class Tcp(Transport):
         site = self.site
         for copy in copies:
             for part, tensor in enumerate(site.tensors[name := copy.source.layer]):
-                starts, size = target_spans(site.layers[name], part, copy)
-                site.ops.pages.write(tensor, *runs(size, starts), source.channel.receive_bytes)
+                starts, sizes = target_runs(site.layers[name], part, copy)
+                site.ops.pages.write(tensor, starts, sizes, source.channel.receive_bytes)
 
     def answer(self, channel: Channel, slices: Sequence[Slice]) -> None:
         channel.send(Yes())
         site = self.site
         for wanted in slices:
             for part, tensor in enumerate(site.tensors[wanted.layer]):
-                starts, size = source_spans(site.layers[wanted.layer], part, wanted)
-                channel.send_bytes(site.ops.pages.read(tensor, *runs(size, starts)))
+                starts, sizes = source_runs(site.layers[wanted.layer], part, wanted)
+                channel.send_bytes(site.ops.pages.read(tensor, starts, sizes))
