@@ -29,17 +29,18 @@ class Case(NamedTuple):
 CASES: list[Case] = []
 
 
-def covers(model, *features, on="cpu a2 310p", quick="", refused=False):
+def covers(model, *features, on="cpu a2 310p", quick="", rare="", refused=False):
     """Mark a test or a parameter. It runs only `on` these devices, and is long except on `quick`.
+    On those in `rare`, CI has no time for it.
 
     With `refused`, it shows that the launch is refused there. Without features, the whole model is.
     """
     assert {*features} <= {*FEATURES}
     CASES.append(Case(model, features, tuple(on.split()), refused))
-    return runs(on, quick)
+    return runs(on, quick, rare)
 
 
-def runs(on, quick=""):
+def runs(on, quick="", rare=""):
     """The same mark, for a test that the table does not list."""
-    assert {*quick.split()} <= {*on.split()} <= {*DEVICES}
-    return pytest.mark.covers.with_args(on=on.split(), quick=quick.split())
+    assert {*quick.split(), *rare.split()} <= {*on.split()} <= {*DEVICES}
+    return pytest.mark.covers.with_args(on=on.split(), quick=quick.split(), rare=rare.split())

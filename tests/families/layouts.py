@@ -32,10 +32,10 @@ _GRAPHS = {
 _OTHER_NAMES = {"Qwen3": "qwen3", "Qwen3-Next": "qwen3-next", "Mamba-2": "mamba2"}
 
 
-def case(name, layout, *more, features=(), on, quick=""):
+def case(name, layout, *more, features=(), on, quick="", rare=""):
     """A parameter for a test, which the docs' table lists."""
     kinds = [kind.upper() for kind in re.findall(r"[tpde]p", layout)]
-    marks = covers(name, *kinds, *features, on=on, quick=quick)
+    marks = covers(name, *kinds, *features, on=on, quick=quick, rare=rare)
     return pytest.param(name, layout, *more, marks=marks, id=f"{name} {layout}")
 
 

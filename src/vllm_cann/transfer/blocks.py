@@ -109,7 +109,8 @@ def target_runs(layer: Layer, part: int, copy: Copy) -> Integers:
 def paired_runs(ours: Layer, theirs: Layer, part: int, copy: Copy) -> Integers:
     """Three rows: our addresses, theirs, and the sizes."""
     runs = _runs(_target_cut(ours, part, copy), _source_cut(theirs, part, copy.source))
-    return runs + np.array([[ours.parts[part].address], [theirs.parts[part].address], [0]])
+    bases: Integers = np.array([[ours.parts[part].address], [theirs.parts[part].address], [0]])
+    return runs + bases
 
 
 @lru_cache(16)

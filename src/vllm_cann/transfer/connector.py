@@ -202,7 +202,7 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         return Stats(data or {})
 
     @classmethod
-    def build_prom_metrics(cls, *arguments: Any) -> Prometheus:  # type: ignore[override]
+    def build_prom_metrics(cls, *arguments: Any) -> Prometheus:
         return Prometheus(*arguments)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vllm_cann.errors import LaunchError
+from vllm_cann.ops.pages import Integers
 from vllm_cann.settings.transfer import LINK_VARIABLE
 from vllm_cann.transfer.blocks import Copy, paired_runs
 from vllm_cann.transfer.transports import Site, Source, Transport
@@ -44,7 +45,7 @@ class Mooncake(Transport):
         self._turns = defaultdict[str, threading.Lock](threading.Lock)
 
     def read(self, source: Source, copies: Sequence[Copy]) -> None:
-        peer, runs = source.card.endpoint, []
+        peer, runs = source.card.endpoint, list[Integers]()
         for copy in copies:
             ours, theirs = (s.layers[copy.source.layer] for s in (self.site, source.card))
             runs += (paired_runs(ours, theirs, at, copy) for at in range(len(ours.parts)))
