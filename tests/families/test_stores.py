@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from vllm.config import CUDAGraphMode, KVTransferConfig
 
 from benchmarks.ranks import Ask, run
@@ -29,8 +30,10 @@ from tests.engines import (
     tokens_of,
 )
 from tests.families import hooked
+from tests.families.adapters import base_model, generate_with, make_adapter
 from tests.families.cases import DTYPE, runs
 from tests.families.latent_models import save_latent
+from tests.quantized import checkpoint
 from vllm_cann import LaunchError
 
 BLOCK = 16 if ON_CPU else 128
@@ -257,7 +260,7 @@ def test_a_drafters_cache_is_saved_too(drafted, tmp_path):
 
 @pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
 @pytest.mark.parametrize("store", ["folder", pytest.param("LMCache", marks=needs_lmcache)])
-@runs("cpu")
+@runs("cpu a2")
 def test_each_rank_keeps_its_own_part(tiny, tmp_path, store, layout):
     options = in_folder(tmp_path) if store == "folder" else in_lmcache(use_layerwise=True)
     wave, others = [Ask(p, SCORED) for p in PROMPTS], random_prompts([4 * BLOCK - 4] * 2, seed=1)
@@ -354,6 +357,42 @@ def test_a_preempted_request_resumes_from_the_store(tiny, tmp_path, store, lmcac
         counts = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
         assert counts["vllm:num_preemptions"] and not scheduler_of(llm).requests
     assert_matches_transformers(tiny("qwen3"), DTYPE, outputs)
+
+
+@pytest.mark.parametrize("store", ["folder", pytest.param("LMCache", marks=needs_lmcache)])
+@runs("cpu")
+def test_an_adapter_and_the_base_share_nothing(tiny, tmp_path, store, lmcache_alone):
+    adapter = make_adapter(tmp_path / "adapter", base_model(tiny("qwen3")), 8)
+    options = in_folder(tmp_path) if store == "folder" else in_lmcache()
+    with serving(tiny("qwen3"), **options, enable_lora=True, enforce_eager=True) as llm:
+        outputs = []
+        for one in adapter, None, adapter, None:
+            forget(llm)
+            outputs += generate_with(llm, PROMPTS[:1], [one], greedy(4))
+    assert hits(outputs) == [0, 0, 3 * BLOCK * (store == "folder"), 3 * BLOCK]
+    tokens = tokens_of(outputs)
+    assert tokens[:2] == tokens[2:] and tokens[0] != tokens[1]
+
+
+@pytest.mark.parametrize("store", ["folder", pytest.param("LMCache", marks=needs_lmcache)])
+@runs("cpu a2")
+def test_an_int8_cache_is_stored_as_it_is(tmp_path, store, lmcache_alone):
+    options = in_folder(tmp_path) if store == "folder" else in_lmcache()
+    prompts = [[token % 100 for token in PROMPTS[0][: BLOCK + 5]]]
+    with serving(checkpoint("c8"), **options, dtype="bfloat16", enforce_eager=True) as llm:
+        generate(llm, prompts, SCORED)
+        outputs = generate(llm, prompts, SCORED) + again(llm, prompts)  # from either cache
+        assert {c.keys.dtype for c in runner_of(llm)._caches.by_layer().values()} == {torch.int8}
+    assert hits(outputs) == [BLOCK] * 2
+    assert outputs[0].outputs[0].cumulative_logprob == outputs[1].outputs[0].cumulative_logprob
+
+
+@runs("cpu")
+@needs_lmcache
+def test_a_store_that_lmcache_cannot_open_ends_the_server(tiny):
+    options = in_lmcache(local_disk=f"{__file__}/folder", max_local_disk_size=1)
+    with pytest.raises(RuntimeError, match="Engine core initialization failed"):
+        run(tiny("qwen3"), [], **SMALL | options, tensor_parallel_size=2)
 
 
 @needs_lmcache

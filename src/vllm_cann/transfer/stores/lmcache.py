@@ -121,6 +121,9 @@ class LMCacheConnectorV1(vllms.LMCacheConnectorV1):
         if self._options.use_layerwise and layer_name not in self._entered:
             self._entered.add(layer_name)
             with self._surviving():
+                # It is one layer ahead. Otherwise it would unpin each chunk now, and again later.
+                for name in self._due if layer_name == self._mover.layers[-1] else ():
+                    self._lmcache_engine.lmcache_engine.lookup_unpin(name)
                 super().wait_for_layer_load(layer_name)
             self._check([layer_name])
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
+from threading import Thread
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.transfer.stores.caches import identity_of
 from vllm_cann.transfer.stores.lmcache_mover import Mover
 
+_START_SECONDS = 600
 _WHOLE_BLOCKS, _OTHER_DEVICES = "chunks hold whole blocks in the device's layout", "it needs CUDA"
 _REFUSED = {
     "save_unfull_chunk": _WHOLE_BLOCKS,
@@ -103,9 +105,18 @@ class Adapter(LMCacheConnectorV1Impl):  # type: ignore[misc]
         self._manager.start_services()
         self._init_connector_state(parent.role, config, options)
         if mover:
-            self.register_kv_caches(dict.fromkeys(mover.layers))
+            self._open_stores(mover)
         if self._manager._init_failed:  # it would go on, and cache nothing
             reason = self._manager._init_failed_reason.strip().splitlines()[-1]
             self.shutdown()
             raise LaunchError(f"LMCache cannot start: {reason}. Check its configuration.")
         self._setup_metrics()
+
+    def _open_stores(self, mover: Mover) -> None:
+        """From a daemon, as LMCache's threads then are: one would keep a failed worker alive."""
+        layers = dict.fromkeys(mover.layers)
+        opening = Thread(target=self.register_kv_caches, args=[layers], daemon=True)
+        opening.start()
+        opening.join(_START_SECONDS)
+        if opening.is_alive():
+            raise LaunchError(f"LMCache has not started in {_START_SECONDS} s. Check its stores.")
