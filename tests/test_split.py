@@ -79,14 +79,14 @@ def test_both_flows_answer_as_one_server_without_recomputing(model):
         prefiller, decoder = (replace(split, url=f"http://{at}") for at in (first, second))
         flags = "--prefiller-ports", first.split(":")[1], "--decoder-ports", second.split(":")[1]
         with serve([COMMAND, "proxy", "--layerwise", *flags]) as layerwise:
-            for name, proxy, samples in ("prefill first", split, 2), ("layerwise", layerwise, 1):
+            for name, proxy, samples in ("prefill first", split, 2), ("layerwise", layerwise, 2):
                 start = computed(decoder)
                 expected = answers(decoder, f"{name}, alone", samples)
                 before = computed(decoder)
                 assert len(expected) == 1 + 2 * samples and all(expected) and before - start > 100
                 assert answers(proxy, name, samples) == expected
                 assert computed(decoder) - before == len(expected)  # each prompt's last token
-        assert decoder.metric("vllm:cann_kv_transfers_total") == 5 + 3
+        assert decoder.metric("vllm:cann_kv_transfers_total") == 10
 
         with pytest.raises(HTTPError, match="401") as refusal:
             split.post("/v1/completions", {"prompt": PROMPTS})

@@ -177,7 +177,7 @@ def test_lists_of_prompts_and_several_samples_are_all_read(plain):
         answer = proxy.ask(PROMPTS, TOKENS, n=2, temperature=1, top_k=1, **fresh())
         assert [choice["token_ids"] for choice in answer["choices"]][::2] == plain.answers
     await_free_blocks(plain.prefiller, plain.decoder, seconds=3)
-    assert computed(plain.decoder) - before <= 12
+    assert computed(plain.decoder) - before == 12
 
 
 def test_a_request_that_needs_no_blocks_frees_the_prefillers(plain):

@@ -63,7 +63,7 @@ class Wants:
         self._block_size = block_size
         self._wants: dict[str, _Want] = {}
         self._searches: dict[str, _Search] = {}
-        self._announced = OrderedDict[tuple[str, str], Address]()
+        self._announced = OrderedDict[tuple[str, str], list[Address]]()
         self._lock = threading.Lock()
 
     def add(self, request: Request, wishes: Wishes) -> None:
@@ -89,7 +89,7 @@ class Wants:
         want, length = self._wants[request.request_id], request.num_tokens
         is_back, want.settled_tokens = bool(want.settled_tokens), length
         ticket, prompt = secrets.token_hex(16) if is_back else want.ticket, digest_of(request)
-        peer = None if is_back else want.wishes.peer or self._announced.get((ticket, prompt))
+        peer = None if is_back else want.wishes.peer or self._take_announced(ticket, prompt)
         if not tokens:
             self._release(peer, Release(ticket, prompt))
             return
@@ -115,7 +115,7 @@ class Wants:
 
     def plan(self, orders: Orders) -> None:
         for name, search in [*self._searches.items()]:
-            found = self._announced.get((search.pull.ticket, search.pull.prompt)) or search.result
+            found = search.result or self._take_announced(search.pull.ticket, search.pull.prompt)
             if not found and search.deadline < time.monotonic():
                 found = f"no prefiller has come in {self._options.hold_seconds:g} s"
             if found:
@@ -130,6 +130,12 @@ class Wants:
             search.result = ENDED
         if not want.settled_tokens:
             self._release(want.wishes.peer, Release(want.ticket))
+
+    def _take_announced(self, ticket: str, prompt: str) -> Address | None:
+        """Once each: the prefiller may not yet hold the next sample of the same prompt."""
+        with self._lock:
+            addresses = self._announced.get((ticket, prompt))
+            return addresses.pop() if addresses else None
 
     def _release(self, peer: Address | None, message: Release) -> None:
         def send(peer: Address) -> None:
@@ -148,7 +154,7 @@ class Wants:
     def note(self, news: Announcement) -> None:
         """It is kept, as other prompts and samples of the request may not have blocks yet."""
         with self._lock:
-            self._announced[news.ticket, news.prompt] = news.address
+            self._announced.setdefault((news.ticket, news.prompt), []).append(news.address)
             while len(self._announced) > _MOST_ANNOUNCEMENTS:
                 self._announced.popitem(last=False)
 
