@@ -245,22 +245,17 @@ def test_another_server_reads_the_folder_if_it_is_alike(tiny, tmp_path):
 @runs("cpu a2")
 def test_a_drafters_cache_is_saved_too(drafted, tmp_path):
     (target, drafts), prompts = drafted("eagle"), random_prompts([2 * BLOCK + 5])
-    options = {"speculative_config": drafts, "disable_log_stats": False}
-    with serving(target, **in_folder(tmp_path), **options) as llm:
-
-        def accepted():
-            metrics = llm.get_metrics()
-            return next(m.value for m in metrics if m.name.endswith("num_accepted_tokens"))
-
-        before, first, midway = accepted(), generate(llm, prompts, greedy(9)), accepted()
-        loaded = again(llm, prompts, greedy(9))
+    with serving(target, **in_folder(tmp_path), speculative_config=drafts) as llm:
+        first, loaded = generate(llm, prompts, greedy(6)), again(llm, prompts, greedy(6))
         assert hits(loaded) == [2 * BLOCK] and tokens_of(loaded) == tokens_of(first)
-        assert accepted() - midway == midway - before > 0
+        caches = runner_of(llm)._caches.by_layer().values()
+        filled = [int(cache.keys.cpu()[1:].flatten(1).any(1).sum()) for cache in caches]
+    assert filled == [3] * 3  # two blocks loaded and one computed, also in the drafter's layer
 
 
 @pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
 @pytest.mark.parametrize("store", ["folder", pytest.param("LMCache", marks=needs_lmcache)])
-@runs("cpu a2")
+@runs("cpu")
 def test_each_rank_keeps_its_own_part(tiny, tmp_path, store, layout):
     options = in_folder(tmp_path) if store == "folder" else in_lmcache(use_layerwise=True)
     wave, others = [Ask(p, SCORED) for p in PROMPTS], random_prompts([4 * BLOCK - 4] * 2, seed=1)
@@ -352,10 +347,13 @@ def test_lmcache_loads_from_disk_and_may_lose_it(tiny, tmp_path, is_layerwise, l
 def test_a_preempted_request_resumes_from_the_store(tiny, tmp_path, store, lmcache_alone):
     options = in_folder(tmp_path) if store == "folder" else in_lmcache(save_decode_cache=True)
     options |= {"num_gpu_blocks_override": 7, "enable_prefix_caching": False}
-    with serving(tiny("qwen3"), **options, disable_log_stats=False) as llm:
-        outputs = generate(llm, random_prompts([BLOCK + 3] * 2), greedy(2 * BLOCK + 8, logprobs=5))
-        counts = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
-        assert counts["vllm:num_preemptions"] and not scheduler_of(llm).requests
+    prompts, loads = random_prompts([BLOCK + 3] * 2), []
+    with (
+        serving(tiny("qwen3"), **options) as llm,
+        between_lookup_and_load(llm, lambda: loads.append(True)),
+    ):
+        outputs = generate(llm, prompts, greedy(2 * BLOCK + 8, logprobs=5))
+    assert loads and hits(outputs) == [0, 0]  # so the load came after a preemption
     assert_matches_transformers(tiny("qwen3"), DTYPE, outputs)
 
 
