@@ -69,12 +69,13 @@ class Server:
     @contextmanager
     def asking(self, prompt, tokens, rank=None, **options):
         """Yields a function that waits for the reply. The client leaves at the block's end."""
-        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        key, route = ("messages", "/chat") if isinstance(prompt[0], dict) else ("prompt", "")
+        body = {key: prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True} | options
         headers = {"Content-Type": "application/json"}
         headers |= {} if rank is None else {"X-data-parallel-rank": str(rank)}
         with closing(self._connect()) as connection:
-            connection.request("POST", "/v1/completions", json.dumps(body), headers)
+            connection.request("POST", f"/v1{route}/completions", json.dumps(body), headers)
             with connection.sock.dup() as link:  # a reply would keep the connection open
                 yield connection.getresponse
                 with suppress(OSError):

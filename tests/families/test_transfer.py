@@ -1,15 +1,18 @@
 """A decoder answers from a prefiller's cache as one server would, whatever their layouts."""
 
+import json
 import shutil
 from itertools import product
 
 import pytest
+from vllm.multimodal.utils import encode_image_url
 
 from tests.engines import ON_CPU
 from tests.families.cases import covers, runs
 from tests.families.layouts import assert_alike
 from tests.families.servers import add_tokenizer
 from tests.families.splitting import assert_relays, compact, started
+from tests.families.towers import CAT, PICTURE
 
 _EAGER = "--enforce-eager"
 _TP, _PP = "--tensor-parallel-size", "--pipeline-parallel-size"
@@ -79,3 +82,24 @@ def test_any_dp_rank_reads_from_any_other(site, served, models):
     prefiller = site.prefiller(model, f"{_EAGER} {_DP} 2 {_TP} 2", {"kv_port": 30000})
     servers = started(prefiller, site.decoder(model, f"{_DP} 2"))
     assert_relays(model, *servers, ranks=[*product((1, 0), repeat=2)])
+
+
+@runs(on="cpu")
+def test_a_cache_is_read_only_for_the_same_image(site, qwen_vl, tmp_path):
+    (template := tmp_path / "template").write_text(PICTURE + "{{ messages[0].content[1].text }}")
+    flags = f"{_EAGER} --chat-template {template} --chat-template-content-format openai"
+    flags += " --skip-mm-profiling"
+    prefiller, decoder = started(site.prefiller(qwen_vl, flags), site.decoder(qwen_vl, flags))
+
+    def ask(server, angle, **options):
+        image = {"url": encode_image_url(CAT.resize((168, 168)).rotate(angle))}
+        parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": "What is it?"}]
+        with server.asking([{"role": "user", "content": parts}], 4, **options) as get_reply:
+            return json.load(get_reply())
+
+    for angle, transfers in (180, 0), (0, 1):
+        offer = ask(prefiller, 0, kv_transfer_params={"do_remote_decode": True})
+        answer = ask(decoder, angle, kv_transfer_params=offer["kv_transfer_params"])
+        assert answer["choices"] == ask(prefiller, angle)["choices"]
+        assert decoder.metric("vllm:cann_kv_transfers") == transfers
+    assert "it saw other images" in decoder.log

@@ -281,3 +281,30 @@ def test_a_preempted_request_goes_back_to_a_prefiller(plain):
     assert back == proxy.metric("cann_proxy_handed_back") > 0
     assert decoder.metric("vllm:cann_kv_transfers") == back + len(prompts)
     decoder.kill()
+
+
+def test_a_list_of_prompts_may_overfill_the_prefiller(plain):
+    flags = "--enforce-eager --num-gpu-blocks-override 30"
+    prefiller = plain.site.prefiller(plain.model, flags)  # which would hold blocks for minutes
+    started(prefiller, proxy := plain.site.proxy(prefiller, plain.decoder))
+    answer = proxy.ask([PROMPTS[0], PROMPTS[1], *random_prompts([200, 210], 1)], TOKENS, **fresh())
+    assert [choice["token_ids"] for choice in answer["choices"]][:2] == plain.answers[:2]
+    await_free_blocks(prefiller, plain.decoder, seconds=3)
+    assert prefiller.metric("vllm:cann_kv_expired") == 2
+    prefiller.kill()
+
+
+def test_blocks_stay_out_of_use_only_after_a_broken_read(mooncake):
+    offer = prefill(mooncake.prefiller, PROMPTS[0])
+    mooncake.decoder.ask(PROMPTS[1], 2, kv_transfer_params=offer, **fresh())
+    assert mooncake.decoder.metric("vllm:kv_cache_usage_perc") == 0
+    offer, site = prefill(mooncake.prefiller, PROMPTS[0], **(options := fresh())), mooncake.site
+    with site.slowed(megabits=2):
+        goal = site.bytes_sent() + 100_000
+        with mooncake.decoder.asking(PROMPTS[0], 2, kv_transfer_params=offer, **options) as reply:
+            wait_for(lambda: site.bytes_sent() > goal, 30, lambda: mooncake.decoder.log)
+            mooncake.prefiller.kill()
+            assert reply().status == 200
+            assert mooncake.decoder.metric("vllm:kv_cache_usage_perc") > 0
+    mooncake.restart("prefiller")
+    mooncake.assert_recovers()

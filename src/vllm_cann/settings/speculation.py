@@ -43,6 +43,17 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         yield f"{architecture_of(model)} cannot take drafts: {reason}. Remove --speculative-config."
     if parallel.pipeline_parallel_size > 1 and config.scheduler_config.async_scheduling is False:
         yield "--speculative-config in a pipeline needs async scheduling. Add --async-scheduling."
+    scheduler, width = config.scheduler_config, 1 + options.num_speculative_tokens
+    for flag, budget, least in (  # vLLM would never schedule a prompt's last token, which it pads
+        (
+            "batched",
+            scheduler.max_num_batched_tokens,
+            width + options.max_num_new_slots_for_drafting,
+        ),
+        ("scheduled", scheduler.max_num_scheduled_tokens, width),
+    ):
+        if budget and budget < least:
+            yield f"--max-num-{flag}-tokens {budget} cannot hold the drafts. Give at least {least}."
     yield from (f"--speculative-config {line}" for line in _key_problems(config, options))
 
 

@@ -89,6 +89,7 @@ class TransferOptions:
     hold_seconds: float  # for which a prefiller keeps blocks, and a decoder waits for a prefill
     link_seconds: float  # for which a peer may be silent
     hands_back: bool
+    hashes_media: bool  # vLLM only numbers images if no cache needs their hashes
 
     @classmethod
     def of(cls, config: VllmConfig) -> "TransferOptions":
@@ -104,6 +105,7 @@ class TransferOptions:
                 port = int(_number(_PORT_VARIABLES, 5557)) + (first if is_external else local)
         elif given.kv_port != KVTransferConfig.kv_port:
             port = given.kv_port + first
+        media = config.model_config.multimodal_config
         has_cards = Settings.from_environment().device == "npu"
         hosts = (os.environ.get(variable) for variable in _HOST_VARIABLES)
         return cls(
@@ -120,6 +122,8 @@ class TransferOptions:
             hold_seconds=_number(HOLD_VARIABLES, 480),
             link_seconds=_number((LINK_VARIABLE,), _rdma_milliseconds()) / 1000,
             hands_back=_hands_back(config),
+            hashes_media=config.cache_config.enable_prefix_caching
+            or bool(media and media.mm_processor_cache_gb),
         )
 
     def mooncake_name(self, host: str, rank: int) -> str:

@@ -36,7 +36,7 @@ from vllm_cann.transfer.messages import Address, Announcement, Card, Claim, Rele
 from vllm_cann.transfer.metrics import Prometheus, Stats, Tally
 from vllm_cann.transfer.orders import Orders, Wishes
 from vllm_cann.transfer.pulls import Pulls
-from vllm_cann.transfer.quarantine import Quarantine
+from vllm_cann.transfer.quarantine import BrokenReads, Quarantine
 from vllm_cann.transfer.transports import open_transport
 from vllm_cann.transfer.wants import Wants
 from vllm_cann.transfer.wire import Channel, Listener
@@ -133,9 +133,10 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         self._wants.plan(orders)
         self._quarantine.watch(orders.pulls)
         self._idle_steps = self._idle_steps + 1 if orders == Orders() else 0
-        # DP ranks may step together, and earlier steps may still be running.
-        is_alone = self._vllm_config.parallel_config.data_parallel_size == 1
-        orders.may_rest = is_alone and self._idle_steps > self._vllm_config.max_concurrent_batches
+        is_idle = self._idle_steps > self._vllm_config.max_concurrent_batches
+        self._holds.make_room(is_idle)
+        # DP ranks may step together.
+        orders.may_rest = is_idle and self._vllm_config.parallel_config.data_parallel_size == 1
         return orders
 
     def request_finished_all_groups(
@@ -191,6 +192,9 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self._pulls.results(finished_req_ids)
+
+    def build_connector_worker_meta(self) -> BrokenReads | None:
+        return self._pulls.take_broken_reads()
 
     # Metrics
 

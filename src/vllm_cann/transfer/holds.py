@@ -26,6 +26,7 @@ from vllm_cann.transfer.orders import (
     Orders,
     Wishes,
     digest_of,
+    media_of,
     offer_params,
     public_id,
     ticket_of,
@@ -34,11 +35,14 @@ from vllm_cann.transfer.wire import Channel, TransferError, tell
 
 logger = init_logger("vllm.cann")
 
+_STALL_SECONDS = 2
+
 
 @dataclass(eq=False)
 class _Hold:
     ticket: str
     prompt: str
+    media: str
     is_awaited: bool
     expiry: float = float("inf")  # while its request runs unclaimed
     feed: str = field(default_factory=secrets.token_hex)
@@ -60,6 +64,7 @@ class Holds:
         self._lock = threading.Lock()
         self._holds: list[_Hold] = []
         self._running: dict[str, tuple[Request, _Hold]] = {}
+        self._stalled_since: float | None = None
 
     def __len__(self) -> int:
         return len(self._holds)
@@ -72,7 +77,8 @@ class Holds:
         if not wishes.do_remote_decode:
             return
         ticket = wishes.remote_request_id or ticket_of(public_id(request))
-        hold = _Hold(ticket, digest_of(request), is_awaited=wishes.peer is not None)
+        media = media_of(request, self._options)
+        hold = _Hold(ticket, digest_of(request), media, is_awaited=wishes.peer is not None)
         self._running[request.request_id] = request, hold
         with self._lock:
             self._holds.append(hold)
@@ -100,6 +106,22 @@ class Holds:
                 self._holds.remove(hold)
                 self._keep(hold, [])
                 orders.ended_feeds.append(hold.feed)
+
+    def make_room(self, is_idle: bool) -> None:
+        """Holds may fill the cache while they wait for a prompt that needs room: another of their
+        own request, or one for which a decoder keeps the blocks that they are to be read into."""
+        with self._lock:
+            unread = [h for h in self._holds if h.is_whole and not (h.claimant or h.is_over)]
+            tickets = {hold.ticket for hold in unread}
+            waiting = (h for _, h in self._running.values() if not (h.is_whole or h.is_over))
+            if not (unread and any(h.is_awaited or h.ticket in tickets for h in waiting)):
+                self._stalled_since = None
+            elif is_idle:
+                self._stalled_since = self._stalled_since or time.monotonic()
+                if time.monotonic() > self._stalled_since + _STALL_SECONDS:
+                    logger.warning("The cache is full, so %s is given up.", unread[-1].ticket)
+                    unread[-1].is_over = True
+                    self._tally.add(expired=1)
 
     def finish(self, request: Request, address: Address) -> dict[str, Any] | None:
         """Returns what a decoder needs to claim it."""
@@ -184,7 +206,10 @@ class Holds:
                 )
             if claim.rank in (hold := holds[0]).reading | hold.finished:
                 raise TransferError("this claim has been made already")
-            hold.claimant = claim.claimant
+            if hold.media and claim.media not in ("", hold.media):
+                hold.is_over = True
+                raise TransferError("it saw other images, or processed them with other options")
+            hold.claimant, self._stalled_since = claim.claimant, None
             hold.reading.add(claim.rank)
             hold.expiry = time.monotonic() + self._options.hold_seconds
             return hold, hold.feed

@@ -76,6 +76,7 @@ class Claim(Message, frozen=True):
     rank: Count
     ranks: Count
     known_engine: Name = ""
+    media: Name = ""  # a digest, if the decoder has one
 
 
 class Offer(Message, frozen=True):

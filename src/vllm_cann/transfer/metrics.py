@@ -16,7 +16,7 @@ COUNTERS = {
     "seconds": "Duration of those transfers, with any wait for the prefill.",
     "failures": "KV transfers that have failed in a decoder's worker.",
     "handed_back": "Preempted requests that a decoder has handed back to the proxy.",
-    "expired": "Prompts whose blocks a prefiller has freed because nobody read them in time.",
+    "expired": "Prompts whose blocks a prefiller has freed unread, for lack of time or room.",
 }
 
 

@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 from vllm.logger import init_logger
 from vllm.v1.request import Request
 
+from vllm_cann.settings.transfer import TransferOptions
 from vllm_cann.transfer.messages import Address, Name
 
 logger = init_logger("vllm.cann")
@@ -67,11 +68,17 @@ def ticket_of(name: str) -> str:
 
 
 def digest_of(request: Request) -> str:
-    """Of its tokens so far, so that no request can be given another's cache."""
+    """Of its tokens so far, and of what else decides a text's cache."""
     adapter = request.lora_request and request.lora_request.lora_name
     digest = hashlib.sha256(ascii((adapter, request.cache_salt)).encode())
     digest.update(array("i", request.all_token_ids[:]))
     return digest.hexdigest()
+
+
+def media_of(request: Request, options: TransferOptions) -> str:
+    """A digest of its images, or nothing if that is not known."""
+    names = [feature.identifier for feature in request.mm_features]
+    return hashlib.sha256(ascii(names).encode()).hexdigest() if options.hashes_media else ""
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,7 @@ class Pull:
     request_id: str
     ticket: str
     prompt: str
+    media: str
     prompt_tokens: int
     claimant: str
     first_token: int  # those before it are cached here

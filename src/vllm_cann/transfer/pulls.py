@@ -30,6 +30,7 @@ from vllm_cann.transfer.messages import (
 )
 from vllm_cann.transfer.metrics import Tally
 from vllm_cann.transfer.orders import ENDED, Pull
+from vllm_cann.transfer.quarantine import BrokenReads
 from vllm_cann.transfer.transports import Source, Transport
 from vllm_cann.transfer.wire import Channel, TransferError
 
@@ -45,6 +46,7 @@ class _Job:
     earlier_work: Mark  # which may still write to the blocks, for their last owner
     shares: dict[str, list[Share]] = field(default_factory=dict)
     is_unwanted: bool = False
+    open_reads: set[int] = field(default_factory=set)  # by worker; one that fails stays
     is_good: bool | None = None  # once its thread has ended
 
 
@@ -53,7 +55,7 @@ class Pulls:
         self._transport, self._site, self._card = transport, transport.site, card
         self._block_size, self._tally = block_size, tally
         self._jobs: dict[str, _Job] = {}
-        self._has_ended = threading.Event()
+        self._has_ended, self._broken = threading.Event(), set[str]()
         self._known: dict[Address, tuple[str, list[Card]]] = {}
 
     # In the model's thread
@@ -80,7 +82,14 @@ class Pulls:
                 self._interleave(job)
             else:
                 results.failed_recving.add(name)
+            if job.open_reads:
+                self._broken.add(name)
         return results
+
+    def take_broken_reads(self) -> BrokenReads | None:
+        """Of the results so far."""
+        names, self._broken = self._broken, set()
+        return BrokenReads(names) if names else None
 
     def _interleave(self, job: _Job) -> None:
         """Put the heads of each row side by side, where each worker's came as one range."""
@@ -156,7 +165,9 @@ class Pulls:
                     source = Source(card, stack.enter_context(channel), feed)
                     for copies in self._ready_copies(pull, source, by_worker[worker]):
                         if copies:
+                            job.open_reads.add(worker)
                             self._transport.read(source, copies)
+                            job.open_reads.remove(worker)
                             size += sum(map(self._bytes_of, copies))
                         if not copies or job.is_unwanted:
                             require_held()
@@ -170,7 +181,8 @@ class Pulls:
     def _claim(self, engine: Channel, pull: Pull) -> tuple[str, list[Card]]:
         known, cards = self._known.get(engine.peer, ("", []))
         who = pull.claimant, self._site.rank, self._site.options.ranks
-        offer = engine.ask(Claim(messages.VERSION, pull.ticket, pull.prompt, *who, known), Offer)
+        claim = Claim(messages.VERSION, pull.ticket, pull.prompt, *who, known, pull.media)
+        offer = engine.ask(claim, Offer)
         if offer.cards is None:
             return offer.feed, cards
         if len(self._known) >= _MOST_PREFILLERS:

@@ -11,8 +11,10 @@ import time
 import urllib.request
 from collections import OrderedDict
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any, cast
+from urllib.error import HTTPError
 
 import msgspec
 from vllm.logger import init_logger
@@ -30,6 +32,7 @@ from vllm_cann.transfer.orders import (
     Pull,
     Wishes,
     digest_of,
+    media_of,
     offer_params,
     public_id,
     ticket_of,
@@ -93,7 +96,8 @@ class Wants:
         if not tokens:
             self._release(peer, Release(ticket, prompt))
             return
-        names = request.request_id, ticket, prompt, length, secrets.token_hex(16)
+        media, claimant = media_of(request, self._options), secrets.token_hex(16)
+        names = request.request_id, ticket, prompt, media, length, claimant
         first_token = length - 1 - tokens
         for ours, theirs in zip(blocks.blocks, want.wishes.remote_block_ids or (), strict=False):
             _order_alike(
@@ -168,7 +172,8 @@ class Wants:
                 answer = json.loads(reply.read(MOST_BYTES))
             peer = msgspec.convert(answer or {}, Wishes, strict=False).peer
         except (OSError, ValueError, HTTPException, msgspec.ValidationError) as error:
-            search.result = f"the proxy has found no prefiller ({error})"
+            is_gone = isinstance(error, HTTPError) and error.code == HTTPStatus.GONE
+            search.result = ENDED if is_gone else f"the proxy has found no prefiller ({error})"
         else:
             search.result = peer or "the prefiller has finished without announcing itself"
 
