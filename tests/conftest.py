@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(items):
         marks = [mark.kwargs for mark in item.iter_markers("covers")]
         if marks and not any(device in mark["quick"] for mark in marks):
             item.add_marker(pytest.mark.long)
-        if any(device in mark["rare"] for mark in marks):
+        if any(device in mark.get("rare", ()) for mark in marks):
             item.add_marker(pytest.mark.rare)
         is_for_cpu = not marks and item.path.parent.name == "families"
         if (
