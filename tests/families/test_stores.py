@@ -283,10 +283,12 @@ def _watch_sockets():
 
 
 @pytest.fixture
-def lmcache_alone(monkeypatch):
+def lmcache_alone(monkeypatch, tmp_path_factory):
     """It reaches no host, and what it changes in the process is put back."""
     _watch_sockets(), _reached.clear()
     monkeypatch.setenv("LMCACHE_LOG_LEVEL", "WARNING")
+    # Or it would set one for good, in which later tests' servers would mix their metrics.
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path_factory.mktemp("metrics")))
     method = multiprocessing.get_start_method(allow_none=True)
     yield
     multiprocessing.set_start_method(method, force=True)
