@@ -112,20 +112,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["bandwidth", "layerwise"])
     parser.add_argument("--transport", choices=["tcp", "mooncake"])
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--megabits", type=int, default=200, help="of the slowed link")
+    parser.add_argument("--rounds", type=int, help="default: 15 for bandwidth, 3 for layerwise")
+    parser.add_argument("--megabits", type=int, default=100, help="of the slowed link")
     given = parser.parse_args()
     if reason := why_no_nodes():
         parser.error(reason)
     model = snapshot_download(downloaded(MODEL), local_files_only=True, allow_patterns="*.json")
+    plans = {bandwidth: [given.rounds or 15], layerwise: [given.rounds or 3, given.megabits]}
     with closing(Commands()) as commands:
-        for measure, more in (bandwidth, ()), (layerwise, (given.megabits,)):
+        for measure, more in plans.items():
             for transport in [given.transport] if given.transport else ["tcp", "mooncake"]:
                 if given.only in (None, measure.__name__):
                     with ExitStack() as stack:
                         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                         site = Site(commands, stack.enter_context(two_nodes()), folder)
-                        measure(site, model, transport, given.rounds, *more)
+                        measure(site, model, transport, *more)
 
 
 if __name__ == "__main__":

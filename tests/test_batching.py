@@ -40,7 +40,7 @@ def matrix():
                 continue
             quick &= dtype == "bfloat16"
         name = f"{model}-{dtype}-{mode}-{'eager' if eager else 'replayed'}"
-        marks = () if quick else pytest.mark.long
+        marks = [] if quick else [pytest.mark.long, *[pytest.mark.rare] * (model == "smollm")]
         yield pytest.param(model, dtype, mode, bool(eager), id=name, marks=marks)
 
 

@@ -42,7 +42,7 @@ def selftest(folder, device, *flags, **variables):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("device", ["cpu", "sim-310p"])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.rare), "sim-310p"])
 def test_a_sound_device_passes(tmp_path, device):
     result, report = selftest(tmp_path, device)
     assert result.returncode == 0, result.stdout + result.stderr

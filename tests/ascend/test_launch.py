@@ -220,13 +220,13 @@ def test_cpu_binding_pins_the_worker_or_says_why_not(tiny, monkeypatch, log):
             os.sched_setaffinity(thread.id, allowed)
 
 
-@runs("a2")
+@runs("a2", rare="a2")
 def test_the_command_refuses_in_a_few_lines(tiny):
     heading, reason = refusal_of(tiny("qwen2"), "--block-size", "16")[-2:]
     assert heading.endswith("vllm-cann cannot start:") and reason.startswith("--block-size 16")
 
 
-@runs("a2")
+@runs("a2", rare="a2")
 def test_the_visible_devices_may_be_chosen_after_the_import(tiny):
     program = f"""
 import os, sys

@@ -36,9 +36,11 @@ def complete(server, prompts):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        pytest.param("smollm", (), marks=runs("a2 310p", quick="a2")),
-        pytest.param("qwen3", ("--distributed-executor-backend", "mp"), marks=runs("a2")),
-        pytest.param("qwen3", ("--enforce-eager",), marks=runs("a3")),
+        pytest.param("smollm", (), marks=runs("a2 310p", quick="a2", rare="310p")),
+        pytest.param(
+            "qwen3", ("--distributed-executor-backend", "mp"), marks=runs("a2", rare="a2")
+        ),
+        pytest.param("qwen3", ("--enforce-eager",), marks=runs("a3", rare="a3")),
     ],
     ids=lambda value: " ".join(value) or "graphs" if isinstance(value, tuple) else value,
 )

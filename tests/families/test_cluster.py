@@ -91,7 +91,7 @@ def test_tp_and_pp_span_nodes_and_end_with_a_worker(nodes, serve, model):
     assert_all_end([head, other], other, "Worker_PP1_TP1", rank=3)
 
 
-@runs(on="cpu a2")
+@runs(on="cpu a2", rare="a2")
 def test_dp_and_ep_span_nodes_and_end_with_a_worker(nodes, serve, model):
     flags = "--tensor-parallel-size 2 --data-parallel-size 2 --enable-expert-parallel"
     flags += f" --data-parallel-size-local 1 --data-parallel-address {nodes[0].address}"
@@ -153,7 +153,7 @@ def start_ray():
         yield start
 
 
-@runs(on="cpu a2")
+@runs(on="cpu a2", rare="a2")
 def test_ray_places_ranks_once_it_has_enough_devices(start_ray, nodes, serve, model):
     each = 2 if ON_CPU else 1  # every worker imports vLLM anew, and a chip's tests have less time
     flags = f"--tensor-parallel-size {each} --pipeline-parallel-size 2"

@@ -116,7 +116,7 @@ def test_compiled_graphs_match_too(family, name):
     assert_as_near_as(judge, DTYPE, outputs)
 
 
-@covers("Granite MoE", "graphs", on="cpu")
+@covers("Granite MoE", "graphs", on="cpu", rare="cpu")
 def test_the_real_granite_answers_from_one_native_call():
     question = [{"role": "user", "content": "What is the capital of France?"}]
     with engine(GRANITE, skip_tokenizer_init=False, max_num_seqs=1, max_model_len=128) as llm:

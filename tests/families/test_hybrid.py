@@ -134,7 +134,7 @@ def test_other_families_match_transformers(hybrid, name, dtype):
     assert_matches_transformers(model, dtype, outputs)
 
 
-@covers("Granite 4.0-H", "prefix cache", on="a2")
+@covers("Granite 4.0-H", "prefix cache", on="a2", rare="a2")
 def test_the_block_size_stays_raised_in_an_engine_of_its_own_process(hybrid, monkeypatch):
     """There vLLM checks its configuration once more, and the scheduler cuts prompts by it."""
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")

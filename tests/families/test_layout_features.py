@@ -77,7 +77,7 @@ def test_experts_move_while_serving_and_the_recording_is_a_map(models, name, lay
     assert_answers_as_one_rank(models(name), static, "tp2 ep")
 
 
-@runs("cpu a3 310p")
+@runs("cpu a3 310p", rare="a3")
 def test_scales_move_with_their_weights(simulator):
     folder, keys = "families/moe-w8a8", {"eplb_config": SOON | {"dynamic_eplb": True}}
     keys["init_redundancy_expert"] = 2

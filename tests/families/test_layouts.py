@@ -36,8 +36,8 @@ BESIDE = {"multistream_overlap_shared_expert": True}
         case("Qwen3", "tp2 pp2", on="cpu a2 310p", quick="cpu"),
         case("Qwen3", "tp4 eager", on="cpu"),  # more ranks than KV heads
         case(DEEPSEEK, "tp2 dp2 ep", on="cpu a2", quick="cpu a2"),
-        case(DEEPSEEK, "dp2 pp2 eager", on="a3"),
-        case("Qwen3-MoE", "tp2 dp2 ep", on="310p"),
+        case(DEEPSEEK, "dp2 pp2 eager", on="a3", rare="a3"),
+        case("Qwen3-MoE", "tp2 dp2 ep", on="310p", rare="310p"),
         case("Qwen3-MoE", "dp3 ep eager", on="cpu"),  # 16 experts in 18 slots
         case("Qwen2-MoE", "dp2 ep", on="cpu"),
         case("Qwen3-Next", "tp2 pp2 ep", on="cpu"),

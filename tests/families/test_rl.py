@@ -270,7 +270,7 @@ def test_a_paused_engine_says_so_without_sleep_mode(tiny):
             rollout(llm)
 
 
-@covers("Llama", "sleep", on="cpu a2")
+@covers("Llama", "sleep", on="cpu a2", rare="a2")
 def test_sleep_gives_the_memory_back():
     with engine(SMOLLM, **OPTIONS) as llm:
         weights, first = sum(p.nbytes for p in runner_of(llm).model.parameters()), rollout(llm)
@@ -284,7 +284,7 @@ def test_sleep_gives_the_memory_back():
             assert numbers(rollout(llm)) == numbers(first)
 
 
-@covers("Llama", "sleep", "weight update", on="cpu")
+@covers("Llama", "sleep", "weight update", on="cpu", rare="cpu")
 def test_the_example_learns(request, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["rollout.py", "--rounds", "2", "--model", downloaded(SMOLLM)])
     runpy.run_path(request.config.rootpath / "examples/rollout.py", run_name="__main__")

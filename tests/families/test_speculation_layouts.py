@@ -18,8 +18,8 @@ COMPILED = {"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [3]}
 DIVIDED = {"lmhead_tensor_parallel_size": 2, "oproj_tensor_parallel_size": 2}
 
 
-def case(method, layout, keys, on):
-    return pytest.param(method, layout, keys, marks=runs(on), id=f"{method} {layout}")
+def case(method, layout, keys, on, rare=""):
+    return pytest.param(method, layout, keys, marks=runs(on, rare=rare), id=f"{method} {layout}")
 
 
 def check(target, config, outputs):
@@ -33,11 +33,11 @@ def check(target, config, outputs):
     ("method", "layout", "keys"),
     [
         case("eagle3", "pp2", {}, "cpu"),
-        case("mtp", "pp2 eager", {}, "a2"),
+        case("mtp", "pp2 eager", {}, "a2", rare="a2"),
         case("ngram", "pp2", {}, "cpu"),
         case("mtp", "tp2 ep flashcomm", FLASHCOMM, "cpu"),
         case("mtp", "dp2 ep divided", DIVIDED, "cpu"),
-        case("mtp", "dp2 ep compiled mc2", COMPILED | MC2, "a3"),
+        case("mtp", "dp2 ep compiled mc2", COMPILED | MC2, "a3", rare="a3"),
     ],
 )
 def test_a_request_reaches_the_longest_length_while_other_ranks_idle(drafted, method, layout, keys):

@@ -8,7 +8,7 @@ import pytest
 from vllm.multimodal.utils import encode_image_url
 
 from tests.engines import ON_CPU
-from tests.families.cases import covers, runs
+from tests.families.cases import DEVICE, covers, runs
 from tests.families.layouts import assert_alike
 from tests.families.servers import add_tokenizer
 from tests.families.splitting import assert_relays, compact, started
@@ -69,14 +69,15 @@ def test_a_quantized_decoder_drafts_from_a_latent_cache(site, served, drafted):
     assert "Recorded" in decoder.log and "lacks this server's drafter" not in decoder.log
 
 
-@runs(on="cpu a2 310p")
+@runs(on="cpu a2 310p", rare="a2")
 def test_two_ranks_divide_the_heads_of_a_pipeline_with_windows(site, served, tiny):
-    model, flags = served(tiny("qwen2-window")), "--no-disable-hybrid-kv-cache-manager"
+    model = served(tiny("qwen3" if DEVICE == "310p" else "qwen2-window"))  # it has no windows
+    flags = "--no-disable-hybrid-kv-cache-manager"
     prefiller = site.prefiller(model, f"{_EAGER} {flags} {_PP} 2")
     assert_relays(model, *started(prefiller, site.decoder(model, f"{flags} {_TP} 2")))
 
 
-@runs(on="cpu a2")
+@runs(on="cpu a2", rare="a2")
 def test_any_dp_rank_reads_from_any_other(site, served, models):
     model = served(models("Qwen3-MoE"))
     prefiller = site.prefiller(model, f"{_EAGER} {_DP} 2 {_TP} 2", {"kv_port": 30000})

@@ -125,7 +125,7 @@ def test_deep_features_of_a_picture_reach_no_later_step(tmp_path):
     assert_sees_as_transformers(model, DTYPE, prompts, outputs)
 
 
-@covers("SmolVLM", "graphs", on="cpu 310p")
+@covers("SmolVLM", "graphs", on="cpu 310p", rare="310p")
 def test_smolvlm_sees_a_cat():
     question = "<|im_start|>User:<image>What animal is this?<end_of_utterance>\nAssistant:"
     prompts, one_tile = [looking(question, CAT)], {"do_image_splitting": False}
