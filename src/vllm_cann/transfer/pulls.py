@@ -37,7 +37,7 @@ from vllm_cann.transfer.wire import Channel, TransferError
 logger = init_logger("vllm.cann")
 
 _MOST_PREFILLERS = 256  # whose cards are kept
-_REST_SECONDS = 0.008  # which a new request may have to wait
+_REST_SECONDS = 0.02  # which a new request may have to wait
 
 
 @dataclass
