@@ -8,6 +8,7 @@ from vllm_cann.errors import LaunchError
 
 # Each is a module here, with SUMMARY, add_arguments and run.
 COMMANDS = (
+    "doctor",
     "selftest",
     "experts",
     "split",
@@ -21,7 +22,9 @@ def main() -> int:
         prog="vllm-cann", description="Tools for the vllm-cann plugin."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    modules = {name: import_module(f"{__name__}.{name}") for name in COMMANDS}
+    # Only the chosen one is imported, so that `doctor` runs whatever is broken for the others.
+    chosen = [name for name in COMMANDS if [name] == sys.argv[1:2]]
+    modules = {name: import_module(f"{__name__}.{name}") for name in chosen or COMMANDS}
     for name, module in modules.items():
         sentence = f"{module.SUMMARY[0].upper()}{module.SUMMARY[1:]}."
         module.add_arguments(commands.add_parser(name, help=module.SUMMARY, description=sentence))
