@@ -133,6 +133,8 @@ class CannPlatform(Platform):
                 *layouts.options_without_effect(vllm_config, settings.chip),
             ):
                 logger.warning("%s has no effect on %s.%s", option, settings.device, remark)
+            for remark in datadist.remarks(vllm_config):
+                logger.warning("%s", remark)
         if parallel.worker_cls == "auto":
             parallel.worker_cls = cls.worker_class
         if parallel.use_sequence_parallel_moe:  # its models would then split tokens by themselves
@@ -200,7 +202,9 @@ class CannPlatform(Platform):
     def _prepare_nodes(cls, parallel: ParallelConfig, settings: Settings) -> None:
         from vllm_cann.device import visible_devices
 
-        if network.is_placed_by_ray(parallel):  # its workers choose their own interfaces
+        if settings.is_dry_run:
+            pass
+        elif network.is_placed_by_ray(parallel):  # its workers choose their own interfaces
             ray_cluster.pass_on_device(parallel)
             if parallel.data_parallel_backend != "ray":  # there vLLM counts by itself
                 has_cards = settings.chip is not None and not settings.is_simulated

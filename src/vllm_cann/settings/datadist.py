@@ -25,13 +25,20 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if not is_used(config) or chip is None or chip.is_inference_series:  # `transfer` refuses those
         return
     options, parallel = TransferOptions.of(config), config.parallel_config
-    if find_spec("llm_datadist") is None:
+    is_dry_run = Settings.from_environment().is_dry_run
+    if not is_dry_run and find_spec("llm_datadist") is None:
         yield f"CANN's llm_datadist module is missing. Source CANN's set_env.sh, or {TCP_FIX}."
     if options.is_producer and options.is_consumer:
         yield "A rank table gives a device one role. Set kv_role to kv_producer or kv_consumer."
         return
+    if is_dry_run and _table_is_elsewhere():
+        return
     try:
-        if network.is_placed_by_ray(parallel) or not parallel.data_parallel_size_local:
+        if (
+            is_dry_run
+            or network.is_placed_by_ray(parallel)
+            or not parallel.data_parallel_size_local
+        ):
             _entries_of_role(options)  # the workers are elsewhere, and check their own
             return
         visible = cards.visible_devices(len(_device_numbers()))
@@ -43,6 +50,15 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         _entries_for(options, devices, needed, network.own_address(parallel))
     except LaunchError as error:
         yield str(error)
+
+
+def remarks(config: VllmConfig) -> Iterator[str]:
+    if Settings.from_environment().is_dry_run and is_used(config) and _table_is_elsewhere():
+        yield f"The rank table {os.environ[TABLE_VARIABLE]} is not here, so it is not checked."
+
+
+def _table_is_elsewhere() -> bool:
+    return not Path(os.environ.get(TABLE_VARIABLE, "")).exists()
 
 
 def own_entry(options: TransferOptions, index: int) -> Entry:

@@ -15,6 +15,7 @@ DEVICE, CPU_LEVEL, CPU_THREADS = VARIABLES = (
     "VLLM_CANN_CPU_THREADS",
 )
 SERVERS_ON_HOST = "_VLLM_CANN_SERVERS_ON_HOST"  # from `vllm-cann split`, to its servers
+DRY_RUN = "_VLLM_CANN_DRY_RUN"  # from `vllm-cann check`
 DEVICES = ("cpu", "npu", *(f"sim-{name}" for name in CHIPS))
 CPU_LEVELS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "neon", "portable")
 
@@ -25,6 +26,7 @@ class Settings:
     chip: Chip | None  # None on cpu
     cpu_level: str | None  # None: the best that the processor runs
     cpu_threads: int | None  # None: one for each core that the process may use
+    is_dry_run: bool = False  # the launch is only checked, and may be meant for other hosts
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
@@ -35,6 +37,7 @@ class Settings:
             chip=installed_chip(environment) if device == "npu" else simulated,
             cpu_level=_choice(environment, CPU_LEVEL, CPU_LEVELS),
             cpu_threads=_count(environment, CPU_THREADS),
+            is_dry_run=bool(environment.get(DRY_RUN)),
         )
 
     @property

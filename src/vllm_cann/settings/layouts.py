@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
+from vllm_cann.settings import Settings
 from vllm_cann.settings.ascend import AscendOptions
 from vllm_cann.settings.naming import architecture_of
 from vllm_cann.settings.parallel import (
@@ -38,7 +39,11 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     options, parallel = ParallelOptions.of(config), config.parallel_config
     has_peers = parallel.world_size_across_dp > 1
     backends = parallel.distributed_executor_backend, parallel.data_parallel_backend
-    if "ray" in backends and find_spec("ray") is None:
+    if (
+        "ray" in backends
+        and find_spec("ray") is None
+        and not Settings.from_environment().is_dry_run
+    ):
         yield "Ray is not installed. Install vllm-cann[ray], or use the executor mp."
     if chip and has_peers and AscendOptions.of(config).torchair.uses_ge:
         yield 'torchair_graph_config.mode "max-autotune" serves one rank. Remove "mode".'
@@ -105,9 +110,8 @@ def _experts_problems(
         first_placement(config, options)
     except LaunchError as error:
         yield str(error)
-    if (path := balancing.expert_map_record_path) and (
-        path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))
-    ):
+    path = None if Settings.from_environment().is_dry_run else balancing.expert_map_record_path
+    if path and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
         yield f"expert_map_record_path {path} cannot be written. Name a file in a folder that can."
 
 

@@ -74,6 +74,8 @@ def _needs_hooks(config: VllmConfig) -> bool:
     kv = config.kv_transfer_config
     if kv is None or transfer.is_ours(config) or _unusable(kv):
         return False
+    if _lacks_lmcache(kv):  # in a dry run
+        return kv.kv_connector_extra_config.get("use_layerwise") is True
     answer = _class(_KV, kv.kv_connector_module_path, kv.kv_connector)
     answer = answer.requires_piecewise_for_cudagraph
     default: Any = KVConnectorBase_V1.requires_piecewise_for_cudagraph
@@ -98,9 +100,13 @@ def _unusable(kv: KVTransferConfig) -> str | None:
             f"{_KV} {name} is not supported.{hint} Use one of {', '.join(_KV_NAMES)}, or give the "
             "kv_connector_module_path of a connector that knows this plugin's caches."
         )
-    if module == _LMCACHE and find_spec("lmcache") is None:
+    if _lacks_lmcache(kv) and not Settings.from_environment().is_dry_run:
         return f"{name} needs LMCache. Install it as docs/stores.md says."
     return None
+
+
+def _lacks_lmcache(kv: KVTransferConfig) -> bool:
+    return kv.kv_connector_module_path == _LMCACHE and find_spec("lmcache") is None
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
@@ -140,7 +146,7 @@ def _kv_problems(config: VllmConfig, kv: KVTransferConfig) -> Iterator[str]:
         )
     if module == _FOLDER:
         yield from _folder_problems(_KV, "kv", kv.kv_connector_extra_config)
-    else:
+    elif not _lacks_lmcache(kv):
         yield from _class(_KV, module, name).problems(config)
 
 
@@ -169,6 +175,8 @@ def _ec_problems(config: VllmConfig, ec: ECTransferConfig) -> Iterator[str]:
 def _folder_problems(flag: str, kind: str, extra: dict[str, Any]) -> Iterator[str]:
     if not (isinstance(folder := extra.get(_PATH), str) and folder):
         yield f'{flag} needs a folder. Add "{kind}_connector_extra_config": {{"{_PATH}": "..."}}.'
+        return
+    if Settings.from_environment().is_dry_run:
         return
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -227,13 +227,16 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
 
 
 def _mooncake_problems(config: VllmConfig, options: TransferOptions, fix: str) -> Iterator[str]:
-    device, package = Settings.from_environment().device, _MOONCAKE
-    if find_spec("mooncake") is None:
+    settings, package = Settings.from_environment(), _MOONCAKE
+    device = settings.device
+    if settings.is_dry_run:
+        pass
+    elif find_spec("mooncake") is None:
         build = "npu" if device == "npu" else "non-cuda"
         yield f"{_FLAG} needs Mooncake. Install {package}-{build}, {fix}."
     elif device == "npu" and any(distributions(name=f"{package}-non-cuda")):
         yield f"{package}-non-cuda cannot read a card's memory. Replace it with {package}-npu."
-    if options.mooncake_protocol == "ascend" and device != "npu":
+    if options.mooncake_protocol == "ascend" and device != "npu" and not settings.is_dry_run:
         yield f"{_FLAG} {_EXTRA}.mooncake_protocol ascend needs a card. Use tcp or rdma."
     engines = config.parallel_config.data_parallel_size_local
     needed = max(engines * options.ranks, options.first_local_rank + options.ranks)
