@@ -17,12 +17,16 @@ def has_ascend_card(root: Path = Path("/")) -> bool:
     return bool(device_numbers(root))
 
 
+def chip_on_bus(root: Path = Path("/")) -> Chip | None:
+    return next((chip for chip in CHIPS.values() if _bus_functions(chip, root)), None)
+
+
 def installed_chip(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Chip:
     """Asking torch_npu would tie this process to a device before vLLM has chosen one."""
     soc = environment.get("SOC_VERSION", "").strip().lower()
-    for chip in CHIPS.values():
-        if soc.startswith(chip.soc_names[-1].lower()) if soc else _bus_functions(chip, root):
-            return chip
+    named = (chip for chip in CHIPS.values() if soc.startswith(chip.soc_names[-1].lower()))
+    if found := next(named, None) if soc else chip_on_bus(root):
+        return found
     known = ", ".join(chip.soc_names[0].lower() for chip in CHIPS.values())
     problem = f"SOC_VERSION={soc} is not an" if soc else "The PCI bus shows no"
     raise LaunchError(

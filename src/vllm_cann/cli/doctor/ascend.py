@@ -1,0 +1,179 @@
+"""Checks of the device, the driver, CANN and NNAL, from the files that their installers leave."""
+
+import os
+import platform
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from vllm_cann.cli.doctor.findings import Finding, error, warning
+from vllm_cann.cli.doctor.host import Host
+from vllm_cann.errors import LaunchError
+from vllm_cann.hardware import CHIPS, Chip, cards
+from vllm_cann.settings.environment import DEVICE, VARIABLES, Settings, suggestion
+
+# No metadata holds these. They are Huawei's match for the pinned torch-npu, and for that CANN.
+CANN, DRIVER = "9.2", "26.0"
+_PREFIX = "/usr/local/Ascend"
+_OPS_PACKAGES = {"310p": "310p", "a2": "910b", "a3": "A3"}
+_SHARED_FILES = "/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc"
+
+
+def versions(host: Host) -> dict[str, str | None]:
+    if not host.loads_cann:
+        return {}
+    chip = _chip(host)
+    return {
+        "cards": f"{cards.device_count(host.root)} x {chip}" if chip else None,
+        "driver": host.record(f"{_driver_folder(host)}/version.info").get("version"),
+        "cann": _cann_record(host, "toolkit").get("version"),
+        "nnal": _nnal_version(host),
+    }
+
+
+def _settings(host: Host) -> Iterator[Finding]:
+    # Given npu, the settings would look for the chip on the real root.
+    device = "cpu" if host.device == "npu" else host.device
+    yield from _refusal("settings", Settings.from_environment, {**host.environment, DEVICE: device})
+    for name in sorted(host.environment.keys() - VARIABLES):
+        if name.startswith("VLLM_CANN_"):
+            fix = f"Unset it.{suggestion(name, VARIABLES)}"
+            yield warning(name, f"{name} is not a setting.", fix)
+
+
+def _devices(host: Host) -> Iterator[Finding]:
+    numbers = cards.device_numbers(host.root)
+    fix = "Install the driver; or give the container the device files, each with --device."
+    if host.device == "npu" and not numbers:
+        yield error("devices", "The device is npu, and there is no /dev/davinciN.", fix)
+    elif host.device == "npu":
+        yield from _refusal("SOC_VERSION", cards.installed_chip, host.environment, host.root)
+        files = [*_SHARED_FILES, *(f"/dev/davinci{number}" for number in numbers)]
+        if missing := [name for name in files if not host.has(name)]:
+            yield error("devices", f"This host lacks {', '.join(missing)}.", fix)
+        present = [name for name in files if name not in missing]
+        if shut := [name for name in present if not os.access(host.path(name), os.R_OK | os.W_OK)]:
+            fix = "Join the group that owns them, as a rule HwHiAiUser, and log in again."
+            yield error("devices", f"This user may not open {', '.join(shut)}.", fix)
+    elif not host.variable(DEVICE) and (chip := cards.chip_on_bus(host.root)):
+        problem = f"The PCI bus has an {chip}, but there is no /dev/davinciN, so the device is cpu."
+        yield warning("devices", problem, fix)
+    simulated = CHIPS.get(host.device.removeprefix("sim-"))
+    if host.device != "cpu" and (
+        count := simulated.devices_per_node if simulated else len(numbers)
+    ):
+        yield from _refusal(cards.VISIBLE_DEVICES, cards.visible_devices, count, host.environment)
+
+
+def _driver(host: Host) -> Iterator[Finding]:
+    if host.device != "npu":
+        return
+    folder, library = _driver_folder(host), host.library("libascend_hal.so")
+    fix = f"Put {folder}/lib64/driver and {folder}/lib64/common first in LD_LIBRARY_PATH."
+    if not library and not host.has(f"{folder}/lib64"):
+        fix = "Install it; or mount the host's in the container, with /etc/ascend_install.info."
+        yield error("driver", f"There is no driver in {folder}.", fix)
+        return
+    if not library:
+        yield error("driver", "The loader does not find the driver's libascend_hal.so.", fix)
+    elif "/devlib" in library:
+        yield error("driver", f"{library} is a stub for linking, and hides the driver.", fix)
+    if not (version := versions(host)["driver"]):
+        fix = f"Make {folder}/version.info readable; in a container, mount it."
+        yield warning("driver", "The driver's version is not known.", fix)
+    elif _series(version) < _series(DRIVER):
+        problem = f"The driver is {version}, and CANN {CANN} is released for {DRIVER}."
+        yield warning("driver", problem, f"Install driver and firmware {DRIVER} or later.")
+
+
+def _cann(host: Host) -> Iterator[Finding]:
+    if not host.loads_cann:
+        return
+    home, script = host.variable("ASCEND_HOME_PATH"), _set_env(host, "cann", "ascend-toolkit")
+    fix = (
+        f"Run `source {script}`." if script else f"Install CANN {CANN}, and source its set_env.sh."
+    )
+    for name in "ASCEND_HOME_PATH", "ASCEND_OPP_PATH":
+        if not (folder := host.variable(name)) or not host.has(folder):
+            state = f"is {folder}, which does not exist" if folder else "is not set"
+            yield error("cann", f"{name} {state}, so torch_npu will not load.", fix)
+            return
+    version, ops = _cann_record(host, "toolkit").get("version"), _cann_record(host, "ops")
+    if not version:
+        yield warning("cann", f"{home} has no record of the toolkit's version.", fix)
+    elif _series(version) != _series(CANN):
+        report = error if _series(version) < _series(CANN) else warning
+        problem = f"CANN is {version}, and the pinned torch-npu is built for {CANN}."
+        yield report("cann", problem, f"Install the toolkit, ops and NNAL of CANN {CANN}.")
+        return
+    chip = _chip(host)
+    wanted = f"Ascend-cann-{_OPS_PACKAGES[chip.name] if chip else 'CHIP'}-ops"
+    install = f"Install {wanted} {version or CANN}."
+    if not host.library("libascendcl.so"):
+        yield error("cann", "The loader does not find libascendcl.so.", fix)
+    elif not host.library("libhccl.so"):
+        yield error("cann", "The loader does not find libhccl.so, of the ops package.", install)
+    name, ops_version = ops.get("package_name", wanted), ops.get("version", version)
+    if chip and name.lower() != wanted.lower():
+        yield error("cann", f"{name} has no kernels for the {chip}.", install)
+    elif version and ops_version != version:
+        yield warning("cann", f"{name} is {ops_version}, and the toolkit {version}.", install)
+
+
+def _nnal(host: Host) -> Iterator[Finding]:
+    if host.device != "npu":
+        return
+    chip, library, version = _chip(host), host.library("libatb.so"), _nnal_version(host)
+    is_needed = chip is not None and chip.is_inference_series
+    report, use = (error, "Attention") if is_needed else (warning, "Latent attention")
+    script = _set_env(host, "nnal/atb")
+    install = f"Install NNAL {CANN}, and source its atb/set_env.sh."
+    fix = f"Run `source {script} --cxx_abi=1`." if script else install
+    if not library:
+        yield report("nnal", f"The loader does not find libatb.so. {use} needs it.", fix)
+    elif "cxx_abi_0" in library:
+        yield report("nnal", f"{library} has another C++ ABI than torch. {use} needs it.", fix)
+    elif version and _series(version) != _series(CANN):
+        yield report("nnal", f"NNAL is {version}, and not {CANN}. {use} needs it.", install)
+
+
+def _refusal(subject: str, check: Callable[..., object], *arguments: object) -> Iterator[Finding]:
+    try:
+        check(*arguments)
+    except LaunchError as refusal:
+        problem, _, fix = str(refusal).partition(". ")
+        yield error(subject, f"{problem}.", fix)
+
+
+def _chip(host: Host) -> Chip | None:
+    with suppress(LaunchError, OSError, ValueError):  # `_devices` reports it
+        return cards.installed_chip(host.environment, host.root)
+    return None
+
+
+def _driver_folder(host: Host) -> str:
+    prefix = host.record("/etc/ascend_install.info").get("driver_install_path_param", _PREFIX)
+    return f"{prefix}/driver" if host.has(f"{prefix}/driver") else f"{_PREFIX}/driver"
+
+
+def _cann_record(host: Host, package: str) -> dict[str, str]:
+    home = host.variable("ASCEND_HOME_PATH")
+    return host.record(f"{home}/{platform.machine()}-linux/ascend_{package}_install.info")
+
+
+def _nnal_version(host: Host) -> str | None:
+    home = host.variable("ATB_HOME_PATH")  # it ends in atb/cxx_abi_N
+    return host.record(f"{home}/../../version.info").get("ascend-cann-atb") if home else None
+
+
+def _set_env(host: Host, *folders: str) -> str | None:
+    prefixes = _PREFIX, f"{host.variable('HOME')}/Ascend"
+    scripts = (f"{prefix}/{folder}/set_env.sh" for prefix in prefixes for folder in folders)
+    return next(filter(host.has, scripts), None)
+
+
+def _series(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+CHECKS = _settings, _devices, _driver, _cann, _nnal
