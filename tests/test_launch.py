@@ -50,8 +50,8 @@ def test_an_option_is_refused_by_name(tiny, options, words):
         ("VLLM_CANN_DEVICE", "cpuu", r"Did you mean cpu\? .* cpu, npu, sim-310p"),
         ("VLLM_CANN_CPU_LEVEL", "avx3", "Did you mean avx2"),
         ("VLLM_CANN_CPU_LEVEL", min(set(CPU_LEVELS) - set(runnable_levels())), "cannot run"),
-        ("VLLM_CANN_CPU_THREADS", "0", "from 1 up"),
-        ("VLLM_CANN_CPU_THREADS", "many", "from 1 up"),
+        ("VLLM_CANN_CPU_THREADS", "0", "THREADS cannot be '0'.* equal to 1"),
+        ("VLLM_CANN_CPU_THREADS", "many", "THREADS cannot be 'many'.* integer"),
         ("VLLM_CANN_CPU_THREADS", "100000", "Lower it"),
     ],
 )

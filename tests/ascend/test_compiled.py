@@ -261,7 +261,7 @@ def test_an_unwritable_cache_is_done_without(start, home, log):
         (
             {"use_cached_graph": True, "use_cached_kv_cache_bytes": True},
             {TOLERANCE_VARIABLE: "-1"},
-            f"{TOLERANCE_VARIABLE}=-1",
+            f"{TOLERANCE_VARIABLE} cannot be '-1'",
         ),
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
@@ -12,8 +13,7 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.cards import VISIBLE_DEVICES
 from vllm_cann.platform.sleep import refuse_to_wait_while_asleep
 from vllm_cann.process import note_launcher, report_launch_errors_briefly
-from vllm_cann.settings import VARIABLES, Settings, network, ray_cluster
-from vllm_cann.settings.environment import suggestion
+from vllm_cann.settings import Settings, network, ray_cluster
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig
@@ -37,29 +37,24 @@ class CannPlatform(Platform):
     def pre_register_and_update(cls, parser: FlexibleArgumentParser | None = None) -> None:
         if parser is None:
             return
-        from vllm_cann.settings.transfer import without_removed_keys
+        from vllm_cann.settings.flags import accept_old_lines
 
         report_launch_errors_briefly()
-        flag: Any = parser._option_string_actions.get("--kv-transfer-config")
-        if flag is not None:
-            flag.type = without_removed_keys(flag.type)
+        accept_old_lines(parser)
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
         from vllm_cann.device import check_device
-        from vllm_cann.settings import transfer
+        from vllm_cann.settings import catalog, flags, idle
 
         check_device(Settings.from_environment())
-        ours = {name: value for name, value in os.environ.items() if name.startswith("VLLM_CANN_")}
-        for name in sorted(ours.keys() - VARIABLES):
-            problem = f"{name} is not a setting.{suggestion(name, VARIABLES)}"
-            if hard_fail:
-                raise LaunchError(problem)
-            logger.warning("%s", problem)
-        ours |= {name: os.environ[name] for name in transfer.VARIABLES if name in os.environ}
+        flags.refuse_offline_dp_in_a_server()
+        misspelt = catalog.misspelt_variables()
+        if hard_fail and misspelt:
+            raise LaunchError("\n".join(f"{n} is not a setting.{h}" for n, h in misspelt.items()))
+        names = {*catalog.VARIABLES, *idle.VARIABLES, *misspelt} & os.environ.keys()
+        ours = {name: os.environ.pop(name) for name in names}
         try:  # vLLM's check knows only its own variables
-            for name in ours:
-                del os.environ[name]
             super().validate_environ(hard_fail)
         finally:
             os.environ.update(ours)
@@ -81,6 +76,7 @@ class CannPlatform(Platform):
         from vllm_cann.quantization import launch as quantization
         from vllm_cann.settings import (
             adapters,
+            catalog,
             datadist,
             layouts,
             scheduling,
@@ -104,7 +100,14 @@ class CannPlatform(Platform):
                 "PIECEWISE" if pools else cls.default_graph_mode
             ]
         settings = Settings.from_environment()
+        speaks = is_first_pass and not network.is_late_server(parallel)
+
+        def warn(options: Iterable[tuple[str, str]]) -> None:
+            for option, remark in options if speaks else ():
+                logger.warning("%s has no effect on %s.%s", option, settings.device, remark)
+
         adopt_vllm_options(vllm_config)
+        warn(catalog.names_without_effect(vllm_config))  # first, as a typo may explain a refusal
         scheduling.settle(vllm_config)
         quantization.settle(vllm_config)
         states.settle(vllm_config)
@@ -121,18 +124,10 @@ class CannPlatform(Platform):
             cls.check_memory(vllm_config)
             cls._prepare_nodes(vllm_config.parallel_config, settings)
             choose_implementation(vllm_config.model_config)
-            for option, remark in (
-                *support.options_without_effect(vllm_config, settings),
-                *quantization.options_without_effect(vllm_config),
-                *states.options_without_effect(vllm_config),
-                *adapters.options_without_effect(vllm_config),
-                *speculation.options_without_effect(vllm_config),
-                *scheduling.options_without_effect(vllm_config),
-                *transfer.options_without_effect(vllm_config),
-                *stores.options_without_effect(vllm_config),
-                *layouts.options_without_effect(vllm_config, settings.chip),
-            ):
-                logger.warning("%s has no effect on %s.%s", option, settings.device, remark)
+            warn(support.options_without_effect(vllm_config, settings))
+            for part in quantization, states, adapters, speculation, scheduling, transfer, stores:
+                warn(part.options_without_effect(vllm_config))
+            warn(layouts.options_without_effect(vllm_config, settings.chip))
             for remark in datadist.remarks(vllm_config):
                 logger.warning("%s", remark)
         if parallel.worker_cls == "auto":
@@ -201,12 +196,15 @@ class CannPlatform(Platform):
     @classmethod
     def _prepare_nodes(cls, parallel: ParallelConfig, settings: Settings) -> None:
         from vllm_cann.device import visible_devices
+        from vllm_cann.settings.catalog import VARIABLES
 
         if settings.is_dry_run:
             pass
         elif network.is_placed_by_ray(parallel):  # its workers choose their own interfaces
             ray_cluster.pass_on_device(parallel)
-            if parallel.data_parallel_backend != "ray":  # there vLLM counts by itself
+            if parallel.data_parallel_backend == "ray":  # there vLLM counts the devices itself
+                ray_cluster.pass_on_to_engines(VARIABLES)
+            else:
                 has_cards = settings.chip is not None and not settings.is_simulated
                 cards = len(visible_devices(settings)) if has_cards else 0
                 ray_cluster.require_devices(parallel, cards)

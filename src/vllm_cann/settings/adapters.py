@@ -1,6 +1,5 @@
 """vLLM's LoRA options: those that are refused, and those that have no effect."""
 
-import os
 from collections.abc import Iterator
 
 from vllm.config import VllmConfig
@@ -36,6 +35,5 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
         "--fully-sharded-loras": lora.fully_sharded_loras,
         "--specialize-active-lora": lora.specialize_active_lora,
         "--lora-split-k-reduction": lora.split_k_reduction != "atomic",
-        "VLLM_LORA_DISABLE_PDL": "VLLM_LORA_DISABLE_PDL" in os.environ,
     }
     yield from ((flag, "") for flag, is_given in given.items() if is_given)

@@ -5,42 +5,54 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import BeforeValidator, Field
 from vllm.config import CUDAGraphMode, VllmConfig
 
-from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
-from vllm_cann.settings import scheduling
 from vllm_cann.settings.environment import DEVICE, Settings
-from vllm_cann.settings.groups import Group, given_keys
-from vllm_cann.settings.parallel import ParallelOptions
+from vllm_cann.settings.groups import (
+    Also,
+    Count,
+    FileName,
+    Group,
+    Only,
+    PositiveCount,
+    source_of,
+)
 
-NZ_VARIABLE = "VLLM_ASCEND_ENABLE_NZ"
 TOLERANCE_VARIABLE = "VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE"
 _GE_SWITCHES = "enable_view_optimize", "enable_frozen_parameter"
-
-
-def shared_keys() -> set[str]:
-    """Those that hold on all devices, and that other modules read."""
-    return {
-        *ParallelOptions.known_keys(),
-        scheduling.KEY,
-        scheduling.HAND_BACK_KEY,
-        scheduling.NESTED_KEY,
-    }
+_NEED_ENABLED = (
+    *("mode", "graph_batch_sizes", "graph_batch_sizes_init"),
+    *("use_cached_graph", "use_cached_kv_cache_bytes"),
+)
+_OR_A_SWITCH = BeforeValidator(lambda given: {"true": 1, "false": 0}.get(str(given).lower(), given))
 
 
 class TorchairOptions(Group):
     enabled: bool = False
-    mode: Literal["", "reduce-overhead", "max-autotune"] = ""
-    graph_batch_sizes: tuple[PositiveInt, ...] = ()
+    """Compiles decode graphs. Prompts run eagerly, unless `cudagraph_mode` is
+    `FULL_AND_PIECEWISE`."""
+    mode: Literal["reduce-overhead", "max-autotune"] | None = None
+    """`max-autotune` compiles for GE. Otherwise the compiler is `npugraph_ex`, which succeeds
+    torchair's `reduce-overhead`."""
+    graph_batch_sizes: tuple[PositiveCount, ...] = ()
+    """The request counts to compile, or else 1. Those above `--max-num-seqs` are dropped, and that
+    is added."""
     graph_batch_sizes_init: bool = False
+    """Uses 4, 8, 16 and so on instead."""
     use_cached_graph: bool = False
+    """Compiles through the [disk cache](torchair.md#the-disk-cache)."""
     use_cached_kv_cache_bytes: bool = False
+    """Keeps the KV cache's size from one start to the next. Needs `use_cached_graph`."""
     enable_view_optimize: bool = True
+    """GE only: lets torchair merge chains of views."""
     enable_frozen_parameter: bool = True
-    enable_multistream_moe: bool = False  # `ParallelOptions` reads these two
-    enable_multistream_shared_expert: bool = False
+    """GE only: tells it that the weights' addresses never change."""
+    cache_home: Annotated[FileName | None, Only("TORCHAIR_CACHE_HOME")] = None
+    """Holds `.torchair_cache/`. Unset: the working directory."""
+    tolerance: Annotated[Count, Only(TOLERANCE_VARIABLE)] = 64
+    """MiB held back from a newly recorded KV cache size, so that it fits at the next start."""
 
     @property
     def uses_ge(self) -> bool:
@@ -49,39 +61,33 @@ class TorchairOptions(Group):
     @property
     def cache_folder(self) -> Path:
         """Ours alone, as torchair's own tools write beside it. The number is the layout's."""
-        home = os.environ.get("TORCHAIR_CACHE_HOME") or Path.cwd()
-        return Path(home, ".torchair_cache", "vllm-cann-1").absolute()
-
-
-class _CompilationOptions(Group):
-    enable_npugraph_ex: bool | None = None
+        return Path(self.cache_home or Path.cwd(), ".torchair_cache", "vllm-cann-1").absolute()
 
 
 class AscendOptions(Group):
-    weight_nz_mode: Annotated[int, Field(ge=0, le=2)] = 1
-    enable_cpu_binding: bool | None = None  # None: on Arm hosts
-    refresh: bool = False  # every engine reads its options anew
-    enable_npugraph_ex: bool = False
-    ascend_compilation_config: _CompilationOptions = _CompilationOptions()
+    weight_nz_mode: Annotated[
+        int,
+        Field(ge=0, le=2),
+        _OR_A_SWITCH,
+        Also("VLLM_ASCEND_ENABLE_NZ", "enable_weight_nz_layout"),
+    ] = 1
+    """Which weights are kept in NZ, the matrix unit's layout: 0 (or false) none, 1 (or true) those
+    of [W8A8 layers](quantization.md), 2 float ones too. The 310P's are always NZ. A tied output
+    head in NZ takes a second copy of the embedding."""
+    enable_cpu_binding: bool | None = None
+    """Pins the worker to its share of the cores on its card's NUMA node. Unset: on Arm hosts."""
+    refresh: bool = False
+    """Accepted, and not needed: every engine reads its options anew."""
+    enable_npugraph_ex: Annotated[
+        bool, Only("ascend_compilation_config.enable_npugraph_ex", "enable_npugraph_ex")
+    ] = False
+    """[Compiles](torchair.md) vLLM's usual decode sizes, with no disk cache, and leaves piecewise
+    graphs as they are."""
     torchair_graph_config: TorchairOptions = TorchairOptions()
 
     @classmethod
-    def known_keys(cls) -> set[str]:
-        return super().known_keys() | shared_keys()
-
-    @classmethod
     def of(cls, config: VllmConfig, environment: Mapping[str, str] = os.environ) -> "AscendOptions":
-        keys = {k: v for k, v in given_keys(config).items() if k not in shared_keys()}
-        variable = environment.get(NZ_VARIABLE, "").strip()
-        try:
-            return cls.model_validate(({"weight_nz_mode": variable} if variable else {}) | keys)
-        except ValidationError as error:
-            lines = []
-            for problem in error.errors():
-                key = ".".join(map(str, problem["loc"]))
-                name = f"--additional-config {key}" if problem["loc"][0] in keys else NZ_VARIABLE
-                lines.append(f"{name} cannot be {problem['input']!r}. {problem['msg']}.")
-            raise LaunchError("\n".join(lines)) from None
+        return cls.read(source_of(config, environment))
 
     @property
     def torchair(self) -> TorchairOptions:
@@ -89,54 +95,56 @@ class AscendOptions(Group):
 
     @property
     def compiles(self) -> bool:
-        nested = self.ascend_compilation_config.enable_npugraph_ex
-        return self.torchair.enabled or (self.enable_npugraph_ex if nested is None else nested)
+        return self.torchair.enabled or self.enable_npugraph_ex
 
-    def without_effect(self, config: VllmConfig, chip: Chip) -> Iterator[tuple[str, str]]:
-        """Keys, each with a sentence that says more, or nothing."""
-        yield from self.unknown_keys()
-        if chip.is_inference_series and self.weight_nz_mode == 0:
-            yield "weight_nz_mode", " Its weights are always NZ."
-        if self.compiles and not self.torchair.enabled and not _has_full_graphs(config):
-            yield "enable_npugraph_ex", " It compiles full decode graphs, and those are off."
-        for key in _GE_SWITCHES if not self.torchair.uses_ge else ():
-            if key in self.torchair.model_fields_set:
-                yield f"torchair_graph_config.{key}", ' It is for "mode": "max-autotune".'
+    def without_effect(self, config: VllmConfig, chip: Chip | None) -> Iterator[tuple[str, str]]:
+        """Each as it was spelt, with a sentence that says more."""
+        source, torchair, group = source_of(config), self.torchair, "torchair_graph_config"
+        given, remarks = self.given(source), {}
+        if chip and chip.is_inference_series and self.weight_nz_mode == 0:
+            remarks["weight_nz_mode"] = "Its weights are always NZ."
+        if self.compiles and not torchair.enabled and not _has_full_graphs(config):
+            remarks["enable_npugraph_ex"] = "It compiles full decode graphs, and those are off."
+        for key in _GE_SWITCHES if not torchair.uses_ge else ():
+            remarks[f"{group}.{key}"] = 'It is for "mode": "max-autotune".'
+        if not torchair.use_cached_kv_cache_bytes:
+            remarks[f"{group}.tolerance"] = "It needs use_cached_kv_cache_bytes."
+        if chip is None:
+            remarks = dict.fromkeys(given.keys() - {"refresh"}, "It is for Ascend chips.")
+        for path, (name, *_) in given.items():
+            if path in remarks:
+                yield source.label(name), f" {remarks[path]}"
 
-    def problems(self, config: VllmConfig) -> Iterator[str]:
+    def contradictions(self) -> Iterator[str]:
+        """Among the keys themselves, so on every device."""
         torchair, group = self.torchair, "torchair_graph_config"
-        for name in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE") if self.compiles else ():
-            if os.environ.get(name) == "1":
-                yield f"{name}=1 rules out {group} and enable_npugraph_ex. Unset it."
         if not torchair.enabled:
-            given = torchair.model_fields_set & TorchairOptions.model_fields.keys()
-            for key in sorted(given - {*_GE_SWITCHES}):
-                if getattr(torchair, key):
-                    yield f'{group}.{key} needs "enabled": true. Add that, or remove it.'
+            for key in filter(dict(torchair).get, _NEED_ENABLED):
+                yield f'{group}.{key} needs "enabled": true. Add that, or remove it.'
             return
-        if not _has_full_graphs(config):
-            yield (
-                f"{group} compiles full decode graphs, which --enforce-eager or cudagraph_mode "
-                "turns off. Remove one of them."
-            )
         if torchair.graph_batch_sizes and torchair.graph_batch_sizes_init:
             yield f"{group} has graph_batch_sizes and graph_batch_sizes_init. Remove one of them."
         if torchair.use_cached_kv_cache_bytes and not torchair.use_cached_graph:
             yield f'{group}.use_cached_kv_cache_bytes needs "use_cached_graph": true. Add that.'
-        if torchair.use_cached_kv_cache_bytes:
-            kv_cache_tolerance()
+
+    def problems(self, config: VllmConfig) -> Iterator[str]:
+        """On a chip."""
+        torchair, group = self.torchair, "torchair_graph_config"
+        for name in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE") if self.compiles else ():
+            if os.environ.get(name) == "1":
+                yield f"{name}=1 rules out {group} and enable_npugraph_ex. Unset it."
+        if torchair.enabled and not _has_full_graphs(config):
+            yield (
+                f"{group} compiles full decode graphs, which --enforce-eager or cudagraph_mode "
+                "turns off. Remove one of them."
+            )
         if torchair.uses_ge and (obstacle := _obstacle_to_ge(Settings.from_environment())):
             yield f'{group}.mode "max-autotune" {obstacle}. Remove "mode", to use npugraph_ex.'
 
 
 def kv_cache_tolerance() -> int:
-    """The bytes held back from a KV cache whose size is recorded, so that it fits next time."""
-    value = os.environ.get(TOLERANCE_VARIABLE, "").strip() or "64"
-    if not value.isdecimal():
-        raise LaunchError(
-            f"{TOLERANCE_VARIABLE}={value} is not a size. Unset it, or give a whole number of MiB."
-        )
-    return int(value) * 2**20
+    """In bytes."""
+    return TorchairOptions.from_environment().tolerance * 2**20
 
 
 def _obstacle_to_ge(settings: Settings) -> str | None:

@@ -11,9 +11,8 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip, cards
 from vllm_cann.hardware.rank_table import LISTS, Entry, read_table
 from vllm_cann.settings import Settings, network
-from vllm_cann.settings.transfer import TransferOptions, is_ours
+from vllm_cann.settings.transfer import TABLE_VARIABLE, TransferOptions, TransferVariables, is_ours
 
-TABLE_VARIABLE = "DISAGGREGATED_PREFILL_RANK_TABLE_PATH"
 TCP_FIX = 'add "transport": "tcp" to kv_connector_extra_config'
 
 
@@ -58,7 +57,8 @@ def remarks(config: VllmConfig) -> Iterator[str]:
 
 
 def _table_is_elsewhere() -> bool:
-    return not Path(os.environ.get(TABLE_VARIABLE, "")).exists()
+    path = TransferVariables.from_environment().rank_table
+    return path is not None and not path.exists()
 
 
 def own_entry(options: TransferOptions, index: int) -> Entry:
@@ -93,12 +93,12 @@ def _entries_for(
 
 
 def _entries_of_role(options: TransferOptions) -> tuple[Path, str, list[Entry]]:
-    if not (text := os.environ.get(TABLE_VARIABLE)):
+    if (path := TransferVariables.from_environment().rank_table) is None:
         raise LaunchError(
             f"LLMDataDist needs a rank table. Write one with `vllm-cann ranktable` and set "
             f"{TABLE_VARIABLE} to it, or {TCP_FIX}."
         )
-    table, chip = read_table(path := Path(text)), Settings.from_environment().chip
+    table, chip = read_table(path), Settings.from_environment().chip
     key, entries = (LISTS[0], table.prefill) if options.is_producer else (LISTS[1], table.decode)
     if chip and chip.has_super_pods != (entries[0].super_pod_id is not None):
         raise LaunchError(

@@ -1,13 +1,16 @@
-"""The VLLM_CANN_* variables."""
+"""The VLLM_CANN_* variables, and the names of CANN's."""
 
-import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
 
-from vllm_cann.errors import LaunchError
+from pydantic import BeforeValidator
+
 from vllm_cann.hardware import CHIPS, Chip
-from vllm_cann.hardware.cards import has_ascend_card, installed_chip
+from vllm_cann.hardware.cards import VISIBLE_DEVICES, has_ascend_card, installed_chip
+from vllm_cann.settings.groups import Group, Only, PositiveCount
+from vllm_cann.settings.groups import suggestion as suggestion
 
 DEVICE, CPU_LEVEL, CPU_THREADS = VARIABLES = (
     "VLLM_CANN_DEVICE",
@@ -16,53 +19,54 @@ DEVICE, CPU_LEVEL, CPU_THREADS = VARIABLES = (
 )
 SERVERS_ON_HOST = "_VLLM_CANN_SERVERS_ON_HOST"  # from `vllm-cann split`, to its servers
 DRY_RUN = "_VLLM_CANN_DRY_RUN"  # from `vllm-cann check`
-DEVICES = ("cpu", "npu", *(f"sim-{name}" for name in CHIPS))
-CPU_LEVELS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "neon", "portable")
+_Device = Literal["cpu", "npu", "sim-310p", "sim-a2", "sim-a3"]
+_Level = Literal["avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "neon", "portable"]
+DEVICES, CPU_LEVELS = get_args(_Device), get_args(_Level)
+_ANY_CASE = BeforeValidator(str.lower)
+
+# Read below the plugin, by CANN, torch_npu and gloo. The first describe one node.
+NODE_VARIABLES = (
+    *(VISIBLE_DEVICES, "SOC_VERSION", "HCCL_IF_IP"),
+    *("HCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"),
+)
+CLUSTER_VARIABLES = (
+    *("PYTORCH_NPU_ALLOC_CONF", "TASK_QUEUE_ENABLE", "CPU_AFFINITY_CONF", "ACL_OP_INIT_MODE"),
+    *("ASCEND_LAUNCH_BLOCKING", "ASCEND_CONNECT_TIMEOUT", "HCCL_OP_EXPANSION_MODE"),
+    *("HCCL_BUFFSIZE", "HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT", "HCCL_DETERMINISTIC"),
+    *("HCCL_INTRA_PCIE_ENABLE", "HCCL_INTRA_ROCE_ENABLE"),
+)
+
+
+class DeviceVariables(Group):
+    device: Annotated[_Device | None, _ANY_CASE, Only(DEVICE)] = None
+    """Unset: `npu` if there is an Ascend card, else `cpu`."""
+    cpu_level: Annotated[_Level | None, _ANY_CASE, Only(CPU_LEVEL)] = None
+    """The SIMD kernels of `cpu`. Unset: the best that the processor runs."""
+    cpu_threads: Annotated[PositiveCount | None, Only(CPU_THREADS)] = None
+    """Unset, and at most: the cores that the affinity and the cgroup's quota allow."""
 
 
 @dataclass(frozen=True)
 class Settings:
     device: str
     chip: Chip | None  # None on cpu
-    cpu_level: str | None  # None: the best that the processor runs
-    cpu_threads: int | None  # None: one for each core that the process may use
+    cpu_level: str | None
+    cpu_threads: int | None
     is_dry_run: bool = False  # the launch is only checked, and may be meant for other hosts
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
-        device = _choice(environment, DEVICE, DEVICES) or ("npu" if has_ascend_card() else "cpu")
+        given = DeviceVariables.from_environment(environment)
+        device = given.device or ("npu" if has_ascend_card() else "cpu")
         simulated = CHIPS.get(device.removeprefix("sim-"))
         return cls(
             device=device,
             chip=installed_chip(environment) if device == "npu" else simulated,
-            cpu_level=_choice(environment, CPU_LEVEL, CPU_LEVELS),
-            cpu_threads=_count(environment, CPU_THREADS),
+            cpu_level=given.cpu_level,
+            cpu_threads=given.cpu_threads,
             is_dry_run=bool(environment.get(DRY_RUN)),
         )
 
     @property
     def is_simulated(self) -> bool:
         return self.device.startswith("sim-")
-
-
-def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
-
-
-def _choice(environment: Mapping[str, str], name: str, choices: tuple[str, ...]) -> str | None:
-    value = environment.get(name, "").strip().lower()
-    if value and value not in choices:
-        raise LaunchError(
-            f"{name}={environment[name]} is unknown.{suggestion(value, choices)} "
-            f"Unset it, or choose from: {', '.join(choices)}."
-        )
-    return value or None
-
-
-def _count(environment: Mapping[str, str], name: str) -> int | None:
-    value = environment.get(name, "").strip()
-    if value and not (value.isdecimal() and int(value) > 0):
-        raise LaunchError(f"{name}={value} is not a count. Unset it, or give a number from 1 up.")
-    return int(value) if value else None

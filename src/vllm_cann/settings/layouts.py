@@ -11,9 +11,11 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
 from vllm_cann.settings import Settings
 from vllm_cann.settings.ascend import AscendOptions
+from vllm_cann.settings.groups import given_keys
 from vllm_cann.settings.naming import architecture_of
 from vllm_cann.settings.parallel import (
     MLP_VARIABLE,
+    OLDEST_HEAD_KEY,
     RECORD_VARIABLE,
     ParallelOptions,
     can_overlap_halves,
@@ -144,8 +146,6 @@ def options_without_effect(config: VllmConfig, chip: Chip | None) -> Iterator[tu
         config.parallel_config,
         config.model_config,
     )
-    for key, remark in options.unknown_keys():
-        yield f"--additional-config {key}", remark
     for name, value in _CUDA_TUNING.items():
         if attrgetter(name)(parallel) != value:
             yield f"--{name.replace('_', '-', 1 if '.' in name else -1)}", ""
@@ -169,6 +169,9 @@ def options_without_effect(config: VllmConfig, chip: Chip | None) -> Iterator[tu
         ),
         (MLP_VARIABLE, "It needs DP ranks."): (
             options.mlp_over_all_ranks and parallel.data_parallel_size == 1
+        ),
+        (OLDEST_HEAD_KEY, "The TP ranks divide the output head already."): (
+            has_tp and OLDEST_HEAD_KEY in given_keys(config)
         ),
         ("FlashComm1", "It needs TP ranks."): options.enable_flashcomm1 and not has_tp,
         (

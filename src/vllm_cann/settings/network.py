@@ -25,6 +25,11 @@ def is_placed_by_ray(parallel: ParallelConfig) -> bool:
     return parallel.use_ray or parallel.data_parallel_backend == "ray"
 
 
+def is_late_server(parallel: ParallelConfig) -> bool:
+    """One of several API servers. Each configures again what its launcher has."""
+    return parallel._api_process_count > 1 and parallel._api_process_rank >= 0
+
+
 def choose_interface(parallel: ParallelConfig) -> None:
     """For this process and its children. What a user has set is left alone."""
     address = own_address(parallel)

@@ -3,50 +3,40 @@ devices."""
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import Field
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_cann.errors import LaunchError
 from vllm_cann.settings.environment import SERVERS_ON_HOST
-from vllm_cann.settings.groups import Group, given_keys
+from vllm_cann.settings.groups import (
+    Also,
+    Count,
+    FileName,
+    Group,
+    Only,
+    PositiveCount,
+    Source,
+    given_keys,
+    source_of,
+)
 
-DYNAMIC_VARIABLE, RECORD_VARIABLE = "DYNAMIC_EPLB", "EXPERT_MAP_RECORD"
-MLP_VARIABLE = "VLLM_ASCEND_ENABLE_MLP_OPTIMIZE"
+RECORD_VARIABLE, MLP_VARIABLE = "EXPERT_MAP_RECORD", "VLLM_ASCEND_ENABLE_MLP_OPTIMIZE"
+OLDEST_HEAD_KEY = "lmhead_tp_size"  # it gives way to TP, where the newer spellings are refused
 RANKS_ON_HOST = "_ranks_on_host"  # noted in the configuration, as a dense DP rank forgets its peers
 
-# Other spellings, and where each belongs. A later one overrides an earlier one.
-VARIABLES = {
-    "VLLM_ASCEND_ENABLE_FLASHCOMM": "enable_flashcomm1",
-    "VLLM_ASCEND_ENABLE_FLASHCOMM1": "enable_flashcomm1",
-    "VLLM_ASCEND_ENABLE_DBO": "enable_dbo",
-    MLP_VARIABLE: "mlp_over_all_ranks",
-    DYNAMIC_VARIABLE: "eplb_config.dynamic_eplb",
-    RECORD_VARIABLE: "wants_a_recording",
-}
-LEGACY_KEYS = {
-    "lmhead_tp_size": "finegrained_tp_config.lmhead_tensor_parallel_size",
-    "lmhead_tensor_parallel_size": "finegrained_tp_config.lmhead_tensor_parallel_size",
-    "oproj_tensor_parallel_size": "finegrained_tp_config.oproj_tensor_parallel_size",
-    "dynamic_eplb": "eplb_config.dynamic_eplb",
-    "expert_map_path": "eplb_config.expert_map_path",
-    "expert_map_record_path": "eplb_config.expert_map_record_path",
-    "init_redundancy_expert": "eplb_config.num_redundant_experts",
-    "num_iterations_eplb_update": "eplb_config.expert_heat_collection_interval",
-    "num_wait_worker_iterations": "eplb_config.algorithm_execution_interval",
-    "gate_eplb": "eplb_config.gate_eplb",
-}
-TORCHAIR_KEYS = "enable_multistream_moe", "enable_multistream_shared_expert"
-
-_Size = Annotated[int, Field(ge=-1)]  # off below 2
+_Size = Annotated[int, Field(ge=-1, lt=2**31)]  # off below 2
 
 
 class FineGrainedOptions(Group):
-    lmhead_tensor_parallel_size: _Size = 0
-    oproj_tensor_parallel_size: _Size = 0
+    lmhead_tensor_parallel_size: Annotated[
+        _Size, Also("lmhead_tensor_parallel_size", OLDEST_HEAD_KEY)
+    ] = 0
+    """So many DP ranks divide the output head. Off below 2. `lmhead_tp_size` gives way to TP."""
+    oproj_tensor_parallel_size: Annotated[_Size, Also("oproj_tensor_parallel_size")] = 0
+    """Likewise for attention's `o_proj`."""
     mlp_tensor_parallel_size: _Size = 0
+    """Likewise for dense layers' MLPs."""
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -56,13 +46,22 @@ class FineGrainedOptions(Group):
 
 
 class BalancingOptions(Group):
-    dynamic_eplb: bool = False
-    expert_map_path: Path | None = None
-    expert_map_record_path: Path | None = None
-    num_redundant_experts: NonNegativeInt = 0
-    expert_heat_collection_interval: PositiveInt = 600
-    algorithm_execution_interval: NonNegativeInt = 50
-    gate_eplb: bool = False
+    dynamic_eplb: Annotated[bool, Also("dynamic_eplb", "DYNAMIC_EPLB")] = False
+    """Moves experts while serving. vLLM's `--enable-eplb` turns it on too."""
+    expert_map_path: Annotated[FileName | None, Also("expert_map_path")] = None
+    """A [map](balancing.md#the-map-file) to start from. Every node needs the file."""
+    expert_map_record_path: Annotated[FileName | None, Also("expert_map_record_path")] = None
+    """Where rank 0 writes each plan. Without `dynamic_eplb` nothing moves."""
+    num_redundant_experts: Annotated[Count, Also("init_redundancy_expert")] = 0
+    """Extra slots, over all ranks. With 0, the fewest that fill every rank alike."""
+    expert_heat_collection_interval: Annotated[
+        PositiveCount, Also("num_iterations_eplb_update")
+    ] = 600
+    """Steps over which load is counted."""
+    algorithm_execution_interval: Annotated[Count, Also("num_wait_worker_iterations")] = 50
+    """Steps that are served while the plan is made."""
+    gate_eplb: Annotated[bool, Also("gate_eplb")] = False
+    """Balances only once."""
 
     @property
     def counts_load(self) -> bool:
@@ -75,68 +74,46 @@ class BalancingOptions(Group):
 
 class ParallelOptions(Group):
     moe_comm_method: Literal["auto", "all_gather", "all_to_all", "mc2"] = "auto"
+    """[How tokens reach experts](parallelism.md#how-tokens-reach-experts). A forced `mc2` gives way
+    beyond its capacity."""
     enable_shared_expert_dp: bool = False
-    multistream_overlap_shared_expert: bool = False
-    enable_flashcomm1: bool = False
-    enable_dbo: bool = False
+    """Every TP rank holds the shared experts whole, and runs them on its share of the tokens. It
+    trades memory for traffic."""
+    multistream_overlap_shared_expert: Annotated[
+        bool,
+        Also(
+            "torchair_graph_config.enable_multistream_moe",
+            "torchair_graph_config.enable_multistream_shared_expert",
+        ),
+    ] = False
+    """Shared experts run on a second stream while tokens travel. Not on `cpu`, nor in a graph that
+    uses `all_to_all`."""
+    enable_flashcomm1: Annotated[
+        bool, Also("VLLM_ASCEND_ENABLE_FLASHCOMM1", "VLLM_ASCEND_ENABLE_FLASHCOMM")
+    ] = False
+    """[FlashComm1](parallelism.md#flashcomm1)."""
+    enable_dbo: Annotated[bool, Also("VLLM_ASCEND_ENABLE_DBO")] = False
+    """[Dual-batch overlap](parallelism.md#dual-batch-overlap). `--enable-dbo` turns it on too."""
     finegrained_tp_config: FineGrainedOptions = FineGrainedOptions()
+    mlp_over_all_ranks: Annotated[bool, Only(MLP_VARIABLE)] = False
+    """Makes the DP size the default of `mlp_tensor_parallel_size`."""
     eplb_config: BalancingOptions = BalancingOptions()
-    # Only variables set these.
-    mlp_over_all_ranks: bool = False
-    wants_a_recording: bool = False
-
-    @classmethod
-    def known_keys(cls) -> set[str]:
-        only_variables = {VARIABLES[MLP_VARIABLE], VARIABLES[RECORD_VARIABLE]}
-        return {*cls.model_fields, *LEGACY_KEYS, RANKS_ON_HOST} - only_variables
+    wants_a_recording: Annotated[bool, Only(RECORD_VARIABLE)] = False
+    """Accepted beside `expert_map_record_path`, and not needed."""
 
     @classmethod
     def of(
         cls, config: VllmConfig, environment: Mapping[str, str] = os.environ
     ) -> "ParallelOptions":
-        values, spellings = _gather(given_keys(config), environment)
-        options = cls._parse(values, spellings)
+        parallel, keys = config.parallel_config, {**source_of(config).keys}
+        if parallel.tensor_parallel_size > 1:
+            keys.pop(OLDEST_HEAD_KEY, None)
+        options = cls.read(Source(keys, environment))
         if options.mlp_over_all_ranks and "mlp" not in options.finegrained_tp_config.sizes:
-            size = config.parallel_config.data_parallel_size
-            values["finegrained_tp_config.mlp_tensor_parallel_size"] = size
-            return cls._parse(values, spellings)
+            size = {"mlp_tensor_parallel_size": parallel.data_parallel_size}
+            sizes = options.finegrained_tp_config.model_copy(update=size)
+            return options.model_copy(update={"finegrained_tp_config": sizes})
         return options
-
-    @classmethod
-    def _parse(cls, values: dict[str, Any], spellings: dict[str, str]) -> "ParallelOptions":
-        nested: dict[str, Any] = {}
-        for path, value in values.items():
-            group, _, key = path.rpartition(".")
-            if isinstance(place := nested.setdefault(group, {}) if group else nested, dict):
-                place[key] = value
-        try:
-            return cls.model_validate(nested)
-        except ValidationError as error:
-            lines = (
-                f"{spellings['.'.join(map(str, problem['loc']))]} cannot be {problem['input']!r}. "
-                f"{problem['msg']}."
-                for problem in error.errors()
-            )
-            raise LaunchError("\n".join(lines)) from None
-
-
-def _gather(
-    keys: dict[str, Any], environment: Mapping[str, str]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Each option's value, and how the user spelled it, by its dotted path."""
-    flag = "--additional-config"
-    found: list[tuple[str, str, Any]]
-    found = [(path, name, environment.get(name, "").strip()) for name, path in VARIABLES.items()]
-    if isinstance(torchair := keys.get("torchair_graph_config"), dict):
-        path = "multistream_overlap_shared_expert"
-        found += ((path, f"{flag} {key}", torchair.get(key) or None) for key in TORCHAIR_KEYS)
-    found += ((path, f"{flag} {key}", keys.get(key)) for key, path in LEGACY_KEYS.items())
-    for key in ParallelOptions.known_keys() & ParallelOptions.model_fields.keys() & keys.keys():
-        is_group = isinstance(keys[key], dict) and key.endswith("_config")
-        given = {f"{key}.{k}": v for k, v in keys[key].items()} if is_group else {key: keys[key]}
-        found += ((path, f"{flag} {path}", value) for path, value in given.items())
-    found = [entry for entry in found if entry[2] not in (None, "")]
-    return {path: value for path, _, value in found}, {path: name for path, name, _ in found}
 
 
 def adopt_vllm_options(config: VllmConfig) -> None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.cards import VISIBLE_DEVICES
-from vllm_cann.settings.environment import DEVICE
+from vllm_cann.settings.environment import CLUSTER_VARIABLES, DEVICE
+from vllm_cann.settings.network import is_late_server
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig
@@ -41,6 +43,13 @@ def pass_on_device(parallel: ParallelConfig) -> None:
         parallel.ray_runtime_env = RuntimeEnv(**given)
 
 
+def pass_on_to_engines(ours: Iterable[str]) -> None:
+    """vLLM gives a worker all variables, but an engine that Ray places only those on a list."""
+    extra = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
+    names = {*ours, *CLUSTER_VARIABLES} & os.environ.keys()
+    os.environ[extra] = ",".join(sorted({*os.environ.get(extra, "").split(","), *names} - {""}))
+
+
 def drop_servers_variables() -> None:
     """In a worker: those that describe the server's node, and may be wrong for this one."""
     for name in _UNSET_ON_NODE:
@@ -51,8 +60,7 @@ def require_devices(parallel: ParallelConfig, cards: int) -> None:
     """vLLM would wait half an hour for them. `cards` are the real ones of this host."""
     import ray
 
-    is_late = parallel._api_process_count > 1 and parallel._api_process_rank >= 0
-    if ray.is_initialized() or is_late:  # the devices may be reserved for this very engine
+    if ray.is_initialized() or is_late_server(parallel):  # this very engine may hold the devices
         return
     needed = parallel.world_size * parallel.data_parallel_size_local
     start = f"""`ray start --resources '{{"{RESOURCE}": N}}'`"""

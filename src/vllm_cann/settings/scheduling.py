@@ -2,16 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeInt, PositiveInt, ValidationError
+from pydantic import ValidationError
 from vllm.config import SchedulerConfig, VllmConfig
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.settings.groups import Group, given_keys
+from vllm_cann.settings.groups import Count, Group, Only, PositiveCount, explain, source_of
 
-KEY = "ascend_scheduler_config"
-HAND_BACK_KEY, NESTED_KEY = "recompute_scheduler_enable", "scheduler_config"  # for a decoder
+KEY, HAND_BACK_KEY = "ascend_scheduler_config", "recompute_scheduler_enable"
 WATERMARK = 0.01
 _LONG_SHARE = 0.04  # of the longest sequence
 _NAME = f"--additional-config {KEY}"
@@ -29,26 +28,25 @@ _SCHEDULERS = {
 
 class SchedulerOptions(Group):
     enabled: bool = False
+    """[The prefill-first scheduler](scheduling.md#the-prefill-first-scheduler). The group's other
+    keys need it. One that names a field of vLLM's `SchedulerConfig`, such as
+    `max_num_batched_tokens` or `watermark`, overrides its flag."""
     enable_chunked_prefill: bool = False
+    """Keeps vLLM's scheduler, as in vllm-ascend."""
     chunked_prefill_enabled: bool = False
+    """The same. Either is enough."""
     enable_pd_transfer: bool = False
-    decode_max_num_seqs: NonNegativeInt = 0
-    max_long_partial_prefills: PositiveInt | None = None
-    long_prefill_token_threshold: NonNegativeInt = 0
-
-    @classmethod
-    def known_keys(cls) -> set[str]:
-        return super().known_keys() | _VLLM_FIELDS.difference(_FROM_THE_MODEL)
+    """For offline batches: nothing decodes while a prompt can be admitted."""
+    decode_max_num_seqs: Count = 0
+    """With `enable_pd_transfer`, raises `--max-num-seqs` to this."""
+    max_long_partial_prefills: PositiveCount | None = None
+    """How many long prompts a step takes. Unset: any number."""
+    long_prefill_token_threshold: Count = 0
+    """A prompt is long above this many tokens. With 0, above 4% of `--max-model-len`."""
 
     @classmethod
     def of(cls, config: VllmConfig) -> "SchedulerOptions":
-        given = given_keys(config).get(KEY, {})
-        if not isinstance(given, dict):
-            raise LaunchError(f'{_NAME} cannot be {given!r}. Write {{"enabled": true}}.')
-        try:
-            return cls.model_validate({k: v for k, v in given.items() if v is not None})
-        except ValidationError as error:
-            raise _refusal(error) from None
+        return SchedulingKeys.read(source_of(config)).ascend_scheduler_config
 
     @property
     def is_prefill_first(self) -> bool:
@@ -57,19 +55,20 @@ class SchedulerOptions(Group):
     def long_prompt_threshold(self, max_model_len: int) -> int:
         return self.long_prefill_token_threshold or int(_LONG_SHARE * max_model_len)
 
-    @property
-    def vllm_fields(self) -> dict[str, Any]:
-        known = self.known_keys()
-        return {key: value for key, value in (self.model_extra or {}).items() if key in known}
+
+class SchedulingKeys(Group):
+    ascend_scheduler_config: SchedulerOptions = SchedulerOptions()
+    hands_back: Annotated[bool, Only(f"scheduler_config.{HAND_BACK_KEY}", HAND_BACK_KEY)] = False
+    """A [decoder](disaggregation.md) hands a preempted request back to the proxy."""
 
 
-def _refusal(error: ValidationError) -> LaunchError:
-    lines = []
-    for problem in error.errors():
-        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        where = f".{problem['loc'][0]} cannot be {problem['input']!r}." if problem["loc"] else ":"
-        lines.append(f"{_NAME}{where} {reason}.")
-    return LaunchError("\n".join(lines))
+_OVERRIDABLE = sorted(_VLLM_FIELDS - {*_FROM_THE_MODEL, *SchedulerOptions.model_fields})
+VLLM_KEYS = [f"{KEY}.{name}" for name in _OVERRIDABLE]
+
+
+def _vllm_fields(config: VllmConfig) -> dict[str, Any]:
+    values = zip(_OVERRIDABLE, map(source_of(config).get, VLLM_KEYS), strict=True)
+    return {name: value for name, value in values if value is not None}
 
 
 def settle(config: VllmConfig) -> None:
@@ -77,7 +76,7 @@ def settle(config: VllmConfig) -> None:
     options, limits = SchedulerOptions.of(config), config.scheduler_config
     if not options.enabled:
         return
-    changes = {key: value for key, value in options.vllm_fields.items() if key not in _SETTLED}
+    changes = {key: value for key, value in _vllm_fields(config).items() if key not in _SETTLED}
     if options.is_prefill_first:
         changes.setdefault("watermark", limits.watermark or WATERMARK)
     else:
@@ -104,7 +103,7 @@ def _change(config: VllmConfig, changes: dict[str, Any]) -> None:
             **values | changes,
         )
     except ValidationError as error:
-        raise _refusal(error) from None
+        raise LaunchError("\n".join(explain(error, _NAME))) from None
     for field in dataclasses.fields(checked):
         setattr(limits, field.name, getattr(checked, field.name))
 
@@ -112,7 +111,7 @@ def _change(config: VllmConfig, changes: dict[str, Any]) -> None:
 def problems(config: VllmConfig, chip: object) -> Iterator[str]:
     options, limits = SchedulerOptions.of(config), config.scheduler_config
     for key in _SETTLED if options.enabled else ():
-        if key in options.vllm_fields:
+        if key in _vllm_fields(config):
             yield f"{_NAME}.{key} is read too late. Use vLLM's --{key.replace('_', '-')} instead."
     if not options.is_prefill_first:
         return
@@ -130,9 +129,8 @@ def problems(config: VllmConfig, chip: object) -> Iterator[str]:
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     options = SchedulerOptions.of(config)
-    known = options.known_keys()
-    keys = {key: hint for key, hint in options.unknown_keys() if key not in known}
-    given = {key for key, value in options if value and key in known}
+    keys: dict[str, str] = {}
+    given = {key for key, value in (dict(options) | _vllm_fields(config)).items() if value}
     if not options.enabled:
         keys |= dict.fromkeys(sorted(given), ' It needs "enabled": true.')
     elif not options.is_prefill_first:

@@ -14,8 +14,9 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
 from vllm_cann.settings import Settings, transfer
 from vllm_cann.settings.ascend import AscendOptions
-from vllm_cann.settings.environment import suggestion
+from vllm_cann.settings.groups import suggestion
 from vllm_cann.settings.naming import architecture_of
+from vllm_cann.settings.network import is_late_server
 from vllm_cann.settings.parallel import ParallelOptions
 from vllm_cann.settings.states import has_states
 
@@ -55,7 +56,7 @@ def settle(config: VllmConfig) -> None:
     mode = config.compilation_config.cudagraph_mode
     if mode and mode.has_full_cudagraphs() and not _compiles(config) and _needs_hooks(config):
         config.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
-        if not config.model_config.enforce_eager:
+        if not (config.model_config.enforce_eager or is_late_server(config.parallel_config)):
             logger.warning(
                 "cudagraph_mode is PIECEWISE and not %s, as full graphs would skip the per-layer "
                 "hooks of %s.",

@@ -13,15 +13,8 @@ from vllm.sampling_params import SamplingParams
 
 from vllm_cann.hardware import Chip
 from vllm_cann.settings import latent
-from vllm_cann.settings.ascend import (
-    NZ_VARIABLE,
-    TOLERANCE_VARIABLE,
-    AscendOptions,
-    chip_problems,
-    shared_keys,
-)
-from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, Settings, suggestion
-from vllm_cann.settings.groups import given_keys
+from vllm_cann.settings.ascend import AscendOptions, chip_problems
+from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, Settings
 from vllm_cann.settings.naming import architecture_of
 
 BLOCK_MULTIPLE = 16
@@ -62,15 +55,6 @@ _WITHOUT_EFFECT = {
     "--enable-batch-sharded-sampling": "parallel_config.enable_batch_sharded_sampling",
     "--enable-layerwise-nvtx-tracing": "observability_config.enable_layerwise_nvtx_tracing",
 }
-_VARIABLES_WITHOUT_EFFECT = (
-    "VLLM_COMPUTE_NANS_IN_LOGITS",
-    "VLLM_RAISE_ON_LOGIT_NANS",
-    "VLLM_SSM_CONV_STATE_LAYOUT",
-    "VLLM_GDN_DECODE_KERNEL",
-    "VLLM_CPU_KVCACHE_SPACE",
-    "VLLM_CPU_OMP_THREADS_BIND",
-    "VLLM_RANDOMIZE_DP_DUMMY_INPUTS",
-)
 # Groups that tune CUDA kernels and torch.compile, less the fields that are honoured, and those
 # that vLLM fills in itself.
 _CUDA_GROUPS = {
@@ -120,6 +104,7 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     allocator = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", "")
     if chip and model.enable_sleep_mode and "expandable_segments:True" in allocator:
         yield "--enable-sleep-mode rules out expandable_segments:True in PYTORCH_NPU_ALLOC_CONF."
+    yield from AscendOptions.of(config).contradictions()
     if chip is not None:
         yield from chip_problems(config, chip)
         yield from AscendOptions.of(config).problems(config)
@@ -138,25 +123,17 @@ def options_without_effect(config: VllmConfig, settings: Settings) -> Iterator[t
 
     Call before vLLM fills in its defaults, which look like a user's choices.
     """
-    if settings.chip is None:
-        known = shared_keys()
-        keys = [(k, suggestion(k, known, 0.85)) for k in given_keys(config) if k not in known]
-        if config.parallel_config.assigned_physical_gpu_ids:
-            yield "--device-ids", ""
-        variables: tuple[str, ...] = NZ_VARIABLE, TOLERANCE_VARIABLE
-    else:
-        options = AscendOptions.of(config)
-        keys = list(options.without_effect(config, settings.chip))
-        variables = CPU_LEVEL, CPU_THREADS
-        variables += () if options.torchair.use_cached_kv_cache_bytes else (TOLERANCE_VARIABLE,)
-    yield from ((f"--additional-config {key}", remark) for key, remark in keys)
-    yield from ((name, "") for name in variables if name in os.environ)
+    yield from AscendOptions.of(config).without_effect(config, settings.chip)
+    if settings.chip is not None:
+        names = CPU_LEVEL, CPU_THREADS
+        yield from ((name, " It is for the cpu device.") for name in names if os.environ.get(name))
+    elif config.parallel_config.assigned_physical_gpu_ids:
+        yield "--device-ids", ""
     yield from ((option, "") for option in _vllm_options_without_effect(config))
 
 
 def _vllm_options_without_effect(config: VllmConfig) -> Iterator[str]:
     yield from (flag for flag, path in _WITHOUT_EFFECT.items() if attrgetter(path)(config))
-    yield from (name for name in _VARIABLES_WITHOUT_EFFECT if name in os.environ)
     for group, honoured in _CUDA_GROUPS.items():
         for name in _changed_fields(getattr(config, group)):
             if name not in honoured:

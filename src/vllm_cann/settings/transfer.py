@@ -1,26 +1,30 @@
 """`--kv-transfer-config` for the plugin's own connectors, in vllm-ascend's spellings too."""
 
-import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt, ValidationError
+from pydantic import BeforeValidator, Field
 from vllm.config import KVTransferConfig, VllmConfig
-from vllm.logger import init_logger
 
-from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
-from vllm_cann.settings import Settings
-from vllm_cann.settings.groups import Group, given_keys
+from vllm_cann.settings import Settings, idle
+from vllm_cann.settings.groups import (
+    Count,
+    FileName,
+    Group,
+    Only,
+    PositiveCount,
+    Source,
+    source_of,
+)
 from vllm_cann.settings.naming import architecture_of
-from vllm_cann.settings.scheduling import HAND_BACK_KEY, NESTED_KEY
+from vllm_cann.settings.scheduling import HAND_BACK_KEY, SchedulingKeys
 from vllm_cann.settings.states import has_states
-
-logger = init_logger("vllm.cann")
+from vllm_cann.settings.strays import stray_keys
 
 ALIGNMENT = 2 * 2**20  # of registered tensors, or a link over HCCS may fail
 MODULE = "vllm_cann.transfer.connector"
@@ -32,47 +36,80 @@ TRANSPORTS = {  # by the connector's name
     "MooncakeLayerwiseConnector": "mooncake",
     "LLMDataDistCMgrConnector": "datadist",
 }
-# Of each list, the first that is set counts.
-HOLD_VARIABLES = (
-    *("VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", "VLLM_NIXL_ABORT_REQUEST_TIMEOUT"),
-    *("VLLM_ASCEND_KVCACHE_DELAY_FREE_TIMEOUT", "VLLM_LLMDD_ABORT_REQUEST_TIMEOUT"),
-)
-_HOST_VARIABLES = "VLLM_ASCEND_LLMDD_RPC_IP", "VLLM_HOST_IP", "HCCL_IF_IP"
-_PORT_VARIABLES = "VLLM_ASCEND_LLMDD_RPC_PORT", "VLLM_LLMDD_RPC_PORT"
-LINK_VARIABLE, _DEVICES = "ASCEND_TRANSFER_TIMEOUT", "PHYSICAL_DEVICES"
-_EXTERNAL_VARIABLE = "VLLM_ASCEND_EXTERNAL_DP_LB_ENABLED"
-VARIABLES = *HOLD_VARIABLES, _HOST_VARIABLES[0], *_PORT_VARIABLES, _EXTERNAL_VARIABLE
-_REMOVED_KEYS = "kv_parallel_size", "kv_rank", "kv_ip", "kv_buffer_size"
+LINK_VARIABLE, TABLE_VARIABLE = "ASCEND_TRANSFER_TIMEOUT", "DISAGGREGATED_PREFILL_RANK_TABLE_PATH"
+_PORT, _DEVICES = "VLLM_ASCEND_LLMDD_RPC_PORT", "PHYSICAL_DEVICES"
 _MOONCAKE = "mooncake-transfer-engine"
 _FLAG, _EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
+_Duration = Annotated[int, Field(ge=1, lt=10**8)]
+
+
+class TransferVariables(Group):
+    host: Annotated[str | None, Only("VLLM_ASCEND_LLMDD_RPC_IP")] = None
+    """The side channel's address. Unset, or 0.0.0.0: `VLLM_HOST_IP`, `HCCL_IF_IP` or loopback."""
+    hold_seconds: Annotated[
+        _Duration,
+        Only(
+            *("VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", "VLLM_NIXL_ABORT_REQUEST_TIMEOUT"),
+            *("VLLM_ASCEND_KVCACHE_DELAY_FREE_TIMEOUT", "VLLM_LLMDD_ABORT_REQUEST_TIMEOUT"),
+        ),
+    ] = 480
+    """Seconds for which a prefiller keeps unread blocks, and a decoder waits for a prefill."""
+    link_milliseconds: Annotated[_Duration | None, Only(LINK_VARIABLE)] = None
+    """Milliseconds for which a peer may be silent. Unset: 3 s more than HCCL keeps trying, which
+    makes 33,064."""
+    rdma_exponent: Annotated[Count, Only("HCCL_RDMA_TIMEOUT")] = 20
+    """HCCL's: a try lasts 4.096 µs times 2 to this power."""
+    rdma_tries: Annotated[PositiveCount, Only("HCCL_RDMA_RETRY_CNT")] = 7
+    """HCCL's: the number of tries."""
+    physical_devices: Annotated[
+        tuple[Count, ...], BeforeValidator(lambda text: text.split(",")), Only(_DEVICES)
+    ] = ()
+    """A device id for each rank on the host, as in `4,5,6,7`, for a Mooncake that was built before
+    its wheel for cards."""
+    rank_table: Annotated[FileName | None, Only(TABLE_VARIABLE)] = None
+    """The rank table, which [LLMDataDist](datadist.md) needs."""
+    port: Annotated[int, Field(ge=1, lt=2**16), Only(_PORT, "VLLM_LLMDD_RPC_PORT")] = 5557
+    """LLMDataDist: a prefiller's side channel is at this port plus its DP rank times its number of
+    workers."""
+    is_external: Annotated[bool, Only("VLLM_ASCEND_EXTERNAL_DP_LB_ENABLED")] = False
+    """LLMDataDist: that is the DP rank among all hosts, not on this one."""
+
+    @property
+    def link_seconds(self) -> float:
+        trying = 4.096 * 2 ** min(self.rdma_exponent, 24) * min(self.rdma_tries, 7) / 1000
+        return (self.link_milliseconds or int(trying + 3000)) / 1000
 
 
 class _Side(Group):
-    dp_size: PositiveInt | None = None
-    tp_size: PositiveInt | None = None
-    pp_size: PositiveInt | None = None
+    dp_size: PositiveCount | None = None
+    """Not needed, as servers tell each other their layouts. A wrong size is warned about."""
+    tp_size: PositiveCount | None = None
+    """Likewise."""
+    pp_size: PositiveCount | None = None
+    """Likewise."""
     pp_layer_partition: str | None = None
+    """Not needed."""
 
 
-class _Extra(Group):
+class ExtraOptions(Group):
     transport: Literal["tcp", "mooncake", "datadist"] | None = None
+    """Unset: by the connector's name."""
     mooncake_protocol: Literal["ascend", "tcp", "rdma"] | None = None
+    """Unset: `ascend` with cards, else `tcp`."""
     kv_load_failure_policy: Literal["recompute", "fail"] = "recompute"
+    """With `fail`, a failed transfer ends its request with status 500."""
     prefill: _Side = _Side()
     decode: _Side = _Side()
-    tls_config: dict[str, Any] = {}  # noqa: RUF012
+    tls_config: dict[str, Any] | None = None
+    """Refused if it turns TLS on."""
 
     @classmethod
-    def of(cls, given: KVTransferConfig) -> "_Extra":
-        try:
-            return cls.model_validate(given.kv_connector_extra_config)
-        except ValidationError as error:
-            lines = (
-                f"{_FLAG} {'.'.join(map(str, (_EXTRA, *problem['loc'])))} cannot be "
-                f"{problem['input']!r}. {problem['msg']}."
-                for problem in error.errors()
-            )
-            raise LaunchError("\n".join(lines)) from None
+    def of(cls, given: KVTransferConfig) -> "ExtraOptions":
+        return cls.read(_extra_keys(given))
+
+
+def _extra_keys(given: KVTransferConfig) -> Source:
+    return Source(given.kv_connector_extra_config, {}, idle.EXTRA)
 
 
 @dataclass(frozen=True)
@@ -95,19 +132,19 @@ class TransferOptions:
     def of(cls, config: VllmConfig) -> "TransferOptions":
         given, parallel = config.kv_transfer_config, config.parallel_config
         assert given is not None
-        extra, name, ranks = _Extra.of(given), str(given.kv_connector), parallel.world_size
+        extra, name, ranks = ExtraOptions.of(given), str(given.kv_connector), parallel.world_size
         first = parallel.data_parallel_index * ranks
         local = (parallel.data_parallel_rank_local or 0) * ranks
+        variables = TransferVariables.from_environment()
         port = 0  # it travels with each request, so it matters only to a firewall
         if name == "LLMDataDistCMgrConnector":
-            is_external = os.environ.get(_EXTERNAL_VARIABLE) == "1"
             if given.is_kv_producer:
-                port = int(_number(_PORT_VARIABLES, 5557)) + (first if is_external else local)
+                port = variables.port + (first if variables.is_external else local)
         elif given.kv_port != KVTransferConfig.kv_port:
             port = given.kv_port + first
         media = config.model_config.multimodal_config
         has_cards = Settings.from_environment().device == "npu"
-        hosts = (os.environ.get(variable) for variable in _HOST_VARIABLES)
+        hosts = variables.host, os.getenv("VLLM_HOST_IP"), os.getenv("HCCL_IF_IP")
         return cls(
             transport=extra.transport or TRANSPORTS[name],
             mooncake_protocol=extra.mooncake_protocol or ("ascend" if has_cards else "tcp"),
@@ -119,8 +156,8 @@ class TransferOptions:
             first_rank=first,
             first_local_rank=local,
             ranks=ranks,
-            hold_seconds=_number(HOLD_VARIABLES, 480),
-            link_seconds=_number((LINK_VARIABLE,), _rdma_milliseconds()) / 1000,
+            hold_seconds=variables.hold_seconds,
+            link_seconds=variables.link_seconds,
             hands_back=_hands_back(config),
             hashes_media=config.cache_config.enable_prefix_caching
             or bool(media and media.mm_processor_cache_gb),
@@ -128,7 +165,8 @@ class TransferOptions:
 
     def mooncake_name(self, host: str, rank: int) -> str:
         """Builds from before the wheel for cards take no notice of ASCEND_RT_VISIBLE_DEVICES."""
-        if not (self.has_an_old_mooncake and (ids := _physical_devices())):
+        ids = TransferVariables.from_environment().physical_devices
+        if not (ids and self.has_an_old_mooncake):
             return host
         return f"{host}:0:npu_{ids[self.first_local_rank + rank]}"
 
@@ -138,52 +176,8 @@ class TransferOptions:
         return (self.transport, self.mooncake_protocol) == ("mooncake", "ascend") and not is_wheel
 
 
-def _physical_devices() -> list[str]:
-    ids = [word.strip() for word in text.split(",")] if (text := os.getenv(_DEVICES)) else []
-    if not all(word.isdecimal() for word in ids):
-        raise LaunchError(f"{_DEVICES} cannot be {text!r}. List device ids, as in 4,5,6,7.")
-    return ids
-
-
-def _rdma_milliseconds() -> int:
-    """A little longer than HCCL keeps trying."""
-    exponent, tries = _number(("HCCL_RDMA_TIMEOUT",), 20), _number(("HCCL_RDMA_RETRY_CNT",), 7)
-    return int(4.096 * 2 ** min(exponent, 24) * min(tries, 7) / 1000 + 3000)
-
-
-def _number(variables: tuple[str, ...], default: int) -> float:
-    if (name := next((name for name in variables if os.environ.get(name)), None)) is None:
-        return default
-    if not (text := os.environ[name].strip()).isdecimal() or not 0 < int(text) < 10**8:
-        raise LaunchError(f"{name} cannot be {text!r}. Set it to a whole number above 0.")
-    return int(text)
-
-
 def _hands_back(config: VllmConfig) -> bool:
-    keys = given_keys(config)
-    if not isinstance(nested := keys.get(NESTED_KEY, {}), dict):
-        raise LaunchError(f"--additional-config {NESTED_KEY} cannot be {nested!r}. Give an object.")
-    if (value := nested.get(HAND_BACK_KEY, keys.get(HAND_BACK_KEY, False))) not in (True, False):
-        raise LaunchError(
-            f"--additional-config {HAND_BACK_KEY} cannot be {value!r}. Write true or false."
-        )
-    return bool(value)
-
-
-def without_removed_keys(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """For the flag's type: older scripts give keys that vLLM would now refuse."""
-
-    def parse_the_rest(text: str) -> Any:
-        try:
-            keys = dict(json.loads(text))
-        except (ValueError, TypeError):
-            return parse(text)
-        for key in sorted(keys.keys() & _REMOVED_KEYS):
-            logger.warning("%s %s has no effect. vLLM no longer has it.", _FLAG, key)
-            del keys[key]
-        return parse(json.dumps(keys))
-
-    return parse_the_rest
+    return SchedulingKeys.read(source_of(config)).hands_back
 
 
 def is_ours(config: VllmConfig) -> bool:
@@ -203,7 +197,7 @@ def settle(config: VllmConfig) -> None:
     if (given.kv_connector_module_path or "vllm.").startswith(("vllm.", "vllm_ascend.", MODULE)):
         given.kv_connector_module_path = MODULE
         if given.kv_load_failure_policy == "fail":  # vLLM's default, which may not have been given
-            given.kv_load_failure_policy = _Extra.of(given).kv_load_failure_policy
+            given.kv_load_failure_policy = ExtraOptions.of(given).kv_load_failure_policy
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
@@ -215,7 +209,7 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         yield f"{architecture_of(model)} cannot be split: {reason}. Remove {_FLAG}."
     if model.enable_sleep_mode:
         yield f"--enable-sleep-mode would unmap memory that {_FLAG} gives to peers. Remove one."
-    if _Extra.of(given).tls_config.get("ssl_enable"):
+    if (ExtraOptions.of(given).tls_config or {}).get("ssl_enable"):
         yield f"{_FLAG} tls_config is not supported. Remove it, and keep to a private network."
     if not 0 <= options.port < 2**16:
         yield f"{_FLAG} kv_port leads to port {options.port}, which does not exist. Use another."
@@ -240,20 +234,20 @@ def _mooncake_problems(config: VllmConfig, options: TransferOptions, fix: str) -
         yield f"{_FLAG} {_EXTRA}.mooncake_protocol ascend needs a card. Use tcp or rdma."
     engines = config.parallel_config.data_parallel_size_local
     needed = max(engines * options.ranks, options.first_local_rank + options.ranks)
-    if 0 < len(ids := _physical_devices()) < needed:
+    if 0 < len(ids := TransferVariables.from_environment().physical_devices) < needed:
         yield f"{_DEVICES} lists {len(ids)} devices for {needed} ranks. List one for each."
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
-    given, nested = config.kv_transfer_config, given_keys(config).get(NESTED_KEY, {})
+    given = config.kv_transfer_config
     if _hands_back(config) and not (given and is_ours(config) and given.is_kv_consumer):
         yield f"--additional-config {HAND_BACK_KEY}", " It is for a decoder."
-    for key in sorted(nested.keys() - {HAND_BACK_KEY}):
-        yield f"--additional-config {NESTED_KEY}.{key}", ""
     if given is None or not is_ours(config):
         return
-    extra, parallel = _Extra.of(given), config.parallel_config
-    yield from ((f"{_FLAG} {_EXTRA}.{key}", hint) for key, hint in extra.unknown_keys())
+    extra, parallel = ExtraOptions.of(given), config.parallel_config
+    known = [option.path for option in extra.options()]
+    yield from stray_keys(_extra_keys(given), known, idle.under(idle.EXTRA))
+    yield from TransferVariables.overridden(source_of(config))
     name, side = ("prefill", extra.prefill) if given.is_kv_producer else ("decode", extra.decode)
     for key, size in (
         ("dp_size", parallel.data_parallel_size),
@@ -271,7 +265,7 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
         given.kv_connector == "LLMDataDistCMgrConnector"
         and given.kv_port != KVTransferConfig.kv_port
     ):
-        yield f"{_FLAG} kv_port", f" This connector's port is {_PORT_VARIABLES[0]}."
+        yield f"{_FLAG} kv_port", f" This connector's port is {_PORT}."
     if given.enable_permute_local_kv:
         yield f"{_FLAG} enable_permute_local_kv", ""
     if given.kv_buffer_device != config.device_config.device_type:

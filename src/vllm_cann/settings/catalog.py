@@ -1,0 +1,47 @@
+"""All the keys of `--additional-config` and all variables, and those of a launch that are none."""
+
+import os
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from vllm import envs
+from vllm.config import VllmConfig
+
+from vllm_cann.settings import idle
+from vllm_cann.settings.ascend import AscendOptions
+from vllm_cann.settings.environment import DeviceVariables
+from vllm_cann.settings.groups import Group, source_of
+from vllm_cann.settings.parallel import RANKS_ON_HOST, ParallelOptions
+from vllm_cann.settings.scheduling import VLLM_KEYS, SchedulingKeys
+from vllm_cann.settings.strays import hint_for, stray_keys
+from vllm_cann.settings.transfer import TransferVariables
+
+_WITH_KEYS: tuple[type[Group], ...] = AscendOptions, ParallelOptions, SchedulingKeys
+_GROUPS: tuple[type[Group], ...] = DeviceVariables, *_WITH_KEYS, TransferVariables
+_NAMES = [name for group in _GROUPS for option in group.options() for name in option.names]
+VARIABLES = [name for name in _NAMES if name.isupper()]
+KEYS = [*(name for name in _NAMES if not name.isupper()), *VLLM_KEYS]
+
+
+def misspelt_variables() -> dict[str, str]:
+    """Those that seem meant for the plugin, each with the nearest name, or nothing."""
+    known, hints = [*VARIABLES, *idle.VARIABLES], {}
+    for name in sorted(os.environ.keys() - {*known, *envs.environment_variables}):
+        is_ours = name.startswith(("VLLM_CANN_", "VLLM_ASCEND_"))
+        if not name.startswith("VLLM_"):
+            continue
+        if nearest := get_close_matches(name, known, 1, 0.8 if is_ours else 0.9):
+            hints[name] = hint_for(nearest[0], nearest[0] in idle.VARIABLES)
+        elif is_ours:
+            hints[name] = ""
+    return hints
+
+
+def names_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    """Whatever the model, the layout and the device are."""
+    source = source_of(config)
+    yield from ((name, f" {reason}") for name, reason in idle.VARIABLES.items() if source.get(name))
+    yield from misspelt_variables().items()
+    yield from stray_keys(source, [*KEYS, RANKS_ON_HOST], idle.KEYS)
+    for group in _WITH_KEYS:
+        yield from group.overridden(source)

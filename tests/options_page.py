@@ -1,0 +1,124 @@
+"""Writes docs/options.md from the declarations in `vllm_cann.settings`."""
+
+import json
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from vllm_cann.files import write_atomically
+from vllm_cann.settings import environment, flags, groups, idle
+from vllm_cann.settings.ascend import AscendOptions
+from vllm_cann.settings.parallel import ParallelOptions
+from vllm_cann.settings.scheduling import SchedulingKeys
+from vllm_cann.settings.transfer import ExtraOptions, TransferVariables
+
+PAGE = Path(__file__).parents[1] / "docs/options.md"
+_TYPES = {bool: "boolean", int: "integer", str: "string", Path: "path"}
+_TYPES |= {tuple: "list of integers", dict: "object"}
+
+
+def code(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def table(heads, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows))
+
+
+def type_of(annotation):
+    if get_origin(annotation) is Literal:
+        return code(get_args(annotation))
+    kind = _TYPES.get(get_origin(annotation) or annotation)
+    return kind or type_of(get_args(annotation)[0])  # it is optional, or annotated
+
+
+def options(group):
+    def row(option):
+        (name, *others), field = option.names, option.field
+        default = "" if field.default in (None, ()) else json.dumps(field.default).strip('"')
+        meaning = " ".join(field.description.split())
+        meaning += f" Also: {code(others)}." if others else ""
+        return code([name]), type_of(field.annotation), default and code([default]), meaning
+
+    return table(("Name", "Type", "Default", "Meaning"), map(row, group.options()))
+
+
+def removed_flags():
+    samples = {"--task": [[task] for task in flags.TASKS]}
+    samples |= {"--cuda-graph-sizes": [["N"], ["A", "B"]]}
+    for name, (count, read) in flags.RENAMED.items():
+        for words in samples.get(name, [["JSON"] if count else []]):
+            yield code([flags.as_line({name: words})]), code([flags.as_line(read(words))])
+    yield code(flags.REFUSED), f"Refused. Give all rope parameters in `{flags.ROPE_FLAG}`"
+
+
+def page():
+    return f"""\
+<!-- generated: uv run python -m tests.options_page -->
+# Options
+
+The plugin's keys and variables, beside vLLM's own flags. A name in capitals is a variable. Any
+other is a key of `--additional-config`, or of `additional_config=` in Python, where `a.b` means
+`{{"a": {{"b": …}}}}`.
+
+- **Spellings.** Of an option's names, the first that is given counts, in the order listed. One that
+  loses with another value gets a warning.
+- **Types are loose.** `true`, `"true"`, `1` and `"1"` are the same, as are `30000` and `"30000"`.
+  `null` and an empty string mean that nothing is given. Any other misfit stops the launch.
+- **A name without effect** gets one warning, with [the reason](#without-effect). An unknown key, or
+  an unknown `VLLM_ASCEND_*` or `VLLM_CANN_*` variable, gets one with the nearest name.
+  `--fail-on-environ-validation` refuses such a variable instead.
+- **Size.** `--additional-config` may have {groups.MOST_CHARACTERS:,} characters and \
+{groups.MOST_LEVELS} levels.
+
+## Device
+
+{options(environment.DeviceVariables)}
+
+## Ascend chips
+
+On `cpu` these are checked too, and get a warning that they have no effect.
+
+{options(AscendOptions)}
+
+## Parallelism and expert balancing
+
+One that a layout cannot use gets a warning that says what it needs.
+
+{options(ParallelOptions)}
+
+## Scheduling
+
+{options(SchedulingKeys)}
+
+## KV transfer
+
+For [disaggregation](disaggregation.md):
+
+{options(TransferVariables)}
+
+These keys go in the `kv_connector_extra_config` of `--kv-transfer-config`:
+
+{options(ExtraOptions)}
+
+## Variables of CANN, torch_npu and gloo
+
+These reach every worker, under Ray too, as do the plugin's own:
+{code(environment.CLUSTER_VARIABLES)}.
+
+These describe one node, so set them on each, before `ray start` if Ray is used:
+{code(environment.NODE_VARIABLES)}.
+
+## Flags that vLLM has removed
+
+A server still takes them, each with one warning. More are in the last table.
+
+{table(("Flag", "Read as"), removed_flags())}
+
+## Without effect
+
+{table(("Names", "Why, or what to use"), ((code(n), why) for why, n in idle.TABLE.items()))}
+"""
+
+
+if __name__ == "__main__":
+    write_atomically(PAGE, page())
