@@ -241,7 +241,7 @@ def test_the_command_needs_no_heavy_package(tmp_path):
     usage = command(tmp_path, ["torch", "torch_npu", "vllm", "transformers", "numpy"], "--help")
     assert all(name in usage.stdout for name in COMMANDS)
 
-    run = command(tmp_path, ["msgspec", "aiohttp", "pydantic"], "doctor", http_proxy="p")
+    run = command(tmp_path, ["msgspec", "aiohttp"], "doctor", http_proxy="p")
     assert run.returncode == 0 and "warning: With http_proxy" in run.stdout
 
     run = command(tmp_path, [], "doctor", "--json", VLLM_PLUGINS="ascend")
@@ -250,6 +250,9 @@ def test_the_command_needs_no_heavy_package(tmp_path):
     assert report["found"]["torch"] == metadata.version("torch")
     assert list(report["findings"][0]) == ["severity", "subject", "problem", "fix"]
     assert report["findings"][0]["subject"] == "VLLM_PLUGINS"
+
+    run = command(tmp_path, ["pydantic"], "doctor", http_proxy="p")
+    assert "With http_proxy" in run.stdout
 
     run = command(tmp_path, ["psutil"], "doctor")
     assert run.returncode == 1 and "psutil is broken" in run.stdout

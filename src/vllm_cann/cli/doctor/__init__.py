@@ -25,8 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         facts, findings = examine(Host())
     except ImportError as cause:  # of psutil or packaging, which come with vLLM
-        problem = f"The checks cannot run: {cause}."
-        facts, findings = {}, [error("packages", problem, "Install vllm-cann's dependencies.")]
+        facts, findings = {}, [_broken_package(cause)]
     errors = sum(finding.severity == "error" for finding in findings)
     if arguments.json:
         report = {"format": REPORT_FORMAT, "ok": not errors, "found": facts}
@@ -50,8 +49,15 @@ def examine(host: "Host") -> tuple[dict[str, str | None], list[Finding]]:
     for check in (*packages.CHECKS, *ascend.CHECKS, *network.CHECKS):
         try:
             findings.extend(check(host))
+        except (ImportError, SystemError) as cause:  # pydantic's, for the wrong pydantic-core
+            findings.append(_broken_package(cause))
         except (OSError, ValueError) as cause:  # one unreadable file must not hide the rest
             problem = f"The check of {check.__name__.strip('_').replace('_', ' ')} failed: {cause}."
             findings.append(warning("doctor", problem, "Mend that, and run this again."))
     facts = {"device": host.device, **packages.versions(host), **ascend.versions(host)}
     return facts, sorted(findings, key=lambda finding: finding.severity)
+
+
+def _broken_package(cause: Exception) -> Finding:
+    problem = f"A package does not load, so some checks were left out: {cause}."
+    return error("packages", problem, "Install it again, with vllm-cann's other dependencies.")

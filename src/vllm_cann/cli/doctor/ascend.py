@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from vllm_cann.cli.doctor.findings import Finding, error, warning
-from vllm_cann.cli.doctor.host import Host
+from vllm_cann.cli.doctor.host import DEVICE, Host
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import CHIPS, Chip, cards
-from vllm_cann.settings.environment import DEVICE, VARIABLES, Settings, suggestion
 
 # No metadata holds these. They are Huawei's match for the pinned torch-npu, and for that CANN.
 CANN, DRIVER = "9.2", "26.0"
@@ -32,6 +31,8 @@ def versions(host: Host) -> dict[str, str | None]:
 
 
 def _settings(host: Host) -> Iterator[Finding]:
+    from vllm_cann.settings.environment import VARIABLES, Settings, suggestion
+
     # Given npu, the settings would look for the chip on the real root.
     device = "cpu" if host.device == "npu" else host.device
     yield from _refusal("settings", Settings.from_environment, {**host.environment, DEVICE: device})

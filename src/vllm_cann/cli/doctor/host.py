@@ -9,7 +9,8 @@ from importlib.metadata import Distribution
 from pathlib import Path
 
 from vllm_cann.hardware import has_ascend_card
-from vllm_cann.settings.environment import DEVICE
+
+DEVICE = "VLLM_CANN_DEVICE"  # the settings have it too, but need pydantic
 
 
 @dataclass(frozen=True)
