@@ -17,11 +17,13 @@ function(add_level level)
   target_compile_options(${level} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off ${ARGN})
   # GCC 12 wrongly finds uninitialised values in its own AVX-512 headers.
   target_compile_options(${level} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+  # Or each file would spend half a second on these.
+  target_precompile_headers(${level} PRIVATE <algorithm> <cmath> <stdexcept> <vector> csrc/cpu/simd.h)
   target_link_libraries(${level} PRIVATE Threads::Threads)
   install(TARGETS ${level} DESTINATION vllm_cann/_kernels)
 endfunction()
 
-set(EMULATED_LEVELS "" CACHE STRING "Build only these levels, over SIMDe, to test them on any machine")
+set(EMULATED_LEVELS "" CACHE STRING "Build only these x86 levels, over SIMDe, to test them on any machine")
 if(EMULATED_LEVELS)
   foreach(level IN LISTS EMULATED_LEVELS)
     add_level(${level} -DEMULATE_SIMD)

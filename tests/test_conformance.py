@@ -1,39 +1,52 @@
 """Every SIMD level against the reference; and faulty back ends, to show that the suite can fail."""
 
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.native.builds import ARM_MODELS, ROOT, Build, build_level
+from tests.native.conftest import replayers  # noqa: F401
 from vllm_cann.backends.cpu import CpuBackend, KernelLibrary, runnable_levels
 from vllm_cann.ops.conformance import CASES
 from vllm_cann.ops.reference import ReferenceBackend
 from vllm_cann.settings.environment import CPU_LEVELS
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-# A level that this processor lacks is built over SIMDe, which imitates its instructions.
+# A level that this processor lacks runs under qemu if it is Arm's, and else over SIMDe's imitation.
 LEVELS = [
     pytest.param(level, marks=() if level in runnable_levels() else pytest.mark.long)
     for level in CPU_LEVELS
 ]
+# The whole suite takes minutes under qemu. In CI, tests/native/ stands in for it.
+FOR_THE_SUITE = [
+    pytest.param(level, marks=[*usual.marks, pytest.mark.rare])
+    if usual.marks and level in ARM_MODELS
+    else usual
+    for level, usual in zip(CPU_LEVELS, LEVELS, strict=True)
+]
 
 
 @pytest.fixture(scope="module", params=LEVELS)
-def backend(request, tmp_path_factory):
+def library(request, replayers):  # noqa: F811
     level = request.param
     if level in runnable_levels():
-        return CpuBackend(KernelLibrary.installed(level), threads=3)
-    build, source = tmp_path_factory.mktemp(level), Path(__file__).parents[1]
+        return lambda: KernelLibrary.installed(level)
+    if level in ARM_MODELS:
+        return lambda: replayers.library(Build(level))
     options = [f"-DEMULATED_LEVELS={level}", "-DCMAKE_CXX_FLAGS=-O1"]
-    subprocess.run(["cmake", "-S", source, "-B", build, *options], check=True)
-    subprocess.run(["cmake", "--build", build, "--parallel", "2"], check=True)
-    return CpuBackend(KernelLibrary(build / f"lib{level}.so"), threads=3)
+    path = build_level(level, ROOT, replayers.folder / f"{level}-simde", options)
+    return lambda: KernelLibrary(path)
+
+
+@pytest.fixture
+def backend(library):
+    return CpuBackend(library(), threads=3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("library", FOR_THE_SUITE, indirect=True)
 def test_level_conforms(backend, case, dtype):
     CASES[case](backend, dtype)
 

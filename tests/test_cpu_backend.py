@@ -34,6 +34,9 @@ THROUGH_PYTHON = {
     "aten.add.Tensor": lambda x, y: torch.add(x, y, alpha=3),
     "aten.topk.default": lambda x, y: (x * 2).topk(3).values + 1,
     "aten.clamp_.default": lambda x, y: (x + y).clamp_(0, 1) + x,
+    "aten.native_layer_norm.default": lambda x, y: functional.layer_norm(
+        x[0, 0, :5], (5,), y[0, :, 0]
+    ),
     "aten.div.Tensor_mode": lambda x, y: x.div(0.25, rounding_mode="floor"),
 }
 

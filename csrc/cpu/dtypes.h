@@ -67,7 +67,7 @@ INLINE void store_floats(Bfloat16* to, Floats values) {
 template <class To, class From>
 inline void convert(To* to, const From* from, Index count) {
     if constexpr (std::is_same_v<To, From>) {
-        std::memcpy(to, from, count * sizeof(To));
+        if (count) std::memcpy(to, from, count * sizeof(To));  // an empty tensor's address is null
     } else {
         Index at = 0;
         for (; at + kLanes <= count; at += kLanes) store_floats(to + at, load_floats(from + at));

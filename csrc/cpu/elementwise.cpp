@@ -116,13 +116,14 @@ void compute(Operation operation, float* a, const float* b, Index size) {
     }
 }
 
+// As in torch, a sum wraps, and a shift that is too long or negative leaves no bit of the value.
 int64_t combine(Operation operation, int64_t a, int64_t b) {
     switch (operation) {
         case Operation::kAnd: return a & b;
         case Operation::kOr: return a | b;
-        case Operation::kShiftLeft: return uint64_t(a) << (b & 63);
-        case Operation::kShiftRight: return a >> (b & 63);
-        default: return a + b;  // a copy adds 0
+        case Operation::kShiftLeft: return uint64_t(b) < 64 ? uint64_t(a) << b : 0;
+        case Operation::kShiftRight: return a >> std::min<uint64_t>(b, 63);
+        default: return uint64_t(a) + b;  // a copy adds 0
     }
 }
 

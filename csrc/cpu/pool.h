@@ -5,6 +5,10 @@
 
 #include "dtypes.h"
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 int thread_count();
 void set_thread_count(int count);
 void run_tasks(Index count, void (*run)(const void* context, Index task), const void* context);
@@ -41,6 +45,12 @@ public:
     T* take(Index count) {
         size_t lines = count * sizeof(T) / sizeof(Line) + 2;
         if (lines_.size() < lines) lines_ = std::vector<Line>(lines);
+#if defined(__SANITIZE_ADDRESS__)  // holds callers to the promise: no more room, and only NaNs
+        const size_t promised = count * sizeof(T) + sizeof(Floats);
+        ASAN_POISON_MEMORY_REGION(lines_.data(), lines_.size() * sizeof(Line));
+        ASAN_UNPOISON_MEMORY_REGION(lines_.data(), promised);
+        std::memset(lines_.data(), 0xff, promised);
+#endif
         return reinterpret_cast<T*>(lines_.data());
     }
 

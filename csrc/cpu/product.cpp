@@ -55,7 +55,7 @@ INLINE void accumulate(Floats& sum, V a, V b) {
         sum = pinned;
         return;
     }
-#elif defined(FAMILY_NEON) && !defined(EMULATE_SIMD)
+#elif defined(FAMILY_NEON)
     Floats pinned = sum;
     asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(pinned) : "w"(a), "w"(b));
     sum = pinned;

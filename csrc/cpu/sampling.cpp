@@ -91,7 +91,7 @@ void top_k_top_p(const FilterArgs& args) {
         float *values = args.logits.values + row * args.logits.stride, *work = scratch.take(size);
         float floor = -kInfinity;
         if (args.top_k && args.top_k[row] < size)
-            floor = kth_highest(values, size, args.top_k[row], work);
+            floor = kth_highest(values, size, std::max(args.top_k[row], 1), work);
         if (args.top_p && args.top_p[row] < 1)
             floor = nucleus_floor(args.logits, row, floor, args.top_p[row], work);
         for (Index at = 0; at < size; at++)

@@ -11,16 +11,12 @@
 #define FAMILY_NEON
 #endif
 
-// With EMULATE_SIMD, SIMDe supplies the intrinsics, so that any machine can test any level.
+// With EMULATE_SIMD, SIMDe supplies the intrinsics, so that any machine can test any x86 level.
 #if defined(EMULATE_SIMD)
 #define SIMDE_ENABLE_NATIVE_ALIASES
-#if defined(FAMILY_NEON)
-#include <simde/arm/neon.h>
-#else
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
-#endif
 #elif defined(FAMILY_NEON)
 #include <arm_neon.h>
 #elif !defined(LEVEL_PORTABLE)

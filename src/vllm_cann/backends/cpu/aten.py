@@ -42,7 +42,9 @@ def lower(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> list[C
             lowered = [_elementwise("mul", out, column, row)]
         case "embedding", (table, ids, *_) if _is_dense(table) and _is_dense(ids, (torch.int64,)):
             lowered = [calls.gather_rows(out, table, ids, is_packed=False)]
-        case "native_layer_norm", (x, (_,), weight, bias, epsilon) if _is_dense(x):
+        case "native_layer_norm", (x, (_,), weight, bias, epsilon) if all(
+            tensor is None or _is_dense(tensor) for tensor in (x, weight, bias)
+        ):
             # Only gradients use the mean and deviation that it also returns.
             lowered = [calls.norm(out[0], x, weight, epsilon, bias=bias, centred=True)]
         case "mean", (x, [axis], *_) if _is_dense(x) and axis in (-1, x.dim() - 1):

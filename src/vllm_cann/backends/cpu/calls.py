@@ -33,7 +33,7 @@ def norm(
     centred: bool = False,
 ) -> Call:
     # Two strides reach the heads of a query inside a fused projection without copying them.
-    grid = x.reshape(-1, x.shape[-2] if x.dim() > 1 else 1, x.shape[-1])
+    grid = x.flatten(0, -3) if x.dim() > 2 else x.view(1, -1, x.shape[-1])
     if grid.stride(2) != 1:
         grid = grid.contiguous()
     outer, inner, size = grid.shape

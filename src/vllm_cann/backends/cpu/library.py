@@ -47,17 +47,24 @@ class KernelLibrary:
         if call.kernel not in self._addresses:
             function = self._library[f"kernel_{call.kernel}"]
             self._addresses[call.kernel] = ctypes.cast(function, ctypes.c_void_p).value
-        fields = [
-            argument.data_ptr() if isinstance(argument, Tensor) else argument or 0
-            for argument in call.arguments
-        ]
-        layout = "".join(["d" if isinstance(field, float) else "q" for field in fields])
-        return struct.pack("Qq" + layout, self._addresses[call.kernel], 8 * len(fields), *fields)
+        return pack_call(self._addresses[call.kernel], call)
 
     def run(self, tape: bytes) -> None:
         if reason := self._run_tape(tape, len(tape)):
-            kind = IndexError if b" is outside " in reason else RuntimeError
-            raise kind(reason.decode())
+            raise_refusal(reason)
+
+
+def pack_call(kernel_address: int | None, call: Call) -> bytes:
+    fields = [
+        argument.data_ptr() if isinstance(argument, Tensor) else argument or 0
+        for argument in call.arguments
+    ]
+    layout = "".join(["d" if isinstance(field, float) else "q" for field in fields])
+    return struct.pack("Qq" + layout, kernel_address, 8 * len(fields), *fields)
+
+
+def raise_refusal(reason: bytes) -> None:
+    raise (IndexError if b" is outside " in reason else RuntimeError)(reason.decode())
 
 
 @cache

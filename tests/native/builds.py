@@ -1,0 +1,108 @@
+"""Building the kernels for a test, and the command that replays tapes with them."""
+
+import os
+import platform
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests.native.isolated import IsolatedLibrary
+from vllm_cann.backends.cpu import runnable_levels
+from vllm_cann.files import find_built
+
+ROOT = Path(__file__).parents[2]
+CROSS_COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
+# Each has no more than its level needs, so that a stray instruction faults.
+ARM_MODELS = {"neon": "cortex-a72", "neon_dot": "neoverse-n1"}
+# The leak checker cannot run under qemu.
+SANITIZER_OPTIONS = "ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=halt_on_error=1"
+
+
+@dataclass(frozen=True)
+class Build:
+    level: str
+    sanitizers: str = ""  # without any, it is the code that ships
+
+    def __str__(self):
+        return "-".join(filter(None, (self.level, *self.sanitizers.split(","))))
+
+    def command(self, folder, source=ROOT, arm_model=None):
+        """Builds what is missing or stale in the folder."""
+        compiler, options, prefix = "c++", [], []
+        is_foreign = self.level in ARM_MODELS and platform.machine() != "aarch64"
+        if is_foreign:
+            compiler = CROSS_COMPILER
+            options += ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
+        if arm_model or self.level not in runnable_levels():
+            _require_tools(QEMU)
+            prefix = [QEMU, "-cpu", arm_model or ARM_MODELS[self.level]]
+            prefix += ["-L", "/usr/aarch64-linux-gnu"] if is_foreign else []
+            # Or qemu would list the pages of ASan's shadow for 48 bits, and run out of memory.
+            prefix += ["-R", str(2**39)] if self.sanitizers else []
+        _require_tools(compiler)
+        flags = []
+        if self.sanitizers:
+            flags = [f"-fsanitize={self.sanitizers}", "-fno-sanitize-recover=all", "-g1"]
+            prefix = ["env", *SANITIZER_OPTIONS, *_fixed_addresses(), *prefix]
+        else:
+            options.append("-DCMAKE_BUILD_TYPE=Release")
+
+        folder = folder / str(self)
+        folder.mkdir(exist_ok=True)
+        library = find_built("_kernels", f"lib{self.level}.so")
+        if self.sanitizers or is_foreign or source != ROOT:
+            options += [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_CXX_FLAGS={' '.join(flags)}"]
+            library = build_level(self.level, source, folder, options)
+        replayer, code = folder / "replayer", Path(__file__).with_name("replayer.cpp")
+        if not replayer.exists() or replayer.stat().st_mtime < code.stat().st_mtime:
+            _run(compiler, "-std=c++17", *flags, code, "-o", replayer, "-ldl")
+        return [*prefix, replayer, library]
+
+
+class Replayers:
+    """A process for each build, and another whenever one has ended."""
+
+    def __init__(self, folder, source=ROOT):
+        self.folder, self._source, self._commands, self._libraries = folder, source, {}, {}
+
+    def library(self, build):
+        if build not in self._commands:
+            self._commands[build] = build.command(self.folder, self._source)
+        if build in self._libraries and not self._libraries[build].is_alive:
+            self._libraries.pop(build).close()
+        if build not in self._libraries:
+            self._libraries[build] = IsolatedLibrary(self._commands[build])
+        self._libraries[build].forget_calls()
+        return self._libraries[build]
+
+    def close(self):
+        for library in self._libraries.values():
+            library.close()
+
+
+def build_level(level, source, folder, options):
+    _require_tools("cmake")
+    _run("cmake", "-S", source, "-B", folder, *options)
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0))
+    _run("cmake", "--build", folder, "--target", level, "--parallel", str(jobs))
+    return folder / f"lib{level}.so"
+
+
+def _fixed_addresses():
+    """GCC 12's sanitizers may fail where addresses are very random. A container may forbid this."""
+    prefix = ["setarch", "-R"]
+    return [] if subprocess.run([*prefix, "true"], capture_output=True).returncode else prefix
+
+
+def _require_tools(*tools):
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"{' and '.join(missing)} not found: install cmake, g++-aarch64-linux-gnu and qemu-user"
+        )
+
+
+def _run(*command):
+    subprocess.run(command, check=True, timeout=500)
