@@ -101,7 +101,7 @@ def test_a_recording_reads_back_and_loads_as_a_map(recording):
         ((*DEVICE, "device_expert", 0), 2, "layer 1 has no device with expert 3"),
         *(
             ((*DEVICE, "device_expert", 2), bad, f"layer 1, device 1 holds {json.dumps(bad)},")
-            for bad in (4, -1, True, 1.0, [1], 10**30)
+            for bad in (4, -1, True, 1.5, [1], 10**30)
         ),
         ((RECORDING_KEY, "version"), 2, "Upgrade vllm-cann"),
     ],
@@ -110,6 +110,27 @@ def test_a_bad_map_is_refused_with_its_place(recording, keys, value, cause):
     edit(recording, keys, value)
     with pytest.raises(LaunchError, match=f"map.json: .*{re.escape(cause)}"):
         read_map(recording, 4, 2)
+
+
+def test_a_map_from_numpy_or_windows_is_read(recording):
+    wanted, text = read_map(recording, 4, 2), recording.read_text()
+    recording.write_text(json.dumps(json.loads(text, parse_int=float)), "utf-16")
+    assert (read_map(recording, 4, 2) == wanted).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (" \n", "it is empty"),
+        ('{\n  // ours\n  "a": 1}', 'line 2, column 3, at "// ours"'),
+        ('{"layer_list": [', "at its end"),
+        ('{"moe_layer_count": 1, "moe_layer_count": 2}', "is given 2 times"),
+    ],
+)
+def test_bad_json_is_shown(tmp_path, text, cause):
+    (tmp_path / "map.json").write_text(text)
+    with pytest.raises(LaunchError, match=cause):
+        read_map(tmp_path / "map.json", 4, 2)
 
 
 @pytest.mark.parametrize("content", [None, b"", b"{", b"\x80\x81", b"[]", b"[" * 10**5], ids=type)

@@ -125,6 +125,7 @@ def test_a_missing_shard_is_named(tmp_path):
     ("entries", "words"),
     [
         ({f"{KEY}.weight": "W4A4_DYNAMIC"}, f"gives {KEY}.weight the scheme W4A4_DYNAMIC"),
+        ({"group_size": "n/a"}, 'group_size in .* is "n/a"'),
         ({f"{KEY}.weight": ["W8A8"]}, f"gives {KEY}.weight the scheme"),
         ({"model.layers.0.self_attn.fa_q.scale": "FAKQuant"}, "the scheme FAKQuant"),
         ({f"{KEY}.weight": "W8A8_DYNAMIC"}, f"q_proj.weight W8A8, {KEY}.weight W8A8_DYNAMIC, "),

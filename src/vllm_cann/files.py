@@ -1,9 +1,13 @@
-"""Finding the package's built files, and writing others."""
+"""Finding the package's built files, reading users' JSON files, and writing files."""
 
 import errno
+import json
 import os
 import sys
+from collections import Counter
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 
 def find_built(*parts: str) -> Path | None:
@@ -22,3 +26,48 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def read_json_object(source: Path | bytes, most_bytes: int) -> dict[str, Any]:
+    """A `ValueError` says what is wrong, as a clause. 2.0 is read as 2, as NumPy may write it."""
+    try:
+        if isinstance(source, Path) and not source.is_file():  # a pipe might never end
+            raise ValueError("it is not a file" if source.exists() else "there is no such file")
+        if (source.stat().st_size if isinstance(source, Path) else len(source)) > most_bytes:
+            raise ValueError(f"it is larger than {most_bytes // 2**20} MiB")
+        content = source.read_bytes() if isinstance(source, Path) else source
+        document = json.loads(content, object_pairs_hook=_without_repeats, parse_float=_number)
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise ValueError("it is empty") from None
+        rest = error.doc[error.pos :][:30].partition("\n")[0]
+        place = (
+            f"line {error.lineno}, column {error.colno}, at {shown(rest) if rest else 'its end'}"
+        )
+        raise ValueError(f"it is not JSON ({error.msg}: {place})") from None
+    except (UnicodeError, RecursionError) as error:
+        raise ValueError(f"it is not JSON ({error})") from None
+    if not isinstance(document, dict):
+        raise ValueError(f"it holds {shown(document)}, not an object")
+    return document
+
+
+def shown(value: object, most: int = 70) -> str:
+    """The start of a value's JSON, for a message. The rest may be too large or deep to encode."""
+    text = "".join(islice(json.JSONEncoder().iterencode(value), 2 * most))
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def _number(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    for key, value in pairs if len(found) < len(pairs) else ():
+        if value != found[key]:
+            times = Counter(name for name, _ in pairs)[key]
+            raise ValueError(f"{shown(key)} is given {times} times in {shown(found)}")
+    return found

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.files import write_atomically
+from vllm_cann.files import read_json_object, shown, write_atomically
 
 Placement = NDArray[np.int64]
 Loads = NDArray[np.integer[Any] | np.floating[Any]]
 
 RECORDING_KEY = "vllm_cann_recording"
 RECORDING_VERSION = 1
+MOST_BYTES = 2**25  # DeepSeek-V3 on 320 ranks takes 4 MB, indented
 _REPAIR = "Correct the file, or record a new one."
 
 
@@ -126,37 +127,30 @@ def _document(path: str | Path) -> Iterator[Any]:
 
 def _parse(path: Path) -> Any:
     try:
-        document = json.loads(path.read_bytes())
-    except OSError as error:
-        raise _Fault(str(error.strerror), "Give the path of a readable JSON file.") from None
-    except (ValueError, RecursionError) as error:
-        raise _Fault(f"it is not JSON ({error})") from None
-    if isinstance(document, dict) and RECORDING_KEY in document:
+        document = read_json_object(path, MOST_BYTES)
+    except ValueError as error:
+        raise _Fault(str(error), "Give the path of a map or a recording, in JSON.") from None
+    if RECORDING_KEY in document:
         version = _field(document[RECORDING_KEY], "version", int, f'"{RECORDING_KEY}"')
         if version > RECORDING_VERSION:
             raise _Fault(
-                f"it is a recording of version {version}, and this vllm-cann reads "
+                f"it is a recording of version {shown(version)}, and this vllm-cann reads "
                 f"version {RECORDING_VERSION}",
                 "Upgrade vllm-cann, or record a new one.",
             )
         if version < 1:
-            raise _Fault(f"its recording version is {version}, but versions start at 1")
+            raise _Fault(f"its recording version is {shown(version)}, but versions start at 1")
     return document
-
-
-def _show(value: Any) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 40 else f"{text[:37]}..."
 
 
 def _field(parent: Any, key: str, kind: type, where: str) -> Any:
     if not isinstance(parent, dict):
-        raise _Fault(f'{where} is {_show(parent)}, not an object with "{key}"')
+        raise _Fault(f'{where} is {shown(parent)}, not an object with "{key}"')
     if key not in parent:
         raise _Fault(f'{where} has no "{key}"')
     if type(parent[key]) is not kind:  # `isinstance` would take true for an integer
         wanted = "an integer" if kind is int else "a list"
-        raise _Fault(f'"{key}" of {where} is {_show(parent[key])}, not {wanted}')
+        raise _Fault(f'"{key}" of {where} is {shown(parent[key])}, not {wanted}')
     return parent[key]
 
 
@@ -167,14 +161,16 @@ def _entries(parent: Any, count_key: str, noun: str, where: str) -> list[Any]:
     if not entries:
         raise _Fault(f'"{noun}_list" of {where} is empty')
     if count != len(entries):
-        raise _Fault(f'"{count_key}" of {where} is {count}, but "{noun}_list" has {len(entries)}')
+        raise _Fault(
+            f'"{count_key}" of {where} is {shown(count)}, but "{noun}_list" has {len(entries)}'
+        )
     by_id, fix = {}, f"Number the {noun}s from 0 to {count - 1}, each once."
     for position, entry in enumerate(entries):
         number = _field(entry, f"{noun}_id", int, f'"{noun}_list"[{position}] of {where}')
         if number in by_id:
             raise _Fault(f"{where} lists {noun} {number} twice", fix)
         if not 0 <= number < count:
-            raise _Fault(f"{where} lists {noun} {number}, but has {count} {noun}s", fix)
+            raise _Fault(f"{where} lists {noun} {shown(number)}, but has {count} {noun}s", fix)
         by_id[number] = entry
     return [by_id[number] for number in range(count)]
 
@@ -214,7 +210,7 @@ def _placement(rows: list[list[list[Any]]], experts: int, part: str = "") -> Pla
             for expert in held:
                 if type(expert) is not int or not 0 <= expert < experts:
                     where = f"{part}layer {layer}, device {device}"
-                    raise _Fault(f"{where} holds {_show(expert)}, which is no expert's id", fix)
+                    raise _Fault(f"{where} holds {shown(expert)}, which is no expert's id", fix)
         if lost := set(range(experts)).difference(*devices):
             others = f" or {len(lost) - 1} more" if len(lost) > 1 else ""
             raise _Fault(f"{part}layer {layer} has no device with expert {min(lost)}{others}", fix)
@@ -235,7 +231,7 @@ def _loads(rows: list[Any], layers: int) -> NDArray[np.float64]:
         for expert, load in enumerate(row):
             if type(load) not in (int, float) or not 0 <= load <= sys.maxsize:
                 raise _Fault(
-                    f"the load of layer {layer}, expert {expert} is {_show(load)}, "
+                    f"the load of layer {layer}, expert {expert} is {shown(load)}, "
                     "not a count of tokens"
                 )
     return np.array(rows, dtype=np.float64)

@@ -1,7 +1,6 @@
 """Rank tables, which tell LLMDataDist each device's role and addresses. vllm-ascend's format."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from vllm_cann.errors import LaunchError
+from vllm_cann.files import read_json_object, shown
 
 VERSION = "1.2"
 LISTS = "prefill_device_list", "decode_device_list"
@@ -29,7 +29,7 @@ class Entry:
     def of(cls, given: object, name: str) -> Self:
         """Raises `ValueError`, naming the field."""
         if not isinstance(given, dict):
-            raise ValueError(f"{name} is {_shown(given)}, not an object")
+            raise ValueError(f"{name} is {shown(given)}, not an object")
         values: dict[str, Any] = {}
         has_pod = any(given.get(key) is not None for key in ("super_pod_id", "super_device_id"))
         for key in (field.name for field in fields(cls)):
@@ -78,7 +78,7 @@ class RankTable:
 def read_table(path: Path) -> RankTable:
     with document_of(path) as document:
         if (status := document.get("status", "completed")) != "completed":
-            raise ValueError(f'status is {_shown(status)}, not "completed"')
+            raise ValueError(f'status is {shown(status)}, not "completed"')
         return RankTable(*(entries_in(document, key) for key in LISTS))
 
 
@@ -86,22 +86,13 @@ def read_table(path: Path) -> RankTable:
 def document_of(path: Path) -> Iterator[dict[str, Any]]:
     """A `ValueError` in the block is reported as the file's fault."""
     try:
-        if not path.is_file():  # a pipe might never end
-            raise ValueError("it is not a file" if path.exists() else "there is no such file")
-        if path.stat().st_size > MOST_BYTES:
-            raise ValueError(f"it is larger than {MOST_BYTES // 2**20} MiB")
-        try:
-            document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-        except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-            raise ValueError(f"it is not JSON ({error})") from None
-        if not isinstance(document, dict):
-            raise ValueError(f"it holds {_shown(document)}, not an object")
-        if str(version := document.get("version")) != VERSION:
-            raise ValueError(f'version is {_shown(version)}, not "{VERSION}"')
+        document = read_json_object(path, MOST_BYTES)
+        if (version := document.get("version")) not in (VERSION, float(VERSION)):
+            raise ValueError(f'version is {shown(version)}, not "{VERSION}"')
         yield document
-    except (ValueError, OSError) as error:
+    except ValueError as error:
         raise LaunchError(
-            f"The rank table {path} cannot be used: {getattr(error, 'strerror', error)}. Correct "
+            f"The rank table {path} cannot be used: {error}. Correct "
             "it, or write one with `vllm-cann ranktable`."
         ) from None
 
@@ -110,7 +101,7 @@ def entries_in(document: dict[str, Any], key: str) -> list[Entry]:
     if key not in document:
         raise ValueError(f"it has no {key}")
     if not (isinstance(listed := document[key], list) and listed):
-        raise ValueError(f"{key} is {_shown(listed)}, not a list of devices")
+        raise ValueError(f"{key} is {shown(listed)}, not a list of devices")
     return [Entry.of(given, f"{key}[{at}]") for at, given in enumerate(listed)]
 
 
@@ -135,26 +126,18 @@ def pair_table(prefiller: Entry, decoder: Entry) -> str:
     return json.dumps(table)
 
 
+def _text(value: object) -> str:
+    return str(value).strip() if isinstance(value, str | int) else ""
+
+
 def _address(value: object, name: str) -> str:
     with suppress(ValueError):
-        if not (address := ip_address(str(value).strip())).is_unspecified:
+        if not (address := ip_address(_text(value))).is_unspecified:
             return str(address)
-    raise ValueError(f"{name} is {_shown(value)}, not an IP address")
+    raise ValueError(f"{name} is {shown(value)}, not an IP address")
 
 
 def _number(value: object, name: str) -> int:
-    if (text := str(value).strip()).isdecimal() and len(text) <= 20 and int(text) < 2**64:
+    if (text := _text(value)).isdecimal() and len(text) <= 20 and int(text) < 2**64:
         return int(text)
-    raise ValueError(f"{name} is {_shown(value)}, not a whole number from 0 up")
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, times in Counter(key for key, _ in pairs).most_common(1):
-        if times > 1:
-            raise ValueError(f"{_shown(key)} is given {times} times in {_shown(dict(pairs))}")
-    return dict(pairs)
-
-
-def _shown(value: object) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 70 else f"{text[:67]}..."
+    raise ValueError(f"{name} is {shown(value)}, not a whole number from 0 up")

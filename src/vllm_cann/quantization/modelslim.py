@@ -1,15 +1,22 @@
 """Checkpoints from Huawei's ModelSlim: `--quantization ascend`."""
 
-import json
 import math
+import os
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm.transformers_utils.repo_utils import get_hf_file_bytes, list_filtered_repo_files
+from vllm.transformers_utils.repo_utils import (
+    get_hf_file_bytes,
+    list_filtered_repo_files,
+    try_get_local_file,
+)
 
 from vllm_cann.errors import LaunchError
+from vllm_cann.files import read_json_object, shown
 from vllm_cann.ops import Rounding
 from vllm_cann.quantization import format as common
 from vllm_cann.quantization.checkpoint import FETCH_AGAIN, Checkpoint
@@ -17,6 +24,7 @@ from vllm_cann.quantization.format import Format, Tensors
 from vllm_cann.quantization.scheme import BIAS, INPUT, OFFSETS, SCALES, WEIGHT, Scheme
 
 DESCRIPTION = "quant_model_description.json"
+MOST_BYTES = 2**28  # of a description or an index; a tensor takes about 100
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
@@ -27,6 +35,7 @@ SCHEMES = {
         Scheme("W4A8_DYNAMIC", 4, Rounding.PER_TOKEN),
     )
 }
+_GROUPED = "W8A16", "W4A8_DYNAMIC"
 _CACHE_TENSORS = [f"{p}_proj.kv_cache_{kind}" for p in "kv" for kind in ("scale", "offset")]
 _LINEAR_TENSORS = {
     *("weight", "weight_scale", "weight_offset", "weight_scale_second", "weight_offset_second"),
@@ -57,7 +66,7 @@ class ModelSlim(Format):
         self._renamed: dict[str, Scheme] = {}  # by vLLM's names
         self._mappers: list[Any] = []
         self._says_int4_is_packed = False
-        self._group_size: object = None
+        self._group_size = 0  # if none is given, or for scales per channel
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ModelSlim":
@@ -77,21 +86,23 @@ class ModelSlim(Format):
         super().maybe_update_config(model_name, hf_config, revision)
         description = self._read_description(model_name, revision)
         self._says_int4_is_packed = "version" in description
-        self._group_size = description.get("group_size")
+        self._group_size = _group_size(self.source, description.get("group_size"))
         # Old exports repeat each norm under `.module`.
         self._entries = {k: v for k, v in description.items() if "." in k and ".module." not in k}
         if not self._entries:
             raise LaunchError(f"{self.source} names no tensor. {FETCH_AGAIN}")
+        grouped = {name: replace(SCHEMES[name], group_size=self._group_size) for name in _GROUPED}
         for name, scheme in self._entries.items():
             # Old exports mark a cache's scales with the scheme of their layer.
             known = ["C8", *SCHEMES] if ".kv_cache_" in name else ["FLOAT", *SCHEMES]
             if scheme not in known:
+                word = scheme[:70] if isinstance(scheme, str) and scheme.isidentifier() else None
                 raise LaunchError(
-                    f"{self.source} gives {name} the scheme {scheme}, which is not supported. "
-                    f"Export it as one of: {', '.join(known)}."
+                    f"{self.source} gives {name:.200} the scheme {word or shown(scheme)}, which "
+                    f"is not supported. Export it as one of: {', '.join(known)}."
                 )
             if name.endswith(".weight") and scheme != "FLOAT":
-                self._schemes[name.removesuffix(".weight")] = SCHEMES[scheme]
+                self._schemes[name.removesuffix(".weight")] = grouped.get(scheme, SCHEMES[scheme])
         self._renamed = self._schemes
 
     def _read_description(self, model: str, revision: str | None) -> dict[str, Any]:
@@ -104,6 +115,8 @@ class ModelSlim(Format):
                 "or for a float checkpoint, use --quantization w8a8 or w4a8, or neither."
             )
         self.source = f"{model}/{file}"
+        if isinstance(path := try_get_local_file(model, file, revision), Path):
+            return _json_object(self.source, path)
         return _json_object(self.source, get_hf_file_bytes(file, model, revision) or b"")
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
@@ -150,12 +163,14 @@ class ModelSlim(Format):
     def check_files(self, folder: Path, files: list[Path]) -> list[Path]:
         listed: dict[Path, str] = {}
         for index in folder.glob("quant_model_weight*.safetensors.index.json"):
-            places = _json_object(str(index), index.read_bytes()).get("weight_map")
+            places = _json_object(str(index), index).get("weight_map")
             for name, file in places.items() if isinstance(places, dict) else ():
-                listed.setdefault(folder / str(file), name)
+                listed.setdefault(folder / (file if isinstance(file, str) else shown(file)), name)
         for file, name in listed.items():
-            if not file.is_file():
-                raise LaunchError(f"{file} is missing, and with it {name}. {FETCH_AGAIN}")
+            if not os.path.isfile(file):  # noqa: PTH113 (pathlib's raises for a long name)
+                raise LaunchError(
+                    f"{file!s:.500} is missing, and with it {name:.200}. {FETCH_AGAIN}"
+                )
         return list(listed) or files
 
     def tensors(self, checkpoint: Checkpoint) -> Tensors:
@@ -209,7 +224,7 @@ class ModelSlim(Format):
         offsets = name.replace(".weight_scale", ".weight_offset")
         if offsets in checkpoint:
             source, wanted = offsets, math.prod(checkpoint.shape(offsets)[1:])
-        elif isinstance(size := self._group_size, int) and size > 0 and groups > 1:
+        elif (size := self._group_size) and groups > 1:
             source, wanted = f"the group_size in {self.source}", weight.shape[1] // size
         else:
             return
@@ -243,11 +258,17 @@ def _static_layer(checkpoint: Checkpoint, module: str, weight: Tensor) -> Tensor
     yield SCALES, dequantizing / scale
 
 
-def _json_object(source: str, content: bytes) -> dict[str, Any]:
+def _group_size(source: str, given: object) -> int:
+    text = given.strip() if isinstance(given, str) else shown(0 if given is None else given)
+    if not (whole := re.fullmatch(r"(-?\d{1,9})(\.0)?", text)):
+        raise LaunchError(
+            f"The group_size in {source} is {shown(given)}. Give a whole number, or remove it."
+        )
+    return max(0, int(whole[1]))
+
+
+def _json_object(source: str, content: Path | bytes) -> dict[str, Any]:
     try:
-        parsed = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise LaunchError(f"{source} is not valid JSON: {error}. {FETCH_AGAIN}") from None
-    if not isinstance(parsed, dict):
-        raise LaunchError(f"{source} does not hold a JSON object. {FETCH_AGAIN}")
-    return parsed
+        return read_json_object(content, MOST_BYTES)
+    except ValueError as error:
+        raise LaunchError(f"{source} cannot be used: {error}. {FETCH_AGAIN}") from None

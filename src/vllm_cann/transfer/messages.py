@@ -9,6 +9,8 @@ VERSION = 1
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(max_length=1024)]
+# By group. An empty list takes one byte to send and 56 to hold, so their number is limited.
+BlockTables = Annotated[list[Annotated[list[Count], Meta(max_length=2**20)]], Meta(max_length=1024)]
 
 
 class Address(NamedTuple):
@@ -125,7 +127,7 @@ class Progress(Message, frozen=True):
 
     seen: Count
     tokens: dict[str, Count]  # that are in the cache, for each layer that has advanced
-    blocks: list[list[Count]]  # by group
+    blocks: BlockTables
 
 
 class Slice(Struct, frozen=True):
@@ -142,3 +144,8 @@ class Read(Message, frozen=True):
 
     feed: Name
     slices: list[Slice]
+
+    def __post_init__(self) -> None:
+        # Or a few bytes could make a worker stage any amount of memory.
+        if any(len({*one.blocks}) < len(one.blocks) for one in self.slices):
+            raise ValueError("a slice names a block twice")

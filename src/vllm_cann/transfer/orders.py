@@ -4,7 +4,7 @@ import hashlib
 import re
 from array import array
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from vllm import envs
@@ -13,7 +13,7 @@ from vllm.logger import init_logger
 from vllm.v1.request import Request
 
 from vllm_cann.settings.transfer import TransferOptions
-from vllm_cann.transfer.messages import Address, Name
+from vllm_cann.transfer.messages import Address, BlockTables, Name
 
 logger = init_logger("vllm.cann")
 
@@ -28,23 +28,24 @@ class Wishes(msgspec.Struct, frozen=True):
     remote_host: Name | None = None
     remote_port: int | None = None
     remote_request_id: Name | None = None
-    remote_block_ids: list[list[int]] | None = None  # by group; only a hint
-    metaserver: str | None = None
-    aborted_request: list[str] | None = None
+    remote_block_ids: BlockTables | None = None  # only a hint
+    metaserver: Name | None = None
+    aborted_request: Annotated[list[str], msgspec.Meta(max_length=2**16)] | None = None
 
     def __post_init__(self) -> None:
         if self.remote_host and not 0 < (self.remote_port or 0) < 2**16:
             raise ValueError("remote_host needs a remote_port from 1 to 65535")
         if self.metaserver and not self.metaserver.startswith(("http://", "https://")):
             raise ValueError("metaserver must be an HTTP URL")
+        msgspec.msgpack.encode(self)  # JSON may hold half a surrogate pair, which no message can
 
     @classmethod
     def of(cls, request: Request) -> "Wishes":
         try:
             return msgspec.convert(request.kv_transfer_params or {}, cls, strict=False)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             logger.warning(
-                "Request %s is served here alone, as its kv_transfer_params are wrong: %s",
+                "Request %s is served here alone, as its kv_transfer_params are wrong: %.200s",
                 *(request.request_id, error),
             )
             return cls()

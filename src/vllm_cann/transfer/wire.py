@@ -16,6 +16,7 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.transfer.messages import Address, Message, Refusal, Yes
 
 MOST_BYTES = 2**25  # of one message
+_PIECE = 2**20  # a message gets memory as it arrives, not for the length that it claims
 _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 
 T = TypeVar("T", bound=Message)
@@ -77,11 +78,14 @@ class Channel:
             raise TransferError(
                 f"{self.peer} sent a message of {size} bytes, not 1 to {MOST_BYTES}"
             )
-        self.receive_bytes([memoryview(body := bytearray(size))])
+        body = bytearray()
+        while len(body) < size:
+            self.receive_bytes([memoryview(piece := bytearray(min(size - len(body), _PIECE)))])
+            body += piece
         try:
             return _decoder(kinds).decode(body)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            raise TransferError(f"{self.peer} sent a malformed message ({error})") from None
+            raise TransferError(f"{self.peer} sent a malformed message ({error!s:.200})") from None
 
     def send_bytes(self, buffers: Sequence[memoryview]) -> None:
         self._pump(buffers, self._link.sendmsg)
