@@ -28,12 +28,14 @@ EXPORT int aclrtGetSysParamOpt(int, int64_t* value) {
 }
 
 // A CUDA build of torch has claimed allocator options that torch_npu claims again as it loads,
-// which aborts the process.
-EXPORT void simulator_release_allocator_options(void* libc10) {
+// which aborts the process. So they are put aside for that time, and then put back.
+EXPORT void simulator_put_allocator_options(void* libc10, bool aside) {
     const char* name =
         "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev";
     using Options = std::unordered_set<std::string>;
-    if (auto options = reinterpret_cast<Options& (*)()>(dlsym(libc10, name))) options().clear();
+    static Options kept;
+    if (auto options = reinterpret_cast<Options& (*)()>(dlsym(libc10, name)))
+        aside ? kept.swap(options()) : options().merge(kept);
 }
 
 #define IGNORED(name) \

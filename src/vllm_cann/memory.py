@@ -14,6 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory, host_memory
 from vllm_cann.quantization.format import Format
+from vllm_cann.quantization.linear import packed_bytes
 from vllm_cann.quantization.on_load import OnLoad
 from vllm_cann.settings.parallel import ranks_on_host
 
@@ -42,6 +43,16 @@ class BlockUse:
 _ONE_GROUP = BlockUse()
 
 
+@dataclass(frozen=True)
+class Use:
+    """What a device's memory holds beside the KV cache, in bytes."""
+
+    weights: int
+    activations: int = 0  # of the largest step
+    graphs: int = 0
+    other: int = 0  # masks, tables, and what CANN and HCCL take
+
+
 def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tuple[int, BlockUse]:
     """The bytes of one block, and their use, once vLLM has grouped these layers."""
     groups = get_global_kv_cache_groups(config, [layers])
@@ -62,6 +73,17 @@ def share_of_host(config: VllmConfig) -> Memory:
     return Memory(host.total // ranks, host.free // ranks)
 
 
+def weight_bytes(*models: torch.nn.Module | None) -> int:
+    """Of loaded ones. What they share counts once."""
+    together = torch.nn.ModuleList(model for model in models if model is not None)
+    return sum(weight.nbytes for weight in together.parameters()) + packed_bytes(together)
+
+
+def spreading_hint(config: VllmConfig) -> str:
+    experts = ", --data-parallel-size" if config.model_config.is_moe else ""
+    return f"raise --tensor-parallel-size{experts} or --pipeline-parallel-size"
+
+
 def check_fit(config: VllmConfig, memory: Memory, is_dedicated: bool = False) -> None:
     """Refuse a launch from the model's configuration alone, before any weight is fetched."""
     if config.is_mm_encoder_only:  # it loads only the tower, and has no KV cache
@@ -75,7 +97,7 @@ def check_fit(config: VllmConfig, memory: Memory, is_dedicated: bool = False) ->
         smaller = "--dtype bfloat16" if model.dtype == torch.float32 else "--quantization w8a8"
         hint = "Choose" if format else f"Use {smaller}, choose"
         each = " on each rank" if parallel.world_size_across_dp > 1 else ""
-        last = "raise --tensor-parallel-size" if is_dedicated else "free some memory"
+        last = spreading_hint(config) if is_dedicated else "free some memory"
         raise LaunchError(
             f"The weights of {model.model} take {_gib(weights)}{each}, and {_gib(memory.free)} of "
             f"memory is free. {hint} a smaller model, or {last}."

@@ -1,5 +1,6 @@
 """Defaults for a process that runs vLLM on this platform. What a user has set is left alone."""
 
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -20,6 +21,7 @@ GPU_KERNELS = re.compile(
     r"cuda|nvidia|triton|flashinfer|flash_attn|cutlass|tilelang|deep_?gemm", re.IGNORECASE
 )
 _LAUNCHER = "_VLLM_CANN_LAUNCHER"
+_PR_SET_PDEATHSIG, _prctl = 1, ctypes.CDLL(None).prctl
 _HEADING = "vllm-cann cannot start:"
 _LOGGERS_THAT_MISS_TRITON = (
     "vllm.model_executor.layers.fused_moe.config",
@@ -49,6 +51,11 @@ def launcher() -> int | None:
         ancestors = (parent.pid for parent in psutil.Process().parents())
         return next((pid for pid in ancestors if str(pid) == os.environ.get(_LAUNCHER)), None)
     return None
+
+
+def end_with_parent(signal: int) -> None:
+    """Have the kernel send this process the signal when its parent ends."""
+    _prctl(_PR_SET_PDEATHSIG, signal)
 
 
 def report_launch_errors_briefly() -> None:
@@ -94,24 +101,29 @@ def _file_with_a_broken_header(error: BaseException) -> object:
     return None
 
 
+def reasons_for(error: BaseException) -> list[str]:
+    """Empty unless the error is the refusal of a launch."""
+    if isinstance(error, LaunchError):
+        return [str(error)]
+    if file := _file_with_a_broken_header(error):
+        return [f"{file} is cut short, or is not a safetensors file. Download it again."]
+    if isinstance(error, ValidationError) and error.title.endswith("Config"):  # vLLM's checks
+        return [
+            ": ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
+            for problem in error.errors()
+        ]
+    if str(error).startswith(("Engine core initialization", "WorkerProc initialization")):
+        return ["The engine stopped, for the reason above."]
+    return []
+
+
 def _report(
     otherwise: Callable[..., object],
     kind: type[BaseException],
     error: BaseException,
     trace: TracebackType | None,
 ) -> None:
-    if isinstance(error, LaunchError):
-        reasons = [str(error)]
-    elif file := _file_with_a_broken_header(error):
-        reasons = [f"{file} is cut short, or is not a safetensors file. Download it again."]
-    elif isinstance(error, ValidationError) and error.title.endswith("Config"):  # vLLM's checks
-        reasons = [
-            ": ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
-            for problem in error.errors()
-        ]
-    elif str(error).startswith(("Engine core initialization", "WorkerProc initialization")):
-        reasons = ["The engine stopped, for the reason above."]
+    if reasons := reasons_for(error):
+        print(_HEADING, *reasons, sep="\n", file=sys.stderr)
     else:
         otherwise(kind, error, trace)
-        return
-    print(_HEADING, *reasons, sep="\n", file=sys.stderr)

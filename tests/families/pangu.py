@@ -22,7 +22,7 @@ CONFIG = {
     "torch_dtype": "bfloat16",
 }
 # The real checkpoint brings its configuration class too, and so needs --trust-remote-code.
-_CONFIG_CLASS = """
+CONFIG_CLASS = """
 from transformers import PretrainedConfig
 
 class PanguProMoEConfig(PretrainedConfig):
@@ -57,7 +57,7 @@ def save_pangu(folder, seed=0):
             linear(f"{layer}.mlp.{name}.down_proj", HIDDEN, size)
     save_file({n: w.bfloat16() for n, w in weights.items()}, Path(folder, "model.safetensors"))
     Path(folder, "config.json").write_text(json.dumps(CONFIG))
-    Path(folder, "configuration_pangu_moe.py").write_text(_CONFIG_CLASS)
+    Path(folder, "configuration_pangu_moe.py").write_text(CONFIG_CLASS)
     return str(folder)
 
 

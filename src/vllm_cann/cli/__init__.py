@@ -8,6 +8,7 @@ from vllm_cann.errors import LaunchError
 
 # Each is a module here, with SUMMARY, add_arguments and run.
 COMMANDS = (
+    "check",
     "doctor",
     "selftest",
     "experts",

@@ -1,7 +1,6 @@
 """`vllm serve` processes that end with this one, whatever ends it."""
 
 import asyncio
-import ctypes
 import os
 import signal
 import subprocess
@@ -14,17 +13,16 @@ from typing import Any
 
 import aiohttp
 
+from vllm_cann.process import end_with_parent
 from vllm_cann.transfer.messages import Address
 
 _GRACE_SECONDS = 15
-_PR_SET_PDEATHSIG = 1
 
 
 class Child:
     def __init__(self, name: str, words: list[str], address: Address, variables: dict[str, str]):
         self.name, self._address, self.is_ready = name, address, False
         command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", *words]
-        prctl = ctypes.CDLL(None).prctl
         self.process = subprocess.Popen(
             [*command, "--host", address.host, "--port", str(address.port)],
             env=os.environ | {"PYTHONUNBUFFERED": "1"} | variables,
@@ -32,7 +30,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,  # a group that holds its engines and workers too
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            preexec_fn=lambda: end_with_parent(signal.SIGTERM),
         )
         self.log = threading.Thread(target=self._copy_log, daemon=True)
 

@@ -13,6 +13,7 @@ class Chip:
     pci_id: int
     devices_per_node: int
     memory: int  # of one device, in the largest model
+    bandwidth: float  # of that memory, in bytes a second, as published
     dtypes: tuple[str, ...]  # the 16-bit floats that it computes in, the preferred one first
     weight_bits: tuple[int, ...]  # of the integer weights that it multiplies
     # The 310P: matrices and caches are in NZ, attention comes from ATB, and fewer operators are
@@ -52,6 +53,7 @@ A2 = Chip(
     pci_id=0xD802,
     devices_per_node=8,
     memory=64 * GIB,
+    bandwidth=1.6e12,
     dtypes=("bfloat16", "float16"),
     weight_bits=(8, 4),
     is_inference_series=False,
@@ -88,6 +90,7 @@ P310 = Chip(
     pci_id=0xD500,
     devices_per_node=8,
     memory=48 * GIB,
+    bandwidth=204e9,
     dtypes=("float16",),
     weight_bits=(8,),
     is_inference_series=True,

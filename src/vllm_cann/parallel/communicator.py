@@ -23,7 +23,7 @@ class Communicator(DeviceCommunicatorBase):
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
         gathered = self._peers.all_gather(input_)
-        return torch.cat(gathered.chunk(self.world_size), dim) if dim % input_.dim() else gathered
+        return torch.cat(gathered.chunk(self._peers.size), dim) if dim % input_.dim() else gathered
 
     def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Tensor:
         return self._peers.reduce_scatter(input_.movedim(dim, 0)).movedim(0, dim).contiguous()

@@ -14,7 +14,7 @@ from vllm_cann.ops import IntegerWeight, Rounding
 from vllm_cann.ops.experts import PackedExperts
 from vllm_cann.quantization.experts_method import ExpertsMethod, held_experts
 from vllm_cann.quantization.format import Format
-from vllm_cann.quantization.method import IntegerMethod
+from vllm_cann.quantization.method import IntegerMethod, staging_device
 from vllm_cann.quantization.on_load import bits_on_load, quantize
 from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
 
@@ -77,19 +77,19 @@ class QuantizedExpertsMethod(IntegerMethod, ExpertsMethod):
         ops, packed = current_backend().experts, []
         for product, scheme in self.schemes.items():
             held = held_experts(layer)
-            distinct = {expert: self._weight(layer, product, expert) for expert in set(held)}
-            weights = [distinct[expert] for expert in held]
+            if self._loaded:
+                distinct = {expert: self._weight(layer, product, expert) for expert in set(held)}
+                weights = [distinct[expert] for expert in held]
+            else:  # --load-format dummy
+                sizes = layer.intermediate_size_per_partition, layer.hidden_size
+                outputs, inputs = (2 * sizes[0], sizes[1]) if product == "w13" else sizes[::-1]
+                weights = [_made_up(scheme, outputs, inputs)] * len(held)
             with self.refusing(layer.layer_name, scheme):
                 packed.append(ops.pack_quantized(weights, layer.params_dtype))
         self.keep(layer.layer_name, tuple(packed))
 
     def _weight(self, layer: Any, product: str, expert: int) -> IntegerWeight:
         scheme, shards = self.schemes[product], PRODUCTS[product]
-        if (expert, shards[0], WEIGHT) not in self._loaded:  # --load-format dummy
-            sizes = layer.intermediate_size_per_partition, layer.hidden_size
-            outputs, inputs = (2 * sizes[0], sizes[1]) if product == "w13" else sizes[::-1]
-            made_up = torch.full((outputs, inputs), 1e-4, device="cpu")
-            return IntegerWeight(*quantize(made_up, scheme.bits), scheme.rounding)
 
         def joined(kind: str) -> Tensor:
             parts = [self._loaded.pop((expert, shard, kind), None) for shard in shards]
@@ -108,6 +108,16 @@ class QuantizedExpertsMethod(IntegerMethod, ExpertsMethod):
     @property
     def nbytes(self) -> int:
         return sum(product.nbytes for product in self.kept)
+
+
+def _made_up(scheme: Scheme, outputs: int, inputs: int) -> IntegerWeight:
+    device = staging_device()
+    if scheme.is_on_load:
+        floats = torch.full((outputs, inputs), 1e-4, device=device)
+        return IntegerWeight(*quantize(floats, scheme.bits), scheme.rounding)
+    values = torch.ones(outputs, inputs, dtype=torch.int8, device=device)
+    scales = torch.full((outputs, scheme.groups(inputs)), 1e-4, dtype=torch.float32, device=device)
+    return IntegerWeight(values, scales, scheme.bits, scheme.rounding)
 
 
 def kinds_of(scheme: Scheme | None) -> list[str]:

@@ -10,7 +10,7 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_cann.device import current_backend
 from vllm_cann.ops import IntegerWeight, QuantizedLinear, RoundedInput, Rounding
-from vllm_cann.quantization.method import IntegerMethod, integer_methods
+from vllm_cann.quantization.method import IntegerMethod, integer_methods, staging_device
 from vllm_cann.quantization.on_load import quantize
 from vllm_cann.quantization.scheme import BIAS, INPUT, OFFSETS, SCALES, WEIGHT, Scheme
 
@@ -45,7 +45,8 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
         is_on_load, is_static = self.scheme.is_on_load, self.scheme.rounding is Rounding.STATIC
 
         def add(name: str, columns: int, dtype: torch.dtype, **more: Any) -> None:
-            data = torch.empty(outputs, columns, dtype=dtype, device="cpu")
+            device = staging_device() if name == WEIGHT else "cpu"
+            data = torch.empty(outputs, columns, dtype=dtype, device=device)
             layer.register_parameter(name, parameter := nn.Parameter(data, requires_grad=False))
             set_weight_attrs(parameter, {"output_dim": 0, **attributes, **more})
             self._shapes[name] = parameter, data.shape
@@ -94,7 +95,7 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
             parameter.data = parameter.new_empty(0)
 
     def _rounded(self, layer: Any) -> IntegerWeight:
-        values, scales, bits = quantize(layer.weight.data.cpu(), self.scheme.bits)
+        values, scales, bits = quantize(layer.weight.data.to(staging_device()), self.scheme.bits)
         adds_bias = layer.bias is not None and not getattr(layer, "skip_bias_add", False)
         bias = self._on_one_rank(layer, layer.bias.data.cpu().float()) if adds_bias else None
         return IntegerWeight(values, scales, bits, self.scheme.rounding, bias)
@@ -105,6 +106,8 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
         )
         if layer.bias is not None:  # for models that add it themselves; the product has added it
             layer.bias.data.zero_()
+        if values.is_meta:
+            scales = values.new_empty(len(values), self.scheme.groups(values.shape[1])).float()
         input_scale, input_offset = rounding[0].tolist() or (1.0, 0)
         return IntegerWeight(
             *(values, scales, self.scheme.bits, self.scheme.rounding),

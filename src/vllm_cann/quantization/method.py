@@ -12,6 +12,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops import UnsupportedError
 from vllm_cann.quantization.scheme import Scheme
+from vllm_cann.settings import Settings
 
 
 class IntegerMethod(QuantizeMethodBase):
@@ -68,6 +69,11 @@ class IntegerMethod(QuantizeMethodBase):
                 f"{name} is {scheme.name}, and {reason}. Serve a W8A8 checkpoint, or a float "
                 "one with --quantization w8a8."
             ) from None
+
+
+def staging_device() -> str:
+    """Where a weight waits to be packed. A dry run needs only its shape."""
+    return "meta" if Settings.from_environment().is_dry_run else "cpu"
 
 
 def integer_methods(model: nn.Module) -> dict[nn.Module, IntegerMethod]:

@@ -79,8 +79,10 @@ def quantize(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, int]:
     outputs, inputs = weight.shape
     bits = bits_on_load(inputs, bits)
     size = GROUP if bits == 4 else inputs
-    values = torch.empty(outputs, inputs, dtype=torch.int8, device="cpu")
-    scales = torch.empty(outputs, inputs // size, dtype=torch.float32, device="cpu")
+    values = torch.empty(outputs, inputs, dtype=torch.int8, device=weight.device)
+    scales = torch.empty(outputs, inputs // size, dtype=torch.float32, device=weight.device)
+    if weight.is_meta:
+        return values, scales, bits
     step = max(1, _ELEMENTS_AT_A_TIME // inputs)
 
     def round_rows(first: int) -> None:

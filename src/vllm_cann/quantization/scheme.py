@@ -18,3 +18,7 @@ class Scheme:
     bits: int
     rounding: Rounding
     is_on_load: bool = False  # the checkpoint holds floats, and only `WEIGHT`
+    group_size: int = 0  # as described, for weights that are made up; a real one's scales tell
+
+    def groups(self, inputs: int) -> int:
+        return max(1, inputs // (self.group_size or inputs))

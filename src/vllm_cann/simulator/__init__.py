@@ -1,7 +1,6 @@
 """A strict stand-in for CANN, below the real torch_npu wheel."""
 
 import contextlib
-import io
 import os
 import sys
 from collections import Counter
@@ -41,11 +40,8 @@ class Simulator:
             )
         self.chip, self.runtime = chip, Runtime(chip)
         self._cann, hccl = Cann(chip, self.runtime), Hccl(self.runtime)
-        # Kernels must be launched by the thread that called their operator.
-        os.environ["TASK_QUEUE_ENABLE"] = "0"
-        sys.modules.pop("torch_npu", None)  # hidden by vllm_cann_no_cann.pth
-        with contextlib.redirect_stdout(io.StringIO()):  # it prints that CANN's variables are unset
-            import torch_npu  # noqa: F401
+        _launch_directly()
+        self._cann.import_torch_npu()
         self._dispatcher = Dispatcher(self._cann, self.runtime, hccl)
         self._cann.parts.update({b"hccl": hccl, b"dispatcher": self._dispatcher})
         self._dispatcher.attach()
@@ -71,6 +67,11 @@ class Simulator:
             for name, start in zip(COUNTERS, before, strict=True):
                 setattr(counts, name, getattr(state, name) - start)
 
+    def go_dry(self) -> None:
+        """From now on as dry.py says, with this process standing for every rank of its groups."""
+        _launch_directly()
+        self.runtime.is_dry, self.runtime.memory.poisons_new_memory = True, False
+
     @contextlib.contextmanager
     def hollow(self) -> Iterator[None]:
         """Count work but neither check nor do it, and run no Python of the simulator's.
@@ -87,6 +88,11 @@ class Simulator:
             self._cann.state.is_hollow = False
             self._cann.take_launch()
             self._dispatcher.attach()
+
+
+def _launch_directly() -> None:
+    """Kernels must be launched by the thread that called their operator."""
+    os.environ["TASK_QUEUE_ENABLE"] = "0"
 
 
 _installed: Simulator | None = None

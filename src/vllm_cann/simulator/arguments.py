@@ -76,10 +76,10 @@ class Frozen:
         self.uses: list[Use] = []
         written = {*_written(op), *operator.overwrites}
         self.call = Call(**{n: self._freeze(v, n in written) for n, v in vars(call).items()})
-        self._outputs = self._freeze(_as_list(result), writes=True)
+        self.outputs = self._freeze(_as_list(result), writes=True)
 
     def store(self, results: Results) -> None:
-        for output, value in zip(self._outputs, _as_list(results), strict=False):
+        for output, value in zip(self.outputs, _as_list(results), strict=False):
             if isinstance(value, Tensor) and value.data_ptr() != output.data_ptr():
                 output.copy_(value.reshape(output.shape))
 

@@ -3,9 +3,11 @@
 import atexit
 import ctypes
 import inspect
+import io
+import sys
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache
+from contextlib import nullcontext, redirect_stdout
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +39,6 @@ class Cann:
         self._library = ctypes.CDLL(str(folder / "libascendcl.so"), ctypes.RTLD_GLOBAL)
         for path in folder.glob("*.so"):
             ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-        libc10 = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10.so"))
-        self._library.simulator_release_allocator_options(ctypes.c_void_p(libc10._handle))
 
         self._runtime = runtime
         self.parts: dict[bytes, Any] = {}  # for calls named `part.method`, which take no lock
@@ -53,6 +53,15 @@ class Cann:
         self._library.simulator_take_launch.restype = ctypes.c_void_p
         # The stream of the last kernel that this thread launched since it last asked, if any.
         self.take_launch: Callable[[], int | None] = self._library.simulator_take_launch
+
+    def import_torch_npu(self) -> None:
+        libc10 = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10.so"))
+        put = partial(self._library.simulator_put_allocator_options, ctypes.c_void_p(libc10._handle))
+        put(True)
+        sys.modules.pop("torch_npu", None)  # hidden by vllm_cann_no_cann.pth
+        with redirect_stdout(io.StringIO()):  # it prints that CANN's variables are unset
+            import torch_npu  # noqa: F401
+        put(False)
 
     def _serve(self, name: bytes, arguments: Any) -> int:
         try:

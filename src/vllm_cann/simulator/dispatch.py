@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
-from vllm_cann.simulator import arguments
+from vllm_cann.simulator import arguments, dry
 from vllm_cann.simulator.cann import Cann
 from vllm_cann.simulator.errors import SimulatorError, Source, require
 from vllm_cann.simulator.hccl import Hccl
@@ -109,6 +109,9 @@ class Dispatcher:
         operator, call = operator_for(op), arguments.named(op, args, kwargs)
         frame = self._frames.current = _Frame(stream=-1)  # checks may ask for a tensor's format
         self._cann.fault = None
+        is_dry = self._runtime.is_dry
+        is_skipped = is_dry and not dry.is_bookkeeping(args, *kwargs.values())
+        dropped_copies, self._runtime.drops_copies = self._runtime.drops_copies, is_skipped
         try:
             if operator is not None:
                 self._check(op, partial(arguments.check, operator, call, self._chip))
@@ -122,13 +125,13 @@ class Dispatcher:
             raise self._cann.fault or error from None
         finally:
             frame.stream = take_launch() or frame.stream
-            self._frames.current = outer
+            self._frames.current, self._runtime.drops_copies = outer, dropped_copies
 
         name = op._schema.name
         if operator is None and name not in _READ_BACK and self._copies_to_host() > read_back:
             _refuse_fallback(op)
         if frame.stream is None:  # an allocation, a plain copy, or other operators in sequence
-            if name in _ALLOCATORS and outer is None:
+            if name in _ALLOCATORS and outer is None and (not is_dry or dry.has_integers(result)):
                 self._poison(result)
             return result
         if operator is None:
@@ -137,7 +140,11 @@ class Dispatcher:
         for listener in self.on_launch:
             listener(name)
         with _disable_current_modes(), self._runtime.lock:
-            self._runtime.submit(frame.stream, self._task(op, operator, call, result))
+            if not (is_skipped or (is_dry and not dry.is_bookkeeping(result))):
+                self._runtime.submit(frame.stream, self._task(op, operator, call, result))
+            elif dry.has_integers(result):
+                sketch = partial(self._sketch, op, arguments.Frozen(op, operator, call, result))
+                self._runtime.submit(frame.stream, Task(name, partial(sketch, operator)))
             if self._runtime.waits > waits:  # it blocked after its launch, so its result is due now
                 self._runtime.finish_stream(frame.stream)
         return result
@@ -197,6 +204,13 @@ class Dispatcher:
                 operator.check_values(frozen.call, self._chip)
                 frozen.store(operator.compute(frozen.call, self._chip))
 
+    def _sketch(self, op: OpOverload, frozen: arguments.Frozen, operator: Operator) -> None:
+        with self._running(op, frozen):
+            for output in frozen.outputs:
+                if dry.is_integer(output) and output.is_contiguous():
+                    self._runtime.memory.zero(output.data_ptr(), output.nbytes)
+            frozen.store(operator.sketch(frozen.call))
+
     def _exchange(self, op: OpOverload, operator: Collective, frozen: arguments.Frozen) -> Exchange:
         call, chip = frozen.call, self._chip
         comm, terms = self._hccl.named(call.group_ep), operator.terms(call, chip)
@@ -231,7 +245,9 @@ class Dispatcher:
         """torch_npu's allocator hands out used memory, whose old values might look right."""
         if tensor.device.type == "npu" and (span := span_of(tensor)):
             stream = torch.get_device_module("npu").current_stream(tensor.device).npu_stream
-            run = partial(self._runtime.memory.poison, span.start, len(span))
+            memory = self._runtime.memory
+            fill = memory.zero if self._runtime.is_dry else memory.poison
+            run = partial(fill, span.start, len(span))
             with self._runtime.lock:
                 self._runtime.submit(stream, Task("an allocation", run))
 

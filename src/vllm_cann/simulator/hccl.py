@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import count
+from uuid import uuid4
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.links import Link, Parcel, new_root
 from vllm_cann.simulator.memory import HOST, on_host
 from vllm_cann.simulator.runtime import Runtime
-from vllm_cann.simulator.streams import Exchange, Use
+from vllm_cann.simulator.streams import Exchange, Task, Use
 
 _UNSET, _DEFAULT_MEGABYTES = 2**32 - 1, 200
 _TYPES = {
@@ -65,7 +66,7 @@ class Hccl:
     # Communicators
 
     def root_info(self, out: int) -> None:
-        _store_text(out, new_root())
+        _store_text(out, uuid4().hex if self._runtime.is_dry else new_root())
 
     def create(
         self, device: int, size: int, info: int, rank: int, megabytes: int, name: int, out: int
@@ -77,12 +78,12 @@ class Hccl:
         with self._runtime.lock:
             start = self._runtime.memory.allocate(device, length)
         try:
-            link = Link(root, rank, size)
+            link = Link(None if self._runtime.is_dry else root, rank, size)
         except BaseException:
             with self._runtime.lock:
                 self._runtime.memory.free(start)
             raise
-        title = ctypes.string_at(name).decode() or root.split()[-1]
+        title = ctypes.string_at(name).decode() or root.rpartition(" ")[2]
         handle = ctypes.c_int64.from_address(out).value = next(self._handles)
         self._communicators[handle] = Communicator(
             title, link, device, range(start, start + length)
@@ -160,6 +161,12 @@ class Hccl:
         sends, receives = _parts(source, sent, dtype, ranks), _parts(target, wanted, dtype, ranks)
         terms = f"all_to_all of {_amount(sent, dtype)} a rank"
         self._submit(stream, handle, "all_to_all", terms, sends, receives)
+        if self._runtime.is_dry and dtype == torch.int32:  # counts, which every rank has alike
+            own = sends[self._communicators[handle].link.rank]
+            with self._runtime.lock:
+                for span in receives.values():
+                    copy = partial(ctypes.memmove, span.start, own.start, len(own))
+                    self._runtime.submit(stream, Task("all_to_all", copy))
 
     def all_to_all_uneven(
         self,
@@ -240,8 +247,9 @@ class Hccl:
 
         with self._runtime.lock:
             check()
-            exchange = Exchange(name, [*uses], comm.link, [*blanks], pack, unpack, sent)
-            self._runtime.submit(stream, exchange)
+            if not self._runtime.is_dry:
+                exchange = Exchange(name, [*uses], comm.link, [*blanks], pack, unpack, sent)
+                self._runtime.submit(stream, exchange)
 
     def _require_on_device(self, name: str, device: int, uses: list[Use]) -> None:
         for span, *_ in uses:

@@ -45,9 +45,10 @@ def new_root() -> str:
 class Link:
     """Carries one call at a time, in a thread of its own."""
 
-    def __init__(self, root: str, rank: int, size: int) -> None:
+    def __init__(self, root: str | None, rank: int, size: int) -> None:
+        """Without a root it reaches no other rank."""
         self.rank, self.size = rank, size
-        self._gloo = _connect(root, rank, size) if size > 1 else None
+        self._gloo = _connect(root, rank, size) if root and size > 1 else None
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._broken: SimulatorError | None = None
         self._is_closed = False

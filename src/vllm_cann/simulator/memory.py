@@ -43,7 +43,7 @@ class Segment:
 
 class Memory:
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+        self.capacity, self.poisons_new_memory = capacity, True
         self.used: Counter[int] = Counter()  # by device
         self._segments: dict[int, Segment] = {}
         self._starts: list[int] = []
@@ -139,7 +139,8 @@ class Memory:
     def _add(self, start: int, segment: Segment) -> None:
         self._segments[start] = segment
         insort(self._starts, start)
-        self.poison(start, segment.size)
+        if self.poisons_new_memory:
+            self.poison(start, segment.size)
 
     def _remove(self, start: int) -> Segment:
         self._starts.remove(start)

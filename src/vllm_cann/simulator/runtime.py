@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -43,6 +44,7 @@ class Runtime:
         self.chip, self.memory, self.timeline = chip, Memory(chip.memory), Timeline()
         self.lock = self.timeline.lock  # vLLM may wait for outputs in another thread
         self.waits = 0  # how often the host has blocked
+        self.is_dry = self.drops_copies = False  # see dry.py
         self._streams: dict[int, Stream] = {}
         self._signals: dict[int, Signal] = {}  # each event's latest record
         self._flags: dict[int, Signal] = defaultdict(Signal)  # external events, by address
@@ -94,13 +96,15 @@ class Runtime:
         uses = [Use(range(source, source + size), False), Use(range(target, target + size), True)]
         for address in target, source:
             self.memory.require_mapped(address, size)
-        run = partial(self._move, target, source, size)
+        run: Callable[[], object] = partial(self._move, target, source, size)
+        if self.drops_copies:  # but the host must not read what its memory held before
+            run = partial(ctypes.memset, target, 0, size * (to in (None, HOST)))
         if not stream:
             self._block("a blocking copy")
             return self.timeline.run_on_host(Task("a blocking copy", run, uses))
         if None in (to, origin):
             self._refuse_during_capture("a copy with pageable host memory")
-        if origin is None:  # the runtime stages it before it returns
+        if origin is None and not self.drops_copies:  # the runtime stages it before it returns
             run = partial(self._move, target, ctypes.string_at(source, size), size)
         on_device = [
             use for use, at in zip(uses, (origin, to), strict=True) if at not in (None, HOST)

@@ -17,7 +17,7 @@ from vllm_cann.device import open_backend, visible_devices
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory
 from vllm_cann.hardware.cards import VISIBLE_DEVICES, cores_near
-from vllm_cann.memory import block_use, kv_cache_bytes, media_bytes
+from vllm_cann.memory import Use, block_use, kv_cache_bytes, media_bytes
 from vllm_cann.ops import Backend
 from vllm_cann.parallel.methods import Method
 from vllm_cann.settings import Settings, transfer
@@ -30,14 +30,18 @@ _MOST_CACHE_ELEMENTS = 2**31 - 1  # of one layer's keys: attention indexes them 
 
 
 class AscendWorker(CannWorker):
+    memory_use: Use | None = None  # once it is measured
+
     def open_backend(self) -> Backend:
         settings = Settings.from_environment()
         assert settings.chip is not None
         self._chip = settings.chip
         self._options = options = AscendOptions.of(self.vllm_config)
         self.local_rank = self._device_index(settings)
-        self._bind_to_cores(settings)  # first, so that CANN's threads inherit it
-        compiling = options.torchair if options.compiles else None
+        self._is_dry = settings.is_dry_run
+        if not self._is_dry:
+            self._bind_to_cores(settings)  # first, so that CANN's threads inherit it
+        compiling = options.torchair if options.compiles and not self._is_dry else None
         ops = open_backend(settings, self.local_rank, options.weight_nz_mode, compiling)
         ops.pages.alignment = transfer.cache_alignment(self.vllm_config)
         if self.parallel_config.world_size_across_dp > 1:
@@ -117,6 +121,7 @@ class AscendWorker(CannWorker):
         if any(layer.dtype == torch.int8 for layer in layers):
             # A chunk widens its request's keys and values: two results, and two steps towards one.
             step += 8 * widest * config.model_config.max_model_len
+        self.memory_use = Use(weights, step, graphs, held)
         memory, activations = Memory(total, free + held), step + graphs + held
         size = kv_cache_bytes(
             config, block_bytes, weights, memory, activations, is_dedicated=True, use=use
@@ -125,7 +130,7 @@ class AscendWorker(CannWorker):
             "Of %.1f GiB, weights take %.2f, a step %.2f, graphs about %.2f and the rest %.2f.",
             *(amount / 2**30 for amount in (total, weights, step, graphs, held)),
         )
-        if self._options.torchair.use_cached_kv_cache_bytes:
+        if self._options.torchair.use_cached_kv_cache_bytes and not self._is_dry:
             folder = self._options.torchair.cache_folder
             size = steady_kv_cache_bytes(config, folder, self.rank, block_bytes, size)
         if size // block_bytes > most_blocks:
@@ -135,11 +140,8 @@ class AscendWorker(CannWorker):
         return min(size, most_blocks * block_bytes)
 
     def graph_routes(self) -> Routes:
-        modules = self.vllm_config.compilation_config.static_forward_context.values()
-        drafter = self.get_draft_model()
-        drafts = _attention_layers(drafter.modules()) if drafter else 0
+        layers, drafts = self.attention_layers()
         wanted = replace(self._routes(), drafter_layers=drafts)
-        layers = _attention_layers(modules) - drafts
         budget = stream_budget(self.vllm_config)
         routes = wanted.within_budget(layers, budget)
         if routes != wanted:
@@ -157,6 +159,13 @@ class AscendWorker(CannWorker):
                 paused,
             )
         return routes
+
+    def attention_layers(self) -> tuple[int, int]:
+        """Of the model, and of its drafter."""
+        modules = self.vllm_config.compilation_config.static_forward_context.values()
+        drafter = self.get_draft_model()
+        drafts = _attention_layers(drafter.modules()) if drafter else 0
+        return _attention_layers(modules) - drafts, drafts
 
     def _routes(self) -> Routes:
         sizes = ascend_decode_sizes(self.vllm_config, self._options.torchair)

@@ -21,12 +21,12 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
+from vllm_cann.memory import spreading_hint, weight_bytes
 from vllm_cann.ops import Backend
 from vllm_cann.parallel.layers import register_layers
 from vllm_cann.parallel.layout import close_layout, open_layout
 from vllm_cann.parallel.messages import failing_on_the_last_rank
 from vllm_cann.process import brief_in_a_subprocess
-from vllm_cann.quantization.linear import packed_bytes
 from vllm_cann.settings.placement import sharded_state_problem
 from vllm_cann.settings.ray_cluster import drop_servers_variables
 from vllm_cann.worker.encoder import TowerRunner
@@ -56,6 +56,16 @@ class CannWorker(Worker):
     def graph_routes(self) -> Routes:
         raise NotImplementedError
 
+    def join_ranks(self) -> None:
+        self._open_groups(choose_backend(self.parallel_config))
+        if needs_lifeline(self.parallel_config):
+            self._lifeline = Lifeline(self.parallel_config)
+
+    def _open_groups(self, backend: str) -> None:
+        place = self.rank, self.distributed_init_method, self.local_rank
+        init_worker_distributed_environment(self.vllm_config, *place, backend)
+        self._layout = open_layout(self.vllm_config)
+
     # What vLLM calls
 
     def _validate_triton(self) -> None:
@@ -77,16 +87,7 @@ class CannWorker(Worker):
             drop_servers_variables()
         self.device = self.open_backend().device
         logger.info("Running on %s. Inductor is not used, whatever -cc.mode is.", current_backend())
-        init_worker_distributed_environment(
-            self.vllm_config,
-            self.rank,
-            self.distributed_init_method,
-            self.local_rank,
-            choose_backend(self.parallel_config),
-        )
-        self._layout = open_layout(self.vllm_config)
-        if needs_lifeline(self.parallel_config):
-            self._lifeline = Lifeline(self.parallel_config)
+        self.join_ranks()
         register_layers(self._layout)
         set_random_seed(self.model_config.seed)
         self._sleeper = Sleeper(self.vllm_config, current_backend())
@@ -94,15 +95,20 @@ class CannWorker(Worker):
 
     @brief_in_a_subprocess()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        super().load_model(load_dummy_weights=load_dummy_weights)
+        try:
+            super().load_model(load_dummy_weights=load_dummy_weights)
+        except torch.OutOfMemoryError:
+            raise LaunchError(
+                f"The weights of {self.model_config.model} do not fit on {current_backend()}. "
+                f"{spreading_hint(self.vllm_config).capitalize()}."
+            ) from None
         parts = self.vllm_config, self.get_model(), self.model_runner.weights
         self._updates = Updates(*parts, self._sleeper.require_weights)
 
     @brief_in_a_subprocess()
     def determine_available_memory(self) -> int:
         layers = self.get_kv_cache_layer_configs().values()
-        model = torch.nn.ModuleList([self.get_model(), self.model_runner.draft_model])
-        weights = sum(weight.nbytes for weight in model.parameters()) + packed_bytes(model)
+        weights = weight_bytes(self.get_model(), self.model_runner.draft_model)
         return self.size_kv_cache([layer.spec for layer in layers], weights)
 
     @brief_in_a_subprocess()

@@ -6,7 +6,7 @@ from torch._ops import OpOverload
 
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results
+from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results, in_turn
 
 
 class Aten(Operator):
@@ -86,6 +86,11 @@ class ByRows(Indexed):
         return None if call.dim else ([call.self], call.index)
 
 
+class TopK(Aten):
+    def sketch(self, call: Call) -> Results:
+        return None, in_turn(call.self, call.k)
+
+
 class Random(Aten):
     """The values follow the NPU generator's seed and offset, but are not a card's."""
 
@@ -110,7 +115,7 @@ _NAMES = {
         cat clamp clamp_max clamp_min constant_pad_nd cos cumsum div eq erf exp fill floor_divide ge
         gelu gt isnan le log logical_and logical_not logical_or logsumexp lt masked_fill max maximum
         mean min minimum mul native_layer_norm ne neg ones ones_like pow reciprocal relu remainder
-        repeat round rsqrt rsub sigmoid silu sin sort sqrt stack sub sum tanh topk tril triu where
+        repeat round rsqrt rsub sigmoid silu sin sort sqrt stack sub sum tanh tril triu where
         zeros zeros_like _log_softmax _softmax
         bucketize linalg_vector_norm linspace repeat_interleave __lshift__ __rshift__ softplus log1p
     """,
@@ -124,6 +129,7 @@ _NAMES = {
         _index_put_impl
     """,
     ByRows: "index_copy_ index_select",
+    TopK: "topk",
     Random: "normal uniform",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from vllm_cann.hardware import Chip
@@ -57,6 +58,15 @@ class Operator:
         alone. An operator that returns nothing writes into its arguments.
         """
         raise NotImplementedError
+
+    def sketch(self, call: Call) -> Results:
+        """In a dry run: the integer results that zeros would misstate. Reads only integers."""
+        return None
+
+
+def in_turn(scores: Tensor, count: int) -> Tensor:
+    """So many choices for each row, spread evenly over the columns."""
+    return torch.arange(scores.shape[:-1].numel() * count) % scores.shape[-1]
 
 
 class Collective(Operator):

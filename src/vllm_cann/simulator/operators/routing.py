@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators.base import Call, Operator, Results
+from vllm_cann.simulator.operators.base import Call, Operator, Results, in_turn
 from vllm_cann.simulator.operators.limits import (
     FLOATS,
     given,
@@ -38,6 +38,9 @@ class GatingTopKSoftmax(Operator, name="npu::npu_moe_gating_top_k_softmax"):
         scores = call.x.float().softmax(-1).flatten(0, -2)
         experts = _best(scores, call.k)
         return scores.gather(1, experts), experts, torch.arange(experts.numel()).view(call.k, -1).T
+
+    def sketch(self, call: Call) -> Results:
+        return None, in_turn(call.x, call.k)
 
 
 class GatingTopK(Operator, name="npu::npu_moe_gating_top_k"):
@@ -81,6 +84,9 @@ class GatingTopK(Operator, name="npu::npu_moe_gating_top_k"):
         if call.norm_type:
             weights = weights / (weights.sum(1, keepdim=True) + call.eps)
         return weights * call.routed_scaling_factor, experts, None
+
+    def sketch(self, call: Call) -> Results:
+        return None, in_turn(call.x, call.k)
 
 
 class InitRouting(Operator, name="npu::npu_moe_init_routing_v2"):
@@ -133,6 +139,10 @@ class InitRouting(Operator, name="npu::npu_moe_init_routing_v2"):
         if call.quant_mode == 1:
             rows, scales = quantize_rows(rows)
         return rows, index, torch.tensor([len(run) for run in runs]), scales
+
+    def sketch(self, call: Call) -> Results:
+        counts = call.expert_idx.flatten().bincount(minlength=call.expert_num)
+        return None, None, counts[slice(*call.active_expert_range or (0, call.expert_num))]
 
 
 class TokenPermute(Operator, name="npu::npu_moe_token_permute"):

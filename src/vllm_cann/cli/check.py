@@ -1,0 +1,93 @@
+"""`vllm-cann check`: whether a launch would start on a cluster, without the cluster."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from vllm_cann.cli import values
+from vllm_cann.errors import LaunchError
+from vllm_cann.hardware.chips import CHIPS, GIB, Chip
+from vllm_cann.preflight.report import Report
+from vllm_cann.preflight.text import as_json, as_text
+from vllm_cann.settings.environment import DEVICE, DRY_RUN
+
+SUMMARY = "find out on any machine whether a launch fits a cluster, and how well"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --soc SOC --devices N [options] -- MODEL [flags of vllm serve]"
+    parser.add_argument("--soc", required=True, type=str.lower, choices=CHIPS, help="the chip")
+    parser.add_argument(
+        "--devices",
+        required=True,
+        type=values.number(int, 1, 4096, "a number of devices"),
+        metavar="N",
+        help="on all nodes together; an A3 card is two",
+    )
+    parser.add_argument(
+        "--memory",
+        type=values.number(float, 1, 1024, "a number of GiB"),
+        metavar="GIB",
+        help="of one device (default: 64, or 48 on the 310P)",
+    )
+    parser.add_argument("--suggest", action="store_true", help="list layouts that fit, best first")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--verbose", action="store_true", help="show the engine's log")
+    parser.add_argument("launch", nargs=argparse.REMAINDER, help="what follows `vllm serve`")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    words = arguments.launch[1:] if arguments.launch[:1] == ["--"] else arguments.launch
+    words = words[2:] if words[:2] == ["vllm", "serve"] else words
+    if not words:
+        raise LaunchError("check needs a launch. Put a model and its flags after `--`.")
+    if arguments.memory:
+        CHIPS[arguments.soc] = replace(CHIPS[arguments.soc], memory=int(arguments.memory * GIB))
+    os.environ.update({DEVICE: f"sim-{arguments.soc}", DRY_RUN: "1", "VLLM_NO_USAGE_STATS": "1"})
+    with _output_to(2 if arguments.verbose else None):
+        report = _report(words, CHIPS[arguments.soc], arguments.devices, arguments.suggest)
+    print(as_json(report) if arguments.json else as_text(report))
+    return 0 if report.fits or report.suggestions else 1
+
+
+def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Report:
+    variables = dict(os.environ)
+    from vllm_cann.preflight.check import check
+    from vllm_cann.preflight.isolation import noting
+    from vllm_cann.preflight.launch import parse
+    from vllm_cann.preflight.suggest import suggest
+
+    os.environ.update(variables)  # the simulator has overruled TASK_QUEUE_ENABLE
+    report, warnings = Report(chip=chip.name, devices=devices, model=words[0]), list[str]()
+    problems: list[str] = []
+    with noting(problems, warnings):
+        launch = parse(words)
+    if not problems:
+        report = check(launch, chip, devices)
+    if suggests and not problems:
+        report.suggestions = []
+        with noting([], []):  # the check has met that problem too
+            report.suggestions = suggest(launch, chip, devices)
+    report.problems[:0], report.warnings[:0] = problems, warnings
+    return report
+
+
+@contextmanager
+def _output_to(target: int | None) -> Iterator[None]:
+    """By descriptor, as torch_npu and CANN print too."""
+    saved = {number: os.dup(number) for number in (1, 2)}
+    with Path(os.devnull).open("w") as nowhere:
+        for number in saved:
+            os.dup2(target or nowhere.fileno(), number)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for number, original in saved.items():
+            os.dup2(original, number)
+            os.close(original)

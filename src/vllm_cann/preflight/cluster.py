@@ -1,0 +1,88 @@
+"""What a launch asks of its nodes: devices and ports."""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+
+from vllm.config import VllmConfig
+from vllm.utils.math_utils import cdiv
+
+from vllm_cann.hardware import Chip
+from vllm_cann.hardware.cards import VISIBLE_DEVICES, visible_devices
+from vllm_cann.preflight.report import Layout, Port
+from vllm_cann.settings import network, transfer
+from vllm_cann.settings.placement import expert_ranks
+
+_MOONCAKES_FIRST_PORT, _MOONCAKES_PORTS_A_DEVICE = 20000, 1000
+
+
+def layout_of(config: VllmConfig) -> Layout:
+    parallel = config.parallel_config
+    sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    return Layout(*sizes, parallel.data_parallel_size, expert_ranks(config))
+
+
+def ports_of(config: VllmConfig, arguments: argparse.Namespace) -> list[Port]:
+    """The fixed ones, on all of the launch's nodes."""
+    parallel, ports = config.parallel_config, []
+    if not (arguments.headless or arguments.uds):
+        ports.append(Port(arguments.port, "API", "--port"))
+    if parallel.data_parallel_size_local < parallel.data_parallel_size:
+        ports.append(Port(parallel.data_parallel_rpc_port, "DP ranks", "--data-parallel-rpc-port"))
+    if parallel.nnodes > 1:
+        ports.append(Port(parallel.master_port, "process groups", "--master-port"))
+    if transfer.is_ours(config) and (options := transfer.TransferOptions.of(config)).port:
+        is_legacy = options.transport == "datadist"
+        first = options.port - (options.first_local_rank if is_legacy else options.first_rank)
+        engines = parallel.data_parallel_size_local if is_legacy else parallel.data_parallel_size
+        flag = "VLLM_ASCEND_LLMDD_RPC_PORT" if is_legacy else "kv_port"
+        ports += (Port(first + n * options.ranks, "KV transfer", flag) for n in range(engines))
+    return ports
+
+
+def problems(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) -> Iterator[str]:
+    needed = layout_of(config).devices
+    if needed > devices:
+        yield (
+            f"The launch has {needed} ranks, and there are {devices} devices. Lower "
+            "--tensor-parallel-size, --data-parallel-size or --pipeline-parallel-size."
+        )
+    visible, local = visible_devices(chip.devices_per_node), _ranks_on_node(config)
+    if len(visible) < min(local, chip.devices_per_node):
+        yield f"A node has {local} ranks, and {VISIBLE_DEVICES} names {len(visible)} devices."
+    for number, count in Counter(port.number for port in ports).items():
+        flags = " or ".join(port.flag for port in ports if port.number == number)
+        if count > 1:
+            yield f"Port {number} would be used twice. Change {flags}."
+        elif number >= 2**16:
+            yield f"There is no port {number}. Lower {flags}."
+
+
+def warnings(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) -> Iterator[str]:
+    parallel, each = config.parallel_config, chip.devices_per_node
+    if (needed := layout_of(config).devices) < devices:
+        yield f"The launch uses {needed} of the {devices} devices."
+    if _ranks_on_node(config) > each:
+        flags = f"--data-parallel-size-local {each // parallel.world_size}"
+        if parallel.world_size > each:
+            flags = f"--nnodes {cdiv(needed, each)}"
+        yield (
+            f"A node has {each} devices, so the launch spans {cdiv(needed, each)} nodes. Start it "
+            f"on each with {flags} and the other flags in docs/clusters.md."
+        )
+    if transfer.is_ours(config) and transfer.TransferOptions.of(config).transport == "mooncake":
+        taken = range(
+            _MOONCAKES_FIRST_PORT, _MOONCAKES_FIRST_PORT + _MOONCAKES_PORTS_A_DEVICE * each
+        )
+        for flag in dict.fromkeys(port.flag for port in ports if port.number in taken):
+            yield (
+                f"Mooncake may take any port from {taken.start} to {taken[-1]}. Move {flag} out "
+                "of that range."
+            )
+
+
+def _ranks_on_node(config: VllmConfig) -> int:
+    parallel = config.parallel_config
+    if network.is_placed_by_ray(parallel):
+        return 0
+    return parallel.local_world_size * parallel.data_parallel_size_local

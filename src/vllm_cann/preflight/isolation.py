@@ -1,0 +1,92 @@
+"""Running a function in a forked process, since a process starts only one worker."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Generic, TypeVar
+
+import msgspec
+
+from vllm_cann.process import end_with_parent, reasons_for
+from vllm_cann.simulator import SimulatorError
+
+T = TypeVar("T")
+LIMIT_SECONDS = 900
+
+
+class Outcome(msgspec.Struct, Generic[T]):
+    value: T
+    problems: list[str] = msgspec.field(default_factory=list)
+    warnings: list[str] = msgspec.field(default_factory=list)
+
+
+@contextmanager
+def noting(problems: list[str], warnings: list[str]) -> Iterator[None]:
+    """Turn what the block raises into problems, and what vLLM's loggers warn of into warnings."""
+    handler, logger = _Notes(warnings), logging.getLogger("vllm")
+    logger.addHandler(handler)
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()  # for --verbose
+        problems += _problems(error)
+    finally:
+        logger.removeHandler(handler)
+
+
+def in_a_fork(function: Callable[[T], None], value: T) -> Outcome[T]:
+    """The function fills the value in, and may fail half way."""
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    sys.stdout.flush()
+    if not (child := os.fork()):
+        _run(function, value, writer)
+    writer.close()
+    try:
+        if not reader.poll(LIMIT_SECONDS):
+            return Outcome(value, [f"The check did not end in {LIMIT_SECONDS} s. Try --verbose."])
+        return msgspec.json.decode(reader.recv_bytes(), type=Outcome[type(value)])  # type: ignore[misc]
+    except EOFError:
+        return Outcome(value, ["The check's process died. See why with --verbose, or in dmesg."])
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+def _run(function: Callable[[T], None], value: T, writer: Connection) -> None:
+    try:
+        end_with_parent(signal.SIGKILL)
+        outcome = Outcome(value)
+        with noting(outcome.problems, outcome.warnings):
+            function(value)
+        sys.stdout.flush()
+        writer.send_bytes(msgspec.json.encode(outcome))
+    finally:
+        os._exit(0)
+
+
+def _problems(error: Exception) -> list[str]:
+    if reasons := reasons_for(error):
+        return [line for reason in reasons for line in reason.splitlines()]
+    text = " ".join(str(error).split())
+    if isinstance(error, SimulatorError):
+        return [f"The chip would refuse this. {text}"]
+    if isinstance(error, ValueError | OSError) and text:  # vLLM's refusals
+        return [text]
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return [f"The start fails with {type(error).__name__} in {place.name}: {text or place.line}"]
+
+
+class _Notes(logging.Handler):
+    def __init__(self, notes: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._notes = notes
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._notes.append(" ".join(record.getMessage().split()))

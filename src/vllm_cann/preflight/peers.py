@@ -1,0 +1,59 @@
+"""Process groups of any size in which this process is the only rank that runs."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import _create_work_from_future
+
+_ROOT_INFO_BYTES = 4108  # HCCL's
+
+
+def stand_for_all(rank: int, ranks: int) -> None:
+    """Device groups are torch_npu's own, over the dry simulator. vLLM asks for gloo by name for
+    the hosts' groups, so that name gets a back end that waits for nobody."""
+    dist.Backend.register_backend("gloo", _LoneHost, devices=["cpu"])
+    dist.init_process_group("hccl", store=_STORE, rank=rank, world_size=ranks)
+
+
+class _AnsweringStore(dist.Store):
+    """What another rank should have put there, which is only ever HCCL's root, is blank."""
+
+    def set(self, key: str, value: Any) -> None:
+        """Nobody reads it."""
+
+    def get(self, key: str) -> bytes:
+        return bytes(_ROOT_INFO_BYTES)
+
+    def add(self, key: str, value: int) -> int:
+        return value
+
+    def check(self, keys: list[str]) -> bool:
+        return False
+
+
+_STORE = _AnsweringStore()  # torch keeps only the C++ half alive
+
+
+class _LoneHost(dist.ProcessGroup):
+    """It claims a size of 1, so vLLM awaits no reader for its queues. Others think as we do."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
+        _HOSTS.append(self)
+
+    def _done(self, *_: Any, **__: Any) -> Any:
+        future: torch.futures.Future[None] = torch.futures.Future()
+        future.set_result(None)
+        return _create_work_from_future(future)
+
+    allreduce = broadcast = barrier = _done
+
+    def all_gather_single(self, out: Tensor, own: Tensor, *_: Any) -> Any:  # type: ignore[override]
+        out.view(-1, own.numel()).copy_(own.view(-1))
+        return self._done()
+
+
+_HOSTS: list[_LoneHost] = []

@@ -1,0 +1,165 @@
+"""Public models at full size, as folders with a config.json and a ModelSlim description alone."""
+
+import json
+
+
+def _model(name, kind, hidden, layers, heads, kv_heads, inner, vocabulary, positions, **more):
+    return {
+        **{"architectures": [name], "model_type": kind, "torch_dtype": "bfloat16"},
+        **{"hidden_size": hidden, "num_hidden_layers": layers, "intermediate_size": inner},
+        **{"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_act": "silu"},
+        **{"vocab_size": vocabulary, "max_position_embeddings": positions, "rope_theta": 1e6},
+        **{"rms_norm_eps": 1e-6, "tie_word_embeddings": False, **more},
+    }
+
+
+def _qwen3(*sizes, **more):
+    return _model("Qwen3ForCausalLM", "qwen3", *sizes, 151936, 40960, head_dim=128) | more
+
+
+def _qwen3_moe(*sizes, width):
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": width}
+    kind = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+    return _qwen3(*sizes) | kind | experts | {"norm_topk_prob": True}
+
+
+def _eagle3(hidden, heads, inner, vocabulary):
+    sizes = hidden, 1, heads, 8, inner, vocabulary, 40960
+    return _model("LlamaForCausalLMEagle3", "llama", *sizes, head_dim=128, draft_vocab_size=32000)
+
+
+DEEPSEEK_V3 = _model(
+    *("DeepseekV3ForCausalLM", "deepseek_v3", 7168, 61, 128, 128, 18432, 129280, 163840),
+    **{"q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128, "rope_theta": 10000},
+    **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "num_nextn_predict_layers": 1},
+    **{"n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8},
+    **{"moe_intermediate_size": 2048, "first_k_dense_replace": 3, "moe_layer_freq": 1},
+    **{"n_group": 8, "topk_group": 4, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    **{"routed_scaling_factor": 2.5, "norm_topk_prob": True},
+    rope_scaling={
+        **{"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096},
+        **{"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+)
+_GLM = _model(
+    *("Glm4MoeForCausalLM", "glm4_moe", 5120, 92, 96, 8, 12288, 151552, 202752),
+    **{"head_dim": 128, "partial_rotary_factor": 0.5, "attention_bias": True, "use_qk_norm": True},
+    **{"n_routed_experts": 160, "n_shared_experts": 1, "num_experts_per_tok": 8},
+    **{"moe_intermediate_size": 1536, "first_k_dense_replace": 3, "num_nextn_predict_layers": 1},
+    **{"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True},
+)
+_MINIMAX = _model(
+    *("MiniMaxM2ForCausalLM", "minimax_m2", 3072, 62, 48, 8, 1536, 200064, 196608),
+    **{"head_dim": 128, "rotary_dim": 64, "use_qk_norm": True, "qk_norm_type": "per_layer"},
+    **{"num_local_experts": 256, "num_experts_per_tok": 8, "scoring_func": "sigmoid"},
+    use_routing_bias=True,
+)
+_QWEN3_NEXT = _model(
+    *("Qwen3NextForCausalLM", "qwen3_next", 2048, 48, 16, 2, 5120, 151936, 262144),
+    **{"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4},
+    **{"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4},
+    **{"linear_num_key_heads": 16, "linear_num_value_heads": 32, "norm_topk_prob": True},
+    **{"num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512},
+    shared_expert_intermediate_size=512,
+)
+_QWEN25 = _model("Qwen2ForCausalLM", "qwen2", 3584, 28, 28, 4, 18944, 152064, 32768)
+_QWEN25_VL = _QWEN25 | {
+    **{"architectures": ["Qwen2_5_VLForConditionalGeneration"], "model_type": "qwen2_5_vl"},
+    "max_position_embeddings": 128000,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "vision_config": {
+        **{"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16},
+        **{"out_hidden_size": 3584, "patch_size": 14, "spatial_merge_size": 2, "window_size": 112},
+        **{"fullatt_block_indexes": [7, 15, 23, 31], "tokens_per_second": 2},
+    },
+}
+_PANGU = _model(
+    *("PanguProMoEForCausalLM", "PanguProMoE", 5120, 48, 40, 8, 0, 153376, 131072),
+    **{"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 1344},
+    shared_expert_intermediate_size=5376,
+)
+_QWEN3_8B, _QWEN3_32B = _qwen3(4096, 36, 32, 8, 12288), _qwen3(5120, 64, 64, 8, 25600)
+_QWEN3_235B = _qwen3_moe(4096, 94, 64, 4, 12288, width=1536)
+
+# By the last part of a model's name: its configuration, and the schemes of its attention, its
+# dense MLPs and its experts.
+_W8A8 = "W8A8", "W8A8_DYNAMIC", "W8A8_DYNAMIC"
+MODELS = {
+    "DeepSeek-V3": (DEEPSEEK_V3, None),
+    "DeepSeek-R1-W8A8": (DEEPSEEK_V3, _W8A8),
+    "DeepSeek-V3.1-W8A8": (DEEPSEEK_V3, _W8A8),
+    "DeepSeek-R1-w4a8": (DEEPSEEK_V3, ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC")),
+    "DeepSeek-R1-w4a8-cut": (
+        DEEPSEEK_V3 | {"num_hidden_layers": 4},
+        ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC"),
+    ),
+    "Qwen3-0.6B": (_qwen3(1024, 28, 16, 8, 3072, tie_word_embeddings=True), None),
+    "Qwen3-Embedding-0.6B": (_qwen3(1024, 28, 16, 8, 3072, tie_word_embeddings=True), None),
+    "Qwen3-8B": (_QWEN3_8B, None),
+    "Qwen3-8B-W4A8": (_QWEN3_8B, ["W4A8_DYNAMIC"] * 3),
+    "Qwen3-8B-w8a8sc": (_QWEN3_8B, ["W8A8SC"] * 3),
+    "Qwen3-32B-W8A8": (_QWEN3_32B, _W8A8),
+    "Qwen3-32B-eagle3": (_eagle3(5120, 64, 25600, 151936), None),
+    "Qwen3-30B-A3B": (_qwen3_moe(2048, 48, 32, 4, 6144, width=768), None),
+    "Qwen3-235B-A22B": (_QWEN3_235B, None),
+    "Qwen3-235B-A22B-W8A8": (_QWEN3_235B, _W8A8),
+    "Qwen3-Next-80B-A3B-Instruct": (_QWEN3_NEXT, None),
+    "Qwen2.5-7B-Instruct": (_QWEN25, None),
+    "Qwen2.5-VL-7B-Instruct": (_QWEN25_VL, None),
+    "GLM-4.7-W8A8-floatmtp": (_GLM, _W8A8),
+    "MiniMax-M2.7-w8a8-QuaRot": (_MINIMAX, _W8A8),
+    "MiniMax-M2-eagle3": (_eagle3(3072, 24, 8192, 200064), None),
+    "pangu-pro-moe-model": (_PANGU, None),
+}
+_TENSORS = {
+    "W8A8": ("weight", "quant_bias", "input_scale", "input_offset", "deq_scale"),
+    "W4A8_DYNAMIC": ("weight", "weight_scale", "weight_offset", "weight_scale_second"),
+}
+
+
+def save(name, parent):
+    config, schemes = MODELS[name]
+    if (folder := parent / name).exists():
+        return folder
+    folder.mkdir()
+    if config is _PANGU:
+        save_pangu_config(folder, config)
+    else:
+        (folder / "config.json").write_text(json.dumps(config))
+    if schemes:
+        layers = config["num_hidden_layers"]
+        layers += config.get("num_nextn_predict_layers", 0) * ("floatmtp" not in name)
+        description = {"version": "1.0.0", "group_size": 256 * ("W4A8_DYNAMIC" in schemes)}
+        for module, scheme in _linear_layers(config, layers, *schemes):
+            leaves = _TENSORS.get(scheme, ("weight", "weight_scale", "weight_offset"))
+            description |= {f"{module}.{leaf}": scheme for leaf in leaves}
+        (folder / "quant_model_description.json").write_text(json.dumps(description))
+    return folder
+
+
+def save_pangu_config(folder, config):
+    from tests.families.pangu import CONFIG, CONFIG_CLASS
+
+    (folder / "config.json").write_text(json.dumps(config | {"auto_map": CONFIG["auto_map"]}))
+    (folder / "configuration_pangu_moe.py").write_text(CONFIG_CLASS)
+
+
+def _linear_layers(config, layers, attention, dense, routed):
+    names = "n_routed_experts", "num_experts", "num_local_experts"
+    experts = next((config[name] for name in names if name in config), 0)
+    projections = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    if "kv_lora_rank" in config:
+        projections = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+    mlp, parts = "mlp", ("gate_proj", "up_proj", "down_proj")
+    if config["model_type"] == "minimax_m2":
+        mlp, parts = "block_sparse_moe", ("w1", "w3", "w2")
+    for number in range(layers):
+        layer = f"model.layers.{number}"
+        yield from ((f"{layer}.self_attn.{name}", attention) for name in projections)
+        blocks = {mlp: dense}
+        if experts and number >= config.get("first_k_dense_replace", 0):
+            blocks = {f"{mlp}.experts.{expert}": routed for expert in range(experts)}
+            blocks |= {"mlp.shared_experts": dense} if config.get("n_shared_experts") else {}
+        yield from (
+            (f"{layer}.{b}.{part}", scheme) for b, scheme in blocks.items() for part in parts
+        )
