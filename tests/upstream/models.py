@@ -1,0 +1,34 @@
+"""Lays out a folder in which each name that a test asks for leads to a model on this machine."""
+
+import json
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from tests.hub import downloaded
+
+
+def folder_of(model):
+    return Path(hf_hub_download(downloaded(model), "config.json")).parent
+
+
+def place_model(source, folder, settings):
+    """vLLM and transformers take a name for a relative path, if there is such a folder."""
+    for file in filter(Path.is_file, source.rglob("*")):
+        name = str(file.relative_to(source))
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name in settings:
+            old, added = json.loads(file.read_text()), settings[name]
+            (folder / name).write_text(
+                json.dumps(old + added if isinstance(old, list) else old | added)
+            )
+        else:
+            (folder / name).symlink_to(file.resolve())
+
+
+def place_in_hub_cache(source, cache, name):
+    """For fixtures that ask the hub's client for a snapshot."""
+    repository, commit = cache / f"models--{name.replace('/', '--')}", "0" * 40
+    place_model(source, repository / "snapshots" / commit, {})
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
