@@ -49,6 +49,10 @@ def removed_flags():
         for words in samples.get(name, [["JSON"] if count else []]):
             yield code([flags.as_line({name: words})]), code([flags.as_line(read(words))])
     yield code(flags.REFUSED), f"Refused. Give all rope parameters in `{flags.ROPE_FLAG}`"
+    yield (
+        "YaRN in `--hf-overrides`, without `max_position_embeddings`",
+        "That is set to `factor` times `original_max_position_embeddings`",
+    )
 
 
 def page():

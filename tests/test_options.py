@@ -308,6 +308,13 @@ def test_a_removed_flag_is_read_with_one_warning(serve, said, line, field, value
     assert re.match("[-a-z_]+", line)[0].replace("_", "-") in warning
 
 
+def test_yarn_lengthens_the_context_unless_the_length_is_given(serve):
+    rope = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
+    for given, length in ({}, 2048), ({"max_position_embeddings": 1024}, 1024):
+        overrides = json.dumps({"rope_parameters": rope | {"rope_theta": 1e4}} | given)
+        assert serve(f"--hf-overrides '{overrides}'").model_config.max_model_len == length
+
+
 def test_a_program_may_have_a_task_flag_of_its_own():
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.add_argument("--task")

@@ -47,9 +47,8 @@ def complete(server, prompts):
 def test_chunks_and_prefix_hits_match_transformers(tiny, chip, name, flags):
     model = downloaded(SMOLLM) if name == "smollm" else tiny(name)
     first, *others = random_prompts([150, 1, 20])
-    with serve(
-        [VLLM, "serve", model, "--tokenizer", SMOLLM, *FLAGS, *flags], AS_FOR_USERS
-    ) as server:
+    variables = AS_FOR_USERS | {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"}  # as is usual
+    with serve([VLLM, "serve", model, "--tokenizer", SMOLLM, *FLAGS, *flags], variables) as server:
         outputs, _ = complete(server, [first])
         hit, cached = complete(server, [first[:140]])
         outputs += hit + complete(server, [first[:129], *others])[0]

@@ -1,6 +1,6 @@
 """Embeddings, classes and scores, from encoders and from decoders."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -101,6 +101,10 @@ def test_minilm_reranks_as_transformers():
         outputs = llm.score(*map(list, zip(*pairs, strict=True)), use_tqdm=False)
         outputs += llm.score(*pairs[0], use_tqdm=False)
         assert_replayed(llm, CUDAGraphMode.PIECEWISE, CUDAGraphMode.NONE)
+        llm.sleep(0)
+        for call in partial(llm.score, *pairs[0]), partial(llm.classify, "Hi"):
+            with pytest.raises(ValueError, match="The engine is asleep"):
+                call(use_tqdm=False)
     tokenizer, scores = AutoTokenizer.from_pretrained(RERANKER), [o.outputs.score for o in outputs]
     inputs = [tokenizer(*pair) for pair in (*pairs, pairs[0])]  # with the types of tokens
     assert_near(scores, AutoModelForSequenceClassification, RERANKER, inputs, lambda o: o.logits)

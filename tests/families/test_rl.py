@@ -268,6 +268,12 @@ def test_a_paused_engine_says_so_without_sleep_mode(tiny):
         llm.sleep()
         with pytest.raises(ValueError, match="The engine is asleep"):
             rollout(llm)
+        llm.enqueue([{"prompt_token_ids": PROMPTS[0]}], greedy(3), use_tqdm=False)
+        with pytest.raises(ValueError, match="The engine is asleep"):
+            rollout(llm)
+        llm.wake_up()
+        (queued,) = llm.wait_for_completion(use_tqdm=False)
+        assert len(queued.outputs[0].token_ids) == 3
 
 
 @covers("Llama", "sleep", on="cpu a2", rare="a2")

@@ -1,6 +1,7 @@
 """Public models at full size, as folders with a config.json and a ModelSlim description alone."""
 
 import json
+import re
 
 
 def _model(name, kind, hidden, layers, heads, kv_heads, inner, vocabulary, positions, **more):
@@ -25,7 +26,7 @@ def _qwen3_moe(*sizes, width):
 
 def _eagle3(hidden, heads, inner, vocabulary):
     sizes = hidden, 1, heads, 8, inner, vocabulary, 40960
-    return _model("LlamaForCausalLMEagle3", "llama", *sizes, head_dim=128, draft_vocab_size=32000)
+    return _model("Eagle3LlamaForCausalLM", "llama", *sizes, head_dim=128, draft_vocab_size=32000)
 
 
 DEEPSEEK_V3 = _model(
@@ -115,6 +116,11 @@ _TENSORS = {
     "W8A8": ("weight", "quant_bias", "input_scale", "input_offset", "deq_scale"),
     "W4A8_DYNAMIC": ("weight", "weight_scale", "weight_offset", "weight_scale_second"),
 }
+
+
+def save_those_in(launch, parent):
+    for name in {*re.findall(r"[\w.-]+", launch)} & MODELS.keys():
+        save(name, parent)
 
 
 def save(name, parent):

@@ -9,7 +9,9 @@ from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
 
-from tests.preflight.architectures import MODELS, save
+from tests.preflight.architectures import save_those_in
+
+_AS_FOR_USERS = {"HF_HUB_OFFLINE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 
 
 class Checker:
@@ -22,16 +24,14 @@ class Checker:
         return code, json.loads(output)
 
     def run(self, soc, devices, launch, *options):
-        for name in sorted(MODELS, key=len, reverse=True):
-            if name in launch:
-                save(name, self._folder)
+        save_those_in(launch, self._folder)
         words = shlex.split(launch)
         variables = dict(word.split("=", 1) for word in takewhile(_is_variable, words))
         words = ["--soc", soc, "--devices", str(devices), *options, "--", *words[len(variables) :]]
         if soc not in self._servers:
             self._servers[soc] = subprocess.Popen(
                 [sys.executable, "-m", __name__, self._folder],
-                env=os.environ | {"VLLM_CANN_DEVICE": f"sim-{soc}", "HF_HUB_OFFLINE": "1"},
+                env=os.environ | _AS_FOR_USERS | {"VLLM_CANN_DEVICE": f"sim-{soc}"},
                 **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True},
             )
         server = self._servers[soc]

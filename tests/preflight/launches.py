@@ -245,3 +245,8 @@ LAUNCHES = {
     "w4a8-experts": ("a2", 4, f"{_CUT} -tp 2 -dp 2"),
     "w4a8-experts-tp": ("a3", 4, f"{_CUT} -tp 4"),
 }
+REFUSED = {
+    "310p-sparse": "the scheme W8A8SC, which is not supported",
+    "datadist-variables": "add --data-parallel-size 64 --data-parallel-rank 3 "
+    "--data-parallel-address 127.0.0.1 --data-parallel-rpc-port 13395, with ASCEND",
+}

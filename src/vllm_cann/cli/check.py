@@ -48,10 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.memory:
         CHIPS[arguments.soc] = replace(CHIPS[arguments.soc], memory=int(arguments.memory * GIB))
     os.environ.update({DEVICE: f"sim-{arguments.soc}", DRY_RUN: "1", "VLLM_NO_USAGE_STATS": "1"})
+    if os.environ.get("VLLM_LOGGING_LEVEL", "").upper() in ("ERROR", "CRITICAL"):
+        os.environ["VLLM_LOGGING_LEVEL"] = "WARNING"  # the report's warnings come from the log
     with _output_to(2 if arguments.verbose else None):
         report = _report(words, CHIPS[arguments.soc], arguments.devices, arguments.suggest)
     print(as_json(report) if arguments.json else as_text(report))
-    return 0 if report.fits or report.suggestions else 1
+    return 0 if report.fits else 1
 
 
 def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Report:

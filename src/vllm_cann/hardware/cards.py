@@ -9,8 +9,14 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.chips import CHIPS, Chip
 
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
+HCCL_BUFFER_MEGABYTES = 200  # by default
 _HUAWEI = 0x19E5
 _FEWEST_CORES = 4  # for the worker, torch_npu's launch queue and CANN's own threads
+
+
+def hccl_buffer_megabytes() -> int:
+    given = os.environ.get("HCCL_BUFFSIZE", "").strip()
+    return int(given) if given.isdecimal() else HCCL_BUFFER_MEGABYTES
 
 
 def has_ascend_card(root: Path = Path("/")) -> bool:

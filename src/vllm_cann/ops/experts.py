@@ -113,7 +113,8 @@ class Experts(ABC):
 
     # Operators
 
-    def relay(self, group: ProcessGroup) -> Relay:
+    def relay(self, group: ProcessGroup, others: list[ProcessGroup]) -> Relay:
+        """The rank's other groups, which have not been used yet, need less room than this one."""
         raise UnsupportedError("this device has no MC2")
 
     def place(self, chosen: Tensor, lanes: Tensor, table: Tensor) -> Tensor:

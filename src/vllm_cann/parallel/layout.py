@@ -1,6 +1,5 @@
 """This worker's place among the ranks."""
 
-import os
 import zlib
 from functools import cached_property
 
@@ -14,6 +13,7 @@ from vllm.utils.math_utils import cdiv
 
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
+from vllm_cann.hardware.cards import hccl_buffer_megabytes
 from vllm_cann.ops.experts import Relay
 from vllm_cann.parallel.methods import Method, MethodRule
 from vllm_cann.parallel.peers import Peers
@@ -62,7 +62,9 @@ class Layout:
             )
         if self.rule.mc2_capacity:
             group = distributed.get_ep_group().make_sibling_device_group("mc2")
-            self.relay = current_backend().experts.relay(group)
+            others = [distributed.get_tp_group(), distributed.get_dp_group(), *groups.values()]
+            others += distributed.get_ep_group(), distributed.get_pp_group()
+            self.relay = current_backend().experts.relay(group, [g.device_group for g in others])
 
     @cached_property
     def experts(self) -> Peers:
@@ -83,7 +85,7 @@ class Layout:
             hidden_size=config.model_config.get_hidden_size(),
             largest_graph=max(sizes),
             top_k=getattr(config.model_config.hf_text_config, "num_experts_per_tok", None) or 16,
-            buffer_bytes=_hccl_buffer_bytes(),
+            buffer_bytes=hccl_buffer_megabytes() * 2**20,
             needs_every_token=is_pangu or config.lora_config is not None,
             forced=None if forced == "auto" else Method(forced),
         )
@@ -102,7 +104,7 @@ class Layout:
             "expert_map_path": self.placement is not None and self.placement.tolist(),
             "expert_map_record_path": bool(balancing.expert_map_record_path),
             "--enable-expert-parallel": config.parallel_config.enable_expert_parallel,
-            "HCCL_BUFFSIZE": _hccl_buffer_bytes(),
+            "HCCL_BUFFSIZE": hccl_buffer_megabytes(),
             "--dtype": config.model_config.dtype,
             "--max-num-seqs": limits.max_num_seqs,
             "--max-num-batched-tokens": limits.max_num_batched_tokens,
@@ -122,11 +124,6 @@ class Layout:
                 f"Ranks {world.rank} and {rank} differ in {names[at]}. Start every node with the "
                 "same flags, variables and files."
             )
-
-
-def _hccl_buffer_bytes() -> int:
-    megabytes = os.environ.get("HCCL_BUFFSIZE", "").strip()
-    return (int(megabytes) if megabytes.isdecimal() else 200) * 2**20
 
 
 def _neighbours_in_dp(size: int) -> GroupCoordinator:

@@ -44,7 +44,7 @@ def problems(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) ->
     needed = layout_of(config).devices
     if needed > devices:
         yield (
-            f"The launch has {needed} ranks, and there are {devices} devices. Lower "
+            f"The launch has {needed} ranks, and --devices is {devices}. Lower "
             "--tensor-parallel-size, --data-parallel-size or --pipeline-parallel-size."
         )
     visible, local = visible_devices(chip.devices_per_node), _ranks_on_node(config)

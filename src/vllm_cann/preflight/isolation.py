@@ -3,14 +3,14 @@
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import sys
-
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -30,15 +30,22 @@ class Outcome(msgspec.Struct, Generic[T]):
 @contextmanager
 def noting(problems: list[str], warnings: list[str]) -> Iterator[None]:
     """Turn what the block raises into problems, and what vLLM's loggers warn of into warnings."""
-    handler, logger = _Notes(warnings), logging.getLogger("vllm")
-    logger.addHandler(handler)
+    make_record = logging.getLogRecordFactory()
+
+    def make_and_note(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if record.levelno >= logging.WARNING and record.name.partition(".")[0] == "vllm":
+            warnings.append(" ".join(record.getMessage().split()))
+        return record
+
+    logging.setLogRecordFactory(make_and_note)  # a handler would be dropped as vLLM sets logging up
     try:
         yield
     except Exception as error:
         traceback.print_exc()  # for --verbose
-        problems += _problems(error)
+        problems += map(_with_flag, _problems(error))
     finally:
-        logger.removeHandler(handler)
+        logging.setLogRecordFactory(make_record)
 
 
 def in_a_fork(function: Callable[[T], None], value: T) -> Outcome[T]:
@@ -51,7 +58,7 @@ def in_a_fork(function: Callable[[T], None], value: T) -> Outcome[T]:
     try:
         if not reader.poll(LIMIT_SECONDS):
             return Outcome(value, [f"The check did not end in {LIMIT_SECONDS} s. Try --verbose."])
-        return msgspec.json.decode(reader.recv_bytes(), type=Outcome[type(value)])  # type: ignore[misc]
+        return msgspec.json.decode(reader.recv_bytes(), type=Outcome[type(value)])  # type: ignore[misc,no-any-return]
     except EOFError:
         return Outcome(value, ["The check's process died. See why with --verbose, or in dmesg."])
     finally:
@@ -71,6 +78,11 @@ def _run(function: Callable[[T], None], value: T, writer: Connection) -> None:
         os._exit(0)
 
 
+def _with_flag(problem: str) -> str:
+    size = re.search("(tensor|pipeline|data) parallel size", problem)  # as vLLM words it
+    return f"{problem} Change --{size[1]}-parallel-size." if size else problem
+
+
 def _problems(error: Exception) -> list[str]:
     if reasons := reasons_for(error):
         return [line for reason in reasons for line in reason.splitlines()]
@@ -81,12 +93,3 @@ def _problems(error: Exception) -> list[str]:
         return [text]
     place = traceback.extract_tb(error.__traceback__)[-1]
     return [f"The start fails with {type(error).__name__} in {place.name}: {text or place.line}"]
-
-
-class _Notes(logging.Handler):
-    def __init__(self, notes: list[str]) -> None:
-        super().__init__(logging.WARNING)
-        self._notes = notes
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._notes.append(" ".join(record.getMessage().split()))

@@ -1,6 +1,8 @@
 """From the words of a `vllm serve` command to the engine's configuration."""
 
 import argparse
+import re
+from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm.config import VllmConfig
@@ -13,6 +15,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_cann.errors import LaunchError
+from vllm_cann.settings.groups import suggestion
 
 logger = init_logger("vllm.cann")
 
@@ -32,11 +35,18 @@ class _InspectedHere(_LazyRegisteredModel):
 
 
 def parse(words: list[str]) -> argparse.Namespace:
+    words = words[1:] if words[0] == "--model" else words  # as vLLM's api_server module takes it
     parser, command = _Parser(prog="vllm"), ServeSubcommand()
-    command.subparser_init(parser.add_subparsers(dest="subparser"))
-    arguments: argparse.Namespace = parser.parse_args(["serve", *words])
+    flags = command.subparser_init(parser.add_subparsers(dest="subparser"))._option_string_actions
+    try:
+        arguments: argparse.Namespace = parser.parse_args(["serve", *words])
+    except LaunchError as error:
+        unknown = re.search(r"unrecognized arguments: (--[\w-]+)", str(error))
+        raise LaunchError(f"{error}.{suggestion(unknown[1], flags) if unknown else ''}") from None
     command.validate(arguments)
     arguments.model = arguments.model_tag or arguments.model
+    if arguments.model.startswith((".", "/")) and not Path(arguments.model).exists():
+        raise LaunchError(f"There is no folder {arguments.model}. Give one that has a config.json.")
     for name, model in ModelRegistry.models.items():  # plugins have added theirs by now
         if type(model) is _LazyRegisteredModel:
             ModelRegistry.models[name] = _InspectedHere(model.module_name, model.class_name)

@@ -41,7 +41,7 @@ class _LoneHost(dist.ProcessGroup):
     """It claims a size of 1, so vLLM awaits no reader for its queues. Others think as we do."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
+        super().__init__(0, 1)  # type: ignore[call-arg]
         _HOSTS.append(self)
 
     def _done(self, *_: Any, **__: Any) -> Any:
@@ -51,7 +51,7 @@ class _LoneHost(dist.ProcessGroup):
 
     allreduce = broadcast = barrier = _done
 
-    def all_gather_single(self, out: Tensor, own: Tensor, *_: Any) -> Any:  # type: ignore[override]
+    def all_gather_single(self, out: Tensor, own: Tensor, *_: Any) -> Any:
         out.view(-1, own.numel()).copy_(own.view(-1))
         return self._done()
 

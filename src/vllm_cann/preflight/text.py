@@ -18,7 +18,8 @@ def as_json(report: Report) -> str:
 
 
 def as_text(report: Report) -> str:
-    lines = [f"{report.model} on {report.devices} simulated {CHIPS[report.chip]} devices", ""]
+    devices = _count(report.devices, f"simulated {CHIPS[report.chip]} device")
+    lines = [f"{report.model} on {devices}", ""]
     if report.memory:
         lines += *_memory(report.memory), ""
     lines += (_entry(name, text) for name, text in _facts(report))
@@ -30,6 +31,10 @@ def as_text(report: Report) -> str:
     elif report.suggestions is not None:
         lines += "", f"No layout of {report.devices} devices fits with the other flags."
     return "\n".join(lines)
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def _entry(name: str, text: str) -> str:
@@ -52,10 +57,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "Layout", ", ".join(f"{name} {size}" for name, size in sizes)
     if cache := report.kv_cache:
         text = f"{cache.tokens:,} tokens in blocks of {cache.block_size}, for each DP rank: "
-        yield (
-            "KV cache",
-            f"{text}{cache.full_length_requests:,} requests of {cache.max_model_len:,}",
-        )
+        requests = _count(cache.full_length_requests, "request")
+        yield "KV cache", f"{text}{requests} of {cache.max_model_len:,}"
     if graphs := report.graphs:
         kinds = ("Decode", graphs.decode_sizes), ("Prefill", graphs.prefill_sizes)
         listed = (f"{kind}: {' '.join(map(str, sizes))} tokens." for kind, sizes in kinds if sizes)

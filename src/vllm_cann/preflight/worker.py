@@ -71,4 +71,5 @@ class StageExecutor(UniProcExecutor):
         """Measure a step, size and allocate the KV cache and record graphs, as the engine does."""
         engine = EngineCore.__new__(EngineCore)  # its constructor would make a scheduler too
         engine.model_executor = self
-        return engine._initialize_kv_caches(self.vllm_config)
+        plan: KVCacheConfig = engine._initialize_kv_caches(self.vllm_config)
+        return plan

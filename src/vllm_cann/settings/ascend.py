@@ -150,7 +150,7 @@ def kv_cache_tolerance() -> int:
 def _obstacle_to_ge(settings: Settings) -> str | None:
     if settings.chip is not None and settings.chip.is_inference_series:
         return f"cannot convert the {settings.chip}'s attention operators to GE"
-    if settings.is_simulated:
+    if settings.is_simulated and not settings.is_dry_run:
         return f"needs CANN's graph engine, which {DEVICE}={settings.device} lacks"
     return None
 

@@ -52,7 +52,8 @@ _DP_FLAGS = {
 
 def accept_old_lines(parser: argparse.ArgumentParser) -> None:
     flags: dict[str, Any] = parser._option_string_actions
-    for name, wrapper in (idle.TRANSFER.strip(), _without_removed_keys), (FLAG, _within_limits):
+    wrappers = {idle.TRANSFER.strip(): _without_removed_keys, FLAG: _within_limits}
+    for name, wrapper in (wrappers | {"--hf-overrides": _with_yarns_length}).items():
         if name in flags:
             flags[name].type = partial(wrapper, flags[name].type)
     if "--api-server-count" not in flags:  # not a server: a program may have a --task of its own
@@ -94,6 +95,18 @@ def _within_limits(parse: Callable[[str], Any], text: str) -> Any:
         return parse(text)
     except RecursionError:
         raise too_large() from None
+
+
+def _with_yarns_length(parse: Callable[[str], Any], text: str) -> Any:
+    """vLLM once multiplied the length by YaRN's factor, and now expects that to be done."""
+    overrides = parse(text)
+    group: Any
+    for group in (overrides, overrides.get("text_config")) if isinstance(overrides, dict) else ():
+        match group:
+            case {"rope_parameters": {"rope_type": "yarn", "factor": int() | float()} as rope}:
+                if isinstance(original := rope.get("original_max_position_embeddings"), int):
+                    group.setdefault("max_position_embeddings", int(rope["factor"] * original))
+    return overrides
 
 
 def _without_removed_keys(parse: Callable[[str], Any], text: str) -> Any:

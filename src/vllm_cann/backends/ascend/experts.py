@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from vllm_cann.backends.ascend import formats, grouped
-from vllm_cann.backends.ascend.mc2 import Mc2
+from vllm_cann.backends.ascend.mc2 import Mc2, keep_default_buffers
 from vllm_cann.ops import IntegerWeight, QuantizedLinear, RoundedInput, UnsupportedError
 from vllm_cann.ops.experts import Experts, Order, Owners, PackedExperts, Relay, Routing, Rows
 
@@ -47,7 +47,8 @@ class AscendExperts(Experts):
             raise UnsupportedError("their sides are no multiples of 32, so NZ pads them")
         return [self._backend.plain_alias(x).view(len(x), -1).view(torch.int8) for x in tensors]
 
-    def relay(self, group: ProcessGroup) -> Relay:
+    def relay(self, group: ProcessGroup, others: list[ProcessGroup]) -> Relay:
+        keep_default_buffers(others)
         return Mc2(self._backend.chip, group)
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,17 @@ from torch import Tensor
 
 from vllm_cann.backends.ascend import grouped
 from vllm_cann.hardware import Chip
+from vllm_cann.hardware.cards import HCCL_BUFFER_MEGABYTES, hccl_buffer_megabytes
 from vllm_cann.ops import RoundedInput
 from vllm_cann.ops.experts import PackedExperts, Rows
+
+
+def keep_default_buffers(groups: list[Any]) -> None:
+    """HCCL_BUFFSIZE is raised for MC2, and every other group would take twice that as well."""
+    if hccl_buffer_megabytes() > HCCL_BUFFER_MEGABYTES:
+        for group in groups:
+            options = group._get_backend(torch.device("npu")).options
+            options.hccl_config |= {"hccl_buffer_size": HCCL_BUFFER_MEGABYTES}
 
 
 class Mc2:

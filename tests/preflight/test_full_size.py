@@ -1,0 +1,56 @@
+"""The docs' recipes and vllm-ascend's launches, at full size."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.preflight.launches import LAUNCHES, REFUSED
+
+pytestmark = pytest.mark.long
+_PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+RECIPES = re.findall(r"```sh\n# --soc (\w+) --devices (\d+)\n(.*?)```", _PAGE, re.DOTALL)
+_GATHERING = {"prefill": "all_gather", "decode": "all_gather"}
+# Parts of the report that follow from the rules of the chips.
+EXPECTED = {
+    "deepseek-a2": {"moe": {"prefill": "all_gather", "decode": "mc2"}},
+    "deepseek-a3": {"moe": {"prefill": "all_to_all", "decode": "mc2"}},
+    "deepseek-a2-second-node": {"layout": {"expert_parallel_size": 16}},
+    "qwen3-235b": {"moe": _GATHERING, "kv_cache": {"max_model_len": 131072}},
+    "qwen3-next": {"kv_cache": {"block_size": 512}},
+    "datadist-decoder": {"graphs": {"decode_sizes": [56]}},
+}
+
+
+@pytest.mark.parametrize(
+    ("soc", "devices", "line"), RECIPES, ids=lambda text: re.sub(r"(?s).*/| .*", "", text)
+)
+def test_a_recipe_fits(check, soc, devices, line):
+    assert len(RECIPES) == _PAGE.count("```sh")
+    code, report = check(soc, devices, re.sub(r"vllm serve [\w-]+/|\\\n", "", line))
+    assert (code, report["problems"]) == (0, [])
+    assert not re.search("no effect|streams|HCCL_BUFFSIZE", str(report["warnings"]))
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("name", [name for name in LAUNCHES if name not in REFUSED])
+def test_a_published_launch_fits(check, name):
+    code, report = check(*LAUNCHES[name])
+    assert (code, report["problems"]) == (0, [])
+    for part, values in EXPECTED.get(name, {}).items():
+        assert {key: report[part][key] for key in values} == values
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_published_launch_is_refused_for_its_reason(check, name):
+    code, report = check(*LAUNCHES[name])
+    assert code == 1 and REFUSED[name] in " ".join(report["problems"])
+
+
+@pytest.mark.rare
+def test_only_mc2_takes_a_raised_buffer(check):
+    launch = "DeepSeek-R1-w4a8-cut -tp 2 -dp 2 --enable-expert-parallel --max-num-seqs 8"
+    launch += " --max-model-len 2048 --enforce-eager"
+    small, large = (check("a3", 4, f"HCCL_BUFFSIZE={n} {launch}")[1] for n in (200, 1200))
+    assert large["memory"][0]["other"] - small["memory"][0]["other"] == 2 * 1000 * 2**20
