@@ -1,9 +1,7 @@
 """Tiny DeepSeek models, with the real head sizes and the real YaRN."""
 
-import torch
-from transformers import AutoModelForCausalLM
-
 from tests.engines import tiny_config
+from tests.families.moe_models import save_mixture
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "beta_fast": 32.0}
 _YARN |= {"beta_slow": 1.0, "original_max_position_embeddings": 4096, "mscale": 1.0}
@@ -34,14 +32,10 @@ LATENT = {
 
 def save_latent(name, folder, seed=0, **options):
     """With weights large enough that a wrong mask, rope or scale changes the result."""
-    torch.manual_seed(seed)
     model_type, config = LATENT[name]
-    model = AutoModelForCausalLM.from_config(tiny_config(model_type, config | options))
-    with torch.no_grad():
-        for weight in model.state_dict().values():
-            if weight.dim() > 1:
-                weight.normal_(std=1.3 * weight.shape[-1] ** -0.5)
-            else:
-                weight.add_(torch.randn_like(weight) * 0.2)
-    model.bfloat16().save_pretrained(folder)
-    return str(folder)
+    return save_mixture(
+        tiny_config(model_type, config | options),
+        folder,
+        seed,
+        lambda weight: 1.3 * weight.shape[-1] ** -0.5,
+    )

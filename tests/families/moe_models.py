@@ -37,16 +37,21 @@ MOE = {
 }
 
 
-def save_moe(name, folder, seed=0, **options):
-    """With weights large enough that a wrong expert, weight or bias changes the result."""
+def save_mixture(config, folder, seed, deviation=lambda weight: 0.12):
+    """Unlike `randomize`, this reaches a router's bias, which is no parameter."""
     torch.manual_seed(seed)
-    model_type, config = MOE[name]
-    model = AutoModelForCausalLM.from_config(tiny_config(model_type, config | options))
+    model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for weight in model.state_dict().values():
             if weight.dim() > 1:
-                weight.normal_(std=0.12)
+                weight.normal_(std=deviation(weight))
             else:
                 weight.add_(torch.randn_like(weight) * 0.2)
     model.bfloat16().save_pretrained(folder)
     return str(folder)
+
+
+def save_moe(name, folder, seed=0, **options):
+    """With weights large enough that a wrong expert, weight or bias changes the result."""
+    model_type, config = MOE[name]
+    return save_mixture(tiny_config(model_type, config | options), folder, seed)
