@@ -128,3 +128,12 @@ def test_kernels_are_not_linked_to_torch(ops):
         needed = subprocess.check_output(["ldd", library], text=True)
         assert "libc.so" in needed and "torch" not in needed and "libc10" not in needed
     assert any("/_kernels/" in word for word in maps)
+
+
+def test_a_product_too_large_for_the_heap_is_right_eagerly_and_replayed(ops):
+    x, weight = torch.randn(257, 16), torch.randn(2**15, 16)
+    packed = ops.pack_weight(weight)
+    graph = ops.capture(lambda: ops.linear(x, packed, None))
+    assert ops.graph_pool.owns(graph.output)
+    for result in ops.linear(x, packed, None), graph.replay():
+        assert torch.allclose(result, x @ weight.T, atol=1e-4)

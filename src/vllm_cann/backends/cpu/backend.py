@@ -17,6 +17,7 @@ from vllm_cann.backends.cpu.memory import (
     GraphPool,
     WeightArena,
     return_freed_memory,
+    transient,
     untouched_zeros,
 )
 from vllm_cann.backends.cpu.quantized import PANEL_ROWS, PackedIntegers
@@ -86,10 +87,15 @@ class CpuBackend(Backend):
         columns, depth = packed.shape
         calls.require(x.dtype == packed.dtype and x.shape[-1] == depth, "x does not fit the weight")
         rows = calls.as_rows(x)
-        out = torch.empty((*x.shape[:-1], columns), dtype=dtype or x.dtype)
+        out = self._product_of(x, columns, dtype)
         sizes = len(rows), rows.stride(0), columns, depth
         self.launch("linear", *typed(out), *typed(rows), packed, *typed(bias), *sizes)
         return out
+
+    def _product_of(self, x: Tensor, columns: int, dtype: torch.dtype | None) -> Tensor:
+        """Room for it. A recorder must see the allocation, to take it from its pool."""
+        allocate = transient if self._recorder is None else torch.empty
+        return allocate((*x.shape[:-1], columns), dtype=dtype or x.dtype)
 
     def embedding(self, ids: Tensor, packed: Tensor) -> Tensor:
         out = torch.empty((*ids.shape, packed.shape[1]), dtype=packed.dtype)
@@ -147,7 +153,7 @@ class CpuBackend(Backend):
         assert isinstance(x, Tensor) and isinstance(packed, PackedIntegers)
         calls.require(x.shape[-1] == packed.depth, "x does not fit the weight")
         rows = calls.as_rows(x)
-        out = torch.empty((*x.shape[:-1], packed.columns), dtype=dtype or x.dtype)
+        out = self._product_of(x, packed.columns, dtype)
         kernel = "widening_linear" if packed.rounding is Rounding.NONE else "integer_linear"
         self.launch(kernel, *typed(out), *typed(rows), len(rows), rows.stride(0), *packed.arguments)
         return out

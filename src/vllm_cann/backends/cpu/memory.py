@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_CACHE_LINE = 64
+_CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 _WEIGHT_CHUNK_BYTES = 256 << 20
+_MOST_REUSED_BYTES = 32 << 20  # glibc maps anything larger anew each time
 
 collectors: list[list[memoryview]] = []  # each is given all that is allocated for a weight or cache
 
@@ -21,6 +22,21 @@ def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Zeros that take no memory until they are written."""
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(_collected(memoryview(pages)), dtype=dtype).view(shape)
+
+
+def transient(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """As `torch.empty`. On small pages, unmapping a large batch's logits takes milliseconds."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _MOST_REUSED_BYTES:
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(_huge_pages(size), dtype=dtype, count=math.prod(shape)).view(shape)
+
+
+def _huge_pages(size: int) -> memoryview:
+    pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)
 
 
 class WeightArena:
@@ -33,10 +49,7 @@ class WeightArena:
     def empty_like(self, weight: Tensor) -> Tensor:
         size = weight.nbytes + -weight.nbytes % _CACHE_LINE
         if size > len(self._spare):
-            pages = mmap.mmap(-1, max(size, _WEIGHT_CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(OSError):  # a kernel without huge pages
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            self._spare = memoryview(pages)
+            self._spare = _huge_pages(max(size, _WEIGHT_CHUNK_BYTES))
         taken, self._spare = _collected(self._spare[:size]), self._spare[size:]
         return torch.frombuffer(taken, dtype=weight.dtype, count=weight.numel()).view(weight.shape)
 
