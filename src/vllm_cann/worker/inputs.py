@@ -113,7 +113,10 @@ class InputBuffers:
             slots = table[rows, positions // size] * size + positions % size
             spare_slots = self._spare_slots[at][batch.token_count : padded_tokens]
             self._put(("slots", at), slots, padded_tokens, spare_slots)
-            self._put(("block_table", at), table[batch.rows].ravel(), table_rows * table.shape[1])
+            staged = self._host["block_table", at].reshape(table.shape)
+            # In its default mode, `take` would copy twice.
+            table.take(batch.rows, 0, staged[: len(batch.rows)], mode="clip")
+            staged[len(batch.rows) : table_rows] = 0
 
         end = len(self._host_bytes) - (self._max_requests - table_rows) * self._row_bytes
         self._ops.upload(self._host_bytes[:end], self._device_bytes[:end])

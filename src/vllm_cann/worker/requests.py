@@ -5,8 +5,9 @@ blocks, so it can prepare a step without waiting for the tokens of the one befor
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -37,6 +38,7 @@ class Request:
     rope_positions: Integers | None = None
     rope_shift: int = 0
     is_in_ledger: bool = False  # under speculation, once it has sampled
+    sampling_record: bytes = b""  # the sampler's digest of `params`, once it has read them
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ class Batch:
     lengths: Integers  # tokens in the cache after the step
     sampling: Integers  # indices of the requests that get a new token: not those still in prefill
     drafts: Integers  # for each of those, how many of its last tokens are drafts
+    # Known when the batch is made, and slow to gather once the model has emptied the caches.
+    ids: list[str] = field(default_factory=list)
+    prefilling: Sequence[int] = ()  # indices of the requests that have prompt tokens in the step
 
     @classmethod
     def empty(cls) -> "Batch":
@@ -164,15 +169,18 @@ class Requests:
         self, token_counts: dict[str, int], draft_counts: Mapping[str, int] | None = None
     ) -> Batch:
         requests = [self._by_id[request_id] for request_id in token_counts]
-        facts = [(request.row, request.computed, request.prefill_length) for request in requests]
-        rows, computed, prefill_lengths = np.array(facts, dtype=np.int64).T
+        rows, computed, prefill_lengths = (
+            np.fromiter(map(attrgetter(name), requests), np.int64, len(requests))
+            for name in ("row", "computed", "prefill_length")
+        )
         counts = np.array([0, *token_counts.values()], dtype=np.int64)
         lengths = computed + counts[1:]
         sampling = np.flatnonzero(lengths >= prefill_lengths)
         drafts = np.zeros_like(sampling)
         if draft_counts:
             drafts[:] = [draft_counts.get(requests[at].id, 0) for at in sampling.tolist()]
-        return Batch(requests, rows, counts.cumsum(), lengths, sampling, drafts)
+        ids, prefilling = list(token_counts), np.flatnonzero(computed < prefill_lengths).tolist()
+        return Batch(requests, rows, counts.cumsum(), lengths, sampling, drafts, ids, prefilling)
 
     def _add(self, new: NewRequestData) -> None:
         self._remove(new.req_id)  # a request with streamed input returns under the same id

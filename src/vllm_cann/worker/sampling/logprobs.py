@@ -36,10 +36,8 @@ class LogprobColumns:
     @classmethod
     def for_samples(
         cls, params: Sequence[SamplingParams], config: ModelConfig, ops: Backend
-    ) -> "LogprobColumns | None":
+    ) -> "LogprobColumns":
         named = [p.logprob_token_ids or [] for p in params]
-        if not any(named) and all(p.logprobs is None for p in params):
-            return None
         asked = max(max(top_count(p.logprobs, config) for p in params), *map(len, named))
         if not any(named):
             return cls(config, asked)

@@ -1,6 +1,6 @@
 """What a set of requests asks of the sampler."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from vllm.config import ModelConfig
-from vllm.sampling_params import SamplingType
 
 from vllm_cann.ops import Backend
 from vllm_cann.worker.requests import Request
 from vllm_cann.worker.sampling.logprobs import LogprobColumns
+from vllm_cann.worker.sampling.records import records_of
 from vllm_cann.worker.sampling.rules import rules_for
 
 
@@ -22,31 +22,27 @@ class Plan:
 
     def __init__(self, requests: list[Request], config: ModelConfig, ops: Backend) -> None:
         self.requests, self._ops = requests, ops
-        params, vocabulary = [request.params for request in requests], config.get_vocab_size()
-        self.rules = rules_for(requests, ops)
-        self.columns = LogprobColumns.for_samples(params, config, ops)
+        records = records_of(requests, vocabulary := config.get_vocab_size())
+        ruled = np.flatnonzero(records["has_rules"]).tolist()
+        self.rules = rules_for({row: requests[row] for row in ruled}, ops)
+        self.columns: LogprobColumns | None = None
+        if records["has_logprobs"].any():
+            self.columns = LogprobColumns.for_samples([r.params for r in requests], config, ops)
 
-        def unless_all(
-            neutral: float, values: Sequence[float], dtype: torch.dtype
-        ) -> Tensor | None:
-            if all(value == neutral for value in values):
-                return None
-            return ops.to_device(values, dtype)
+        def unless_all(neutral: float, name: str, dtype: torch.dtype) -> Tensor | None:
+            values = records[name].copy()
+            return None if (values == neutral).all() else ops.to_device(values, dtype)
 
-        greedy = [p.sampling_type == SamplingType.GREEDY for p in params]
-        temperatures = [
-            1 if flag else p.temperature for flag, p in zip(greedy, params, strict=True)
-        ]
-        top_k = [min(p.top_k, vocabulary) if p.top_k > 0 else vocabulary for p in params]
-        self._all_greedy = all(greedy)
-        self._greedy = unless_all(False, greedy, torch.bool)
-        self._temperature = unless_all(1, temperatures, torch.float32)
-        self._min_p = unless_all(0, [p.min_p for p in params], torch.float32)
-        self._top_k = unless_all(vocabulary, top_k, torch.int32)
-        self._largest_k = 2 ** (max(top_k) - 1).bit_length()  # rounded up, for fewer forms
-        self._seeded = np.flatnonzero([p.seed is not None for p in params])
-        self._seeds = np.array([p.seed % 2**64 for p in params if p.seed is not None], np.uint64)
-        self._top_p = unless_all(1, [p.top_p for p in params], torch.float32)
+        self._all_greedy = bool(records["is_greedy"].all())
+        self._greedy = unless_all(False, "is_greedy", torch.bool)
+        self._temperature = unless_all(1, "temperature", torch.float32)
+        self._min_p = unless_all(0, "min_p", torch.float32)
+        self._top_k = unless_all(vocabulary, "top_k", torch.int32)
+        # Rounded up, for fewer forms.
+        self._largest_k = 2 ** (int(records["top_k"].max()) - 1).bit_length()
+        self._seeded = np.flatnonzero(records["is_seeded"])
+        self._seeds = records["seed"][self._seeded]
+        self._top_p = unless_all(1, "top_p", torch.float32)
 
     @property
     def is_elaborate(self) -> bool:

@@ -39,8 +39,8 @@ class PromptScorer:
 
     def score(self, hidden: Tensor, batch: Batch) -> PromptScores:
         scores = PromptScores({}, {})
-        for at, request in enumerate(batch.requests):
-            if not _is_scoring(request):
+        for at in batch.prefilling:
+            if not _is_scoring(request := batch.requests[at]):
                 continue
             pieces = self._unfinished.setdefault(request, _Pieces())
             start, end = batch.query_starts[at : at + 2]

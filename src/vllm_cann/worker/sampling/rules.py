@@ -178,10 +178,14 @@ class MinTokens(Rule):
         logits[self._rows] = before.where(stuck, after)
 
 
-def rules_for(requests: Sequence[Request], ops: Backend) -> list[Rule]:
+RULES: tuple[type[Rule], ...] = AllowedTokens, LogitBias, Penalties, BadWords, MinTokens
+
+
+def rules_for(requests: dict[int, Request], ops: Backend) -> list[Rule]:
+    """`requests` are by their row of logits."""
     rules: list[Rule] = []
-    for kind in (AllowedTokens, LogitBias, Penalties, BadWords, MinTokens):
-        if asking := {row: r for row, r in enumerate(requests) if kind.is_asked_for(r.params)}:
+    for kind in RULES:
+        if asking := {row: r for row, r in requests.items() if kind.is_asked_for(r.params)}:
             rules.append(kind(asking, ops))
     return rules
 

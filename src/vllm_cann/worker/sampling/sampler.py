@@ -78,7 +78,9 @@ class Sampler:
         """Plan for the batch, and return any random draws, to travel with the step's inputs."""
         if not len(batch.sampling):
             return None
-        requests = [batch.requests[at] for at in batch.sampled_requests.tolist()]
+        requests = batch.requests
+        if not len(batch.sampled_requests) == len(batch.sampling) == len(requests):
+            requests = [requests[at] for at in batch.sampled_requests.tolist()]
         if self._plan is None or self._plan.requests != requests:
             self._plan = Plan(requests, self._config, self._ops)
         return self._plan.draws(batch.sampled_positions, self._random)
