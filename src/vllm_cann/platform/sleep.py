@@ -3,7 +3,8 @@
 import sys
 import traceback
 
-_BLOCKING = "_run_completion", "_run_chat", "_render_and_run_requests", "encode"
+_BLOCKING = "_run_completion", "_run_chat", "_render_and_run_requests", "_run_tiling_engine"
+_ASKED = "_vllm_cann_found_it_awake"
 
 
 def refuse_to_wait_while_asleep() -> None:
@@ -16,8 +17,9 @@ def refuse_to_wait_while_asleep() -> None:
         if frame.f_code.co_name in _BLOCKING and isinstance(
             llm := frame.f_locals.get("self"), module.LLM
         ):
-            engine = llm.llm_engine
-            # Asking a busy engine would wait for its step, so only the first request does.
-            if not engine.get_num_unfinished_requests() and engine.is_sleeping():
+            # Asking a busy engine waits for its step, so only a call's first request does. The
+            # mark is in the call's frame, with which it ends.
+            if _ASKED not in frame.f_locals and llm.llm_engine.is_sleeping():
                 raise ValueError("The engine is asleep. Call wake_up() first, or use enqueue().")
+            frame.f_locals[_ASKED] = True
             return
