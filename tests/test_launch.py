@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -157,3 +158,20 @@ print(current_backend())
     variables = os.environ | {"VLLM_CANN_CPU_LEVEL": "portable"}
     output = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
     assert output.splitlines()[-1] == "cpu, with portable kernels on 1 threads"
+
+
+def test_an_ended_engine_leaves_no_process_group(tiny):
+    """An engine that is forked later would free it, and wait for ever for its threads."""
+
+    def gloo_threads():
+        found = set()
+        for name in Path("/proc/self/task").glob("*/comm"):
+            with suppress(OSError):  # the thread has just ended
+                found |= {name} if "gloo_runloop" in name.read_text() else set()
+        return found
+
+    before = gloo_threads()
+    with engine(tiny("qwen3"), enforce_eager=True) as llm:
+        generate(llm, [[5, 6, 7]], greedy(3))
+        its_own = gloo_threads() - before
+    assert its_own and not its_own & gloo_threads()

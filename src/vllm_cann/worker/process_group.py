@@ -31,11 +31,14 @@ def _lone_backend() -> str:
     """
     os.environ.setdefault(GLOO_INTERFACE, "lo")  # for the groups that vLLM makes by name
     gloo: Any = dist.ProcessGroupGloo
-    device = gloo.create_device(hostname="127.0.0.1")
+
+    @cache
+    def device_of(_process: int) -> Any:  # a forked engine inherits a device without its thread
+        return gloo.create_device(hostname="127.0.0.1")
 
     def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
         options = gloo._Options()
-        options._devices, options._timeout = [device], timeout
+        options._devices, options._timeout = [device_of(os.getpid())], timeout
         return gloo(store, rank, size, options)
 
     dist.Backend.register_backend(_NAME, create, devices=["cpu"])

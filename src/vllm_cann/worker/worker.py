@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu_worker import (
     time_dummy_batch,
 )
 from vllm.v1.worker.worker_base import CompilationTimes
+from vllm.v1.worker.workspace import reset_workspace_manager
 
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
@@ -155,7 +156,10 @@ class CannWorker(Worker):
             updates.close()
         del updates
         super().shutdown()
+        # A forked engine that freed a group of this one would wait for ever for its threads.
         close_layout()
+        vars(self).pop("_layout", None)
+        reset_workspace_manager()  # which holds this worker
         if hasattr(self, "_sleeper"):
             self._sleeper.close()
 
