@@ -14,16 +14,16 @@ def folder_of(model):
 
 def place_model(source, folder, settings):
     """vLLM and transformers take a name for a relative path, if there is such a folder."""
-    for file in filter(Path.is_file, source.rglob("*")):
-        name = str(file.relative_to(source))
+    files = {str(file.relative_to(source)) for file in source.rglob("*") if file.is_file()}
+    for name in files | settings.keys():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if name in settings:
-            old, added = json.loads(file.read_text()), settings[name]
-            (folder / name).write_text(
-                json.dumps(old + added if isinstance(old, list) else old | added)
-            )
-        else:
-            (folder / name).symlink_to(file.resolve())
+        if (content := settings.get(name)) is None:
+            (folder / name).symlink_to((source / name).resolve())
+            continue
+        if name in files:
+            old = json.loads((source / name).read_text())
+            content = old + content if isinstance(old, list) else old | content
+        (folder / name).write_text(json.dumps(content))
 
 
 def place_in_hub_cache(source, cache, name):

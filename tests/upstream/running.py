@@ -25,6 +25,7 @@ def run_tests(arguments, left_out, folder, packages, log):
         **{name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")},
         **LOCAL_ONLY,
         "VLLM_CANN_DEVICE": "cpu",
+        "OMP_NUM_THREADS": "1",  # or transformers, as the reference, spins against the engine
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_CACHE": str(folder / "hub"),
         "PATH": f"{INSIDE}:{os.environ['PATH']}",

@@ -26,7 +26,9 @@ def train(base, folder, question, answer, system=None, pickled=False):
     for _ in range(MOST_STEPS):
         loss = model(tokens, labels=labels).loss
         if loss < LOSS:
-            return model.save_pretrained(folder, safe_serialization=not pickled)
+            if pickled:  # for a test that reads that file itself; the plugin refuses it
+                model.save_pretrained(folder, safe_serialization=False)
+            return model.save_pretrained(folder)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
