@@ -1,7 +1,9 @@
 """`vllm serve`, as a user runs it, through the OpenAI client."""
 
 import json
+import os
 import re
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -145,3 +147,38 @@ def test_a_client_that_leaves_is_aborted(server, client):
     while running():
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+def run_vllm(*arguments):
+    options = {"capture_output": True, "text": True, "timeout": 300}
+    done = subprocess.run([VLLM, *map(str, arguments)], env=os.environ | AS_FOR_USERS, **options)
+    assert done.returncode == 0 and "Traceback" not in done.stdout + done.stderr, done
+
+
+def test_vllm_bench_serve_counts_the_tokens_that_the_server_made(server, tmp_path):
+    before = server.metric("vllm:generation_tokens_total")
+    run_vllm(
+        *("bench", "serve", "--base-url", server.url, "--model", SMOLLM, "--num-prompts", 4),
+        *("--dataset-name", "random", "--random-input-len", 16, "--random-output-len", 5),
+        *("--ignore-eos", "--save-result", "--result-dir", tmp_path),
+    )
+    (result,) = (json.loads(file.read_text()) for file in tmp_path.glob("*.json"))
+    assert (result["completed"], result["failed"], result["total_output_tokens"]) == (4, 0, 20)
+    assert server.metric("vllm:generation_tokens_total") - before == 20
+
+
+@pytest.mark.long
+@pytest.mark.rare
+def test_vllm_run_batch_answers_as_the_server_does(client, tmp_path):
+    body = {"model": SMOLLM, "messages": QUESTION, "max_tokens": 24, "temperature": 0}
+    bodies = {"good": body, "bad": body | {"max_tokens": 10**6}}
+    route = {"method": "POST", "url": "/v1/chat/completions"}
+    lines = (json.dumps({"custom_id": name, **route, "body": bodies[name]}) for name in bodies)
+    requests, replies = tmp_path / "requests.jsonl", tmp_path / "replies.jsonl"
+    requests.write_text("\n".join(lines))
+    run_vllm("run-batch", "--model", SMOLLM, "-i", requests, "-o", replies)
+    found = {
+        r["custom_id"]: r["response"] for r in map(json.loads, replies.read_text().splitlines())
+    }
+    assert found["good"]["body"]["choices"][0]["message"]["content"] == answer(client)
+    assert found["bad"]["status_code"] == 400
