@@ -9,7 +9,6 @@ import asyncio
 import json
 import re
 import signal
-import statistics
 import sys
 import time
 from collections import Counter
@@ -41,6 +40,11 @@ def own_mebibytes(server: Server) -> float:
     return sum(map(int, sizes)) / 1024
 
 
+def level(samples: list[float]) -> float:
+    """The lower quartile: up to half of the samples hold a step's logits, which take 50 MB."""
+    return sorted(samples)[len(samples) // 4]
+
+
 async def watch(server: Server, clients: Clients, start: float, end: float) -> list[list[float]]:
     """Samples of its memory, for each period."""
     periods = []
@@ -52,7 +56,7 @@ async def watch(server: Server, clients: Clients, start: float, end: float) -> l
         periods.append(samples)
         print(
             f"{(time.monotonic() - start) / 60:5.1f} min: {clients.done.total():6} requests, "
-            f"{statistics.median(samples):.0f} MiB ({min(samples):.0f} to {max(samples):.0f})",
+            f"{level(samples):.0f} MiB ({min(samples):.0f} to {max(samples):.0f})",
             flush=True,
         )
     return periods
@@ -110,11 +114,10 @@ def of_engine(server: Server) -> Iterator[tuple[bool, str]]:
 
 
 def of_memory(periods: list[list[float]]) -> tuple[bool, str]:
-    """By medians, since a sample may fall within a step, whose logits alone can take 100 MB."""
-    medians = [statistics.median(samples) for samples in periods[WARM_UP_PERIODS:]]
-    drift = max(medians) / min(medians) - 1
-    text = f"memory stayed within {drift:.2%} after the warm-up: {min(medians):.0f} to "
-    return drift <= MOST_DRIFT, f"{text}{max(medians):.0f} MiB"
+    levels = [level(samples) for samples in periods[WARM_UP_PERIODS:]]
+    drift = max(levels) / min(levels) - 1
+    text = f"memory stayed within {drift:.2%} after the warm-up: {min(levels):.0f} to "
+    return drift <= MOST_DRIFT, f"{text}{max(levels):.0f} MiB"
 
 
 def main() -> None:
