@@ -162,7 +162,11 @@ def test_the_switches_of_vllm_become_ours(deepseek):
         (EP, {"expert_map_record_path": "/no/map.json"}, "/no/map.json cannot be written"),
         (EP, {"lmhead_tensor_parallel_size": 4}, "must divide --data-parallel-size 2"),
         ({"data_parallel_size": 3}, {"oproj_tensor_parallel_size": 3}, "the layer's width, 256"),
-        (EP | {"tensor_parallel_size": 2}, {"lmhead_tensor_parallel_size": 2}, "--tensor-parallel-size divides"),
+        (
+            EP | {"tensor_parallel_size": 2},
+            {"lmhead_tensor_parallel_size": 2},
+            "--tensor-parallel-size divides",
+        ),
         (
             EP | {"enable_lora": True},
             {"dynamic_eplb": True},

@@ -56,7 +56,9 @@ class Cann:
 
     def import_torch_npu(self) -> None:
         libc10 = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10.so"))
-        put = partial(self._library.simulator_put_allocator_options, ctypes.c_void_p(libc10._handle))
+        put = partial(
+            self._library.simulator_put_allocator_options, ctypes.c_void_p(libc10._handle)
+        )
         put(True)
         sys.modules.pop("torch_npu", None)  # hidden by vllm_cann_no_cann.pth
         with redirect_stdout(io.StringIO()):  # it prints that CANN's variables are unset
