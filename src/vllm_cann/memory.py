@@ -84,6 +84,14 @@ def spreading_hint(config: VllmConfig) -> str:
     return f"raise --tensor-parallel-size{experts} or --pipeline-parallel-size"
 
 
+def _narrowing_flag(config: VllmConfig) -> str | None:
+    """None if the weights are served quantized. Those of an FP8 checkpoint are not."""
+    if isinstance(config.quant_config, Format) and config.quant_config.schemes():
+        return None
+    is_wide = config.model_config.dtype == torch.float32
+    return "--dtype bfloat16" if is_wide else "--quantization w8a8"
+
+
 def check_fit(config: VllmConfig, memory: Memory, is_dedicated: bool = False) -> None:
     """Refuse a launch from the model's configuration alone, before any weight is fetched."""
     if config.is_mm_encoder_only:  # it loads only the tower, and has no KV cache
@@ -94,8 +102,7 @@ def check_fit(config: VllmConfig, memory: Memory, is_dedicated: bool = False) ->
     weights = _weight_bytes(model, format, parallel.data_parallel_size if model.is_moe else 1)
     weights //= parallel.tensor_parallel_size * parallel.pipeline_parallel_size
     if weights > memory.free:
-        smaller = "--dtype bfloat16" if model.dtype == torch.float32 else "--quantization w8a8"
-        hint = "Choose" if format else f"Use {smaller}, choose"
+        hint = f"Use {narrower}, choose" if (narrower := _narrowing_flag(config)) else "Choose"
         each = " on each rank" if parallel.world_size_across_dp > 1 else ""
         last = spreading_hint(config) if is_dedicated else "free some memory"
         raise LaunchError(
@@ -148,19 +155,27 @@ def kv_cache_bytes(
     others = f"weights of {_gib(weights)} and activations of {_gib(activations)}"
     if flag and size > room:
         raise LaunchError(
-            f"{flag} asks for a KV cache of {_gib(size)}, but {others} leave {_gib(room)} of "
-            "memory free. Lower it, or remove it."
+            f"{flag} asks for a KV cache of {_gib(size)}, but {others} leave "
+            f"{_gib(size - room)} less than that free. Lower it, or remove it."
         )
     longest = use.longest(config, size // block_bytes - 1)
     vllm_fits_length = model.original_max_model_len == -1 and longest > 0
     if size < one_request and not vllm_fits_length:
         fixes = [f"set --max-model-len {longest}"] if longest > 0 else []
-        fixes += [f"raise {flag}"] if flag else ["lower --max-num-batched-tokens", "free memory"]
+        fixes += [f"raise {flag}"] if flag and room >= one_request else []
+        if not flag or room < one_request:
+            fixes += _ways_to_room(config, is_dedicated, activations > weights / 4)
         raise LaunchError(
             f"One request of {model.max_model_len} tokens needs a KV cache of {_gib(one_request)}, "
             f"and there is {_gib(size)} for it beside {others}. To mend it, {', or '.join(fixes)}."
         )
     return size
+
+
+def _ways_to_room(config: VllmConfig, is_dedicated: bool, is_step_large: bool) -> list[str]:
+    ways = ["lower --max-num-batched-tokens and --max-num-seqs"] if is_step_large else []
+    ways += [f"use {narrower}"] if (narrower := _narrowing_flag(config)) else []
+    return [*ways, spreading_hint(config) if is_dedicated else "free memory"]
 
 
 def one_request_bytes(config: VllmConfig, block_bytes: int, use: BlockUse = _ONE_GROUP) -> int:

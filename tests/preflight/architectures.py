@@ -99,6 +99,7 @@ MODELS = {
     "Qwen3-8B": (_QWEN3_8B, None),
     "Qwen3-8B-W4A8": (_QWEN3_8B, ["W4A8_DYNAMIC"] * 3),
     "Qwen3-8B-w8a8sc": (_QWEN3_8B, ["W8A8SC"] * 3),
+    "Qwen3-32B": (_QWEN3_32B, None),
     "Qwen3-32B-W8A8": (_QWEN3_32B, _W8A8),
     "Qwen3-32B-eagle3": (_eagle3(5120, 64, 25600, 151936), None),
     "Qwen3-30B-A3B": (_qwen3_moe(2048, 48, 32, 4, 6144, width=768), None),

@@ -15,6 +15,7 @@ from tests.preflight.architectures import MODELS, save
 GIB = 2**30
 SMALL = "Qwen3-0.6B --max-model-len 4096 --max-num-seqs 8"
 CUT = "DeepSeek-R1-w4a8-cut --max-model-len 2048 --max-num-seqs 8 --enforce-eager"
+FP8 = json.dumps({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})
 
 
 def parameters(name, is_counted=lambda name: True):
@@ -55,6 +56,19 @@ def test_the_text_has_each_part_and_calls_the_bound_a_bound(check):
         (f"{SMALL} -tp 2 --enforce-eager", "2 ranks, and --devices is 1"),
         (f"{SMALL} --enforce-eager --port 70000", "no port 70000. Lower --port"),
         (f"{SMALL} --dtype float32 --kv-cache-dtype fp8", "--kv-cache-dtype(.|\n)*--dtype"),
+        (f"{SMALL} --json", "Put --json before the `--`"),
+        (f"{SMALL} --help", "run `vllm serve --help`"),
+        (f"VLLM_PLUGINS=ascend {SMALL}", "VLLM_PLUGINS=ascend hides vllm-cann"),
+        (f"VLLM_CANN_CPU_THREADS=x {SMALL}", "VLLM_CANN_CPU_THREADS"),
+        (f"VLLM_USE_MODELSCOPE=True {SMALL}", "uv pip install modelscope"),
+        (
+            f"{SMALL} --enable-auto-tool-choice --tool-call-parser hermse",
+            "-parser: invalid.*hermes",
+        ),
+        (f"{SMALL} --load-format nonsense", "Load format `nonsense`"),
+        (f"{SMALL} --scheduler-cls no.such.S", "--scheduler-cls no.such.S cannot be imported"),
+        ("Qwen3-32B", r"To mend it, (?!.*utilization)use --quantization w8a8, or raise --tensor-p"),
+        (f"Qwen3-235B-A22B --hf-overrides '{FP8}'", "Use --quantization w8a8, choose"),
         ("Qwen3-235B-A22B", r"weights .* take 4\d\d\.\d GiB.*raise --tensor-parallel-size"),
     ],
 )
@@ -62,6 +76,18 @@ def test_each_problem_comes_with_its_flag(check, launch, words):
     code, report = check("a2", 1, launch)
     assert (code, report["fits"]) == (1, False)
     assert re.search(words, "\n".join(report["problems"]))
+
+
+@pytest.mark.long
+def test_a_placement_must_fit_a_node(check):
+    flags = "-tp 4 -dp 4 --data-parallel-size-local 3 --data-parallel-start-rank 2 --headless"
+    code, report = check("a2", 16, f"{CUT} --enable-expert-parallel {flags} --device-ids 0,9")
+    assert code == 1 and report["problems"] == [
+        "--device-ids names [9], and a node has [0, 1, 2, 3, 4, 5, 6, 7].",
+        "A node has 8 devices, and would get 12 ranks. Use --data-parallel-size-local 2.",
+        "This node would run DP rank 4, and the last is 3. Lower --data-parallel-start-rank or "
+        "--data-parallel-size-local.",
+    ]
 
 
 @pytest.mark.long

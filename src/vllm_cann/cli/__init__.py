@@ -1,6 +1,7 @@
 """The `vllm-cann` command. Subcommands import torch and vLLM only when they run."""
 
 import argparse
+import signal
 import sys
 from importlib import import_module
 
@@ -38,4 +39,6 @@ def main() -> int:
     except LaunchError as error:
         print(f"vllm-cann: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return status

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_cann.cli import values
+from vllm_cann.cli.doctor import ascend, packages
+from vllm_cann.cli.doctor.host import Host
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.chips import CHIPS, GIB, Chip
 from vllm_cann.preflight.report import Report
@@ -57,6 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Report:
+    report = Report(chip=chip.name, devices=devices, model=words[0])
+    if obstacles := _obstacles():
+        report.problems = obstacles
+        return report
     variables = dict(os.environ)
     from vllm_cann.preflight.check import check
     from vllm_cann.preflight.isolation import noting
@@ -64,8 +70,7 @@ def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Repor
     from vllm_cann.preflight.suggest import suggest
 
     os.environ.update(variables)  # the simulator has overruled TASK_QUEUE_ENABLE
-    report, warnings = Report(chip=chip.name, devices=devices, model=words[0]), list[str]()
-    problems: list[str] = []
+    problems, warnings = list[str](), list[str]()
     with noting(problems, warnings):
         launch = parse(words)
     if not problems:
@@ -76,6 +81,13 @@ def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Repor
             report.suggestions = suggest(launch, chip, devices)
     report.problems[:0], report.warnings[:0] = problems, warnings
     return report
+
+
+def _obstacles() -> list[str]:
+    """What would stop vLLM or the plugin from being imported, with an error that hides why."""
+    checks = ascend.settings, packages.plugins, packages.modelscope
+    findings = (finding for check in checks for finding in check(Host()))
+    return [f"{f.problem} {f.fix}".strip() for f in findings if f.severity == "error"]
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_cann.errors import LaunchError
+from vllm_cann.errors import LaunchError, UnknownVariableError
 from vllm_cann.hardware.cards import VISIBLE_DEVICES
 from vllm_cann.platform.sleep import refuse_to_wait_while_asleep
 from vllm_cann.process import note_launcher, report_launch_errors_briefly
@@ -51,7 +51,8 @@ class CannPlatform(Platform):
         flags.refuse_offline_dp_in_a_server()
         misspelt = catalog.misspelt_variables()
         if hard_fail and misspelt:
-            raise LaunchError("\n".join(f"{n} is not a setting.{h}" for n, h in misspelt.items()))
+            lines = (f"{name} is not a setting.{hint}" for name, hint in misspelt.items())
+            raise UnknownVariableError("\n".join(lines))
         names = {*catalog.VARIABLES, *idle.VARIABLES, *misspelt} & os.environ.keys()
         ours = {name: os.environ.pop(name) for name in names}
         try:  # vLLM's check knows only its own variables

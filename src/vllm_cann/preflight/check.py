@@ -27,6 +27,7 @@ def _fill(arguments: argparse.Namespace, chip: Chip, report: Report) -> None:
     config = configure(arguments)
     report.layout, report.ports = cluster.layout_of(config), cluster.ports_of(config, arguments)
     report.problems += cluster.problems(config, chip, report.devices, report.ports)
+    report.problems += cluster.placement_problems(config, chip, arguments)
     report.warnings += cluster.warnings(config, chip, report.devices, report.ports)
     stages = []
     for number in range(report.layout.pipeline_parallel_size):

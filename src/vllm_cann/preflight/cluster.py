@@ -50,25 +50,43 @@ def problems(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) ->
     visible, local = visible_devices(chip.devices_per_node), _ranks_on_node(config)
     if len(visible) < min(local, chip.devices_per_node):
         yield f"A node has {local} ranks, and {VISIBLE_DEVICES} names {len(visible)} devices."
+    ids = config.parallel_config.assigned_physical_gpu_ids or []
+    if absent := sorted(set(ids) - set(visible)):
+        yield f"--device-ids names {absent}, and a node has {visible}."
+    elif 0 < len(ids) < local:
+        yield f"A node has {local} ranks, and --device-ids names {len(ids)} devices."
     for number, count in Counter(port.number for port in ports).items():
         flags = " or ".join(port.flag for port in ports if port.number == number)
         if count > 1:
             yield f"Port {number} would be used twice. Change {flags}."
-        elif number >= 2**16:
-            yield f"There is no port {number}. Lower {flags}."
+        elif not 0 <= number < 2**16:
+            yield f"There is no port {number}. {'Raise' if number < 0 else 'Lower'} {flags}."
+
+
+def placement_problems(
+    config: VllmConfig, chip: Chip, arguments: argparse.Namespace
+) -> Iterator[str]:
+    """Of a launch that says how its ranks lie on nodes. One that does not gets a warning."""
+    parallel, local, each = config.parallel_config, _ranks_on_node(config), chip.devices_per_node
+    if local > each and (arguments.data_parallel_size_local or arguments.nnodes > 1):
+        flag = _spanning(config, each)
+        yield f"A node has {each} devices, and would get {local} ranks. Use {flag}."
+    last = (arguments.data_parallel_start_rank or 0) + parallel.data_parallel_size_local - 1
+    if last >= (size := parallel.data_parallel_size):
+        yield (
+            f"This node would run DP rank {last}, and the last is {size - 1}. Lower "
+            "--data-parallel-start-rank or --data-parallel-size-local."
+        )
 
 
 def warnings(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) -> Iterator[str]:
-    parallel, each = config.parallel_config, chip.devices_per_node
+    each = chip.devices_per_node
     if (needed := layout_of(config).devices) < devices:
         yield f"The launch uses {needed} of the {devices} devices."
     if _ranks_on_node(config) > each:
-        flags = f"--data-parallel-size-local {each // parallel.world_size}"
-        if parallel.world_size > each:
-            flags = f"--nnodes {cdiv(needed, each)}"
         yield (
             f"A node has {each} devices, so the launch spans {cdiv(needed, each)} nodes. Start it "
-            f"on each with {flags} and the other flags in docs/clusters.md."
+            f"on each with {_spanning(config, each)} and the other flags in docs/clusters.md."
         )
     if transfer.is_ours(config) and transfer.TransferOptions.of(config).transport == "mooncake":
         taken = range(
@@ -79,6 +97,13 @@ def warnings(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) ->
                 f"Mooncake may take any port from {taken.start} to {taken[-1]}. Move {flag} out "
                 "of that range."
             )
+
+
+def _spanning(config: VllmConfig, each: int) -> str:
+    """The flag that puts at most so many ranks on each node."""
+    if (size := config.parallel_config.world_size) > each:
+        return f"--nnodes {cdiv(layout_of(config).devices, each)}"
+    return f"--data-parallel-size-local {each // size}"
 
 
 def _ranks_on_node(config: VllmConfig) -> int:

@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from vllm_cann.errors import LaunchError
 from vllm_cann.process import end_with_parent, reasons_for
 from vllm_cann.simulator import SimulatorError
 
@@ -34,7 +35,9 @@ def noting(problems: list[str], warnings: list[str]) -> Iterator[None]:
 
     def make_and_note(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        if record.levelno >= logging.WARNING and record.name.partition(".")[0] == "vllm":
+        is_vllms = record.name.partition(".")[0] == "vllm"
+        is_retry = record.funcName == "with_retry"  # the last failure is raised
+        if record.levelno >= logging.WARNING and is_vllms and not is_retry:
             warnings.append(" ".join(record.getMessage().split()))
         return record
 
@@ -79,13 +82,17 @@ def _run(function: Callable[[T], None], value: T, writer: Connection) -> None:
 
 
 def _with_flag(problem: str) -> str:
+    if "ConfigTokenizer" in problem:  # as torch words it
+        return f"{problem} Correct PYTORCH_NPU_ALLOC_CONF."
     size = re.search("(tensor|pipeline|data) parallel size", problem)  # as vLLM words it
     return f"{problem} Change --{size[1]}-parallel-size." if size else problem
 
 
 def _problems(error: Exception) -> list[str]:
+    if isinstance(error, LaunchError):  # a line for each
+        return str(error).splitlines()
     if reasons := reasons_for(error):
-        return [line for reason in reasons for line in reason.splitlines()]
+        return [" ".join(reason.split()) for reason in reasons]
     text = " ".join(str(error).split())
     if isinstance(error, SimulatorError):
         return [f"The chip would refuse this. {text}"]

@@ -8,11 +8,14 @@ from typing import Any, NoReturn
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.entrypoints.common.cli_args import init_parser_plugin, validate_api_server_args
 from vllm.logger import init_logger
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.models.registry import ModelRegistry, _LazyRegisteredModel, _ModelInfo
 from vllm.transformers_utils.repo_utils import list_filtered_repo_files
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.settings.groups import suggestion
@@ -20,11 +23,15 @@ from vllm_cann.settings.groups import suggestion
 logger = init_logger("vllm.cann")
 
 _TOKENIZER_FILES = ["*tokenizer*", "*.tiktoken", "vocab.*", "tekken.json"]
+_OPTIONS_OF_CHECK = "--soc", "--devices", "--memory", "--suggest", "--json", "--verbose"
 
 
 class _Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise LaunchError(f"vllm serve: {message}")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise LaunchError("--help starts nothing. For the flags, run `vllm serve --help`.")
 
 
 class _InspectedHere(_LazyRegisteredModel):
@@ -42,15 +49,48 @@ def parse(words: list[str]) -> argparse.Namespace:
         arguments: argparse.Namespace = parser.parse_args(["serve", *words])
     except LaunchError as error:
         unknown = re.search(r"unrecognized arguments: (--[\w-]+)", str(error))
-        raise LaunchError(f"{error}.{suggestion(unknown[1], flags) if unknown else ''}") from None
+        if not unknown:
+            raise
+        is_ours = unknown[1] in _OPTIONS_OF_CHECK
+        hint = f" Put {unknown[1]} before the `--`." if is_ours else suggestion(unknown[1], flags)
+        raise LaunchError(f"{error}.{hint}") from None
     command.validate(arguments)
+    if not arguments.headless:
+        _check_parsers(arguments)
     arguments.model = arguments.model_tag or arguments.model
-    if arguments.model.startswith((".", "/")) and not Path(arguments.model).exists():
+    folder = Path(arguments.model)
+    if arguments.model.startswith((".", "/")) and not folder.exists():
         raise LaunchError(f"There is no folder {arguments.model}. Give one that has a config.json.")
+    if folder.is_dir() and not any(folder.glob("*.json")) and not arguments.hf_config_path:
+        raise LaunchError(f"{arguments.model} has no config.json. Copy the model's into it.")
     for name, model in ModelRegistry.models.items():  # plugins have added theirs by now
         if type(model) is _LazyRegisteredModel:
             ModelRegistry.models[name] = _InspectedHere(model.module_name, model.class_name)
     return arguments
+
+
+def _check_parsers(arguments: argparse.Namespace) -> None:
+    init_parser_plugin(arguments)
+    try:
+        validate_api_server_args(arguments)
+    except KeyError as error:
+        flag = "--tool-call-parser" if "tool call" in error.args[0] else "--reasoning-parser"
+        raise LaunchError(f"{flag}: {error.args[0]}") from None
+
+
+def _check_classes(config: VllmConfig) -> None:
+    """Those that the dry start replaces, or does without."""
+    get_model_loader(config.load_config)
+    worker = config.parallel_config.worker_cls
+    names = {"--worker-cls": worker, "--scheduler-cls": config.scheduler_config.scheduler_cls}
+    for flag, name in names.items():
+        try:
+            if isinstance(name, str):
+                resolve_obj_by_qualname(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise LaunchError(f"{flag} {name} cannot be imported: {error}.") from None
+    if not worker.startswith("vllm_cann."):
+        logger.warning("The check runs the plugin's worker in place of --worker-cls %s.", worker)
 
 
 def configure(arguments: argparse.Namespace) -> VllmConfig:
@@ -60,6 +100,7 @@ def configure(arguments: argparse.Namespace) -> VllmConfig:
     config: VllmConfig = engine.create_engine_config(
         UsageContext.OPENAI_API_SERVER, headless=arguments.headless
     )
+    _check_classes(config)
     if (media := config.model_config.multimodal_config) and not media.skip_mm_profiling:
         has_processor = list_filtered_repo_files(engine.model, ["*processor_config.json"])
         if engine.skip_tokenizer_init or not has_processor:

@@ -134,9 +134,8 @@ class AscendWorker(CannWorker):
             folder = self._options.torchair.cache_folder
             size = steady_kv_cache_bytes(config, folder, self.rank, block_bytes, size)
         if size // block_bytes > most_blocks:
-            logger.info(
-                "The KV cache is cut to %d blocks, the most that attention indexes.", most_blocks
-            )
+            log = logger.warning if config.cache_config.kv_cache_memory_bytes else logger.info
+            log("The KV cache is cut to %d blocks, the most that attention indexes.", most_blocks)
         return min(size, most_blocks * block_bytes)
 
     def graph_routes(self) -> Routes:

@@ -30,7 +30,7 @@ def versions(host: Host) -> dict[str, str | None]:
     }
 
 
-def _settings(host: Host) -> Iterator[Finding]:
+def settings(host: Host) -> Iterator[Finding]:
     from vllm_cann.settings.environment import VARIABLES, Settings, suggestion
 
     # Given npu, the settings would look for the chip on the real root.
@@ -177,4 +177,4 @@ def _series(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
-CHECKS = _settings, _devices, _driver, _cann, _nnal
+CHECKS = settings, _devices, _driver, _cann, _nnal

@@ -81,7 +81,7 @@ def _triton(host: Host) -> Iterator[Finding]:
         yield error("triton", problem, f"Delete {folder}.")
 
 
-def _plugins(host: Host) -> Iterator[Finding]:
+def plugins(host: Host) -> Iterator[Finding]:
     allowed = host.environment.get("VLLM_PLUGINS")
     for package in Distribution.discover(path=host.import_path):
         points = [point for point in package.entry_points if point.group.startswith("vllm.")]
@@ -99,6 +99,13 @@ def _plugins(host: Host) -> Iterator[Finding]:
     if host.variable("VLLM_TARGET_DEVICE").lower() == "cpu":
         problem = "With VLLM_TARGET_DEVICE=cpu, vLLM takes its own platform and not this one."
         yield error("VLLM_TARGET_DEVICE", problem, "Unset it. VLLM_CANN_DEVICE chooses the device.")
+
+
+def modelscope(host: Host) -> Iterator[Finding]:
+    name = "VLLM_USE_MODELSCOPE"
+    if host.variable(name).lower() in ("1", "true") and not host.package("modelscope"):
+        problem = f"With {name}, vLLM needs the package modelscope, which is not installed."
+        yield error(name, problem, "Unset it, or run `uv pip install modelscope`.")
 
 
 def _built_files(host: Host) -> Iterator[Finding]:
@@ -121,4 +128,4 @@ def _install(host: Host, *again: str) -> str:
     return f"In the clone of {_OURS}, run `{command}{flags}`."
 
 
-CHECKS = _requirements, _torch_build, _triton, _plugins, _built_files
+CHECKS = _requirements, _torch_build, _triton, plugins, modelscope, _built_files
