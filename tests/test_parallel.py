@@ -149,6 +149,13 @@ def test_the_switches_of_vllm_become_ours(deepseek):
     }
 
 
+def test_the_defaults_of_enable_eplb_give_way_to_older_keys(deepseek):
+    keys = {"init_redundancy_expert": 4, "num_iterations_eplb_update": 70}
+    config = configure(deepseek, **EP, enable_eplb=True, additional_config=keys)
+    options = ParallelOptions.of(config).eplb_config
+    assert (options.num_redundant_experts, options.expert_heat_collection_interval) == (4, 70)
+
+
 @pytest.mark.parametrize(
     ("options", "keys", "words"),
     [

@@ -36,17 +36,11 @@ def load_torch_npu(settings: Settings) -> None:
         ) from error
 
 
-def visible_devices(settings: Settings) -> list[int]:
-    assert settings.chip is not None
-    files = 0 if settings.is_simulated else cards.device_count()
-    return cards.visible_devices(files or settings.chip.devices_per_node)
-
-
 def check_device(settings: Settings) -> None:
     """Refuse settings that this machine cannot serve, without opening a device."""
     if settings.chip is not None:
         load_torch_npu(settings)
-        visible_devices(settings)
+        settings.visible_devices()
         return
     import torch
     from vllm.utils.torch_utils import available_cpu_count

@@ -56,12 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vllm_cann.device import visible_devices
 
     report_path, model, timeout = arguments.report, arguments.model, arguments.timeout
     settings = Settings.from_environment()
     if settings.chip:
-        visible_devices(settings)
+        settings.visible_devices()
     report: Message = {
         "format": REPORT_FORMAT,
         "device": settings.device,

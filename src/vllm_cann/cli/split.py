@@ -134,9 +134,10 @@ def _shares(words: dict[str, list[str]]) -> dict[str, dict[str, str]]:
         return {side: {SERVERS_ON_HOST: str(len(_ROLES))} for side in _ROLES}
     prefill, decode = (_devices_needed(words[side]) for side in _ROLES)
     if prefill is None or decode is None:
+        if prefill or decode:
+            logger.warning("Only one side has --device-ids. The other takes the first devices.")
         return {side: {} for side in _ROLES}
-    files = 0 if settings.is_simulated else cards.device_count()
-    devices = cards.visible_devices(files or settings.chip.devices_per_node)
+    devices = settings.visible_devices()
     if (spare := len(devices) - prefill - decode) < 0:
         raise LaunchError(
             f"The prefill server needs {prefill} devices and the decode server {decode}, and "

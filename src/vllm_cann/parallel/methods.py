@@ -8,6 +8,7 @@ from functools import cached_property
 from vllm.utils.math_utils import cdiv, round_up
 
 from vllm_cann.hardware import Chip
+from vllm_cann.hardware.cards import HCCL_BUFFER_MEGABYTES
 
 
 class Method(StrEnum):
@@ -25,7 +26,7 @@ class MethodRule:
     hidden_size: int
     largest_graph: int  # in tokens; without graphs, the most requests
     top_k: int = 8
-    buffer_bytes: int = 200 * 2**20  # HCCL_BUFFSIZE
+    buffer_bytes: int = HCCL_BUFFER_MEGABYTES * 2**20
     needs_every_token: bool = False  # LoRA, or routing that gives each rank a choice of each token
     forced: Method | None = None
 

@@ -196,7 +196,6 @@ class CannPlatform(Platform):
 
     @classmethod
     def _prepare_nodes(cls, parallel: ParallelConfig, settings: Settings) -> None:
-        from vllm_cann.device import visible_devices
         from vllm_cann.settings.catalog import VARIABLES
 
         if settings.is_dry_run:
@@ -207,14 +206,14 @@ class CannPlatform(Platform):
                 ray_cluster.pass_on_to_engines(VARIABLES)
             else:
                 has_cards = settings.chip is not None and not settings.is_simulated
-                cards = len(visible_devices(settings)) if has_cards else 0
+                cards = len(settings.visible_devices()) if has_cards else 0
                 ray_cluster.require_devices(parallel, cards)
         elif parallel.world_size_across_dp > 1:  # engine cores talk to other nodes too
             network.choose_interface(parallel)
             note_launcher()
         if parallel.nnodes_within_dp > 1:  # or vLLM assumes a rank on every device of a node
             count = parallel.local_world_size
-            usable = visible_devices(settings) if settings.chip else [*range(count)]
+            usable = settings.visible_devices() if settings.chip else [*range(count)]
             devices = parallel.assigned_physical_gpu_ids or usable
             if len(devices) < count:
                 raise LaunchError(

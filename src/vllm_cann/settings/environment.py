@@ -8,7 +8,13 @@ from typing import Annotated, Literal, get_args
 from pydantic import BeforeValidator
 
 from vllm_cann.hardware import CHIPS, Chip
-from vllm_cann.hardware.cards import VISIBLE_DEVICES, has_ascend_card, installed_chip
+from vllm_cann.hardware.cards import (
+    VISIBLE_DEVICES,
+    device_count,
+    has_ascend_card,
+    installed_chip,
+    visible_devices,
+)
 from vllm_cann.settings.groups import Group, Only, PositiveCount
 from vllm_cann.settings.groups import suggestion as suggestion
 
@@ -70,3 +76,8 @@ class Settings:
     @property
     def is_simulated(self) -> bool:
         return self.device.startswith("sim-")
+
+    def visible_devices(self) -> list[int]:
+        assert self.chip is not None
+        files = 0 if self.is_simulated else device_count()
+        return visible_devices(files or self.chip.devices_per_node)

@@ -64,7 +64,8 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         if model.architecture not in (f"{name}ForCausalLM" for name in _SCATTERING):
             yield (
                 f"FlashComm1 does not serve {architecture_of(model)}, but only "
-                f"{', '.join(_SCATTERING)}. Unset VLLM_ASCEND_ENABLE_FLASHCOMM1."
+                f"{', '.join(_SCATTERING)}. Remove enable_flashcomm1 or "
+                "VLLM_ASCEND_ENABLE_FLASHCOMM1."
             )
     clashes = {
         "FlashComm1": options.enable_flashcomm1,

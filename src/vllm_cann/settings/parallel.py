@@ -128,6 +128,8 @@ def adopt_vllm_options(config: VllmConfig) -> None:
             "num_redundant_experts": theirs.num_redundant_experts,
             "expert_heat_collection_interval": theirs.step_interval,
         }
+        spelt = ParallelOptions.given(Source(keys, {})).keys() - {"eplb_config.dynamic_eplb"}
+        ours = {name: ours[name] for name in ours if f"eplb_config.{name}" not in spelt}
         given = keys.get("eplb_config", {})
         keys["eplb_config"] = ours | given if isinstance(given, dict) else given
         parallel.enable_eplb, theirs.num_redundant_experts = False, 0

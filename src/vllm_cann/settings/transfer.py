@@ -212,7 +212,9 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if (ExtraOptions.of(given).tls_config or {}).get("ssl_enable"):
         yield f"{_FLAG} tls_config is not supported. Remove it, and keep to a private network."
     if not 0 <= options.port < 2**16:
-        yield f"{_FLAG} kv_port leads to port {options.port}, which does not exist. Use another."
+        is_legacy = given.kv_connector == "LLMDataDistCMgrConnector"
+        source = "VLLM_ASCEND_LLMDD_RPC_PORT" if is_legacy else f"{_FLAG} kv_port"
+        yield f"{source} leads to port {options.port}, which does not exist. Use another."
     name, fix = given.kv_connector, f'or add "transport": "tcp" to {_EXTRA}'
     if options.transport == "mooncake":
         yield from _mooncake_problems(config, options, fix)

@@ -139,7 +139,8 @@ class Listener(socketserver.ThreadingTCPServer):
         except OSError as error:
             raise LaunchError(
                 f"The KV connector cannot listen on port {port} of {host}: {error.strerror}. Give "
-                "each server its own kv_port, and set VLLM_HOST_IP to an address of this host."
+                "each server its own kv_port (for LLMDataDist, VLLM_ASCEND_LLMDD_RPC_PORT), and "
+                "set VLLM_HOST_IP to an address of this host."
             ) from None
         self.address = Address(host, self.socket.getsockname()[1])
         threading.Thread(target=self.serve_forever, name="kv-listener", daemon=True).start()

@@ -13,7 +13,7 @@ from torch_npu import npu
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
-from vllm_cann.device import open_backend, visible_devices
+from vllm_cann.device import open_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory
 from vllm_cann.hardware.cards import VISIBLE_DEVICES, cores_near
@@ -45,7 +45,7 @@ class AscendWorker(CannWorker):
         ops = open_backend(settings, self.local_rank, options.weight_nz_mode, compiling)
         ops.pages.alignment = transfer.cache_alignment(self.vllm_config)
         if self.parallel_config.world_size_across_dp > 1:
-            device = visible_devices(settings)[npu.current_device()]
+            device = settings.visible_devices()[npu.current_device()]
             logger.info("Rank %d has device %d of its node.", self.rank, device)
         if settings.is_simulated:
             logger.info("This chip is simulated: the host does its arithmetic, slowly.")
@@ -55,7 +55,7 @@ class AscendWorker(CannWorker):
 
     def _device_index(self, settings: Settings) -> int:
         """Among the visible devices."""
-        parallel, visible = self.parallel_config, visible_devices(settings)
+        parallel, visible = self.parallel_config, settings.visible_devices()
         index = parallel.get_local_gpu_index(self.local_rank)
         assigned = parallel.assigned_physical_gpu_ids or visible
         if parallel.assigned_physical_gpu_ids and len(assigned) <= parallel.world_size:
@@ -71,7 +71,7 @@ class AscendWorker(CannWorker):
         asked = self._options.enable_cpu_binding
         if not (platform.machine() == "aarch64" if asked is None else asked):
             return
-        device = visible_devices(settings)[self.local_rank]
+        device = settings.visible_devices()[self.local_rank]
         if cores := cores_near(self._chip, device, os.sched_getaffinity(0)):
             for thread in psutil.Process().threads():
                 os.sched_setaffinity(thread.id, cores)

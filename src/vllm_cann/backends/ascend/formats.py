@@ -28,3 +28,9 @@ def as_nd(tensor: Tensor) -> Tensor:
 
 def is_padded(tensor: Tensor) -> bool:
     return is_nz(tensor) and torch_npu.get_storage_size(tensor) > tensor.numel()
+
+
+def packed_int4(values: Tensor) -> Tensor:
+    """Eight columns in each int32, the first in the lowest bits."""
+    values = values.contiguous()
+    return (values[:, 0::2] & 15 | values[:, 1::2] << 4).view(torch.int32)

@@ -172,10 +172,8 @@ def takes_rounded_rows(packed: object) -> bool:
 
 def _by_input(weight: IntegerWeight) -> Tensor:
     """[inputs, outputs], with eight 4-bit outputs in each int32."""
-    values = weight.values.T.contiguous()
-    if weight.bits == 8:
-        return values
-    return (values[:, 0::2] & 15 | values[:, 1::2] << 4).view(torch.int32)
+    values = weight.values.T
+    return values.contiguous() if weight.bits == 8 else formats.packed_int4(values)
 
 
 def _rounded(rows: Rows) -> RoundedInput:

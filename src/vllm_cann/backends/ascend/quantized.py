@@ -142,8 +142,7 @@ class WideningProduct(Product):
             return self._upload(pad(tensor.T, (0, spare)), dtype)
 
         if weight.bits == 4:
-            nibbles = pad(weight.values.T, (0, spare)).contiguous()
-            matrix = self._upload((nibbles[:, 0::2] & 15 | nibbles[:, 1::2] << 4).view(torch.int32))
+            matrix = self._upload(formats.packed_int4(pad(weight.values.T, (0, spare))))
         elif weight.scales.shape[1] > 1:
             matrix = self._upload(weight.values.T)
         else:  # without groups, it reads a transposed matrix faster
