@@ -55,6 +55,7 @@ def test_a_sound_device_passes(tmp_path, device):
 
 
 @pytest.mark.long
+@pytest.mark.rare
 def test_wrong_results_crashes_and_hangs_are_reported_and_the_rest_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     result, report = selftest(tmp_path, "cpu", "--timeout", "40", PYTHONPATH=str(tmp_path))

@@ -155,6 +155,8 @@ def run_vllm(*arguments):
     assert done.returncode == 0 and "Traceback" not in done.stdout + done.stderr, done
 
 
+@pytest.mark.long
+@pytest.mark.rare
 def test_vllm_bench_serve_counts_the_tokens_that_the_server_made(server, tmp_path):
     before = server.metric("vllm:generation_tokens_total")
     run_vllm(

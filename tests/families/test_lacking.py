@@ -29,6 +29,7 @@ def test_a_layer_that_refuses_names_its_model(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.rare
 def test_a_model_that_imports_gpu_kernels_gives_no_traceback(tmp_path):
     config = AutoConfig.for_model("dots3_note_text")
     config.architectures = [name := "Dots3NoteForCausalLM"]

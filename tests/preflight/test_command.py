@@ -79,6 +79,7 @@ def test_each_problem_comes_with_its_flag(check, launch, words):
 
 
 @pytest.mark.long
+@pytest.mark.rare
 def test_a_placement_must_fit_a_node(check):
     flags = "-tp 4 -dp 4 --data-parallel-size-local 3 --data-parallel-start-rank 2 --headless"
     code, report = check("a2", 16, f"{CUT} --enable-expert-parallel {flags} --device-ids 0,9")
