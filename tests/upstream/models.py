@@ -1,6 +1,8 @@
 """Lays out a folder in which each name that a test asks for leads to a model on this machine."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -18,7 +20,9 @@ def place_model(source, folder, settings):
     for name in files | settings.keys():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if (content := settings.get(name)) is None:
-            (folder / name).symlink_to((source / name).resolve())
+            # vLLM refuses a pooler's configuration that links out of its folder.
+            place = shutil.copyfile if name.endswith(".json") else os.symlink
+            place((source / name).resolve(), folder / name)
             continue
         if name in files:
             old = json.loads((source / name).read_text())
