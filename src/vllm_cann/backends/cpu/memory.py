@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import weakref
+from collections import deque
 from contextlib import suppress
 
 import numpy as np
@@ -16,6 +17,7 @@ _WEIGHT_CHUNK_BYTES = 256 << 20
 _MOST_REUSED_BYTES = 32 << 20  # glibc maps anything larger anew each time
 
 collectors: list[list[memoryview]] = []  # each is given all that is allocated for a weight or cache
+_spare_pages: deque[memoryview] = deque(maxlen=1)
 
 
 def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -25,11 +27,17 @@ def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def transient(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """As `torch.empty`. On small pages, unmapping a large batch's logits takes milliseconds."""
+    """As `torch.empty`. Mapping and unmapping a large batch's logits would slow every step, so
+    the pages that were last let go are kept for the next call."""
     size = math.prod(shape) * dtype.itemsize
     if size < _MOST_REUSED_BYTES:
         return torch.empty(shape, dtype=dtype)
-    return torch.frombuffer(_huge_pages(size), dtype=dtype, count=math.prod(shape)).view(shape)
+    pages = _spare_pages.pop() if _spare_pages else None
+    if pages is None or not size <= len(pages) <= 2 * size:
+        pages = _huge_pages(size)
+    lease = np.frombuffer(pages, np.uint8, size)
+    weakref.finalize(lease, _spare_pages.append, pages)
+    return torch.frombuffer(lease, dtype=dtype).view(shape)
 
 
 def _huge_pages(size: int) -> memoryview:
@@ -62,6 +70,7 @@ def _collected(part: memoryview) -> memoryview:
 
 def return_freed_memory() -> None:
     """Make glibc give the system what it would keep for reuse."""
+    _spare_pages.clear()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
