@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -71,6 +72,24 @@ def test_a_fault_is_not_lost_on_torch_npu_s_own_polling():
         x.index_select(0, ones(1).long() * 9)
         for _ in range(4):  # its allocator of pinned memory polls events, and ignores errors
             x.copy_(torch.ones(4).half().pin_memory(), non_blocking=True)
+
+
+def test_another_thread_s_read_is_not_taken_for_a_fall_back_to_the_cpu():
+    from vllm_cann.backends.ascend import acl
+
+    cache, copy = ones(4), ones(4, device="cpu") * 0
+    npu.synchronize()
+
+    def allocate():
+        for _ in range(6000):
+            cache.new_empty(4)
+
+    with ThreadPoolExecutor(1) as thread:
+        allocating, spans = thread.submit(allocate), (copy.data_ptr(), cache.data_ptr(), 8)
+        while not allocating.done():
+            acl.copy(*spans, acl.TO_HOST)
+        allocating.result()
+    assert copy.tolist() == [1] * 4
 
 
 def test_a_tensor_that_belongs_on_the_host_is_refused_on_the_device():

@@ -109,7 +109,7 @@ class Dispatcher:
         operator, call = operator_for(op), arguments.named(op, args, kwargs)
         frame = self._frames.current = _Frame(stream=-1)  # checks may ask for a tensor's format
         self._cann.fault = None
-        is_dry = self._runtime.is_dry
+        is_dry, thread = self._runtime.is_dry, self._runtime.this_thread
         is_skipped = is_dry and not dry.is_bookkeeping(args, *kwargs.values())
         dropped_copies, self._runtime.drops_copies = self._runtime.drops_copies, is_skipped
         try:
@@ -119,7 +119,7 @@ class Dispatcher:
                 if isinstance(operator, Collective):
                     self._check(op, partial(self._check_group, operator, call))
                 operator.freeze(call)
-            frame.stream, waits, read_back = None, self._runtime.waits, self._copies_to_host()
+            frame.stream, waits, reads = None, thread.waits, thread.reads
             result = real.call_boxed(keys, *boxed, **kwargs)
         except RuntimeError as error:  # torch_npu may report no more than an error code
             raise self._cann.fault or error from None
@@ -128,7 +128,7 @@ class Dispatcher:
             self._frames.current, self._runtime.drops_copies = outer, dropped_copies
 
         name = op._schema.name
-        if operator is None and name not in _READ_BACK and self._copies_to_host() > read_back:
+        if operator is None and name not in _READ_BACK and thread.reads > reads:
             _refuse_fallback(op)
         if frame.stream is None:  # an allocation, a plain copy, or other operators in sequence
             if name in _ALLOCATORS and outer is None and (not is_dry or dry.has_integers(result)):
@@ -145,12 +145,9 @@ class Dispatcher:
             elif dry.has_integers(result):
                 sketch = partial(self._sketch, op, arguments.Frozen(op, operator, call, result))
                 self._runtime.submit(frame.stream, Task(name, partial(sketch, operator)))
-            if self._runtime.waits > waits:  # it blocked after its launch, so its result is due now
+            if thread.waits > waits:  # it blocked after its launch, so its result is due now
                 self._runtime.finish_stream(frame.stream)
         return result
-
-    def _copies_to_host(self) -> int:
-        return int(self._cann.state.copies_to_host)
 
     def _check(self, op: OpOverload, check: Callable[[], None]) -> None:
         try:

@@ -39,11 +39,17 @@ class Graph:
     groups: list[int] = field(default_factory=list)
 
 
+class _ThreadCounts(threading.local):
+    """A KV transfer's threads copy and block while the model's thread is within an operator."""
+
+    waits = reads = 0  # how often it has blocked, and copied from a device to the host
+
+
 class Runtime:
     def __init__(self, chip: Chip) -> None:
         self.chip, self.memory, self.timeline = chip, Memory(chip.memory), Timeline()
         self.lock = self.timeline.lock  # vLLM may wait for outputs in another thread
-        self.waits = 0  # how often the host has blocked
+        self.this_thread = _ThreadCounts()
         self.is_dry = self.drops_copies = False  # see dry.py
         self._streams: dict[int, Stream] = {}
         self._signals: dict[int, Signal] = {}  # each event's latest record
@@ -96,6 +102,7 @@ class Runtime:
         uses = [Use(range(source, source + size), False), Use(range(target, target + size), True)]
         for address in target, source:
             self.memory.require_mapped(address, size)
+        self.this_thread.reads += to in (None, HOST) and origin not in (None, HOST)
         run: Callable[[], object] = partial(self._move, target, source, size)
         if self.drops_copies:  # but the host must not read what its memory held before
             run = partial(ctypes.memset, target, 0, size * (to in (None, HOST)))
@@ -298,7 +305,7 @@ class Runtime:
 
     def _block(self, action: str) -> None:
         self._refuse_during_capture(action)
-        self.waits += 1
+        self.this_thread.waits += 1
 
     def _refuse_during_capture(self, action: str) -> None:
         if any(g.thread in (None, threading.get_ident()) for g in self._capturing.values()):
