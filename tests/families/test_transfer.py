@@ -1,17 +1,28 @@
 """A decoder answers from a prefiller's cache as one server would, whatever their layouts."""
 
 import json
+import random
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
 from vllm.multimodal.utils import encode_image_url
 
-from tests.engines import ON_CPU
+from tests.engines import ON_CPU, VOCABULARY
 from tests.families.cases import DEVICE, covers, runs
 from tests.families.layouts import assert_alike
 from tests.families.servers import add_tokenizer
-from tests.families.splitting import assert_relays, compact, started
+from tests.families.splitting import (
+    BLOCK,
+    assert_relays,
+    await_free_blocks,
+    compact,
+    computed,
+    relay,
+    started,
+)
 from tests.families.towers import CAT, PICTURE
 
 _EAGER = "--enforce-eager"
@@ -67,6 +78,24 @@ def test_a_quantized_decoder_drafts_from_a_latent_cache(site, served, drafted):
 
     assert_relays(model, prefiller, decoder, judge)
     assert "Recorded" in decoder.log and "lacks this server's drafter" not in decoder.log
+
+
+@runs(on="cpu a2 310p", rare="cpu a2 310p")
+@pytest.mark.parametrize("transport", ["tcp", "mooncake"])
+def test_transfers_run_beside_steps_in_any_order(site, served, tiny, transport):
+    model, transfer = served(tiny("qwen3")), {"kv_connector_extra_config": {"transport": transport}}
+    servers = started(site.prefiller(model, _EAGER, transfer), site.decoder(model, "", transfer))
+
+    def ask(seed):
+        chance = random.Random(seed)
+        time.sleep(chance.random() ** 3 / 10)
+        prompt = chance.choices(range(VOCABULARY), k=chance.choice([2, BLOCK + 1, 300]))
+        relay(*servers, prompt, chance.randint(1, 8))
+
+    with ThreadPoolExecutor(3) as threads:
+        count = len([*threads.map(ask, range(300), timeout=240)])
+    await_free_blocks(*servers)
+    assert computed(servers[1]) == count, servers[1].log
 
 
 @runs(on="cpu a2 310p", rare="a2")

@@ -41,7 +41,6 @@ class InputBuffers:
         self._ops, self._requests, self.extras = ops, requests, extras
         self._spare_slots = [np.arange(max_tokens) % group.page_size for group in requests.groups]
         self._max_requests = requests.capacity
-        self._has_states = any(group.holds_states for group in requests.groups)
         samples = min(max_tokens, self._max_requests * extras.width)
         self._late: tuple[Batch, Callable[[], Integers]] | None = None
         layout: dict[object, tuple[int, torch.dtype]] = {
@@ -102,8 +101,6 @@ class InputBuffers:
         self._put("query_starts", starts, padded_requests + 1, batch.token_count)
         self._put("lengths", batch.lengths, padded_requests, width)
         self._put_sampling(batch, draws)
-        # A padded request's stale row may name a block that now holds a state, which reads as NaN.
-        table_rows = padded_requests if self._has_states else len(batch.rows)
         for at, group in enumerate(requests.groups):
             table, size = requests.block_tables[at], group.page_size
             if group.holds_states:  # a state lies in the block of the last token that it has seen
@@ -116,9 +113,10 @@ class InputBuffers:
             staged = self._host["block_table", at].reshape(table.shape)
             # In its default mode, `take` would copy twice.
             table.take(batch.rows, 0, staged[: len(batch.rows)], mode="clip")
-            staged[len(batch.rows) : table_rows] = 0
+            # A stale row may name a block that a transfer is filling, or that now holds a state.
+            staged[len(batch.rows) : padded_requests] = 0
 
-        end = len(self._host_bytes) - (self._max_requests - table_rows) * self._row_bytes
+        end = len(self._host_bytes) - (self._max_requests - padded_requests) * self._row_bytes
         self._ops.upload(self._host_bytes[:end], self._device_bytes[:end])
         self.read_ids(padded_tokens)
 
