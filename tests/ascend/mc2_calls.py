@@ -140,14 +140,7 @@ def mc2_keeps_to_its_limits(rank):
 def tokens_are_sorted_for_an_exchange(rank):
     x, ids, _ = inputs(rank.index)
     if rank.chip.is_inference_series:
-        with fails("only the A2 and A3"):
-            torch.ops.npu.npu_moe_token_permute(x.npu(), ids.npu())
         return
-    rows, places = (t.cpu() for t in torch.ops.npu.npu_moe_token_permute(x.npu(), ids.npu()))
-    same(rows, torch.cat([x[(ids == expert).any(1)] for expert in range(EXPERTS)]))
-    same(rows[places], x.repeat_interleave(K, 0))
-    assert not len(torch.ops.npu.npu_moe_token_permute(x[:0].npu(), ids[:0, 0].npu())[0].cpu())
-
     held = [rank.index * LOCAL, (rank.index + 1) * LOCAL]
     results = torch.ops.npu.npu_moe_init_routing_v2(
         *(x.npu(), ids.npu()),

@@ -15,7 +15,6 @@ from tests.ascend.valid_calls import (
     CACHES,
     EVERY,
     GAMMA,
-    P310,
     SLOTS,
     TABLE,
     X,
@@ -192,22 +191,12 @@ VALID = {
         A_SERIES,
         {"input": (ROWS / STEPS).half(), "smooth_scales": STEPS.half(), "dst_type": int8},
     ),
-    "norm_static": (
-        "npu_rms_norm_quant",
-        A_SERIES,
-        NORM | {"x": X, "scale": STEPS[2:3].half(), "offset": ZEROS[:1].to(int8)},
-    ),
     "add_norm_static": ("npu_add_rms_norm_quant", A_SERIES, ADD_NORM_STATIC),
     "add_norm_dynamic": ("npu_add_rms_norm_dynamic_quant", A_SERIES, ADD_NORM),
     "matmul": ("npu_quant_matmul", EVERY, MATMUL),
     "matmul_per_token": ("npu_quant_matmul", EVERY, MATMUL | {"pertoken_scale": TOKEN_SCALES}),
     "matmul_a_series": ("npu_quant_matmul", A_SERIES, MATMUL | {"x2": nz(WEIGHT)}),
     "scale_bits": ("npu_trans_quant_param", EVERY, {"scale": torch.tensor([FINE, -0.75])}),
-    "fused_matmul": (
-        "npu_quant_matmul_dequant",
-        P310,
-        {"x": ROWS, "quantized_weight": WEIGHT.T.contiguous(), "weight_scale": SCALES},
-    ),
     "weight_only": (
         "npu_weight_quant_batchmatmul",
         EVERY,
@@ -239,7 +228,6 @@ RESULTS = [
     ("dynamic", {}, "", [ROW_LEVELS, ROW_STEPS]),
     ("dynamic", {"input": ROWS[None]}, "", [ROW_LEVELS[None], ROW_STEPS[None]]),
     ("smoothed", {}, "", [ROW_LEVELS, ROW_STEPS]),
-    ("norm_static", {}, "", [per_channel(normed(X), STEPS[[2] * 64], ZEROS[[0] * 64])]),
     ("add_norm_static", {}, "", [per_channel(normed(SUM), STEPS / 8, ZEROS), None, SUM]),
     (
         "add_norm_static",
@@ -295,7 +283,6 @@ RESULTS = [
     ),
     ("scale_bits", {}, "", [float_bits([1, -0.75], 2**46)]),
     ("scale_bits", {"round_mode": 1}, "", [float_bits([1 + 1 / 1024, -0.75], 2**46)]),
-    ("fused_matmul", {}, "", [SUMS * ROW_STEPS.outer(SCALES)]),
     ("weight_only", {}, "", [X.double() @ WEIGHT.double() * SCALES]),
     (
         "weight_only",

@@ -26,7 +26,6 @@ from tests.ascend.quantized_calls import (
     transposed,
 )
 from tests.ascend.valid_calls import (
-    A_SERIES,
     GAMMA,
     KV,
     P310,
@@ -69,16 +68,6 @@ WRONG = {
     "smoothed": [
         ("smooth_scales must have one type", {"smooth_scales": STEPS}),
         ("smooth_scales must have shape", {"smooth_scales": z(1)}),
-    ],
-    "norm_static": [
-        ("dst_dtype must be int8", {"dst_dtype": torch.quint4x2}),
-        ("beta must have one type", {"beta": STEPS}),
-        ("fill 32 bytes", {"x": z(3, 16)} | each("gamma beta", z(16))),
-        ("scale must have one type", {"scale": STEPS[:1]}),
-        ("offset must have one type", {"offset": z(1)}),
-        ("scale must have shape", {"scale": GAMMA}),
-        ("offset must have shape", {"offset": bytes_(64)}),
-        ("must not hold 0", {"scale": z(1)}),
     ],
     "add_norm_static": [
         ("scales2 is not modelled", {"scales2": STEPS}),
@@ -138,17 +127,6 @@ WRONG = {
         ("scale must have shape", {"scale": SCALES[:, None]}),
         ("scale must be contiguous", {"scale": strided(2, dtype=float32)}),
         ("must be finite", {"scale": SCALES / 0}),
-    ],
-    "fused_matmul": [
-        ("bias must be None", {"bias": COUNTS}),
-        ("x_scale is not modelled", {"x_scale": TOKEN_SCALES}),
-        ("weight_scale must have one type", {"weight_scale": SCALES.half()}),
-        ("x must have 2 dimensions", {"x": ROWS[None]}),
-        ("weight_scale must have 1 dimensions", {"weight_scale": SCALES[:, None]}),
-        ("quantized_weight must have shape", {"quantized_weight": WEIGHT}),
-        ("must not be empty", {"x": ROWS[:0]}),
-        ("multiples of 16", {"x": z(3, 40), "quantized_weight": bytes_(48, 40)}),
-        ("must be ND", {"quantized_weight": nz(bytes_(48, 64))}),
     ],
     "weight_only": [
         ("quant_scale is not modelled", {"quant_scale": SCALES}),
@@ -221,10 +199,9 @@ WRONG = {
         ("softmax_lse must have shape", outs(z(2, 1, 128), z(2, 4, 1, dtype=float32))),
     ],
 }
-_A_SERIES_ONLY = "norm_static add_norm_static add_norm_dynamic pack int8_decode"
+_A_SERIES_ONLY = "add_norm_static add_norm_dynamic pack int8_decode"
 WRONG_CHIP = [
     *((name, P310, "only the A2 and A3", {}) for name in _A_SERIES_ONLY.split()),
-    ("fused_matmul", A_SERIES, "only the 310P", {}),
     ("smoothed", P310, "would be ignored", {}),
     ("dynamic", P310, "multiple of 32", {"input": z(3, 48)}),
     ("matmul_a_series", P310, "cast as [N, K], and passed transposed", {}),

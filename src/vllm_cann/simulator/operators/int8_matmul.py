@@ -22,7 +22,6 @@ from vllm_cann.simulator.operators.limits import (
     require_shape_among,
     type_named,
 )
-from vllm_cann.simulator.operators.quantizing import quantize_rows
 
 # The matrix unit scales by the top 19 bits of a float32, which hold 10 bits of its fraction.
 _DROPPED_BITS = 13
@@ -161,36 +160,3 @@ class TransQuantParam(Operator, name="npu::npu_trans_quant_param"):
         if call.round_mode:  # to the nearest, and halves to the even one
             bits = bits + (1 << _DROPPED_BITS - 1) - 1 + (bits >> _DROPPED_BITS & 1)
         return _top_19_bits(bits) | _SCALE_MARK
-
-
-class QuantMatmulDequant(Operator, name="npu::npu_quant_matmul_dequant"):
-    """Quantizes each token and multiplies, in one launch.
-
-    Only CANN documents it. CANN would take an NZ weight, but torch_npu refuses one.
-    """
-
-    def check(self, call: Call, chip: Chip) -> None:
-        require(chip.is_inference_series, "only the 310P has this operator", Source.CANN)
-        for name in ("bias", "x_offset"):
-            require(getattr(call, name) is None, f"{name} must be None", Source.CANN)
-        refuse_unmodelled(call, {"x_scale": None, "smooth_scale": None, "quant_mode": "pertoken"})
-        types = {"x": float16, "quantized_weight": torch.int8, "weight_scale": float32}
-        for name, dtype in types.items():
-            require_one_type(call, (name,), (dtype,), Source.WHEEL)
-        require_rank(call, "x", 2, Source.WHEEL)
-        require_rank(call, "weight_scale", 1, Source.WHEEL)
-        weight = call.quantized_weight
-        shape = len(call.weight_scale), call.x.shape[1]
-        require_shape(call, "quantized_weight", shape, Source.WHEEL)
-        require(call.x.numel() and weight.numel(), "the operands must not be empty", Source.CANN)
-        require(
-            all(size % 16 == 0 for size in shape),
-            f"N and K must be multiples of 16, not {list(shape)}",
-            Source.CANN,
-        )
-
-    def compute(self, call: Call, chip: Chip) -> Results:
-        quantized, scales = quantize_rows(call.x)
-        product = widened_product(quantized.float(), call.quantized_weight.T)
-        result: Tensor = product * call.weight_scale * scales
-        return result

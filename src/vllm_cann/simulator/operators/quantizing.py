@@ -130,24 +130,6 @@ def _normed(call: Call, x: Tensor) -> Tensor:
     return normed if call.beta is None else normed + call.beta.float()
 
 
-class RmsNormQuant(Operator, name="npu::npu_rms_norm_quant"):
-    def check(self, call: Call, chip: Chip) -> None:
-        require_a2_or_a3(chip)
-        _require_int8_result(call, "dst_dtype")
-        _check_norm(call, "x", least_rank=1)
-        require(call.x.shape[-1] >= 32, "a row of the result must fill 32 bytes", Source.DOCS)
-        require_one_type(call, ("x", "scale"), HALF_FLOATS, Source.CANN)
-        require_one_type(call, ("offset",), (torch.int8,), Source.CANN)
-        for name in ("scale", "offset"):
-            require_shape(call, name, (1,), Source.DOCS)
-
-    def check_values(self, call: Call, chip: Chip) -> None:
-        _require_divisors(call, "scale")
-
-    def compute(self, call: Call, chip: Chip) -> Results:
-        return _quantize(_normed(call, call.x.float()), call.scale, call.offset, divides=True)
-
-
 class AddRmsNormQuant(Operator, name="npu::npu_add_rms_norm_quant"):
     """Documented for the 310P too, but not the version of the kernel that torch_npu calls."""
 

@@ -145,36 +145,6 @@ class InitRouting(Operator, name="npu::npu_moe_init_routing_v2"):
         return None, None, counts[slice(*call.active_expert_range or (0, call.expert_num))]
 
 
-class TokenPermute(Operator, name="npu::npu_moe_token_permute"):
-    """Gives the rows in their experts' order, and the place of each choice among them."""
-
-    def check(self, call: Call, chip: Chip) -> None:
-        require_a2_or_a3(chip)
-        require(not call.padded_mode, "padded_mode must be False", Source.DOCS)
-        require_one_type(call, ("tokens",), FLOATS, Source.DOCS)
-        require_one_type(call, ("indices",), (torch.int32, torch.int64), Source.DOCS)
-        require_rank(call, "tokens", 2, Source.DOCS)
-        require(
-            call.indices.dim() in (1, 2) and len(call.indices) == len(call.tokens),
-            "indices must be [tokens] or [tokens, k]",
-            Source.DOCS,
-        )
-        require(call.indices.shape[1:].numel() <= 512, "k may be 512 at most", Source.DOCS)
-        require(
-            call.num_out_tokens in (None, 0, call.indices.numel()),
-            "num_out_tokens must cover every choice; dropping rows is not modelled",
-            Source.ASSUMED,
-        )
-
-    def check_values(self, call: Call, chip: Chip) -> None:
-        is_valid = (call.indices >= 0) & (call.indices < 2**24 - 1)
-        require(is_valid.all(), "indices must be from 0 to below 16777215", Source.DOCS)
-
-    def compute(self, call: Call, chip: Chip) -> Results:
-        sources = call.indices.flatten().argsort(stable=True)
-        return call.tokens[sources // call.indices.shape[1:].numel()], sources.argsort()
-
-
 class TokenUnpermute(Operator, name="npu::_npu_moe_token_unpermute"):
     """torch_npu documents only bfloat16 rows and int64 indices. vllm-ascend passes these."""
 
