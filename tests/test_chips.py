@@ -5,10 +5,16 @@ import pytest
 from tests.chips import LIMIT_SECONDS
 from vllm_cann.hardware import CHIPS
 
+# A chip's run makes this run's selection, so it is listed under each mark that may select it.
+PARTS = [
+    "quick",
+    pytest.param("long", marks=pytest.mark.long),
+    pytest.param("rare", marks=[pytest.mark.long, pytest.mark.rare]),
+]
+
 
 @pytest.mark.timeout(LIMIT_SECONDS + 60)
-# A run makes this run's selection, so it is listed once among the quick tests and once as long.
-@pytest.mark.parametrize("part", ["quick", pytest.param("long", marks=pytest.mark.long)])
+@pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("chip_name", CHIPS)
 def test_the_chip_passes_its_tests(chip_runs, chip_name, part):
     failed, lines = chip_runs.result(chip_name)

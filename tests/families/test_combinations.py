@@ -35,7 +35,7 @@ def parameter(row):
     return pytest.param(row, id=name, marks=runs(row["device"]))
 
 
-@pytest.mark.parametrize("row", map(parameter, ROWS))
+@pytest.mark.parametrize("row", [*map(parameter, ROWS)])
 def test_greedy_output_is_that_of_plain_decoding(drafted, tmp_path, row):
     has_drafter = row["drafter"] != "none"
     target, config = drafted(row["drafter"] if has_drafter else "eagle", row["dp2 ep"])
