@@ -134,3 +134,16 @@ def test_the_end_of_one_ends_all(victim, kind, status, last_words, tmp_path):
         finally:
             with suppress(psutil.NoSuchProcess):
                 split.kill()
+
+
+def test_device_ids_on_one_side_are_warned_about(tmp_path):
+    with bind("127.0.0.1", 0) as probe:
+        command = [COMMAND, "split", tmp_path, "--port", str(probe.getsockname()[1])]
+    command += ["--decode-flags=--device-ids 1"]
+    variables = os.environ | {"VLLM_CANN_DEVICE": "sim-a2"}
+    with psutil.Popen(command, env=variables, stderr=subprocess.PIPE) as split:
+        try:
+            wait_for(lambda: split.num_threads() >= 3, 60, lambda: "No servers have started")
+        finally:
+            split.terminate()
+        assert b"Only one side has --device-ids" in split.communicate(timeout=60)[1]

@@ -56,7 +56,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-
     report_path, model, timeout = arguments.report, arguments.model, arguments.timeout
     settings = Settings.from_environment()
     if settings.chip:

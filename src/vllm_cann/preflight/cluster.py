@@ -32,11 +32,7 @@ def ports_of(config: VllmConfig, arguments: argparse.Namespace) -> list[Port]:
     if parallel.nnodes > 1:
         ports.append(Port(parallel.master_port, "process groups", "--master-port"))
     if transfer.is_ours(config) and (options := transfer.TransferOptions.of(config)).port:
-        is_legacy = options.transport == "datadist"
-        first = options.port - (options.first_local_rank if is_legacy else options.first_rank)
-        engines = parallel.data_parallel_size_local if is_legacy else parallel.data_parallel_size
-        flag = "VLLM_ASCEND_LLMDD_RPC_PORT" if is_legacy else "kv_port"
-        ports += (Port(first + n * options.ranks, "KV transfer", flag) for n in range(engines))
+        ports += (Port(number, "KV transfer", options.port_flag) for number in options.ports)
     return ports
 
 

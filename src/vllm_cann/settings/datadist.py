@@ -11,9 +11,13 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip, cards
 from vllm_cann.hardware.rank_table import LISTS, Entry, read_table
 from vllm_cann.settings import Settings, network
-from vllm_cann.settings.transfer import TABLE_VARIABLE, TransferOptions, TransferVariables, is_ours
-
-TCP_FIX = 'add "transport": "tcp" to kv_connector_extra_config'
+from vllm_cann.settings.transfer import (
+    TABLE_VARIABLE,
+    TCP_FIX,
+    TransferOptions,
+    TransferVariables,
+    is_ours,
+)
 
 
 def is_used(config: VllmConfig) -> bool:

@@ -40,6 +40,7 @@ LINK_VARIABLE, TABLE_VARIABLE = "ASCEND_TRANSFER_TIMEOUT", "DISAGGREGATED_PREFIL
 _PORT, _DEVICES = "VLLM_ASCEND_LLMDD_RPC_PORT", "PHYSICAL_DEVICES"
 _MOONCAKE = "mooncake-transfer-engine"
 _FLAG, _EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
+TCP_FIX = f'add "transport": "tcp" to {_EXTRA}'
 _Duration = Annotated[int, Field(ge=1, lt=10**8)]
 
 
@@ -120,8 +121,9 @@ class TransferOptions:
     is_consumer: bool
     host: str
     port: int  # of this engine; 0 for any
-    first_rank: int  # of this engine, among those of its server's DP ranks
-    first_local_rank: int  # likewise, on this host
+    ports: range  # of all the engines that count from the same first port, if that is fixed
+    port_flag: str  # which sets the first
+    first_local_rank: int  # of this engine, among those of its server's DP ranks on this host
     ranks: int
     hold_seconds: float  # for which a prefiller keeps blocks, and a decoder waits for a prefill
     link_seconds: float  # for which a peer may be silent
@@ -136,12 +138,13 @@ class TransferOptions:
         first = parallel.data_parallel_index * ranks
         local = (parallel.data_parallel_rank_local or 0) * ranks
         variables = TransferVariables.from_environment()
-        port = 0  # it travels with each request, so it matters only to a firewall
+        # A port travels with each request, so a fixed one matters only to a firewall.
+        port_flag, is_fixed = "kv_port", given.kv_port != KVTransferConfig.kv_port
+        start, offset, engines = given.kv_port, first, parallel.data_parallel_size
         if name == "LLMDataDistCMgrConnector":
-            if given.is_kv_producer:
-                port = variables.port + (first if variables.is_external else local)
-        elif given.kv_port != KVTransferConfig.kv_port:
-            port = given.kv_port + first
+            port_flag, is_fixed, start = _PORT, given.is_kv_producer, variables.port
+            if not variables.is_external:
+                offset, engines = local, parallel.data_parallel_size_local
         media = config.model_config.multimodal_config
         has_cards = Settings.from_environment().device == "npu"
         hosts = variables.host, os.getenv("VLLM_HOST_IP"), os.getenv("HCCL_IF_IP")
@@ -152,8 +155,9 @@ class TransferOptions:
             is_consumer=given.is_kv_consumer,
             host=next((host for host in hosts if host not in (None, "", "0.0.0.0")), "")
             or "127.0.0.1",
-            port=port,
-            first_rank=first,
+            port=start + offset if is_fixed else 0,
+            ports=range(start, start + is_fixed * engines * ranks, ranks),
+            port_flag=port_flag,
             first_local_rank=local,
             ranks=ranks,
             hold_seconds=variables.hold_seconds,
@@ -212,24 +216,21 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if (ExtraOptions.of(given).tls_config or {}).get("ssl_enable"):
         yield f"{_FLAG} tls_config is not supported. Remove it, and keep to a private network."
     if not 0 <= options.port < 2**16:
-        is_legacy = given.kv_connector == "LLMDataDistCMgrConnector"
-        source = "VLLM_ASCEND_LLMDD_RPC_PORT" if is_legacy else f"{_FLAG} kv_port"
-        yield f"{source} leads to port {options.port}, which does not exist. Use another."
-    name, fix = given.kv_connector, f'or add "transport": "tcp" to {_EXTRA}'
+        yield f"{options.port_flag} leads to port {options.port}, which does not exist. Change it."
     if options.transport == "mooncake":
-        yield from _mooncake_problems(config, options, fix)
+        yield from _mooncake_problems(config, options)
     if options.transport == "datadist" and (chip is None or chip.is_inference_series):
-        yield f"{name} needs an A2 or an A3. Use CannConnector, {fix}."
+        yield f"{given.kv_connector} needs an A2 or an A3. Use CannConnector, or {TCP_FIX}."
 
 
-def _mooncake_problems(config: VllmConfig, options: TransferOptions, fix: str) -> Iterator[str]:
+def _mooncake_problems(config: VllmConfig, options: TransferOptions) -> Iterator[str]:
     settings, package = Settings.from_environment(), _MOONCAKE
     device = settings.device
     if settings.is_dry_run:
         pass
     elif find_spec("mooncake") is None:
         build = "npu" if device == "npu" else "non-cuda"
-        yield f"{_FLAG} needs Mooncake. Install {package}-{build}, {fix}."
+        yield f"{_FLAG} needs Mooncake. Install {package}-{build}, or {TCP_FIX}."
     elif device == "npu" and any(distributions(name=f"{package}-non-cuda")):
         yield f"{package}-non-cuda cannot read a card's memory. Replace it with {package}-npu."
     if options.mooncake_protocol == "ascend" and device != "npu" and not settings.is_dry_run:
@@ -263,10 +264,7 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield f"{_FLAG} {_EXTRA}.mooncake_protocol", " It is for Mooncake."
     if os.getenv(_DEVICES) and not options.has_an_old_mooncake:
         yield _DEVICES, " It is for Mooncake's older builds for cards."
-    if (
-        given.kv_connector == "LLMDataDistCMgrConnector"
-        and given.kv_port != KVTransferConfig.kv_port
-    ):
+    if options.port_flag == _PORT and given.kv_port != KVTransferConfig.kv_port:
         yield f"{_FLAG} kv_port", f" This connector's port is {_PORT}."
     if given.enable_permute_local_kv:
         yield f"{_FLAG} enable_permute_local_kv", ""

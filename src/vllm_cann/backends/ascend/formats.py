@@ -6,6 +6,7 @@ from torch import Tensor
 
 ND, NZ = 2, 29
 TILE = 16
+LONGEST_SIDE = 65535  # of a matrix in a quantized or grouped product
 
 
 def cast(tensor: Tensor, storage_format: int) -> Tensor:

@@ -9,12 +9,12 @@ import torch_npu
 from torch import Tensor
 
 from vllm_cann.backends.ascend import formats
+from vllm_cann.backends.ascend.formats import LONGEST_SIDE
 from vllm_cann.hardware import Chip
 from vllm_cann.ops import IntegerWeight, RoundedInput, Rounding, UnsupportedError
 from vllm_cann.ops.experts import Rows
 
 _MOST_EXPERTS = 1024
-_LONGEST_SIDE = 65535
 _MOST_FUSED_COLUMNS = 10240
 _NIBBLE_GROUP, _NIBBLE_DEPTH = 256, 18432  # of 4-bit weights that meet 8-bit activations
 
@@ -22,8 +22,8 @@ _NIBBLE_GROUP, _NIBBLE_DEPTH = 256, 18432  # of 4-bit weights that meet 8-bit ac
 def check_shape(chip: Chip, experts: int, columns: int, depth: int) -> None:
     if not 0 < experts <= _MOST_EXPERTS:
         raise UnsupportedError(f"the {chip} takes 1 to {_MOST_EXPERTS} experts, not {experts}")
-    if max(columns, depth) > _LONGEST_SIDE:
-        raise UnsupportedError(f"the {chip} takes experts with sides of at most {_LONGEST_SIDE}")
+    if max(columns, depth) > LONGEST_SIDE:
+        raise UnsupportedError(f"the {chip} takes experts with sides of at most {LONGEST_SIDE}")
     if chip.is_inference_series and (columns % formats.TILE or depth % formats.TILE):
         raise UnsupportedError(
             f"the {chip} takes experts with sides in multiples of 16, not {columns} x {depth}"

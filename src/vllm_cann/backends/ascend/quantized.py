@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_cann.backends.ascend import formats
+from vllm_cann.backends.ascend.formats import LONGEST_SIDE
 from vllm_cann.hardware import Chip
 from vllm_cann.ops import IntegerWeight, RoundedInput, Rounding, UnsupportedError
 
-_LONGEST_SIDE = 65535
-_MOST_COLUMNS = _LONGEST_SIDE // 256 * 256
+_MOST_COLUMNS = LONGEST_SIDE // 256 * 256
 _INT4_IN_INT32 = 8
 
 
@@ -26,8 +26,8 @@ class Product(ABC):
     def __init__(self, weight: IntegerWeight, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self._device = dtype, device
         self._columns, depth = weight.values.shape
-        if depth > _LONGEST_SIDE:
-            raise UnsupportedError(f"a quantized layer takes {_LONGEST_SIDE} inputs, not {depth}")
+        if depth > LONGEST_SIDE:
+            raise UnsupportedError(f"a quantized layer takes {LONGEST_SIDE} inputs, not {depth}")
         self._calls = [
             self._arguments(_columns_of(weight, slice(first, first + _MOST_COLUMNS)))
             for first in range(0, self._columns, _MOST_COLUMNS)

@@ -20,7 +20,8 @@ from vllm.logger import init_logger
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.rank_table import Entry, pair_table
-from vllm_cann.settings.datadist import TCP_FIX, own_entry
+from vllm_cann.settings.datadist import own_entry
+from vllm_cann.settings.transfer import TCP_FIX
 from vllm_cann.transfer.blocks import Copy
 from vllm_cann.transfer.messages import Greeting, Layer, Yes
 from vllm_cann.transfer.transports import Site, Source, Transport

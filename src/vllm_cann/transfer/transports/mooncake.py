@@ -10,7 +10,7 @@ import numpy as np
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops.pages import Integers
-from vllm_cann.settings.transfer import LINK_VARIABLE
+from vllm_cann.settings.transfer import LINK_VARIABLE, TCP_FIX
 from vllm_cann.transfer.blocks import Copy, paired_runs
 from vllm_cann.transfer.transports import Site, Source, Transport
 from vllm_cann.transfer.wire import TransferError
@@ -33,7 +33,7 @@ class Mooncake(Transport):
         except ImportError as error:
             raise LaunchError(
                 f"Mooncake cannot be loaded: {error}. Install that library (Debian has libibverbs "
-                'as libibverbs1), or add "transport": "tcp" to kv_connector_extra_config.'
+                f"as libibverbs1), or {TCP_FIX}."
             ) from None
         host = f"[{options.host}]" if ":" in options.host else options.host
         name, protocol = options.mooncake_name(host, site.rank), options.mooncake_protocol
