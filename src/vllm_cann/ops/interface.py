@@ -119,9 +119,7 @@ class Backend(ABC):
 
     def to_device(self, values: object, dtype: torch.dtype) -> Tensor:
         """As `torch.tensor` on the device, but without waiting for the work that is queued."""
-        source = torch.as_tensor(values, dtype=dtype)
-        self.upload(source, target := torch.empty_like(source, device=self.device))
-        return target
+        return torch.asarray(values, dtype=dtype, copy=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         """Queue copies to the host. The result waits for them, and not for later work."""

@@ -74,6 +74,11 @@ class AscendBackend(Backend):
         # torch_npu keeps a pinned block out of use until the copies from it are over.
         target.copy_(source.pin_memory(), non_blocking=True)
 
+    def to_device(self, values: object, dtype: torch.dtype) -> Tensor:
+        source = torch.as_tensor(values, dtype=dtype)
+        self.upload(source, target := torch.empty_like(source, device=self.device))
+        return target
+
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         copies = [tensor.contiguous().to("cpu", non_blocking=True) for tensor in tensors]
         done = self._stream.record_event()

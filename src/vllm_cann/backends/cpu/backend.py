@@ -231,7 +231,7 @@ class CpuBackend(Backend):
         )
 
     def argmax(self, logits: Tensor) -> Tensor:
-        out = torch.empty(len(logits), dtype=torch.int64)
+        out = torch.empty(logits.shape[0], dtype=torch.int64)
         self.launch("argmax", out, *_logits(logits))
         return out
 
@@ -242,7 +242,7 @@ class CpuBackend(Backend):
         return logits
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
-        out = torch.empty(len(logits), dtype=torch.int64)
+        out = torch.empty(logits.shape[0], dtype=torch.int64)
         self.launch("sample", out, *_logits(logits), draws.float().contiguous())
         return out
 
@@ -274,4 +274,5 @@ def _logits(logits: Tensor) -> tuple[Argument, ...]:
     calls.require(
         logits.dtype == torch.float32 and logits.stride(1) == 1, "logits are not float32 rows"
     )
-    return logits, len(logits), logits.stride(0), logits.shape[1]
+    rows, columns = logits.shape
+    return logits, rows, logits.stride(0), columns

@@ -30,7 +30,7 @@ class Plan:
             self.columns = LogprobColumns.for_samples([r.params for r in requests], config, ops)
 
         def unless_all(neutral: float, name: str, dtype: torch.dtype) -> Tensor | None:
-            values = records[name].copy()
+            values = records[name].copy()  # torch takes no odd strides
             return None if (values == neutral).all() else ops.to_device(values, dtype)
 
         self._all_greedy = bool(records["is_greedy"].all())

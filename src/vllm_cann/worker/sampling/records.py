@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from vllm.sampling_params import SamplingParams, SamplingType
+from vllm.sampling_params import SamplingType
 
 from vllm_cann.worker.requests import Request
 from vllm_cann.worker.sampling.rules import RULES
@@ -22,13 +22,13 @@ _RECORD = np.dtype(
 
 
 def records_of(requests: Sequence[Request], vocabulary: int) -> NDArray[Any]:
-    for request in requests:
-        if not request.sampling_record:
-            request.sampling_record = _record(request.params, vocabulary)
-    return np.frombuffer(b"".join([request.sampling_record for request in requests]), _RECORD)
+    records = [request.sampling_record or _record(request, vocabulary) for request in requests]
+    return np.frombuffer(b"".join(records), _RECORD)
 
 
-def _record(params: SamplingParams, vocabulary: int) -> bytes:
+def _record(request: Request, vocabulary: int) -> bytes:
+    """Made, and kept with the request."""
+    params = request.params
     is_greedy = params.sampling_type == SamplingType.GREEDY
     fields = {
         "temperature": 1 if is_greedy else params.temperature,
@@ -41,4 +41,6 @@ def _record(params: SamplingParams, vocabulary: int) -> bytes:
         "has_rules": any(rule.is_asked_for(params) for rule in RULES),
         "has_logprobs": params.logprobs is not None or bool(params.logprob_token_ids),
     }
-    return np.array(tuple(fields[name] for name in _RECORD.names or ()), _RECORD).tobytes()
+    values = tuple(fields[name] for name in _RECORD.names or ())
+    request.sampling_record = np.array(values, _RECORD).tobytes()
+    return request.sampling_record

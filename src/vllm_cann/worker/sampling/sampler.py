@@ -99,7 +99,8 @@ class Sampler:
         """
         plan, most = self._plan, self._config.max_model_len
         assert plan is not None
-        longest = most if self._assumes_the_worst else int(batch.lengths[batch.sampling].max())
+        reads_lengths = plan.rules and not self._assumes_the_worst  # only rules read histories
+        longest = int(batch.lengths[batch.sampling].max()) if reads_lengths else most
         is_small = plan.columns is None or plan.columns.top <= MOST_RECORDED_LOGPROBS
         if not (self._may_record and plan.is_elaborate and is_small and grammar is None):
             return self._run(
