@@ -321,6 +321,15 @@ def test_a_program_may_have_a_task_flag_of_its_own():
     assert parser.parse_args(["--task", "gsm8k"]).task == "gsm8k"
 
 
+def test_a_misspelt_executor_is_refused_with_the_choices(capsys):
+    parse = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args
+    for name in "mp", "package.Executor":
+        assert parse(["--distributed-executor-backend", name]).distributed_executor_backend == name
+    with pytest.raises(SystemExit):
+        parse(["--distributed-executor-backend", "rya"])
+    assert "--distributed-executor-backend: rya is not ray, mp" in capsys.readouterr().err
+
+
 def test_an_old_transfer_config_is_read_as_meant(serve, said):
     old = {"kv_port": "30000", "kv_parallel_size": "1", "engine_id": 0}
     old |= {"kv_connector_extra_config": {"decode": {"tp_size": "1", "dp_sise": 1}}}

@@ -6,7 +6,7 @@ import os
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from vllm.logger import init_logger
 
@@ -53,7 +53,8 @@ _DP_FLAGS = {
 def accept_old_lines(parser: argparse.ArgumentParser) -> None:
     flags: dict[str, Any] = parser._option_string_actions
     wrappers = {idle.TRANSFER.strip(): _without_removed_keys, FLAG: _within_limits}
-    for name, wrapper in (wrappers | {"--hf-overrides": _with_yarns_length}).items():
+    wrappers |= {"--hf-overrides": _with_yarns_length, "--distributed-executor-backend": _executor}
+    for name, wrapper in wrappers.items():
         if name in flags:
             flags[name].type = partial(wrapper, flags[name].type)
     if "--api-server-count" not in flags:  # not a server: a program may have a --task of its own
@@ -95,6 +96,16 @@ def _within_limits(parse: Callable[[str], Any], text: str) -> Any:
         return parse(text)
     except RecursionError:
         raise too_large() from None
+
+
+def _executor(parse: Callable[[str], Any], text: str) -> Any:
+    """vLLM would take a misspelt name for a class, and fail with no word of the flag."""
+    from vllm.config.parallel import DistributedExecutorBackend
+
+    known = "", "None", *(names := get_args(DistributedExecutorBackend))
+    if text not in known and "." not in text:
+        raise argparse.ArgumentTypeError(f"{text} is not {', '.join(names)} or a class's path")
+    return parse(text)
 
 
 def _with_yarns_length(parse: Callable[[str], Any], text: str) -> Any:
