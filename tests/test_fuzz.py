@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import msgspec
 import numpy as np
 import pytest
+import torch
 
 from vllm_cann.balancing import charts, maps
 from vllm_cann.balancing.planner import rank_loads
@@ -20,6 +21,9 @@ from vllm_cann.quantization import modelslim
 from vllm_cann.transfer import messages as m
 from vllm_cann.transfer import wire
 from vllm_cann.transfer.orders import Wishes
+from vllm_cann.transfer.proxy.orders import COMPLETIONS, Order
+from vllm_cann.transfer.proxy.replies import EarlyReply
+from vllm_cann.transfer.stores import tensor_files
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -171,6 +175,33 @@ def test_modelslim_indexes(tmp_path):
     (tmp_path / "one").touch()
     sample = {"weight_map": {"a.weight": "one", "b.weight": "one"}}
     fuzz_file(tmp_path / "quant_model_weights.safetensors.index.json", sample, read, 2**28)
+
+
+def test_the_headers_of_stored_tensors(tmp_path):
+    """A damaged one is a miss."""
+    tensor_files.save(path := tmp_path / "file", {"keys": torch.ones(2, 4)}, "owner")
+    sample, data = json.loads(path.read_bytes()[8:-32]), path.read_bytes()[-32:]
+    headers, hits = damaged(sample, lambda x: json.dumps(x).encode(), JSON_VALUES, 100), set()
+    for header in b"[" * 5000, *headers:
+        path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+        shapes = tensor_files.shapes_in(path, "owner")
+        if tensors := tensor_files.tensors_in(path, "owner"):
+            assert {name: [*tensor.shape] for name, tensor in tensors.items()} == shapes
+        hits.add(bool(tensors))
+    assert hits == {True, False}
+
+
+def test_requests_to_the_proxy():
+    sample = {"prompt": [[1, 2], [3]], "n": 1, "echo": True, "logprobs": 1, "vllm_xargs": {"a": 1}}
+    outcomes = set()
+    for body in damaged(sample, lambda x: json.dumps(x).encode(), JSON_VALUES, 200):
+        try:
+            order = Order.of(COMPLETIONS, body)
+            outcomes.add((order.can_be_split, order.is_single))
+            assert order.for_prefiller({}) != order.for_decoder(None)
+        except EarlyReply:
+            outcomes.add("refused")
+    assert outcomes > {"refused", (True, False), (False, True)}
 
 
 ADDRESS = m.Address("127.0.0.1", 1)

@@ -163,7 +163,7 @@ def _devices_needed(words: list[str]) -> int | None:
 
 
 def _object(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
             return value
     raise argparse.ArgumentTypeError(f"{text} is not a JSON object")

@@ -1,7 +1,6 @@
 """A checkpoint's safetensors files, read a tensor at a time, with errors that say where."""
 
 import copy
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vllm_cann.errors import LaunchError
+from vllm_cann.files import read_json_object
 
 FETCH_AGAIN = "Download or export the checkpoint again."
 _UPDATE = "The update"
@@ -143,7 +143,7 @@ def _damage(file: Path) -> str | None:
             length, size = int.from_bytes(stream.read(8), "little"), file.stat().st_size
             if length > min(size - 8, _LARGEST_HEADER):
                 return "is cut short before its first tensor, or is not a safetensors file"
-            header = json.loads(stream.read(length))
+            header = read_json_object(stream.read(length), _LARGEST_HEADER)
         header.pop("__metadata__", None)
         ends = [(8 + length + entry["data_offsets"][1], name) for name, entry in header.items()]
         _, name = min(entry for entry in ends if entry[0] > size)

@@ -171,7 +171,7 @@ class Wants:
             with opener.open(post, timeout=self._options.hold_seconds) as reply:
                 answer = json.loads(reply.read(MOST_BYTES))
             peer = msgspec.convert(answer or {}, Wishes, strict=False).peer
-        except (OSError, ValueError, HTTPException, msgspec.ValidationError) as error:
+        except (OSError, ValueError, RecursionError, HTTPException, msgspec.MsgspecError) as error:
             is_gone = isinstance(error, HTTPError) and error.code == HTTPStatus.GONE
             search.result = ENDED if is_gone else f"the proxy has found no prefiller ({error})"
         else:

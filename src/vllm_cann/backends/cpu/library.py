@@ -1,4 +1,4 @@
-"""Loading the kernels of one SIMD level, and encoding calls to them as csrc/tape.h describes."""
+"""Loading the kernels of one SIMD level, and encoding calls as csrc/cpu/tape.h describes."""
 
 import ctypes
 import struct

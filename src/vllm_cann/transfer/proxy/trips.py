@@ -152,7 +152,7 @@ class Trip:
             if not failure.was_sent:
                 self._holds.remove(hold)
             raise
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise Failure(f"{to.name} does not answer with a completion") from None
         finally:
             if not hold.is_answered:

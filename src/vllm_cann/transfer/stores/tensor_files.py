@@ -1,17 +1,18 @@
 """Safetensors files in a folder that other servers, and their users, may change at any time."""
 
-import json
 import os
 import secrets
 import stat
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 from torch import Tensor
 from vllm.logger import init_logger
+
+from vllm_cann.files import read_json_object
 
 logger = init_logger("vllm.cann")
 
@@ -69,7 +70,7 @@ def _shapes(file: BinaryIO, owner: str) -> Shapes:
         raise ValueError("it is not a safetensors file")
     if size <= 8 + length:
         raise ValueError("it is truncated")
-    header: dict[str, Any] = json.loads(file.read(length))
+    header = read_json_object(file.read(length), _MOST_HEADER_BYTES)
     if header.pop("__metadata__", {}).get("vllm_cann") != owner:
         raise ValueError("it is from another model, type or program")
     if size != 8 + length + max(entry["data_offsets"][1] for entry in header.values()):
