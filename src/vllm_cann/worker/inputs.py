@@ -67,11 +67,15 @@ class InputBuffers:
             end = start + count * dtype.itemsize
             spans[name] = slice(start, end), dtype
         self._row_bytes = (end - start) // self._max_requests if tables else 0
+        self._sent_bytes = end
         self._sampling_bytes = slice(spans["sampled_tokens"][0].start, spans["draws"][0].stop)
         self._host_bytes = torch.zeros(end, dtype=torch.uint8)
         self._device_bytes = torch.zeros_like(self._host_bytes, device=requests.token_ids.device)
         self._host = {n: self._host_bytes[at].view(t).numpy() for n, (at, t) in spans.items()}
         self._device = {n: self._device_bytes[at].view(t) for n, (at, t) in spans.items()}
+        if self._device_bytes.is_cpu and tables:  # megabytes at long limits, so written in place
+            self._host |= {name: self._device[name].numpy() for name in tables}
+            self._sent_bytes, self._row_bytes = min(spans[name][0].start for name in tables), 0
         self.token_ids = requests.token_ids.new_zeros(max_tokens)
 
     def stage(
@@ -101,6 +105,7 @@ class InputBuffers:
         self._put("query_starts", starts, padded_requests + 1, batch.token_count)
         self._put("lengths", batch.lengths, padded_requests, width)
         self._put_sampling(batch, draws)
+        longest = int(batch.lengths.max(initial=width))
         for at, group in enumerate(requests.groups):
             table, size = requests.block_tables[at], group.page_size
             if group.holds_states:  # a state lies in the block of the last token that it has seen
@@ -110,13 +115,13 @@ class InputBuffers:
             slots = table[rows, positions // size] * size + positions % size
             spare_slots = self._spare_slots[at][batch.token_count : padded_tokens]
             self._put(("slots", at), slots, padded_tokens, spare_slots)
-            staged = self._host["block_table", at].reshape(table.shape)
-            # In its default mode, `take` would copy twice.
-            table.take(batch.rows, 0, staged[: len(batch.rows)], mode="clip")
+            columns = -(-longest // size)
+            staged = self._host["block_table", at].reshape(table.shape)[:, :columns]
+            staged[: len(batch.rows)] = table[batch.rows, :columns]
             # A stale row may name a block that a transfer is filling, or that now holds a state.
             staged[len(batch.rows) : padded_requests] = 0
 
-        end = len(self._host_bytes) - (self._max_requests - padded_requests) * self._row_bytes
+        end = self._sent_bytes - (self._max_requests - padded_requests) * self._row_bytes
         self._ops.upload(self._host_bytes[:end], self._device_bytes[:end])
         self.read_ids(padded_tokens)
 
