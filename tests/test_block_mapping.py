@@ -36,7 +36,8 @@ def test_each_rank_gets_its_heads(theirs, ours, heads, part_bytes, rows):
         whole = np.random.default_rng(0).integers(0, 256, (_BLOCKS, rows, heads, size), np.uint8)
         for rank, card in enumerate(cards(ours, heads, rows, part_bytes)):
             layer = card.layers["layer"]
-            cache = np.zeros((_BLOCKS, layer.block_bytes(part)), np.uint8)
+            block_bytes = layer.parts[part].rows * layer.heads * layer.parts[part].head_bytes
+            cache = np.zeros((_BLOCKS, block_bytes), np.uint8)
             wanted = np.zeros_like(cache)
             for share in shares_of(card, prefiller, rank)["layer"]:
                 other = prefiller[share.worker].layers["layer"]

@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from vllm_cann.errors import LaunchError
+
 
 def find_built(*parts: str) -> Path | None:
     # An editable install keeps the sources and the built files in two folders.
@@ -26,6 +28,16 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_for_user(path: Path, text: str, option: str) -> None:
+    """To a place that the user has named with the option."""
+    try:
+        write_atomically(path, text)
+    except OSError as error:
+        raise LaunchError(
+            f"Cannot write {path}: {error.strerror}. Give another {option}."
+        ) from None
 
 
 def read_json_object(source: Path | bytes, most_bytes: int) -> dict[str, Any]:

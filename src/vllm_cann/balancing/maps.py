@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.files import read_json_object, shown, write_atomically
+from vllm_cann.files import read_json_object, shown, write_for_user
 
 Placement = NDArray[np.int64]
 Loads = NDArray[np.integer[Any] | np.floating[Any]]
@@ -89,13 +89,8 @@ def write_recording(path: str | Path, loads: Loads, before: Placement, after: Pl
     ]
     extra = {"version": RECORDING_VERSION, "loads": loads.tolist(), "before": before.tolist()}
     document = {"moe_layer_count": len(layers), "layer_list": layers, RECORDING_KEY: extra}
-    try:
-        write_atomically(Path(path), json.dumps(document, allow_nan=False) + "\n")
-    except OSError as error:
-        raise LaunchError(
-            f"Cannot write the expert recording {path}: {error.strerror}. "
-            "Name a file in a folder that exists and can be written."
-        ) from None
+    text = json.dumps(document, allow_nan=False) + "\n"
+    write_for_user(Path(path), text, "expert_map_record_path")
 
 
 def read_recording(path: str | Path) -> Recording:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.files import write_atomically
+from vllm_cann.files import write_for_user
 
 SUMMARY = "plot the ranks' loads before and after expert load balancing"
 
@@ -41,12 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     totals = rank_loads(loads, before), rank_loads(loads, after)
     if output is not None:
-        try:
-            write_atomically(output, charts.as_svg(*totals, layer))
-        except OSError as error:
-            raise LaunchError(
-                f"Cannot write {output}: {error.strerror}. Give another --output."
-            ) from None
+        write_for_user(output, charts.as_svg(*totals, layer), "--output")
     moved = (before != after)[slice(None) if layer is None else layer]
     print(charts.as_text(*totals, layer))
     print(f"\n{moved.sum()} of {moved.size} slots changed their expert")

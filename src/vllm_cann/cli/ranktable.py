@@ -15,7 +15,7 @@ import psutil
 
 from vllm_cann.cli import values
 from vllm_cann.errors import LaunchError
-from vllm_cann.files import write_atomically
+from vllm_cann.files import write_for_user
 from vllm_cann.hardware import Chip
 from vllm_cann.hardware.rank_table import (
     VERSION,
@@ -118,12 +118,7 @@ def _read_part(path: Path, host: str) -> list[Entry]:
 
 
 def _write(path: Path, text: str) -> None:
-    try:
-        write_atomically(path, text)
-    except OSError as error:
-        raise LaunchError(
-            f"Cannot write {path}: {error.strerror}. Give another --output."
-        ) from None
+    write_for_user(path, text, "--output")
     print(f"Wrote {path}")
 
 

@@ -20,7 +20,7 @@ from typing import IO, Any
 
 from vllm_cann.cli.values import whole_seconds
 from vllm_cann.errors import LaunchError
-from vllm_cann.files import write_atomically
+from vllm_cann.files import write_for_user
 from vllm_cann.settings import Settings
 
 SUMMARY = "check every operator and a short generation on the device (VLLM_CANN_DEVICE)"
@@ -138,12 +138,7 @@ def _messages(pipe: IO[bytes], timeout: int) -> Iterator[Message]:
 
 
 def _save(report: Message, path: Path) -> None:
-    try:
-        write_atomically(path, json.dumps(report, indent=1) + "\n")
-    except OSError as error:
-        raise LaunchError(
-            f"Cannot write {path}: {error.strerror}. Give another --report."
-        ) from None
+    write_for_user(path, json.dumps(report, indent=1) + "\n", "--report")
 
 
 def _version(package: str) -> str | None:

@@ -14,7 +14,6 @@ from vllm_cann.settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.config.compilation import CUDAGraphCaptureDefaults
 
 
 class AscendPlatform(CannPlatform):
@@ -24,6 +23,7 @@ class AscendPlatform(CannPlatform):
     device_control_env_var = VISIBLE_DEVICES
     worker_class = "vllm_cann.worker.ascend.AscendWorker"
     default_graph_mode = "FULL_AND_PIECEWISE"
+    most_captured_prefill_tokens = 256
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -57,12 +57,6 @@ class AscendPlatform(CannPlatform):
         from vllm_cann.memory import check_fit
 
         check_fit(vllm_config, Memory(_chip().memory, _chip().memory), is_dedicated=True)
-
-    def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
-        from vllm.config.compilation import CUDAGraphCaptureDefaults
-
-        requests = vllm_config.scheduler_config.max_num_seqs
-        return CUDAGraphCaptureDefaults(max_decode_requests=requests, max_prefill_tokens=256)
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:

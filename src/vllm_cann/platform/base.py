@@ -17,6 +17,7 @@ from vllm_cann.settings import Settings, network, ray_cluster
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig
+    from vllm.config.compilation import CUDAGraphCaptureDefaults
     from vllm.config.kernel import IrOpPriorityConfig
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -30,6 +31,7 @@ class CannPlatform(Platform):
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]  # noqa: RUF012
     worker_class: str
     default_graph_mode: str
+    most_captured_prefill_tokens: int
 
     # Checking a launch
 
@@ -235,6 +237,14 @@ class CannPlatform(Platform):
     @classmethod
     def support_static_graph_mode(cls) -> bool:
         return True
+
+    def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        return CUDAGraphCaptureDefaults(
+            max_decode_requests=vllm_config.scheduler_config.max_num_seqs,
+            max_prefill_tokens=self.most_captured_prefill_tokens,
+        )
 
     @classmethod
     def get_prefill_cudagraph_capture_grid(

@@ -11,7 +11,6 @@ from vllm_cann.platform.base import CannPlatform
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.config.compilation import CUDAGraphCaptureDefaults
 
 
 class CpuPlatform(CannPlatform):
@@ -19,6 +18,7 @@ class CpuPlatform(CannPlatform):
     dist_backend = "gloo"
     worker_class = "vllm_cann.worker.cpu.CpuWorker"
     default_graph_mode = "FULL_DECODE_ONLY"
+    most_captured_prefill_tokens = 64
 
     @classmethod
     def check_memory(cls, vllm_config: VllmConfig) -> None:
@@ -26,12 +26,6 @@ class CpuPlatform(CannPlatform):
 
         is_spread = vllm_config.parallel_config.use_ray  # over hosts that are not known yet
         check_fit(vllm_config, host_memory() if is_spread else share_of_host(vllm_config))
-
-    def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
-        from vllm.config.compilation import CUDAGraphCaptureDefaults
-
-        requests = vllm_config.scheduler_config.max_num_seqs
-        return CUDAGraphCaptureDefaults(max_decode_requests=requests, max_prefill_tokens=64)
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:

@@ -17,12 +17,22 @@ _SCALES = "_scale_inv", "_scale"  # both multiply, whatever the first one's name
 _UNUSED = (".input_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale")
 
 
-class Fp8(Format):
-    name = "fp8"
+class FloatSource(Format):
+    """Its checkpoint is read as floats, whether it holds those or FP8."""
 
     def __init__(self, tile: Tile | None = None) -> None:
         super().__init__()
         self._tile = tile
+
+    def tensors(self, checkpoint: Checkpoint) -> Tensors:
+        return float_tensors(checkpoint, self._tile)
+
+    def stands_alone(self, name: str, tensor: Tensor) -> bool:
+        return is_plain_float(name, tensor)
+
+
+class Fp8(FloatSource):
+    name = "fp8"
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Fp8":
@@ -33,12 +43,6 @@ class Fp8(Format):
 
     def scheme_of(self, module: str) -> None:
         return None
-
-    def tensors(self, checkpoint: Checkpoint) -> Tensors:
-        return float_tensors(checkpoint, self._tile)
-
-    def stands_alone(self, name: str, tensor: Tensor) -> bool:
-        return is_plain_float(name, tensor)
 
 
 def tile_of(config: dict[str, Any]) -> Tile | None:

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops import GROUP, Rounding
-from vllm_cann.quantization.checkpoint import Checkpoint
-from vllm_cann.quantization.format import Format, Tensors
-from vllm_cann.quantization.fp8 import Fp8, Tile, float_tensors, is_plain_float, tile_of
+from vllm_cann.quantization.fp8 import (
+    FloatSource,
+    Fp8,
+    tile_of,
+)
 from vllm_cann.quantization.scheme import Scheme
 
 _W8A8 = Scheme("w8a8", 8, Rounding.FINE, is_on_load=True)
@@ -22,12 +24,8 @@ _ELEMENTS_AT_A_TIME = 1 << 17  # so that every pass over them stays in the proce
 _INT4_TRIALS = (-8.0, -7.4, -8.6, -6.9)
 
 
-class OnLoad(Format):
+class OnLoad(FloatSource):
     scheme: ClassVar[Scheme]
-
-    def __init__(self, tile: Tile | None = None) -> None:
-        super().__init__()
-        self._tile = tile
 
     @classmethod
     def override_quantization_method(
@@ -53,12 +51,6 @@ class OnLoad(Format):
 
     def head_scheme(self, module: str) -> Scheme:
         return _W8A8  # at 4 bits it would lose as much accuracy as all other layers
-
-    def tensors(self, checkpoint: Checkpoint) -> Tensors:
-        return float_tensors(checkpoint, self._tile)
-
-    def stands_alone(self, name: str, tensor: Tensor) -> bool:
-        return is_plain_float(name, tensor)
 
 
 class W8A8(OnLoad):

@@ -42,9 +42,6 @@ class Layer(Struct, frozen=True):
     is_drafters: bool
     parts: tuple[Pages, ...]  # keys and values
 
-    def block_bytes(self, part: int) -> int:
-        return self.parts[part].rows * self.heads * self.parts[part].head_bytes
-
 
 class Card(Struct, frozen=True):
     address: Address

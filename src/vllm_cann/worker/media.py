@@ -88,7 +88,7 @@ class Media:
             clear(len(self.embeddings))
         counts = np.diff(batch.query_starts)
         media, is_media = self._finder.gather_mm_embeddings(
-            [request.id for request in batch.requests],
+            batch.ids,
             *(batch.token_count, counts, batch.query_starts),
             np.array([request.prefill_length for request in batch.requests]),
             batch.lengths - counts,

@@ -45,7 +45,7 @@ class Pooling:
         """A result may be a view of `hidden`, so that must not be a graph's memory."""
         # What vLLM's pooling reads of its own runner's batch and requests.
         step: Any = SimpleNamespace(
-            req_ids=[request.id for request in batch.requests],
+            req_ids=batch.ids,
             num_reqs=len(batch.requests),
             num_tokens=batch.token_count,
             idx_mapping=torch.from_numpy(batch.rows),

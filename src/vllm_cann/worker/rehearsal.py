@@ -1,9 +1,11 @@
-"""A made-up step that takes as much memory as any real one."""
+"""Made-up steps, of which the largest takes as much memory as any real one."""
 
+from collections.abc import Sequence
 from itertools import count, islice
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
@@ -11,13 +13,51 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm_cann.worker.sampling.prompts import ROWS_AT_ONCE
 
 
-def largest_step(config: VllmConfig) -> tuple[SchedulerOutput, int]:
-    """The most tokens and requests, with every sampling option; and the blocks that it needs."""
-    limits, model = config.scheduler_config, config.model_config
-    # As the scheduler does, leave room for the token that a draft model adds to a request.
-    extra = (
-        config.speculative_config.max_num_new_slots_for_drafting if config.speculative_config else 0
+def add_request(
+    step: SchedulerOutput,
+    name: str,
+    params: SamplingParams | PoolingParams,
+    blocks: tuple[list[int], ...],
+    prompt: list[int],
+    *,
+    computed: int = 0,
+    drafts: int = 0,
+) -> None:
+    """The step takes the rest of its prompt, and the drafts."""
+    step.num_scheduled_tokens[name] = tokens = len(prompt) - computed + drafts
+    step.total_num_scheduled_tokens += tokens
+    step.scheduled_spec_decode_tokens[name] = [0] * drafts
+    request = NewRequestData(
+        req_id=name,
+        prompt_token_ids=prompt,
+        prefill_token_ids=prompt,
+        mm_features=[],
+        sampling_params=params if isinstance(params, SamplingParams) else None,
+        pooling_params=params if isinstance(params, PoolingParams) else None,
+        block_ids=blocks,
+        num_computed_tokens=computed,
+        lora_request=None,
     )
+    step.scheduled_new_reqs.append(request)
+
+
+def pooling_params(config: VllmConfig, tasks: Sequence[Any]) -> PoolingParams | None:
+    if (model := config.model_config).runner_type != "pooling":
+        return None
+    params = PoolingParams(task=model.get_pooling_task(tuple(tasks)))
+    params.verify(model)
+    return params
+
+
+def drafters_slots(config: VllmConfig) -> int:
+    """The scheduler leaves room for the token that a draft model adds to a request."""
+    speculation = config.speculative_config
+    return speculation.max_num_new_slots_for_drafting if speculation else 0
+
+
+def largest_step(config: VllmConfig, tasks: Sequence[Any]) -> tuple[SchedulerOutput, int]:
+    """The most tokens and requests, with every sampling option; and the blocks that it needs."""
+    limits, model, extra = config.scheduler_config, config.model_config, drafters_slots(config)
     longest = model.max_model_len - extra
     requests = min(limits.max_num_seqs, limits.max_num_batched_tokens // (1 + extra))
     tokens = min(limits.max_num_batched_tokens - requests * extra, requests * longest)
@@ -31,24 +71,11 @@ def largest_step(config: VllmConfig) -> tuple[SchedulerOutput, int]:
     # One request is long enough to fill a slice of prompt scores, and the others are even.
     first = max(cdiv(tokens, requests), min(ROWS_AT_ONCE + 1, longest, tokens - requests + 1))
     share, larger = divmod(tokens - first, max(1, requests - 1))
-    step, blocks = SchedulerOutput.make_empty(), count(1)
+    step, blocks, pooling = SchedulerOutput.make_empty(), count(1), pooling_params(config, tasks)
     for number in range(requests):
         length = share + (number <= larger) if number else first
-        step.num_scheduled_tokens[str(number)] = length
         drafts = min(config.num_speculative_tokens, length - 1)
-        step.scheduled_spec_decode_tokens[str(number)] = [0] * drafts
-        step.scheduled_new_reqs.append(
-            NewRequestData(
-                req_id=str(number),
-                prompt_token_ids=[0] * (length - drafts),
-                prefill_token_ids=[0] * (length - drafts),
-                mm_features=[],
-                sampling_params=params if number else scoring,
-                pooling_params=None,
-                block_ids=(list(islice(blocks, cdiv(length, config.cache_config.block_size))),),
-                num_computed_tokens=0,
-                lora_request=None,
-            )
-        )
-    step.total_num_scheduled_tokens = tokens
+        own = list(islice(blocks, cdiv(length, config.cache_config.block_size)))
+        asked, prompt = pooling or (params if number else scoring), [0] * (length - drafts)
+        add_request(step, str(number), asked, (own,), prompt, drafts=drafts)
     return step, next(blocks)

@@ -10,7 +10,6 @@ from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import CUDAGraphMode
 from vllm.distributed import get_pp_group
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
-from vllm.pooling_params import PoolingParams
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import (
@@ -143,7 +142,7 @@ class Runner(AdapterCalls):
     @torch.inference_mode()
     def rehearse_largest_step(self) -> int:
         """Run it over a stand-in cache, which alike layers share, and return that cache's size."""
-        step, blocks = largest_step(self.config)
+        step, blocks = largest_step(self.config, self.get_supported_tasks())
         groups, size = self._caches.allocate_stand_ins(blocks)
         for request in step.scheduled_new_reqs:
             request.block_ids *= len(groups)
@@ -158,13 +157,7 @@ class Runner(AdapterCalls):
                 graphed.planner.spreads_evenly = True
             if self.media:
                 self.media.rehearse()
-            if self.is_pooling_model:
-                task = self.config.model_config.get_pooling_task(self.get_supported_tasks())  # type: ignore[arg-type]
-                params = PoolingParams(task=task)
-                params.verify(self.config.model_config)
-                for request in step.scheduled_new_reqs:
-                    request.pooling_params = params
-            elif self._head:
+            if self._head:
                 self.sampler.assume_the_worst()
             self.execute_model(step)
             if output := self.pool() if self.is_pooling_model else self.sample_tokens(None):
