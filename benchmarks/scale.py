@@ -1,15 +1,17 @@
 """Ten times the prompt, the sequences and the model on `cpu`, and a decode step's host cost.
 
-A ratio is the growth in time or memory over the growth in work, so 1 or less meets the target.
-Each engine runs alone, in a new process.
+A ratio is the growth in time or memory over the growth in work, so 1 is in proportion.
+Each engine has a process of its own. The small case and the large one take turns.
 """
 
 import argparse
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from benchmarks.race import Workload
@@ -35,51 +37,65 @@ TARGET_MS, PART_LIMIT_SECONDS = 2, 3600
 Clock = Callable[[], float]
 
 
-def in_a_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+@contextmanager
+def new_process() -> Iterator[Callable[..., Any]]:
+    """Calls a function there."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply_async(function, arguments).get(PART_LIMIT_SECONDS)
+        yield lambda function, *args: pool.apply_async(function, args).get(PART_LIMIT_SECONDS)
 
 
-def print_growth(name: str, small: Any, large: Any) -> None:
-    times, memory, operations, needed = (b / a for a, b in zip(small, large, strict=True))
+def print_growth(name: str, rounds: Sequence[tuple[Any, Any]]) -> None:
+    """Memory is read in the first round, before the large case has left any behind."""
+    small, large = rounds[0]
+    _, memory, operations, needed = (b / a for a, b in zip(small, large, strict=True))
+    first, second = (statistics.median(pair[at].seconds for pair in rounds) for at in (0, 1))
+    ratios = [b.seconds / a.seconds / operations for a, b in rounds]
     print(
-        f"| {name} | {small.seconds:.2f} to {large.seconds:.2f} | {operations:.1f} | "
-        f"{times / operations:.2f} | {small.mebibytes:,.0f} to {large.mebibytes:,.0f} | "
-        f"{needed:.2f} | {memory / needed:.2f} |",
+        f"| {name} | {first:.2f} to {second:.2f} | {operations:.1f} | "
+        f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | "
+        f"{small.mebibytes:,.0f} to {large.mebibytes:,.0f} | {needed:.2f} | "
+        f"{memory / needed:.2f} |",
         flush=True,
     )
 
 
 def grow_job(name: str, rounds: int, clock: Clock) -> None:
-    from benchmarks.scale_growth import costs
+    from benchmarks.scale_growth import run, start
 
-    options = {"model": MODEL, "max_num_seqs": 256}
-    print_growth(name, *in_a_new_process(costs, options, JOBS[name], rounds, clock)[1:])
+    with new_process() as call:
+        call(start, {"model": MODEL, "max_num_seqs": 256}, clock)
+        small, large = JOBS[name]
+        print_growth(name, [(call(run, small), call(run, large)) for _ in range(rounds)])
 
 
 def grow_model(rounds: int, clock: Clock) -> None:
     from transformers import LlamaConfig
 
-    from benchmarks.scale_growth import costs
+    from benchmarks.scale_growth import run, start
 
-    results = []
-    for shape in zip(*SHAPES.values(), strict=True):
-        with tempfile.TemporaryDirectory() as folder:
-            sizes: dict[str, Any] = dict(zip(SHAPES, shape, strict=True))
-            config = LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16", **sizes)
-            config.tie_word_embeddings = True
-            config.save_pretrained(folder)
-            options = {"model": folder, "load_format": "dummy", "skip_tokenizer_init": True}
-            results.append(in_a_new_process(costs, options, [*MODEL_JOBS.values()], rounds, clock))
-    for name, small, large in zip(("start", *MODEL_JOBS), *results, strict=True):
-        print_growth(f"model, {name}", small, large)
+    with new_process() as small, new_process() as large:
+        starts = []
+        for call, shape in zip((small, large), zip(*SHAPES.values(), strict=True), strict=True):
+            with tempfile.TemporaryDirectory() as folder:
+                sizes: dict[str, Any] = dict(zip(SHAPES, shape, strict=True))
+                config = LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16", **sizes)
+                config.tie_word_embeddings = True
+                config.save_pretrained(folder)
+                options = {"model": folder, "load_format": "dummy", "skip_tokenizer_init": True}
+                starts.append(call(start, options, clock))
+        print_growth("model, start", [(starts[0], starts[1])])
+        for name, job in MODEL_JOBS.items():
+            pairs = [(small(run, job), large(run, job)) for _ in range(rounds)]
+            print_growth(f"model, {name}", pairs)
 
 
 def print_host_costs(clock: Clock) -> None:
     from benchmarks.scale_host import SEQUENCES, host_costs
 
     print(f"\n| ms a step, {SEQUENCES} sequences | The plugin | vLLM's scheduler | Kernels |")
-    for name, step in in_a_new_process(host_costs, MODEL, clock).items():
+    with new_process() as call:
+        steps = call(host_costs, MODEL, clock)
+    for name, step in steps.items():
         plugin, scheduler, kernels = (seconds * 1e3 for seconds in step)
         verdict = "" if plugin < TARGET_MS else f" (over {TARGET_MS})"
         print(f"| {name} | {plugin:.2f}{verdict} | {scheduler:.2f} | {kernels:.0f} |")
@@ -88,7 +104,7 @@ def print_host_costs(clock: Clock) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PARTS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     busy = "for a busy machine: use one thread, and count its time on the processor"
     parser.add_argument("--cpu-time", action="store_true", help=busy)
     arguments = parser.parse_args()

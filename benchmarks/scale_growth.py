@@ -1,8 +1,7 @@
 """The time and the peak memory of jobs on `cpu`, and the work that they need."""
 
 import random
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,31 +33,36 @@ def work(config: Any, job: Workload) -> tuple[float, float]:
     return 2 * products, (linear + head + cache) * VALUE_MEBIBYTES
 
 
-def costs(
-    options: dict[str, Any], jobs: Sequence[Workload], rounds: int, clock: Callable[[], float]
-) -> list[Cost]:
-    """Of starting an engine, and then of each job. They take turns, and must come smallest first,
-    since memory is read in the first round."""
-    config = EngineArgs(**options).create_engine_config()  # which imports the model's code
-    shape, imports, start = config.model_config.hf_config, mebibytes("VmRSS"), clock()
-    llm = LLM(**options)
-    seconds, weights = clock() - start, work(shape, Workload(0, 1, 1))[1]
-    starting = Cost(seconds, mebibytes("VmHWM") - imports, weights / VALUE_MEBIBYTES, weights)
-    choose = random.Random(0).choices
+class Engine:
+    def __init__(self, options: dict[str, Any], clock: Callable[[], float]) -> None:
+        config = EngineArgs(**options).create_engine_config()  # which imports the model's code
+        self._shape, self._clock = config.model_config.hf_config, clock
+        self._imports, start = mebibytes("VmRSS"), clock()
+        self._llm, self._choose = LLM(**options), random.Random(0).choices
+        seconds, weights = clock() - start, work(self._shape, Workload(0, 1, 1))[1]
+        peak = mebibytes("VmHWM") - self._imports
+        self.starting = Cost(seconds, peak, weights / VALUE_MEBIBYTES, weights)
 
-    def run(job: Workload) -> tuple[float, float]:
-        prompts = [choose(range(1000, 30000), k=job.prompt_tokens) for _ in range(job.streams)]
+    def run(self, job: Workload) -> Cost:
+        ids = range(1000, 30000)
+        prompts = [self._choose(ids, k=job.prompt_tokens) for _ in range(job.streams)]
         params = SamplingParams(max_tokens=job.new_tokens, temperature=0, ignore_eos=True)
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-        start = clock()
-        results = llm.generate(prompts, params, use_tqdm=False)
-        seconds = clock() - start
+        start = self._clock()
+        results = self._llm.generate(prompts, params, use_tqdm=False)
+        seconds = self._clock() - start
         if any(len(result.outputs[0].token_ids) != job.new_tokens for result in results):
             raise RuntimeError(f"{job} was cut short.")
-        return seconds, mebibytes("VmHWM") - imports
+        return Cost(seconds, mebibytes("VmHWM") - self._imports, *work(self._shape, job))
 
-    table = [[run(job) for job in jobs] for _ in range(rounds)]
-    return [starting] + [
-        Cost(statistics.median(seconds for seconds, _ in runs), runs[0][1], *work(shape, job))
-        for job, runs in zip(jobs, zip(*table, strict=True), strict=True)
-    ]
+
+_engines: list[Engine] = []  # this process has one
+
+
+def start(options: dict[str, Any], clock: Callable[[], float]) -> Cost:
+    _engines.append(Engine(options, clock))
+    return _engines[0].starting
+
+
+def run(job: Workload) -> Cost:
+    return _engines[0].run(job)
