@@ -33,15 +33,15 @@ PERIODS, WARM_UP_PERIODS, MOST_DRIFT = 10, 2, 0.02
 REQUEST_LIMIT_SECONDS = 900
 
 
-def own_mebibytes(server: Server) -> float:
+def own_mebibytes(pid: int) -> float:
     """Without mapped files, of which its share changes as other programs start and end."""
-    texts = (Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in server.processes())
-    sizes = re.findall(r"^(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+)", "".join(texts), re.MULTILINE)
+    text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    sizes = re.findall(r"^(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+)", text, re.MULTILINE)
     return sum(map(int, sizes)) / 1024
 
 
 def level(samples: list[float]) -> float:
-    """The lower quartile: up to half of the samples hold a step's logits, which take 50 MB."""
+    """The lower quartile, as many samples hold a large step's logits and their copies."""
     return sorted(samples)[len(samples) // 4]
 
 
@@ -49,14 +49,16 @@ async def watch(server: Server, clients: Clients, start: float, end: float) -> l
     """Samples of its memory, for each period."""
     periods = []
     for period in range(1, PERIODS + 1):
-        samples = [own_mebibytes(server)]
-        while time.monotonic() < start + (end - start) * period / PERIODS:
+        samples, fronts = list[float](), list[float]()
+        while not samples or time.monotonic() < start + (end - start) * period / PERIODS:
             await asyncio.sleep(0.5)
-            samples.append(own_mebibytes(server))
+            samples.append(sum(own_mebibytes(process.pid) for process in server.processes()))
+            fronts.append(own_mebibytes(server.process.pid))
         periods.append(samples)
         print(
             f"{(time.monotonic() - start) / 60:5.1f} min: {clients.done.total():6} requests, "
-            f"{level(samples):.0f} MiB ({min(samples):.0f} to {max(samples):.0f})",
+            f"{level(samples):.0f} MiB ({min(samples):.0f} to {max(samples):.0f}), "
+            f"of which the API server has {level(fronts):.0f}",
             flush=True,
         )
     return periods
