@@ -99,7 +99,7 @@ FAULTS = {
     "write-past-scratch": (
         Build(BEST, MEMORY),
         ("sampling.cpp", "take(logits.size + kLanes)", "take(logits.size - 1)"),
-        ("sampling", "use-after-poison"),
+        ("sampling", "use-after-poison|unknown-crash"),  # the second, if a vector straddles it
     ),
     "write-past-a-row-on-arm": (
         Build("neon"),
