@@ -12,6 +12,8 @@ STEPS, RESULTS = Path(os.environ["UPSTREAM_STEPS"]), Path(os.environ["UPSTREAM_R
 def pytest_collection_modifyitems(items):
     left_out = json.loads(os.environ["UPSTREAM_LEFT_OUT"])
     for item in items:
+        if "test_spec_decode_logprobs[ngram" in item.nodeid:  # its stand-in needs no large GPU
+            item.own_markers[:] = [mark for mark in item.own_markers if mark.name != "skipif"]
         for name in filter(item.nodeid.__contains__, left_out):
             item.add_marker(pytest.mark.skip(reason=left_out[name]))
 
