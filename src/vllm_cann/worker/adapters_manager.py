@@ -1,5 +1,6 @@
 """vLLM's LoRA managers, which read adapters and keep the latest used, on the plugin's layers."""
 
+import hashlib
 from collections.abc import Iterator
 from json import JSONDecodeError
 from pathlib import Path
@@ -36,6 +37,8 @@ logger = init_logger("vllm.cann")
 
 
 class AdapterFile(LoRAModel):
+    digest: str  # set by `SlotManager.fit`
+
     @classmethod
     def from_local_checkpoint(cls, lora_dir: str, *args: Any, **kwargs: Any) -> LoRAModel:
         if not Path(lora_dir, "adapter_model.safetensors").is_file():
@@ -56,6 +59,10 @@ class SlotManager(LRUCacheLoRAModelManager):
     @property
     def pinned(self) -> set[int]:
         return set(self._active_adapters.pinned_items)
+
+    def peek(self, adapter_id: int) -> LoRAModel | None:
+        """Unlike `get_adapter`, it does not count as a use."""
+        return self._registered_adapters.peek(adapter_id)
 
     def _create_lora_modules(self) -> None:
         self.unsupported_lora_modules, self.disabled_embedding_modules = set(), set()
@@ -103,6 +110,8 @@ class SlotManager(LRUCacheLoRAModelManager):
         factors = {name: _factors(name, weights) for name, weights in adapter.loras.items()}
         if not factors:
             raise ValueError("it has no LoRA weights.")
+        assert isinstance(adapter, AdapterFile)
+        adapter.digest = _digest(factors)
         adapter.loras = {}
         for first, layer in self.modules.items():
             terms: Terms = {}
@@ -153,6 +162,16 @@ def _factors(name: str, weights: LoRALayerWeights) -> Factors:
     return a, b
 
 
+def _digest(factors: dict[str, Factors]) -> str:
+    """Of the whole adapter, before a rank takes its part. The scaling is in the second factors."""
+    digest = hashlib.sha256()
+    for name in sorted(factors):
+        for factor in factors[name]:
+            digest.update(f"{name} {factor.dtype} {list(factor.shape)}\n".encode())
+            digest.update(factor.contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 class AdapterManager(LRUCacheWorkerLoRAManager):
     _manager_cls = SlotManager
     _adapter_manager: SlotManager
@@ -160,6 +179,11 @@ class AdapterManager(LRUCacheWorkerLoRAManager):
     @property
     def slots(self) -> SlotManager:
         return self._adapter_manager
+
+    def digest(self, adapter_id: int) -> str | None:
+        """Of the content of an adapter as it is loaded now, or None if it is not loaded."""
+        adapter = self.slots.peek(adapter_id)
+        return adapter.digest if isinstance(adapter, AdapterFile) else None
 
     def _load_adapter(self, lora_request: LoRARequest) -> LoRAModel:
         with failing_together():  # a stage checks only its own layers, and a node may lack the file
