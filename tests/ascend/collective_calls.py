@@ -263,6 +263,34 @@ def a_rank_that_never_comes_times_out(rank):
             dist.all_reduce(values(0).npu(), group=used)
 
 
+@scenario
+def ranks_that_wait_in_different_groups_are_named(rank):
+    """Each waits for the next, so no group sees more than a part of it."""
+    pairs = [connected(sorted([index, (index + 1) % SIZE])) for index in RANKS]
+    waits = (rf"rank {index} waits for rank {(index + 1) % SIZE} in all_reduce" for index in RANKS)
+    with fails(f"A deadlock: {'.*'.join(waits)}"):
+        dist.all_reduce(values(0).npu(), group=pairs[rank.index])
+
+
+@scenario
+def a_deadlock_is_found_behind_a_busy_host_but_a_late_rank_is_none(rank):
+    first, second, late = connected([0, 1]), connected([0, 1]), connected([1, 2])
+    x = values(0).npu()
+    if rank.index == 2:
+        time.sleep(4)  # 0 waits for 1, which waits for this one in another group
+    for group in [[first], [late, first], [late]][rank.index]:
+        dist.all_reduce(x, group=group)
+    torch.npu.synchronize()
+    if rank.index < 2:
+        with fails("rank 0 waits for rank 1.*rank 1 waits for rank 0"):
+            for group in (first, second) if rank.index else (second, first):
+                dist.all_reduce(x, group=group)
+            if rank.index == 0:
+                dist.recv(torch.empty(1), 1, rank.host)  # this host waits for no device
+        if rank.index == 1:
+            dist.send(torch.empty(1), 0, rank.host)
+
+
 def a_dead_peer_is_noticed(rank):
     groups = [connected([index, 2]) for index in (0, 1)]  # so that neither sees the other end
     if rank.index == 2:

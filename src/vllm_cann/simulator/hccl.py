@@ -4,13 +4,14 @@ import ctypes
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from itertools import count
 from uuid import uuid4
 
 import torch
 from torch import Tensor
 
+from vllm_cann.simulator.deadlocks import Detector
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.links import Link, Parcel, new_root
 from vllm_cann.simulator.memory import HOST, on_host
@@ -58,6 +59,10 @@ class Hccl:
         self._communicators: dict[int, Communicator] = {}
         self._handles = count(1)
 
+    @cached_property
+    def _detector(self) -> Detector:
+        return Detector(self._runtime.timeline)
+
     def named(self, name: str) -> Communicator:
         found = [comm for comm in self._communicators.values() if comm.name == name]
         require(found, f"no communicator is named {name!r}; use get_hccl_comm_name", Source.DOCS)
@@ -77,13 +82,18 @@ class Hccl:
         root, length = ctypes.string_at(info).decode(), 2 * megabytes * 2**20
         with self._runtime.lock:
             start = self._runtime.memory.allocate(device, length)
+        title = ctypes.string_at(name).decode() or root.rpartition(" ")[2]
+        has_peers = size > 1 and not self._runtime.is_dry
         try:
-            link = Link(None if self._runtime.is_dry else root, rank, size)
+            place = self._detector.place if has_peers else ""
+            link = Link(root if has_peers else None, rank, size, title, place)
         except BaseException:
             with self._runtime.lock:
                 self._runtime.memory.free(start)
             raise
-        title = ctypes.string_at(name).decode() or root.rpartition(" ")[2]
+        if has_peers:
+            with self._runtime.lock:
+                self._detector.links.add(link)
         handle = ctypes.c_int64.from_address(out).value = next(self._handles)
         self._communicators[handle] = Communicator(
             title, link, device, range(start, start + length)
@@ -98,6 +108,8 @@ class Hccl:
             self._runtime.timeline.run()
             self._runtime.memory.free(comm.buffer.start)
             comm.link.close()
+            if comm.link.key:
+                self._detector.links.remove(comm.link)
 
     # Collectives. Each says which memory goes to each rank, and where each rank's data lands.
 

@@ -39,30 +39,66 @@ _Job = tuple[dict[int, Parcel], Callable[[Outcome], None]]
 
 def new_root() -> str:
     """Where the ranks of a new communicator meet, and under which key."""
-    return f"{_address()} {_server().port} {uuid4().hex}"
+    return f"{own_address()} {_server().port} {uuid4().hex}"
 
 
 class Link:
     """Carries one call at a time, in a thread of its own."""
 
-    def __init__(self, root: str | None, rank: int, size: int) -> None:
-        """Without a root it reaches no other rank."""
-        self.rank, self.size = rank, size
-        self._gloo = _connect(root, rank, size) if root and size > 1 else None
+    def __init__(self, root: str | None, rank: int, size: int, name: str, place: str) -> None:
+        """Without a root it reaches no other rank. `place` is where our `Detector` answers."""
+        self.rank, self.size, self.name = rank, size, name
+        self.key = root or ""  # the same on every rank
+        self._gloo = None
+        self.places = [place] * size
+        if root and size > 1:
+            self._gloo, self.places = _connect(root, rank, size, place)
+        self.begun = [0] * size  # calls with each rank
+        self._posted = self._ended = 0
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._current: _Job | None = None
+        self._ending = threading.Lock()
         self._broken: SimulatorError | None = None
         self._is_closed = False
         threading.Thread(target=self._serve, name="simulated-hccl", daemon=True).start()
+
+    @property
+    def is_broken(self) -> bool:
+        return self._broken is not None
+
+    @property
+    def backlog(self) -> int:
+        """The calls that have been posted and have not ended."""
+        return self._posted - self._ended
+
+    @property
+    def under_way(self) -> dict[int, Parcel]:
+        job = self._current
+        return job[0] if job else {}
 
     def post(self, parcels: dict[int, Parcel], done: Callable[[Outcome], None]) -> None:
         """Trade a parcel with each of these ranks, which may include this one."""
         if self._is_closed:
             return done(SimulatorError("A collective ran after its process group was destroyed"))
+        if self._broken:
+            return done(self._broken)
+        self._posted += 1
         return self._jobs.put((parcels, done))
+
+    def abort(self, error: SimulatorError) -> None:
+        """Fail the call that is under way, if any. Its thread stays in gloo, so later ones fail."""
+        if job := self._take_current():
+            self._broken = error
+            job[1](error)
 
     def close(self) -> None:
         self._is_closed = True
         self._jobs.put(None)
+
+    def _take_current(self) -> _Job | None:
+        with self._ending:
+            job, self._current = self._current, None
+        return job
 
     def _serve(self) -> None:
         while True:
@@ -73,12 +109,17 @@ class Link:
             if job is None:
                 self._gloo = None
                 return
+            for peer in job[0]:
+                self.begun[peer] += 1
+            self._current = job
             outcome: Outcome
             try:
                 outcome = self._broken or self._trade(job[0])
             except Exception as error:  # the host raises it at its next wait
                 outcome = error
-            job[1](outcome)
+            if self._take_current():
+                job[1](outcome)
+            self._ended += 1
 
     def _trade(self, parcels: dict[int, Parcel]) -> dict[int, bytes]:
         """All data is taken in even if the calls differ, so that the ranks stay in step."""
@@ -160,18 +201,19 @@ def _timeout(name: str) -> float:
     return int(text) or _TIMEOUTS[name]  # 0 is for ever on a card
 
 
-def _connect(root: str, rank: int, size: int) -> Any:
+def _connect(root: str, rank: int, size: int, place: str) -> tuple[Any, list[str]]:
     host, port, key = root.split()
     limit = timedelta(seconds=_timeout("HCCL_CONNECT_TIMEOUT"))
     _timeout("HCCL_EXEC_TIMEOUT")  # refuse a wrong value now
     store, names = None, [f"rank {peer}" for peer in range(size)]
     try:
         store = dist.PrefixStore(key, dist.TCPStore(host, int(port), timeout=limit))
-        store.set(names[rank], "here")
+        store.set(names[rank], place)
         store.wait(names, limit)
+        places = [store.get(name).decode() for name in names]
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices, options._threads, options._timeout = [_device()], 1, limit
-        return dist.ProcessGroupGloo(store, rank, size, options)
+        return dist.ProcessGroupGloo(store, rank, size, options), places
     except RuntimeError as error:
         is_late = store is not None and isinstance(error, dist.DistStoreError)
         late = [name for name in names if is_late and store and not store.check([name])]
@@ -184,7 +226,7 @@ def _connect(root: str, rank: int, size: int) -> Any:
 
 
 @cache
-def _address() -> str:
+def own_address() -> str:
     if address := os.environ.get("HCCL_IF_IP"):
         return address
     for variable in "HCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME":
@@ -207,14 +249,14 @@ def _is_listed(interface: str, listed: str) -> bool:
 @cache
 def _server() -> dist.TCPStore:
     """Left to itself, a store listens on every interface."""
-    listener = socket.create_server((_address(), 0))
+    listener = socket.create_server((own_address(), 0))
     port, limit = listener.getsockname()[1], timedelta(seconds=_timeout("HCCL_CONNECT_TIMEOUT"))
     return dist.TCPStore(
-        _address(), port, None, True, limit, False, master_listen_fd=listener.detach()
+        own_address(), port, None, True, limit, False, master_listen_fd=listener.detach()
     )
 
 
 @cache
 def _device() -> Any:
     """Each has a thread, so all communicators share one."""
-    return dist.ProcessGroupGloo.create_device(hostname=_address())
+    return dist.ProcessGroupGloo.create_device(hostname=own_address())

@@ -111,11 +111,14 @@ class Timeline:
         self._unsent: dict[Link, deque[int]] = {}  # a link's calls start in the host's order
         self._in_flight: set[Signal] = set()
         self._driver: threading.Thread | None = None
+        self._host: int | None = None  # the thread that queued the latest collective
+        self._awaited: dict[int, Callable[[], object]] = {}  # by thread
 
     def submit(self, stream: Stream, work: Work) -> None:
         self._active.add(stream)
         stream.queue.append((order := next(self._order), self._host_clock, work))
         if isinstance(work, Exchange):
+            self._host = threading.get_ident()
             self._unsent.setdefault(work.link, deque()).append(order)
             for traffic in self.traffic if work.name != "recv" else ():
                 traffic.collectives[work.name] += 1
@@ -132,8 +135,22 @@ class Timeline:
         """Or until a fault, or until nothing is left that other ranks could set going."""
         self.run()
         while not is_done() and self._in_flight and not self._fault:
-            self.lock.wait(_RECHECK_SECONDS)
+            self._awaited[threading.get_ident()] = is_done
+            try:
+                self.lock.wait(_RECHECK_SECONDS)
+            finally:
+                del self._awaited[threading.get_ident()]
             self.run()
+
+    def is_host_waiting(self) -> bool:
+        """Then it queues no other collective until one has ended."""
+        return self._host in self._awaited and not (self._fault or self._awaited[self._host]())
+
+    def has_unsent(self, link: Link) -> bool:
+        return link in self._unsent
+
+    def can_run(self) -> bool:
+        return any(stream.queue and self._is_ready(stream) for stream in self._active)
 
     def finish(self, signal: Signal) -> None:
         """Block the host until the signal is recorded."""
