@@ -101,6 +101,16 @@ class AlwaysRotatesHalves(ReferenceBackend):
         return super().rope(positions, query, key, head_size, table, True)
 
 
+class WidensTooLate(ReferenceBackend):
+    def linear(self, x, packed, bias, dtype=None):
+        return super().linear(x, packed, bias, torch.float16).to(dtype or x.dtype)
+
+
+class WidensItsHeadTooLate(ReferenceBackend):
+    def quantized_linear(self, x, packed, dtype=None):
+        return super().quantized_linear(x, packed, torch.float16).to(dtype)
+
+
 class SamplesTooCold(ReferenceBackend):
     def sample(self, logits, draws):
         return super().sample(logits * 1.1, draws)
@@ -123,6 +133,8 @@ class FreezesInputs(ReferenceBackend):
         (WindowOffByOne, "attention-window-37"),
         (DropsEpsilon, "norms"),
         (AlwaysRotatesHalves, "rope-neighbours"),
+        (WidensTooLate, "linear-float32"),
+        (WidensItsHeadTooLate, "head-w8a8"),
         (SamplesTooCold, "sample"),
         (FiltersInTheWrongOrder, "top-k-top-p"),
         (FreezesInputs, "graph-replay"),

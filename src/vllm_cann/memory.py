@@ -232,7 +232,8 @@ def _weight_bytes(model: ModelConfig, format: Format | None, data_ranks: int) ->
         else:
             scheme = format.scheme_of(module) if format and is_linear else None
             bits += count * (scheme.bits if scheme else float_bits)
-    if isinstance(format, OnLoad) and getattr(model.hf_config, "tie_word_embeddings", False):
+    is_tied = getattr(model.hf_config, "tie_word_embeddings", False)
+    if is_tied and isinstance(format, OnLoad) and format.head_scheme("lm_head"):
         bits += 8 * model.get_vocab_size() * model.get_hidden_size()  # the head's own copy
     return bits // 8
 

@@ -171,7 +171,6 @@ def test_weights_are_in_nz_as_asked_and_can_be_replaced_under_graphs(tiny, tmp_p
         runner, in_nz = runner_of(llm), mode == 2 or chip.is_inference_series
         model = runner.model
         matrices = [w for name, w in model.named_parameters() if name.endswith("proj.weight")]
-        matrices.append(model.lm_head.quant_method.head_weight(model.lm_head))
         assert {torch_npu.get_npu_format(w) == 29 for w in matrices} == {in_nz}
         assert torch_npu.get_npu_format(model.model.embed_tokens.weight) != 29
         assert_matches_transformers(tiny("qwen3"), chip.dtypes[0], sample(llm))

@@ -91,7 +91,7 @@ def test_quantizing_on_load_is_as_good_as_plain_rounding(tiny, chip, bits):
         return
     with engine(tiny("qwen3"), **options) as llm:
         outputs = sample(llm)
-        assert len(packed_layers(llm)) == 9
+        assert len(packed_layers(llm)) == (9 if chip.has_int32_sums else 8)  # with the head
     assert_is_near_float(tiny("qwen3"), bits, outputs)
 
 

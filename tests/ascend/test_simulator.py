@@ -49,7 +49,7 @@ def captured(function):
         (lambda: torch.linalg.eig(ones(2, 2).float()), "silently run .*linalg_eig.* on the CPU"),
         (lambda: linear(ones(2, 16), ones(4, 16).float()), "of one type"),
         (lambda: ones(2, 2).int() @ ones(2, 2).int(), "must be floats"),
-        (lambda: torch.mm(ones(2, 2), ones(2, 2), out_dtype=torch.float32), "not modelled"),
+        (lambda: torch.mm(ones(2, 2), ones(2, 2), out_dtype=torch.float16), "not modelled"),
         (lambda: torch.empty(2, dtype=torch.float8_e5m2, device="npu").clone(), "no chip here"),
         (lambda: ones(3) + ones(3, device="cpu"), "must be on the device"),
         (lambda: ones(3) + ones(3, device="npu:1"), "on one device"),

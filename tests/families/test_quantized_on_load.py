@@ -6,7 +6,7 @@ from transformers import AutoModel
 from vllm.config import CUDAGraphMode
 
 from tests.engines import assert_replayed, engine, generate, greedy, random_prompts, save_tiny
-from tests.families.cases import DTYPE, covers
+from tests.families.cases import CHIP, DTYPE, covers
 from tests.families.hybrid_models import save_hybrid
 from tests.families.latent_models import save_latent
 from tests.families.moe_models import save_moe
@@ -61,7 +61,8 @@ def test_a_decoder_is_as_good_as_plain_rounding(tmp_path, name, bits):
     with engine(model, quantization=f"w{bits}a8", dtype=DTYPE, **FEW_GRAPHS) as llm:
         outputs, layers = generate(llm, random_prompts([140, 1, 90]), params), packed_layers(llm)
         assert_replayed(llm, CUDAGraphMode.FULL)
-    assert {layer.rpartition(".")[2] for layer in layers} == {*leaves.split()}
+    floats = {"lm_head"} if CHIP and not CHIP.has_int32_sums else set()
+    assert {layer.rpartition(".")[2] for layer in layers} == {*leaves.split()} - floats
     assert_is_near_float(model, bits, outputs, has_short_sums(bits))
 
 

@@ -28,6 +28,7 @@ class Chip:
     streams: int = 2048
     has_broadcast: bool = True  # in HCCL
     reduces_int64: bool = True
+    has_int32_sums: bool = True  # as the result of an integer product
     has_fast_all_to_all: bool = False  # so that it beats sending every token to every rank
     has_super_pods: bool = False  # of hosts that share one HCCS network
     mc2_ranks: int | None = None  # the fewest that MC2 sends tokens between, if the chip has it
@@ -100,5 +101,6 @@ P310 = Chip(
     most_requests=2000,
     has_broadcast=False,
     reduces_int64=False,
+    has_int32_sums=False,
 )
 CHIPS = {chip.name: chip for chip in (P310, A2, A3)}

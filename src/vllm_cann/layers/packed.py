@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    UnquantizedEmbeddingMethod,
-)
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from vllm_cann.device import current_backend
 
@@ -22,19 +20,11 @@ class PackedLinearMethod(UnquantizedLinearMethod):
 
 
 class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
-    is_table = False
-    tied_head: Tensor | None = None  # a table in the layout for products, once it serves as a head
-
-    def head_weight(self, layer: nn.Module) -> Tensor:
-        if self.is_table and self.tied_head is None:
-            self.tied_head = current_backend().table_as_weight(weight_of(layer).data)
-        return weight_of(layer).data if self.tied_head is None else self.tied_head
-
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return current_backend().linear(x, self.head_weight(layer), bias)
+        return current_backend().linear(x, weight_of(layer).data, bias)
 
     def logits(self, layer: nn.Module, hidden: Tensor, bias: Tensor | None) -> Tensor:
-        return current_backend().linear(hidden, self.head_weight(layer), bias, torch.float32)
+        return current_backend().linear(hidden, weight_of(layer).data, bias, torch.float32)
 
     def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
         return current_backend().embedding(input_, weight_of(layer).data)
@@ -60,22 +50,12 @@ class PackedWeights:
             if method := _PACKED_METHODS.get(type(vars(layer).get("quant_method"))):
                 layer.quant_method = method()
                 layers.append(layer)
-        self._embeddings = [
-            (layer.quant_method, layer)
-            for layer in layers
-            if isinstance(layer.quant_method, PackedEmbeddingMethod)
-        ]
         # By identity, as tied layers share one.
-        tables = {id(e.weight) for _, e in self._embeddings if not isinstance(e, ParallelLMHead)}
-        for embedding, layer in self._embeddings:
-            embedding.is_table = id(layer.weight) in tables
+        tables = {id(layer.weight) for layer in layers if _needs_table(layer)}
         self._weights = list({id(layer.weight): weight_of(layer) for layer in layers}.values())
         ops = current_backend()
         for weight in self._weights:
             weight.data = (ops.pack_table if id(weight) in tables else ops.pack_weight)(weight.data)
-        head: Any = getattr(model, "lm_head", None)
-        if head in layers and isinstance(head.quant_method, PackedEmbeddingMethod):
-            head.quant_method.head_weight(head)  # now, so that it can sleep with the others
         self._derive()
 
     @contextmanager
@@ -102,15 +82,16 @@ class PackedWeights:
             return lent.pop_all()
 
     def _derive(self) -> None:
-        ops = current_backend()
         with torch.inference_mode():  # in which some were made
-            for embedding, layer in self._embeddings:
-                head, table = embedding.tied_head, weight_of(layer).data
-                if head is not None and head.data_ptr() != table.data_ptr():
-                    ops.repack_weight(head, ops.unpack_weight(table))
             for module in self._model.modules():
                 if derive := getattr(type(module), "derive_weights", None):
                     derive(module)
+
+
+def _needs_table(layer: nn.Module) -> bool:
+    """An embedding, an output head, or a router that asks for float32 scores."""
+    is_wide_router = isinstance(layer, GateLinear) and layer.out_dtype == torch.float32
+    return is_wide_router or isinstance(layer.quant_method, PackedEmbeddingMethod)
 
 
 @contextmanager

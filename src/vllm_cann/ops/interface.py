@@ -143,12 +143,9 @@ class Backend(ABC):
         """
 
     def pack_table(self, weight: Tensor) -> Tensor:
-        """Likewise for `embedding`. By default one layout serves both."""
+        """Likewise for `embedding`, and for an output head or a router, whose `linear` gives
+        float32. By default one layout serves all."""
         return self.pack_weight(weight)
-
-    def table_as_weight(self, table: Tensor) -> Tensor:
-        """A packed table for `linear`, as a tied output head needs it: itself, or a copy."""
-        return table
 
     @abstractmethod
     def unpack_weight(self, packed: Tensor) -> Tensor:
@@ -168,7 +165,10 @@ class Backend(ABC):
     def linear(
         self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
     ) -> Tensor:
-        """x @ weight.T + bias, in `dtype` if given and else in x's."""
+        """x @ weight.T + bias, in `dtype` if given and else in x's.
+
+        A float32 result is not rounded to 16 bits on the way. It needs a weight from `pack_table`.
+        """
 
     @abstractmethod
     def embedding(self, ids: Tensor, packed: Tensor) -> Tensor:
@@ -212,6 +212,10 @@ class Backend(ABC):
     @abstractmethod
     def pack_quantized(self, weight: IntegerWeight, dtype: torch.dtype) -> QuantizedLinear:
         """Move it to the device, for activations of `dtype`. Raises `UnsupportedError`."""
+
+    def pack_quantized_head(self, weight: IntegerWeight, dtype: torch.dtype) -> QuantizedLinear:
+        """Likewise, so that a float32 result is not rounded to 16 bits on the way."""
+        return self.pack_quantized(weight, dtype)
 
     @abstractmethod
     def quantized_linear(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_cann.device import current_backend
@@ -76,8 +77,10 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
 
     def pack(self, layer: Any) -> None:
         weight = self._rounded(layer) if self.scheme.is_on_load else self._as_loaded(layer)
+        ops = current_backend()
+        pack = ops.pack_quantized_head if isinstance(layer, ParallelLMHead) else ops.pack_quantized
         with self.refusing(layer.prefix, self.scheme):
-            self.keep(layer.prefix, current_backend().pack_quantized(weight, self._dtype))
+            self.keep(layer.prefix, pack(weight, self._dtype))
         self._packed_bias = layer.bias
 
     def open(self, layer: Any) -> None:

@@ -15,6 +15,7 @@ from vllm_cann.quantization.fp8 import (
     tile_of,
 )
 from vllm_cann.quantization.scheme import Scheme
+from vllm_cann.settings import Settings
 
 _W8A8 = Scheme("w8a8", 8, Rounding.FINE, is_on_load=True)
 # They run once for a picture, so their weights cost no time, and their activations have outliers.
@@ -49,7 +50,10 @@ class OnLoad(FloatSource):
     def scheme_of(self, module: str) -> Scheme | None:
         return None if _TOWERS.intersection(module.split(".")) else self.scheme
 
-    def head_scheme(self, module: str) -> Scheme:
+    def head_scheme(self, module: str) -> Scheme | None:
+        chip = Settings.from_environment().chip
+        if chip and not chip.has_int32_sums:  # for float32 logits it would keep 16 bits anyway
+            return None
         return _W8A8  # at 4 bits it would lose as much accuracy as all other layers
 
 

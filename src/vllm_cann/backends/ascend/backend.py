@@ -14,7 +14,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch_npu import npu
 
-from vllm_cann.backends.ascend import encoder_attention, formats, guards, quantized, rope, sampling
+from vllm_cann.backends.ascend import (
+    encoder_attention,
+    formats,
+    guards,
+    heads,
+    quantized,
+    rope,
+    sampling,
+)
 from vllm_cann.backends.ascend.adapters import AscendAdapters
 from vllm_cann.backends.ascend.attention import Attention, FusedAttention, Operands, TiledAttention
 from vllm_cann.backends.ascend.experts import AscendExperts
@@ -116,10 +124,7 @@ class AscendBackend(Backend):
         return formats.cast(weight, formats.NZ) if in_nz else weight
 
     def pack_table(self, weight: Tensor) -> Tensor:
-        return weight  # rows cannot be gathered from NZ
-
-    def table_as_weight(self, table: Tensor) -> Tensor:
-        return self.pack_weight(table)
+        return weight  # from NZ rows cannot be gathered, and the 310P gives no float32 product
 
     def unpack_weight(self, packed: Tensor) -> Tensor:
         return formats.cast(packed, formats.ND) if formats.is_nz(packed) else packed.clone()
@@ -135,6 +140,9 @@ class AscendBackend(Backend):
     def linear(
         self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
     ) -> Tensor:
+        if dtype == torch.float32 and x.dtype != dtype:
+            wide = heads.float32_product(self.chip, x, packed)
+            return wide if bias is None else wide.add_(bias)
         product = functional.linear(x, packed, bias)
         return product if dtype is None else product.to(dtype)
 
@@ -189,13 +197,19 @@ class AscendBackend(Backend):
     def pack_quantized(self, weight: IntegerWeight, dtype: torch.dtype) -> QuantizedLinear:
         return quantized.pack(weight, dtype, self.device, self.chip, in_nz=self.nz_mode > 0)
 
+    def pack_quantized_head(self, weight: IntegerWeight, dtype: torch.dtype) -> QuantizedLinear:
+        return heads.pack(weight, dtype, self.device, self.chip, in_nz=self.nz_mode > 0)
+
     def quantized_linear(
         self, x: Tensor | RoundedInput, packed: QuantizedLinear, dtype: torch.dtype | None = None
     ) -> Tensor:
-        assert isinstance(packed, quantized.Product)
         if isinstance(x, Tensor) and x.dim() != 2:
             rows = self.quantized_linear(x.reshape(-1, x.shape[-1]), packed, dtype)
             return rows.view(*x.shape[:-1], -1)
+        if isinstance(packed, heads.QuantizedHead):
+            assert isinstance(x, Tensor)
+            return packed(x).to(dtype or x.dtype)
+        assert isinstance(packed, quantized.Product)
         return packed(x) if dtype is None else packed(x).to(dtype)
 
     def add_rms_norm_for(

@@ -7,6 +7,7 @@ from torch import Tensor
 ND, NZ = 2, 29
 TILE = 16
 LONGEST_SIDE = 65535  # of a matrix in a quantized or grouped product
+MOST_COLUMNS = LONGEST_SIDE // 256 * 256  # of each part, where a longer side is split
 
 
 def cast(tensor: Tensor, storage_format: int) -> Tensor:

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_cann.backends.ascend import formats
-from vllm_cann.backends.ascend.formats import LONGEST_SIDE
+from vllm_cann.backends.ascend.formats import LONGEST_SIDE, MOST_COLUMNS
 from vllm_cann.hardware import Chip
 from vllm_cann.ops import IntegerWeight, RoundedInput, Rounding, UnsupportedError
 
-_MOST_COLUMNS = LONGEST_SIDE // 256 * 256
 _INT4_IN_INT32 = 8
 
 
@@ -29,8 +28,8 @@ class Product(ABC):
         if depth > LONGEST_SIDE:
             raise UnsupportedError(f"a quantized layer takes {LONGEST_SIDE} inputs, not {depth}")
         self._calls = [
-            self._arguments(_columns_of(weight, slice(first, first + _MOST_COLUMNS)))
-            for first in range(0, self._columns, _MOST_COLUMNS)
+            self._arguments(_columns_of(weight, slice(first, first + MOST_COLUMNS)))
+            for first in range(0, self._columns, MOST_COLUMNS)
         ]
 
     @property

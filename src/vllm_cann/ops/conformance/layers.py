@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vllm_cann.ops.conformance.trial import Trial, assert_equal, guarded, require
+from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded, guarded, require
 from vllm_cann.ops.interface import Backend
 
 
@@ -19,10 +19,21 @@ def linear(rows: range | list[int], columns: int, depth: int, trial: Trial) -> N
         return (
             *(ops.linear(inputs[:count], packed, None) for count in rows),
             ops.linear(inputs[None], packed, bias.to(ops.device)),
-            ops.linear(inputs[:3], packed, None, torch.float32),
         )
 
     trial.compare(compute)
+
+
+def float32_linear(columns: int, depth: int, trial: Trial) -> None:
+    """As for logits and router scores, where rounding would make close ones tie."""
+    weight, bias = trial.random(columns, depth, scale=depth**-0.5), trial.random(columns)
+    ops, x = trial.backend, trial.random(35, depth)
+    packed, inputs = ops.pack_table(weight.to(ops.device)), guarded(ops, x)
+    expected = trial.reference.linear(x, weight, None, torch.float32)
+    for count in 1, 3, 16:
+        assert_unrounded(ops.linear(inputs[:count], packed, None, torch.float32), expected[:count])
+    biased = ops.linear(inputs[None], packed, bias.to(ops.device), torch.float32)
+    assert_unrounded(biased, expected[None] + bias)
 
 
 def packing(rows: int, depth: int, trial: Trial) -> None:
@@ -41,7 +52,7 @@ def packing(rows: int, depth: int, trial: Trial) -> None:
     ops.repack_weight(packed, plain)
     assert_equal(ops.unpack_weight(packed), torch.cat((first[:1], second[1:])))
     table = ops.pack_table(second.to(ops.device))
-    assert_equal(ops.unpack_weight(ops.table_as_weight(table)), second)
+    assert_equal(ops.unpack_weight(table), second)
     ids = torch.tensor([[0, rows - 1, rows // 2], [1, 1, rows - 2]])
     assert_equal(ops.embedding(ids.to(ops.device), table), second[ids])
 
@@ -93,6 +104,8 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "linear-ragged": partial(linear, [1, 9], 277, 70),
     "linear-odd-depth": partial(linear, [1, 9], 35, 33),
     "linear-one-column": partial(linear, [5], 1, 48),
+    "linear-float32": partial(float32_linear, 320, 1088),
+    "linear-float32-ragged": partial(float32_linear, 35, 33),
     "packing": partial(packing, 320, 96),
     "packing-ragged": partial(packing, 37, 10),
     "packing-odd-depth": partial(packing, 48, 7),

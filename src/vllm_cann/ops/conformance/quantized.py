@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vllm_cann.ops.conformance.trial import Trial, guarded, require
+from vllm_cann.ops.conformance.trial import Trial, assert_unrounded, guarded, require
 from vllm_cann.ops.interface import Backend
-from vllm_cann.ops.quantized import IntegerWeight, Rounding
+from vllm_cann.ops.quantized import GROUP, IntegerWeight, Rounding
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,22 @@ def huge_vocabulary(kind: Kind, trial: Trial) -> None:
     _assert_matches(trial, kind.weight(trial, 66000, 64), trial.random(2, 64), [2])
 
 
+def head(kind: Kind, columns: int, depth: int, trial: Trial) -> None:
+    """Inputs are whole steps of every way to round them, so only the result's rounding shows."""
+    ops, reference, weight = trial.backend, trial.reference, kind.weight(trial, columns, depth)
+    steps = torch.randint(-100, 100, (19, depth), generator=trial.generator)
+    steps[:, ::GROUP] = 127
+    if kind.rounding is Rounding.STATIC:
+        steps[:, 1:3] = torch.tensor([-200, 200])  # which its range clips
+    x = (steps * 2**-6).to(trial.dtype)
+    packed = ops.pack_quantized_head(weight, trial.dtype)
+    plain = reference.pack_quantized(weight, trial.dtype)
+    expected = reference.quantized_linear(x, plain, torch.float32)
+    for count in 1, len(x):
+        logits = ops.quantized_linear(guarded(ops, x)[:count], packed, torch.float32)
+        assert_unrounded(logits, expected[:count])
+
+
 def after_norm(kind: Kind, trial: Trial) -> None:
     """The fused form rounds once where the others round twice, so an integer may differ by one."""
     weight, x, residual = kind.weight(trial, 48, 256), trial.random(5, 256), trial.random(5, 256)
@@ -130,9 +146,12 @@ KINDS = {
     "w4a8-fine": Kind(4, Rounding.FINE, 32),
 }
 _ROUNDED = [name for name, kind in KINDS.items() if kind.rounding is not Rounding.NONE]
+_EXACTLY_ROUNDED = [name for name, kind in KINDS.items() if kind.rounding is not Rounding.FINE]
 CHECKS: dict[str, Callable[[Trial], None]] = {
     **{name: partial(linear, kind) for name, kind in KINDS.items()},
     **{f"{name}-extremes": partial(extremes, KINDS[name]) for name in _ROUNDED},
     **{f"{name}-vocabulary": partial(huge_vocabulary, KINDS[name]) for name in ("w8a8", "w8a16")},
+    **{f"head-{name}": partial(head, KINDS[name], 37, 384) for name in _EXACTLY_ROUNDED},
+    "head-vocabulary": partial(head, KINDS["w8a8"], 66000, 64),
     **{f"{name}-norm": partial(after_norm, KINDS[name]) for name in ("w8a8-static", "w8a8")},
 }

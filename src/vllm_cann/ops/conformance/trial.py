@@ -10,6 +10,7 @@ from vllm_cann.ops.interface import Backend
 from vllm_cann.ops.reference import ReferenceBackend
 
 _GUARD = 8
+_SUMMING_ERROR = 1e-5
 
 
 class Trial:
@@ -28,8 +29,13 @@ class Trial:
 
     def assert_close(self, actual: object, expected: object, roundings: float = 1) -> None:
         """For values of about 1. Float32 is allowed the error of summing in another order."""
-        step = max(torch.finfo(self.dtype).eps, 1e-5) * roundings
+        step = max(torch.finfo(self.dtype).eps, _SUMMING_ERROR) * roundings
         torch.testing.assert_close(_on_host(actual), _on_host(expected), rtol=step, atol=step)
+
+
+def assert_unrounded(actual: Tensor, expected: Tensor) -> None:
+    """For float32 results of about 1, which must not have passed through the operands' type."""
+    torch.testing.assert_close(actual.cpu(), expected, rtol=_SUMMING_ERROR, atol=_SUMMING_ERROR)
 
 
 def guarded(ops: Backend, values: Tensor) -> Tensor:

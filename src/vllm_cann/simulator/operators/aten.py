@@ -6,6 +6,7 @@ from torch._ops import OpOverload
 
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import Source, require
+from vllm_cann.simulator.formats import is_nz
 from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results, in_turn
 
 
@@ -57,10 +58,20 @@ class MatrixProduct(Aten):
     in_nz = "mat2", "other"
 
     def check(self, call: Call, chip: Chip) -> None:
-        require(not hasattr(call, "out_dtype"), "out_dtype is not modelled", Source.ASSUMED)
+        if hasattr(call, "out_dtype"):
+            self._check_wide_result(call, chip)
         dtypes = {value.dtype for value in vars(call).values() if isinstance(value, Tensor)}
         require(len(dtypes) == 1, "the operands must be of one type", Source.ASSUMED)
         require(dtypes.pop().is_floating_point, "the operands must be floats", Source.ASSUMED)
+
+    def _check_wide_result(self, call: Call, chip: Chip) -> None:
+        is_modelled = self._op is torch.ops.aten.mm.dtype and call.out_dtype == torch.float32
+        require(is_modelled, "out_dtype is not modelled, but for float32 from mm", Source.ASSUMED)
+        require(
+            not (chip.is_inference_series and is_nz(call.mat2)),
+            "with an NZ weight, the result is rounded to float16 whatever out_dtype says",
+            Source.CANN,
+        )
 
     def compute(self, call: Call, chip: Chip) -> Results:
         """Summed in float32, as the matrix unit does. Few hosts are quick at 16 bits anyway."""

@@ -32,6 +32,12 @@ def _top_19_bits(bits: Tensor) -> Tensor:
     return bits >> _DROPPED_BITS << _DROPPED_BITS
 
 
+def _exact_sums(x1: Tensor, x2: Tensor) -> Tensor:
+    depth = 1024  # float32 holds any sum of so many products of bytes
+    parts = zip(torch.split(x1.float(), depth, -1), torch.split(x2, depth), strict=True)
+    return torch.stack([widened_product(*part).int() for part in parts]).sum(0)
+
+
 class _Types(NamedTuple):
     """One row of the documented combinations. The bias may always be left out."""
 
@@ -47,6 +53,7 @@ _A_SERIES_TYPES = (
     _Types(float16, True, (float32,), (int32, float16, float32)),
     _Types(bfloat16, False, (float32, bfloat16), (int32, bfloat16, float32)),
     _Types(bfloat16, True, (float32, bfloat16), (int32, bfloat16, float32)),
+    _Types(int32, False, (float32, bfloat16), (int32,)),
 )
 # torch_npu's documentation denies the 310P the second row. CANN's has it, for an NZ weight.
 _310P_TYPES = _STATIC_HALF, _Types(float16, True, (float32,), (int32,))
@@ -110,7 +117,8 @@ class QuantMatmul(Operator, name="npu::npu_quant_matmul"):
         matching = [row for row in rows if (row.output, row.per_token) == case]
         require(
             matching,
-            f"output_dtype must be {' or '.join(chip.dtypes)}; integers are not modelled",
+            f"output_dtype must be {' or '.join(chip.dtypes)}, or on the A2 and A3 int32 without "
+            "pertoken_scale; other integers are not modelled",
             Source.ASSUMED,
         )
         (row,) = matching
@@ -127,6 +135,9 @@ class QuantMatmul(Operator, name="npu::npu_quant_matmul"):
 
     def compute(self, call: Call, chip: Chip) -> Results:
         bias, scale = call.bias, call.scale
+        if type_named(call.output_dtype) == int32:  # the sums, which no scale touches
+            sums = _exact_sums(call.x1, call.x2)
+            return sums if bias is None else sums + bias
         if type_named(call.output_dtype) == float16 and call.pertoken_scale is None:
             # torch_npu puts a float32 scale through npu_trans_quant_param first.
             bits = scale.int() if scale.dtype == int64 else scale.view(int32)

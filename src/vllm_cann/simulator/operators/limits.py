@@ -13,7 +13,13 @@ HALF_FLOATS = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF_FLOATS, torch.float32)
 LONGEST_AXIS = 65535  # of an operand of a quantized product
 
-_SCALAR_TYPES = {1: torch.int8, 5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
+_SCALAR_TYPES = {
+    1: torch.int8,
+    3: torch.int32,
+    5: torch.float16,
+    12: torch.qint8,
+    15: torch.bfloat16,
+}
 
 
 def type_named(number: int | None) -> torch.dtype | int | None:

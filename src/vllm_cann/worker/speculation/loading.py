@@ -13,12 +13,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.layers.packed import PackedEmbeddingMethod, PackedWeights
+from vllm_cann.layers.long_rope import replace_long_ropes
+from vllm_cann.layers.packed import PackedWeights
 from vllm_cann.quantization.drafter import DrafterLoader
 from vllm_cann.quantization.format import DRAFT_MODEL
 from vllm_cann.quantization.launch import draft_model_config
 from vllm_cann.quantization.loader import load_model
 from vllm_cann.quantization.norms import link_norms_to_readers
+from vllm_cann.settings.rope import drafters_long_rope_threshold
 
 
 def check_drafter(config: VllmConfig) -> None:
@@ -38,6 +40,8 @@ def load_drafter(config: VllmConfig, target: nn.Module) -> nn.Module:
         else:
             with set_current_vllm_config(own := draft_model_config(config)):
                 model = load_model(own, DRAFT_MODEL)
+    if drafters_long_rope_threshold(config):
+        replace_long_ropes(model, spec.draft_model_config)
     PackedWeights(model)
     for name, layer in borrowed.items():
         model.set_submodule(name, _twin(layer))
@@ -55,10 +59,7 @@ def _lenders(config: VllmConfig, target: nn.Module) -> dict[bool, Any]:
             f"{config.model_config.architecture} has no output head that a drafter can share. "
             'Use "method": "ngram" or "draft_model" in --speculative-config.'
         )
-    head = lenders.get(True) or lenders[False]
-    if isinstance(head.quant_method, PackedEmbeddingMethod):
-        head.quant_method.head_weight(head)  # now, so that it can sleep with the others
-    return lenders | {True: head}
+    return lenders | {True: lenders.get(True) or lenders[False]}
 
 
 def _twin(layer: nn.Module) -> nn.Module:
