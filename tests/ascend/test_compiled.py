@@ -1,6 +1,8 @@
 """Decode graphs through npugraph_ex, and the disk cache."""
 
+import os
 import signal
+import struct
 from collections import Counter
 from contextlib import contextmanager
 
@@ -17,10 +19,11 @@ from tests.engines import (
     greedy,
     random_prompts,
     runner_of,
-    tokens_of,
+    save_tiny,
 )
 from vllm_cann import LaunchError
-from vllm_cann.backends.ascend.compiled import NpugraphBackend
+from vllm_cann.backends.ascend.compile_cache import CompileCache
+from vllm_cann.backends.ascend.compiled import NpugraphBackend, hide
 from vllm_cann.backends.ascend.graphs import Recording
 from vllm_cann.settings.ascend import TOLERANCE_VARIABLE
 
@@ -37,7 +40,8 @@ CACHED = torchair(graph_batch_sizes=[4], use_cached_graph=True)
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHAIR_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("TORCHAIR_CACHE_HOME", raising=False)
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     return tmp_path
 
 
@@ -111,16 +115,18 @@ def test_compiled_graphs_match_transformers_and_cost_no_more(tiny, simulator, re
     assert (step.copies_to_device, step.syncs, step.replays) == (1, 1, 1)
     assert_second_engine_has_no_more_kernels(recorded)
     assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
-    assert not any(home.iterdir())
+    assert not (home / ".torchair_cache").exists()
 
 
-def test_a_second_start_compiles_nothing_whatever_its_kv_cache(tiny, home):
-    model = tiny("qwen3")
+def test_a_second_start_compiles_nothing_whatever_its_weights_and_kv_cache(tiny, home, monkeypatch):
+    model, other = tiny("qwen3"), save_tiny("qwen3", home / "other", seed=1)
+    (working := home / "working").mkdir()
+    monkeypatch.chdir(working)
     with compiling(1), engine(model, **SMALL, **CACHED) as llm:
-        tokens = tokens_of(sample(llm))
-    with compiling(0), engine(model, num_gpu_blocks_override=9, **SMALL, **CACHED) as llm:
         assert_is_right(llm, model)
-        assert tokens_of(sample(llm)) == tokens
+    with compiling(0), engine(other, num_gpu_blocks_override=9, **SMALL, **CACHED) as llm:
+        assert_is_right(llm, other)
+    assert not any(working.iterdir())
     assert len(graph_files(home / ".torchair_cache" / "vllm-cann-1")) == 1
 
 
@@ -155,10 +161,10 @@ def test_an_engine_takes_the_recorded_size(tiny, home):
             return llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
 
     first = blocks()
-    (record,) = home.glob(".torchair_cache/vllm-cann-1/kv_cache_bytes/*-rank0")
-    block_bytes = int(record.read_text()) // first
-    record.write_text(str(7 * block_bytes))
-    assert blocks() == 7
+    (record,) = home.rglob("kv_cache_bytes")
+    size = int(record.read_text())
+    record.write_text(str(size - size // 50))
+    assert 0.97 * first < blocks() < 0.99 * first
 
 
 # The compiler and its cache, on a function of a few operators
@@ -168,8 +174,8 @@ def test_an_engine_takes_the_recorded_size(tiny, home):
 def start(chip, home):
     """Captures in a new back end, as a new process would, and checks a replay."""
 
-    def start(cache=home / "ours", rows=4, dtype=torch.float16, factor=3, result=None):
-        backend = NpugraphBackend(chip, 0, 1, cache)
+    def start(cache=home / "ours", rows=4, dtype=torch.float16, factor=3, result=None, most=2**30):
+        backend = NpugraphBackend(chip, 0, 1, cache and CompileCache(cache, most))
         x = torch.zeros(rows, 16, dtype=dtype, device=backend.device)
         graph = backend.capture(lambda: (x.cos(), (x + 1).clone() * factor)[1])
         x.fill_(1)
@@ -183,11 +189,103 @@ def test_what_is_recorded_is_what_the_compiler_made(start, recorded):
     assert recorded == [Counter(["aten::add", "aten::mul_"])]
 
 
-def test_what_is_on_disk_is_what_runs(start, home):
-    start()
+@pytest.fixture
+def altered(start, home):
+    """The file of a cached graph that gives 5 in place of 6."""
+    start(home / "above" / "ours")
     (file,) = graph_files(home)
     file.write_bytes(file.read_bytes().replace(b"aten.mul_.", b"aten.add_."))
-    start(result=1 + 1 + 3)
+    return file
+
+
+def test_what_is_on_disk_is_what_runs(start, home, altered):
+    (home / "link").symlink_to("above")
+    (home / "above").chmod(0o1777)  # as /tmp
+    start(home / "link" / "ours", result=5)
+
+
+def give_away(path, user=-1, group=-1):
+    if os.geteuid():
+        pytest.skip("it needs root")
+    os.chown(path, user, group)
+
+
+def share_with_a_group(path):
+    give_away(path, group=12345)
+    path.chmod(0o770)
+
+
+def share_by_acl(path):
+    rules = [(1, 7, -1), (2, 7, 12345), (4, 0, -1), (16, 7, -1), (32, 0, -1)]  # u:12345:rwx
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *rule) for rule in rules)
+    try:
+        os.setxattr(path, "system.posix_acl_access", acl)
+    except OSError:
+        pytest.skip("the file system has no ACLs")
+
+
+def replace_by_a_link(path):
+    path.symlink_to(path.rename(path.with_name("moved")))
+
+
+EXPOSURES = {
+    "another owner": lambda path: give_away(path, user=12345),
+    "writable by all": lambda path: path.chmod(0o777),
+    "writable by a group": share_with_a_group,
+    "writable by an ACL": share_by_acl,
+}
+
+
+@pytest.mark.parametrize("exposure", EXPOSURES)
+@pytest.mark.parametrize("place", ["above", "above/ours"])
+def test_nothing_is_loaded_from_a_path_that_others_can_change(home, place, exposure):
+    cache = CompileCache(home / "above" / "ours", 2**30)
+    cache.entry("key")
+    EXPOSURES[exposure](home / place)
+    with pytest.raises(PermissionError, match=f"{home / place}[ ,].*TORCHAIR_CACHE_HOME"):
+        cache.entry("key")
+
+
+@pytest.mark.parametrize("expose", [*EXPOSURES.values(), replace_by_a_link])
+@pytest.mark.parametrize("place", ["", "folder", "folder/file"])
+def test_an_entry_that_others_can_change_is_emptied(home, place, expose):
+    cache = CompileCache(home / "ours", 2**30)
+    entry = cache.entry("key")
+    (entry / "folder").mkdir(0o700)
+    (entry / "folder" / "file").touch(0o600)
+    assert any(cache.entry("key").iterdir())
+    expose(entry / place)
+    assert not any(cache.entry("key").iterdir())
+
+
+def test_a_graph_that_others_can_change_is_compiled_again(start, home, altered, log):
+    (home / "above").chmod(0o777)
+    start(home / "above" / "ours")
+    assert f"without the cache: every user can write to {home / 'above'}" in log()
+    (home / "above").chmod(0o755)
+    altered.parent.chmod(0o777)
+    start(home / "above" / "ours")
+    with compiling(0):
+        start(home / "above" / "ours")
+
+
+def test_the_cache_works_under_any_umask(start):
+    before = os.umask(0)
+    try:
+        with compiling(1):
+            start(), start()
+    finally:
+        os.umask(before)
+
+
+def test_the_least_recently_used_graph_goes_at_the_size_limit(start, home):
+    start(), start(factor=5)
+    size = sum(max(path.stat().st_size, 4096) for path in home.rglob("*") if path.is_file())
+    start()
+    start(factor=7, most=size * 5 // 4)
+    assert len(graph_files(home)) == 2
+    with compiling(0):
+        start(), start(factor=7)
 
 
 def test_a_clone_that_shields_a_tensor_from_rope_is_kept(chip):
@@ -208,6 +306,21 @@ def test_a_changed_graph_is_compiled_anew(start, home, change):
         start(), start(**change)
     with compiling(0):
         start(), start(**change)
+
+
+def test_a_hidden_call_with_another_shape_is_compiled_anew(chip, home):
+    """As an all-gather among more ranks. The compiler drops a slice that takes all the rows."""
+    for ranks in 1, 2:
+        backend = NpugraphBackend(chip, 0, 1, CompileCache(home, 2**30))
+        x = torch.ones(4, 16, dtype=torch.float16, device=backend.device)
+
+        def function(x=x, ranks=ranks, backend=backend):
+            if not backend.is_tracing:
+                return x
+            gathered = hide(lambda x: [torch.cat([x] * ranks)], [x], [(4 * ranks, 16)])[0]
+            return gathered.narrow(0, 0, 4) + 1
+
+        assert backend.capture(function).replay().shape == (4, 16)
 
 
 def test_another_version_of_a_package_compiles_anew(start, monkeypatch):

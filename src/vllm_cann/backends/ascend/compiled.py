@@ -3,7 +3,6 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.backends.ascend.backend import AscendBackend
+from vllm_cann.backends.ascend.compile_cache import CompileCache
 from vllm_cann.backends.ascend.compiler import Compiler, import_compiler
 from vllm_cann.backends.ascend.graphs import Capture
 from vllm_cann.backends.ascend.latent import AscendLatentAttention
@@ -122,7 +122,7 @@ class _HiddenLatentAttention(AscendLatentAttention):
 
 
 class NpugraphBackend(CompilingBackend):
-    def __init__(self, chip: Chip, index: int, nz_mode: int, cache: Path | None) -> None:
+    def __init__(self, chip: Chip, index: int, nz_mode: int, cache: CompileCache | None) -> None:
         super().__init__(chip, index, nz_mode)
         self.latent = _HiddenLatentAttention(self)
         package = import_compiler("npugraph_ex")

@@ -1,22 +1,23 @@
 """Calling either of the wheel's two compilers, through a cache on disk."""
 
-import hashlib
 import logging
 import shutil
 import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch._functorch import config as functorch_config
 from torch_npu import npu
 
+from vllm_cann.backends.ascend.compile_cache import CompileCache
 from vllm_cann.backends.ascend.tracing import Trace
 from vllm_cann.errors import LaunchError
 from vllm_cann.files import write_atomically
@@ -50,7 +51,7 @@ class Compiler:
     name: str
     package: Any
     config: Any  # the package's CompilerConfig
-    cache: Path | None
+    cache: CompileCache | None
 
     def compile(self, trace: Trace) -> Callable[[], Tensor]:
         """The step, compiled and run once."""
@@ -73,28 +74,43 @@ class Compiler:
                 f"{self.name} cannot compile this model: {error}\n{_WITHOUT_COMPILING}"
             ) from error
 
-    def _through_cache(self, trace: Trace, cache: Path) -> tuple[Callable[[], Tensor] | None, bool]:
+    def _through_cache(
+        self, trace: Trace, cache: CompileCache
+    ) -> tuple[Callable[[], Tensor] | None, bool]:
         """The package trusts any file that it finds, so each gets a folder named for its source."""
-        versions = [sys.version, npu.utils.get_cann_version(), *map(metadata.version, _PACKAGES)]
-        facts = self.name, npu.get_device_name(), versions, self.config.as_dict(), trace
-        source = "\n".join(map(str, facts))
-        entry = cache / "graphs" / hashlib.sha256(source.encode()).hexdigest()[:32]
+        source = self._source(trace)
+        try:
+            entry = cache.entry(source)
+        except OSError as error:
+            logger.warning("Compiling without the cache: %s.", error)
+            return None, False
         try:
             if not (before := _files(entry)):
-                entry.mkdir(parents=True, exist_ok=True)
                 write_atomically(entry / "source.txt", source)
             function = self.package.inference.cache_compile(
                 trace.module.forward, config=self.config, dynamic=False, cache_dir=str(entry)
             )
             step = _run_once(function, trace)
-            was_loaded = bool(before) and _files(entry) == before
-            if before and not was_loaded:
-                logger.warning("Compiled anew, as the graph in %s was unreadable.", entry)
-            return step, was_loaded
         except Exception as error:  # a damaged file is code, and may raise anything
             logger.warning("Compiling without the cache, as %s is unusable: %s", entry, error)
             shutil.rmtree(entry, ignore_errors=True)
             return None, False
+        with suppress(OSError):  # another process may evict the entry, and the step is good still
+            if before and _files(entry) == before:
+                return step, True
+            if before:
+                logger.warning("Compiled anew, as the graph in %s was unreadable.", entry)
+            cache.note_saved(entry)
+        return step, False
+
+    def _source(self, trace: Trace) -> str:
+        """All that the compiled graph depends on. The package keeps one for each rank."""
+        versions = [sys.version, npu.utils.get_cann_version(), *map(metadata.version, _PACKAGES)]
+        rank = "alone"
+        if distributed.is_initialized() and distributed.get_world_size() > 1:
+            rank = f"rank {distributed.get_rank()} of {distributed.get_world_size()}"
+        facts = self.name, npu.get_device_name(), rank, versions, self.config.as_dict(), trace
+        return "\n".join(map(str, facts))
 
 
 def _run_once(function: Callable[..., Tensor], trace: Trace) -> Callable[[], Tensor]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from vllm_cann.backends.ascend.attention import Operands
+from vllm_cann.backends.ascend.compile_cache import CompileCache
 from vllm_cann.backends.ascend.compiled import CompilingBackend
 from vllm_cann.backends.ascend.compiler import Compiler, import_compiler
 from vllm_cann.backends.ascend.latent import AscendLatentAttention, decoding
@@ -41,7 +41,7 @@ class GeBackend(CompilingBackend):
         chip: Chip,
         index: int,
         nz_mode: int,
-        cache: Path | None,
+        cache: CompileCache | None,
         optimizes_views: bool,
         freezes_parameters: bool,
     ) -> None:

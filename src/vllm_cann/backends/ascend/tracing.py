@@ -39,8 +39,18 @@ class Trace:
         return cls(module, [getattr(traced, name) for name in inputs])
 
     def __str__(self) -> str:
-        """All that a compiler sees of it."""
-        return "\n".join([self.module.code, *map(_describe, self.inputs)])
+        """All that a compiler sees of it. The code does not show the shapes of hidden calls'
+        results, nor which inputs share memory, and a compiler drops copies and slices by those."""
+        lines = [self.module.code]
+        storages: dict[int, int] = {}
+        for tensor in self.inputs:
+            storage = storages.setdefault(tensor.untyped_storage().data_ptr(), len(storages))
+            layout = torch_npu.get_npu_format(tensor) if tensor.device.type == "npu" else "host"
+            lines.append(f"{type(tensor).__name__} {_describe(tensor)} {layout} storage {storage}")
+        for node in self.module.graph.nodes:
+            if isinstance(result := node.meta.get("val"), Tensor):
+                lines.append(f"{node.name} {_describe(result)}")
+        return "\n".join(lines)
 
 
 def _keep_copies_for_rope(graph: fx.Graph) -> None:
@@ -57,5 +67,4 @@ def _keep_copies_for_rope(graph: fx.Graph) -> None:
 
 
 def _describe(tensor: Tensor) -> str:
-    layout = torch_npu.get_npu_format(tensor) if tensor.device.type == "npu" else "host"
-    return f"{tensor.dtype} {tensor.shape} {tensor.stride()} {tensor.storage_offset()} {layout}"
+    return f"{tensor.dtype} {tensor.shape} {tensor.stride()} {tensor.storage_offset()}"
