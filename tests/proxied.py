@@ -12,6 +12,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_cann.cli import proxy
+from vllm_cann.settings.api_keys import secrets_for
 from vllm_cann.transfer.messages import Release, Yes
 from vllm_cann.transfer.proxy.server import bind, serving
 from vllm_cann.transfer.wire import Listener
@@ -55,7 +56,9 @@ class Backend:
         self._port = world.stack.enter_context(bind("127.0.0.1", 0))  # ours even while it is dead
         self.port = self._port.getsockname()[1]
         self.address = f"127.0.0.1:{self.port}"
-        self.side_channel = Listener("127.0.0.1", 0, 5, self._note_release)
+        self.side_channel = Listener(
+            "127.0.0.1", 0, 5, self._note_release, secrets_for([world.key])
+        )
         world.stack.callback(self.side_channel.close)
         world.stack.push_async_callback(self.kill)
 
@@ -136,6 +139,7 @@ class Backend:
 class World:
     def __init__(self, stack: AsyncExitStack, client: aiohttp.ClientSession):
         self.stack, self.client = stack, client
+        self.key = ""  # of the servers' side channels
 
     async def start(self, *flags, prefillers=1, decoders=1, host="127.0.0.1"):
         """Returns the prefillers, and then the decoders."""

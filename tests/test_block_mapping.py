@@ -14,13 +14,13 @@ from vllm_cann.transfer.wire import TransferError
 _BLOCKS = 9
 
 
-def cards(ranks, total_heads, rows, part_bytes, identity=None, weights="same"):
+def cards(ranks, total_heads, rows, part_bytes, identity=None):
     heads, parts = (
         max(1, total_heads // ranks),
         tuple(Pages(0, _BLOCKS, rows, n) for n in part_bytes),
     )
     layers = (
-        Layer(0, rank * total_heads // ranks, heads, "bfloat16", weights, False, parts)
+        Layer(0, rank * total_heads // ranks, heads, "bfloat16", False, parts)
         for rank in range(ranks)
     )
     return [Card(Address("host", 1), identity or {}, "", {"layer": layer}) for layer in layers]
@@ -72,7 +72,6 @@ def test_replicas_share_the_load():
         ({"identity": {"--dtype": "float16"}}, "--dtype is float16, and this server's is bfloat16"),
         ({"part_bytes": (4, 4)}, "another shape or type"),
         ({"total_heads": 1}, "another shape or type"),
-        ({"weights": "tuned"}, "other weights"),
     ],
 )
 def test_a_cache_of_another_kind_is_not_read(other, words):

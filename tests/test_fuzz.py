@@ -205,11 +205,14 @@ def test_requests_to_the_proxy():
 
 
 ADDRESS = m.Address("127.0.0.1", 1)
-LAYER = m.Layer(0, 0, 2, "float16", "digest", False, (m.Pages(4096, 8, 16, 64),))
+LAYER = m.Layer(0, 0, 2, "float16", False, (m.Pages(4096, 8, 16, 64),))
 MESSAGES = [
     *(m.Refusal("no"), m.Yes(), m.Check(True), m.Release("t", "p"), m.Greeting("e")),
-    *(m.Claim(1, "t", "p", "c", 0, 2), m.Announcement("t", "p", ADDRESS), m.Poll("f", 1)),
+    *(m.Claim("t", "p", "c", 0, 2), m.Announcement("t", "p", ADDRESS), m.Poll("f", 1)),
     m.Offer("f", "e", [m.Card(ADDRESS, {"model": "m"}, "e", {"layer": LAYER})]),
+    m.Hello(1),
+    m.Challenge(bytes(32)),
+    m.Proof(bytes(32), ADDRESS, [bytes(32)]),
     m.Progress(1, {"layer": 5}, [[1, 2]]),
     m.Read("f", [m.Slice("layer", 0, 2, [1, 2])]),
 ]

@@ -9,14 +9,19 @@ import uuid
 from contextlib import AsyncExitStack
 from functools import wraps
 from pathlib import Path
+from types import SimpleNamespace
 
 import aiohttp
+import psutil
 import pytest
 
 from benchmarks.servers import serve
 from tests.proxied import CHAT, COMPLETIONS, EVENTS, KV, Backend, World, until
 from vllm_cann import LaunchError, cli
+from vllm_cann.settings.api_keys import secrets_for
 from vllm_cann.transfer.messages import Release
+from vllm_cann.transfer.metaserver import ask_for_prefill
+from vllm_cann.transfer.proxy import uploads
 from vllm_cann.transfer.proxy.server import bind
 
 COMMAND = Path(sys.executable).with_name("vllm-cann")
@@ -122,17 +127,75 @@ async def test_a_prompt_that_is_scored_or_searched_stays_with_the_decoder(world,
 @in_a_world
 async def test_a_bad_body_reaches_no_server(world):
     prefiller, decoder = await world.start()
-    for body, cause in (
-        (b'{"kv_transfer_params": {"remote_host": "a"}}', KV),
-        (b'{"kv_transfer_par\\u0061ms": {}}', KV),
-        (b'{"ec_transfer_params": {}}', "ec_transfer_params"),
-        (b'{"vllm_xargs": {"kv_transfer_params": "a"}}', KV),
-        *((text, "JSON") for text in (b"", b"[]", b'{"a', b'{"\xff": 1}', b'{"a":' + b"[" * 10**5)),
-    ):
+    for body in b"", b"[]", b'{"a', b'{"\xff": 1}', b'{"a":' + b"[" * 10**5:
         status, reply = await world.post(COMPLETIONS, None, data=body)
-        assert status == 400 and cause in reply["error"]["message"]
+        assert status == 400 and "JSON" in reply["error"]["message"]
     assert (await world.post("/v1/embeddings", {}))[1]["error"]["code"] == 404
     assert not prefiller.calls and not decoder.calls
+
+
+@FLOWS
+@in_a_world
+async def test_a_clients_own_transfer_parameters_are_dropped(world, flow):
+    backends = await world.start(*flow)
+    theirs = {name: {"remote_host": "theirs"} for name in (KV, "ec_transfer_params")}
+    for alone in {}, {"prompt_logprobs": 0}:
+        body = json.dumps(theirs | alone | {"vllm_xargs": theirs | {"kept": 1}})
+        for text in body, body.replace("params", "par\\u0061ms"):
+            assert (await world.post(COMPLETIONS, None, data=text))[0] == 200
+    bodies = [call.body for backend in backends for call in backend.calls]
+    assert len(bodies) == 2 + 4 and "theirs" not in str(bodies)
+    assert all(body["vllm_xargs"] == {"kept": 1} for body in bodies)
+
+
+async def begin_upload(world, sent, length):
+    """Returns the connection's reader and writer."""
+    reader, writer = await asyncio.open_connection(*world.url.removeprefix("http://").split(":"))
+    world.stack.callback(lambda: writer.transport.abort())  # a collected writer would close it
+    writer.write(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n".encode())
+    for _ in range(sent >> 20):
+        writer.write(bytes(2**20))
+        await writer.drain()
+    return reader, writer
+
+
+async def status_from(reader):
+    return int((await reader.readline()).split()[1])
+
+
+@in_a_world
+async def test_stalled_uploads_take_little_memory_and_keep_nobody_out(world, monkeypatch):
+    monkeypatch.setattr(uploads, "SILENT_SECONDS", 600)
+    await world.start()
+    process, size = psutil.Process(), 113 * 2**20
+    before = process.memory_info().rss
+    stalled = [await begin_upload(world, size, size + 1) for _ in range(8)]
+    assert [await status_from(reader) for reader, _ in stalled[:6]] == [503] * 6
+    assert await world.metric("upload_bytes") <= 2 * size
+    assert process.memory_info().rss - before < 3 * size
+    assert (await world.complete(prompt="a" * 2**19))[0] == 200
+    newcomer, _ = await begin_upload(world, 2**26, 2**26)
+    assert await status_from(newcomer) == 400  # so it has been read to its end
+    assert await status_from(stalled[6][0]) == 503
+    stalled[7][1].transport.abort()
+
+    async def is_all_freed():
+        return await world.metric("upload_bytes") == 0
+
+    await until(is_all_freed)
+    assert await status_from((await begin_upload(world, 0, 2**27 + 1))[0]) == 413
+
+
+@pytest.mark.parametrize("limit", ["SILENT_SECONDS", "UPLOAD_SECONDS"])
+@in_a_world
+async def test_a_slow_upload_is_ended(world, monkeypatch, limit):
+    monkeypatch.setattr(uploads, limit, 0.2)
+    await world.start()
+    reader, writer = await begin_upload(world, 0, 10**6)
+    answer = asyncio.create_task(status_from(reader))
+    while limit == "UPLOAD_SECONDS" and not (await asyncio.wait([answer], timeout=0.02))[0]:
+        writer.write(b" ")
+    assert await answer == 408
 
 
 @pytest.mark.parametrize("side", [0, 1], ids=["prefiller", "decoder"])
@@ -310,6 +373,56 @@ async def test_a_client_that_does_not_read_is_dropped(world):
     stream.close()
 
 
+# Keys
+
+
+def showing(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+@pytest.mark.parametrize(("flags", "right"), [((), "ours"), (("--api-key", "a", "b"), "b")])
+@in_a_world
+async def test_the_proxys_key_is_lent_only_to_clients_with_one(world, monkeypatch, flags, right):
+    monkeypatch.setenv("OPENAI_API_KEY", "ours")
+    world.key = "ours"
+    prefiller, decoder = await world.start(*flags)
+    for headers in {}, showing(""), showing("wrong"), {"Authorization": f"Basic {right}"}:
+        for route in COMPLETIONS, CHAT:
+            assert await world.post(route, {}, headers=headers) == (401, {"error": "Unauthorized"})
+    assert (await world.get("/v1/models"))[0] == 401 and not prefiller.calls + decoder.calls
+    assert (await world.post(CHAT, {}, headers=showing(right)))[0] == 200
+    for backend in prefiller, decoder:
+        assert backend.calls[0].headers.getall("Authorization") == ["Bearer ours"]
+    await until(lambda: prefiller.released)
+    change = {"type": "decode", "instances": prefiller.address}  # it would be sent the key
+    for key, status in ("b", 401), ("ours", 200):
+        assert (await world.post("/instances/add", change, headers=showing(key)))[0] == status
+
+
+@pytest.mark.parametrize("key", ["", "theirs"])
+@in_a_world
+async def test_the_proxy_proves_itself_with_the_key_of_a_request(world, key):
+    world.key = key
+    prefiller, decoder = await world.start()
+    decoder.gate.clear()
+    answer = asyncio.create_task(world.post(COMPLETIONS, {}, headers=showing("theirs")))
+    await until(lambda: decoder.calls)
+    url = decoder.calls[0].params["metaserver"]
+
+    async def hand_back(url, key):
+        options = SimpleNamespace(link_seconds=5, hold_seconds=9, secrets=secrets_for([key]))
+        body = {"do_remote_decode": True, "remote_request_id": "new", "token_ids": [4]}
+        return await asyncio.to_thread(ask_for_prefill, url, body, options)
+
+    assert "share no API key" in await hand_back(url, "other")
+    assert "status 403" in await hand_back(f"{world.url}/reset_prefix_cache", key)
+    assert len(prefiller.calls) == 1 and not prefiller.resets
+    assert await hand_back(url, key) == prefiller.side_channel.address
+    decoder.gate.set()
+    await answer
+    await until(lambda: Release("new") in prefiller.released)
+
+
 # Operators
 
 
@@ -375,14 +488,12 @@ async def test_changes_need_a_key_beyond_loopback(world, monkeypatch, host, key,
 
 
 @in_a_world
-async def test_a_wildcard_host_needs_an_address_for_decoders(world, monkeypatch):
+async def test_a_wildcard_host_needs_an_address_for_decoders(world):
     with pytest.raises(LaunchError, match="Add --advertise-host"):
         await world.start("--layerwise", host="0.0.0.0")
-    monkeypatch.setenv("OPENAI_API_KEY", "ours")
     backends = await world.start("--layerwise", "--advertise-host", "127.0.0.1", host="0.0.0.0")
-    await world.post(CHAT, {}, headers={"Authorization": "Bearer theirs"})
+    await world.post(CHAT, {})
     assert backends[1].calls[0].params["metaserver"].startswith(world.url)
-    assert [b.calls[0].headers.getall("Authorization") for b in backends] == [["Bearer ours"]] * 2
 
 
 # The commands

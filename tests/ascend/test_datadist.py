@@ -30,6 +30,8 @@ from vllm_cann.settings.transfer import ALIGNMENT
 from vllm_cann.transfer.blocks import Copy
 from vllm_cann.transfer.feeds import Feeds
 from vllm_cann.transfer.messages import Card, Greeting, Layer, Pages, Slice, Yes
+from vllm_cann.transfer.metrics import Tally
+from vllm_cann.transfer.pulls import Pulls
 from vllm_cann.transfer.transports import Site, Source
 from vllm_cann.transfer.transports.datadist import DataDist
 from vllm_cann.transfer.wire import Channel, Listener, TransferError
@@ -65,7 +67,7 @@ def site_with(is_producer, heads, widths=(16, 16), blocks=6, names="ab"):
         for tensor in parts * is_producer:
             tensor.copy_(torch.randint(1, 100, tensor.shape))
         pages = tuple(Pages(x.data_ptr(), blocks, ROWS, x.shape[-1]) for x in parts)
-        layers[name] = Layer(0, 0, heads, "int8", "", False, pages)
+        layers[name] = Layer(0, 0, heads, "int8", False, pages)
     torch.npu.synchronize()
     options = SimpleNamespace(is_producer=is_producer, host=HOST, link_seconds=1, hold_seconds=9)
     ops = SimpleNamespace(device=torch.device("npu", 0), pages=PageAccess())
@@ -171,18 +173,33 @@ def test_a_pair_links_once_and_again_after_each_restart(prefiller, decoder, capl
 def test_a_stalled_prefiller_fails_one_read_and_a_dead_one_all(prefiller, decoder):
     theirs, ours = prefiller(1), decoder(1)
     assert_pulls(ours, theirs, [1], [1])
-    os.kill(theirs.process.pid, signal.SIGSTOP)
-    os.waitpid(theirs.process.pid, os.WUNTRACED)
-    with pytest.raises(TransferError, match=r"could not read from device 0 .*timed out"):
-        read(ours, theirs, [2], [2])
+    with Channel.connect(theirs.card.address, 1) as channel:
+        os.kill(theirs.process.pid, signal.SIGSTOP)
+        os.waitpid(theirs.process.pid, os.WUNTRACED)
+        with pytest.raises(TransferError, match=r"could not read from device 0 .*timed out"):
+            ours.read(Source(theirs.card, channel, ""), [Copy(Slice("a", 0, 1, [2]), 0, [2])])
     os.kill(theirs.process.pid, signal.SIGCONT)
     assert_pulls(ours, theirs, [3], [3])
+    assert not ours.fault
     with Channel.connect(theirs.card.address, 1) as channel:
         theirs.process.kill()
         theirs.process.join()
         for words in "could not read", "closed|broke":
             with pytest.raises(TransferError, match=words):
                 ours.read(Source(theirs.card, channel, ""), [Copy(Slice("a", 0, 1, [1]), 0, [1])])
+
+
+def test_a_failed_pull_whose_link_cannot_be_ended_stops_the_worker(prefiller, decoder):
+    theirs, ours = prefiller(1), decoder(1)
+    pulls = Pulls(ours, theirs.card, ROWS, Tally())
+    assert_pulls(ours, theirs, [1], [1])
+    pulls.results(())
+    (link,) = ours._links.values()
+    ours._engine.unlink(link.comm_id)  # so that the library refuses both the pull and the unlink
+    with pytest.raises(TransferError, match="could not read"):
+        read(ours, theirs, [2], [2])
+    with pytest.raises(RuntimeError, match="could not end its link"):
+        pulls.results(())
 
 
 def test_a_stray_greeting_costs_at_most_one_read(prefiller, decoder):
@@ -220,7 +237,7 @@ def test_a_link_fails_if_its_ends_disagree(prefiller, decoder):
 )
 def test_a_cache_beyond_the_librarys_limits_is_refused(layers, blocks, words):
     parts = [tuple(Pages(2 * at + n, blocks, 1, 2**20) for n in (0, 1)) for at in range(layers)]
-    cache = {str(at): Layer(0, 0, 1, "", "", False, pair) for at, pair in enumerate(parts)}
+    cache = {str(at): Layer(0, 0, 1, "", False, pair) for at, pair in enumerate(parts)}
     with pytest.raises(LaunchError, match=words):
         DataDist(replace(site_with(True, 1), layers=cache))
 

@@ -24,6 +24,7 @@ _GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_reque
 class Site:
     def __init__(self, commands, nodes, folder):
         self._commands, self.nodes, self.folder, self._ports = commands, nodes, folder, count(8001)
+        self.key = ""  # of the servers that start from now on
         self._proxies = []  # which end with their node
 
     def prefiller(self, model, flags="--enforce-eager", transfer=None, port=None, **variables):
@@ -42,12 +43,21 @@ class Site:
         command = node.command(Path(sys.executable).with_name("vllm-cann"), *words)
         with (log := self.folder / f"proxy-{port}.log").open("w") as file:
             self._proxies.append(subprocess.Popen(command, stdout=file, stderr=file))
-        return Server(node, log, node.address, port)
+        return Server(node, log, node.address, port, self.key)
 
     @contextmanager
     def slowed(self, megabits):
         """From the prefillers to the decoders."""
-        rule = "qdisc", "add", "dev", "cable0", "root", "tbf", "rate", f"{megabits}mbit"
+        rule = (
+            "qdisc",
+            "add",
+            "dev",
+            "cable0",
+            "root",
+            "tbf",
+            "rate",
+            f"{round(1000 * megabits)}kbit",
+        )
         self.nodes[0].run("tc", *rule, "burst", max(2**15, 500 * megabits), "latency", "200ms")
         try:
             yield
@@ -62,10 +72,14 @@ class Site:
         node, port = self.nodes[side], port or next(self._ports)
         transfer = {"kv_connector": "CannConnector", "kv_role": role} | (transfer or {})
         flags = f"{_FLAGS} --host {node.address} --port {port} {flags}"
+        if self.key and role == "kv_producer":  # each side gets it in another way
+            flags += f" --api-key {self.key}"
+        elif self.key:
+            variables = {"VLLM_API_KEY": self.key} | variables
         words = ["serve", model, *flags.split(), "--kv-transfer-config", json.dumps(transfer)]
         log = self.folder / f"{role}-{port}-{secrets.token_hex(4)}.log"
         self._commands.start(node, words, log, {"VLLM_HOST_IP": node.address} | variables)
-        return Server(node, log, node.address, port)
+        return Server(node, log, node.address, port, self.key)
 
 
 def compact(value):

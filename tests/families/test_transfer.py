@@ -119,7 +119,9 @@ def test_a_cache_is_read_only_for_the_same_image(site, qwen_vl, tmp_path):
     (template := tmp_path / "template").write_text(PICTURE + "{{ messages[0].content[1].text }}")
     flags = f"{_EAGER} --chat-template {template} --chat-template-content-format openai"
     flags += " --skip-mm-profiling"
-    prefiller, decoder = started(site.prefiller(qwen_vl, flags), site.decoder(qwen_vl, flags))
+    no_caches = "--no-enable-prefix-caching --mm-processor-cache-gb 0"  # vLLM then hashes no image
+    decoder = site.decoder(qwen_vl, f"{flags} {no_caches}")
+    prefiller, decoder = started(site.prefiller(qwen_vl, flags), decoder)
 
     def ask(server, angle, **options):
         image = {"url": encode_image_url(CAT.resize((168, 168)).rotate(angle))}

@@ -16,6 +16,7 @@ from tests.families.cases import runs
 from tests.families.nodes import two_nodes, wait_for
 from tests.families.servers import add_tokenizer
 from tests.families.splitting import Site, await_free_blocks, computed, prefill, relay, started
+from vllm_cann.settings.api_keys import secrets_for
 from vllm_cann.transfer import messages
 from vllm_cann.transfer.messages import Address, Announcement, Check, Claim, Release, Yes
 from vllm_cann.transfer.wire import Channel, TransferError
@@ -107,14 +108,16 @@ def model(tmp_path_factory):
     return add_tokenizer(save_tiny("qwen3", tmp_path_factory.mktemp("model")))
 
 
-def deploy(commands, model, folder, connector):
+def deploy(commands, model, folder, connector, key=""):
     with two_nodes() as nodes:
-        yield Deployment(Site(commands, nodes, folder), model, connector)
+        site = Site(commands, nodes, folder)
+        site.key = key
+        yield Deployment(site, model, connector)
 
 
 @pytest.fixture(scope="module")
 def plain(commands, model, tmp_path_factory):
-    yield from deploy(commands, model, tmp_path_factory.mktemp("tcp"), "CannConnector")
+    yield from deploy(commands, model, tmp_path_factory.mktemp("tcp"), "CannConnector", "key")
 
 
 @pytest.fixture(scope="module")
@@ -209,7 +212,9 @@ def test_stray_messages_harm_no_request(plain):
     address, ticket = Address(offer["remote_host"], offer["remote_port"]), "never seen"
 
     def channel():
-        return Channel(plain.site.nodes[1].connect(*address), address, 10)
+        link = Channel(plain.site.nodes[1].connect(*address), address, 10)
+        link.shake_hands(secrets_for([plain.site.key]))
+        return link
 
     def framed(body):
         return len(body).to_bytes(4) + body
@@ -219,8 +224,7 @@ def test_stray_messages_harm_no_request(plain):
             with channel() as link:
                 link.ask(early_or_repeated, Yes)
         for message, words in [
-            (Claim(messages.VERSION, offer["remote_request_id"], "other", "", 0, 1), "no such"),
-            (Claim(messages.VERSION + 1, ticket, "", "", 0, 1), "one release"),
+            (Claim(offer["remote_request_id"], "other", "", 0, 1), "no such"),
             (Check(True), "malformed"),
         ]:
             with channel() as link, pytest.raises(TransferError, match=words):
@@ -247,7 +251,7 @@ def test_stray_messages_harm_no_request(plain):
 
 def test_a_decoder_of_another_kind_reads_nothing_and_says_why(plain, tmp_path):
     site, tuned = plain.site, add_tokenizer(save_tiny("qwen3", tmp_path, seed=1))
-    failing = {"kv_connector_extra_config": {"kv_load_failure_policy": "fail"}}
+    failing = {"kv_load_failure_policy": "fail"}
     decoders = {
         "has other weights": site.decoder(tuned, "--enforce-eager"),
         "--block-size is 16, and this server's is 32": site.decoder(plain.model, "--block-size 32"),
@@ -294,17 +298,15 @@ def test_a_list_of_prompts_may_overfill_the_prefiller(plain):
     prefiller.kill()
 
 
-def test_blocks_stay_out_of_use_only_after_a_broken_read(mooncake):
-    offer = prefill(mooncake.prefiller, PROMPTS[0])
-    mooncake.decoder.ask(PROMPTS[1], 2, kv_transfer_params=offer, **fresh())
-    assert mooncake.decoder.metric("vllm:kv_cache_usage_perc") == 0
+def test_only_a_failed_read_restarts_mooncake(mooncake):
+    def restarts():
+        return mooncake.decoder.log.count("Mooncake restarts")
+
+    before, offer = restarts(), prefill(mooncake.prefiller, PROMPTS[0])
+    mooncake.decoder.ask(PROMPTS[1], 2, kv_transfer_params=offer, **fresh())  # refused unread
+    assert restarts() == before
     offer, site = prefill(mooncake.prefiller, PROMPTS[0], **(options := fresh())), mooncake.site
-    with site.slowed(megabits=2):
-        goal = site.bytes_sent() + 100_000
-        with mooncake.decoder.asking(PROMPTS[0], 2, kv_transfer_params=offer, **options) as reply:
-            wait_for(lambda: site.bytes_sent() > goal, 30, lambda: mooncake.decoder.log)
-            mooncake.prefiller.kill()
-            assert reply().status == 200
-            assert mooncake.decoder.metric("vllm:kv_cache_usage_perc") > 0
-    mooncake.restart("prefiller")
+    with site.slowed(megabits=0.3):
+        answer = mooncake.decoder.ask(PROMPTS[0], TOKENS, kv_transfer_params=offer, **options)
+    assert tokens_of(answer) == mooncake.answers[0] and restarts() == before + 1
     mooncake.assert_recovers()

@@ -1,13 +1,20 @@
 """What a launch with --kv-transfer-config becomes, and what it is told."""
 
+import json
+import pickle
 from dataclasses import replace
 
 import pytest
 from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.engines import configure
 from vllm_cann import LaunchError
+from vllm_cann.settings.failure_policy import is_policy_given
 from vllm_cann.settings.transfer import MODULE, TransferOptions
+
+_FAIL, _RECOMPUTE = ({"kv_load_failure_policy": policy} for policy in ("fail", "recompute"))
 
 
 @pytest.fixture
@@ -64,6 +71,29 @@ def test_a_mistake_is_refused_by_name(launch, given, words):
         launch(**given)
 
 
+@pytest.mark.parametrize(
+    ("keys", "extra", "policy"),
+    [
+        ({}, {}, "recompute"),
+        (_FAIL, {}, "fail"),
+        ({}, _FAIL, "fail"),
+        (_RECOMPUTE, {}, "recompute"),
+    ],
+)
+def test_a_failure_policy_is_honoured(launch, keys, extra, policy):
+    assert launch(keys, extra=extra).kv_transfer_config.kv_load_failure_policy == policy
+
+
+def test_a_given_policy_is_told_from_vllms_default():
+    """The contract with vLLM and pydantic, which keep no record of it themselves."""
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    for keys in {}, _FAIL:
+        parsed = parser.parse_args(["--kv-transfer-config", json.dumps(keys)]).kv_transfer_config
+        for config in parsed, KVTransferConfig(**keys), pickle.loads(pickle.dumps(parsed)):
+            assert config.kv_load_failure_policy == "fail"
+            assert is_policy_given(config) == bool(keys)
+
+
 def test_a_model_with_states_is_refused(launch, models):
     with pytest.raises(LaunchError, match="its states are not transferred"):
         launch(model=models("Qwen3-Next"))
@@ -75,6 +105,7 @@ def test_a_model_with_states_is_refused(launch, models):
         ({"extra": {"use_ascend_direct": True}}, "use_ascend_direct has no effect"),
         ({"extra": {"prefill": {"tp_size": 8}}}, "Peers are told the real size, 1"),
         ({"additional_config": {"recompute_scheduler_enable": True}}, "It is for a decoder"),
+        ({"keys": _FAIL, "extra": _RECOMPUTE}, "key of that name goes before it"),
         ({"variables": {"PHYSICAL_DEVICES": "4"}}, "PHYSICAL_DEVICES has no effect"),
     ],
     ids=str,

@@ -35,6 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST",
         help="where decoders reach the proxy, if --host is a wildcard",
     )
+    parser.add_argument(
+        "--api-key",
+        nargs="+",
+        default=[],
+        metavar="KEY",
+        help="keys of which a client must show one (default: OPENAI_API_KEY, if that is set)",
+    )
     add_tuning_arguments(parser)
 
 
@@ -79,16 +86,21 @@ def run(arguments: argparse.Namespace) -> int:
 
     options = options_of(arguments)
     prepare_process(arguments)
+    if options.backend_key in options.client_keys:
+        logger.info("Clients must show the key of OPENAI_API_KEY, as Authorization: Bearer KEY.")
     uvloop.run(serve())
     return 0
 
 
 def options_of(arguments: argparse.Namespace) -> Options:
+    backend_key = os.environ.get("OPENAI_API_KEY", "")
+    client_keys = [key for key in arguments.api_key if key] or [backend_key]
     return options_with(
         arguments,
         prefillers=_addresses("prefiller", arguments.prefiller_hosts, arguments.prefiller_ports),
         decoders=_addresses("decoder", arguments.decoder_hosts, arguments.decoder_ports),
-        backend_key=os.environ.get("OPENAI_API_KEY"),
+        client_keys=[key for key in client_keys if key],
+        backend_key=backend_key or None,
     )
 
 

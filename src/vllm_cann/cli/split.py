@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import logging
+import os
 import shlex
 import socket
 from contextlib import suppress
@@ -83,7 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
         prefillers=[prefiller],
         decoders=[decoder],
         advertise_host=_LOOPBACK.get(listener.getsockname()[0]),
-        backend_key=None,  # so that a client needs the key of --api-key
+        client_keys=_api_keys(words["decode"]),
+        backend_key=None,  # the servers get the client's own
     )
     launches = {}
     for (side, role), address in zip(_ROLES.items(), (prefiller, decoder), strict=True):
@@ -148,6 +150,16 @@ def _shares(words: dict[str, list[str]]) -> dict[str, dict[str, str]]:
         side: {cards.VISIBLE_DEVICES: ",".join(map(str, part))}
         for side, part in zip(_ROLES, parts, strict=True)
     }
+
+
+def _api_keys(words: list[str]) -> list[str]:
+    """Those of a server, as vLLM finds them. Where a file may hold them, only the server knows."""
+    parser = argparse.ArgumentParser("vllm-cann split", add_help=False, allow_abbrev=False)
+    parser.add_argument("--api-key", "--api_key", nargs="+")
+    parser.add_argument("--config")
+    given = parser.parse_known_args(words)[0]
+    keys = given.api_key or ([] if given.config else [os.getenv("VLLM_API_KEY")])
+    return [key for key in keys if key]
 
 
 def _devices_needed(words: list[str]) -> int | None:

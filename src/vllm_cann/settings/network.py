@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from vllm.config import ParallelConfig
 
 GLOO_INTERFACE, _HOST_IP = "GLOO_SOCKET_IFNAME", "VLLM_HOST_IP"
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 3, socket.TCP_KEEPCNT: 5}
 
 
 def is_placed_by_ray(parallel: ParallelConfig) -> bool:
@@ -54,6 +55,14 @@ def own_address(parallel: ParallelConfig) -> str:
     if given and head not in ("127.0.0.1", "::1", "localhost"):
         head, flag = given, _HOST_IP
     return _address_towards(head, flag)
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """A host that loses power or its cable closes nothing. This notices in 20 s, if no data is
+    under way."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def _address_towards(host: str, source: str) -> str:

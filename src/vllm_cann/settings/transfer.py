@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, Field
 from vllm.config import KVTransferConfig, VllmConfig
 
 from vllm_cann.hardware import Chip
-from vllm_cann.settings import Settings, idle
+from vllm_cann.settings import Settings, api_keys, idle, network, ray_cluster
+from vllm_cann.settings.failure_policy import is_policy_given
 from vllm_cann.settings.groups import (
     Count,
     FileName,
@@ -97,8 +98,9 @@ class ExtraOptions(Group):
     """Unset: by the connector's name."""
     mooncake_protocol: Literal["ascend", "tcp", "rdma"] | None = None
     """Unset: `ascend` with cards, else `tcp`."""
-    kv_load_failure_policy: Literal["recompute", "fail"] = "recompute"
-    """With `fail`, a failed transfer ends its request with status 500."""
+    kv_load_failure_policy: Literal["recompute", "fail"] | None = None
+    """Stands in for vLLM's key of this name, if that is unset. With `fail`, a failed transfer ends
+    its request with status 500. If neither is set, the decoder recomputes the prompt."""
     prefill: _Side = _Side()
     decode: _Side = _Side()
     tls_config: dict[str, Any] | None = None
@@ -128,7 +130,7 @@ class TransferOptions:
     hold_seconds: float  # for which a prefiller keeps blocks, and a decoder waits for a prefill
     link_seconds: float  # for which a peer may be silent
     hands_back: bool
-    hashes_media: bool  # vLLM only numbers images if no cache needs their hashes
+    secrets: api_keys.Secrets = field(repr=False)  # of which a peer must have one
 
     @classmethod
     def of(cls, config: VllmConfig) -> "TransferOptions":
@@ -145,7 +147,6 @@ class TransferOptions:
             port_flag, is_fixed, start = _PORT, given.is_kv_producer, variables.port
             if not variables.is_external:
                 offset, engines = local, parallel.data_parallel_size_local
-        media = config.model_config.multimodal_config
         has_cards = Settings.from_environment().device == "npu"
         hosts = variables.host, os.getenv("VLLM_HOST_IP"), os.getenv("HCCL_IF_IP")
         return cls(
@@ -163,8 +164,7 @@ class TransferOptions:
             hold_seconds=variables.hold_seconds,
             link_seconds=variables.link_seconds,
             hands_back=_hands_back(config),
-            hashes_media=config.cache_config.enable_prefix_caching
-            or bool(media and media.mm_processor_cache_gb),
+            secrets=api_keys.own_secrets(),
         )
 
     def mooncake_name(self, host: str, rank: int) -> str:
@@ -200,8 +200,20 @@ def settle(config: VllmConfig) -> None:
         return
     if (given.kv_connector_module_path or "vllm.").startswith(("vllm.", "vllm_ascend.", MODULE)):
         given.kv_connector_module_path = MODULE
-        if given.kv_load_failure_policy == "fail":  # vLLM's default, which may not have been given
-            given.kv_load_failure_policy = ExtraOptions.of(given).kv_load_failure_policy
+        if not is_policy_given(given):
+            policy = ExtraOptions.of(given).kv_load_failure_policy
+            given.kv_load_failure_policy = policy or "recompute"
+        _keep_media_hashes(config)
+        if network.is_placed_by_ray(config.parallel_config):
+            ray_cluster.pass_on_to_engines([api_keys.VARIABLE])
+
+
+def _keep_media_hashes(config: VllmConfig) -> None:
+    """Peers compare images by their hashes. vLLM makes none if both its caches are off, which for
+    that purpose means a size of exactly 0. A negative size keeps the processor's cache off."""
+    media = config.model_config.multimodal_config
+    if media and media.mm_processor_cache_gb == 0:
+        media.mm_processor_cache_gb = -1
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
@@ -259,6 +271,8 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     ):
         if getattr(side, key) not in (None, size):
             yield f"{_FLAG} {_EXTRA}.{name}.{key}", f" Peers are told the real size, {size}."
+    if extra.kv_load_failure_policy not in (None, given.kv_load_failure_policy):
+        yield f"{_FLAG} {_EXTRA}.kv_load_failure_policy", " vLLM's key of that name goes before it."
     options = TransferOptions.of(config)
     if extra.mooncake_protocol and options.transport != "mooncake":
         yield f"{_FLAG} {_EXTRA}.mooncake_protocol", " It is for Mooncake."

@@ -55,10 +55,6 @@ def _layer_shares(name: str, ours: Layer, theirs: Sequence[Card], choice: int) -
         if not holders or _form(holders[0][1]) != _form(ours):
             raise TransferError(f"the prefiller's cache of {name} has another shape or type")
         worker, layer = holders[choice % len(holders)]
-        if layer.weights != ours.weights:
-            raise TransferError(
-                f"the prefiller has other weights for {name}. Serve one checkpoint on both"
-            )
         heads = min(end, layer.first_head + layer.heads) - head
         yield Share(worker, head - layer.first_head, head - ours.first_head, heads)
         head += heads

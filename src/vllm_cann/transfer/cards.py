@@ -1,6 +1,5 @@
 """Describing a worker's caches, so that a peer can tell whether it may read them, and where."""
 
-import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -17,7 +16,20 @@ from vllm_cann.settings.transfer import TransferOptions
 from vllm_cann.transfer.messages import Layer, Pages
 from vllm_cann.transfer.transports import Site
 
-_SHAPING = "num_hidden_layers", "hidden_size", "num_attention_heads", "rope_parameters"
+# Keys of config.json that change a KV cache, whatever the weights are.
+_SHAPING = (
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "rope_parameters",
+    "rms_norm_eps",
+    "hidden_act",
+    "sliding_window",
+    "layer_types",
+    "num_experts_per_tok",
+    "norm_topk_prob",
+    "routed_scaling_factor",
+)
 
 
 def identity_of(config: VllmConfig, site: Site) -> dict[str, str]:
@@ -41,12 +53,12 @@ def site_of(
     caches: Mapping[str, KVCache],
 ) -> Site:
     modules, ranks = config.compilation_config.static_forward_context, get_tp_group()
-    paths = {module: path for path, module in model.named_modules()}
+    own_modules = set(model.modules())
     tensors = {name: (cache.keys, cache.values) for name, cache in caches.items()}
     layers = {}
     for group, members in enumerate(plan.kv_cache_groups):
         for name, spec in members.kv_cache_specs.items():
-            heads, path = spec.num_kv_heads, paths.get(modules[name])  # type: ignore[attr-defined]
+            heads = spec.num_kv_heads  # type: ignore[attr-defined]
             # Ranks that have one head may share it. Latent attention has one in all.
             total = getattr(modules[name].impl, "total_kv_heads", 1)
             total = heads * ranks.world_size if heads > 1 else min(total, ranks.world_size)
@@ -55,8 +67,7 @@ def site_of(
                 first_head=ranks.rank_in_group * total // ranks.world_size,
                 heads=heads,
                 dtype=str(caches[name].keys.dtype),
-                weights=_digest(model, path, config.model_config.get_hidden_size()) if path else "",
-                is_drafters=path is None,
+                is_drafters=modules[name] not in own_modules,
                 parts=tuple(_pages(x, heads, ops.pages.head_axis) for x in tensors[name]),
             )
     rank = config.parallel_config.rank % config.parallel_config.world_size
@@ -68,15 +79,3 @@ def _pages(tensor: Any, heads: int, head_axis: int) -> Pages:
     return Pages(
         tensor.data_ptr(), len(tensor), rows, tensor.nbytes // len(tensor) // rows // heads
     )
-
-
-def _digest(model: nn.Module, path: str, hidden_size: int) -> str:
-    """Of the norms in an attention layer's block, which no layout divides and no scheme rounds."""
-    words = path.split(".")
-    depth = max((at + 1 for at, word in enumerate(words) if word.isdecimal()), default=0)
-    digest = hashlib.sha256()
-    for child in model.get_submodule(".".join(words[:depth])).children():
-        weight = getattr(child, "weight", None)
-        if weight is not None and weight.shape == (hidden_size,):
-            digest.update(weight.detach().cpu().float().numpy())
-    return digest.hexdigest()[:16]

@@ -6,8 +6,10 @@
 """
 
 import secrets
+from collections import OrderedDict
+from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -27,30 +29,37 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from vllm_cann.device import current_backend
+from vllm_cann.errors import LaunchError
 from vllm_cann.process import brief_in_a_subprocess
+from vllm_cann.scheduling.connector_hooks import SupportsCacheKeys
+from vllm_cann.settings.api_keys import NO_KEY
 from vllm_cann.settings.transfer import TransferOptions
 from vllm_cann.transfer.cards import identity_of, site_of
 from vllm_cann.transfer.feeds import Feeds
 from vllm_cann.transfer.holds import Holds
 from vllm_cann.transfer.messages import Address, Announcement, Card, Claim, Release, Yes
 from vllm_cann.transfer.metrics import Prometheus, Stats, Tally
-from vllm_cann.transfer.orders import Orders, Wishes
+from vllm_cann.transfer.orders import FailedPulls, Orders, Wishes
 from vllm_cann.transfer.pulls import Pulls
-from vllm_cann.transfer.quarantine import BrokenReads, Quarantine
 from vllm_cann.transfer.transports import open_transport
 from vllm_cann.transfer.wants import Wants
 from vllm_cann.transfer.wire import Channel, Listener
 
 logger = init_logger("vllm.cann")
 
+_KEY_FIX = "Give every node the same --api-key or VLLM_API_KEY, the headless ones too."
+_MOST_FAILURES = 4096  # whose reasons are kept
+
 
 @dataclass
 class _Introduction(KVConnectorHandshakeMetadata):
     card: Card
+    has_key: bool
 
 
-class CannConnector(KVConnectorBase_V1, SupportsHMA):
+class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     _cache_hit_source = CacheHitSource.P2P
+    _discarded: Collection[str] = ()
     model: Any  # the runner sets it, before it registers the caches
 
     def __init__(
@@ -59,12 +68,14 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._options, self._tally = TransferOptions.of(vllm_config), Tally()
         self._opened, self._idle_steps = ExitStack(), 0
+        self._has_key = self._options.secrets != NO_KEY
 
     def shutdown(self) -> None:
         self._opened.close()
 
     def _listen(self, port: int, serve: Any) -> Address:
-        listener = Listener(self._options.host, port, self._options.link_seconds, serve)
+        options = self._options
+        listener = Listener(options.host, port, options.link_seconds, serve, options.secrets)
         self._opened.callback(listener.close)
         return listener.address
 
@@ -74,15 +85,18 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         options, engine = self._options, secrets.token_hex(16)  # scripts give several one engine_id
-        self._holds = Holds(options, kv_cache_manager, engine, self._tally)
-        self._wants = Wants(options, engine, self._vllm_config.cache_config.block_size, self._tally)
-        self._quarantine = Quarantine(options, kv_cache_manager)
+        self._holds = Holds(options, kv_cache_manager, engine, self._tally, self)
+        block_size = self._vllm_config.cache_config.block_size
+        self._wants = Wants(options, engine, block_size, self._tally, self)
+        self._failures = OrderedDict[str, str]()
         self.address = self._listen(options.port, self._serve)
-        policy = self._kv_transfer_config.kv_load_failure_policy
         logger.info(
-            "KV transfers use %s, with the side channel at %s. kv_load_failure_policy is %s, and "
-            "is set in kv_connector_extra_config.",
-            *(options.transport, self.address, policy),
+            "KV transfers use %s, with the side channel at %s, which needs %s. "
+            "kv_load_failure_policy is %s.",
+            options.transport,
+            self.address,
+            "the API key" if self._has_key else "no key",
+            self._kv_transfer_config.kv_load_failure_policy,
         )
 
     def _serve(self, channel: Channel) -> None:
@@ -95,7 +109,14 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
             self._wants.note(message)
         return channel.send(Yes())
 
+    @brief_in_a_subprocess()
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        for worker in metadata.values():
+            if worker.has_key != self._has_key:
+                raise LaunchError(
+                    f"Only one of the engine at {self.address.host} and its worker at "
+                    f"{worker.card.address.host} has an API key. {_KEY_FIX}"
+                )
         self._holds.cards = [metadata[place].card for place in sorted(metadata)]
 
     @property
@@ -104,6 +125,13 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Request) -> None:
         wishes, options = Wishes.of(request), self._options
+        if wishes.server_has_key and not self._has_key:
+            logger.error(
+                "Request %s is served here alone, as this node lacks its API server's key. %s",
+                request.request_id,
+                _KEY_FIX,
+            )
+            return
         if options.is_producer:
             self._holds.add(request, wishes, self.address)
         if options.is_consumer:
@@ -131,7 +159,6 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         orders = Orders(scheduler_output.total_num_scheduled_tokens)
         self._holds.plan(scheduler_output, orders)
         self._wants.plan(orders)
-        self._quarantine.watch(orders.pulls)
         self._idle_steps = self._idle_steps + 1 if orders == Orders() else 0
         is_idle = self._idle_steps > self._vllm_config.max_concurrent_batches
         self._holds.make_room(is_idle)
@@ -146,11 +173,20 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         return False, self._holds.finish(request, self.address)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._quarantine.note(connector_output)
+        if isinstance(news := connector_output.kv_connector_worker_meta, FailedPulls):
+            self._failures.update(news.reasons)
+            while len(self._failures) > _MOST_FAILURES:
+                self._failures.popitem(last=False)
+
+    def invalidate_request(self, request: Request) -> None:
+        self._holds.invalidate(request)
+
+    def failure_of(self, request_id: str) -> str | None:
+        return self._failures.get(request_id)
 
     def has_pending_push_work(self) -> bool:
         """Blocks are freed only within a step."""
-        return bool(self._holds or self._quarantine)
+        return bool(self._holds)
 
     # In a worker
 
@@ -166,11 +202,15 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
         self._pulls = Pulls(transport, self._card, config.cache_config.block_size, self._tally)
 
     def get_handshake_metadata(self) -> _Introduction:
-        return _Introduction(self._card)
+        return _Introduction(self._card, self._has_key)
+
+    def discard_requests(self, request_ids: Collection[str]) -> None:
+        self._discarded = request_ids
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._feeds.begin(connector_metadata)
+        chunks = [one for one in connector_metadata.chunks if one.request_id not in self._discarded]
+        self._feeds.begin(replace(connector_metadata, chunks=chunks))
         for pull in connector_metadata.pulls:  # before the step, so that they run beside it
             self._pulls.start(pull)
         if connector_metadata.may_rest:
@@ -193,8 +233,8 @@ class CannConnector(KVConnectorBase_V1, SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self._pulls.results(finished_req_ids)
 
-    def build_connector_worker_meta(self) -> BrokenReads | None:
-        return self._pulls.take_broken_reads()
+    def build_connector_worker_meta(self) -> FailedPulls | None:
+        return self._pulls.take_failures()
 
     # Metrics
 

@@ -97,7 +97,7 @@ class Feeds:
             elif not entry.mark.query():  # the host may be many layers ahead of the device
                 break
             seen, tokens = seen + 1, tokens | dict.fromkeys(entry.layers, entry.tokens)
-        return Progress(seen, tokens, blocks)
+        return Progress(seen, tokens, blocks, self._transport.endpoint)
 
     def _require_held(self, read: Read) -> None:
         held = [{*blocks} for blocks in self._feeds.get(read.feed, _Feed()).blocks]

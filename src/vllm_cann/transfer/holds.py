@@ -17,17 +17,27 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_cann.scheduling.connector_hooks import SupportsCacheKeys
 from vllm_cann.settings.transfer import TransferOptions
-from vllm_cann.transfer import messages
-from vllm_cann.transfer.messages import Address, Announcement, Card, Check, Claim, Offer, Yes
+from vllm_cann.transfer.messages import (
+    Address,
+    Announcement,
+    Card,
+    Check,
+    Claim,
+    Offer,
+    Origin,
+    Yes,
+)
 from vllm_cann.transfer.metrics import Tally
 from vllm_cann.transfer.orders import (
     Chunk,
     Orders,
     Wishes,
     digest_of,
-    media_of,
+    mismatch_of,
     offer_params,
+    origin_of,
     public_id,
     ticket_of,
 )
@@ -42,8 +52,8 @@ _STALL_SECONDS = 2
 class _Hold:
     ticket: str
     prompt: str
-    media: str
     is_awaited: bool
+    origin: Origin | None = None  # once it is scheduled, which may be after its claim
     expiry: float = float("inf")  # while its request runs unclaimed
     feed: str = field(default_factory=secrets.token_hex)
     blocks: list[KVCacheBlock] = field(default_factory=list)
@@ -57,13 +67,20 @@ class _Hold:
 
 class Holds:
     def __init__(
-        self, options: TransferOptions, cache: KVCacheManager, engine: str, tally: Tally
+        self,
+        options: TransferOptions,
+        cache: KVCacheManager,
+        engine: str,
+        tally: Tally,
+        keys: SupportsCacheKeys,
     ) -> None:
+        self._keys = keys
         self._options, self._cache, self._engine, self._tally = options, cache, engine, tally
         self.cards: list[Card] = []
         self._lock = threading.Lock()
         self._holds: list[_Hold] = []
         self._running: dict[str, tuple[Request, _Hold]] = {}
+        self._ended_feeds: list[str] = []  # of which the workers have not heard yet
         self._stalled_since: float | None = None
 
     def __len__(self) -> int:
@@ -77,8 +94,7 @@ class Holds:
         if not wishes.do_remote_decode:
             return
         ticket = wishes.remote_request_id or ticket_of(public_id(request))
-        media = media_of(request, self._options)
-        hold = _Hold(ticket, digest_of(request), media, is_awaited=wishes.peer is not None)
+        hold = _Hold(ticket, digest_of(request), is_awaited=wishes.peer is not None)
         self._running[request.request_id] = request, hold
         with self._lock:
             self._holds.append(hold)
@@ -89,7 +105,7 @@ class Holds:
     def plan(self, step: SchedulerOutput, orders: Orders) -> None:
         for name in self._running.keys() & (step.preempted_req_ids or ()):
             if not (hold := self._running[name][1]).is_whole:
-                self._start_again(hold, orders)
+                self._start_again(hold)
         for name in self._running.keys() & step.num_scheduled_tokens.keys():
             request, hold = self._running[name]
             if not (hold.is_whole or hold.is_over):
@@ -105,7 +121,13 @@ class Holds:
                 hold.is_over = True
                 self._holds.remove(hold)
                 self._keep(hold, [])
-                orders.ended_feeds.append(hold.feed)
+                self._ended_feeds.append(hold.feed)
+        orders.ended_feeds, self._ended_feeds = self._ended_feeds, []
+
+    def invalidate(self, request: Request) -> None:
+        """Its blocks are not what its origin says."""
+        if request.request_id in self._running:
+            self._start_again(self._running[request.request_id][1])
 
     def make_room(self, is_idle: bool) -> None:
         """Holds may fill the cache while they wait for a prompt that needs room: another of their
@@ -147,15 +169,19 @@ class Holds:
     def _advance(self, request: Request, hold: _Hold, tokens: int) -> Chunk:
         groups = self._cache.get_blocks(request.request_id).blocks
         self._keep(hold, [*chain.from_iterable(groups)])  # a window's earlier blocks go here
+        hold.origin = hold.origin or origin_of(request, self._keys)
         hold.is_whole = tokens >= request.num_prompt_tokens
         blocks = hold.block_ids = [[block.block_id for block in group] for group in groups]
-        return Chunk(hold.feed, min(tokens, request.num_prompt_tokens), blocks, hold.is_awaited)
+        tokens = min(tokens, request.num_prompt_tokens)
+        return Chunk(request.request_id, hold.feed, tokens, blocks, hold.is_awaited)
 
-    def _start_again(self, hold: _Hold, orders: Orders) -> None:
+    def _start_again(self, hold: _Hold) -> None:
         with self._lock:
             hold.is_over |= hold.claimant is not None  # it has read blocks that are now given up
-            orders.ended_feeds.append(hold.feed)
+            self._ended_feeds.append(hold.feed)
             hold.feed = secrets.token_hex()
+            hold.origin = None
+            hold.is_whole = False
             self._keep(hold, [])
 
     def _keep(self, hold: _Hold, blocks: list[KVCacheBlock]) -> None:
@@ -167,7 +193,7 @@ class Holds:
 
     def _announce(self, decoder: Address, news: Announcement) -> None:
         try:
-            tell(decoder, news, self._options.link_seconds)
+            tell(decoder, news, self._options.link_seconds, self._options.secrets)
         except TransferError as error:
             logger.warning("The decoder of %s has not been told: %s.", news.ticket, error)
 
@@ -192,11 +218,6 @@ class Holds:
         channel.send(Yes())
 
     def _join(self, claim: Claim) -> tuple[_Hold, str]:
-        if claim.version != messages.VERSION:
-            raise TransferError(
-                f"it speaks version {messages.VERSION} of the protocol, not {claim.version}. Run "
-                "one release of vllm-cann on both sides"
-            )
         with self._lock:
             holds = self._with(claim.ticket, claim.prompt, claim.claimant)
             if not (holds := holds or self._with(claim.ticket, claim.prompt, None)):
@@ -206,9 +227,7 @@ class Holds:
                 )
             if claim.rank in (hold := holds[0]).reading | hold.finished:
                 raise TransferError("this claim has been made already")
-            if hold.media and claim.media not in ("", hold.media):
-                hold.is_over = True
-                raise TransferError("it saw other images, or processed them with other options")
+            _require_same_origin(hold, claim)
             hold.claimant, self._stalled_since = claim.claimant, None
             hold.reading.add(claim.rank)
             hold.expiry = time.monotonic() + self._options.hold_seconds
@@ -218,6 +237,7 @@ class Holds:
         with self._lock:
             if hold.is_over:
                 raise TransferError("it has given the blocks up")
+            _require_same_origin(hold, claim)
             if check.is_last:
                 hold.reading.remove(claim.rank)
                 hold.finished.add(claim.rank)
@@ -233,3 +253,9 @@ class Holds:
             if (hold.ticket, hold.claimant, hold.is_over) == (ticket, claimant, False)
             and prompt in (None, hold.prompt)
         ]
+
+
+def _require_same_origin(hold: _Hold, claim: Claim) -> None:
+    if hold.origin and (mismatch := mismatch_of(hold.origin, claim.origin)):
+        hold.is_over = True
+        raise TransferError(mismatch)

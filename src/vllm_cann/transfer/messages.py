@@ -4,11 +4,13 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-VERSION = 1
+VERSION = 2
+METASERVER = "/v1/metaserver"  # the proxy's route for decoders
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(max_length=1024)]
+Token = Annotated[bytes, Meta(min_length=32, max_length=32)]
 # By group. An empty list takes one byte to send and 56 to hold, so their number is limited.
 BlockTables = Annotated[list[Annotated[list[Count], Meta(max_length=2**20)]], Meta(max_length=1024)]
 
@@ -38,7 +40,6 @@ class Layer(Struct, frozen=True):
     first_head: Count  # among those of all TP ranks
     heads: Count
     dtype: str
-    weights: str  # a digest that tells checkpoints apart
     is_drafters: bool
     parts: tuple[Pages, ...]  # keys and values
 
@@ -50,7 +51,7 @@ class Card(Struct, frozen=True):
     layers: dict[str, Layer]
 
 
-# To an engine
+# To any listener
 
 
 class Message(Struct, tag=True, frozen=True):
@@ -65,17 +66,43 @@ class Yes(Message, frozen=True):
     pass
 
 
+class Hello(Message, frozen=True):
+    """The first message of every connection. `handshake.py` has the steps that follow."""
+
+    version: int
+
+
+class Challenge(Message, frozen=True):
+    nonce: Token
+
+
+class Proof(Message, frozen=True):
+    nonce: Token
+    listener: Address  # as it was called
+    macs: list[Token]
+
+
+# To an engine
+
+
+class Origin(Struct, frozen=True):
+    """Digests of what a prompt's KV cache depends on beside its tokens."""
+
+    weights: Name = ""
+    media: Name = ""
+    cache_key: Name = ""  # which also covers the adapter's content, the rope and `cache_salt`
+
+
 class Claim(Message, frozen=True):
     """Keep a prompt's blocks for as long as this connection is open."""
 
-    version: int
     ticket: Name  # of all the prompts and samples of one client's request
     prompt: Name  # a digest
     claimant: Name  # the same from each of the decoder's workers
     rank: Count
     ranks: Count
     known_engine: Name = ""
-    media: Name = ""  # a digest, if the decoder has one
+    origin: Origin = Origin()  # as the decoder would compute it
 
 
 class Offer(Message, frozen=True):
@@ -125,6 +152,7 @@ class Progress(Message, frozen=True):
     seen: Count
     tokens: dict[str, Count]  # that are in the cache, for each layer that has advanced
     blocks: BlockTables
+    endpoint: str = ""  # in place of the card's, since a transport may restart
 
 
 class Slice(Struct, frozen=True):

@@ -8,12 +8,15 @@ from typing import Annotated, Any
 
 import msgspec
 from vllm import envs
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
 from vllm.logger import init_logger
 from vllm.v1.request import Request
 
-from vllm_cann.settings.transfer import TransferOptions
-from vllm_cann.transfer.messages import Address, BlockTables, Name
+from vllm_cann.scheduling.connector_hooks import SupportsCacheKeys
+from vllm_cann.transfer.messages import Address, BlockTables, Name, Origin
 
 logger = init_logger("vllm.cann")
 
@@ -31,12 +34,13 @@ class Wishes(msgspec.Struct, frozen=True):
     remote_block_ids: BlockTables | None = None  # only a hint
     metaserver: Name | None = None
     aborted_request: Annotated[list[str], msgspec.Meta(max_length=2**16)] | None = None
+    server_has_key: bool = False  # set by this engine's API server
 
     def __post_init__(self) -> None:
         if self.remote_host and not 0 < (self.remote_port or 0) < 2**16:
             raise ValueError("remote_host needs a remote_port from 1 to 65535")
-        if self.metaserver and not self.metaserver.startswith(("http://", "https://")):
-            raise ValueError("metaserver must be an HTTP URL")
+        if self.metaserver and not self.metaserver.startswith("http://"):
+            raise ValueError("metaserver must be the http:// URL of a vllm-cann proxy")
         msgspec.msgpack.encode(self)  # JSON may hold half a surrogate pair, which no message can
 
     @classmethod
@@ -69,23 +73,39 @@ def ticket_of(name: str) -> str:
 
 
 def digest_of(request: Request) -> str:
-    """Of its tokens so far, and of what else decides a text's cache."""
-    adapter = request.lora_request and request.lora_request.lora_name
-    digest = hashlib.sha256(ascii((adapter, request.cache_salt)).encode())
-    digest.update(array("i", request.all_token_ids[:]))
-    return digest.hexdigest()
+    """Of its tokens so far."""
+    return hashlib.sha256(array("i", request.all_token_ids[:])).hexdigest()
 
 
-def media_of(request: Request, options: TransferOptions) -> str:
-    """A digest of its images, or nothing if that is not known."""
-    names = [feature.identifier for feature in request.mm_features]
-    return hashlib.sha256(ascii(names).encode()).hexdigest() if options.hashes_media else ""
+def origin_of(request: Request, keys: SupportsCacheKeys) -> Origin:
+    """Once it is being scheduled."""
+    media = [feature.identifier for feature in request.mm_features]
+    return Origin(
+        weights=keys.weights_identity,
+        media=hashlib.sha256(ascii(media).encode()).hexdigest(),
+        cache_key=hashlib.sha256(keys.cache_key(request).encode()).hexdigest(),
+    )
+
+
+def mismatch_of(prefillers: Origin, decoders: Origin) -> str | None:
+    """As the prefiller answers it."""
+    if prefillers.weights != decoders.weights:
+        return (
+            f"it has other weights ({prefillers.weights[:12]}, and the decoder "
+            f"{decoders.weights[:12]}). Serve one checkpoint on both, and send both every update"
+        )
+    if prefillers.media != decoders.media:
+        return "it saw other images, or processed them with other options"
+    if prefillers.cache_key != decoders.cache_key:
+        return "its LoRA adapter has other content, or the request had another cache_salt"
+    return None
 
 
 @dataclass(frozen=True)
 class Chunk:
     """After this step, a prefiller's blocks hold so many tokens of a prompt."""
 
+    request_id: str
     feed: str
     tokens: int
     blocks: list[list[int]]  # by group
@@ -97,7 +117,7 @@ class Pull:
     request_id: str
     ticket: str
     prompt: str
-    media: str
+    origin: Origin
     prompt_tokens: int
     claimant: str
     first_token: int  # those before it are cached here
@@ -112,6 +132,14 @@ class Orders(KVConnectorMetadata):
     ended_feeds: list[str] = field(default_factory=list)
     pulls: list[Pull] = field(default_factory=list)
     may_rest: bool = False  # the engine only polls for transfers
+
+
+@dataclass
+class FailedPulls(KVConnectorWorkerMetadata):
+    reasons: dict[str, str]  # by request
+
+    def aggregate(self, other: Any) -> "FailedPulls":
+        return FailedPulls(other.reasons | self.reasons)
 
 
 def offer_params(address: Address, ticket: str, engine: str) -> dict[str, Any]:

@@ -6,16 +6,15 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+import msgspec
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
 
 from vllm_cann.ops.pages import Mark
-from vllm_cann.transfer import messages
 from vllm_cann.transfer.blocks import Copy, Share, shares_of
 from vllm_cann.transfer.messages import (
     Address,
@@ -29,8 +28,7 @@ from vllm_cann.transfer.messages import (
     Yes,
 )
 from vllm_cann.transfer.metrics import Tally
-from vllm_cann.transfer.orders import ENDED, Pull
-from vllm_cann.transfer.quarantine import BrokenReads
+from vllm_cann.transfer.orders import ENDED, FailedPulls, Pull
 from vllm_cann.transfer.transports import Source, Transport
 from vllm_cann.transfer.wire import Channel, TransferError
 
@@ -46,7 +44,7 @@ class _Job:
     earlier_work: Mark  # which may still write to the blocks, for their last owner
     shares: dict[str, list[Share]] = field(default_factory=dict)
     is_unwanted: bool = False
-    open_reads: set[int] = field(default_factory=set)  # by worker; one that fails stays
+    failure: str = ""
     is_good: bool | None = None  # once its thread has ended
 
 
@@ -55,7 +53,8 @@ class Pulls:
         self._transport, self._site, self._card = transport, transport.site, card
         self._block_size, self._tally = block_size, tally
         self._jobs: dict[str, _Job] = {}
-        self._has_ended, self._broken = threading.Event(), set[str]()
+        self._has_ended = threading.Event()
+        self._failures: dict[str, str] = {}
         self._known: dict[Address, tuple[str, list[Card]]] = {}
 
     # In the model's thread
@@ -82,14 +81,18 @@ class Pulls:
                 self._interleave(job)
             else:
                 results.failed_recving.add(name)
-            if job.open_reads:
-                self._broken.add(name)
+                self._failures[name] = job.failure
+        if self._transport.fault:  # last, as it is set before its job ends
+            raise RuntimeError(
+                f"A failed KV transfer cannot be recovered from: {self._transport.fault}. Restart "
+                "this server."
+            )
         return results
 
-    def take_broken_reads(self) -> BrokenReads | None:
+    def take_failures(self) -> FailedPulls | None:
         """Of the results so far."""
-        names, self._broken = self._broken, set()
-        return BrokenReads(names) if names else None
+        reasons, self._failures = self._failures, {}
+        return FailedPulls(reasons) if reasons else None
 
     def _interleave(self, job: _Job) -> None:
         """Put the heads of each row side by side, where each worker's came as one range."""
@@ -123,6 +126,7 @@ class Pulls:
             self._tally.add(transfers=1, bytes=size, seconds=time.perf_counter() - start)
             is_good = True
         except Exception as error:  # whatever it is, the scheduler must get its answer
+            job.failure = str(error)
             if not job.is_unwanted:
                 log = logger.error if isinstance(error, TransferError) else logger.exception
                 log("The KV transfer for %s has failed: %s.", job.pull.request_id, error)
@@ -135,7 +139,7 @@ class Pulls:
         pull, site = job.pull, self._site
         if isinstance(pull.prefiller, str):
             raise TransferError(pull.prefiller)
-        with Channel.connect(pull.prefiller, site.options.link_seconds) as engine:
+        with self._connect(pull.prefiller) as engine:
             feed, cards = self._claim(engine, pull)
             choice = zlib.crc32(pull.claimant.encode()) + site.rank  # replicas share the load
             job.shares = shares_of(self._card, cards, choice)
@@ -160,14 +164,11 @@ class Pulls:
                 site.ops.pages.enter_thread()
                 job.earlier_work.synchronize()
                 card, size = cards[worker], 0
-                with ExitStack() as stack:
-                    channel = Channel.connect(card.address, site.options.link_seconds)
-                    source = Source(card, stack.enter_context(channel), feed)
-                    for copies in self._ready_copies(pull, source, by_worker[worker]):
+                with self._connect(card.address) as channel:
+                    start = Source(card, channel, feed)
+                    for source, copies in self._ready_copies(pull, start, by_worker[worker]):
                         if copies:
-                            job.open_reads.add(worker)
                             self._transport.read(source, copies)
-                            job.open_reads.remove(worker)
                             size += sum(map(self._bytes_of, copies))
                         if not copies or job.is_unwanted:
                             require_held()
@@ -178,10 +179,14 @@ class Pulls:
             require_held(is_last=True)
         return size
 
+    def _connect(self, peer: Address) -> Channel:
+        options = self._site.options
+        return Channel.connect(peer, options.link_seconds, options.secrets)
+
     def _claim(self, engine: Channel, pull: Pull) -> tuple[str, list[Card]]:
         known, cards = self._known.get(engine.peer, ("", []))
         who = pull.claimant, self._site.rank, self._site.options.ranks
-        claim = Claim(messages.VERSION, pull.ticket, pull.prompt, *who, known, pull.media)
+        claim = Claim(pull.ticket, pull.prompt, *who, known, pull.origin)
         offer = engine.ask(claim, Offer)
         if offer.cards is None:
             return offer.feed, cards
@@ -192,7 +197,7 @@ class Pulls:
 
     def _ready_copies(
         self, pull: Pull, source: Source, shares: dict[str, Share]
-    ) -> Iterator[list[Copy]]:
+    ) -> Iterator[tuple[Source, list[Copy]]]:
         """Until every layer is whole. An empty list comes when there is no news for a while."""
         groups = {self._site.layers[name].group for name in shares}
         places, seen = {group: self._places(pull, group) for group in groups}, 0
@@ -212,7 +217,8 @@ class Pulls:
                         raise TransferError(f"the prefiller's window in {name} is shorter")
                     wanted = Slice(name, share.their_first_head, share.heads, sources)
                     copies.append(Copy(wanted, share.our_first_head, targets))
-            yield copies
+            card = msgspec.structs.replace(source.card, endpoint=progress.endpoint)
+            yield Source(card, source.channel, source.feed), copies
 
     def _bytes_of(self, copy: Copy) -> int:
         parts = self._site.layers[copy.source.layer].parts

@@ -4,27 +4,23 @@ Either the request names a prefiller, or the decoder goes first: it asks the pro
 for a prefill, and the chosen prefiller announces itself. A preempted request takes the second way.
 """
 
-import json
 import secrets
 import threading
 import time
-import urllib.request
 from collections import OrderedDict
 from dataclasses import dataclass, replace
-from http import HTTPStatus
-from http.client import HTTPException
 from typing import Any, cast
-from urllib.error import HTTPError
 
-import msgspec
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
+from vllm_cann.scheduling.connector_hooks import SupportsCacheKeys
 from vllm_cann.settings.transfer import TransferOptions
 from vllm_cann.transfer.messages import Address, Announcement, Release
+from vllm_cann.transfer.metaserver import ask_for_prefill
 from vllm_cann.transfer.metrics import Tally
 from vllm_cann.transfer.orders import (
     ENDED,
@@ -32,12 +28,12 @@ from vllm_cann.transfer.orders import (
     Pull,
     Wishes,
     digest_of,
-    media_of,
     offer_params,
+    origin_of,
     public_id,
     ticket_of,
 )
-from vllm_cann.transfer.wire import MOST_BYTES, TransferError, tell
+from vllm_cann.transfer.wire import TransferError, tell
 
 logger = init_logger("vllm.cann")
 
@@ -60,8 +56,14 @@ class _Search:
 
 class Wants:
     def __init__(
-        self, options: TransferOptions, engine: str, block_size: int, tally: Tally
+        self,
+        options: TransferOptions,
+        engine: str,
+        block_size: int,
+        tally: Tally,
+        keys: SupportsCacheKeys,
     ) -> None:
+        self._keys = keys
         self._options, self._engine, self._tally = options, engine, tally
         self._block_size = block_size
         self._wants: dict[str, _Want] = {}
@@ -96,8 +98,8 @@ class Wants:
         if not tokens:
             self._release(peer, Release(ticket, prompt))
             return
-        media, claimant = media_of(request, self._options), secrets.token_hex(16)
-        names = request.request_id, ticket, prompt, media, length, claimant
+        origin, claimant = origin_of(request, self._keys), secrets.token_hex(16)
+        names = request.request_id, ticket, prompt, origin, length, claimant
         first_token = length - 1 - tokens
         for ours, theirs in zip(blocks.blocks, want.wishes.remote_block_ids or (), strict=False):
             _order_alike(
@@ -109,11 +111,8 @@ class Wants:
         if peer is None:
             body = {"do_remote_decode": True, "do_remote_prefill": False}
             body |= offer_params(address, ticket, self._engine)
-            facts = {
-                "request_id": public_id(request),
-                "token_ids": request.all_token_ids[:] * is_back,
-            }
-            arguments = search, want.wishes.metaserver, body | facts
+            tokens_so_far = {"token_ids": request.all_token_ids[:] * is_back}
+            arguments = search, want.wishes.metaserver, body | tokens_so_far
             threading.Thread(target=self._ask_the_proxy, args=arguments, daemon=True).start()
             self._tally.add(handed_back=is_back)
 
@@ -144,7 +143,7 @@ class Wants:
     def _release(self, peer: Address | None, message: Release) -> None:
         def send(peer: Address) -> None:
             try:
-                tell(peer, message, self._options.link_seconds)
+                tell(peer, message, self._options.link_seconds, self._options.secrets)
             except TransferError as error:
                 logger.warning(
                     "The blocks of %s have not been released: %s.", message.ticket, error
@@ -164,18 +163,7 @@ class Wants:
 
     def _ask_the_proxy(self, search: _Search, url: str, body: dict[str, Any]) -> None:
         """It answers after the prefill, which is of use only if no announcement has come."""
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            headers = {"Content-Type": "application/json"}
-            post = urllib.request.Request(url, json.dumps(body).encode(), headers)
-            with opener.open(post, timeout=self._options.hold_seconds) as reply:
-                answer = json.loads(reply.read(MOST_BYTES))
-            peer = msgspec.convert(answer or {}, Wishes, strict=False).peer
-        except (OSError, ValueError, RecursionError, HTTPException, msgspec.MsgspecError) as error:
-            is_gone = isinstance(error, HTTPError) and error.code == HTTPStatus.GONE
-            search.result = ENDED if is_gone else f"the proxy has found no prefiller ({error})"
-        else:
-            search.result = peer or "the prefiller has finished without announcing itself"
+        search.result = ask_for_prefill(url, body, self._options)
 
 
 def _order_alike(ours: list[KVCacheBlock], theirs: list[int], first: int) -> None:

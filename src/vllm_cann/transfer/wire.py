@@ -1,4 +1,7 @@
-"""Messages over TCP, each as four bytes of length and then msgpack. Every wait has a limit."""
+"""Messages over TCP, each as four bytes of length and then msgpack. Every wait has a limit.
+
+Nothing is said on a connection before both ends have proved themselves peers.
+"""
 
 import os
 import socket
@@ -13,7 +16,18 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.transfer.messages import Address, Message, Refusal, Yes
+from vllm_cann.settings.api_keys import NO_KEY, Secrets
+from vllm_cann.transfer import handshake
+from vllm_cann.transfer.messages import (
+    VERSION,
+    Address,
+    Challenge,
+    Hello,
+    Message,
+    Proof,
+    Refusal,
+    Yes,
+)
 
 MOST_BYTES = 2**25  # of one message
 _PIECE = 2**20  # a message gets memory as it arrives, not for the length that it claims
@@ -29,7 +43,7 @@ class TransferError(Exception):
 class Channel:
     def __init__(self, link: socket.socket, peer: Address, seconds: float) -> None:
         """`seconds` is how long the peer may be silent, or out of reach."""
-        self._link, self.peer = link, peer
+        self.link, self.peer = link, peer
         # The kernel's time limits, since Python's would return from each call after a few packets.
         link.setblocking(True)
         self.be_patient(seconds)
@@ -43,40 +57,52 @@ class Channel:
             link.setsockopt(socket.IPPROTO_TCP, option, value)
 
     @classmethod
-    def connect(cls, peer: Address, seconds: float) -> Self:
+    def connect(cls, peer: Address, seconds: float, secrets: Secrets = NO_KEY) -> Self:
         try:
-            return cls(socket.create_connection(peer, seconds), peer, seconds)
+            channel = cls(socket.create_connection(peer, seconds), peer, seconds)
         except (OSError, ValueError) as error:
             raise TransferError(f"{peer} cannot be reached ({error})") from None
+        try:
+            channel.shake_hands(secrets)
+        except TransferError as error:
+            channel.link.close()
+            raise TransferError(f"{peer} has not proved itself a peer: {error}") from None
+        return channel
+
+    def shake_hands(self, secrets: Secrets) -> None:
+        """As the caller."""
+        challenge = self.ask(Hello(VERSION), Challenge, handshake.MOST_BYTES)
+        caller = handshake.Caller(secrets, self.peer, challenge)
+        if not caller.accepts(self.ask(caller.proof, Proof, handshake.MOST_BYTES)):
+            raise TransferError("it does not have this server's API key")
 
     def be_patient(self, seconds: float) -> None:
         """With a silent peer. One that is out of reach is given up as early as before."""
         self._seconds, limit = seconds, struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
         for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-            self._link.setsockopt(socket.SOL_SOCKET, option, limit)
+            self.link.setsockopt(socket.SOL_SOCKET, option, limit)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._link.close()
+        self.link.close()
 
-    def ask(self, message: Message, kind: type[T]) -> T:
+    def ask(self, message: Message, kind: type[T], most_bytes: int = MOST_BYTES) -> T:
         self.send(message)
-        reply: T | Refusal = self.receive(kind | Refusal)
+        reply: T | Refusal = self.receive(kind | Refusal, most_bytes)
         if isinstance(reply, Refusal):
             raise TransferError(f"{self.peer} answers that {reply.reason}")
         return reply
 
     def send(self, message: Message) -> None:
-        body = msgspec.msgpack.encode(message)
-        self.send_bytes([memoryview(len(body).to_bytes(4) + body)])
+        self.send_bytes([memoryview(framed(message))])
 
-    def receive(self, kinds: Any) -> Any:
+    def receive(self, kinds: Any, most_bytes: int = MOST_BYTES) -> Any:
         self.receive_bytes([memoryview(header := bytearray(4))])
-        if not 0 < (size := int.from_bytes(header)) <= MOST_BYTES:
+        if not 0 < (size := int.from_bytes(header)) <= most_bytes:
             raise TransferError(
-                f"{self.peer} sent a message of {size} bytes, not 1 to {MOST_BYTES}"
+                f"{self.peer} sent a message of {size} bytes, not 1 to {most_bytes}"
             )
         body = bytearray()
         while len(body) < size:
@@ -88,10 +114,10 @@ class Channel:
             raise TransferError(f"{self.peer} sent a malformed message ({error!s:.200})") from None
 
     def send_bytes(self, buffers: Sequence[memoryview]) -> None:
-        self._pump(buffers, self._link.sendmsg)
+        self._pump(buffers, self.link.sendmsg)
 
     def receive_bytes(self, buffers: Sequence[memoryview]) -> None:
-        self._pump(buffers, lambda some: self._link.recvmsg_into(some, 0, socket.MSG_WAITALL)[0])
+        self._pump(buffers, lambda some: self.link.recvmsg_into(some, 0, socket.MSG_WAITALL)[0])
 
     def _pump(self, buffers: Sequence[memoryview], move: Callable[[Any], int]) -> None:
         left, at = list(buffers), 0
@@ -115,24 +141,36 @@ class Channel:
             raise TransferError(f"the connection to {self.peer} broke ({error})") from None
 
 
+def framed(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4) + body
+
+
 @cache
 def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kinds)
 
 
-def tell(peer: Address, message: Message, seconds: float) -> None:
-    with Channel.connect(peer, seconds) as channel:
+def tell(peer: Address, message: Message, seconds: float, secrets: Secrets) -> None:
+    with Channel.connect(peer, seconds, secrets) as channel:
         channel.ask(message, Yes)
 
 
 class Listener(socketserver.ThreadingTCPServer):
-    """Calls `serve` in a thread for each connection. A `TransferError` ends it with a refusal."""
+    """Calls `serve` in a thread for each peer. A `TransferError` ends it with a refusal."""
 
     allow_reuse_address = daemon_threads = True
     block_on_close, request_queue_size = False, 1024
 
-    def __init__(self, host: str, port: int, seconds: float, serve: Callable[[Channel], None]):
-        self._seconds, self._serve = seconds, serve
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        seconds: float,
+        serve: Callable[[Channel], None],
+        secrets: Secrets = NO_KEY,
+    ) -> None:
+        self._seconds, self._serve, self._secrets = seconds, serve, secrets
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), socketserver.BaseRequestHandler)
@@ -148,10 +186,19 @@ class Listener(socketserver.ThreadingTCPServer):
     def finish_request(self, request: Any, client_address: Any) -> None:
         channel = Channel(request, Address(*client_address[:2]), self._seconds)
         try:
+            self._admit(channel)
             self._serve(channel)
         except TransferError as error:
             with suppress(TransferError):
                 channel.send(Refusal(str(error)))
+
+    def _admit(self, channel: Channel) -> None:
+        responder = handshake.Responder(self._secrets, self.address)
+        while responder.expected:
+            reply = responder.reply(channel.receive(responder.expected, handshake.MOST_BYTES))
+            if isinstance(reply, Refusal):
+                raise TransferError(reply.reason)
+            channel.send(reply)
 
     def close(self) -> None:
         with suppress(OSError):

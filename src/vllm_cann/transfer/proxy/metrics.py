@@ -19,6 +19,8 @@ class Metrics:
         histogram = partial(Histogram, namespace="cann_proxy", registry=registry, buckets=_BUCKETS)
         self.prefill = histogram("prefill_seconds", "Until a prefiller has answered.")
         self.first_chunk = histogram("first_chunk_seconds", "Until a stream has begun.")
+        text = "Of the bodies that are still being uploaded."
+        self.upload_bytes = Gauge("upload_bytes", text, namespace="cann_proxy", registry=registry)
         labels = "role", "instance"
         gauge = partial(Gauge, namespace="cann_proxy", registry=registry, labelnames=labels)
         self.up = gauge("instance_up", "Whether an instance answers.")

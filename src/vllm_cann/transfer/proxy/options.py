@@ -15,7 +15,8 @@ class Options:
     decoders: list[Address]
     layerwise: bool
     advertise_host: str | None
-    backend_key: str | None
+    client_keys: list[str]  # without any, the servers alone judge a client's key
+    backend_key: str | None  # which the servers get in place of a client's
     admin_key: str | None
     max_retries: int
     retry_delay: float

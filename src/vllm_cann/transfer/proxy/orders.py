@@ -14,11 +14,15 @@ _RESERVED = KV, "ec_transfer_params"
 Fields = dict[str, msgspec.Raw]
 
 
-def decode(body: bytes, kind: Any) -> Any:
+def decode(body: bytes | bytearray, kind: Any) -> Any:
     try:
         return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise refusal(400, f"The body is not the JSON object that is needed: {error}.") from None
+
+
+def _without_reserved(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if name not in _RESERVED}
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,13 @@ class Order:
     size: int  # in bytes, which stand in for tokens
 
     @classmethod
-    def of(cls, route: str, body: bytes) -> "Order":
-        order = cls(route, decode(body, Fields), len(body))
-        extra = order._value("vllm_xargs")  # vLLM reads them from here too
-        for name in _RESERVED:
-            if order._has(name) or (isinstance(extra, dict) and name in extra):
-                raise refusal(400, f"The proxy takes no {name} from a client. Remove it.")
-        return order
+    def of(cls, route: str, body: bytes | bytearray) -> "Order":
+        """Without the client's own transfer parameters, which vLLM reads from two places."""
+        fields = _without_reserved(decode(body, Fields))
+        if (extra := bytes(fields.get("vllm_xargs", b""))).startswith(b"{"):
+            kept = _without_reserved(decode(extra, Fields))
+            fields["vllm_xargs"] = msgspec.Raw(msgspec.json.encode(kept))
+        return cls(route, fields, len(body))
 
     @property
     def can_be_split(self) -> bool:

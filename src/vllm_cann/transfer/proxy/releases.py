@@ -3,8 +3,10 @@
 import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
+from vllm_cann.settings.api_keys import Secrets
 from vllm_cann.transfer.messages import Address, Release
 from vllm_cann.transfer.proxy.instances import Instance
 from vllm_cann.transfer.wire import TransferError, tell
@@ -19,6 +21,7 @@ _SETTLING_SECONDS = 1  # for a request that was cut short to reach the engine, o
 class Hold:
     prefiller: Instance
     ticket: str
+    secrets: Secrets = field(repr=False)
     is_answered: bool = False
     side_channel: Address | None = None  # if one engine has all of it
 
@@ -46,8 +49,8 @@ class Releases:
             await asyncio.sleep(_SETTLING_SECONDS)
         for address in [hold.side_channel] if hold.side_channel else [*prefiller.side_channels]:
             try:
-                message = Release(hold.ticket)
-                await loop.run_in_executor(self._threads, tell, address, message, _LINK_SECONDS)
+                send = partial(tell, address, Release(hold.ticket), _LINK_SECONDS, hold.secrets)
+                await loop.run_in_executor(self._threads, send)
             except TransferError as error:
                 logger.debug("%s will be released with the next prefill: %s.", hold.ticket, error)
                 prefiller.side_channels.discard(address)

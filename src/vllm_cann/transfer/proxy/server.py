@@ -6,7 +6,8 @@ import re
 import secrets
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
+from functools import partial
 from ipaddress import ip_address
 from typing import Any, Literal
 
@@ -17,19 +18,21 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.transfer.messages import Address
+from vllm_cann.settings.api_keys import NO_KEY
+from vllm_cann.transfer.handshake import Responder
+from vllm_cann.transfer.messages import METASERVER, Address
+from vllm_cann.transfer.proxy.gate import Gate
 from vllm_cann.transfer.proxy.instances import Failure, Instance, Pool
 from vllm_cann.transfer.proxy.metrics import Metrics
 from vllm_cann.transfer.proxy.options import Options, parse_address
 from vllm_cann.transfer.proxy.orders import COMPLETIONS, Order, decode
 from vllm_cann.transfer.proxy.replies import EarlyReply, copy_of, error_response, refusal
-from vllm_cann.transfer.proxy.trips import CLIENT_GONE, Fleet, Trip
+from vllm_cann.transfer.proxy.trips import CLIENT_GONE, Fleet, Trip, bearer_key
+from vllm_cann.transfer.proxy.uploads import Uploads
 
 logger = logging.getLogger(__name__)
 
-_METASERVER = "/v1/metaserver"
-_MOST_BODY_BYTES = 2**27
-_CONNECT_SECONDS, _UPLOAD_SECONDS, _DRAIN_SECONDS = 5, 300, 2
+_CONNECT_SECONDS, _DRAIN_SECONDS = 5, 2
 _IDLE_SECONDS = 2  # vLLM closes a connection after 5, which must not cross a request
 # The two sides may differ in their DP ranks.
 _PASSED_HEADER = re.compile(r"authorization|trace\w+|x-(?!request-id|data-parallel-rank).+")
@@ -57,7 +60,8 @@ def bind(host: str, port: int) -> socket.socket:
 @asynccontextmanager
 async def serving(options: Options, listener: socket.socket) -> AsyncIterator[None]:
     address = Address(*listener.getsockname()[:2])
-    metaserver, metrics = _metaserver(options, address), Metrics()
+    advertised = Address(options.advertise_host or address.host, address.port)
+    metaserver, metrics = _metaserver(options, advertised), Metrics()
     connect_seconds = min(_CONNECT_SECONDS, options.health_timeout)
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
@@ -77,9 +81,12 @@ async def serving(options: Options, listener: socket.socket) -> AsyncIterator[No
         try:
             prefillers.start(options.prefillers)
             decoders.start(options.decoders)
-            await web.SockSite(runner, listener, backlog=2048).start()
-            logger.info("The proxy serves at http://%s.", address)
-            yield
+            assert runner.server is not None
+            gate = partial(Gate, runner.server, partial(_responder, fleet, advertised))
+            loop = asyncio.get_running_loop()
+            with closing(await loop.create_server(gate, sock=listener, backlog=2048)):
+                logger.info("The proxy serves at http://%s.", address)
+                yield
         finally:
             await runner.cleanup()
             prefillers.close()
@@ -87,11 +94,15 @@ async def serving(options: Options, listener: socket.socket) -> AsyncIterator[No
             await fleet.releases.close()
 
 
+def _responder(fleet: Fleet, address: Address) -> Responder:
+    """The proxy may have no key of its own. It shares those of the running requests."""
+    known = {secret for trip in fleet.trips.values() for secret in trip.secrets}
+    return Responder((*known, *NO_KEY), address)
+
+
 def _metaserver(options: Options, address: Address) -> str | None:
     if options.advertise_host or not ip_address(address.host).is_unspecified:
-        return (
-            f"http://{Address(options.advertise_host or address.host, address.port)}{_METASERVER}"
-        )
+        return f"http://{address}{METASERVER}"
     fix = f"--host {address.host} does not tell them where the proxy is. Add --advertise-host."
     if options.layerwise:
         raise LaunchError(f"With --layerwise the decoders call the proxy, and {fix}")
@@ -109,16 +120,9 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return error_response(error.status, f"{request.method} {request.path}: {error.reason}.")
 
 
-async def _body(request: web.Request) -> bytes:
-    try:
-        async with asyncio.timeout(_UPLOAD_SECONDS):
-            return await request.read()
-    except TimeoutError:
-        raise refusal(408, f"The body has not come in {_UPLOAD_SECONDS} s.") from None
-    except web.HTTPRequestEntityTooLarge:
-        raise refusal(413, f"The body is over {_MOST_BODY_BYTES} bytes.") from None
-    except web.RequestPayloadError:
-        raise refusal(400, "The body is not encoded as its headers say.") from None
+def _shows_key(request: web.Request, keys: list[str]) -> bool:
+    given = bearer_key(request.headers.get("Authorization", "")).encode(errors="surrogateescape")
+    return any(secrets.compare_digest(given, key.encode(errors="surrogateescape")) for key in keys)
 
 
 class _Routes:
@@ -127,14 +131,15 @@ class _Routes:
         self._pools = {pool.role: pool for pool in (fleet.prefillers, fleet.decoders)}
         key = fleet.options.backend_key
         self._own_key = {"authorization": f"Bearer {key}"} if key else {}
+        self._uploads = Uploads()
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[_errors_as_json], client_max_size=_MOST_BODY_BYTES)
+        app = web.Application(middlewares=[_errors_as_json])
         app.add_routes(
             [
                 web.post(COMPLETIONS, self._complete),
                 web.post("/v1/chat/completions", self._complete),
-                web.post(_METASERVER, self._prefill),
+                web.post(METASERVER, self._prefill),
                 web.get("/v1/models", self._models),
                 web.get("/health", self._health),
                 web.get("/healthcheck", self._healthcheck),
@@ -149,12 +154,20 @@ class _Routes:
         given = ((name.lower(), text) for name, text in request.headers.items() if text.isascii())
         return {n: text for n, text in given if _PASSED_HEADER.fullmatch(n)} | self._own_key
 
+    def _require_client(self, request: web.Request) -> None:
+        if (keys := self._fleet.options.client_keys) and not _shows_key(request, keys):
+            # The body is vLLM's, so that a client sees one refusal whoever judges its key.
+            fix = 'Bearer error_description="Send an API key, as Authorization: Bearer KEY"'
+            body, headers = {"error": "Unauthorized"}, {"WWW-Authenticate": fix}
+            raise EarlyReply(web.json_response(body, status=401, headers=headers))
+
     # For clients
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         status = 500
         try:
-            order = Order.of(request.path, await _body(request))
+            self._require_client(request)
+            order = Order.of(request.path, await self._uploads.read(request))
             trip = Trip(self._fleet, request, order, self._headers(request))
             response = await trip.run()
             status = trip.status or response.status
@@ -173,6 +186,7 @@ class _Routes:
             async with decoder.call("GET", request.path, headers=self._headers(request)) as reply:
                 return await copy_of(reply)
 
+        self._require_client(request)
         try:
             return await self._fleet.decoders.attempt(ask)
         except Failure as failure:
@@ -181,10 +195,14 @@ class _Routes:
     # For decoders
 
     async def _prefill(self, request: web.Request) -> web.Response:
-        body = await _body(request)  # first, as the trip may end meanwhile
+        self._trip_of(request)  # before a stranger's body is read
+        body = await self._uploads.read(request)  # during which the trip may end
+        return web.json_response(await self._trip_of(request).prefill_for_decoder(body))
+
+    def _trip_of(self, request: web.Request) -> Trip:
         if (trip := self._fleet.trips.get(request.query.get("secret", ""))) is None:
             raise refusal(403, "No running request has this secret.")
-        return web.json_response(await trip.prefill_for_decoder(body))
+        return trip
 
     # For operators
 
@@ -211,12 +229,13 @@ class _Routes:
                 metrics.up.labels(role, address).set(instance.is_up)
                 metrics.load.labels(role, address).set(instance.load)
                 metrics.calls.labels(role, address).set(len(instance.calls))
+        metrics.upload_bytes.set(self._uploads.total_bytes)
         body = generate_latest(metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _change(self, request: web.Request) -> web.Response:
         self._require_operator(request)
-        change = decode(await _body(request), _Change)
+        change = decode(await self._uploads.read(request), _Change)
         names = [change.instances] if isinstance(change.instances, str) else change.instances
         try:
             pool, addresses = self._pools[change.type], [*map(parse_address, names)]
@@ -253,9 +272,14 @@ class _Routes:
         return web.json_response({"success": not failed, "failed": failed}, status=status)
 
     def _require_operator(self, request: web.Request) -> None:
-        if key := self._fleet.options.admin_key:
-            given = request.headers.get("Authorization", "").encode(errors="replace")
-            if not secrets.compare_digest(given, f"Bearer {key}".encode()):
+        options = self._fleet.options
+        if options.admin_key:
+            if not _shows_key(request, [options.admin_key]):
                 raise refusal(401, "Send the proxy's admin key, as Authorization: Bearer KEY.")
-        elif not self._is_on_loopback or "Origin" in request.headers:  # a web page can reach it
+            return
+        if not self._is_on_loopback or "Origin" in request.headers:  # a web page can reach it
             raise refusal(403, "This needs a key. Start the proxy with ADMIN_API_KEY set.")
+        # An instance that is added gets the servers' key with each request.
+        keys = [options.backend_key] if options.backend_key else options.client_keys
+        if keys and not _shows_key(request, keys):
+            raise refusal(401, "Send the servers' API key, as Authorization: Bearer KEY.")

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from aiohttp import ClientResponse, web
 
+from vllm_cann.settings.api_keys import secrets_for
 from vllm_cann.transfer.messages import Address, Name
 from vllm_cann.transfer.proxy.instances import Failure, Instance, Pool
 from vllm_cann.transfer.proxy.metrics import Metrics
@@ -65,6 +66,8 @@ class Trip:
     def __init__(self, fleet: Fleet, client: web.Request, order: Order, headers: dict[str, str]):
         self._fleet, self._client, self._order, self._headers = fleet, client, order, headers
         self._ticket, self._started = str(uuid.uuid4()), time.monotonic()
+        # The servers accept this request, so they have its key or none.
+        self.secrets = secrets_for({bearer_key(headers.get("authorization", "")), ""})
         self._offer: Params | None = None  # from a prefiller that went first
         self._needs_prefill = order.can_be_split and not fleet.options.layerwise
         self._prefills: dict[str, asyncio.Task[Params | None]] = {}  # that the decoder asked for
@@ -92,7 +95,7 @@ class Trip:
             for hold in self._holds:
                 fleet.releases.send(hold)
 
-    async def prefill_for_decoder(self, body: bytes) -> Params:
+    async def prefill_for_decoder(self, body: bytearray) -> Params:
         """Its prompts and samples post one by one, and share a prefill."""
         post, params = decode(body, _Post), decode(body, Params) | {"token_ids": []}
         ticket = post.remote_request_id if post.token_ids else self._ticket
@@ -135,7 +138,7 @@ class Trip:
         return None
 
     async def _call_prefiller(self, order: Order, params: Params, to: Instance) -> Params | None:
-        hold, started = Hold(to, params["remote_request_id"]), time.monotonic()
+        hold, started = Hold(to, params["remote_request_id"], self.secrets), time.monotonic()
         given_up = [*to.unreleased]
         to.unreleased.clear()
         body = order.for_prefiller(params | {"aborted_request": given_up})
@@ -244,6 +247,11 @@ class Trip:
             if link:
                 link.abort()
             raise EarlyReply(web.Response(status=CLIENT_GONE)) from None
+
+
+def bearer_key(authorization: str) -> str:
+    scheme, _, key = authorization.partition(" ")
+    return key if scheme.lower() == "bearer" else ""
 
 
 def _side_channel(offer: Params) -> Address | None:

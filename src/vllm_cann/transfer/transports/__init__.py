@@ -40,6 +40,7 @@ class Transport(ABC):
     """Making one registers the caches, or raises `LaunchError`."""
 
     endpoint = ""  # what a peer's transport needs to reach this one
+    fault = ""  # why it has not recovered from a failed read, after which the worker must not go on
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -47,7 +48,7 @@ class Transport(ABC):
     @abstractmethod
     def read(self, source: Source, copies: Sequence[Copy]) -> None:
         """Called from many threads. Within a bounded time it returns or raises `TransferError`.
-        After an error, a library may go on writing to the blocks for up to `link_seconds`."""
+        Either way nothing writes to the blocks any longer, unless `fault` has been set."""
 
     def greet(self, endpoint: str) -> None:
         """Start this end of a link to a decoder's worker, without waiting for it."""

@@ -133,7 +133,8 @@ class DataDist(Transport):
             for pull in pulls:
                 self._pull(peer, pull)
         except library.LLMException as error:
-            self._unlink(link)
+            if not self._unlink(link):  # which is what stops a pull that has timed out
+                self.fault = f"LLMDataDist could not end its link to {peer} after a failed pull"
             raise TransferError(f"LLMDataDist could not read from {peer} ({error})") from None
         finally:
             link.turn.release()
@@ -212,13 +213,16 @@ class DataDist(Transport):
         ranks = {prefiller.cluster_id: 0, decoder.cluster_id: 1}
         link.comm_id = self._engine.link(f"kv_{token}", ranks, pair_table(prefiller, decoder))
 
-    def _unlink(self, link: _Link) -> None:
+    def _unlink(self, link: _Link) -> bool:
+        """Whether the link is surely gone."""
         comm_id, link.comm_id, link.endpoint = link.comm_id, None, ""
         if comm_id is not None:
             try:
                 self._engine.unlink(comm_id)
             except library.LLMException as error:  # it forgets the link all the same
                 logger.warning("LLMDataDist could not end a link cleanly: %s", error)
+                return False
+        return True
 
 
 def _endpoint(entry: Entry, token: str = "") -> str:

@@ -1,0 +1,45 @@
+"""A decoder's call to the proxy, which is made only after the proxy has proved itself a peer."""
+
+import json
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from vllm_cann.settings.transfer import TransferOptions
+from vllm_cann.transfer.messages import METASERVER, Address
+from vllm_cann.transfer.orders import ENDED, Wishes
+from vllm_cann.transfer.wire import MOST_BYTES, Channel, TransferError
+
+
+def ask_for_prefill(url: str, body: dict[str, Any], options: TransferOptions) -> Address | str:
+    """The side channel of the prefiller that has computed the prompt, or why there is none."""
+    try:
+        status, answer = _post(url, json.dumps(body).encode(), options)
+        if status == HTTPStatus.GONE:
+            return ENDED
+        if status != HTTPStatus.OK:
+            return f"the proxy has found no prefiller (status {status})"
+        peer = msgspec.convert(json.loads(answer) or {}, Wishes, strict=False).peer
+    except TransferError as error:
+        return str(error)
+    except (OSError, ValueError, RecursionError, HTTPException, msgspec.MsgspecError) as error:
+        return f"the proxy has found no prefiller ({error})"
+    return peer or "the prefiller has finished without announcing itself"
+
+
+def _post(url: str, body: bytes, options: TransferOptions) -> tuple[int, bytes]:
+    """On the connection of the handshake, so that no redirect or look-up leads elsewhere."""
+    parts = urlsplit(url)
+    proxy = Address(parts.hostname or "", parts.port or 80)
+    with Channel.connect(proxy, options.link_seconds, options.secrets) as channel:
+        connection = HTTPConnection(proxy.host, proxy.port)
+        connection.sock = channel.link
+        channel.link.settimeout(options.hold_seconds)
+        headers = {"Content-Type": "application/json"}
+        # Not the URL's own path, or a request could reach the proxy's routes for operators.
+        connection.request("POST", f"{METASERVER}?{parts.query}", body, headers)
+        with connection.getresponse() as reply:
+            return reply.status, reply.read(MOST_BYTES)
