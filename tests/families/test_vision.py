@@ -7,6 +7,7 @@ import pytest
 from torch.nn.modules.module import register_module_forward_pre_hook
 from transformers import AutoConfig, Qwen2VLConfig
 from vllm.config import CUDAGraphMode
+from vllm.exceptions import VLLMValidationError
 
 from tests.engines import ON_CPU, assert_replayed, engine, greedy, runner_of
 from tests.families.cases import DTYPE, covers
@@ -78,19 +79,26 @@ def test_qwen_vl_watches_a_video_beside_a_picture(qwen_vl, options, log):
     assert_sees_as_transformers(qwen_vl, DTYPE, prompts, outputs)
 
 
+def watching(frames, fps):
+    clip = np.stack([CAT.resize((56, 56)).rotate(7 * at) for at in range(frames)])
+    clock = {"fps": fps, "total_num_frames": frames, "frames_indices": [*range(frames)]}
+    video = clip, clock | {"do_sample_frames": False}
+    return {"prompt": f"{VIDEO}What?", "multi_modal_data": {"video": [video]}}
+
+
 @covers("Qwen2.5-VL", "eager", on="cpu a2")
-def test_a_video_that_outlasts_the_rope_table_stops_nothing(qwen_vl, log):
-    frames = np.stack([CAT.resize((56, 56))] * 4)
-    clock = {"fps": 1e-6, "total_num_frames": 4, "frames_indices": [0, 1, 2, 3]}
-    video = frames, clock | {"do_sample_frames": False}
+def test_a_video_has_its_trained_positions_or_is_refused(qwen_vl):
     prompts = [
-        {"prompt": f"{VIDEO}What?", "multi_modal_data": {"video": [video]}},
-        qwen_prompts()[2],
+        watching(4, fps=2),  # in two seconds, its last frame has passed its height and width
+        watching(8, fps=0.6),  # its last frame is at 20, but at 19 unless timed in float32
     ]
+    params = greedy(3, logprobs=5)
     with engine(qwen_vl, **SMALL, enforce_eager=True) as llm:
-        outputs = llm.generate(prompts, greedy(3, logprobs=5), use_tqdm=False)
-    assert log().count("Check its video's fps") == 1
-    assert_sees_as_transformers(qwen_vl, DTYPE, prompts[1:], outputs[1:])
+        for fps in (1e-6, 1e-30, -1.0, float("nan")):
+            with pytest.raises(VLLMValidationError, match="video's fps"):
+                llm.generate(watching(4, fps), params, use_tqdm=False)
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+    assert_sees_as_transformers(qwen_vl, DTYPE, prompts, outputs)
 
 
 @pytest.mark.long

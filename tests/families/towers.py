@@ -79,6 +79,16 @@ def _transformers(model, dtype):
     return load(model, dtype=dtype, attn_implementation="eager")
 
 
+def _positions_as_trained(judge, inputs):
+    """Qwen's paper and training code start what follows a video one past its largest position.
+    transformers looks only at the height and width, so text would fall among the frames."""
+    positions, kinds = judge.model.get_rope_index(**inputs)[0], inputs["mm_token_type_ids"][0]
+    for at in range(1, len(kinds)):
+        if kinds[at - 1] and not kinds[at]:
+            positions[..., at:] += positions[..., :at].max() + 1 - positions[0, 0, at]
+    return positions
+
+
 def assert_sees_as_transformers(model, dtype, prompts, outputs, **processing):
     """Prompts are as vLLM takes them, with text and `multi_modal_data`."""
     processor, inputs = AutoProcessor.from_pretrained(model), {}
@@ -97,6 +107,9 @@ def assert_sees_as_transformers(model, dtype, prompts, outputs, **processing):
             own["mm_token_type_ids"] = torch.nn.functional.pad(
                 kinds, (0, len(tokens) - kinds.shape[1])
             )
-        return _transformers(model, dtype)(**own, use_cache=False).logits[0].float()
+        judge = _transformers(model, dtype)
+        if "second_per_grid_ts" in own:
+            own["position_ids"] = _positions_as_trained(judge, own)
+        return judge(**own, use_cache=False).logits[0].float()
 
     assert_as_near_as(logits, dtype, outputs)

@@ -25,6 +25,8 @@ def register() -> None:
     """
     for model in (LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM, PanguProMoEForCausalLM):
         ModelRegistry.register_model(model.__name__, model)
+    name = "Qwen2_5_VLForConditionalGeneration"  # by name, or every launch would import its tower
+    ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
 
 
 def choose_implementation(config: ModelConfig) -> None:

@@ -32,6 +32,7 @@ class ExtraInputs:
     width: int = 1  # the most tokens of a decoding request
     id_shift: int = 0  # a position gets the id of the token so much later
     positions: int | None = None  # that the model can encode, if requests may be longer
+    long_rope_threshold: int | None = None  # a longer request's positions start there
 
 
 class InputBuffers:
@@ -93,10 +94,8 @@ class InputBuffers:
         self._put("token_sources", sources, padded_tokens, 0)
         if axes := self.extras.rope_axes:
             self._put("positions", _by_axis(batch, positions, axes).ravel(), padded_tokens * axes)
-        elif limit := self.extras.positions:
-            self._put("positions", positions.clip(max=limit - 1), padded_tokens, 0)
         else:
-            self._put("positions", positions, padded_tokens, 0)
+            self._put("positions", self._rope_rows(batch, positions), padded_tokens, 0)
         if self.extras.token_types:
             spans = np.array([request.second_text for request in batch.requests]).reshape(-1, 2)
             start, end = spans.repeat(counts, 0).T
@@ -124,6 +123,15 @@ class InputBuffers:
         end = self._sent_bytes - (self._max_requests - padded_requests) * self._row_bytes
         self._ops.upload(self._host_bytes[:end], self._device_bytes[:end])
         self.read_ids(padded_tokens)
+
+    def _rope_rows(self, batch: Batch, positions: np.ndarray) -> np.ndarray:
+        if limit := self.extras.positions:
+            positions = positions.clip(max=limit - 1)
+        if threshold := self.extras.long_rope_threshold:
+            # A request that outgrows the short factors comes back as a new one, with its tokens.
+            is_long = np.array([r.prefill_length > threshold for r in batch.requests], dtype=bool)
+            positions = positions + threshold * is_long.repeat(np.diff(batch.query_starts))
+        return positions
 
     def read_ids(self, tokens: int) -> None:
         places, ids = self._device["token_sources"][:tokens], self.token_ids[:tokens]

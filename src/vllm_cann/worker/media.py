@@ -1,6 +1,7 @@
 """Pictures and video: encoding them, and putting them among a step's token embeddings."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from vllm.config.multimodal import (
     VideoDummyOptions,
 )
 from vllm.distributed import get_pp_group
-from vllm.logger import init_logger
 from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
@@ -26,8 +26,6 @@ from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
 
 from vllm_cann.ops import Backend
 from vllm_cann.worker.requests import Batch, Request, Requests
-
-logger = init_logger("vllm.cann")
 
 _TESTED_TOWERS = "Qwen2_5_VL", "Qwen3VL", "Idefics3", "SmolVLM"
 _SMALL_ITEMS = MultiModalDummyOptions(
@@ -54,6 +52,7 @@ class Media:
         self.transfers: ECConnectorOutput | None = None  # of the last step
         ropes = (layer for layer in model.modules() if isinstance(layer, MRotaryEmbedding))
         self._table_rows = min((len(rope.cos_sin_cache) for rope in ropes), default=2**31)
+        self._refusals: WeakKeyDictionary[Request, str] = WeakKeyDictionary()
 
     def update(self, step: SchedulerOutput, requests: Requests) -> None:
         for new in step.scheduled_new_reqs:
@@ -117,15 +116,25 @@ class Media:
             return None
         return MultiModalBudget(self._config, MULTIMODAL_REGISTRY, enable_cache=False)
 
+    def refusals(self, batch: Batch) -> dict[str, str]:
+        """The client's errors, by request id."""
+        if not self._refusals:
+            return {}
+        return {r.id: self._refusals[r] for r in batch.requests if r in self._refusals}
+
     def _place(self, new: NewRequestData, request: Request) -> None:
         """A video's positions follow its clock, so a request can put them anywhere."""
         given, shift = self._model.get_mrope_input_positions(new.prefill_token_ids, new.mm_features)
-        length = self._config.model_config.max_model_len
-        request.rope_positions = given.numpy().clip(0, self._table_rows - 1)
-        request.rope_shift = max(-given.shape[1], min(int(shift), self._table_rows - length))
-        if request.rope_shift != shift or (request.rope_positions != given.numpy()).any():
-            logger.warning(
-                "Request %s has positions beyond the model's %d, and they are clamped. Check its "
-                "video's fps.",
-                *(request.id, self._table_rows),
-            )
+        positions, rows = given.numpy(), self._table_rows
+        last = max(int(positions.max()), int(shift) + self._config.model_config.max_model_len - 1)
+        if positions.min() >= 0 and last < rows:
+            request.rope_positions = positions
+            request.rope_shift = int(shift)
+            return
+        # It still takes part in this step, and the blocks before the video stay in the cache.
+        request.rope_positions = positions.clip(0, rows - 1)
+        self._refusals[request] = (
+            f"The video's frames lie too far apart in time: this model has positions 0 to "
+            f"{rows - 1}, and the request needs {positions.min()} to {last}. Check the video's "
+            "fps, or send a shorter one."
+        )
