@@ -8,11 +8,10 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from types import TracebackType
 
-import psutil
 from pydantic import ValidationError
 
 from vllm_cann.errors import LaunchError
@@ -20,7 +19,6 @@ from vllm_cann.errors import LaunchError
 GPU_KERNELS = re.compile(
     r"cuda|nvidia|triton|flashinfer|flash_attn|cutlass|tilelang|deep_?gemm", re.IGNORECASE
 )
-_LAUNCHER = "_VLLM_CANN_LAUNCHER"
 _PR_SET_PDEATHSIG, _prctl = 1, ctypes.CDLL(None).prctl
 _HEADING = "vllm-cann cannot start:"
 _LOGGERS_THAT_MISS_TRITON = (
@@ -38,19 +36,6 @@ def prepare_process(may_fork: bool) -> None:
     for name in _LOGGERS_THAT_MISS_TRITON:
         logging.getLogger(name).addFilter(_is_not_about_triton)
     logging.getLogger("vllm.model_executor.models.registry").addFilter(_name_the_lacking_import)
-
-
-def note_launcher() -> None:
-    """Tell the workers that descend from this process whom they serve."""
-    os.environ[_LAUNCHER] = str(os.getpid())
-
-
-def launcher() -> int | None:
-    """The id of the process that configured the engine, as long as this one descends from it."""
-    with suppress(psutil.NoSuchProcess):
-        ancestors = (parent.pid for parent in psutil.Process().parents())
-        return next((pid for pid in ancestors if str(pid) == os.environ.get(_LAUNCHER)), None)
-    return None
 
 
 def end_with_parent(signal: int) -> None:

@@ -28,8 +28,9 @@ def add_tokenizer(folder):
 
 
 class Server:
-    def __init__(self, node, log, host="127.0.0.1", port=8000):
+    def __init__(self, node, log, host="127.0.0.1", port=8000, key=""):
         self.node, self._log, self.host, self.port = node, log, host, port
+        self.key = key
 
     @property
     def log(self):
@@ -73,6 +74,7 @@ class Server:
         body = {key: prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True} | options
         headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
         headers |= {} if rank is None else {"X-data-parallel-rank": str(rank)}
         with closing(self._connect()) as connection:
             connection.request("POST", f"/v1{route}/completions", json.dumps(body), headers)

@@ -83,7 +83,9 @@ class Detector:
         while True:
             time.sleep(_PAUSE_SECONDS)
             own = self._own()
-            stuck = _stuck(self._survey(own)) if own and own == earlier_own else {}
+            stuck: dict[str, Standstill] = {}
+            if own and own == earlier_own:
+                stuck = _stuck(self._survey(own))
             # Answers come at different times. Two equal rounds show that all held at once.
             if self.place in stuck and stuck == earlier_all:
                 verdict = _verdict(stuck)

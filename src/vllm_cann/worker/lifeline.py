@@ -1,129 +1,106 @@
-"""Ending a worker when another rank is gone.
+"""Starting a worker's watchdog, with a connection to that of rank 0.
 
-vLLM watches only the workers that one process has started. Those of other nodes and other DP ranks
-would wait in a collective, or for a step that never comes. So each rank keeps an idle connection
-to rank 0, which the kernel closes however a process ends.
+vLLM watches only the workers that one process has started, and only for their death. Those of other
+nodes and other DP ranks would wait in a collective, or for a step that never comes.
 """
 
+import multiprocessing
 import os
-import selectors
 import socket
-import threading
 from contextlib import suppress
 from typing import Any
 
 from vllm import envs
 from vllm.config import ParallelConfig
 from vllm.distributed import get_world_group
-from vllm.logger import init_logger
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.parallel.messages import gather_texts
-from vllm_cann.process import launcher
+from vllm_cann.settings import Settings
 from vllm_cann.settings.network import own_address
+from vllm_cann.supervision import activity, rank_watchdog, watchdogs
+from vllm_cann.supervision.launch_watchdog import watch_launch
 
-logger = init_logger("vllm.cann")
-
-_CONNECT_SECONDS, _POLL_SECONDS = 60, 3
-_GRACE_SECONDS = 5  # in an orderly end, for this worker's own turn to come
-# A host that loses power or its cable closes nothing. This notices in 20 s.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 3, socket.TCP_KEEPCNT: 5}
-_DIED, _LEFT = "died or been cut off", "shut down"
+_CONNECT_SECONDS = 60
 
 
 def needs_lifeline(parallel: ParallelConfig) -> bool:
-    executor = parallel.distributed_executor_backend
-    is_users_process = executor == "external_launcher" or (
-        executor == "uni" and not envs.VLLM_ENABLE_V1_MULTIPROCESSING
-    )
-    is_watched_by_ray = parallel.use_ray and parallel.data_parallel_size == 1
-    return get_world_group().world_size > 1 and not (is_users_process or is_watched_by_ray)
+    """Not if the only worker is the user's own process."""
+    is_engine_core = multiprocessing.current_process().name.startswith("EngineCore")
+    return parallel.distributed_executor_backend != "uni" or is_engine_core
 
 
 class Lifeline:
     """Every rank makes its own at the same time."""
 
     def __init__(self, parallel: ParallelConfig) -> None:
-        world, address = get_world_group(), own_address(parallel)
-        self._rank, self._is_closed = world.rank, threading.Event()
-        self._launcher = launcher()
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        with socket.socket(family) as end:
-            end.settimeout(_CONNECT_SECONDS)
-            end.bind((address, 0))
-            if self._rank == 0:
-                end.listen(world.world_size)
-            own = "{} {} {}".format(*end.getsockname()[:2], os.getpid())
-            places = [text.split() for text in gather_texts(own, world)]
-            self._names = [f"process {pid} on {host}" for host, _, pid in places]
-            self._peers = self._connect(end, [(host, int(port)) for host, port, _ in places])
-        for peer in self._peers:
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in _KEEPALIVE.items():
-                peer.setsockopt(socket.IPPROTO_TCP, option, value)
-        threading.Thread(target=self._watch, name="lifeline", daemon=True).start()
+        self._watchdog = None
+        limit = Settings.from_environment().stall_timeout
+        if parallel.distributed_executor_backend == "external_launcher":
+            # The ranks are the user's processes, which may end or pause at different times.
+            watch_launch(limit, envs.VLLM_PROCESS_NAME_PREFIX, includes_self=True)
+            return
+        names, peers = _join(parallel)
+        shared = activity.share()
+        orders = {
+            "starter": os.getppid(),
+            "engine": _engine_core(parallel),
+            "rank": get_world_group().rank,
+            "names": names,
+            "peers": {rank: peer.fileno() for rank, peer in peers.items()},
+            "activity": shared,
+            "limit": limit,
+            "is_on_ray": parallel.use_ray,
+        }
+        descriptors = [shared, *(peer.detach() for peer in peers.values())]
+        self._watchdog = watchdogs.start(rank_watchdog.__name__, orders, descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
 
     def close(self) -> None:
-        self._is_closed.set()
-        self._tell(self._rank, _LEFT)
+        if self._watchdog and self._watchdog.stdin:
+            with suppress(OSError, ValueError), self._watchdog.stdin as pipe:
+                pipe.write(rank_watchdog.GOODBYE)
 
-    def _connect(self, end: socket.socket, places: list[Any]) -> dict[socket.socket, int]:
-        peers: dict[socket.socket, int] = {}
-        try:
-            if self._rank:
-                end.connect(places[0])
-                return {end.dup(): 0}
-            while len(peers) < len(places) - 1:
-                peer, place = end.accept()
-                if place[:2] in places:
-                    peers[peer] = places.index(place[:2])
-                else:
-                    peer.close()
-        except OSError as error:
-            raise LaunchError(
-                f"Not every rank reaches rank 0 at {places[0][0]} ({error}). Let the nodes reach "
-                "each other on all ports, or set VLLM_HOST_IP on each to an address that they can."
-            ) from None
-        return peers
 
-    def _watch(self) -> None:
-        if (loss := self._await_loss()) is None:
-            return
-        rank, fate = loss
-        self._tell(rank, fate)
-        if self._is_closed.wait(_GRACE_SECONDS if fate == _LEFT else 0):
-            return
-        logger.error(
-            "Rank %d (%s) has %s, so rank %d stops too. Look for the cause in that node's log, or "
-            "in dmesg if it ran out of memory. Then start all nodes again.",
-            *(rank, self._names[rank], fate, self._rank),
-        )
-        os._exit(1)  # the main thread may be in a collective, where no exception reaches it
+def _engine_core(parallel: ParallelConfig) -> int | None:
+    if parallel.distributed_executor_backend == "uni":
+        return os.getpid()
+    return None if parallel.use_ray else os.getppid()
 
-    def _await_loss(self) -> tuple[int, str] | None:
-        with selectors.DefaultSelector() as selector:
-            for peer in self._peers:
-                selector.register(peer, selectors.EVENT_READ, peer)
-            while not self._is_closed.is_set():
-                if self._launcher and not launcher():  # vLLM's engine core would live on
-                    self._end_as_orphan()
-                for key, _ in selector.select(timeout=_POLL_SECONDS):
-                    with suppress(OSError, ValueError):
-                        rank, fate = key.data.recv(64).decode().partition("\n")[0].split(" ", 1)
-                        return int(rank), fate
-                    return self._peers[key.data], _DIED
-        return None
 
-    def _end_as_orphan(self) -> None:
-        if not self._is_closed.wait(_GRACE_SECONDS):
-            logger.error(
-                "The server (process %d) or its engine core has died, so rank %d stops too. Stop a "
-                "server with SIGTERM, and look in dmesg if it ran out of memory.",
-                *(self._launcher, self._rank),
-            )
-            os._exit(1)
+def _join(parallel: ParallelConfig) -> tuple[list[str], dict[int, socket.socket]]:
+    """What to call each rank, and this one's connections by the rank at their other end."""
+    world = get_world_group()
+    if world.world_size == 1:
+        return [f"Rank 0 (process {os.getpid()})"], {}
+    address = own_address(parallel)
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as end:
+        end.settimeout(_CONNECT_SECONDS)
+        end.bind((address, 0))
+        if world.rank == 0:
+            end.listen(world.world_size)
+        host, port = end.getsockname()[:2]
+        places = [text.split() for text in gather_texts(f"{host} {port} {os.getpid()}", world)]
+        names = [f"Rank {at} (process {pid} on {host})" for at, (host, _, pid) in enumerate(places)]
+        return names, _connect(world.rank, end, [(host, int(port)) for host, port, _ in places])
 
-    def _tell(self, rank: int, fate: str) -> None:
-        for peer in self._peers:
-            with suppress(OSError):
-                peer.sendall(f"{rank} {fate}\n".encode())
+
+def _connect(rank: int, end: socket.socket, places: list[Any]) -> dict[int, socket.socket]:
+    peers: dict[int, socket.socket] = {}
+    try:
+        if rank:
+            end.connect(places[0])
+            return {0: end.dup()}
+        while len(peers) < len(places) - 1:
+            peer, place = end.accept()
+            if place[:2] in places:
+                peers[places.index(place[:2])] = peer
+            else:
+                peer.close()
+    except OSError as error:
+        raise LaunchError(
+            f"Not every rank reaches rank 0 at {places[0][0]} ({error}). Let the nodes reach "
+            "each other on all ports, or set VLLM_HOST_IP on each to an address that they can."
+        ) from None
+    return peers
