@@ -17,9 +17,9 @@ def scores_of(logits: Tensor, tokens: Tensor, config: ModelConfig) -> Tensor:
     scores = logits.gather(1, tokens)
     if config.logprobs_mode.endswith("logits"):
         return scores
-    # A row whose tokens are all forbidden would give NaN, which JSON cannot carry.
-    logprobs = scores - logits.logsumexp(1, keepdim=True)
-    return logprobs.masked_fill_(logprobs.isnan(), -torch.inf)
+    total = logits.logsumexp(1, keepdim=True)
+    # An infinite logit must show as NaN, and not as other tokens' being impossible.
+    return scores - total.masked_fill_(total == torch.inf, torch.nan)
 
 
 def top_count(asked: int | None, config: ModelConfig) -> int:

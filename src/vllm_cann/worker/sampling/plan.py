@@ -69,9 +69,12 @@ class Plan:
                 if name not in ("requests", "tensors", "form"):
                     yield from (((type(part), name), leaf) for leaf in tree_leaves(value))
 
-    def narrow(self, logits: Tensor) -> Tensor:
+    def apply_temperature(self, logits: Tensor) -> None:
         if self._temperature is not None:
             logits /= self._temperature[:, None]
+
+    def narrow(self, logits: Tensor) -> Tensor:
+        """Each row keeps at least its highest token."""
         if self._min_p is not None:
             floor = logits.amax(1) + self._min_p.log()
             logits.masked_fill_(logits < floor[:, None], -torch.inf)

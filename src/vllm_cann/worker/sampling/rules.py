@@ -71,7 +71,8 @@ class AllowedTokens(Rule):
 
     def __call__(self, logits: Tensor, history: History) -> None:
         kept = logits[self._places]
-        logits.index_fill_(0, self._rows, -torch.inf)
+        nothing = logits.new_full((len(self._rows), logits.shape[1]), -torch.inf)
+        logits.index_copy_(0, self._rows, nothing)  # the 310P has no index_fill_
         logits[self._places] = kept
 
 
@@ -155,7 +156,8 @@ class BadWords(Rule):
 
 
 class MinTokens(Rule):
-    """Forbids stop tokens until the output is long enough, unless nothing else is allowed."""
+    """Forbids stop tokens until the output is long enough. As in vLLM, it gives way to a grammar
+    that allows nothing else, since that output is complete."""
 
     @staticmethod
     def is_asked_for(params: SamplingParams) -> bool:
@@ -168,14 +170,20 @@ class MinTokens(Rule):
             for token in request.params.all_stop_token_ids
         ]
         self._stops = self._tensor(stops).unbind(1)
+        with_grammar = [row for row, r in requests.items() if r.params.structured_outputs]
+        self._grammar_rows = self._tensor(with_grammar) if with_grammar else None
 
     def __call__(self, logits: Tensor, history: History) -> None:
         rows, tokens, least_lengths = self._stops
-        before = logits[self._rows]
-        _forbid(logits, rows, tokens, where=history.lengths(rows) < least_lengths)
-        after = logits[self._rows]
-        stuck = after.amax(1, keepdim=True) == -torch.inf  # as when a grammar is complete
-        logits[self._rows] = before.where(stuck, after)
+        is_short = history.lengths(rows) < least_lengths
+        if self._grammar_rows is None:
+            _forbid(logits, rows, tokens, where=is_short)
+            return
+        before = logits[self._grammar_rows]
+        _forbid(logits, rows, tokens, where=is_short)
+        after = logits[self._grammar_rows]
+        is_complete = after.amax(1, keepdim=True) == -torch.inf
+        logits[self._grammar_rows] = before.where(is_complete, after)
 
 
 RULES: tuple[type[Rule], ...] = AllowedTokens, LogitBias, Penalties, BadWords, MinTokens

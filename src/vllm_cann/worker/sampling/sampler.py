@@ -24,8 +24,19 @@ MOST_RECORDED_LOGPROBS = 32  # a graph keeps its results' memory
 
 
 class Samples(NamedTuple):
-    tokens: Tensor
+    packed: Tensor  # int32: the tokens, and then the bits of the peaks, so that one copy takes all
     logprobs: LogprobsTensors | None
+
+    @property
+    def tokens(self) -> Tensor:
+        """Valid ids even where a peak is not finite, as the next step may read them."""
+        return self.packed[0]
+
+    @property
+    def peaks(self) -> Tensor:
+        """[1 or 2, samples]: the highest logit from the model, and after the rules if there are
+        any. A token counts only if its peaks are finite. A NaN anywhere makes its peak NaN."""
+        return self.packed[1:].view(torch.float32)
 
 
 @dataclass
@@ -63,8 +74,10 @@ class Sampler:
         self._random = np.random.default_rng([config.seed % 2**64, data_rank])
         self._config, self._ops, self._token_ids = config, ops, token_ids
         self._compute_logits, self._may_record = compute_logits, may_record
-        masked = config.masked_token_ids
-        self._masked = torch.tensor(masked, device=ops.device) if masked else None
+        self._is_masked: Tensor | None = None
+        if config.masked_token_ids:
+            is_masked = np.isin(np.arange(config.get_vocab_size()), config.masked_token_ids)
+            self._is_masked = ops.to_device(is_masked, torch.bool)
         self._plan: Plan | None = None
         self._eager_steps: Counter[Hashable] = Counter()  # by form
         self._assumes_the_worst = False
@@ -147,18 +160,23 @@ class Sampler:
         hidden: Tensor,
     ) -> Samples:
         logits = self._compute_logits(hidden).float()
-        if self._masked is not None:
-            logits.index_fill_(1, self._masked, -torch.inf)
+        peaks = [logits.amax(1)]
+        if self._is_masked is not None:
+            logits.masked_fill_(self._is_masked[: logits.shape[1]], -torch.inf)
         if grammar is not None:
             apply_grammar(self._ops, logits, plan.requests, grammar)
         wants_raw = plan.columns is not None and self._config.logprobs_mode.startswith("raw")
         raw = logits.clone() if wants_raw else None
         for rule in plan.rules:
             rule(logits, history)
+        plan.apply_temperature(logits)
+        if plan.rules or grammar is not None or self._is_masked is not None:
+            peaks.append(logits.amax(1))
         logits = plan.narrow(logits)
-        tokens = plan.choose(logits, draws)
-        self._token_ids.view(-1).index_copy_(0, history.ends, tokens.int())
+        tokens = plan.choose(logits, draws).int()
+        self._token_ids.view(-1).index_copy_(0, history.ends, tokens)
+        packed = torch.stack([tokens, *(peak.view(torch.int32) for peak in peaks)])
 
         if plan.columns is None:
-            return Samples(tokens, None)
-        return Samples(tokens, plan.columns.gather(logits if raw is None else raw, tokens))
+            return Samples(packed, None)
+        return Samples(packed, plan.columns.gather(logits if raw is None else raw, tokens))

@@ -20,6 +20,7 @@ from vllm_cann.ops import Backend
 from vllm_cann.parallel.layers import SharedHead
 from vllm_cann.parallel.layout import Layout
 from vllm_cann.parallel.passes import Needs
+from vllm_cann.settings.rope import drafters_long_rope_threshold
 from vllm_cann.settings.speculation import drafters_positions
 from vllm_cann.worker.graph_sizes import Routes
 from vllm_cann.worker.graphs import GraphedModel
@@ -61,7 +62,11 @@ class ModelDrafter(Drafter):
             forward = partial(self._forward, states)
             return GraphedModel(layout, ops, forward, [buffers], is_drafter=True), states
 
-        extras, limits = ExtraInputs(positions=drafters_positions(config)), config.scheduler_config
+        limits = config.scheduler_config
+        extras = ExtraInputs(
+            positions=drafters_positions(config),
+            long_rope_threshold=drafters_long_rope_threshold(config),
+        )
         first = replace(extras, width=len(ledger.offsets) + 1, id_shift=int(self._is_head))
         self.graphed, self._first_states = graphed(limits.max_num_batched_tokens, first)
         most = min(limits.max_num_seqs, limits.max_num_batched_tokens)

@@ -19,6 +19,7 @@ from vllm_cann.parallel.layout import Layout
 from vllm_cann.parallel.passes import Needs
 from vllm_cann.worker.inputs import InputBuffers
 from vllm_cann.worker.requests import Batch, Request, Requests
+from vllm_cann.worker.sampling import Samples
 from vllm_cann.worker.speculation.drafter import Drafter
 from vllm_cann.worker.speculation.ledger import NO_DRAFT, Ledger
 from vllm_cann.worker.speculation.model import ModelDrafter
@@ -88,9 +89,9 @@ class Speculation:
             if self._grammar_waits:
                 self._asked = offer.requests, self._ops.download([offer.drafts])
 
-    def judge(self, sampled: Tensor) -> Verdict:
+    def judge(self, samples: Samples) -> Verdict:
         assert self._offer is not None
-        return self._offer.judge(sampled)
+        return self._offer.judge(samples)
 
     def draft(self, batch: Batch, verdict: Verdict | None, agreed: Needs) -> None:
         if self.drafter is None:

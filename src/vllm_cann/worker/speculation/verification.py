@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vllm_cann.ops import Backend
 from vllm_cann.worker.requests import Batch
+from vllm_cann.worker.sampling import Samples
 from vllm_cann.worker.speculation.ledger import NO_DRAFT, Ledger
 
 
@@ -35,16 +36,21 @@ class Offer:
         first_samples = batch.first_samples[batch.sampling, None]
         last_sample = len(batch.sampled_tokens) - 1
         samples = (first_samples + np.arange(len(ledger.offsets))).clip(max=last_sample)
-        facts = np.concatenate([batch.rows[batch.sampling], counts, samples.ravel()])
-        sizes = [len(counts), len(counts), samples.size]
-        self._rows, scheduled, self._samples = ops.to_device(facts, torch.int64).split(sizes)
+        following = (samples + 1).clip(max=last_sample)
+        parts = [batch.rows[batch.sampling], counts, samples.ravel(), following.ravel()]
+        facts = ops.to_device(np.concatenate(parts), torch.int64).split([len(x) for x in parts])
+        self._rows, scheduled, self._samples, self._following = facts
         is_unscheduled = ledger.offsets >= scheduled[:, None]
         self.drafts = ledger.drafts(self._rows).masked_fill_(is_unscheduled, NO_DRAFT)
 
-    def judge(self, sampled: Tensor) -> Verdict:
+    def judge(self, samples: Samples) -> Verdict:
         """Enter the verdict in the ledger. The batch's lengths must be exact by now."""
         batch = self._batch
-        misses = sampled.int()[self._samples].view_as(self.drafts) != self.drafts
+        is_drawn = samples.tokens[self._samples] == self.drafts.view(-1)
+        # If the sample after a draft has failed, the step's tokens end with that draft. The request
+        # may stop there; if not, that sample is the next step's first, and fails it then.
+        is_usable = samples.peaks.abs().sum(0) < torch.inf
+        misses = ~(is_drawn & is_usable[self._following]).view_as(self.drafts)
         accepted = (misses.int().cumsum(1) == 0).sum(1)
         least = self._ops.to_device(batch.lengths[batch.sampling] - batch.drafts, torch.int64)
         self._ledger.advance(self.requests, self._rows, least + accepted)

@@ -1,0 +1,75 @@
+"""The sampling parameters that forbid tokens, and the client errors when they leave none."""
+
+from collections.abc import Collection
+
+from vllm.sampling_params import SamplingParams
+
+_MASKED = "the server's --masked-token-ids"
+_FLOAT32_MAX = 3.4e38
+_LARGEST_HARMLESS_PENALTY = 1e30  # a larger one may take a negative logit to minus infinity
+
+
+def first_token_problem(params: SamplingParams, masked: Collection[int] = ()) -> str | None:
+    """Why no output can begin, as far as that is known without a grammar or a step."""
+    if not params.allowed_token_ids:
+        return None
+    left = set(params.allowed_token_ids)
+    forbidden = {
+        field: tokens
+        for field, tokens in _forbidden_at_first(params, masked).items()
+        if not left.isdisjoint(tokens)
+    }
+    if left.difference(*forbidden.values()):
+        return None
+    return _no_token_left(["allowed_token_ids", *forbidden])
+
+
+def no_token_problem(params: SamplingParams, masked: Collection[int]) -> str | None:
+    """For a step in which the rules left no token. None if the request has no such rules."""
+    is_used = {
+        "allowed_token_ids": params.allowed_token_ids,
+        "structured_outputs (or response_format, or tool_choice)": params.structured_outputs,
+        "bad_words": params.bad_words_token_ids,
+        "logit_bias": _forbidden_by_bias(params),
+        "repetition_penalty": params.repetition_penalty > _LARGEST_HARMLESS_PENALTY,
+        "min_tokens": _forbidden_stops(params),
+        _MASKED: masked,
+    }
+    fields = [field for field, value in is_used.items() if value]
+    return _no_token_left(fields) if fields else None
+
+
+def overflow_problem(params: SamplingParams) -> str:
+    """For a step in which the rules made a finite logit infinite or NaN."""
+    is_used = {
+        "logit_bias": params.logit_bias,
+        "repetition_penalty": params.repetition_penalty != 1,
+    }
+    fields = [field for field, value in is_used.items() if value] or ["temperature"]
+    return f"{' or '.join(fields)} takes the logits beyond float32. Use a less extreme value."
+
+
+def _forbidden_at_first(
+    params: SamplingParams, masked: Collection[int]
+) -> dict[str, Collection[int]]:
+    words = params.bad_words_token_ids or ()
+    return {
+        "bad_words": [word[0] for word in words if len(word) == 1],
+        "logit_bias": _forbidden_by_bias(params),
+        "min_tokens": _forbidden_stops(params),
+        _MASKED: masked,
+    }
+
+
+def _forbidden_by_bias(params: SamplingParams) -> list[int]:
+    return [token for token, bias in (params.logit_bias or {}).items() if bias < -_FLOAT32_MAX]
+
+
+def _forbidden_stops(params: SamplingParams) -> Collection[int]:
+    """With a grammar, `min_tokens` gives way rather than leave no token, as it does in vLLM."""
+    is_binding = params.min_tokens > 0 and params.structured_outputs is None
+    return params.all_stop_token_ids if is_binding else ()
+
+
+def _no_token_left(fields: list[str]) -> str:
+    return f"No token is left to generate under {' and '.join(fields)}. Loosen the request's rules."
