@@ -146,6 +146,14 @@ def greedy(tokens, **options):
     return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **options)
 
 
+def failure_of(llm, prompt, params=None):
+    """The cause that a failed request names."""
+    (output,) = generate(llm, [prompt], params or greedy(4))
+    (completion,) = output.outputs
+    assert completion.finish_reason == "error" and not completion.token_ids
+    return completion.stop_reason
+
+
 def tokens_of(outputs):
     return [list(output.outputs[0].token_ids) for output in outputs]
 

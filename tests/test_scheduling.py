@@ -26,8 +26,12 @@ from tests.engines import (
     tokens_of,
 )
 from vllm_cann import LaunchError
-from vllm_cann.scheduling import AsyncPrefillFirstScheduler, PrefillFirstScheduler
-from vllm_cann.scheduling.prefill_first import MOST_PREFILLS_IN_A_ROW, MOST_TIMES_OVERTAKEN
+from vllm_cann.scheduling.prefill_first import (
+    MOST_PREFILLS_IN_A_ROW,
+    MOST_TIMES_OVERTAKEN,
+    AsyncPrefillFirstScheduler,
+    PrefillFirstScheduler,
+)
 
 BLOCK, BUDGET = 16, 64
 

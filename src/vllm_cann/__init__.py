@@ -8,7 +8,9 @@ __all__ = ["LaunchError"]
 def platform_class() -> str:
     from vllm_cann.process import prepare_process
     from vllm_cann.settings import Settings
+    from vllm_cann.settings.failure_policy import mark_default_policy
 
+    mark_default_policy()
     try:
         settings = Settings.from_environment()
         if settings.chip is not None:
@@ -26,6 +28,8 @@ def platform_class() -> str:
 def register_models() -> None:
     from vllm_cann import models
     from vllm_cann.quantization import launch
+    from vllm_cann.supervision.patches import patch_engine
 
     models.register()
     launch.register()
+    patch_engine()

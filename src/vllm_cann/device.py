@@ -92,10 +92,13 @@ def _ascend_backend(
 
     if compiling is None:
         return AscendBackend(chip, index, nz_mode)
+    from vllm_cann.backends.ascend.compile_cache import CompileCache
     from vllm_cann.backends.ascend.compiled import NpugraphBackend
     from vllm_cann.backends.ascend.ge import GeBackend
 
-    cache = compiling.cache_folder if compiling.use_cached_graph else None
+    cache = None
+    if compiling.use_cached_graph:
+        cache = CompileCache(compiling.cache_folder, compiling.most_cache_bytes)
     if not compiling.uses_ge:
         return NpugraphBackend(chip, index, nz_mode, cache)
     switches = compiling.enable_view_optimize, compiling.enable_frozen_parameter

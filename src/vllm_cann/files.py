@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from vllm_cann.errors import LaunchError
 
 
@@ -41,6 +43,12 @@ def write_for_user(path: Path, text: str, option: str) -> None:
 
 
 def read_json_object(source: Path | bytes, most_bytes: int) -> dict[str, Any]:
+    if not isinstance(document := read_json(source, most_bytes), dict):
+        raise ValueError(f"it holds {shown(document)}, not an object")
+    return document
+
+
+def read_json(source: Path | bytes, most_bytes: int) -> Any:
     """A `ValueError` says what is wrong, as a clause. 2.0 is read as 2, as NumPy may write it."""
     try:
         if isinstance(source, Path) and not source.is_file():  # a pipe might never end
@@ -61,9 +69,19 @@ def read_json_object(source: Path | bytes, most_bytes: int) -> dict[str, Any]:
         raise ValueError(f"it is not JSON ({error.msg}: {place})") from None
     except (UnicodeError, RecursionError) as error:
         raise ValueError(f"it is not JSON ({error})") from None
-    if not isinstance(document, dict):
-        raise ValueError(f"it holds {shown(document)}, not an object")
     return document
+
+
+def faults_of(error: ValidationError) -> str:
+    """What is wrong with the values of a JSON object, as a clause. The first fault of each key."""
+    faults: dict[object, str] = {}
+    for problem in error.errors():
+        key, reason = problem["loc"][0], problem["msg"].replace("Input should", "it should")
+        fault = f"has {shown(problem['input'])} ({reason})"
+        faults.setdefault(
+            key, f"{shown(key)} {'is missing' if problem['type'] == 'missing' else fault}"
+        )
+    return ", and ".join(faults.values())
 
 
 def shown(value: object, most: int = 70) -> str:

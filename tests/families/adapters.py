@@ -6,9 +6,10 @@ import zlib
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count
+from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load, save, save_file
 from torch import nn
 from transformers import AutoModelForCausalLM
 from vllm.lora.request import LoRARequest
@@ -18,6 +19,7 @@ from tests.tolerance import assert_within_rounding
 
 ATTENTION = "q_proj", "k_proj", "v_proj", "o_proj"
 PROJECTIONS = *ATTENTION, "gate_proj", "up_proj", "down_proj"
+TABLES = "embed_tokens", "lm_head"
 _numbers = count(1)
 
 
@@ -52,8 +54,19 @@ def write(folder, tensors, **config):
     return LoRARequest(folder.name, next(_numbers), str(folder))
 
 
+def rewrite(adapter, tensors=(), encoding="utf-8", **keys):
+    """Add to an adapter's files, or replace what they have."""
+    folder = Path(adapter.request.path)
+    config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | keys), encoding)
+    more = {f"base_model.model.{name}": value.clone() for name, value in dict(tensors).items()}
+    weights.write_bytes(save(load(weights.read_bytes()) | more))
+    return adapter
+
+
 def make_adapter(folder, model, rank, targets=PROJECTIONS, *, rslora=False, fused_experts=False):
-    """For a model of transformers. Each weight changes by about half its size."""
+    """For a model of transformers. Each weight changes by about half its size. As with PEFT, an
+    embedding or head that is adapted is saved too."""
     generator = torch.Generator().manual_seed(zlib.crc32(folder.name.encode()))
     scaling, tensors, changes = 2 * rank**0.5 if rslora else 2, {}, {}
 
@@ -78,6 +91,8 @@ def make_adapter(folder, model, rank, targets=PROJECTIONS, *, rslora=False, fuse
     for name, module in model.named_modules():
         if (leaf := name.rpartition(".")[2]) not in targets:
             continue
+        if leaf in TABLES:
+            tensors[f"{name}.base_layer.weight"] = module.weight.clone()
         if isinstance(module, nn.Embedding):
             names = f"{name}.lora_embedding_A", f"{name}.lora_embedding_B"
             changes[f"{name}.weight"] = factors(module.weight.T, names)[2].T

@@ -10,6 +10,7 @@ from pathlib import Path
 import openai
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 from transformers import AutoModelForImageTextToText
 from vllm.config import LoRAConfig
@@ -28,6 +29,8 @@ from tests.engines import (
 from tests.families.adapters import (
     ATTENTION,
     PROJECTIONS,
+    TABLES,
+    Adapter,
     assert_each_matches,
     base_model,
     beside,
@@ -35,6 +38,7 @@ from tests.families.adapters import (
     logits_of,
     make_adapter,
     merged,
+    rewrite,
     write,
 )
 from tests.families.cases import DTYPE, covers
@@ -47,7 +51,6 @@ from vllm_cann.errors import LaunchError
 
 SMALL = {"max_num_seqs": 4, "enable_lora": True, "max_loras": 2, "dtype": DTYPE}
 SMALL["compilation_config"] = {"cudagraph_capture_sizes": [4]}
-TABLES = "embed_tokens", "lm_head"
 O_PROJ = "model.layers.0.self_attn.o_proj"
 
 
@@ -87,10 +90,31 @@ def pickled(folder):
     return request
 
 
+def with_more_weights(folder):
+    request = write(folder, pair())
+    (folder / "new_embeddings.safetensors").touch()
+    return request
+
+
+def with_tensor(name, *shape):
+    return partial(write, tensors=pair() | {name: torch.ones(shape)})
+
+
 def missing(folder):
     request = write(folder, pair())
     shutil.rmtree(folder)
     return request
+
+
+def assert_only_its_own_table_loads(llm, base, table, folder):
+    """It may have been rounded to another float type, but not one token may have been trained."""
+    weight, name = base.get_submodule(table).weight.half(), f"{table}.base_layer.weight"
+    adapter = make_adapter(folder / "saved", base, 8, ["o_proj"])
+    assert llm.llm_engine.add_lora(rewrite(adapter, {name: weight}).request)
+    llm.llm_engine.remove_lora(adapter.request.lora_int_id)
+    weight[-1, -1] += 0.02
+    with pytest.raises(Exception, match=f"saved weight of {table} differs"):
+        llm.llm_engine.add_lora(rewrite(adapter, {name: weight}).request)
 
 
 # What the error says, and how to make the adapter in a folder.
@@ -114,6 +138,18 @@ BAD = {
     "own score head": partial(
         write, tensors=pair() | {"score.weight": torch.ones(2, 128)}, task_type="SEQ_CLS"
     ),
+    "weight of lm_head differs": with_tensor("lm_head.weight", 500, 128),
+    "weight of model.embed_tokens differs": with_tensor("model.embed_tokens.weight", 504, 128),
+    "bias of lm_head differs": with_tensor("lm_head.base_layer.bias", 500),
+    "own model.norm weight": with_tensor("model.norm.weight", 128),
+    "o_proj bias": with_tensor(f"{O_PROJ}.base_layer.bias", 128),
+    "trainable_tokens_delta": with_tensor("model.embed_tokens.trainable_tokens_delta", 2, 128),
+    "new_embeddings.safetensors": with_more_weights,
+    "modules_to_save": partial(write, tensors=pair(), modules_to_save=["lm_head"]),
+    "sets arrow_config": partial(write, tensors=pair(), arrow_config={"top_k": 3}),
+    'peft_type is "ADALORA"': partial(write, tensors=pair(), peft_type="ADALORA"),
+    '"use_rslora" has "maybe"': partial(write, tensors=pair(), use_rslora="maybe"),
+    'Write "use_rslora"': partial(write, tensors=pair(), use_rsLoRA=True),
 }
 
 
@@ -153,6 +189,37 @@ class TestOneEngine:
         outputs = generate_with(llm, prompts, adapters, greedy(3, logprobs=10))
         assert_each_matches(partial(merged, base), DTYPE, outputs, adapters)
 
+    def test_an_edited_configuration_means_what_it_says(self, llm, base, tmp_path):
+        texts = {"use_rslora": "false", "use_dora": "False", "r": "8", "lora_alpha": 16.0}
+        patterns = {"r": 2, "lora_alpha": 1, "rank_pattern": {"[qkvo]_proj": 8}}
+        edits = [
+            texts | {"encoding": "utf-8-sig"},
+            patterns | {"alpha_pattern": {"self_attn.*": 16}, "encoding": "utf-16"},
+        ]
+        adapters = [
+            rewrite(make_adapter(tmp_path / str(at), base, 8, ATTENTION), **edit)
+            for at, edit in enumerate(edits)
+        ]
+        assert_each_matches(partial(merged, base), DTYPE, sample(llm, adapters), adapters)
+
+    @pytest.mark.parametrize("table", ["model.embed_tokens", "lm_head"])
+    def test_a_saved_table_must_be_the_models(self, llm, base, table, tmp_path):
+        assert_only_its_own_table_loads(llm, base, table, tmp_path)
+
+    def test_the_digest_follows_the_content_alone(self, llm, base, tmp_path):
+        def digest(request):
+            llm.llm_engine.add_lora(request)
+            return manager.digest(request.lora_int_id)
+
+        manager = runner_of(llm).adapters.manager
+        first = digest(write(tmp_path / "a", pair()))
+        assert digest(write(tmp_path / "b", pair())) == first
+        assert digest(write(tmp_path / "a", pair(value=0.2))) != first
+        request = write(tmp_path / "a", pair(), lora_alpha=9)
+        assert digest(request) != first
+        llm.llm_engine.remove_lora(request.lora_int_id)
+        assert manager.digest(request.lora_int_id) is None
+
     @pytest.mark.parametrize("words", BAD)
     def test_a_bad_adapter_fails_alone_and_says_why(self, llm, words, tmp_path):
         bad, prompts = BAD[words](tmp_path / "bad"), random_prompts([5, 6])
@@ -186,6 +253,19 @@ class TestOneEngine:
         assert_each_matches(partial(merged, base), DTYPE, outputs, [old, new, third])
 
 
+def gate_and_up_alone(folder, base):
+    """Stacked, with a scaling of their own."""
+    both = make_adapter(folder, base, 4, ["experts"], fused_experts=True)
+    tensors = {
+        name.removeprefix("base_model.model.").replace(".base_layer", ""): tensor.clone()
+        for name, tensor in load_file(folder / "adapter_model.safetensors").items()
+        if ".base_layer" in name
+    }
+    config = {"r": 4, "lora_alpha": 1, "alpha_pattern": {"experts.gate_up_proj": 8}}
+    request = write(folder, tensors, target_parameters=["mlp.experts.gate_up_proj"], **config)
+    return Adapter(request, {n: change for n, change in both.changes.items() if "gate_up" in n})
+
+
 @covers("Qwen3-MoE", "LoRA", quick="cpu")
 def test_experts_take_adapters_in_both_layouts(tmp_path):
     base = base_model(model := save_moe("Qwen3-MoE", tmp_path / "model"))
@@ -193,8 +273,9 @@ def test_experts_take_adapters_in_both_layouts(tmp_path):
         make_adapter(tmp_path / "each", base, 8, ("experts",)),
         None,
         make_adapter(tmp_path / "stacked", base, 5, ("experts", "gate"), fused_experts=True),
+        gate_and_up_alone(tmp_path / "half", base),
     ]
-    with engine(model, **SMALL, max_expert_lora_rank=8) as llm:
+    with engine(model, **SMALL | {"max_loras": 3}, max_expert_lora_rank=8) as llm:
         outputs = sample(llm, adapters)
         assert_graphs_ran(llm, False, True)
         with pytest.raises(Exception, match="rank 9, and --max-expert-lora-rank is 8"):
@@ -235,23 +316,26 @@ def test_quantized_experts_take_adapters(tmp_path):
     with engine(model, **SMALL, quantization="w8a8", max_expert_lora_rank=8) as llm:
         outputs = generate_with(llm, prompts, [adapter] * 2, params)
         assert_graphs_ran(llm, True)
+        assert_only_its_own_table_loads(llm, base, "lm_head", tmp_path)
     assert_is_near_float(str(tuned), 8, outputs, has_short_sums(8))
 
 
 @covers("Qwen3", "W8A8", "LoRA")
-def test_a_quantized_base_takes_adapters(tmp_path, log):
+def test_a_quantized_base_takes_adapters(tmp_path):
     base = reference_model(checkpoint("w8a8"))
     shapes = type(base)(base.config).requires_grad_(False)
     for weight in shapes.parameters():
         weight.normal_(std=0.12)
     adapters = [make_adapter(tmp_path / "a", shapes, 64), None]
-    adapters.append(make_adapter(tmp_path / "b", shapes, 8, ("k_proj", "up_proj", "lm_head")))
-    del adapters[2].changes["lm_head.weight"]
+    adapters.append(make_adapter(tmp_path / "b", shapes, 8, ("k_proj", "up_proj")))
     dtype = "bfloat16" if DTYPE == "float32" else DTYPE  # in which rounding errs measurably
     with engine(checkpoint("w8a8"), **SMALL | {"dtype": dtype}, max_lora_rank=64) as llm:
         outputs = sample(llm, adapters)
         assert_graphs_ran(llm, False, True)
-    assert "for lm_head have no effect" in log()
+        for table in TABLES:
+            left_out = make_adapter(tmp_path / table, shapes, 8, ("k_proj", table))
+            with pytest.raises(Exception, match=f"{table}, .* --enable-lora-embedding-modules"):
+                llm.llm_engine.add_lora(left_out.request)
 
     def judge(adapter, dtype):
         return beside(reference_model(checkpoint("w8a8"), dtype=dtype), adapter)
@@ -263,11 +347,7 @@ def test_a_quantized_base_takes_adapters(tmp_path, log):
 def test_one_compiled_graph_serves_adapters_and_the_base(tiny, tmp_path, log):
     base = base_model(tiny("qwen3"))
     adapters = [make_adapter(tmp_path / "a", base, 16, ("embed_tokens", "q_proj", "down_proj"))]
-    adapters += [None, make_adapter(tmp_path / "b", base, 8, ("down_proj", "o_proj"))]
-    del (
-        adapters[2].changes[f"{O_PROJ}.weight"],
-        adapters[2].changes[f"{O_PROJ}.weight".replace("0", "1")],
-    )
+    adapters += [None, make_adapter(tmp_path / "b", base, 8, ["down_proj"])]
     graphs = {"cudagraph_capture_sizes": [4], "cudagraph_specialize_lora": False}
     options = {"additional_config": {"enable_npugraph_ex": True}, "compilation_config": graphs}
     options["lora_target_modules"] = ["embed_tokens", "q_proj", "down_proj"]
@@ -275,8 +355,10 @@ def test_one_compiled_graph_serves_adapters_and_the_base(tiny, tmp_path, log):
     with engine(tiny("qwen3"), **SMALL | options) as llm:
         outputs = sample(llm, adapters)
         assert_graphs_ran(llm, True)
+        with pytest.raises(Exception, match=r"o_proj, .* Add them to --lora-target-modules"):
+            llm.llm_engine.add_lora(write(tmp_path / "c", pair()))
     assert counters["stats"]["unique_graphs"] == before + 1
-    assert "for o_proj have no effect" in log() and "specialize_lora" not in log()
+    assert "specialize_lora" not in log()
     assert_each_matches(partial(merged, base), DTYPE, outputs, adapters)
 
 

@@ -15,6 +15,7 @@ from tests.engines import (
     ON_CPU,
     assert_matches_transformers,
     engine,
+    failure_of,
     greedy,
     random_prompts,
     runner_of,
@@ -201,8 +202,9 @@ def test_a_quantized_model_takes_updates_in_its_own_format(source, options, tiny
         llm.collective_rpc(
             "receive", args=({n: t for n, t in tensors.items() if ".0.self_attn.q_" in n}, 50)
         )
-        rollout(llm)
-        assert worker_of(llm).has_incomplete_weight_update()  # it was fused with others
+        llm.reset_prefix_cache()
+        assert "are incomplete" in failure_of(llm, PROMPTS[0])  # it was fused with others
+        assert worker_of(llm).has_incomplete_weight_update()
         llm.collective_rpc("receive", args=(tensors, 50))
         assert numbers(rollout(llm)) == expected
         assert not worker_of(llm).has_incomplete_weight_update()

@@ -19,6 +19,8 @@ Loads = NDArray[np.integer[Any] | np.floating[Any]]
 RECORDING_KEY = "vllm_cann_recording"
 RECORDING_VERSION = 1
 MOST_BYTES = 2**25  # DeepSeek-V3 on 320 ranks takes 4 MB, indented
+PLACEMENT_VERSION = 1  # of the form that vllm-ascend reads from expert_placement_path
+_SLOTS = "physical_to_logical_map"
 _REPAIR = "Correct the file, or record a new one."
 
 
@@ -59,7 +61,7 @@ def default_placement(experts: int, ranks: int, redundant: int = 0) -> Placement
 
 
 def read_map(path: str | Path, experts: int, ranks: int, layers: int | None = None) -> Placement:
-    """[layers, ranks, slots], from a map or a recording."""
+    """[layers, ranks, slots], from a map, a placement file or a recording."""
     with _document(path) as document:
         rows = _rows(document)
         if layers is not None and len(rows) != layers:
@@ -91,6 +93,20 @@ def write_recording(path: str | Path, loads: Loads, before: Placement, after: Pl
     document = {"moe_layer_count": len(layers), "layer_list": layers, RECORDING_KEY: extra}
     text = json.dumps(document, allow_nan=False) + "\n"
     write_for_user(Path(path), text, "expert_map_record_path")
+
+
+def write_placement(path: Path, placement: Placement) -> None:
+    """vllm-ascend refuses a key that it does not know here, so the loads are left out."""
+    layers, ranks, slots = placement.shape
+    experts = int(placement.max()) + 1
+    target = {
+        "num_logical_experts": experts,
+        "num_redundant_experts": ranks * slots - experts,
+        _SLOTS: placement.reshape(layers, -1).tolist(),
+    }
+    document = {"version": PLACEMENT_VERSION, "ep_size": ranks, "target": target}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_for_user(path, json.dumps(document) + "\n", "expert_placement_path")
 
 
 def read_recording(path: str | Path) -> Recording:
@@ -144,7 +160,7 @@ def _field(parent: Any, key: str, kind: type, where: str) -> Any:
     if key not in parent:
         raise _Fault(f'{where} has no "{key}"')
     if type(parent[key]) is not kind:  # `isinstance` would take true for an integer
-        wanted = "an integer" if kind is int else "a list"
+        wanted = {int: "an integer", list: "a list", dict: "an object"}[kind]
         raise _Fault(f'"{key}" of {where} is {shown(parent[key])}, not {wanted}')
     return parent[key]
 
@@ -172,6 +188,29 @@ def _entries(parent: Any, count_key: str, noun: str, where: str) -> list[Any]:
 
 def _rows(document: Any) -> list[list[list[Any]]]:
     """[layers][devices][slots], with the ids not yet checked."""
+    is_placement_file = "layer_list" not in document and {"ep_size", "target"} & document.keys()
+    return _rows_of_placement_file(document) if is_placement_file else _rows_of_map(document)
+
+
+def _rows_of_placement_file(document: Any) -> list[list[list[Any]]]:
+    if (version := _field(document, "version", int, "the file")) != PLACEMENT_VERSION:
+        raise _Fault(f"its version is {shown(version)}, and only {PLACEMENT_VERSION} is known")
+    ranks = _field(document, "ep_size", int, "the file")
+    target = _field(document, "target", dict, "the file")
+    total = _field(target, "num_logical_experts", int, '"target"')
+    total += _field(target, "num_redundant_experts", int, '"target"')
+    if not 0 < ranks <= total or total % ranks:
+        raise _Fault(f'its {shown(total)} slots do not divide among "ep_size" {shown(ranks)} ranks')
+    if not (rows := _field(target, _SLOTS, list, '"target"')):
+        raise _Fault(f'"{_SLOTS}" is empty')
+    for layer, row in enumerate(rows):
+        if not _has_shape(row, (total,)):
+            raise _Fault(f'layer {layer} of "{_SLOTS}" is not a list of {shown(total)} experts')
+    slots = total // ranks
+    return [[row[start : start + slots] for start in range(0, total, slots)] for row in rows]
+
+
+def _rows_of_map(document: Any) -> list[list[list[Any]]]:
     rows = [
         [
             _field(entry, "device_expert", list, f"layer {layer}, device {device}")

@@ -280,12 +280,14 @@ class AdaptedExperts(AdaptedLayer):
 
     def take(self, name: str, factors: dict[str, Factors]) -> Terms:
         terms: Terms = {}
-        if name in factors:  # PEFT wraps the layer once for each parameter, gate and up first
+        # PEFT wraps the layer once for each parameter, gate and up first.
+        if wrapped := factors.pop(f"{name}.base_layer", None):
+            self._gate_up.put(terms, name, *self._unstack(name, *wrapped))
+        if name in factors:
             a, b = self._unstack(name, *factors.pop(name))
-            if wrapped := factors.pop(f"{name}.base_layer", None):
-                self._gate_up.put(terms, name, *self._unstack(name, *wrapped))
             is_down = wrapped or not self._gate_up.fits(a, b)
             (self._down if is_down else self._gate_up).put(terms, name, a, b)
+        if terms:
             return terms
         for spellings, target in self._parts.items():
             pairs: list[Factors | None] = []

@@ -6,6 +6,10 @@ from torch import Tensor
 from vllm import ir
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.rotary_embedding import (
+    DynamicNTKScalingRotaryEmbedding,
+    RotaryEmbedding,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_cann.device import current_backend
@@ -64,6 +68,15 @@ def _rope(
         positions.flatten(), flat_query, flat_key, head_size, cos_sin_cache, is_neox
     )
     return new_query.view(query.shape), new_key.view(key.shape)
+
+
+@DynamicNTKScalingRotaryEmbedding.register_oot
+class CannDynamicNTKRope(DynamicNTKScalingRotaryEmbedding):
+    """Up to the trained length, beyond which a launch is refused, dynamic NTK scales nothing.
+    vLLM would scale every request by the size of its table."""
+
+    def _compute_cos_sin_cache(self) -> Tensor:
+        return RotaryEmbedding._compute_cos_sin_cache(self)
 
 
 @SiluAndMul.register_oot

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
-from vllm_cann.balancing.maps import Placement, write_recording
+from vllm_cann.balancing.maps import Placement, write_placement, write_recording
 from vllm_cann.balancing.planner import plan, rank_loads
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
@@ -89,11 +89,13 @@ class Balancer:
             "The busiest ranks carry %.2f times the mean load of experts, and %.2f by a new plan.",
             *(peak / mean for peak in peaks),
         )
-        if path := self._options.expert_map_record_path:
-            try:
+        try:
+            if path := self._options.expert_map_record_path:
                 write_recording(path, loads, before, after)
-            except (OSError, LaunchError) as error:  # serving matters more
-                logger.error("The expert map was not recorded: %s", error)
+            if path := self._options.expert_placement_path:
+                write_placement(path, after)
+        except (OSError, LaunchError) as error:  # serving matters more
+            logger.error("The expert map was not recorded: %s", error)
         return after
 
     def _from_first_rank(self, planning: Future[Placement] | None) -> Placement:

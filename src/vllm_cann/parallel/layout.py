@@ -103,6 +103,7 @@ class Layout:
             "finegrained_tp_config": options.finegrained_tp_config.sizes,
             "expert_map_path": self.placement is not None and self.placement.tolist(),
             "expert_map_record_path": bool(balancing.expert_map_record_path),
+            "expert_placement_path": bool(balancing.expert_placement_path),
             "--enable-expert-parallel": config.parallel_config.enable_expert_parallel,
             "HCCL_BUFFSIZE": hccl_buffer_megabytes(),
             "--dtype": config.model_config.dtype,

@@ -1,17 +1,12 @@
 """Short texts between ranks, and failures that only some of them meet."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from vllm.distributed import GroupCoordinator, get_pp_group, get_tp_group
 
-P = ParamSpec("P")
-T = TypeVar("T")
-_EXTERNAL = "external_launcher"
 _LONGEST = 1024  # bytes; the rest is cut
 
 
@@ -41,27 +36,6 @@ def failing_together() -> Iterator[None]:
         raise
     if problem := _first_problem(""):
         raise FailedElsewhereError(problem)
-
-
-def failing_on_the_last_rank(method: Callable[P, T]) -> Callable[P, T]:
-    """For a worker's method. vLLM's executor stops reading replies at the first error, and would
-    take the others for the answers to its next call."""
-
-    @wraps(method)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        try:
-            with failing_together():
-                return method(*args, **kwargs)
-        except Exception:
-            worker: Any = args[0]
-            is_called_by_the_user = worker.parallel_config.distributed_executor_backend == _EXTERNAL
-            if is_called_by_the_user or (
-                get_tp_group().is_last_rank and get_pp_group().is_last_rank
-            ):
-                raise
-            return None
-
-    return call
 
 
 def _first_problem(problem: str) -> str:

@@ -31,6 +31,9 @@ class Needs(NamedTuple):
     scoring_rounds: int = 0
     drafter_tokens: int = 0  # in a drafter's first pass
     drafting: int = 0  # requests that get drafts
+    lacks_weights: int = False
+    update_tag: int = 0  # equal on ranks that have had the same weight updates
+    negated_update_tag: int = 0  # for the least of them
 
     def of_all_ranks(self) -> "Needs":
         if (data := get_dp_group()).world_size == 1:

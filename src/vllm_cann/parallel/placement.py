@@ -92,7 +92,10 @@ def _number_of(name: str, layout: Layout) -> int:
     """Its place in an expert map, which does not count dense layers."""
     if not layout.options.eplb_config.has_placement_by_layer:
         return 0
-    if (index := extract_layer_index(name)) not in layout.moe_layers:
+    index = extract_layer_index(name)
+    if index >= layout.config.model_config.get_total_num_hidden_layers():
+        return 0  # a drafter's, which starts as the first layer does and never moves
+    if index not in layout.moe_layers:
         raise LaunchError(
             f"config.json does not show that {name} has experts, so no expert map can name it. "
             "Remove eplb_config."

@@ -11,8 +11,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_cann.errors import LaunchError, UnknownVariableError
 from vllm_cann.hardware.cards import VISIBLE_DEVICES
-from vllm_cann.platform.sleep import refuse_to_wait_while_asleep
-from vllm_cann.process import note_launcher, report_launch_errors_briefly
+from vllm_cann.process import report_launch_errors_briefly
 from vllm_cann.settings import Settings, network, ray_cluster
 
 if TYPE_CHECKING:
@@ -37,12 +36,19 @@ class CannPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: FlexibleArgumentParser | None = None) -> None:
+        from vllm_cann.settings import api_keys, config_file, model_files
+
         if parser is None:
+            model_files.check_before_vllm_reads()
             return
         from vllm_cann.settings.flags import accept_old_lines
+        from vllm_cann.supervision.patches import patch_commands
 
+        patch_commands()
         report_launch_errors_briefly()
         accept_old_lines(parser)
+        api_keys.record_api_keys(parser)
+        config_file.check_files_of(parser)
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
@@ -82,6 +88,8 @@ class CannPlatform(Platform):
             catalog,
             datadist,
             layouts,
+            model_files,
+            rope,
             scheduling,
             speculation,
             states,
@@ -119,11 +127,12 @@ class CannPlatform(Platform):
         # All in one error, so that one edit can mend the launch.
         parts = (
             *(adapters, support, quantization, states, speculation, layouts, scheduling),
-            *(transfer, datadist, stores),
+            *(transfer, datadist, stores, rope),
         )
         if problems := [line for p in parts for line in p.problems(vllm_config, settings.chip)]:
             raise LaunchError("\n".join(problems))
         if is_first_pass:
+            model_files.settle_generation_config(vllm_config.model_config)
             cls.check_memory(vllm_config)
             cls._prepare_nodes(vllm_config.parallel_config, settings)
             choose_implementation(vllm_config.model_config)
@@ -147,10 +156,13 @@ class CannPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm_cann.platform.offline import guard_offline_call
+        from vllm_cann.settings import api_keys
         from vllm_cann.settings.support import refuse_unsupported_request
 
         refuse_unsupported_request(params)
-        refuse_to_wait_while_asleep()
+        guard_offline_call()
+        api_keys.mark_request(params)
 
     # Layers
 
@@ -212,7 +224,6 @@ class CannPlatform(Platform):
                 ray_cluster.require_devices(parallel, cards)
         elif parallel.world_size_across_dp > 1:  # engine cores talk to other nodes too
             network.choose_interface(parallel)
-            note_launcher()
         if parallel.nnodes_within_dp > 1:  # or vLLM assumes a rank on every device of a node
             count = parallel.local_world_size
             usable = settings.visible_devices() if settings.chip else [*range(count)]

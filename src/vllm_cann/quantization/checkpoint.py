@@ -22,8 +22,9 @@ class Checkpoint:
     def __init__(self, files: Sequence[Path]) -> None:
         self._all_files = f"Every weight file in {files[0].parent}" if files else _UPDATE
         self._sources: dict[str, tuple[Path | str, Any]] = {}
+        self.files = sorted(files)
         self.last_read = ""
-        for file in sorted(files):
+        for file in self.files:
             try:  # Not mapped, or the whole float checkpoint would count as this process's memory.
                 reader = safe_open(file, "pt", backend="pread")
             except (SafetensorError, OSError) as error:
@@ -127,6 +128,7 @@ class Pickled(Handed):
 
     def __init__(self, files: Sequence[Path]) -> None:
         super().__init__({})
+        self.files = sorted(files)
         for file in files:
             try:
                 tensors = torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file)).items()

@@ -84,9 +84,9 @@ class Loader(DefaultModelLoader):
 
 
 def open_checkpoint(
-    load: LoadConfig, config: ModelConfig, format: Format, may_be_pickled: bool = False
+    load: LoadConfig, config: ModelConfig, format: Format | None, may_be_pickled: bool = False
 ) -> Checkpoint:
-    patterns = format.weight_files
+    patterns = format.weight_files if format else None
     try:
         folder, files, is_safetensors, _ = DefaultModelLoader(load)._prepare_weights(
             config.model, None, config.revision, may_be_pickled, patterns and list(patterns)
@@ -94,7 +94,8 @@ def open_checkpoint(
     except (RuntimeError, FileNotFoundError) as error:
         raise LaunchError(f"{error}. Download or export the checkpoint again.") from None
     if is_safetensors:
-        return Checkpoint(format.check_files(Path(folder), [*map(Path, files)]))
+        paths = [*map(Path, files)]
+        return Checkpoint(format.check_files(Path(folder), paths) if format else paths)
     if may_be_pickled:
         return Pickled([*map(Path, files)])
     raise LaunchError(

@@ -27,10 +27,6 @@ class QuantizedUpdate:
         self._names: set[str] = set()
         self._has_failed = False
 
-    def can_take(self, name: str) -> bool:
-        """A layer takes each tensor once, so a second round or a retry needs another update."""
-        return not self._has_failed and name not in self._names
-
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Any of the tensors. The caller may reuse their memory."""
 

@@ -1,5 +1,1 @@
-"""The prefill-first scheduler."""
-
-from vllm_cann.scheduling.prefill_first import AsyncPrefillFirstScheduler, PrefillFirstScheduler
-
-__all__ = ["AsyncPrefillFirstScheduler", "PrefillFirstScheduler"]
+"""The plugin's schedulers, and what they exchange with the workers."""

@@ -12,10 +12,10 @@ from weakref import WeakKeyDictionary
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
 from vllm_cann.scheduling.room import Room
+from vllm_cann.scheduling.scheduler import CannScheduler
 from vllm_cann.settings.scheduling import SchedulerOptions
 
 MOST_PREFILLS_IN_A_ROW = 4  # while a request waits to decode
@@ -23,7 +23,7 @@ MOST_TIMES_OVERTAKEN = 8  # then nothing behind that prompt is admitted
 MOST_SKIPPED = 16  # in a step, since each costs a look in the prefix cache
 
 
-class PrefillFirstScheduler(Scheduler):
+class PrefillFirstScheduler(CannScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.pp_microbatch_cap = None  # it would cut prompts that fit
@@ -34,7 +34,7 @@ class PrefillFirstScheduler(Scheduler):
         self._is_prefill: bool | None = None
         self._admitted: set[Request] = set()
 
-    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+    def _schedule(self, throttle_prefills: bool) -> SchedulerOutput:
         can_decode = any(map(self._can_decode, self.running))
         may_prefill = not (can_decode and (self._is_decode_due or throttle_prefills))
         admitted = self._admit() if may_prefill else set()
@@ -97,7 +97,7 @@ class PrefillFirstScheduler(Scheduler):
         # So that vLLM leaves the queue after the last of them.
         self.max_num_active_reqs = taken + len(admitted) if admitted else 0
         try:
-            return super().schedule()
+            return super()._schedule(False)
         finally:
             self.max_num_active_reqs, self._is_prefill, self._admitted = seats, None, set()
             # In vLLM's metrics, a prompt that was skipped here waits for capacity.

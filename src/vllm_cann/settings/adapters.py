@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 from vllm.config import VllmConfig
 
-from vllm_cann.settings.scheduling import has_foreign_scheduler
-
 _REFUSED = {
     "--enable-tower-connector-lora": "enable_tower_connector_lora",
     "--enable-moe-shared-loras": "enable_moe_shared_loras",
@@ -21,11 +19,6 @@ def problems(config: VllmConfig, chip: object) -> Iterator[str]:
             yield f"{flag} is not supported yet. Remove it."
     if lora.lora_dtype != config.model_config.dtype:
         yield f"--lora-dtype must be the model's, {config.model_config.dtype}. Remove it."
-    if has_foreign_scheduler(config):
-        yield (
-            "--scheduler-cls cannot be used with --enable-lora, whose own scheduler fails the "
-            "requests of a bad adapter. Remove one of them."
-        )
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:

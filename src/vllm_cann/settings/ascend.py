@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
+from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_cann.hardware import Chip
@@ -50,7 +51,9 @@ class TorchairOptions(Group):
     enable_frozen_parameter: bool = True
     """GE only: tells it that the weights' addresses never change."""
     cache_home: Annotated[FileName | None, Only("TORCHAIR_CACHE_HOME")] = None
-    """Holds `.torchair_cache/`. Unset: the working directory."""
+    """Holds `.torchair_cache/`. Unset: `VLLM_CACHE_ROOT`, which defaults to `~/.cache/vllm`."""
+    max_cache_mib: PositiveCount = 4096
+    """The disk cache's size limit. The least recently used graphs are deleted."""
     tolerance: Annotated[Count, Only(TOLERANCE_VARIABLE)] = 64
     """MiB held back from a newly recorded KV cache size, so that it fits at the next start."""
 
@@ -61,7 +64,12 @@ class TorchairOptions(Group):
     @property
     def cache_folder(self) -> Path:
         """Ours alone, as torchair's own tools write beside it. The number is the layout's."""
-        return Path(self.cache_home or Path.cwd(), ".torchair_cache", "vllm-cann-1").absolute()
+        home = Path(self.cache_home or envs.VLLM_CACHE_ROOT or envs.get_default_cache_root())
+        return (home / ".torchair_cache" / "vllm-cann-1" / "graphs").absolute()
+
+    @property
+    def most_cache_bytes(self) -> int:
+        return self.max_cache_mib * 2**20
 
 
 class AscendOptions(Group):
@@ -107,6 +115,8 @@ class AscendOptions(Group):
             remarks["enable_npugraph_ex"] = "It compiles full decode graphs, and those are off."
         for key in _GE_SWITCHES if not torchair.uses_ge else ():
             remarks[f"{group}.{key}"] = 'It is for "mode": "max-autotune".'
+        if not torchair.use_cached_graph:
+            remarks[f"{group}.max_cache_mib"] = "It needs use_cached_graph."
         if not torchair.use_cached_kv_cache_bytes:
             remarks[f"{group}.tolerance"] = "It needs use_cached_kv_cache_bytes."
         if chip is None:

@@ -15,7 +15,7 @@ from vllm_cann.hardware.cards import (
     installed_chip,
     visible_devices,
 )
-from vllm_cann.settings.groups import Group, Only, PositiveCount
+from vllm_cann.settings.groups import Count, Group, Only, PositiveCount
 from vllm_cann.settings.groups import suggestion as suggestion
 
 DEVICE, CPU_LEVEL, CPU_THREADS = VARIABLES = (
@@ -23,6 +23,7 @@ DEVICE, CPU_LEVEL, CPU_THREADS = VARIABLES = (
     "VLLM_CANN_CPU_LEVEL",
     "VLLM_CANN_CPU_THREADS",
 )
+STALL_TIMEOUT = "VLLM_CANN_STALL_TIMEOUT_SECONDS"
 SERVERS_ON_HOST = "_VLLM_CANN_SERVERS_ON_HOST"  # from `vllm-cann split`, to its servers
 DRY_RUN = "_VLLM_CANN_DRY_RUN"  # from `vllm-cann check`
 _Device = Literal["cpu", "npu", "sim-310p", "sim-a2", "sim-a3"]
@@ -50,6 +51,9 @@ class DeviceVariables(Group):
     """The SIMD kernels of `cpu`. Unset: the best that the processor runs."""
     cpu_threads: Annotated[PositiveCount | None, Only(CPU_THREADS)] = None
     """Unset, and at most: the cores that the affinity and the cgroup's quota allow."""
+    stall_timeout: Annotated[Count, Only(STALL_TIMEOUT)] = 45
+    """The engine ends once a process has been stopped, a node silent, or every rank without
+    progress in a step for so many seconds. 0 turns that off, as for a debugger."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Settings:
     cpu_level: str | None
     cpu_threads: int | None
     is_dry_run: bool = False  # the launch is only checked, and may be meant for other hosts
+    stall_timeout: int = 0  # seconds
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
@@ -71,6 +76,7 @@ class Settings:
             cpu_level=given.cpu_level,
             cpu_threads=given.cpu_threads,
             is_dry_run=bool(environment.get(DRY_RUN)),
+            stall_timeout=given.stall_timeout,
         )
 
     @property

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from importlib.util import find_spec
 from operator import attrgetter
+from pathlib import Path
 
 from vllm.config import VllmConfig
 
@@ -11,7 +12,7 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
 from vllm_cann.settings import Settings
 from vllm_cann.settings.ascend import AscendOptions
-from vllm_cann.settings.groups import given_keys
+from vllm_cann.settings.groups import given_keys, source_of
 from vllm_cann.settings.naming import architecture_of
 from vllm_cann.settings.parallel import (
     MLP_VARIABLE,
@@ -101,6 +102,8 @@ def _experts_problems(
     config: VllmConfig, options: ParallelOptions, chip: Chip | None
 ) -> Iterator[str]:
     ranks, balancing = expert_ranks(config), options.eplb_config
+    if balancing.mode == "static" and balancing.expert_map_path is None:
+        yield 'eplb_config.mode "static" needs a file. Name one in expert_placement_path.'
     if ranks == 1:
         if options.moe_comm_method in ("all_to_all", "mc2"):
             yield f"moe_comm_method {options.moe_comm_method} cannot be used. {_NO_EP}"
@@ -113,9 +116,19 @@ def _experts_problems(
         first_placement(config, options)
     except LaunchError as error:
         yield str(error)
-    path = None if Settings.from_environment().is_dry_run else balancing.expert_map_record_path
-    if path and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
-        yield f"expert_map_record_path {path} cannot be written. Name a file in a folder that can."
+    if Settings.from_environment().is_dry_run:
+        return
+    fix = "cannot be written. Name a file in a folder that can."
+    if (path := balancing.expert_map_record_path) and not _is_writable(path, path.parent):
+        yield f"expert_map_record_path {path} {fix}"
+    if path := balancing.expert_placement_path:  # whose folders are made
+        nearest = next(folder for folder in path.absolute().parents if os.access(folder, os.F_OK))
+        if not _is_writable(path, nearest):
+            yield f"expert_placement_path {path} {fix}"
+
+
+def _is_writable(path: Path, folder: Path) -> bool:
+    return not path.is_dir() and folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def _fine_grained_problems(config: VllmConfig, options: ParallelOptions) -> Iterator[str]:
@@ -157,7 +170,14 @@ def options_without_effect(config: VllmConfig, chip: Chip | None) -> Iterator[tu
     is_alone = expert_ranks(config) == 1
     asks_to_balance = balancing.has_placement_by_layer or balancing.num_redundant_experts
     timing = {"expert_heat_collection_interval", "algorithm_execution_interval", "gate_eplb"}
+    given = ParallelOptions.read(source_of(config)).eplb_config
     idle = {
+        ("dynamic_eplb", 'Experts do not move under eplb_config.mode "static".'): (
+            given.dynamic_eplb and not balancing.dynamic_eplb
+        ),
+        ("expert_map_path", "expert_placement_path goes before it."): (
+            given.expert_map_path not in (None, balancing.expert_map_path)
+        ),
         ("--enable-expert-parallel", "It needs several TP or DP ranks."): (
             parallel.enable_expert_parallel and is_alone
         ),

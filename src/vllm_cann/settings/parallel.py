@@ -48,6 +48,11 @@ class FineGrainedOptions(Group):
 class BalancingOptions(Group):
     dynamic_eplb: Annotated[bool, Also("dynamic_eplb", "DYNAMIC_EPLB")] = False
     """Moves experts while serving. vLLM's `--enable-eplb` turns it on too."""
+    mode: Literal["dynamic", "static"] = "dynamic"
+    """Under `static`, experts lie as `expert_placement_path` says, and never move."""
+    expert_placement_path: FileName | None = None
+    """A [placement file](balancing.md#the-placement-file). It is read under `static`, on every
+    node. Otherwise rank 0 writes each plan to it."""
     expert_map_path: Annotated[FileName | None, Also("expert_map_path")] = None
     """A [map](balancing.md#the-map-file) to start from. Every node needs the file."""
     expert_map_record_path: Annotated[FileName | None, Also("expert_map_record_path")] = None
@@ -65,11 +70,22 @@ class BalancingOptions(Group):
 
     @property
     def counts_load(self) -> bool:
-        return self.dynamic_eplb or self.expert_map_record_path is not None
+        return bool(self.dynamic_eplb or self.expert_map_record_path or self.expert_placement_path)
 
     @property
     def has_placement_by_layer(self) -> bool:
         return self.counts_load or self.expert_map_path is not None
+
+    def under_mode(self) -> "BalancingOptions":
+        """Afterwards `expert_map_path` is the file to read, and the other paths are to write."""
+        if self.mode != "static":
+            return self
+        static = {
+            "dynamic_eplb": False,
+            "expert_map_path": self.expert_placement_path or self.expert_map_path,
+            "expert_placement_path": None,
+        }
+        return self.model_copy(update=static)
 
 
 class ParallelOptions(Group):
@@ -109,6 +125,7 @@ class ParallelOptions(Group):
         if parallel.tensor_parallel_size > 1:
             keys.pop(OLDEST_HEAD_KEY, None)
         options = cls.read(Source(keys, environment))
+        options = options.model_copy(update={"eplb_config": options.eplb_config.under_mode()})
         if options.mlp_over_all_ranks and "mlp" not in options.finegrained_tp_config.sizes:
             size = {"mlp_tensor_parallel_size": parallel.data_parallel_size}
             sizes = options.finegrained_tp_config.model_copy(update=size)
@@ -128,6 +145,8 @@ def adopt_vllm_options(config: VllmConfig) -> None:
             "num_redundant_experts": theirs.num_redundant_experts,
             "expert_heat_collection_interval": theirs.step_interval,
         }
+        if ParallelOptions.read(Source(keys, {})).eplb_config.mode == "static":
+            ours = {"num_redundant_experts": theirs.num_redundant_experts}
         spelt = ParallelOptions.given(Source(keys, {})).keys() - {"eplb_config.dynamic_eplb"}
         ours = {name: ours[name] for name in ours if f"eplb_config.{name}" not in spelt}
         given = keys.get("eplb_config", {})

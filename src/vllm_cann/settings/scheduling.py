@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import ValidationError
 from vllm.config import SchedulerConfig, VllmConfig
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.settings.groups import Count, Group, Only, PositiveCount, explain, source_of
@@ -18,12 +19,11 @@ _VLLM_FIELDS = {field.name for field in dataclasses.fields(SchedulerConfig) if f
 # vLLM has acted on these by the time that a platform is asked.
 _SETTLED = "async_scheduling", "disable_hybrid_kv_cache_manager", "scheduler_cls"
 _FROM_THE_MODEL = "runner_type", "is_multimodal_model"
-# By whether it is prefill first, and whether it serves adapters. Each has a twin named Async….
-_SCHEDULERS = {
-    (True, False): "vllm_cann.scheduling.{}PrefillFirstScheduler",
-    (False, True): "vllm_cann.worker.adapters_scheduler.{}AdapterScheduler",
-    (True, True): "vllm_cann.worker.adapters_scheduler.{}PrefillFirstAdapterScheduler",
-}
+_SCHEDULER = "vllm_cann.scheduling.scheduler.CannScheduler"
+_PREFILL_FIRST = [
+    "vllm_cann.scheduling.prefill_first.PrefillFirstScheduler",
+    "vllm_cann.scheduling.prefill_first.AsyncPrefillFirstScheduler",
+]
 
 
 class SchedulerOptions(Group):
@@ -152,12 +152,28 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
 
 
 def has_foreign_scheduler(config: VllmConfig) -> bool:
-    ours = [name.format(kind) for name in _SCHEDULERS.values() for kind in ("", "Async")]
-    return config.scheduler_config.scheduler_cls not in (None, *ours)
+    return config.scheduler_config.scheduler_cls not in (None, *_PREFILL_FIRST)
+
+
+class CannSchedulerConfig(SchedulerConfig):
+    """Puts the plugin's scheduler over whichever class vLLM, the model or the user has chosen."""
+
+    def get_scheduler_cls(self) -> Any:
+        if self.scheduler_cls in _PREFILL_FIRST:
+            return resolve_obj_by_qualname(str(self.scheduler_cls))
+        chosen, ours = super().get_scheduler_cls(), resolve_obj_by_qualname(_SCHEDULER)
+        if issubclass(chosen, ours):
+            return chosen
+        if not issubclass(chosen, ours.__base__):
+            raise LaunchError(
+                f"--scheduler-cls {chosen.__name__} must be a subclass of vLLM's Scheduler, which "
+                "the plugin extends to keep caches and weights together. Derive it from that."
+            )
+        return type(chosen.__name__, (ours, chosen), {})
 
 
 def choose_scheduler(config: VllmConfig) -> None:
     limits = config.scheduler_config
-    needs = SchedulerOptions.of(config).is_prefill_first, config.lora_config is not None
-    if name := _SCHEDULERS.get(needs):
-        limits.scheduler_cls = name.format("Async" if limits.async_scheduling else "")
+    limits.__class__ = CannSchedulerConfig  # the engine's arguments make no other kind
+    if SchedulerOptions.of(config).is_prefill_first:
+        limits.scheduler_cls = _PREFILL_FIRST[bool(limits.async_scheduling)]

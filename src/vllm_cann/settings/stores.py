@@ -1,6 +1,8 @@
 """Connectors that keep caches in a store: vLLM's, LMCache's and other parties'."""
 
+import math
 import os
+import shutil
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,6 +16,7 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
 from vllm_cann.settings import Settings, transfer
 from vllm_cann.settings.ascend import AscendOptions
+from vllm_cann.settings.failure_policy import is_policy_given
 from vllm_cann.settings.groups import suggestion
 from vllm_cann.settings.naming import architecture_of
 from vllm_cann.settings.network import is_late_server
@@ -22,7 +25,10 @@ from vllm_cann.settings.states import has_states
 
 logger = init_logger("vllm.cann")
 
-_KV, _EC, _PATH = "--kv-transfer-config", "--ec-transfer-config", "shared_storage_path"
+_KV, _EC = "--kv-transfer-config", "--ec-transfer-config"
+PATH_KEY, _SIZE_KEY = "shared_storage_path", "max_storage_gib"
+_FOLDER_KEYS = PATH_KEY, _SIZE_KEY
+_SHARE_OF_DISK = 0.1  # a folder's size limit, unless one is given
 _FOLDER, _LMCACHE, _EMBEDDINGS = (
     f"vllm_cann.transfer.stores.{name}" for name in ("folder", "lmcache", "embeddings")
 )
@@ -50,6 +56,8 @@ def settle(config: VllmConfig) -> None:
     module = kv.kv_connector_module_path or "vllm."
     if kv.kv_connector in _MODULES and module.startswith((*_VLLMS, "lmcache.")):
         kv.kv_connector_module_path = _MODULES[str(kv.kv_connector)]
+    if kv.kv_connector_module_path in (_FOLDER, _LMCACHE) and not is_policy_given(kv):
+        kv.kv_load_failure_policy = "recompute"  # a store may lose an entry at any time
     if kv.kv_connector_module_path == _LMCACHE:
         os.environ.setdefault("LMCACHE_TRACK_USAGE", "false")  # or it reports to its makers
         os.environ.setdefault("LMCACHE_DEVICE_BACKEND", "cann_host")
@@ -136,15 +144,6 @@ def _kv_problems(config: VllmConfig, kv: KVTransferConfig) -> Iterator[str]:
         yield f"{architecture_of(model)} cannot use {name}: {reason}. Remove {_KV}."
     elif config.scheduler_config.disable_hybrid_kv_cache_manager is False:
         yield f"{name} needs one group of caches. Remove --no-disable-hybrid-kv-cache-manager."
-    # vLLM would rewind the request under the steps that it has already planned, and it would hang.
-    is_staged = config.parallel_config.pipeline_parallel_size > 1
-    looks_ahead = is_staged or config.scheduler_config.async_scheduling
-    if kv.kv_load_failure_policy == "recompute" and looks_ahead:
-        fix = "--pipeline-parallel-size" if is_staged else "add --no-async-scheduling"
-        yield (
-            f"{name} cannot recompute a failed load while steps overlap. Remove "
-            f"kv_load_failure_policy, or {fix}."
-        )
     if module == _FOLDER:
         yield from _folder_problems(_KV, "kv", kv.kv_connector_extra_config)
     elif not _lacks_lmcache(kv):
@@ -173,28 +172,40 @@ def _ec_problems(config: VllmConfig, ec: ECTransferConfig) -> Iterator[str]:
         yield f"An ec_producer runs only the encoder, and cannot take {flag}. Remove it."
 
 
+def size_limit(extra: dict[str, Any]) -> int:
+    """Of a store's folder, in bytes."""
+    if _SIZE_KEY in extra:
+        return int(extra[_SIZE_KEY] * 2**30)
+    Path(extra[PATH_KEY]).mkdir(parents=True, exist_ok=True)  # on another node it may be missing
+    return int(shutil.disk_usage(extra[PATH_KEY]).total * _SHARE_OF_DISK)
+
+
 def _folder_problems(flag: str, kind: str, extra: dict[str, Any]) -> Iterator[str]:
-    if not (isinstance(folder := extra.get(_PATH), str) and folder):
-        yield f'{flag} needs a folder. Add "{kind}_connector_extra_config": {{"{_PATH}": "..."}}.'
+    size = extra.get(_SIZE_KEY, 1)
+    if type(size) not in (int, float) or not 0 < size < math.inf:
+        yield f"{flag} {_SIZE_KEY} is {size!r}. Give a positive number of GiB."
+    if not (isinstance(folder := extra.get(PATH_KEY), str) and folder):
+        key = f'"{kind}_connector_extra_config": {{"{PATH_KEY}": "..."}}'
+        yield f"{flag} needs a folder. Add {key}."
         return
     if Settings.from_environment().is_dry_run:
         return
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
-        yield f"{flag} {_PATH} cannot be {folder!r}: {error}. Give a folder."
+        yield f"{flag} {PATH_KEY} cannot be {folder!r}: {error}. Give a folder."
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     kv, ec = config.kv_transfer_config, config.ec_transfer_config
     if kv and (module := kv.kv_connector_module_path) in (_FOLDER, _LMCACHE):
-        known = (_PATH,) if module == _FOLDER else _LMCACHE_KEYS
+        known = _FOLDER_KEYS if module == _FOLDER else _LMCACHE_KEYS
         for key in sorted(kv.kv_connector_extra_config.keys() - {*known}):
             if not (module == _LMCACHE and key.startswith("lmcache.")):
                 yield f"{_KV} kv_connector_extra_config.{key}", suggestion(key, known)
     if ec and ec.ec_connector_module_path == _EMBEDDINGS:
-        for key in sorted(ec.ec_connector_extra_config.keys() - {_PATH}):
-            yield f"{_EC} ec_connector_extra_config.{key}", suggestion(key, (_PATH,))
+        for key in sorted(ec.ec_connector_extra_config.keys() - {*_FOLDER_KEYS}):
+            yield f"{_EC} ec_connector_extra_config.{key}", suggestion(key, _FOLDER_KEYS)
         for key in "ec_buffer_device", "ec_buffer_size", "ec_ip", "ec_port":
             if getattr(ec, key) != getattr(ECTransferConfig, key):
                 yield f"{_EC} {key}", " Embeddings travel as files."

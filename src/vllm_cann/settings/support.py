@@ -16,6 +16,7 @@ from vllm_cann.settings import latent
 from vllm_cann.settings.ascend import AscendOptions, chip_problems
 from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, Settings
 from vllm_cann.settings.naming import architecture_of
+from vllm_cann.settings.token_rules import first_token_problem
 
 BLOCK_MULTIPLE = 16
 
@@ -98,6 +99,8 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
             f"--kv-cache-dtype {cache.cache_dtype} is not supported. Use auto, with which a "
             "ModelSlim checkpoint that has C8 scales gets an int8 cache."
         )
+    if model.masked_token_ids and len(set(model.masked_token_ids)) >= model.get_vocab_size():
+        yield "--masked-token-ids names every token, so none could be generated. Remove some."
     yield from latent.problems(config, chip)
     if model.sleep_mode_backend != "cumem":
         yield f"--sleep-mode-backend {model.sleep_mode_backend} is not supported. Remove it."
@@ -160,6 +163,8 @@ def refuse_unsupported_request(params: object) -> None:
     for name in "kv_transfer_params", "ec_transfer_params":  # vLLM's engine would stop at another
         if not isinstance((params.extra_args or {}).get(name), dict | None):
             raise VLLMValidationError(f"{name} must be an object.", parameter=name)
+    if problem := first_token_problem(params):
+        raise VLLMValidationError(problem, parameter="allowed_token_ids")
     if params.thinking_token_budget is not None:
         raise VLLMValidationError(
             "thinking_token_budget is not supported yet. Remove it from the request.",

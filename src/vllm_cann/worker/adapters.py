@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy as np
@@ -11,14 +10,14 @@ import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
-from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.outputs import RequestError
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops import Backend, UnsupportedError
 from vllm_cann.ops.adapters import Term
-from vllm_cann.worker.adapters_manager import AdapterFile, AdapterManager, logger
-from vllm_cann.worker.adapters_scheduler import LaterFailingOutput
-from vllm_cann.worker.requests import Batch, Request
+from vllm_cann.scheduling.outputs import CLIENT_ERROR, StepMetadata, StepReport
+from vllm_cann.worker.adapters_manager import AdapterFile, AdapterManager
+from vllm_cann.worker.requests import Batch
 
 
 class NoAdapters:
@@ -26,13 +25,16 @@ class NoAdapters:
     def manager(self) -> AdapterManager:
         raise ValueError("LoRA is not enabled. Start the engine with --enable-lora.")
 
+    def load(self, metadata: StepMetadata, report: StepReport) -> None:
+        """Load the adapters of the requests that wait for one."""
+
+    def activate(self, batch: Batch, metadata: StepMetadata, report: StepReport) -> list[str]:
+        """Returns the requests whose adapter is not the one that the scheduler has assumed."""
+        return []
+
     def stage(self, batch: Batch) -> bool:
         """Whether the step needs the pass with adapters."""
         return False
-
-    def report(self, output: AsyncModelRunnerOutput) -> AsyncModelRunnerOutput:
-        """The step's output, with the requests whose adapters failed."""
-        return output
 
     @contextmanager
     def assuming_the_worst(self) -> Iterator[None]:
@@ -60,23 +62,49 @@ class Adapters(NoAdapters):
             raise LaunchError("--lora-target-modules names no layer of this model. Correct it.")
         (wrapper,) = self._slots.punica_wrapper_mapping.values()
         self._rows: Any = wrapper
-        self._problems: WeakKeyDictionary[Request, str | None] = WeakKeyDictionary()
-        self._failed: dict[str, str] = {}  # in this step
         self._is_rehearsing = False
 
     @property
     def manager(self) -> AdapterManager:
         return self._manager
 
+    def load(self, metadata: StepMetadata, report: StepReport) -> None:
+        if self._slots.pinned != metadata.pinned_loras:
+            report.pinned_loras = frozenset(self._slots.pinned)
+        for request_id, adapter in metadata.loras_to_load.items():
+            try:
+                self._manager.add_adapter(adapter)
+            except Exception as error:  # it fails this request, and not the engine
+                report.errors[request_id] = RequestError(CLIENT_ERROR, str(error))
+            else:
+                report.lora_digests[adapter.adapter_id] = self._manager.digest(adapter.adapter_id)
+
+    def activate(self, batch: Batch, metadata: StepMetadata, report: StepReport) -> list[str]:
+        wanted = {r.adapter.adapter_id: r.adapter for r in batch.requests if r.adapter}
+        placed, ready = set(self._slots.lora_index_to_id), self._slots.pinned
+        changed = set()
+        # Those that have a slot come first, so that none loses it to another of the step.
+        for lora_id in sorted(wanted, key=lambda lora_id: lora_id not in placed):
+            adapter = _without_reloading(wanted[lora_id])
+            try:
+                self._manager.require_room(ready | {lora_id}, adapter.name)
+                self._manager.add_adapter(adapter)
+            except Exception:  # the scheduler has its requests wait, and then asks for a load
+                digest = None
+            else:
+                digest = self._manager.digest(lora_id)
+                ready.add(lora_id)
+            if digest is None or digest != metadata.lora_digests.get(lora_id):
+                report.lora_digests[lora_id] = digest
+                changed.add(adapter.name)
+        return [r.id for r in batch.requests if r.adapter and r.adapter.name in changed]
+
     def stage(self, batch: Batch) -> bool:
-        adapted = [request for request in batch.requests if request.adapter]
-        self._activate(adapted)
-        self._failed = {r.id: problem for r in adapted if (problem := self._problems[r])}
         places = {adapter: slot for slot, adapter in enumerate(self._slots.lora_index_to_id)}
         slots = np.full(len(batch.requests), -1, np.int32)
         for at, request in enumerate(batch.requests):
-            if request.adapter and request.id not in self._failed:
-                slots[at] = places[request.adapter.lora_int_id]
+            if request.adapter:
+                slots[at] = places.get(request.adapter.lora_int_id, -1)
         by_token = slots.repeat(np.diff(batch.query_starts))
         if self._is_rehearsing:
             by_token = np.arange(len(by_token), dtype=np.int32) % 2 - 1
@@ -84,26 +112,6 @@ class Adapters(NoAdapters):
         self._rows.tokens.put(by_token)
         self._rows.samples.put(slots[batch.sampled_requests])
         return bool(self._rows.tokens.adapted_rows)
-
-    def _activate(self, requests: list[Request]) -> None:
-        """Those that have a slot come first, so that none loses it to another of the step."""
-        placed, ready = set(self._slots.lora_index_to_id), self._slots.pinned
-        for request in sorted(requests, key=lambda r: _number(r) not in placed):
-            adapter, is_new = request.adapter, request not in self._problems
-            assert adapter is not None
-            reloads = is_new and adapter.load_inplace
-            if self._problems.setdefault(request) or (adapter.adapter_id in ready and not reloads):
-                continue
-            try:
-                self._manager.require_room(ready | {adapter.adapter_id}, adapter.name)
-                self._manager.add_adapter(adapter if reloads else _without_reloading(adapter))
-                ready.add(adapter.adapter_id)
-            except Exception as error:  # it fails this request, and not the engine
-                logger.error("Request %s fails. %s", request.id, error)
-                self._problems[request] = str(error)
-
-    def report(self, output: AsyncModelRunnerOutput) -> AsyncModelRunnerOutput:
-        return LaterFailingOutput(output, self._failed) if self._failed else output
 
     @contextmanager
     def assuming_the_worst(self) -> Iterator[None]:
@@ -139,10 +147,6 @@ class AdapterCalls:
 
 def adapters_for(config: VllmConfig, ops: Backend, model: nn.Module) -> NoAdapters:
     return Adapters(config, ops, model) if config.lora_config else NoAdapters()
-
-
-def _number(request: Request) -> int | None:
-    return request.adapter.adapter_id if request.adapter else None
 
 
 def _without_reloading(adapter: LoRARequest) -> LoRARequest:

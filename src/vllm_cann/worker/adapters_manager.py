@@ -2,19 +2,17 @@
 
 import hashlib
 from collections.abc import Iterator
-from json import JSONDecodeError
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.logger import init_logger
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from vllm.lora.request import LoRARequest
+from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
@@ -28,29 +26,17 @@ from vllm_cann.layers.adapters import (
     AdaptedLayer,
     AdaptedLinear,
     Factors,
-    Terms,
     keep_norms_from_rounding,
 )
+from vllm_cann.layers.base_weights import holds
 from vllm_cann.parallel.messages import failing_together
+from vllm_cann.worker.adapters_files import Contents, read_adapter
 
 logger = init_logger("vllm.cann")
 
 
 class AdapterFile(LoRAModel):
-    digest: str  # set by `SlotManager.fit`
-
-    @classmethod
-    def from_local_checkpoint(cls, lora_dir: str, *args: Any, **kwargs: Any) -> LoRAModel:
-        if not Path(lora_dir, "adapter_model.safetensors").is_file():
-            raise ValueError(
-                "it has no adapter_model.safetensors, and pickled weights (.bin, .pt) are not "
-                "read. Save it with safe_serialization=True."
-            )
-        return super().from_local_checkpoint(lora_dir, *args, **kwargs)
-
-    @classmethod
-    def _validate_lora_modules(cls, *args: Any, **kwargs: Any) -> None:
-        """`SlotManager.fit` does it, by whole names."""
+    digest: str  # of its factors, with their scaling
 
 
 class SlotManager(LRUCacheLoRAModelManager):
@@ -65,12 +51,14 @@ class SlotManager(LRUCacheLoRAModelManager):
         return self._registered_adapters.peek(adapter_id)
 
     def _create_lora_modules(self) -> None:
-        self.unsupported_lora_modules, self.disabled_embedding_modules = set(), set()
         self._names: dict[str, list[str]] = {}  # all that an adapter may call each of `modules`
         self._left_out: set[str] = set()  # the last parts of names that flags exclude
+        self._tables: dict[str, nn.Module] = {}  # embeddings and heads, adapted or not
         first_names: dict[object, str] = {}
         for name, layer in list(self.model.named_modules(remove_duplicate=False)):
             leaf, wrapper = name.rpartition(".")[2], self._get_punica_wrapper(name)
+            if isinstance(layer, VocabParallelEmbedding):
+                self._tables |= dict.fromkeys(self._spellings(name), layer)
             if wrapper is None or leaf not in self.supported_lora_modules:
                 continue
             parts = self.packed_modules_mapping.get(leaf, [])
@@ -105,32 +93,79 @@ class SlotManager(LRUCacheLoRAModelManager):
         if self.is_pooling_model:
             yield name.removeprefix("model.")
 
-    def fit(self, adapter: LoRAModel) -> None:
+    def fit(self, adapter_id: int, contents: Contents) -> AdapterFile:
         """Check every tensor, and file them by layer. Storing them in a slot then cannot fail."""
-        factors = {name: _factors(name, weights) for name, weights in adapter.loras.items()}
+        factors = self._factors_of(contents)
         if not factors:
             raise ValueError("it has no LoRA weights.")
-        assert isinstance(adapter, AdapterFile)
+        adapter = AdapterFile(adapter_id, contents.config.r, {})
         adapter.digest = _digest(factors)
-        adapter.loras = {}
         for first, layer in self.modules.items():
-            terms: Terms = {}
-            for name in self._names[first] if layer.is_reached else ():
-                terms = layer.take(name, factors) or terms
-            if terms:  # vLLM hands `lora_a` to the layer, whatever it is
+            names = self._names[first] if layer.is_reached else ()
+            found = [terms for name in names if (terms := layer.take(name, factors))]
+            if len(found) > 1:
+                raise ValueError(f"it adapts {first} under two names. Keep one of them.")
+            for terms in found:  # vLLM hands `lora_a` to the layer, whatever it is
                 adapter.loras[first] = LoRALayerWeights(first, 1, 1, terms, None)  # type: ignore[arg-type]
-        kinds = {name: self._kind(name) for name in factors if not self._is_on_another_stage(name)}
-        if unknown := [name for name, kind in kinds.items() if kind not in self._left_out]:
+        self._refuse_leftovers([name for name in factors if not self._is_on_another_stage(name)])
+        for (module, parameter), saved in contents.base_weights.items():
+            self._require_as_in_model(module, parameter, saved)
+        return adapter
+
+    def _factors_of(self, contents: Contents) -> dict[str, Factors]:
+        """By the model's names. Prefixes that a model skips are of its drafter."""
+        parsed = LoRAModel.from_lora_tensors(
+            lora_model_id=1,
+            tensors=contents.factors,
+            peft_helper=contents.config,
+            device="cpu",
+            dtype=self._dtype,
+            model_vocab_size=self.vocab_size,
+            weights_mapper=self._renaming,
+            skip_prefixes=getattr(self.model, "lora_skip_prefixes", None),
+        )
+        return {name: _factors(name, weights) for name, weights in parsed.loras.items()}
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        assert isinstance(self.lora_config.lora_dtype, torch.dtype)
+        return self.lora_config.lora_dtype
+
+    @property
+    def _renaming(self) -> Any:
+        mapper = getattr(self.model, "hf_to_vllm_mapper", None)
+        return mapper and mapper.get_rename_mapper()
+
+    def _refuse_leftovers(self, names: list[str]) -> None:
+        if unknown := [name for name in names if self._kind(name) not in self._left_out]:
             more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             raise ValueError(
                 f"it adapts {unknown[0]}{more}, which this model lacks or cannot adapt. Train it "
                 "without them, or merge it into the model."
             )
-        if kinds:
-            logger.warning(
-                "The weights of adapter %d for %s have no effect. Set --lora-target-modules or "
-                "--enable-lora-embedding-modules to include them.",
-                *(adapter.id, ", ".join(sorted({*kinds.values()}))),
+        if names:
+            kinds = ", ".join(sorted({self._kind(name) for name in names}))
+            fix = "Add them to --lora-target-modules"
+            if self.lora_config.target_modules is None:
+                fix = "Start the engine with --enable-lora-embedding-modules"
+            raise ValueError(f"it adapts {kinds}, which this launch leaves out. {fix}.")
+
+    def _require_as_in_model(self, module: str, parameter: str, saved: Tensor) -> None:
+        """PEFT saves a copy of an embedding or head that it adapts, whether that changed or not."""
+        name, _ = parse_fine_tuned_lora_name(f"{module}.lora_A.weight", self._renaming)
+        if self._is_on_another_stage(name) and name not in self._tables:
+            return
+        if name not in self._tables:
+            part = "head" if name.rpartition(".")[2] in ("score", "classifier") else parameter
+            raise ValueError(
+                f"it has its own {name} {part}, which is no factor of plain LoRA. Merge it into "
+                "the model."
+            )
+        if not holds(self._tables[name], parameter, saved):
+            raise ValueError(
+                f"its saved {parameter} of {name} differs from the model's, and only LoRA factors "
+                "can be applied. Merge it into the model, or serve the model that it was trained "
+                "on. If that layer was not trained, save it with save_embedding_layers=False."
             )
 
     def _is_on_another_stage(self, name: str) -> bool:
@@ -139,13 +174,6 @@ class SlotManager(LRUCacheLoRAModelManager):
     @staticmethod
     def _kind(name: str) -> str:
         return "experts" if ".experts" in name else name.rpartition(".")[2]
-
-    def _validate_classification_head_lora(self, lora_model: LoRAModel) -> None:
-        for name in lora_model.modules_to_save:
-            raise ValueError(
-                f"it has its own {name} head (modules_to_save), which is not supported. Merge it "
-                "into the model."
-            )
 
     def _create_merged_loras_inplace(self, lora_model: LoRAModel) -> None:
         """`fit` has done it, before anything was evicted to make room."""
@@ -191,16 +219,13 @@ class AdapterManager(LRUCacheWorkerLoRAManager):
 
     def _read(self, lora_request: LoRARequest) -> LoRAModel:
         try:
-            adapter = super()._load_adapter(lora_request)
-            self.slots.fit(adapter)
+            contents = read_adapter(lora_request, self.lora_config)
+            return self.slots.fit(lora_request.lora_int_id, contents)
         except LoRAAdapterNotFoundError:
             raise
         except Exception as error:  # each reader has its own ways to fail
-            files = {JSONDecodeError: "adapter_config.json", SafetensorError: "its weights file"}
-            cause = f"{files[type(error)]} is damaged ({error})." if type(error) in files else error
             name, path = lora_request.name, lora_request.path
-            raise ValueError(f"The LoRA adapter {name} in {path} cannot be used: {cause}") from None
-        return adapter
+            raise ValueError(f"The LoRA adapter {name} in {path} cannot be used: {error}") from None
 
     @torch.inference_mode()
     def add_adapter(self, lora_request: LoRARequest) -> bool:

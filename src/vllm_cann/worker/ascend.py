@@ -131,8 +131,7 @@ class AscendWorker(CannWorker):
             *(amount / 2**30 for amount in (total, weights, step, graphs, held)),
         )
         if self._options.torchair.use_cached_kv_cache_bytes and not self._is_dry:
-            folder = self._options.torchair.cache_folder
-            size = steady_kv_cache_bytes(config, folder, self.rank, block_bytes, size)
+            size = steady_kv_cache_bytes(config, self.rank, block_bytes, use, size)
         if size // block_bytes > most_blocks:
             log = logger.warning if config.cache_config.kv_cache_memory_bytes else logger.info
             log("The KV cache is cut to %d blocks, the most that attention indexes.", most_blocks)

@@ -1,5 +1,6 @@
 """The runner of an `ec_producer`, which has a tower and no language model."""
 
+from dataclasses import replace
 from typing import Any
 
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
@@ -7,6 +8,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import ModelRunnerOutput, make_empty_encoder_model_runner_output
 
+from vllm_cann.scheduling.outputs import StepMetadata, StepReport
 from vllm_cann.worker.graph_sizes import Routes
 from vllm_cann.worker.media import Media
 from vllm_cann.worker.runner import Runner
@@ -31,6 +33,10 @@ class TowerRunner(Runner):
 
     def execute_model(self, step: SchedulerOutput) -> ModelRunnerOutput:
         assert self.media is not None
+        report = StepReport()
+        if not self._has_assumed_weights(StepMetadata.of(step)):
+            report.weights = self.gate.state
+            step = replace(step, scheduled_encoder_inputs={}, ec_connector_metadata=None)
         self.media.encode(step)
         output = make_empty_encoder_model_runner_output(step)
-        return ModelRunnerOutput.with_ec_conn_output(output, self.media.transfers)
+        return report.added_to(ModelRunnerOutput.with_ec_conn_output(output, self.media.transfers))

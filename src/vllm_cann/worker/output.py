@@ -1,5 +1,6 @@
 """A step's results: on their way to the host until the scheduler asks for them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,17 +8,23 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from vllm.compilation.cuda_graph import CUDAGraphStat
+from vllm.config import ModelConfig
+from vllm.outputs import RequestError
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
 
 from vllm_cann.ops import Backend
+from vllm_cann.scheduling.outputs import StepReport
+from vllm_cann.supervision.activity import watched_step
 from vllm_cann.worker.requests import Batch
 from vllm_cann.worker.sampling import PromptScores, Samples
+from vllm_cann.worker.sampling.failures import non_finite_error, sampling_error
 from vllm_cann.worker.speculation.verification import Verdict
 
 
 class StepOutput(AsyncModelRunnerOutput):
     def __init__(
         self,
+        config: ModelConfig,
         ops: Backend,
         batch: Batch,
         samples: Samples | None,
@@ -25,19 +32,21 @@ class StepOutput(AsyncModelRunnerOutput):
         prompts: PromptScores,
         graph_statistics: CUDAGraphStat | None,
     ) -> None:
+        self._config = config
         self._batch, self._graph_statistics = batch, graph_statistics
         results = samples, verdict and verdict[1:], prompts
         if samples is None or samples.logprobs is not None or any(prompts):
             self._on_host = _download(ops, results)
         else:  # as in most steps, which need not pay for walking a tree
-            wait = ops.download([samples.tokens, *(verdict or ())[1:]])
+            wait = ops.download([samples.packed, *(verdict or ())[1:]])
 
             def on_host() -> Any:
-                tokens, *counts = wait()
-                return Samples(tokens, None), counts or None, prompts
+                packed, *counts = wait()
+                return Samples(packed, None), counts or None, prompts
 
             self._on_host = on_host
 
+    @watched_step
     def get_output(self) -> ModelRunnerOutput:
         batch, (samples, counts, prompts) = self._batch, self._on_host()
         output = ModelRunnerOutput(
@@ -56,7 +65,30 @@ class StepOutput(AsyncModelRunnerOutput):
         if samples is not None and samples.logprobs is not None:
             ids, values, ranks, _ = samples.logprobs.tolists()
             output.logprobs = LogprobsLists(ids, values, ranks, batch.first_samples.tolist())
-        return output
+        errors = self._prompt_errors(prompts) | self._sampling_errors(samples)
+        return StepReport(errors).added_to(output) if errors else output
+
+    def _sampling_errors(self, samples: Samples | None) -> dict[str, RequestError]:
+        if samples is None:
+            return {}
+        peaks = samples.peaks.numpy()
+        if np.isfinite(peaks).all():
+            return {}
+        # Verification stops before a later sample that has failed, so only the first ones count.
+        errors, batch = {}, self._batch
+        for at in batch.sampling.tolist():
+            request, own = batch.requests[at], peaks[:, batch.first_samples[at]]
+            if not np.isfinite(own).all():
+                errors[request.id] = sampling_error(self._config, request.params, own)
+        return errors
+
+    def _prompt_errors(self, prompts: PromptScores) -> dict[str, RequestError]:
+        top = [(request_id, scores.logprobs) for request_id, scores in prompts.top.items()]
+        return {
+            request_id: non_finite_error(self._config, "logits")
+            for request_id, scores in (*top, *prompts.chosen.items())
+            if not (scores < math.inf).all()  # minus infinity is a score
+        }
 
     def get_kv_connector_output(self) -> None:
         return None

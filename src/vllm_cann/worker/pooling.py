@@ -13,7 +13,10 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
 
 from vllm_cann.ops import Backend
+from vllm_cann.scheduling.outputs import StepReport
+from vllm_cann.supervision.activity import watched_step
 from vllm_cann.worker.requests import Batch, Requests
+from vllm_cann.worker.sampling.failures import non_finite_error
 
 
 def takes_token_types(config: ModelConfig, model: Any) -> bool:
@@ -26,6 +29,7 @@ def takes_token_types(config: ModelConfig, model: Any) -> bool:
 class Pooling:
     def __init__(self, config: VllmConfig, ops: Backend, model: Any) -> None:
         self._ops, self.pooler = ops, PoolingRunner(model, config)
+        self._config = config.model_config
         self._prompt_lengths = torch.zeros(config.scheduler_config.max_num_seqs, dtype=torch.int64)
         self._rows: dict[str, int] = {}
 
@@ -56,11 +60,14 @@ class Pooling:
         )
         requests: Any = SimpleNamespace(prompt_len=self._prompt_lengths, device="cpu")
         results, are_finished = self.pooler.pool(hidden, step, requests)
-        return PooledOutput(self._ops, step.req_ids, results, are_finished)
+        return PooledOutput(self._config, self._ops, step.req_ids, results, are_finished)
 
 
 class PooledOutput(AsyncModelRunnerOutput):
-    def __init__(self, ops: Backend, ids: list[str], results: Any, finished: list[bool]) -> None:
+    def __init__(
+        self, config: ModelConfig, ops: Backend, ids: list[str], results: Any, finished: list[bool]
+    ) -> None:
+        self._config = config
         self._ids, self._is_stacked = ids, isinstance(results, Tensor)
         self._ready = [
             at
@@ -71,14 +78,20 @@ class PooledOutput(AsyncModelRunnerOutput):
             [results] if self._is_stacked else [results[at] for at in self._ready]
         )
 
+    @watched_step
     def get_output(self) -> ModelRunnerOutput:
         """A request whose prompt has more chunks to come gets None."""
         copies = self._wait()
         ready = copies[0][self._ready].unbind() if self._is_stacked else copies
         results = dict(zip(self._ready, ready, strict=True))
-        return ModelRunnerOutput(
+        output = ModelRunnerOutput(
             req_ids=self._ids, pooler_output=[results.get(at) for at in range(len(self._ids))]
         )
+        if all(copy.isfinite().all() for copy in copies):
+            return output
+        failed = [self._ids[at] for at, result in results.items() if not result.isfinite().all()]
+        error = non_finite_error(self._config, "pooled results")
+        return StepReport(dict.fromkeys(failed, error)).added_to(output)
 
     def get_kv_connector_output(self) -> None:
         return None

@@ -10,6 +10,7 @@ from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import CUDAGraphMode
 from vllm.distributed import get_pp_group
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
+from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import (
@@ -20,6 +21,7 @@ from vllm.v1.outputs import (
 from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
 
+from vllm_cann.layers.long_rope import replace_long_ropes
 from vllm_cann.layers.packed import PackedWeights
 from vllm_cann.layers.recurrent import refusing_other_states
 from vllm_cann.ops import Backend
@@ -30,7 +32,9 @@ from vllm_cann.parallel.overlap import cut_of
 from vllm_cann.parallel.passes import Needs
 from vllm_cann.parallel.scattering import scatter_between_blocks
 from vllm_cann.quantization.loader import load_model
+from vllm_cann.scheduling.outputs import CLIENT_ERROR, StepMetadata, StepReport, WeightsState
 from vllm_cann.settings.naming import architecture_of
+from vllm_cann.settings.rope import long_rope_threshold
 from vllm_cann.worker.adapters import AdapterCalls, adapters_for
 from vllm_cann.worker.caches import CacheGroup, Caches
 from vllm_cann.worker.connectors import Connectors
@@ -50,6 +54,7 @@ from vllm_cann.worker.speculation.loading import check_drafter, load_drafter
 from vllm_cann.worker.speculation.model import ModelDrafter
 from vllm_cann.worker.speculation.speculation import Speculation
 from vllm_cann.worker.speculation.verification import Verdict
+from vllm_cann.worker.weights_gate import WeightsGate
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class _Forward:
     hidden: Tensor
     rows: Rows | None  # if the head has had to run already
     agreed: Needs | None  # None once the drafter has had its turn
+    weights: WeightsState
 
 
 class Runner(AdapterCalls):
@@ -73,7 +79,10 @@ class Runner(AdapterCalls):
         self.is_pooling_model = config.model_config.runner_type == "pooling"
         self._caches, self._connectors = Caches(config), Connectors()
         self._forward: _Forward | None = None
+        self._skipped: ModelRunnerOutput | None = None  # in place of `_forward`
+        self._report = StepReport()
         self._is_rehearsed = False
+        self.gate = WeightsGate(self._on_new_weights)
 
     # Starting
 
@@ -84,6 +93,7 @@ class Runner(AdapterCalls):
         with self._refusing(), refusing_other_states(architecture_of(self.config.model_config)):
             self.model: Any = load_model(self.config)
         self._caches.make_room_for_states()
+        replace_long_ropes(self.model, self.config.model_config)
         self.weights = PackedWeights(self.model)
         with self._refusing():
             self.draft_model = self._load_drafter()
@@ -160,7 +170,8 @@ class Runner(AdapterCalls):
             if self._head:
                 self.sampler.assume_the_worst()
             self.execute_model(step)
-            if output := self.pool() if self.is_pooling_model else self.sample_tokens(None):
+            output = self.pool() if self.is_pooling_model else self.sample_tokens(None)
+            if isinstance(output, AsyncModelRunnerOutput):
                 output.get_output()
             if drafter:
                 drafter.finish()
@@ -195,6 +206,7 @@ class Runner(AdapterCalls):
             embeddings=self.media.embeddings if self.media and stage.is_first else None,
             ids_beside_embeddings=requires_raw_input_tokens(self.model),
             width=1 + drafts,
+            long_rope_threshold=long_rope_threshold(model),
         )
         tokens, count = limits.max_num_batched_tokens, 3 if self.layout.overlaps_halves else 1
         buffers = [InputBuffers(self.ops, self.requests, tokens, extras) for _ in range(count)]
@@ -219,18 +231,56 @@ class Runner(AdapterCalls):
     # Stepping
 
     def execute_model(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
+        metadata, counts = StepMetadata.of(step), step.num_scheduled_tokens
+        self._report = StepReport()
         self.requests.update(step)
-        for feature in (self.media, self.pooling):
-            if feature:
-                feature.update(step, self.requests)
-        if not step.total_num_scheduled_tokens:
-            return self._connectors.without_tokens(step)
-        self._connectors.before_step(step)
-        self._stage.collect_tokens(counts := step.num_scheduled_tokens, self.requests)
+        if self.pooling:
+            self.pooling.update(step, self.requests)
+        if not self._has_assumed_weights(metadata):
+            if counts and self.layout.data.size > 1:  # the engine runs no dummy batch now
+                self.idle()
+            return self._skip(step)
+        self.adapters.load(metadata, self._report)
+        if not counts:
+            self._update_media(step)
+            return self._report.added_to(self._connectors.without_forward(step))
+        self._stage.collect_tokens(counts, self.requests)
         batch = self.speculation.batch(step) if self.speculation else self.requests.batch(counts)
+        agreed, halves = self._agree(batch)
+        if not self.gate.admits(agreed):
+            return self._skip(step)
+        self._update_media(step, batch)
+        discarded = self.adapters.activate(batch, metadata, self._report)
+        self._connectors.before_step(step, discarded)
         self._caches.before_step(step, batch, self.requests)
-        self._forward = self._run(batch, self.adapters.stage(batch))
+        self._forward = self._run(batch, agreed, halves, self.adapters.stage(batch))
         return None
+
+    def _has_assumed_weights(self, metadata: StepMetadata) -> bool:
+        return metadata.weights == self.gate.state and self.gate.state.problem is None
+
+    def _skip(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
+        """Keep only the books. The scheduler plans the step's requests again, or fails them."""
+        self._update_media(replace(step, scheduled_encoder_inputs={}, ec_connector_metadata=None))
+        self._report.weights = self.gate.state
+        output = self._report.added_to(self._connectors.without_forward(step))
+        if self.is_pooling_model or not step.num_scheduled_tokens:
+            return output
+        self._skipped = output  # vLLM calls `sample_tokens` whatever this returns
+        return None
+
+    def _update_media(self, step: SchedulerOutput, batch: Batch | None = None) -> None:
+        if self.media is None:
+            return
+        self.media.update(step, self.requests)
+        for request_id, problem in self.media.refusals(batch).items() if batch else ():
+            self._report.errors[request_id] = RequestError(CLIENT_ERROR, problem)
+
+    def _on_new_weights(self, state: WeightsState) -> None:
+        """The scheduler drops its own side of the caches when it hears of it."""
+        if self.media:
+            self.media.cache.reset_encoder_cache()
+        self._connectors.set_weights_identity(state.identity)
 
     def idle(self) -> None:
         """Take part in the step of the other DP ranks, with no token of its own."""
@@ -238,13 +288,15 @@ class Runner(AdapterCalls):
             self._draft(replace(waiting, batch=Batch.empty()), None)  # the others have, by now
             self._forward = replace(waiting, hidden=waiting.hidden.clone(), agreed=None)
             self._buffers.settle()
-        self._draft(self._run(Batch.empty(), is_adapted=False), None)
+        batch = Batch.empty()
+        agreed, halves = self._agree(batch)
+        if self.gate.admits(agreed):
+            self._draft(self._run(batch, agreed, halves, is_adapted=False), None)
 
-    def _run(self, batch: Batch, is_adapted: bool) -> _Forward:
+    def _run(self, batch: Batch, agreed: Needs, halves: list[Batch], is_adapted: bool) -> _Forward:
         if self.balancer:
             self.balancer.before_step()
         stage, tokens, speculation = self._stage, batch.token_count, self.speculation
-        agreed, halves = self._agree(batch)
         draws = self.sampler.prepare(batch) if self._head and not speculation else None
         route = self.graphed.stage(batch, agreed, is_adapted, draws)
         if speculation:
@@ -260,7 +312,7 @@ class Runner(AdapterCalls):
         if speculation and speculation.drafter:
             hidden = speculation.drafter.observe(hidden)
         rows = self._head.early(batch, hidden, agreed) if self._head else None
-        return _Forward(batch, route, hidden, rows, agreed)
+        return _Forward(batch, route, hidden, rows, agreed, self.gate.state)
 
     def _agree(self, batch: Batch) -> tuple[Needs, list[Batch]]:
         """What all DP ranks will do, and this one's halves in case they overlap."""
@@ -270,12 +322,19 @@ class Runner(AdapterCalls):
         needs = Needs(batch.token_count, not is_decode, not cut, *(h.token_count for h in halves))
         for feature in (self._head, self.speculation):
             needs = feature.with_needs(needs, batch) if feature else needs
-        return needs.of_all_ranks(), halves
+        return self.gate.with_needs(needs).of_all_ranks(), halves
 
-    def sample_tokens(self, grammar: GrammarOutput | None) -> AsyncModelRunnerOutput | None:
+    def sample_tokens(
+        self, grammar: GrammarOutput | None
+    ) -> AsyncModelRunnerOutput | ModelRunnerOutput | None:
         forward, self._forward = self._forward, None
-        if forward is None:  # `execute_model` failed, and vLLM reports that
-            return None
+        if forward is None:  # it was skipped; or `execute_model` failed, and vLLM reports that
+            skipped, self._skipped = self._skipped, None
+            return skipped
+        if forward.weights != self.gate.state:  # an update came while it awaited a grammar
+            self._draft(replace(forward, batch=Batch.empty()), None)
+            self._report.weights = self.gate.state
+            return self._report.added_later(self._connectors.report_alone())
         batch, speculation, samples, verdict = forward.batch, self.speculation, None, None
         if self._head is None:
             self._stage.await_tokens(
@@ -290,15 +349,16 @@ class Runner(AdapterCalls):
             _, targets, draws = self._buffers.for_sampler(count)
             samples = self.sampler.sample(rows, batch, targets, draws, grammar)
             if speculation:
-                verdict = speculation.judge(samples.tokens)
+                verdict = speculation.judge(samples)
             else:
                 self._stage.return_tokens(samples.tokens)
         statistics = self._graph_statistics(forward)
-        output = StepOutput(self.ops, batch, samples, verdict, prompts, statistics)
+        model = self.config.model_config
+        output = StepOutput(model, self.ops, batch, samples, verdict, prompts, statistics)
         self._draft(forward, verdict)
         if speculation and verdict:
             self._stage.return_entries(speculation.ledger, verdict.rows)
-        return self._connectors.report(self.adapters.report(output))
+        return self._connectors.report(self._report.added_later(output))
 
     def _draft(self, forward: _Forward, verdict: Verdict | None) -> None:
         if self.speculation and forward.agreed:
@@ -312,7 +372,7 @@ class Runner(AdapterCalls):
         if not (forward and self.pooling):  # only the last stage pools
             return self._connectors.report(None) if forward else None
         hidden = forward.hidden.clone() if forward.route.mode else forward.hidden
-        output = self.adapters.report(self.pooling.pool(hidden, forward.batch))
+        output = self._report.added_later(self.pooling.pool(hidden, forward.batch))
         return self._connectors.report(output)
 
     def reset_encoder_cache(self) -> None:

@@ -1,11 +1,13 @@
 """Replacing a served model's weights. No address changes, so graphs stay valid.
 
 Trainers call `load_weights` once for each bucket of tensors, and never say which is the last. So
-the first call lends the weights in checkpoint layout, and the next step packs them again.
+the first call lends the weights in checkpoint layout, and `UpdateSync` has them packed again once
+every tensor has come, or the trainer has made a call that ends an update.
 """
 
+import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import filter as matching
 from functools import partial
 from itertools import chain, islice
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import LoadConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
@@ -24,6 +27,7 @@ from vllm_cann.parallel.messages import FailedElsewhereError, failing_together
 from vllm_cann.quantization.method import integer_methods
 from vllm_cann.quantization.update import QuantizedUpdate
 from vllm_cann.worker.float_update import FloatUpdate, Tensors
+from vllm_cann.worker.weights_identity import CheckpointDigest, UpdateDigest
 
 
 class Updates:
@@ -33,6 +37,7 @@ class Updates:
         model: Any,
         weights: PackedWeights,
         require_awake: Callable[[], None],
+        digest: UpdateDigest | None,
     ) -> None:
         self._config, self._model, self._weights = config, model, weights
         self._require_awake = require_awake
@@ -40,7 +45,24 @@ class Updates:
         self._update: FloatUpdate | QuantizedUpdate | None = None
         self._lending = ExitStack()
         self._lacking: list[str] | None = []  # what holds no valid values. None: everything
+        self.digest = digest  # None unless a connector needs the weights' identity
+        # A round is a reload, or a run of buckets in which no tensor comes twice.
+        self.rounds = 0
+        self._round_names: set[str] | None = None  # None if the next bucket begins a round
+        self._is_round_whole = False
+        self.last_bucket_at = 0.0
+        self.has_failed = False  # the last reload or bucket
+        self.has_changed = self.needs_sync = digest is not None  # since `note_synced`
         model.load_weights = self.load
+
+    @property
+    def awaits_buckets(self) -> bool:
+        return (
+            self._update is not None and not self._is_round_whole and bool(self._update.missing())
+        )
+
+    def note_synced(self) -> None:
+        self.has_changed = self.needs_sync = False
 
     @property
     def problem(self) -> str | None:
@@ -58,22 +80,60 @@ class Updates:
 
     def note_discarded(self) -> None:
         self._lacking = None
+        self._round_names = None
+        self.has_changed = self.needs_sync = True
 
     def load(self, weights: Tensors) -> set[str]:
         """In place of the model's `load_weights`: any of a checkpoint's tensors."""
+        self._require_awake()
+        self.needs_sync = True
+        self.last_bucket_at = time.monotonic()
+        try:
+            loaded = self._load_bucket(weights)
+        except BaseException:
+            self._note_failure()
+            with suppress(ValueError, LaunchError):  # they would only hide the cause
+                self.settle()
+            raise
+        self.has_failed = False
+        return loaded
+
+    def _load_bucket(self, weights: Tensors) -> set[str]:
         pairs = _pairs(weights)
         first = list(islice(pairs, 1))
-        last = self._update
-        if first and isinstance(last, QuantizedUpdate) and not last.can_take(first[0][0]):
-            self.settle()
+        if first and (self._round_names is None or first[0][0] in self._round_names):
+            self._begin_round()
         with self._writing() as update:
-            if isinstance(weights, Collection) and isinstance(update, FloatUpdate):
-                update.rehearse(_pairs(weights))
             try:
-                return update.load(chain(first, pairs))
+                if isinstance(weights, Collection) and isinstance(update, FloatUpdate):
+                    update.rehearse(_pairs(weights))
+                return update.load(self._noted(chain(first, pairs)))
             except BaseException:
                 self._distrust_the_rest(update)
                 raise
+
+    def _begin_round(self) -> None:
+        self.rounds += 1
+        self.settle()
+        self._round_names = set()
+        self._is_round_whole = False
+        if self.digest:
+            self.digest.begin_round()
+
+    def _noted(self, tensors: Tensors) -> Tensors:
+        for name, tensor in tensors:
+            assert self._round_names is not None
+            self._round_names.add(name)
+            self.has_changed = True
+            if self.digest:
+                self.digest.add(name, tensor)
+            yield name, tensor
+
+    def _note_failure(self) -> None:
+        self.has_failed = True
+        self._round_names = None
+        if self.digest and self.problem:
+            self.digest.note_failure()
 
     def reload(self, tensors: Tensors | None, path: str | None, is_checkpoint_format: bool) -> None:
         """All the weights. Floats that can be read twice are checked before any is written."""
@@ -83,49 +143,83 @@ class Updates:
             raise ValueError("is_checkpoint_format=False needs weights_iterator.")
         if self._config.quant_config is not None and not is_checkpoint_format:
             raise ValueError("A quantized model takes only is_checkpoint_format=True.")
-        has_begun = False
+        self.needs_sync = True
+        try:
+            self._reload(tensors, path, is_checkpoint_format)
+        except BaseException:
+            self._note_failure()
+            raise
+        self.has_failed = False
+        self._round_names = None
+
+    def _reload(
+        self, tensors: Tensors | None, path: str | None, is_checkpoint_format: bool
+    ) -> None:
+        has_begun, files = False, None
         try:
             with ExitStack() as ending:
                 read = self._read_files if tensors is None else partial(_pairs, tensors)
                 with failing_together():
-                    self.settle()
+                    self._begin_round()
                     ending.callback(self.settle)
                     update = ending.enter_context(self._writing())
                     if tensors is None:
                         ending.enter_context(self._reading_from(path))
+                        files = self._open_digest()
                     can_reread = is_checkpoint_format and isinstance(tensors, Collection | None)
                     if isinstance(update, FloatUpdate) and can_reread:
                         # Files are checked whole, so that DP ranks agree without a word.
                         _require_whole(update.rehearse(read(), every_expert=tensors is None))
-                has_begun = True
+                has_begun = self.has_changed = True
                 ending.callback(self._distrust_the_rest, update)
                 with failing_together():
+                    source = read() if tensors is None else self._noted(read())
                     if isinstance(update, FloatUpdate):
-                        (update.load if is_checkpoint_format else update.assign)(read())
+                        (update.load if is_checkpoint_format else update.assign)(source)
                     elif tensors is None:
                         update.load_files()
                     else:
-                        update.load(read())
+                        update.load(source)
                         update.flush()
                     _require_whole(update.missing())
+                if files and self.digest:
+                    groups = [get_tp_group(), get_pp_group()]
+                    self.digest.restart(files.compute(self._model, groups))
         except FailedElsewhereError:
             if has_begun:  # its own part is new, and the model as a whole is not
                 self.note_discarded()
             raise
 
+    def _open_digest(self) -> CheckpointDigest | None:
+        if self.digest is None:
+            return None
+        try:
+            return CheckpointDigest(self._config, self._loader.load_config.load_format)
+        except (LaunchError, OSError, ValueError) as error:
+            model = self._config.model_config.model
+            raise ValueError(f"Cannot read weights from {model}: {error}") from None
+
     def settle(self) -> None:
         """Pack what was loaded, and rebuild what derives from it."""
         if self._update is None:
             return
+        self.needs_sync = True
         with self._own_loader(), self._lending:
             try:
                 self._update.finish()
+                if not self._update.missing():
+                    self._note_whole()
                 finalize_model_weights(self._model)
             finally:
                 lacking, update, self._update = self._still_lacking(), self._update, None
                 if lacking is not None and isinstance(update, QuantizedUpdate):
                     lacking = sorted({*lacking, *update.dropped()})
                 self._lacking = lacking
+
+    def _note_whole(self) -> None:
+        self._is_round_whole = True
+        if self.digest and not self._frozen:  # which a trainer need not send
+            self.digest.note_whole()
 
     @contextmanager
     def plain_weights(self) -> Iterator[None]:

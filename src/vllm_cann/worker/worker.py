@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed, set_torch_threads_for_runtime
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu_worker import (
     Worker,
     init_worker_distributed_environment,
@@ -26,10 +27,12 @@ from vllm_cann.memory import spreading_hint, weight_bytes
 from vllm_cann.ops import Backend
 from vllm_cann.parallel.layers import register_layers
 from vllm_cann.parallel.layout import close_layout, open_layout
-from vllm_cann.parallel.messages import failing_on_the_last_rank
+from vllm_cann.parallel.messages import failing_together
 from vllm_cann.process import brief_in_a_subprocess
+from vllm_cann.scheduling.outputs import StepMetadata
 from vllm_cann.settings.placement import sharded_state_problem
 from vllm_cann.settings.ray_cluster import drop_servers_variables
+from vllm_cann.supervision.activity import expect_device_work, watched_step
 from vllm_cann.worker.encoder import TowerRunner
 from vllm_cann.worker.float_update import Tensors
 from vllm_cann.worker.graph_sizes import Routes
@@ -37,7 +40,9 @@ from vllm_cann.worker.lifeline import Lifeline, needs_lifeline
 from vllm_cann.worker.process_group import choose_backend
 from vllm_cann.worker.runner import Runner
 from vllm_cann.worker.sleep import CACHE, WEIGHTS, Sleeper
+from vllm_cann.worker.update_sync import UpdateSync
 from vllm_cann.worker.updates import Updates
+from vllm_cann.worker.weights_identity import CheckpointDigest, UpdateDigest, needs_identity
 
 logger = init_logger("vllm.cann")
 
@@ -96,6 +101,9 @@ class CannWorker(Worker):
 
     @brief_in_a_subprocess()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        files = None
+        if needs_identity(self.vllm_config) and not load_dummy_weights:
+            files = CheckpointDigest(self.vllm_config, self.load_config.load_format)
         try:
             super().load_model(load_dummy_weights=load_dummy_weights)
         except torch.OutOfMemoryError:
@@ -103,8 +111,18 @@ class CannWorker(Worker):
                 f"The weights of {self.model_config.model} do not fit on {current_backend()}. "
                 f"{spreading_hint(self.vllm_config).capitalize()}."
             ) from None
-        parts = self.vllm_config, self.get_model(), self.model_runner.weights
-        self._updates = Updates(*parts, self._sleeper.require_weights)
+        model, digest = self.get_model(), None
+        if files:  # at start, DP ranks share the work too
+            groups = [get_dp_group(), get_pp_group(), get_tp_group()]
+            digest = UpdateDigest(files.compute(model, groups))
+        self._updates = Updates(
+            self.vllm_config,
+            model,
+            self.model_runner.weights,
+            self._sleeper.require_weights,
+            digest,
+        )
+        self._update_sync = UpdateSync(self.vllm_config, self._updates, self.model_runner.gate)
 
     @brief_in_a_subprocess()
     def determine_available_memory(self) -> int:
@@ -121,33 +139,47 @@ class CannWorker(Worker):
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
+    @watched_step
     @torch.inference_mode()
     @start_iteration_timing
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         """The runner passes activations on itself, into buffers that graphs read."""
-        if scheduler_output.total_num_scheduled_tokens:
-            self._get_ready()
+        if self.model_runner.device.type != "cpu":
+            expect_device_work(scheduler_output.total_num_scheduled_tokens)
+        metadata = StepMetadata.of(scheduler_output)
+        if scheduler_output.total_num_scheduled_tokens or metadata.loras_to_load:
+            self._wake_by_itself()
+        self._update_sync.run(metadata.update_finished_at)
         with self.annotate_profile(scheduler_output):
             output = self.model_runner.execute_model(scheduler_output)
             is_pooled = output is None and self.model_runner.is_pooling_model
             return self.model_runner.pool() if is_pooled else output
 
+    @watched_step
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+        self._update_sync.run(None)
+        return self.model_runner.sample_tokens(grammar_output)
+
+    @watched_step
     @torch.inference_mode()
     @time_dummy_batch
     def execute_dummy_batch(self) -> None:
-        self._get_ready()
+        self._wake_by_itself()
+        self._update_sync.run(None)
         self.model_runner.idle()
 
-    def _get_ready(self) -> None:
+    def probe_forward(self) -> str | None:
+        """For /health_generate, which asks an idle engine."""
+        self._update_sync.run(None)
+        self.synchronize_device()
+        problem: str | None = self.model_runner.gate.state.problem
+        return problem
+
+    def _wake_by_itself(self) -> None:
         if self._sleeper.asleep:
             logger.warning("The engine was resumed without wake_up, so it wakes by itself.")
             self._sleeper.wake((WEIGHTS, CACHE))
-        try:
-            self._updates.settle()
-        except (ValueError, LaunchError) as error:  # nobody waits for it, and it must not stop us
-            logger.error("The weight update has failed. %s", error)
-        if problem := self._updates.problem:
-            logger.warning_once("Results are meaningless. %s", problem)
 
     def shutdown(self) -> None:
         if hasattr(self, "_lifeline"):
@@ -155,6 +187,7 @@ class CannWorker(Worker):
         if updates := vars(self).pop("_updates", None):
             updates.close()
         del updates
+        vars(self).pop("_update_sync", None)
         super().shutdown()
         # A forked engine that freed a group of this one would wait for ever for its threads.
         close_layout()
@@ -165,7 +198,7 @@ class CannWorker(Worker):
 
     # Sleep
 
-    @failing_on_the_last_rank
+    @failing_together()
     def sleep(self, level: int = 1) -> None:
         if not self._can_free_memory():
             return
@@ -176,14 +209,14 @@ class CannWorker(Worker):
         size += self._sleeper.release_cache()
         logger.info("Sleep at level %d has given back %.2f GiB.", level, size / 2**30)
 
-    @failing_on_the_last_rank
+    @failing_together()
     def discard(self, tags: tuple[str, ...]) -> None:
         if set(tags) != {CACHE}:
             raise ValueError(f"Only {CACHE} can be discarded alone. Use sleep(level=2).")
         if self._can_free_memory():
             self._sleeper.release_cache()
 
-    @failing_on_the_last_rank
+    @failing_together()
     def wake_up(self, tags: list[str] | None = None) -> None:
         self._sleeper.wake(tags or (WEIGHTS, CACHE))
 
@@ -193,24 +226,26 @@ class CannWorker(Worker):
             logger.warning("Without --enable-sleep-mode the engine pauses, but frees no memory.")
         return self.model_config.enable_sleep_mode
 
-    @failing_on_the_last_rank
+    @failing_together()
     def add_lora(self, lora_request: LoRARequest) -> bool:
         self._sleeper.require_weights()
+        if not self._updates.awaits_buckets:  # a saved base_layer is compared with the weights
+            self._updates.settle()
         return super().add_lora(lora_request)
 
-    @failing_on_the_last_rank
+    @failing_together()
     def remove_lora(self, lora_id: int) -> bool:
         self._sleeper.require_weights()
         return super().remove_lora(lora_id)
 
-    @failing_on_the_last_rank
+    @failing_together()
     def pin_lora(self, lora_id: int) -> bool:
         self._sleeper.require_weights()
         return super().pin_lora(lora_id)
 
     # Weights
 
-    @failing_on_the_last_rank
+    @failing_together()
     def reload_weights(
         self,
         weights_iterator: Tensors | None = None,
@@ -220,7 +255,16 @@ class CannWorker(Worker):
         self._updates.reload(weights_iterator, weights_path, is_checkpoint_format)
 
     def has_incomplete_weight_update(self) -> bool:
-        return self._updates.problem is not None
+        return self._updates.problem is not None or self._updates.awaits_buckets
+
+    def weights_problem(self) -> str | None:
+        """For /health: why requests would fail now. They wait for an update that is under way."""
+        return None if self._updates.awaits_buckets else self._updates.problem
+
+    @failing_together()
+    def finish_weight_update(self) -> None:
+        """After the last bucket of an update that replaces only some tensors."""
+        self._updates.settle()
 
     def _check_weight_transfer_engine(self) -> None:
         raise ValueError(
@@ -228,26 +272,26 @@ class CannWorker(Worker):
             "reload_weights, or model.load_weights from a worker extension."
         )
 
-    @failing_on_the_last_rank
+    @failing_together()
     def compute_weight_checksums(self) -> dict[str, str]:
         with self.plain_weights("given checksums"):
             return super().compute_weight_checksums()
 
-    @failing_on_the_last_rank
+    @failing_together()
     def reset_weights(self) -> None:
         with self.plain_weights("reset"):
             for weight in self._updates.discardable():
                 weight.data.zero_()
         self._updates.note_discarded()
 
-    @failing_on_the_last_rank
+    @failing_together()
     def save_sharded_state(
         self, path: str, pattern: str | None = None, max_size: int | None = None
     ) -> None:
         with self._saving():
             super().save_sharded_state(path, pattern, max_size)
 
-    @failing_on_the_last_rank
+    @failing_together()
     def save_tensorized_model(self, tensorizer_config: Any) -> None:
         with self._saving():
             super().save_tensorized_model(tensorizer_config)

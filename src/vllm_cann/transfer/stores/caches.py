@@ -7,27 +7,43 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 
 from vllm_cann.device import current_backend
 from vllm_cann.ops import KVCache
 from vllm_cann.settings import Settings
 
-FORMAT = "1"  # raise it when a back end changes the layout of a block
+FORMAT = "2"  # raise it when a back end changes the layout of a block
 
 
 def digest(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
+def model_settings(model: ModelConfig) -> dict[str, object]:
+    """config.json and its overrides, less what says only where the model came from."""
+    settings: dict[str, object] = json.loads(model.hf_config.to_json_string(use_diff=False))
+    return _without_origin(settings)
+
+
+def _without_origin(settings: dict[str, object]) -> dict[str, object]:
+    return {
+        key: _without_origin(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in ("_name_or_path", "transformers_version")
+    }
+
+
 def identity_of(config: VllmConfig) -> str:
-    """Servers that differ in it do not see one another's blocks."""
+    """Servers that differ in it, or in their weights, do not see one another's blocks."""
     model, parallel, drafts = config.model_config, config.parallel_config, config.speculative_config
     chip = Settings.from_environment().chip
     return digest(
         *(FORMAT, chip and chip.is_inference_series, config.cache_config.block_size),
-        *(model.model, model.revision, model.dtype, model.quantization, model.use_mla),
-        getattr(model.hf_text_config, "rope_parameters", None),
+        *(model.dtype, model.quantization, model.use_mla),
+        model_settings(model),
+        model.disable_sliding_window,
+        config.cache_config.cache_dtype,
         *(parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
         os.environ.get("VLLM_PP_LAYER_PARTITION"),
         drafts and (drafts.method, drafts.model),

@@ -19,12 +19,13 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from vllm_cann.device import current_backend
+from vllm_cann.scheduling.connector_hooks import SupportsCacheKeys
 from vllm_cann.transfer.stores import tensor_files
-from vllm_cann.transfer.stores.caches import digest
+from vllm_cann.transfer.stores.caches import digest, model_settings
 
 logger = init_logger("vllm.cann")
 
-_FORMAT, _TENSOR = "1", "ec_cache"
+_FORMAT, _TENSOR = "2", "ec_cache"
 _PLAIN_NAME = re.compile(r"[\w:-]{1,128}", re.ASCII)
 
 
@@ -34,16 +35,32 @@ class _Orders(ECConnectorMetadata):
     lost: set[str] = field(default_factory=set)  # to be saved again, if the worker has them
 
 
-class EmbeddingFiles(ECExampleConnector):
+class EmbeddingFiles(SupportsCacheKeys, ECExampleConnector):
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
         model = vllm_config.model_config
-        self._owner = digest(_FORMAT, model.model, model.revision, model.dtype)
+        self._identity = digest(
+            _FORMAT,
+            model.dtype,
+            model_settings(model),
+            model.hf_image_processor_config,
+            model.get_multimodal_config().mm_processor_kwargs,
+        )
+        assert vllm_config.ec_transfer_config is not None
+        self._files = tensor_files.TensorFolder(
+            vllm_config.ec_transfer_config.ec_connector_extra_config,
+            entry_names=r"[\w:-]{1,128}(\.hashed)?",
+            file_names=r"encoder_cache\.safetensors",
+        )
         self._orders = _Orders()
         self._asking: Request  # the request that is being scheduled
         # A request may wait for blocks. What it has found is kept while each step asks for it.
         self._found: dict[str, Tensor] = {}
         self._found_before: dict[str, Tensor] = {}
+
+    @property
+    def _owner(self) -> str:
+        return f"{self._identity}/{self.weights_identity}"
 
     def _path(self, item: str) -> Path:
         # A client may name its picture, and must not choose a path with that.
@@ -52,8 +69,19 @@ class EmbeddingFiles(ECExampleConnector):
 
     # In the scheduler
 
+    def set_weights_identity(self, identity: str) -> None:
+        super().set_weights_identity(identity)
+        self._found, self._found_before = {}, {}
+
+    def reset(self) -> None:
+        """A consumer leaves the files, which requests that bring no picture depend on."""
+        if self.is_producer and self.role == ECConnectorRole.SCHEDULER:
+            self._files.clear(self._identity)
+
     def on_new_request(self, request: Request) -> None:
         """A picture that is still in the encoder cache is not encoded, and so not saved."""
+        if not self.weights_identity:  # then that cache is empty
+            return
         for item in {feature.identifier for feature in request.mm_features if self.is_producer}:
             if not tensor_files.shapes_in(self._path(item), self._owner):
                 self._orders.lost.add(item)
@@ -66,7 +94,7 @@ class EmbeddingFiles(ECExampleConnector):
         found = self._found.pop(identifier, self._found_before.get(identifier))
         if found is None:
             path = self._path(identifier)
-            found = (tensor_files.tensors_in(path, self._owner) or {}).get(_TENSOR)
+            found = (self._files.load(path, self._owner) or {}).get(_TENSOR)
         if found is None:
             return False
         features = (item for item in self._asking.mm_features if item.identifier == identifier)
@@ -106,4 +134,4 @@ class EmbeddingFiles(ECExampleConnector):
     def save_caches(self, encoder_cache: dict[str, Tensor], mm_hash: str, **kwargs: Any) -> None:
         if get_tp_group().is_first_rank:  # all have the same
             tensors = {_TENSOR: encoder_cache[mm_hash].cpu().contiguous()}
-            tensor_files.save(self._path(mm_hash), tensors, self._owner)
+            self._files.save(self._path(mm_hash), tensors, self._owner)

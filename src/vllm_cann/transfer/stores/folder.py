@@ -20,6 +20,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 from vllm_cann.transfer.stores import tensor_files
+from vllm_cann.transfer.stores.base import KVStore
 from vllm_cann.transfer.stores.caches import BlockRows, digest, identity_of
 
 
@@ -37,7 +38,7 @@ class _Copies(KVConnectorMetadata):
     saves: list[_Copy] = field(default_factory=list)
 
 
-class ExampleConnector(example.ExampleConnector):
+class ExampleConnector(KVStore, example.ExampleConnector):
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
@@ -51,7 +52,11 @@ class ExampleConnector(example.ExampleConnector):
         self._loads: list[tuple[_Copy, dict[str, Tensor]]] = []
         self._saves: list[tuple[_Copy, dict[str, Tensor]]] = []
         self._failed_blocks: set[int] = set()
-        self._spoiled: set[str] = set()  # requests that have computed on blocks that never came
+        self._files = tensor_files.TensorFolder(
+            self._kv_transfer_config.kv_connector_extra_config,
+            entry_names="[0-9a-f]{32}|[0-9a-f]{64}",
+            file_names=r"rank-\d+\.safetensors",
+        )
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
@@ -107,16 +112,19 @@ class ExampleConnector(example.ExampleConnector):
         self._unsaved.pop(request.request_id, None)
         return False, None
 
+    def reset_cache(self) -> bool:
+        """Other models' entries stay. This one's go, whichever weights have made them."""
+        return self._files.clear(self._identity)
+
     def _length(self, request: Request, is_store: bool) -> int:
         tokens, lookahead = request.num_prompt_tokens, self._num_hash_lookahead_tokens
         return example.num_cached_tokens(tokens, self._block_size, lookahead, is_store)
 
     def _folder(self, request: Request, length: int) -> str:
         tokens: Sequence[int] = request.prompt_token_ids or ()
-        adapter = request.lora_request
         others = digest(
-            *(self._identity, request.cache_salt),
-            adapter and (adapter.lora_name, adapter.lora_path),
+            self._identity,
+            self.cache_key(request),
             [(item.identifier, item.mm_position.offset) for item in request.mm_features],
         )
         key = torch.tensor(tokens[: length + self._num_hash_lookahead_tokens])
@@ -128,7 +136,7 @@ class ExampleConnector(example.ExampleConnector):
     def _file(self, folder: str, rank: int) -> tuple[Path, str]:
         """Its path and its owner, by which a file that was copied here from elsewhere is known."""
         path = Path(folder, f"rank-{rank}.safetensors")
-        return path, f"{path.parent.name}/{rank}"
+        return path, f"{self._identity}/{path.parent.name}/{rank}"
 
     # In a worker
 
@@ -137,19 +145,19 @@ class ExampleConnector(example.ExampleConnector):
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._loads = [(load, self._fetch(load)) for load in connector_metadata.loads]
-        saves = (save for save in connector_metadata.saves if save.request_id not in self._spoiled)
-        self._saves = [(save, {}) for save in saves if self._failed_blocks.isdisjoint(save.blocks)]
+        loads = (load for load in connector_metadata.loads if self._may_load(load.request_id))
+        self._loads = [(load, self._fetch(load)) for load in loads]
+        saves = (save for save in connector_metadata.saves if self._may_save(save.request_id))
+        self._saves = [(save, {}) for save in saves]
 
     def _fetch(self, load: _Copy) -> dict[str, Tensor]:
         """The file may have gone since the scheduler saw it."""
-        stored = tensor_files.tensors_in(*self._file(load.folder, self._rank)) or {}
+        stored = self._files.load(*self._file(load.folder, self._rank)) or {}
         rows = {name: x[load.first_row :][: len(load.blocks)] for name, x in stored.items()}
         wanted = {name: (len(load.blocks), width) for name, width in self._rows.widths.items()}
         if {name: x.shape for name, x in rows.items() if x.dtype == torch.uint8} == wanted:
             return rows
         self._failed_blocks.update(load.blocks)
-        self._spoiled.add(load.request_id)
         return {}
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -170,15 +178,13 @@ class ExampleConnector(example.ExampleConnector):
                 self._rows.read(layer_name, save.blocks, layers[layer_name])
 
     def wait_for_save(self) -> None:
+        if self._loads:
+            self._agree_on_loads(has_failed=bool(self._failed_blocks))
         for save, layers in self._saves:
-            if layers.keys() == self._rows.widths.keys():
+            if self._may_save(save.request_id) and layers.keys() == self._rows.widths.keys():
                 path, owner = self._file(save.folder, self._rank)
-                tensor_files.save(path, layers, owner)
+                self._files.save(path, layers, owner)
         self._loads, self._saves = [], []
-
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, None]:
-        self._spoiled -= finished_req_ids
-        return None, None
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         failed, self._failed_blocks = self._failed_blocks, set()

@@ -18,7 +18,7 @@ from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.transfer.stores.caches import identity_of
+from vllm_cann.transfer.stores.caches import digest, identity_of
 from vllm_cann.transfer.stores.lmcache_mover import Mover
 
 _START_SECONDS = 600
@@ -71,7 +71,7 @@ class _Services(VllmServiceFactory):  # type: ignore[misc]
         self._mover, usual = mover, super().get_or_create_metadata()
         self.metadata = replace(
             usual,
-            model_name=f"{usual.model_name}-{identity_of(config)}",
+            model_name=identity_of(config),
             worker_id=usual.worker_id % usual.world_size,
             use_mla=False,  # or one rank would load, and broadcast as on CUDA
             kv_dtype=torch.uint8,
@@ -101,7 +101,9 @@ class Adapter(LMCacheConnectorV1Impl):  # type: ignore[misc]
         self._parent, self._vllm_config, self._role = parent, config, parent.role
         self.config, self.kv_role = options, config.kv_transfer_config.kv_role
         self.device = torch.device("cpu")  # of slots, which `Mover` reads on the host
-        self._manager = LMCacheManager(options, _Services(options, config, mover), connector=self)
+        services = _Services(options, config, mover)
+        self._metadata, self._model_name = services.metadata, services.metadata.model_name
+        self._manager = LMCacheManager(options, services, connector=self)
         self._manager.start_services()
         self._init_connector_state(parent.role, config, options)
         if mover:
@@ -111,6 +113,10 @@ class Adapter(LMCacheConnectorV1Impl):  # type: ignore[misc]
             self.shutdown()
             raise LaunchError(f"LMCache cannot start: {reason}. Check its configuration.")
         self._setup_metrics()
+
+    def set_namespace(self, namespace: str) -> None:
+        """Every key holds the model's name. Chunks of other namespaces are evicted in time."""
+        self._metadata.model_name = f"{self._model_name}-{digest(namespace)}"
 
     def _open_stores(self, mover: Mover) -> None:
         """From a daemon, as LMCache's threads then are: one would keep a failed worker alive."""

@@ -1,25 +1,64 @@
 """Safetensors files in a folder that other servers, and their users, may change at any time."""
 
 import os
+import re
 import secrets
 import stat
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 from torch import Tensor
 from vllm.logger import init_logger
 
+from vllm_cann.disk_cache import DiskCache
 from vllm_cann.files import read_json_object
+from vllm_cann.settings.stores import PATH_KEY, size_limit
 
 logger = init_logger("vllm.cann")
 
 _MOST_HEADER_BYTES = 2**20
+_DRAFT_NAMES = r"\.[0-9a-f]{16}"
 _DAMAGE = OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError
 
 Shapes = dict[str, list[int]]
+
+
+class TensorFolder:
+    """A store's folder, which holds a subfolder for each entry. It is kept within a size limit."""
+
+    def __init__(self, extra_config: dict[str, Any], entry_names: str, file_names: str) -> None:
+        self._root = Path(extra_config[PATH_KEY])
+        self._file_names = re.compile(file_names)
+        size = size_limit(extra_config)
+        self._cache = DiskCache(self._root, size, entry_names, f"{file_names}|{_DRAFT_NAMES}")
+
+    def save(self, path: Path, tensors: dict[str, Tensor], owner: str) -> None:
+        save(path, tensors, owner)
+        self._cache.note_saved(sum(tensor.nbytes for tensor in tensors.values()))
+
+    def load(self, path: Path, owner: str) -> dict[str, Tensor] | None:
+        if (tensors := tensors_in(path, owner)) is not None:
+            self._cache.mark_used(path.parent)
+        return tensors
+
+    def clear(self, owner_prefix: str) -> bool:
+        """Delete the files whose owner starts so. Returns whether all of them are gone."""
+        is_clear = True
+        for path in self._root.glob("*/*.safetensors"):
+            if self._file_names.fullmatch(path.name) and _owner_of(path).startswith(owner_prefix):
+                try:
+                    path.unlink(missing_ok=True)
+                except OSError as error:
+                    logger.warning_once(
+                        "%s cannot be emptied: %s.", str(self._root), error.strerror
+                    )
+                    is_clear = False
+                with suppress(OSError):  # other ranks' files are left
+                    path.parent.rmdir()
+        return is_clear
 
 
 def save(path: Path, tensors: dict[str, Tensor], owner: str) -> None:
@@ -64,16 +103,27 @@ def _open(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
-def _shapes(file: BinaryIO, owner: str) -> Shapes:
+def _header(file: BinaryIO) -> dict[str, Any]:
     size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
     if length > _MOST_HEADER_BYTES:
         raise ValueError("it is not a safetensors file")
     if size <= 8 + length:
         raise ValueError("it is truncated")
-    header = read_json_object(file.read(length), _MOST_HEADER_BYTES)
+    return read_json_object(file.read(length), _MOST_HEADER_BYTES)
+
+
+def _owner_of(path: Path) -> str:
+    with suppress(*_DAMAGE), _open(path) as file:
+        return str(_header(file)["__metadata__"]["vllm_cann"])
+    return ""
+
+
+def _shapes(file: BinaryIO, owner: str) -> Shapes:
+    header = _header(file)
     if header.pop("__metadata__", {}).get("vllm_cann") != owner:
-        raise ValueError("it is from another model, type or program")
-    if size != 8 + length + max(entry["data_offsets"][1] for entry in header.values()):
+        raise ValueError("it is from another model, other weights, or another type or program")
+    end = file.tell() + max(entry["data_offsets"][1] for entry in header.values())
+    if os.fstat(file.fileno()).st_size != end:
         raise ValueError("it is truncated")
     return {name: entry["shape"] for name, entry in header.items()}
 

@@ -1,0 +1,79 @@
+"""The scheduler's view of LoRA adapters: their content, and which of them hold a slot.
+
+A request is admitted only once a worker has loaded its adapter and reported a digest of it. So a
+bad adapter's requests never run, and cached blocks are keyed by the adapter's content.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from weakref import WeakSet
+
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import Request
+
+
+class LoRATracker:
+    def __init__(self, max_loras: int) -> None:
+        self._max_loras = max_loras
+        self.pinned: frozenset[int] = frozenset()
+        self._digests: dict[int, str] = {}
+        self._generations = Counter[str]()  # by name
+        self._loading: set[int] = set()  # in the steps that are in flight
+        self._reloaded = WeakSet[Request]()  # those with `load_inplace` that have had their load
+        # Of the step that is being built.
+        self._in_slots: set[int] = set()
+        self.to_load: dict[str, LoRARequest] = {}
+
+    def begin_step(self, running: Iterable[Request]) -> None:
+        self._in_slots = {r.lora_request.lora_int_id for r in running if r.lora_request}
+        self._in_slots |= self.pinned | self._loading
+        self.to_load = {}
+
+    def admits(self, request: Request) -> bool:
+        """Whether its adapter is known and has a slot. If it is not known, the step loads it."""
+        adapter = request.lora_request
+        assert adapter is not None
+        lora_id = adapter.lora_int_id
+        if lora_id in self._loading:
+            return False
+        # If no slot can ever come free, the load fails and names the cause.
+        is_hopeless = len(self.pinned - {lora_id}) >= self._max_loras
+        if not is_hopeless and len(self._in_slots | {lora_id}) > self._max_loras:
+            return False
+        self._in_slots.add(lora_id)
+        must_reload = adapter.load_inplace and request not in self._reloaded
+        if lora_id in self._digests and not (must_reload or is_hopeless):
+            return True
+        self._loading.add(lora_id)
+        self.to_load[request.request_id] = adapter
+        return False
+
+    def digests_in_slots(self) -> dict[int, str]:
+        known = self._in_slots & self._digests.keys()
+        return {lora_id: self._digests[lora_id] for lora_id in known}
+
+    def digest(self, adapter: LoRARequest) -> str:
+        return self._digests.get(adapter.lora_int_id, "")
+
+    def generation(self, adapter: LoRARequest) -> int:
+        return self._generations[adapter.lora_name]
+
+    def note_loaded(self, adapter: LoRARequest, request: Request | None) -> None:
+        """The step that was to load it is over. The request is None if the load did not run."""
+        self._loading.discard(adapter.lora_int_id)
+        if request is not None:
+            self._reloaded.add(request)
+
+    def update_digests(self, reported: dict[int, str | None]) -> set[int]:
+        """Returns the adapters that are not what running requests have assumed."""
+        changed = set()
+        for lora_id, digest in reported.items():
+            if self._digests.pop(lora_id, digest) != digest:
+                changed.add(lora_id)
+            if digest is not None:
+                self._digests[lora_id] = digest
+        return changed
+
+    def forget_blocks(self, names: set[str]) -> None:
+        """Steps in flight have cached blocks under a digest that did not compute them."""
+        self._generations.update(names)

@@ -1,0 +1,183 @@
+"""The files of a model that users edit, and that vLLM and transformers read.
+
+They skip some that they cannot parse, and misread others. So each is read here first.
+"""
+
+import codecs
+import hashlib
+import json
+import os
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, FiniteFloat, NonNegativeInt, ValidationError
+from vllm import envs
+from vllm.config import ModelConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_bytes
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.files import faults_of, read_json, read_json_object, shown, write_atomically
+
+GENERATION_CONFIG = "generation_config.json"
+_MOST_BYTES = 2**28
+_MODEL_FILES = (
+    "config.json",
+    "params.json",
+    "*processor_config.json",
+    "modules.json",  # this and the rest are of sentence-transformers
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_*/config.json",
+)
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.json",
+)
+_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
+_WORDS = {"id2label", "content", "extra_special_tokens", "prompts"}  # keys that may hold any text
+_SAVE_AS_UTF8 = "Save it as UTF-8 without a byte-order mark."
+
+
+def check_before_vllm_reads() -> None:
+    """Of the engine that is being configured. vLLM has no hook that is given its arguments before
+    it reads config.json, so this looks up the stack."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "create_engine_config":
+            _check_folders(frame.f_locals["self"])
+        elif frame.f_code.co_qualname == "LLM.__init__":
+            check_template(frame.f_locals.get("chat_template"))
+
+
+def _check_folders(arguments: Any) -> None:
+    """A name on the hub matches no file, and nobody has edited those."""
+    draft = (arguments.speculative_config or {}).get("model")
+    for folder in arguments.hf_config_path or arguments.model, draft:
+        for path in _files(folder, _MODEL_FILES):
+            _check_json(path)
+    if arguments.skip_tokenizer_init:
+        return
+    folder = arguments.tokenizer or arguments.model
+    for path in _files(folder, _TOKENIZER_FILES):
+        _check_json(path)
+    for path in _files(folder, _TEMPLATES):
+        check_template(path)
+
+
+def _files(folder: str | Path | None, patterns: tuple[str, ...]) -> Iterator[Path]:
+    if folder and os.path.isdir(folder):  # noqa: PTH112, as any text may be given
+        for pattern in patterns:
+            yield from sorted(Path(folder).glob(pattern))
+
+
+def check_template(template: str | Path | None) -> None:
+    """Unless it is the template itself. A byte-order mark would begin every prompt."""
+    is_file = template and os.path.isfile(template)  # noqa: PTH113, as any text may be given
+    if template and is_file and not _plain_utf8(Path(template)).strip():
+        raise LaunchError(f"The chat template {template} is empty. Restore it.")
+
+
+def _plain_utf8(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+        content.decode()
+    except OSError as error:
+        raise LaunchError(f"{path} cannot be read: {error.strerror}. Restore it.") from None
+    except UnicodeError:
+        raise LaunchError(f"{path} is not in UTF-8. {_SAVE_AS_UTF8}") from None
+    if content.startswith(codecs.BOM_UTF8):
+        raise LaunchError(f"{path} begins with a byte-order mark (BOM). {_SAVE_AS_UTF8}")
+    return content
+
+
+def _check_json(path: Path) -> None:
+    read = read_json if path.name == "modules.json" else read_json_object
+    try:
+        document = read(_plain_utf8(path), _MOST_BYTES)
+    except ValueError as error:
+        raise LaunchError(f"{path} cannot be used: {error}. Correct it.") from None
+    for key, text in _quoted_booleans(document):
+        raise LaunchError(
+            f"In {path}, {shown(key)} has the text {shown(text)}, which would be misread. Write "
+            f"{text.strip().lower()} without quotes."
+        )
+
+
+def _quoted_booleans(document: Any) -> Iterator[tuple[str, str]]:
+    """Python takes any text for true, but for the pooling modes, which vLLM compares with True."""
+    for key, value in document.items() if isinstance(document, dict) else ():
+        misread = ("false", "true") if key.startswith("pooling_mode_") else ("false",)
+        if key in _WORDS:
+            continue
+        if isinstance(value, str) and value.strip().lower() in misread:
+            yield key, value
+        yield from _quoted_booleans(value)
+
+
+class _GenerationConfig(BaseModel):
+    """What vLLM takes from it. It would never meet the stop token "2"."""
+
+    model_config = ConfigDict(extra="allow")
+
+    eos_token_id: list[NonNegativeInt] | NonNegativeInt | None = None
+    bos_token_id: int | None = None
+    pad_token_id: int | None = None
+    do_sample: bool | None = None
+    temperature: FiniteFloat | None = None
+    top_k: int | None = None
+    top_p: FiniteFloat | None = None
+    min_p: FiniteFloat | None = None
+    repetition_penalty: FiniteFloat | None = None
+    presence_penalty: FiniteFloat | None = None
+    frequency_penalty: FiniteFloat | None = None
+    max_new_tokens: int | None = None
+    skip_special_tokens: bool | None = None
+
+
+def settle_generation_config(model: ModelConfig) -> None:
+    """Refuse a damaged one. If vLLM would skip or misread a sound one, give it a plain copy."""
+    source, revision = model.generation_config, None
+    if source in ("auto", "vllm"):
+        source, revision = model.hf_config_path or model.model, model.revision
+    if (content := get_hf_file_bytes(GENERATION_CONFIG, source, revision)) is None:
+        return
+    path = f"{source}/{GENERATION_CONFIG}"
+    try:
+        given = read_json_object(content, _MOST_BYTES)
+        values = _GenerationConfig(**given).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        raise LaunchError(f"In {path}, {faults_of(error)}. Correct it.") from None
+    except ValueError as error:
+        raise LaunchError(f"{path} cannot be used: {error}. Correct it, or remove it.") from None
+    if _is_read_as(content, values):
+        return
+    if model.generation_config == "vllm":  # which leaves the sampling defaults out
+        values = {key: value for key, value in values.items() if key.endswith("_token_id")}
+    model.generation_config = str(_folder_with(json.dumps(values), path))
+
+
+def _is_read_as(content: bytes, values: dict[str, Any]) -> bool:
+    """By transformers. 1 serves for 1.0, but 2.0 is no token."""
+    try:
+        theirs = json.loads(content.decode())
+    except ValueError:
+        return False
+    whole = [key for key, value in values.items() if isinstance(value, int | list)]
+    return theirs == values and all(repr(theirs[key]) == repr(values[key]) for key in whole)
+
+
+def _folder_with(text: str, original: str) -> Path:
+    name = hashlib.sha256(text.encode()).hexdigest()
+    folder = Path(envs.VLLM_CACHE_ROOT, "generation_configs", name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / GENERATION_CONFIG, text)
+    except OSError as error:
+        raise LaunchError(
+            f"vLLM would misread {original}, and a copy cannot be written to {folder}: "
+            f"{error.strerror}. {_SAVE_AS_UTF8} Write its numbers without quotes."
+        ) from None
+    return folder
