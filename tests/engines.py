@@ -1,6 +1,7 @@
 """Tiny models, engines that serve them, and transformers as the judge."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from vllm import LLM, EngineArgs, ModelRegistry, SamplingParams
 from vllm.distributed import destroy_model_parallel
@@ -82,6 +84,15 @@ def randomize(model, deviation=0.12):
 def save_tiny(name, folder, seed=0):
     torch.manual_seed(seed)
     randomize(AutoModelForCausalLM.from_config(tiny_config(*TINY[name]))).save_pretrained(folder)
+    return str(folder)
+
+
+def with_other_projections(model, folder):
+    """A copy that differs only in its `*_proj` weights, as after fine-tuning."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    tensors = load_file(Path(model, "model.safetensors"))
+    changed = {name: tensor.flip(0) for name, tensor in tensors.items() if "_proj.weight" in name}
+    save_file(tensors | changed, folder / "model.safetensors", {"format": "pt"})
     return str(folder)
 
 

@@ -165,17 +165,15 @@ class TestOnOneEngine:
         (output,) = generate(llm, [[5]], greedy(2, prompt_logprobs=3))
         assert output.prompt_logprobs == [None]
 
-    def test_contradictory_and_extreme_requests_end_and_spare_their_neighbours(self, llm):
+    def test_extreme_requests_end_and_spare_their_neighbours(self, llm):
         (expected,) = tokens_of(generate(llm, [[5, 6]], greedy(8)))
         hostile = [
-            {"allowed_token_ids": [7], "_bad_words_token_ids": [[7]], "top_p": 0.5},
             {"_bad_words_token_ids": [[VOCABULARY], [VOCABULARY + 1, 4]]},  # only the tokenizer's
-            {"allowed_token_ids": [EOS], "min_tokens": 4},
             {"logit_bias": {7: 1e300, 8: -1e300}, "top_k": 3, "min_p": 0.5},
             {"repetition_penalty": 1e-300, "top_p": 1e-300},
             {"repetition_penalty": 1e300, "temperature": 1e-30},
         ]
         params = [SamplingParams(max_tokens=8, logprobs=2, **options) for options in hostile]
-        *others, neighbour = tokens_of(generate(llm, [[5, 6]] * 7, [*params, greedy(8)]))
+        *others, neighbour = tokens_of(generate(llm, [[5, 6]] * 5, [*params, greedy(8)]))
         assert neighbour == expected
         assert all(0 <= token < VOCABULARY for tokens in others for token in tokens)

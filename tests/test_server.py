@@ -85,6 +85,13 @@ def test_bad_words_and_min_tokens(client):
     assert chat(client, max_tokens=60, extra_body={"min_tokens": 50}).usage.completion_tokens >= 50
 
 
+def test_rules_that_leave_no_token_are_the_clients_error(server, client):
+    (token,) = server.post("/tokenize", {"prompt": "Paris"})["tokens"]
+    for field, value in ("bad_words", ["Paris"]), ("structured_outputs", {"choice": ["yes"]}):
+        with pytest.raises(openai.BadRequestError, match=f"allowed_token_ids and {field}"):
+            chat(client, extra_body={"allowed_token_ids": [token], field: value})
+
+
 def test_structured_output(client):
     fields = {"city": {"enum": ["Paris", "Rome"]}, "large": {"type": "boolean"}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}

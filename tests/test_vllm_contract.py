@@ -1,10 +1,15 @@
-"""Fails when vLLM sends or accepts something new, which the runner would silently ignore."""
+"""Fails when vLLM sends something new, or changes a part that the plugin reaches into."""
 
+import inspect
+import pkgutil
 from dataclasses import fields
 
 import pytest
 from vllm import SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
+
+from vllm_cann.settings.failure_policy import is_policy_given
 
 # Each field is read by the runner, or concerns only vLLM or a feature that is refused.
 REVIEWED = {
@@ -49,3 +54,42 @@ REVIEWED = {
 def test_every_field_has_been_reviewed(message):
     names = getattr(message, "__struct_fields__", None) or [f.name for f in fields(message)]
     assert {name for name in names if name[0] != "_"} == set(REVIEWED[message].split())
+
+
+# The places of docs/upgrading.md that have no hook: a function of vLLM's, and what its source must
+# hold for the plugin's reach to take effect.
+REACHES = [
+    ("v1.executor.multiproc_executor:MultiprocExecutor", "future = FutureWrapper("),
+    ("v1.executor.multiproc_executor:FutureWrapper", "self.get_response()"),
+    ("v1.engine.core:EngineCore.__init__", ".register_failure_callback("),
+    ("v1.engine.core:EngineCore.__init__", "scheduler_config.get_scheduler_cls()"),
+    ("v1.engine.core:EngineCoreProc.__init__", "self.process_input_sockets"),
+    ("v1.engine.core_client:MPClient.__init__", "self.start_engine_core_monitor()"),
+    ("entrypoints.launchers.api_server.entry", "await serve_http("),
+    ("entrypoints.launchers.dp_supervisor", "supervisor.run()"),
+    ("entrypoints.launchers.dp_supervisor", 'name=f"APIServer_DPRank_'),
+    ("entrypoints.cli.serve:ServeSubcommand.cmd", " run_headless(args)"),
+    ("entrypoints.cli.serve:ServeSubcommand.cmd", " run_multi_api_server(args)"),
+    ("entrypoints.cli.serve:ServeSubcommand.cmd", "(run_server(args))"),
+    ("entrypoints.serve.instrumentator.health", '"/health"'),
+    ("utils.argparse_utils:FlexibleArgumentParser", "self.load_config_file(file_path)"),
+    ("engine.arg_utils:EngineArgs.create_engine_config", ".pre_register_and_update()"),
+    ("entrypoints.llm:LLM.__init__", "chat_template:"),
+    ("entrypoints.llm:LLM._run_completion", "def "),
+    ("entrypoints.llm:LLM._run_chat", "def "),
+    ("entrypoints.llm:LLM._render_and_run_requests", "def "),
+    ("entrypoints.llm:LLM._run_tiling_engine", "def "),
+    ("v1.engine.llm_engine:LLMEngine.step", "self.output_processor.process_outputs("),
+    ("renderers.base", "mm_processor_cache_gb == 0"),
+]
+
+
+@pytest.mark.parametrize(("place", "code"), REACHES)
+def test_a_place_without_a_hook_is_still_as_the_plugin_assumes(place, code):
+    assert code in inspect.getsource(pkgutil.resolve_name(f"vllm.{place}"))
+
+
+def test_a_given_failure_policy_is_told_from_the_equal_default():
+    default, given = KVTransferConfig(), KVTransferConfig(kv_load_failure_policy="fail")
+    assert default.kv_load_failure_policy == "fail"
+    assert is_policy_given(given) and not is_policy_given(default)

@@ -238,6 +238,14 @@ class TestOneEngine:
         assert not outputs[0].num_cached_tokens
         assert_each_matches(partial(merged, base), DTYPE, outputs, [adapter])
 
+    def test_requests_wait_for_the_slot_beside_a_pinned_adapter(self, llm, base, tmp_path):
+        pinned, *adapters = (make_adapter(tmp_path / name, base, 8) for name in "abcd")
+        core, number = llm.llm_engine, pinned.request.lora_int_id
+        assert core.add_lora(pinned.request) and core.pin_lora(number)
+        outputs = sample(llm, adapters)
+        assert core.remove_lora(number)
+        assert_each_matches(partial(merged, base), DTYPE, outputs, adapters)
+
     def test_adapters_are_replaced_pinned_and_removed(self, llm, base, tmp_path):
         old, new, other, third = (make_adapter(tmp_path / name, base, 8) for name in "abcd")
         core, number, prompts = llm.llm_engine, old.request.lora_int_id, random_prompts([9])
@@ -380,8 +388,8 @@ def test_the_language_model_of_a_vision_model_takes_adapters(qwen_vl, tmp_path):
     assert_sees_as_transformers(qwen_vl, DTYPE, prompts[1:], outputs[1:])
 
 
-@covers("Qwen3 embeddings", "LoRA", on="cpu")
-def test_a_pooling_model_takes_adapters(tiny, tmp_path, log):
+@covers("Qwen3 embeddings", "LoRA", on="cpu a2")
+def test_a_pooling_model_takes_adapters(tiny, tmp_path):
     base, prompts = base_model(tiny("qwen3")), random_prompts([9, 5, 3])
     adapter = make_adapter(tmp_path / "a", base.model, 16)  # its names lack the prefix "model."
     options = {"runner": "pooling", "compilation_config": {"cudagraph_capture_sizes": [32]}}
@@ -390,12 +398,14 @@ def test_a_pooling_model_takes_adapters(tiny, tmp_path, log):
     with engine(tiny("qwen3"), **SMALL | options) as llm:
         requests = [adapter.request, None, missing(tmp_path / "b")]
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
-        *outputs, failed = llm.encode(inputs, pooling_task="embed", lora_request=requests)
+        with pytest.raises(Exception, match="No adapter found"):
+            llm.embed(inputs, lora_request=requests)
+        outputs = llm.encode(inputs[:2], pooling_task="embed", lora_request=requests[:2])
         assert_graphs_ran(llm, True)
-    assert "No adapter found" in log() and not failed.outputs.data.numel()
     for output, model in zip(outputs, (adapter.merged_into(base.model), base.model), strict=True):
         last = model(torch.tensor([output.prompt_token_ids])).last_hidden_state[0, -1]
-        torch.testing.assert_close(output.outputs.data, last / last.norm())
+        tolerance = {} if DTYPE == "float32" else {"atol": 0.02, "rtol": 0}
+        torch.testing.assert_close(output.outputs.data, last / last.norm(), **tolerance)
 
 
 @pytest.mark.long
@@ -442,7 +452,6 @@ def test_a_server_loads_and_unloads_adapters(tiny, tmp_path):
         {"enable_moe_shared_loras": True},
         {"max_lora_cls_labels": 3},
         {"lora_dtype": "float16"},
-        {"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"},
     ],
     ids=str,
 )

@@ -132,7 +132,9 @@ def test_one_server_may_do_both_and_lose_its_folder(tmp_path, log):
     model, folder, prompt = save_tiny_qwen3_vl(tmp_path), tmp_path / "shared", looking(CAT)
     with engine(model, **SMALL, **sharing(folder, "ec_both")) as llm:
         first = ask(llm, prompt)
-        forget(llm)
+        kept = shutil.copytree(folder, tmp_path / "kept")
+        forget(llm)  # which empties a producer's folder
+        shutil.copytree(kept, folder, dirs_exist_ok=True)
         with counting(llm) as counts:
             assert scores(ask(llm, prompt)) == scores(first)
         assert counts == {"encoded": 0, "read": 1}

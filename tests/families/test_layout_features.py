@@ -77,6 +77,25 @@ def test_experts_move_while_serving_and_the_recording_is_a_map(models, name, lay
     assert_answers_as_one_rank(models(name), static, "tp2 ep")
 
 
+@runs("cpu a2")
+def test_static_mode_reads_the_placement_file_and_moves_nothing(models, tmp_path):
+    keys = SOON | {"num_redundant_experts": 2, "expert_placement_path": str(tmp_path / "plan.json")}
+    dynamic, static = (
+        serve(
+            models("Qwen3-MoE"),
+            "dp2 ep eager",
+            {"eplb_config": keys | {"mode": mode}},
+            enable_eplb=True,
+            **repeated(3),
+        )
+        for mode in ("dynamic", "static")
+    )
+    assert any(rank["moves"] for rank in dynamic.ranks)
+    assert not any(rank["moves"] for rank in static.ranks)
+    assert [rank["held"] for rank in static.ranks] == [rank["held"] for rank in dynamic.ranks]
+    assert_matches_transformers(models("Qwen3-MoE"), DTYPE, static.outputs)
+
+
 @runs("cpu a3 310p", rare="a3")
 def test_scales_move_with_their_weights(simulator):
     folder, keys = "families/moe-w8a8", {"eplb_config": SOON | {"dynamic_eplb": True}}

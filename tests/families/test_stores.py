@@ -33,6 +33,7 @@ from tests.families import hooked
 from tests.families.adapters import base_model, generate_with, make_adapter
 from tests.families.cases import DTYPE, runs
 from tests.families.latent_models import save_latent
+from tests.families.nodes import wait_for
 from tests.quantized import checkpoint
 from vllm_cann import LaunchError
 
@@ -54,9 +55,10 @@ def model(tiny, tmp_path_factory):
     return lambda kind: latent() if kind == "MLA" else tiny("qwen3")
 
 
-def connector(name, module=None, role="kv_both", policy="fail", **extra):
+def connector(name, module=None, role="kv_both", policy=None, **extra):
     given = {"kv_connector": name, "kv_connector_module_path": module, "kv_role": role}
-    given |= {"kv_connector_extra_config": extra, "kv_load_failure_policy": policy}
+    given |= {"kv_connector_extra_config": extra}
+    given |= {"kv_load_failure_policy": policy} if policy else {}
     return {"kv_transfer_config": KVTransferConfig(**given)}
 
 
@@ -64,10 +66,10 @@ def in_folder(folder, **options):
     return connector("ExampleConnector", shared_storage_path=str(folder), **options)
 
 
-def in_lmcache(policy="fail", **options):
+def in_lmcache(**options):
     options = {"chunk_size": BLOCK, "max_local_cpu_size": 0.02} | options
     extra = {f"lmcache.{key}": value for key, value in options.items()}
-    return connector("LMCacheConnectorV1", policy=policy, **extra)
+    return connector("LMCacheConnectorV1", **extra)
 
 
 def serving(model, **options):
@@ -147,7 +149,7 @@ def test_compiled_graphs_are_refused_beside_hooks(tiny, keys):
         (connector("ExampleConector"), "Did you mean ExampleConnector?"),
         (connector("Missing", hooked.__name__), "cannot import Missing from tests"),
         (connector("ExampleConnector"), "needs a folder"),
-        (in_folder(".", policy="recompute") | {"async_scheduling": True}, "cannot recompute"),
+        (in_folder(".", max_storage_gib=0), "Give a positive number of GiB"),
         (in_folder(__file__), "shared_storage_path cannot be"),
         (connector("Hooked", hooked.__name__) | {"enable_dbo": True}, "would call twice"),
     ],
@@ -213,18 +215,35 @@ def between_lookup_and_load(llm, action):
         sys.setprofile(None)
 
 
-@pytest.mark.parametrize("policy", ["recompute", "fail"])
+@pytest.mark.parametrize("policy", [None, "fail"])
+@runs("cpu a2", quick="cpu")
 def test_a_file_that_goes_after_its_lookup_stops_nothing(tiny, tmp_path, policy):
-    options = in_folder(tmp_path, policy=policy) | {"async_scheduling": policy == "fail"}
-    with serving(tiny("qwen3"), **options, enforce_eager=True) as llm:
+    with serving(tiny("qwen3"), **in_folder(tmp_path, policy=policy), enforce_eager=True) as llm:
+        assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
         outputs = generate(llm, PROMPTS[:1], SCORED)
         with between_lookup_and_load(llm, lambda: shutil.rmtree(tmp_path)):
             (unlucky,) = generate(llm, PROMPTS[:1], SCORED)
-        assert hits([unlucky]) == [3 * BLOCK] or policy == "fail"
-        assert unlucky.outputs[0].finish_reason == ("error" if policy == "fail" else "length")
-        outputs += [unlucky] * (policy == "recompute")
+        if policy == "fail":
+            assert "The store has lost" in unlucky.outputs[0].stop_reason
+        else:
+            assert unlucky.outputs[0].finish_reason == "length" and hits([unlucky]) == [0]
+            outputs.append(unlucky)
         outputs += generate(llm, PROMPTS[:1], SCORED) + again(llm, PROMPTS[:1])
     assert_matches_transformers(tiny("qwen3"), DTYPE, outputs)
+
+
+def test_a_folder_stays_within_its_size_limit(tiny, tmp_path):
+    def size():
+        return sum(file.stat().st_size for file in tmp_path.glob("*/*.safetensors"))
+
+    limit, prompts = 2**19, random_prompts([BLOCK + 1] * 24)
+    options = in_folder(tmp_path, max_storage_gib=limit / 2**30)
+    with serving(tiny("qwen3"), **options, enforce_eager=True) as llm:
+        generate(llm, prompts[:1], greedy(1))
+        assert len(prompts) * size() > 2 * limit
+        generate(llm, prompts, greedy(1))
+        wait_for(lambda: size() <= limit, 10, size)
+        assert hits(again(llm, [prompts[-1], prompts[0]])) == [BLOCK, 0]
 
 
 @runs("cpu a2")
@@ -332,8 +351,8 @@ def test_lmcache_gives_back_what_it_was_given(model, kind, is_layerwise, lmcache
 @needs_lmcache
 def test_lmcache_loads_from_disk_and_may_lose_it(tiny, tmp_path, is_layerwise, lmcache_alone):
     disk = {"local_cpu": False, "local_disk": str(tmp_path), "max_local_disk_size": 1}
-    options = in_lmcache("recompute", use_layerwise=is_layerwise, **disk)
-    with serving(tiny("qwen3"), **options, enforce_eager=True, async_scheduling=False) as llm:
+    options = in_lmcache(use_layerwise=is_layerwise, **disk)
+    with serving(tiny("qwen3"), **options, enforce_eager=True) as llm:
         generate(llm, PROMPTS[:1], greedy(8))  # long enough for the files to be written
         outputs = again(llm, PROMPTS[:1])
         assert hits(outputs) == [3 * BLOCK]

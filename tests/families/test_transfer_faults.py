@@ -11,7 +11,7 @@ from itertools import count
 import msgspec
 import pytest
 
-from tests.engines import random_prompts, save_tiny
+from tests.engines import random_prompts, save_tiny, with_other_projections
 from tests.families.cases import runs
 from tests.families.nodes import two_nodes, wait_for
 from tests.families.servers import add_tokenizer
@@ -250,7 +250,7 @@ def test_stray_messages_harm_no_request(plain):
 
 
 def test_a_decoder_of_another_kind_reads_nothing_and_says_why(plain, tmp_path):
-    site, tuned = plain.site, add_tokenizer(save_tiny("qwen3", tmp_path, seed=1))
+    site, tuned = plain.site, with_other_projections(plain.model, tmp_path)
     failing = {"kv_load_failure_policy": "fail"}
     decoders = {
         "has other weights": site.decoder(tuned, "--enforce-eager"),
@@ -265,8 +265,9 @@ def test_a_decoder_of_another_kind_reads_nothing_and_says_why(plain, tmp_path):
             assert words in decoder.log and decoder.metric("vllm:cann_kv_bytes") == 0
         offer = prefill(plain.prefiller, PROMPTS[0])
         with strict.asking(PROMPTS[0], 4, kv_transfer_params=offer) as get_reply:
-            assert get_reply().status == 500
-        assert "--dtype is float32, and this server's is bfloat16" in strict.log
+            reply = get_reply()
+            assert reply.status == 500
+            assert "--dtype is float32, and this server's is bfloat16" in reply.read().decode()
     await_free_blocks(strict, *decoders.values(), plain.prefiller, seconds=3)
     assert not errors
     for decoder in strict, *decoders.values():
