@@ -5,6 +5,7 @@ import inspect
 import json
 import signal
 import sys
+import tracemalloc
 import uuid
 from contextlib import AsyncExitStack
 from functools import wraps
@@ -12,7 +13,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
-import psutil
 import pytest
 
 from benchmarks.servers import serve
@@ -167,12 +167,13 @@ async def status_from(reader):
 async def test_stalled_uploads_take_little_memory_and_keep_nobody_out(world, monkeypatch):
     monkeypatch.setattr(uploads, "SILENT_SECONDS", 600)
     await world.start()
-    process, size = psutil.Process(), 113 * 2**20
-    before = process.memory_info().rss
+    size = 113 * 2**20
+    tracemalloc.start()
+    world.stack.callback(tracemalloc.stop)
     stalled = [await begin_upload(world, size, size + 1) for _ in range(8)]
     assert [await status_from(reader) for reader, _ in stalled[:6]] == [503] * 6
     assert await world.metric("upload_bytes") <= 2 * size
-    assert process.memory_info().rss - before < 3 * size
+    assert 2 * size < tracemalloc.get_traced_memory()[0] + 2**24 < 3 * size
     assert (await world.complete(prompt="a" * 2**19))[0] == 200
     newcomer, _ = await begin_upload(world, 2**26, 2**26)
     assert await status_from(newcomer) == 400  # so it has been read to its end

@@ -26,6 +26,7 @@ from tests.engines import (
     tokens_of,
 )
 from vllm_cann import LaunchError
+from vllm_cann.scheduling.outputs import StepMetadata, StepReport
 from vllm_cann.scheduling.prefill_first import (
     MOST_PREFILLS_IN_A_ROW,
     MOST_TIMES_OVERTAKEN,
@@ -81,7 +82,9 @@ class Driver:
         drafts = output.scheduled_spec_decode_tokens
         counts = {name: 1 + self._chance.randint(0, len(drafts.get(name, ()))) for name in tokens}
         sampled = [[] if self.requests[n].is_prefill_chunk else [7] * counts[n] for n in tokens]
-        self._in_flight.append((output, ModelRunnerOutput([*tokens], sampled)))
+        loads = StepMetadata.of(output).loras_to_load.values()
+        report = StepReport(lora_digests={one.lora_int_id: one.lora_name for one in loads})
+        self._in_flight.append((output, report.added_to(ModelRunnerOutput([*tokens], sampled))))
         if len(self._in_flight) == self._config.max_concurrent_batches:
             step, result = self._in_flight.popleft()
             scheduler.update_from_output(step, result)

@@ -66,7 +66,7 @@ REACHES = [
     ("v1.engine.core:EngineCoreProc.__init__", "self.process_input_sockets"),
     ("v1.engine.core_client:MPClient.__init__", "self.start_engine_core_monitor()"),
     ("entrypoints.launchers.api_server.entry", "await serve_http("),
-    ("entrypoints.launchers.dp_supervisor", "supervisor.run()"),
+    ("entrypoints.launchers.dp_supervisor", "DPSupervisor(args).run()"),
     ("entrypoints.launchers.dp_supervisor", 'name=f"APIServer_DPRank_'),
     ("entrypoints.cli.serve:ServeSubcommand.cmd", " run_headless(args)"),
     ("entrypoints.cli.serve:ServeSubcommand.cmd", " run_multi_api_server(args)"),
@@ -80,6 +80,7 @@ REACHES = [
     ("entrypoints.llm:LLM._render_and_run_requests", "def "),
     ("entrypoints.llm:LLM._run_tiling_engine", "def "),
     ("v1.engine.llm_engine:LLMEngine.step", "self.output_processor.process_outputs("),
+    ("sampling_params:SamplingParams", "return self._stop_token_ids_set"),
     ("renderers.base", "mm_processor_cache_gb == 0"),
 ]
 

@@ -63,6 +63,8 @@ def test_norms_round_for_their_projections(simulator, chip, name, fused, alone, 
             generate(llm, random_prompts([9]), greedy(1))
         assert_matches_reference(name, "float16", sample(llm))
     calls = {operator.split("::")[-1]: count for operator, count in counts.operators.items()}
+    if chip.is_inference_series:  # its quantized product cannot give the head's float32 logits
+        products = 8
     norms = (
         0 if chip.is_inference_series else 3
     )  # the first has no sum, and the last feeds the head

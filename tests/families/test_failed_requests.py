@@ -58,8 +58,10 @@ def test_nan_logits_fail_their_request_alone(llm, temperature):
 
 def test_rules_that_leave_no_first_token_are_refused(llm):
     (token,) = llm.get_tokenizer().encode("x", add_special_tokens=False)
-    with pytest.raises(Exception, match=r"No token is left .* allowed_token_ids and bad_words"):
-        generate(llm, [[5]], greedy(4, allowed_token_ids=[token], bad_words=["x"]))
+    with pytest.raises(Exception, match=r"No token is left .* allowed_token_ids and min_tokens"):
+        generate(llm, [[5]], greedy(4, allowed_token_ids=[7], stop_token_ids=[7], min_tokens=2))
+    words = failure_of(llm, [5], greedy(4, allowed_token_ids=[token], bad_words=["x"]))
+    assert "allowed_token_ids and bad_words" in words
     grammar = StructuredOutputsParams(choice=["yes", "no"])
     words = failure_of(llm, [5], greedy(4, allowed_token_ids=[token], structured_outputs=grammar))
     assert "allowed_token_ids and structured_outputs" in words

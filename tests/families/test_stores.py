@@ -236,7 +236,7 @@ def test_a_folder_stays_within_its_size_limit(tiny, tmp_path):
     def size():
         return sum(file.stat().st_size for file in tmp_path.glob("*/*.safetensors"))
 
-    limit, prompts = 2**19, random_prompts([BLOCK + 1] * 24)
+    limit, prompts = 2**19, random_prompts([BLOCK + 5] * 24)
     options = in_folder(tmp_path, max_storage_gib=limit / 2**30)
     with serving(tiny("qwen3"), **options, enforce_eager=True) as llm:
         generate(llm, prompts[:1], greedy(1))

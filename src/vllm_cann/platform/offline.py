@@ -15,7 +15,7 @@ def guard_offline_call() -> None:
     """vLLM's one hook for requests does not say who calls, so this looks up the stack."""
     if (module := sys.modules.get("vllm.entrypoints.llm")) is None:
         return
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name in _BLOCKING and isinstance(
             llm := frame.f_locals.get("self"), module.LLM
         ):

@@ -6,10 +6,12 @@ bad adapter's requests never run, and cached blocks are keyed by the adapter's c
 
 from collections import Counter
 from collections.abc import Iterable
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
+
+MOST_TIMES_OVERTAKEN = 8  # then no slot is used by a later request, so that one comes free
 
 
 class LoRATracker:
@@ -20,7 +22,10 @@ class LoRATracker:
         self._generations = Counter[str]()  # by name
         self._loading: set[int] = set()  # in the steps that are in flight
         self._reloaded = WeakSet[Request]()  # those with `load_inplace` that have had their load
+        self._times_overtaken = WeakKeyDictionary[Request, int]()
         # Of the step that is being built.
+        self._without_slot: list[Request] = []  # and not yet overtaken
+        self._is_slot_owed = False
         self._in_slots: set[int] = set()
         self.to_load: dict[str, LoRARequest] = {}
 
@@ -28,6 +33,8 @@ class LoRATracker:
         self._in_slots = {r.lora_request.lora_int_id for r in running if r.lora_request}
         self._in_slots |= self.pinned | self._loading
         self.to_load = {}
+        self._without_slot = []
+        self._is_slot_owed = False
 
     def admits(self, request: Request) -> bool:
         """Whether its adapter is known and has a slot. If it is not known, the step loads it."""
@@ -38,15 +45,29 @@ class LoRATracker:
             return False
         # If no slot can ever come free, the load fails and names the cause.
         is_hopeless = len(self.pinned - {lora_id}) >= self._max_loras
-        if not is_hopeless and len(self._in_slots | {lora_id}) > self._max_loras:
+        if not is_hopeless and not self._take_slot(request, lora_id):
             return False
-        self._in_slots.add(lora_id)
         must_reload = adapter.load_inplace and request not in self._reloaded
         if lora_id in self._digests and not (must_reload or is_hopeless):
             return True
         self._loading.add(lora_id)
         self.to_load[request.request_id] = adapter
         return False
+
+    def _take_slot(self, request: Request, lora_id: int) -> bool:
+        if lora_id in self.pinned:
+            return True
+        if self._is_slot_owed:
+            return False
+        if len(self._in_slots | {lora_id}) > self._max_loras:
+            self._without_slot.append(request)
+            self._is_slot_owed = self._times_overtaken.get(request, 0) >= MOST_TIMES_OVERTAKEN
+            return False
+        for earlier in self._without_slot:
+            self._times_overtaken[earlier] = self._times_overtaken.get(earlier, 0) + 1
+        self._without_slot = []
+        self._in_slots.add(lora_id)
+        return True
 
     def digests_in_slots(self) -> dict[int, str]:
         known = self._in_slots & self._digests.keys()

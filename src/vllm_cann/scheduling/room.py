@@ -20,7 +20,6 @@ class Room:
         self._seats = scheduler.max_num_active_reqs - scheduler.num_waiting_for_streaming_input
         self._long_above = options.long_prompt_threshold(scheduler.max_model_len)
         self._long_seats = options.max_long_partial_prefills or scheduler.max_num_active_reqs
-        self._adapters: set[int] = set()
         self._is_unused = True
         for request in scheduler.running:
             left = request.num_tokens - request.num_computed_tokens
@@ -32,8 +31,6 @@ class Room:
 
     def take(self, request: Request) -> bool:
         """Whether it fits, in which case it is counted."""
-        if self._lacks_adapter_slot(request):
-            return False
         tokens, blocks = self._needs(request)
         if self._tokens < tokens <= self._budget:  # a later step can take it whole
             return False
@@ -51,14 +48,6 @@ class Room:
         if tokens:
             self._tokens -= tokens + self._draft_slots
             self._long_seats -= tokens > self._long_above
-        if request.lora_request:
-            self._adapters.add(request.lora_request.lora_int_id)
-
-    def _lacks_adapter_slot(self, request: Request) -> bool:
-        lora, adapter = self._scheduler.lora_config, request.lora_request
-        if lora is None or adapter is None:
-            return False
-        return len(self._adapters | {adapter.lora_int_id}) > lora.max_loras
 
     def _needs(self, request: Request) -> tuple[int, int]:
         """The tokens to compute, and the free blocks that they and its cached prefix take."""

@@ -89,6 +89,10 @@ class CannScheduler(Scheduler):
     # Building a step
 
     def add_request(self, request: Request) -> None:
+        # vLLM adds generation_config.json's stop tokens to this set only if a request is decoded,
+        # so an engine in the caller's process would run past them.
+        if params := request.sampling_params:
+            params._stop_token_ids_set = frozenset(params.stop_token_ids or ())
         self._long_rope.add(request)
         super().add_request(request)
 

@@ -38,7 +38,7 @@ def mark_default_policy() -> None:
 
 
 def _mark(module: ModuleType) -> None:
-    field = module.KVTransferConfig.__pydantic_fields__["kv_load_failure_policy"]
+    field = module.KVTransferConfig.__dataclass_fields__["kv_load_failure_policy"]
     field.default = _Default(field.default)
     rebuild_dataclass(module.KVTransferConfig, force=True)
 

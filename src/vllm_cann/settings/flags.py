@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -160,7 +161,7 @@ def _servers_arguments() -> Any:
     """None outside a server. vLLM tells no hook who is asking, so this looks up the stack."""
     from vllm.usage.usage_lib import UsageContext
 
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "create_engine_config":
             is_server = frame.f_locals.get("usage_context") == UsageContext.OPENAI_API_SERVER
             return frame.f_locals["self"] if is_server else None

@@ -7,6 +7,7 @@ import codecs
 import hashlib
 import json
 import os
+import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,7 +46,7 @@ _SAVE_AS_UTF8 = "Save it as UTF-8 without a byte-order mark."
 def check_before_vllm_reads() -> None:
     """Of the engine that is being configured. vLLM has no hook that is given its arguments before
     it reads config.json, so this looks up the stack."""
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "create_engine_config":
             _check_folders(frame.f_locals["self"])
         elif frame.f_code.co_qualname == "LLM.__init__":

@@ -79,6 +79,7 @@ class PromptScorer:
                 tokens = torch.tensor(rows, dtype=torch.int64, device=logits.device)
                 chosen = scores_of(logits, tokens.clamp(min=0), self._config)
                 pieces.chosen.append(chosen.masked_fill_(tokens < 0, -torch.inf))  # -1 pads a row
+            del logits  # before the next slice's are computed
 
 
 def _starts(request: Request, tokens: int) -> range:
