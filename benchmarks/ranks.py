@@ -37,7 +37,7 @@ Wave = Sequence[Ask] | tuple[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Run:
-    outputs: list[Any]  # and the message of each call that failed
+    outputs: list[Any]  # and the message of each call or request that failed
     ranks: list[dict[str, Any]]  # what each worker saw while it served: see `Probe`
     preemptions: int
 
@@ -124,6 +124,7 @@ def _answer(pipe: Connection, function: Callable[..., Any], arguments: Any) -> N
 
 def _run(model: str, waves: Sequence[Wave], variables: Mapping[str, str], options: Any) -> Run:
     from vllm import AsyncEngineArgs, PoolingParams
+    from vllm.exceptions import RetryableRequestError
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.metrics.reader import get_metrics_snapshot
 
@@ -142,7 +143,10 @@ def _run(model: str, waves: Sequence[Wave], variables: Mapping[str, str], option
         else:
             where = {"lora_request": ask.adapter, "data_parallel_rank": ask.rank}
             stream = engine.generate(prompt, ask.params, name, **where)
-        output = [output async for output in stream][-1]
+        try:
+            output = [output async for output in stream][-1]
+        except RetryableRequestError as error:
+            return str(error)
         if isinstance(ask.params, PoolingParams):  # a tensor would stay in this process's memory
             output.outputs.data = output.outputs.data.tolist()
         return output

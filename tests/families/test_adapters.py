@@ -381,7 +381,7 @@ def test_the_language_model_of_a_vision_model_takes_adapters(qwen_vl, tmp_path):
     with engine(qwen_vl, **SMALL, **options, enable_lora_embedding_modules=True) as llm:
         requests = [adapter.request, None]
         outputs = llm.generate(prompts, greedy(9, logprobs=5), lora_request=requests)
-        assert_graphs_ran(llm, True)
+        assert_graphs_ran(llm, False, True)
         with pytest.raises(Exception, match=r"visual.blocks.0.attn.qkv and 1 more, which"):
             llm.llm_engine.add_lora(make_adapter(tmp_path / "tower", base, 8, ["qkv"]).request)
     assert_sees_as_transformers(str(tmp_path / "merged"), DTYPE, prompts[:1], outputs[:1])
@@ -401,7 +401,7 @@ def test_a_pooling_model_takes_adapters(tiny, tmp_path):
         with pytest.raises(Exception, match="No adapter found"):
             llm.embed(inputs, lora_request=requests)
         outputs = llm.encode(inputs[:2], pooling_task="embed", lora_request=requests[:2])
-        assert_graphs_ran(llm, True)
+        assert_graphs_ran(llm, False, True)
     for output, model in zip(outputs, (adapter.merged_into(base.model), base.model), strict=True):
         last = model(torch.tensor([output.prompt_token_ids])).last_hidden_state[0, -1]
         tolerance = {} if DTYPE == "float32" else {"atol": 0.02, "rtol": 0}

@@ -75,7 +75,7 @@ def assert_all_fail(servers, fault, rank=None):
     start = time.monotonic()
     rest = servers[0].interrupt_a_stream(fault, rank)
     await_end(servers, STALL_SECONDS + END_SECONDS - (time.monotonic() - start))
-    assert '"error"' in rest
+    assert '"error"' in rest, servers[0].log
     assert [server.exit_code for server in servers] == [1] * len(servers), servers[0].log
 
 

@@ -358,7 +358,7 @@ def test_lmcache_loads_from_disk_and_may_lose_it(tiny, tmp_path, is_layerwise, l
         assert hits(outputs) == [3 * BLOCK]
         with between_lookup_and_load(llm, lambda: [*map(Path.unlink, tmp_path.rglob("*.pt"))]):
             outputs += generate(llm, PROMPTS[:1], SCORED)
-        assert not any(tmp_path.rglob("*.pt"))
+        assert hits(outputs) == [3 * BLOCK, 0]
         outputs += again(llm, PROMPTS[:1])
     assert_matches_transformers(tiny("qwen3"), DTYPE, outputs)
 

@@ -254,6 +254,7 @@ def test_a_decoder_of_another_kind_reads_nothing_and_says_why(plain, tmp_path):
     failing = {"kv_load_failure_policy": "fail"}
     decoders = {
         "has other weights": site.decoder(tuned, "--enforce-eager"),
+        "rms_norm_eps is 1e-06": site.decoder(plain.model, '--hf-overrides {"rms_norm_eps":0.1}'),
         "--block-size is 16, and this server's is 32": site.decoder(plain.model, "--block-size 32"),
     }
     strict = site.decoder(plain.model, "--enforce-eager --dtype bfloat16", failing)

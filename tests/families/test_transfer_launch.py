@@ -53,6 +53,7 @@ def test_vllm_ascends_names_lead_to_the_connector(launch, log, name, module):
         ({"extra": {"prefill": {"tp_size": 0}}}, "prefill.tp_size cannot be 0"),
         ({"extra": {"tls_config": {"ssl_enable": True}}}, "tls_config is not supported"),
         ({"extra": {"mooncake_protocol": "ascend"}}, "ascend needs a card"),
+        ({"variables": {"VLLM_API_KEY": "key"}}, "Mooncake's ports check none"),
         ({"keys": {"kv_port": 70000}}, "port 70000, which does not exist"),
         ({"keys": {"kv_connector": "LLMDataDistCMgrConnector"}}, "needs an A2 or an A3"),
         ({"variables": {"ASCEND_TRANSFER_TIMEOUT": "soon"}}, "TIMEOUT cannot be 'soon'"),
@@ -92,6 +93,11 @@ def test_a_given_policy_is_told_from_vllms_default():
         for config in parsed, KVTransferConfig(**keys), pickle.loads(pickle.dumps(parsed)):
             assert config.kv_load_failure_policy == "fail"
             assert is_policy_given(config) == bool(keys)
+
+
+def test_mooncake_may_be_chosen_despite_a_key(launch):
+    config = launch(variables={"VLLM_API_KEY": "key"}, extra={"transport": "mooncake"})
+    assert TransferOptions.of(config).transport == "mooncake"
 
 
 def test_a_model_with_states_is_refused(launch, models):

@@ -94,7 +94,9 @@ def test_a_video_has_its_trained_positions_or_is_refused(qwen_vl):
     ]
     params = greedy(3, logprobs=5)
     with engine(qwen_vl, **SMALL, enforce_eager=True) as llm:
-        for fps in (1e-6, 1e-30, -1.0, float("nan")):
+        (too_slow,) = llm.generate(watching(4, fps=1e-6), params, use_tqdm=False)
+        assert "frames lie too far apart" in too_slow.outputs[0].stop_reason
+        for fps in (1e-30, -1.0, float("nan")):
             with pytest.raises(VLLMValidationError, match="video's fps"):
                 llm.generate(watching(4, fps), params, use_tqdm=False)
         outputs = llm.generate(prompts, params, use_tqdm=False)

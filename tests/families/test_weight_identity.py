@@ -30,6 +30,7 @@ from tests.engines import (
     tokens_of,
     true_logits,
     with_other_projections,
+    worker_of,
 )
 from tests.families.adapters import (
     assert_each_matches,
@@ -115,9 +116,11 @@ class TestOneEngine:
         assert len(completion.token_ids) == 12 - before
         assert_matches_transformers(b, DTYPE, [output])
 
-    def test_no_step_runs_between_two_buckets(self, llm, b):
+    def test_no_step_runs_between_two_buckets(self, llm, a, b):
         model, (first, second) = runner_of(llm).model, halves(b)
-        model.load_weights(first)
+        model.load_weights(tensors_of(a).items())
+        answer(llm)
+        model.load_weights([("lm_head.weight", torch.zeros(500, 128)), *first])  # which is tied
         llm.enqueue([{"prompt_token_ids": PROMPT}], SCORED, use_tqdm=False)
         steps = runner_of(llm).graphed.steps.total()
         assert not run_steps(llm, 10) and runner_of(llm).graphed.steps.total() == steps
@@ -155,6 +158,36 @@ class TestOneEngine:
         outputs += [generate_with(llm, [PROMPT], [request], SCORED)[0] for _ in range(2)]
         assert hits(outputs) == [0, BLOCK] * 2
         assert_each_matches(partial(merged, base), DTYPE, outputs, [old, old, new, new])
+
+
+@pytest.mark.parametrize("quantization", [None, "w8a8"])
+@runs("cpu a2", quick="cpu")
+def test_a_whole_update_ends_by_itself_whatever_came_before(a, b, quantization):
+    name, tensors = "model.layers.0.self_attn.o_proj.weight", tensors_of(b)
+    head = "lm_head.weight", tensors["model.embed_tokens.weight"]
+    with serving(a, quantization=quantization, enforce_eager=True) as llm:
+        load, expected = runner_of(llm).model.load_weights, tokens_of(answer(llm))
+        load([(name, tensors[name])])
+        llm.collective_rpc("finish_weight_update")
+        for pair in tensors_of(a).items():
+            load([pair])
+        assert tokens_of(answer(llm)) == expected
+        load([head])  # a trainer's copy of the embedding, which comes late
+        assert tokens_of(answer(llm)) == expected
+        load(tensors.items())
+        load([head, *tensors_of(a).items()])
+        assert tokens_of(answer(llm)) == expected
+
+
+def test_a_refused_reload_leaves_a_rank_in_step_with_the_others(a, tmp_path):
+    with serving(a, enforce_eager=True) as llm:
+        updates = worker_of(llm)._updates
+        before = updates.tag
+        with pytest.raises(ValueError, match="Cannot read"):
+            reload(llm, weights_path=str(tmp_path))
+        assert updates.tag == before
+        reload(llm)
+        assert updates.tag != before
 
 
 @runs("cpu a2", quick="cpu")
@@ -243,7 +276,7 @@ def test_all_ranks_change_weights_together(models, layout, tmp_path):
     waves += [("sleep", {"level": 2}), ("wake_up", {}), wave, call("reload_weights"), wave]
     options = {"worker_extension_cls": f"{__name__}.Trainer", "enable_sleep_mode": True}
     first, reloaded, sent, failed, mended = serve(old, layout, waves=waves, **options).outputs
-    assert "weights were discarded" in failed.outputs[0].stop_reason
+    assert "weights were discarded" in failed
     assert_matches_transformers(old, DTYPE, [first, sent])
     assert_matches_transformers(new, DTYPE, [reloaded, mended])
 

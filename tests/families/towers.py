@@ -96,6 +96,8 @@ def assert_sees_as_transformers(model, dtype, prompts, outputs, **processing):
         media = {f"{kind}s": items for kind, items in prompt.get("multi_modal_data", {}).items()}
         if "videos" in media:
             media["videos"], media["video_metadata"] = map(list, zip(*media["videos"], strict=True))
+            for clock in media["video_metadata"]:  # vLLM takes this option with the clock
+                clock.pop("do_sample_frames", None)
         own = processor(text=prompt["prompt"], return_tensors="pt", **media, **processing)
         assert own["input_ids"][0].tolist() == output.prompt_token_ids
         inputs[(*output.prompt_token_ids, *output.outputs[0].token_ids)] = own

@@ -48,6 +48,10 @@ class QuantizedUpdate:
             self.flush()
         return self._filling.loaded - before
 
+    @property
+    def holds_tensors(self) -> bool:
+        return bool(self._held)
+
     def flush(self) -> None:
         """Load what was held back."""
         held, self._held = self._held, {}

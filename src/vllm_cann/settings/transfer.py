@@ -245,6 +245,14 @@ def _mooncake_problems(config: VllmConfig, options: TransferOptions) -> Iterator
         yield f"{_FLAG} needs Mooncake. Install {package}-{build}, or {TCP_FIX}."
     elif device == "npu" and any(distributions(name=f"{package}-non-cuda")):
         yield f"{package}-non-cuda cannot read a card's memory. Replace it with {package}-npu."
+    assert config.kv_transfer_config is not None
+    is_chosen = ExtraOptions.of(config.kv_transfer_config).transport == "mooncake"
+    if options.secrets != api_keys.NO_KEY and not is_chosen:
+        yield (
+            "This server has an API key, but Mooncake's ports check none, and open the KV cache to "
+            f'whoever reaches them. On a private network, put "transport": "mooncake" in {_EXTRA}. '
+            f"Otherwise {TCP_FIX}."
+        )
     if options.mooncake_protocol == "ascend" and device != "npu" and not settings.is_dry_run:
         yield f"{_FLAG} {_EXTRA}.mooncake_protocol ascend needs a card. Use tcp or rdma."
     engines = config.parallel_config.data_parallel_size_local

@@ -59,6 +59,7 @@ def _watch_engines(
         return
     if not (resources.engine_dead or resources.stop_requested):
         logger.error("The engine core on %s has died or been cut off. See that node's log.", lost)
+        _fail_open_requests(client)
         resources.engine_dead = True
         client.shutdown()
     while not resources.engine_dead:  # in an orderly end, the other engines finish their requests
@@ -69,8 +70,18 @@ def _watch_engines(
                 future.get_loop().call_soon_threadsafe(_fail, future)
         else:
             _fail(future)
+    _fail_open_requests(client)
+
+
+def _fail_open_requests(client: Any) -> None:
+    """Before a server sees that the engine is dead, as it then stops reading this queue."""
     if isinstance(client, SyncMPClient):
         client.outputs_queue.put_nowait(EngineDeadError())
+    elif reader := getattr(client.resources, "output_queue_task", None):  # gone after a shutdown
+        with suppress(RuntimeError):  # its loop is closed
+            reader.get_loop().call_soon_threadsafe(
+                client.outputs_queue.put_nowait, EngineDeadError()
+            )
 
 
 def _fail(future: Any) -> None:

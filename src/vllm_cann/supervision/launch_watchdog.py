@@ -15,6 +15,7 @@ from vllm_cann.supervision import watchdogs
 from vllm_cann.supervision.watchdogs import SETTING, TICK_SECONDS, Clock, Watched, report
 
 _SCAN_SECONDS = 2
+_STARTING_SECONDS = 120  # in which processes appear, so that every tick scans
 _GRACE_SECONDS = 5  # for processes that are ending by themselves
 _LAG_SECONDS = 1  # a rank's own watchdog goes first, as it can name the rank to other nodes
 
@@ -45,7 +46,7 @@ class _Launch:
         while os.getppid() == self._launcher.pid:
             now = clock.read()
             if now >= next_scan:
-                next_scan = now + _SCAN_SECONDS
+                next_scan = now + (_SCAN_SECONDS if now > _STARTING_SECONDS else 0)
                 self._scan()
             if self._limit:
                 self._kill_the_stopped(now)

@@ -31,7 +31,8 @@ class Copy(NamedTuple):
 
 def shares_of(ours: Card, theirs: Sequence[Card], choice: int) -> dict[str, list[Share]]:
     """By layer, less those of a drafter that the prefiller lacks. `choice` picks among replicas."""
-    for key, value in ours.identity.items():
+    for key in sorted({key for card in (ours, *theirs) for key in card.identity}):
+        value = ours.identity.get(key)
         if others := {card.identity.get(key) for card in theirs} - {value}:
             raise TransferError(
                 f"the prefiller's {key} is {others.pop()}, and this server's is {value}. Launch "

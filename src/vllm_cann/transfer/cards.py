@@ -14,30 +14,19 @@ from vllm_cann.ops import Backend, KVCache
 from vllm_cann.settings.naming import architecture_of
 from vllm_cann.settings.transfer import TransferOptions
 from vllm_cann.transfer.messages import Layer, Pages
+from vllm_cann.transfer.model_settings import model_settings
 from vllm_cann.transfer.transports import Site
 
-# Keys of config.json that change a KV cache, whatever the weights are.
-_SHAPING = (
-    "num_hidden_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "rope_parameters",
-    "rms_norm_eps",
-    "hidden_act",
-    "sliding_window",
-    "layer_types",
-    "num_experts_per_tok",
-    "norm_topk_prob",
-    "routed_scaling_factor",
-)
+_MAY_DIFFER = {"quantization_config", "dtype", "use_cache"}  # keys of config.json
 
 
 def identity_of(config: VllmConfig, site: Site) -> dict[str, str]:
     model = config.model_config
-    shape = {key: getattr(model.hf_text_config, key, None) for key in _SHAPING}
+    shape = {key: value for key, value in model_settings(model).items() if key not in _MAY_DIFFER}
     return {
         "model": architecture_of(model),
         **{key: json.dumps(value, sort_keys=True, default=str) for key, value in shape.items()},
+        "--disable-sliding-window": str(model.disable_sliding_window),
         "--dtype": str(model.dtype).removeprefix("torch."),
         "--block-size": str(config.cache_config.block_size),
         "kind of device": site.ops.pages.layout,

@@ -69,7 +69,7 @@ class UpdateSync:
             problem=problem or None,
         )
         # A DP rank whose last update has failed does not have the weights of one where it worked.
-        update_tag = 2 * _reduced(updates.rounds, max) + has_failed
+        update_tag = 2 * _reduced(updates.tag, max) + has_failed
         self._gate.publish(state, update_tag, _reduced(updates.has_changed, any))
 
 

@@ -29,6 +29,8 @@ from vllm_cann.quantization.update import QuantizedUpdate
 from vllm_cann.worker.float_update import FloatUpdate, Tensors
 from vllm_cann.worker.weights_identity import CheckpointDigest, UpdateDigest
 
+_ROUNDS_PER_RELOAD = 65537  # any number that keeps likely counts apart
+
 
 class Updates:
     def __init__(
@@ -46,10 +48,12 @@ class Updates:
         self._lending = ExitStack()
         self._lacking: list[str] | None = []  # what holds no valid values. None: everything
         self.digest = digest  # None unless a connector needs the weights' identity
-        # A round is a reload, or a run of buckets in which no tensor comes twice.
-        self.rounds = 0
-        self._round_names: set[str] | None = None  # None if the next bucket begins a round
-        self._is_round_whole = False
+        self._names: set[str] = set()  # of the tensors that `_update` has had
+        # A round is a run of buckets in which no tensor comes twice. Unlike an update, it does not
+        # depend on when steps ran, so all ranks count alike.
+        self._reloads = 0
+        self._rounds = 0  # since the last reload
+        self._round_names: set[str] | None = None  # None if the next tensor begins a round
         self.last_bucket_at = 0.0
         self.has_failed = False  # the last reload or bucket
         self.has_changed = self.needs_sync = digest is not None  # since `note_synced`
@@ -57,9 +61,15 @@ class Updates:
 
     @property
     def awaits_buckets(self) -> bool:
-        return (
-            self._update is not None and not self._is_round_whole and bool(self._update.missing())
-        )
+        if (update := self._update) is None or not (missing := update.missing()):
+            return False
+        is_holding = isinstance(update, QuantizedUpdate) and update.holds_tensors
+        return is_holding or missing != self._everything  # or it has had only a tied head's copy
+
+    @property
+    def tag(self) -> int:
+        """Equal on ranks that have had the same updates. Reloads that have failed do not count."""
+        return (self._reloads * _ROUNDS_PER_RELOAD + self._rounds) % 2**29
 
     def note_synced(self) -> None:
         self.has_changed = self.needs_sync = False
@@ -99,31 +109,42 @@ class Updates:
         return loaded
 
     def _load_bucket(self, weights: Tensors) -> set[str]:
+        """A tensor that comes a second time belongs to the next update."""
         pairs = _pairs(weights)
-        first = list(islice(pairs, 1))
-        if first and (self._round_names is None or first[0][0] in self._round_names):
-            self._begin_round()
-        with self._writing() as update:
-            try:
-                if isinstance(weights, Collection) and isinstance(update, FloatUpdate):
-                    update.rehearse(_pairs(weights))
-                return update.load(self._noted(chain(first, pairs)))
-            except BaseException:
-                self._distrust_the_rest(update)
-                raise
+        loaded: set[str] = set()
+        needs_rehearsal = isinstance(weights, Collection)
+        ahead = list(islice(pairs, 1))
+        while ahead:
+            if ahead[0][0] in self._names:
+                self.settle()
+            with self._writing() as update:
+                try:
+                    if needs_rehearsal and isinstance(update, FloatUpdate):
+                        update.rehearse(_pairs(weights))
+                    rest = self._until_a_repeat(chain([ahead.pop()], pairs), ahead)
+                    loaded |= update.load(self._noted(rest))
+                except BaseException:
+                    self._distrust_the_rest(update)
+                    raise
+            needs_rehearsal = False
+        return loaded
 
-    def _begin_round(self) -> None:
-        self.rounds += 1
-        self.settle()
-        self._round_names = set()
-        self._is_round_whole = False
-        if self.digest:
-            self.digest.begin_round()
+    def _until_a_repeat(self, tensors: Tensors, repeated: list[tuple[str, Tensor]]) -> Tensors:
+        for name, tensor in tensors:
+            if name in self._names:
+                repeated.append((name, tensor))
+                return
+            yield name, tensor
 
     def _noted(self, tensors: Tensors) -> Tensors:
         for name, tensor in tensors:
-            assert self._round_names is not None
+            if self._round_names is None or name in self._round_names:
+                self._rounds += 1
+                self._round_names = set()
+                if self.digest:
+                    self.digest.begin_round()
             self._round_names.add(name)
+            self._names.add(name)
             self.has_changed = True
             if self.digest:
                 self.digest.add(name, tensor)
@@ -151,6 +172,8 @@ class Updates:
             raise
         self.has_failed = False
         self._round_names = None
+        self._reloads += 1
+        self._rounds = 0
 
     def _reload(
         self, tensors: Tensors | None, path: str | None, is_checkpoint_format: bool
@@ -160,7 +183,8 @@ class Updates:
             with ExitStack() as ending:
                 read = self._read_files if tensors is None else partial(_pairs, tensors)
                 with failing_together():
-                    self._begin_round()
+                    self.settle()
+                    self._round_names = None
                     ending.callback(self.settle)
                     update = ending.enter_context(self._writing())
                     if tensors is None:
@@ -215,10 +239,11 @@ class Updates:
                 if lacking is not None and isinstance(update, QuantizedUpdate):
                     lacking = sorted({*lacking, *update.dropped()})
                 self._lacking = lacking
+                self._names = set()
 
     def _note_whole(self) -> None:
-        self._is_round_whole = True
-        if self.digest and not self._frozen:  # which a trainer need not send
+        is_one_round = self._names <= (self._round_names or set())
+        if self.digest and is_one_round and not self._frozen:  # which a trainer need not send
             self.digest.note_whole()
 
     @contextmanager

@@ -8,7 +8,7 @@ from vllm_cann.scheduling.outputs import WeightsState
 
 _OTHER_RANKS = (
     "Another data-parallel rank has incomplete weights, or has not had the same weight updates. "
-    "Send every update to all ranks, and look in their logs for one that has failed."
+    "Send every update to all ranks, and repeat it on those whose logs show that it has failed."
 )
 
 

@@ -7,31 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 
 from vllm_cann.device import current_backend
 from vllm_cann.ops import KVCache
 from vllm_cann.settings import Settings
+from vllm_cann.transfer.model_settings import model_settings
 
 FORMAT = "2"  # raise it when a back end changes the layout of a block
 
 
 def digest(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]
-
-
-def model_settings(model: ModelConfig) -> dict[str, object]:
-    """config.json and its overrides, less what says only where the model came from."""
-    settings: dict[str, object] = json.loads(model.hf_config.to_json_string(use_diff=False))
-    return _without_origin(settings)
-
-
-def _without_origin(settings: dict[str, object]) -> dict[str, object]:
-    return {
-        key: _without_origin(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key not in ("_name_or_path", "transformers_version")
-    }
 
 
 def identity_of(config: VllmConfig) -> str:

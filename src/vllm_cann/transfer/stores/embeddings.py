@@ -20,8 +20,9 @@ from vllm.v1.request import Request
 
 from vllm_cann.device import current_backend
 from vllm_cann.scheduling.connector_hooks import SupportsCacheKeys
+from vllm_cann.transfer.model_settings import model_settings
 from vllm_cann.transfer.stores import tensor_files
-from vllm_cann.transfer.stores.caches import digest, model_settings
+from vllm_cann.transfer.stores.caches import digest
 
 logger = init_logger("vllm.cann")
 

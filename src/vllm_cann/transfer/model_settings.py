@@ -1,0 +1,19 @@
+"""What a cache depends on beside the weights."""
+
+import json
+
+from vllm.config import ModelConfig
+
+
+def model_settings(model: ModelConfig) -> dict[str, object]:
+    """config.json and its overrides, less what says only where the model came from."""
+    settings: dict[str, object] = json.loads(model.hf_config.to_json_string(use_diff=False))
+    return _without_origin(settings)
+
+
+def _without_origin(settings: dict[str, object]) -> dict[str, object]:
+    return {
+        key: _without_origin(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in ("_name_or_path", "transformers_version")
+    }
