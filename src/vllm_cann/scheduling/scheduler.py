@@ -228,7 +228,7 @@ class CannScheduler(Scheduler):
             self.encoder_cache_manager.reset()
             self._encoder_cache_epoch += 1
             self._publish_ec_events(self.encoder_cache_manager.take_events())
-            if self.connector and self.connector not in self._keyed_connectors:
+            if self.connector and not isinstance(self.connector, SupportsCacheKeys):
                 self.reset_connector_cache()
         for connector in self._keyed_connectors:
             connector.set_weights_identity(weights.identity)
