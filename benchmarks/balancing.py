@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from benchmarks.servers import LOCAL_ONLY
-from vllm_cann.balancing.maps import default_placement
-from vllm_cann.balancing.planner import is_sound, plan, rank_loads
+from vllm_cann.eplb.expert_map import default_placement
+from vllm_cann.eplb.policy import is_sound, plan, rank_loads
 
 Planner = Callable[[np.ndarray, np.ndarray], np.ndarray]
 TOKENS = 10**6  # routed in each layer

@@ -19,7 +19,7 @@ def main() -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM
 
-    from vllm_cann.worker.weights_identity import CheckpointDigest
+    from vllm_cann.model_loader.weights_identity import CheckpointDigest
 
     llm = LLM(model, skip_tokenizer_init=True, enforce_eager=True, max_model_len=256)
     (weights,) = llm.apply_model(lambda module: module)

@@ -25,7 +25,7 @@ import uvloop
 from aiohttp import web
 
 from benchmarks.servers import serve
-from vllm_cann.transfer.messages import Release, Yes
+from vllm_cann.transfer.protocol import Release, Yes
 from vllm_cann.transfer.wire import Channel, Listener
 
 ROUTE, KV, TARGET_MS = "/v1/completions", "kv_transfer_params", 5

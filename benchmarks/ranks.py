@@ -48,7 +48,7 @@ class Probe:
     def start_probe(self: Any) -> None:
         import torch
 
-        from vllm_cann.settings import Settings
+        from vllm_cann.config import Settings
 
         self._probing, self._counts, settings = ExitStack(), None, Settings.from_environment()
         self._shared_streams = streams = set()
@@ -69,13 +69,13 @@ class Probe:
 
         self._probing.close()
         runner, counts = self.model_runner, self._counts
-        balancer, parameters = runner.balancer, runner.model.named_parameters()
+        eplb, parameters = runner.eplb, runner.model.named_parameters()
         facts = {
-            "steps": [[r.mode.name, r.tokens, n] for r, n in runner.graphed.steps.items()],
-            "overlapped_steps": runner.graphed.overlapped_steps,
+            "steps": [[r.mode.name, r.tokens, n] for r, n in runner.graph_manager.steps.items()],
+            "overlapped_steps": runner.graph_manager.overlapped_steps,
             "shared_experts_ran_beside": any(self._shared_streams),
-            "moves": balancer and balancer.moves,
-            "loads": balancer and balancer.counts.tolist(),
+            "moves": eplb and eplb.moves,
+            "loads": eplb and eplb.counts.tolist(),
             "shapes": {name: parameter.shape for name, parameter in parameters},
             "held": [layer.held for layer in runner.model.modules() if hasattr(layer, "held")],
             **{n: getattr(counts, n, None) for n in ("collectives", "bytes_sent", "operators")},

@@ -138,9 +138,9 @@ def scheduler_of(llm):
 
 def assert_replayed(llm, *modes):
     """Steps ran in each of these modes; on the cpu, with no torch call left to Python."""
-    graphed = runner_of(llm).graphed
-    assert {route.mode for route in graphed.steps} >= {*modes}
-    assert not ON_CPU or not any(graph.python_calls for graph in graphed.graphs.values())
+    graph_manager = runner_of(llm).graph_manager
+    assert {route.mode for route in graph_manager.steps} >= {*modes}
+    assert not ON_CPU or not any(graph.python_calls for graph in graph_manager.graphs.values())
 
 
 def random_prompts(lengths, seed=0):

@@ -1,15 +1,16 @@
-"""Writes docs/options.md from the declarations in `vllm_cann.settings`."""
+"""Writes docs/options.md from the declarations in `vllm_cann.config`."""
 
 import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from vllm_cann.config import env, flags, ignored
+from vllm_cann.config import options as groups
+from vllm_cann.config.ascend import AscendOptions
+from vllm_cann.config.kv_transfer import ExtraOptions, TransferVariables
+from vllm_cann.config.parallel import ParallelOptions
+from vllm_cann.config.scheduler import SchedulingKeys
 from vllm_cann.files import write_atomically
-from vllm_cann.settings import environment, flags, groups, idle
-from vllm_cann.settings.ascend import AscendOptions
-from vllm_cann.settings.parallel import ParallelOptions
-from vllm_cann.settings.scheduling import SchedulingKeys
-from vllm_cann.settings.transfer import ExtraOptions, TransferVariables
 
 PAGE = Path(__file__).parents[1] / "docs/options.md"
 _TYPES = {bool: "boolean", int: "integer", str: "string", Path: "path"}
@@ -76,7 +77,7 @@ other is a key of `--additional-config`, or of `additional_config=` in Python, w
 
 ## Device
 
-{options(environment.DeviceVariables)}
+{options(env.DeviceVariables)}
 
 ## Ascend chips
 
@@ -107,10 +108,10 @@ These keys go in the `kv_connector_extra_config` of `--kv-transfer-config`:
 ## Variables of CANN, torch_npu and gloo
 
 These reach every worker, under Ray too, as do the plugin's own:
-{code(environment.CLUSTER_VARIABLES)}.
+{code(env.CLUSTER_VARIABLES)}.
 
 These describe one node, so set them on each, before `ray start` if Ray is used:
-{code(environment.NODE_VARIABLES)}.
+{code(env.NODE_VARIABLES)}.
 
 ## Flags that vLLM has removed
 
@@ -120,7 +121,7 @@ A server still takes them, each with one warning. More are in the last table.
 
 ## Without effect
 
-{table(("Names", "Why, or what to use"), ((code(n), why) for why, n in idle.TABLE.items()))}
+{table(("Names", "Why, or what to use"), ((code(n), why) for why, n in ignored.TABLE.items()))}
 """
 
 

@@ -12,9 +12,9 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_cann.cli import proxy
-from vllm_cann.settings.api_keys import secrets_for
-from vllm_cann.transfer.messages import Release, Yes
-from vllm_cann.transfer.proxy.server import bind, serving
+from vllm_cann.config.api_keys import secrets_for
+from vllm_cann.proxy.server import bind, serving
+from vllm_cann.transfer.protocol import Release, Yes
 from vllm_cann.transfer.wire import Listener
 
 KV, COMPLETIONS, CHAT = "kv_transfer_params", "/v1/completions", "/v1/chat/completions"

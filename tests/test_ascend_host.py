@@ -10,8 +10,12 @@ from vllm.config import CUDAGraphMode
 from tests.engines import configure
 from vllm_cann import LaunchError
 from vllm_cann.hardware import CHIPS
-from vllm_cann.hardware.cards import cores_near, installed_chip, visible_devices
-from vllm_cann.worker.graph_sizes import STREAM_BUDGET, Route, Routes
+from vllm_cann.hardware.devices import cores_near, installed_chip, visible_devices
+from vllm_cann.model_runner.capture_sizes import (
+    STREAM_BUDGET,
+    BatchExecutionDescriptor,
+    CaptureSizes,
+)
 
 A2, P310 = CHIPS["a2"], CHIPS["310p"]
 
@@ -82,9 +86,9 @@ class TestCoresNearADevice:
 @pytest.mark.parametrize("layers", [28, 48, 94, 1000])
 @pytest.mark.parametrize("decode_mode", [CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE])
 def test_thinning_fills_the_stream_budget_and_keeps_the_largest_sizes(layers, decode_mode):
-    decode = [Route(decode_mode, size) for size in range(1, 71)]
-    mixed = [Route(CUDAGraphMode.PIECEWISE, size) for size in range(1, 71)]
-    kept = Routes(decode, mixed).within_budget(layers)
+    decode = [BatchExecutionDescriptor(decode_mode, size) for size in range(1, 71)]
+    mixed = [BatchExecutionDescriptor(CUDAGraphMode.PIECEWISE, size) for size in range(1, 71)]
+    kept = CaptureSizes(decode, mixed).within_budget(layers)
     assert STREAM_BUDGET - 2 * (layers + 1) < kept.streams(layers) <= STREAM_BUDGET
     assert kept.decode[-1].tokens == kept.mixed[-1].tokens == 70
     assert layers == 1000 or kept.decode[0].tokens == kept.mixed[0].tokens == 1
@@ -92,9 +96,9 @@ def test_thinning_fills_the_stream_budget_and_keeps_the_largest_sizes(layers, de
 
 
 def test_a_model_too_deep_for_one_piecewise_graph_is_refused():
-    routes = [Route(CUDAGraphMode.PIECEWISE, 8)]
+    routes = [BatchExecutionDescriptor(CUDAGraphMode.PIECEWISE, 8)]
     with pytest.raises(LaunchError, match="FULL_DECODE_ONLY"):
-        Routes(routes, routes).within_budget(2000)
+        CaptureSizes(routes, routes).within_budget(2000)
 
 
 def test_npu_without_cann_is_an_error_and_not_a_fall_to_cpu(tiny, monkeypatch):

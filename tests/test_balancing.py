@@ -8,14 +8,14 @@ import pytest
 
 from benchmarks.balancing import zipf_loads
 from vllm_cann import LaunchError, cli
-from vllm_cann.balancing.maps import (
+from vllm_cann.eplb.expert_map import (
     RECORDING_KEY,
     default_placement,
     read_map,
     read_recording,
     write_recording,
 )
-from vllm_cann.balancing.planner import is_sound, plan, rank_loads
+from vllm_cann.eplb.policy import is_sound, plan, rank_loads
 
 LOADS = np.array([[60, 20, 10, 10], [0, 0, 0, 0]])
 BEFORE = np.array([[[0, 1, 2], [3, 1, 2]], [[0, 1, 2], [3, 0, 1]]])

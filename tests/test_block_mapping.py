@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
-from vllm_cann.transfer.blocks import Copy, paired_runs, shares_of
-from vllm_cann.transfer.messages import Address, Card, Layer, Pages, Slice
-from vllm_cann.transfer.wants import _order_alike
+from vllm_cann.transfer.block_mapping import Copy, paired_runs, shares_of
+from vllm_cann.transfer.consumer_scheduler import _order_alike
+from vllm_cann.transfer.protocol import Address, AgentMetadata, Layer, Pages, Slice
 from vllm_cann.transfer.wire import TransferError
 
 _BLOCKS = 9
@@ -23,7 +23,9 @@ def cards(ranks, total_heads, rows, part_bytes, identity=None):
         Layer(0, rank * total_heads // ranks, heads, "bfloat16", False, parts)
         for rank in range(ranks)
     )
-    return [Card(Address("host", 1), identity or {}, "", {"layer": layer}) for layer in layers]
+    return [
+        AgentMetadata(Address("host", 1), identity or {}, "", {"layer": layer}) for layer in layers
+    ]
 
 
 @pytest.mark.parametrize("rows", [1, 4], ids=["heads first", "tokens first"])

@@ -8,9 +8,10 @@ import torch
 from tests.native.builds import ARM_MODELS, ROOT, Build, build_level
 from tests.native.conftest import replayers  # noqa: F401
 from vllm_cann.backends.cpu import CpuBackend, KernelLibrary, runnable_levels
-from vllm_cann.ops.conformance import CASES
+from vllm_cann.config.env import CPU_LEVELS
+from vllm_cann.ops import UnsupportedError
+from vllm_cann.ops.conformance import CASES, REFERENCE_CASES
 from vllm_cann.ops.reference import ReferenceBackend
-from vllm_cann.settings.environment import CPU_LEVELS
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 # A level that this processor lacks runs under qemu if it is Arm's, and else over SIMDe's imitation.
@@ -144,3 +145,10 @@ def test_the_suite_catches_a_fault(faulty, case):
     CASES[case](ReferenceBackend(), torch.bfloat16)
     with pytest.raises(AssertionError):
         CASES[case](faulty(), torch.bfloat16)
+
+
+@pytest.mark.parametrize("case", REFERENCE_CASES)
+def test_the_reference_has_what_the_back_ends_lack(case):
+    REFERENCE_CASES[case](ReferenceBackend(), torch.bfloat16)
+    with pytest.raises(UnsupportedError):
+        REFERENCE_CASES[case](CpuBackend(KernelLibrary.installed("portable"), 1), torch.bfloat16)

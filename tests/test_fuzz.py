@@ -13,16 +13,16 @@ import numpy as np
 import pytest
 import torch
 
-from vllm_cann.balancing import charts, maps
-from vllm_cann.balancing.planner import rank_loads
+from vllm_cann.eplb import expert_map, plot
+from vllm_cann.eplb.policy import rank_loads
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import rank_table
+from vllm_cann.proxy.replies import EarlyReply
+from vllm_cann.proxy.request_body import COMPLETIONS, RequestBody
 from vllm_cann.quantization import modelslim
-from vllm_cann.transfer import messages as m
+from vllm_cann.transfer import protocol as m
 from vllm_cann.transfer import wire
-from vllm_cann.transfer.orders import Wishes
-from vllm_cann.transfer.proxy.orders import COMPLETIONS, Order
-from vllm_cann.transfer.proxy.replies import EarlyReply
+from vllm_cann.transfer.params import KVTransferParams
 from vllm_cann.transfer.stores import tensor_files
 
 pytestmark = pytest.mark.timeout(60)
@@ -112,26 +112,28 @@ def fuzz_file(path, sample, read, most_bytes):
 
 @pytest.fixture
 def recording(tmp_path):
-    path, before = tmp_path / "map.json", np.stack([maps.default_placement(4, 2, 2)] * 2)
-    maps.write_recording(path, np.array([[9.5, 3, 40, 7], [5, 60, 1, 0]]), before, before[:, ::-1])
+    path, before = tmp_path / "map.json", np.stack([expert_map.default_placement(4, 2, 2)] * 2)
+    expert_map.write_recording(
+        path, np.array([[9.5, 3, 40, 7], [5, 60, 1, 0]]), before, before[:, ::-1]
+    )
     return path
 
 
 def test_expert_maps(recording):
     def read():
-        placement = maps.read_map(recording, experts=4, ranks=2, layers=2)
+        placement = expert_map.read_map(recording, experts=4, ranks=2, layers=2)
         assert placement.shape[:2] == (2, 2)
         assert all({*layer.flat} == {0, 1, 2, 3} for layer in placement)
 
     sample = json.loads(recording.read_text())
-    del sample[maps.RECORDING_KEY]
+    del sample[expert_map.RECORDING_KEY]
     fuzz_file(recording, sample, read, 2**25)
 
 
 def test_recordings(recording):
     def read():
-        loads, *placements = maps.read_recording(recording)
-        assert "nan" not in charts.as_text(*(rank_loads(loads, one) for one in placements), None)
+        loads, *placements = expert_map.read_recording(recording)
+        assert "nan" not in plot.as_text(*(rank_loads(loads, one) for one in placements), None)
 
     fuzz_file(recording, json.loads(recording.read_text()), read, 2**25)
 
@@ -150,10 +152,10 @@ def test_rank_tables(tmp_path):
 
 def test_modelslim_descriptions(tmp_path):
     def read():
-        format_ = modelslim.ModelSlim()
+        format_ = modelslim.ModelSlimConfig()
         format_.maybe_update_config(str(tmp_path))
         assert {scheme.name for scheme in format_.schemes()} <= modelslim.SCHEMES.keys()
-        assert all(len(names) == 4 for names in format_.cache_rounding().values())
+        assert all(len(names) == 4 for names in format_.kv_cache_scales().values())
 
     sample = {"version": "1.0.0", "group_size": 64, "a.weight": "W4A8_DYNAMIC", "b.bias": "FLOAT"}
     sample["c.k_proj.kv_cache_scale"] = "C8"
@@ -164,13 +166,13 @@ def test_modelslim_descriptions(tmp_path):
 def test_a_group_size_in_another_form_is_not_lost(tmp_path, given, size):
     description = {"group_size": given, "a.weight": "W8A16"}
     (tmp_path / modelslim.DESCRIPTION).write_text(json.dumps(description))
-    (format_ := modelslim.ModelSlim()).maybe_update_config(str(tmp_path))
+    (format_ := modelslim.ModelSlimConfig()).maybe_update_config(str(tmp_path))
     assert format_.scheme_of("a").group_size == size
 
 
 def test_modelslim_indexes(tmp_path):
     def read():
-        assert all(map(Path.is_file, modelslim.ModelSlim().check_files(tmp_path, [])))
+        assert all(map(Path.is_file, modelslim.ModelSlimConfig().check_files(tmp_path, [])))
 
     (tmp_path / "one").touch()
     sample = {"weight_map": {"a.weight": "one", "b.weight": "one"}}
@@ -196,7 +198,7 @@ def test_requests_to_the_proxy():
     outcomes = set()
     for body in damaged(sample, lambda x: json.dumps(x).encode(), JSON_VALUES, 200):
         try:
-            order = Order.of(COMPLETIONS, body)
+            order = RequestBody.of(COMPLETIONS, body)
             outcomes.add((order.can_be_split, order.is_single))
             assert order.for_prefiller({}) != order.for_decoder(None)
         except EarlyReply:
@@ -209,7 +211,7 @@ LAYER = m.Layer(0, 0, 2, "float16", False, (m.Pages(4096, 8, 16, 64),))
 MESSAGES = [
     *(m.Refusal("no"), m.Yes(), m.Check(True), m.Release("t", "p"), m.Greeting("e")),
     *(m.Claim("t", "p", "c", 0, 2), m.Announcement("t", "p", ADDRESS), m.Poll("f", 1)),
-    m.Offer("f", "e", [m.Card(ADDRESS, {"model": "m"}, "e", {"layer": LAYER})]),
+    m.Offer("f", "e", [m.AgentMetadata(ADDRESS, {"model": "m"}, "e", {"layer": LAYER})]),
     m.Hello(1),
     m.Challenge(bytes(32)),
     m.Proof(bytes(32), ADDRESS, [bytes(32)]),
@@ -289,7 +291,7 @@ PARAMS = {
 
 
 def wishes_of(params):
-    return Wishes.of(SimpleNamespace(request_id="r", kv_transfer_params=params))
+    return KVTransferParams.of(SimpleNamespace(request_id="r", kv_transfer_params=params))
 
 
 def test_kv_transfer_params():
@@ -300,7 +302,7 @@ def test_kv_transfer_params():
         names = [wishes.remote_request_id or "", *(wishes.aborted_request or ())]
         news = [m.Announcement(name[:1024], "", wishes.peer or ADDRESS) for name in names]
         msgspec.msgpack.decode(msgspec.msgpack.encode(news), type=list[m.Announcement])
-    assert 0 < results.count(Wishes()) < len(results)
+    assert 0 < results.count(KVTransferParams()) < len(results)
 
 
 @pytest.mark.parametrize(
@@ -314,4 +316,4 @@ def test_kv_transfer_params():
     ids=range(4),
 )
 def test_kv_transfer_params_have_limits(large):
-    assert wishes_of(PARAMS).peer == ADDRESS and wishes_of(PARAMS | large) == Wishes()
+    assert wishes_of(PARAMS).peer == ADDRESS and wishes_of(PARAMS | large) == KVTransferParams()

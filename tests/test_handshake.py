@@ -8,9 +8,9 @@ import pytest
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from vllm_cann.settings import api_keys
-from vllm_cann.settings.api_keys import NO_KEY, own_secrets, secrets_for
-from vllm_cann.transfer.messages import VERSION, Challenge, Hello, Proof, Refusal, Release, Yes
+from vllm_cann.config import api_keys
+from vllm_cann.config.api_keys import NO_KEY, own_secrets, secrets_for
+from vllm_cann.transfer.protocol import VERSION, Challenge, Hello, Proof, Refusal, Release, Yes
 from vllm_cann.transfer.wire import Channel, Listener, TransferError, tell
 
 KEY = "a key that must not travel"

@@ -12,9 +12,9 @@ import pytest
 from tests.engines import config_only, configure, engine, generate, greedy, refusal_of, tokens_of
 from vllm_cann import LaunchError
 from vllm_cann.backends.cpu import runnable_levels
+from vllm_cann.config.env import CPU_LEVELS
 from vllm_cann.hardware import Memory, has_ascend_card, host_memory
-from vllm_cann.memory import kv_cache_bytes
-from vllm_cann.settings.environment import CPU_LEVELS
+from vllm_cann.kv_cache.sizing import kv_cache_bytes
 
 GIB = 2**30
 HUGE = {"hidden_size": 32768, "intermediate_size": 131072, "num_hidden_layers": 400}

@@ -17,14 +17,14 @@ from tests import options_page
 from tests.engines import config_only, configure
 from tests.lines import configure_server
 from vllm_cann import LaunchError
+from vllm_cann.config import DRY_RUN, Settings, catalog, ignored, kv_transfer, scheduler
+from vllm_cann.config.ascend import AscendOptions
+from vllm_cann.config.env import DEVICES
+from vllm_cann.config.kv_transfer import ExtraOptions, TransferOptions, TransferVariables
+from vllm_cann.config.options import OptionSource
+from vllm_cann.config.parallel import ParallelOptions
+from vllm_cann.config.scheduler import SchedulingKeys
 from vllm_cann.hardware import CHIPS
-from vllm_cann.settings import DRY_RUN, Settings, catalog, idle, scheduling, transfer
-from vllm_cann.settings.ascend import AscendOptions
-from vllm_cann.settings.environment import DEVICES
-from vllm_cann.settings.groups import Source
-from vllm_cann.settings.parallel import ParallelOptions
-from vllm_cann.settings.scheduling import SchedulingKeys
-from vllm_cann.settings.transfer import ExtraOptions, TransferOptions, TransferVariables
 
 TRANSFER = {"kv_connector": "CannConnector", "kv_role": "kv_consumer"}
 
@@ -64,7 +64,11 @@ def spelt(name, value):
 
 
 def source(name, value):
-    return Source({}, {name: str(value)}) if name.isupper() else Source(nested(name, value), {})
+    return (
+        OptionSource({}, {name: str(value)})
+        if name.isupper()
+        else OptionSource(nested(name, value), {})
+    )
 
 
 def test_the_reference_is_current():
@@ -122,7 +126,7 @@ ONLY_SPELLINGS = [
     (ParallelOptions, "mlp_over_all_ranks", True, "VLLM_ASCEND_ENABLE_MLP_OPTIMIZE"),
     (ParallelOptions, "wants_a_recording", True, "EXPERT_MAP_RECORD"),
     (
-        *(SchedulingKeys, "hands_back", True),
+        *(SchedulingKeys, "returns_preempted", True),
         "recompute_scheduler_enable scheduler_config.recompute_scheduler_enable",
     ),
     (TransferVariables, "rank_table", Path("t.json"), "DISAGGREGATED_PREFILL_RANK_TABLE_PATH"),
@@ -146,7 +150,7 @@ def test_each_spelling_sets_its_option_in_each_loose_form(group, field, value, n
     forms = [list(map(str, value))] if isinstance(value, tuple) else [str(value), f" {value} "]
     if isinstance(value, int):
         forms += value, int(value), str(int(value)), json.dumps(value)
-    assert attrgetter(field)(group.read(Source({}, {}))) != value
+    assert attrgetter(field)(group.read(OptionSource({}, {}))) != value
     for name in names.split():
         assert name in (*catalog.KEYS, *catalog.VARIABLES)
         for form in forms:
@@ -160,7 +164,10 @@ def test_the_newer_spelling_wins_and_a_different_loser_is_named(serve, said):
     )
     line = f"VLLM_ASCEND_ENABLE_NZ=2 DYNAMIC_EPLB=0 {keys(given)}"
     config = serve(f"{line} {keys(TRANSFER, '--kv-transfer-config')}")
-    assert AscendOptions.of(config).weight_nz_mode == 2 and TransferOptions.of(config).hands_back
+    assert (
+        AscendOptions.of(config).weight_nz_mode == 2
+        and TransferOptions.of(config).returns_preempted
+    )
     assert [line.replace(" has no effect on cpu.", ":").split(" ", 1)[1] for line in said()] == [
         "enable_weight_nz_layout: weight_nz_mode goes before it.",
         "recompute_scheduler_enable: scheduler_config.recompute_scheduler_enable goes before it.",
@@ -386,9 +393,9 @@ def test_any_value_anywhere_is_read_or_refused_by_name(model, monkeypatch):
     rng, refused = random.Random(0), 0
     config = configure(model, kv_transfer_config=TRANSFER)
     limits, extra = vars(config.scheduler_config).copy(), [o.path for o in ExtraOptions.options()]
-    paths = [*catalog.KEYS, *idle.KEYS]
+    paths = [*catalog.KEYS, *ignored.KEYS]
     names = [*paths, *sorted({path.partition(".")[0] for path in paths} - {*paths})]
-    names += *extra, "prefill", *catalog.VARIABLES, *idle.VARIABLES
+    names += *extra, "prefill", *catalog.VARIABLES, *ignored.VARIABLES
     for name in names * 12:
         vars(config.scheduler_config).update(limits)
         given = nested(name, value := random_json(rng))
@@ -402,8 +409,8 @@ def test_any_value_anywhere_is_read_or_refused_by_name(model, monkeypatch):
                 patch.setenv(name, value := random_text(rng))
             try:
                 Settings.from_environment(), AscendOptions.of(config), ParallelOptions.of(config)
-                scheduling.settle(config)
-                [*catalog.names_without_effect(config), *transfer.options_without_effect(config)]
+                scheduler.apply_defaults(config)
+                [*catalog.names_without_effect(config), *kv_transfer.options_without_effect(config)]
             except LaunchError as error:
                 assert name.rpartition(".")[2] in str(error) and len(str(error)) < 999, value
                 refused += 1

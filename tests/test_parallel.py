@@ -10,18 +10,22 @@ from vllm.config import CUDAGraphMode
 from tests.engines import config_only, configure
 from tests.families.layouts import save_model
 from vllm_cann import LaunchError
-from vllm_cann.balancing.maps import default_placement
+from vllm_cann.config.parallel import ParallelOptions
+from vllm_cann.distributed.dbo import ubatch_split_point
+from vllm_cann.eplb.expert_map import default_placement
 from vllm_cann.hardware import CHIPS
-from vllm_cann.parallel.methods import Method, MethodRule
-from vllm_cann.parallel.overlap import cut_of
-from vllm_cann.parallel.placement import slot_table
+from vllm_cann.model_runner.capture_sizes import (
+    BatchExecutionDescriptor,
+    CaptureSizes,
+    stream_budget,
+)
+from vllm_cann.moe.comm_method import MoECommMethod, MoECommSelector
+from vllm_cann.moe.placement import slot_table
 from vllm_cann.platform.ascend import AscendPlatform
-from vllm_cann.settings.parallel import ParallelOptions
-from vllm_cann.worker.graph_sizes import Route, Routes, stream_budget
 
 A2, A3, P310 = (CHIPS[name] for name in ("a2", "a3", "310p"))
-GATHER, EXCHANGE, MC2 = Method
-DEEPSEEK_ON_64 = MethodRule(
+GATHER, EXCHANGE, MC2 = MoECommMethod
+DEEPSEEK_ON_64 = MoECommSelector(
     A3, 64, tensor_ranks=4, slots=4, hidden_size=7168, largest_graph=250, buffer_bytes=2**32
 )
 EP = {"data_parallel_size": 2, "enable_expert_parallel": True}
@@ -82,7 +86,7 @@ def test_the_method_follows_chip_ranks_and_tokens(changes, tokens, method):
     ids=lambda value: str(value)[:24],
 )
 def test_a_batch_is_cut_only_near_its_middle(lengths, cut):
-    assert cut_of(np.cumsum([0, *lengths])) == cut
+    assert ubatch_split_point(np.cumsum([0, *lengths])) == cut
 
 
 def test_tokens_take_the_copies_of_an_expert_in_turn():
@@ -250,7 +254,12 @@ def test_collectives_take_from_the_streams_for_graphs(deepseek, monkeypatch):
 
 def test_the_graphs_of_a_deep_model_are_thinned_to_that_budget(deepseek):
     sizes = AscendPlatform.get_decode_cudagraph_capture_grid(256)
-    wanted = Routes(*([Route(CUDAGraphMode[m], n) for n in sizes] for m in ("FULL", "PIECEWISE")))
+    wanted = CaptureSizes(
+        *(
+            [BatchExecutionDescriptor(CUDAGraphMode[m], n) for n in sizes]
+            for m in ("FULL", "PIECEWISE")
+        )
+    )
     budget = stream_budget(configure(deepseek, **EP, tensor_parallel_size=2))
     kept = wanted.within_budget(94, budget)  # Qwen3-235B's layers
     assert kept.streams(94) <= budget and kept.decode == wanted.decode

@@ -18,11 +18,11 @@ import pytest
 from benchmarks.servers import serve
 from tests.proxied import CHAT, COMPLETIONS, EVENTS, KV, Backend, World, until
 from vllm_cann import LaunchError, cli
-from vllm_cann.settings.api_keys import secrets_for
-from vllm_cann.transfer.messages import Release
+from vllm_cann.config.api_keys import secrets_for
+from vllm_cann.proxy import uploads
+from vllm_cann.proxy.server import bind
 from vllm_cann.transfer.metaserver import ask_for_prefill
-from vllm_cann.transfer.proxy import uploads
-from vllm_cann.transfer.proxy.server import bind
+from vllm_cann.transfer.protocol import Release
 
 COMMAND = Path(sys.executable).with_name("vllm-cann")
 FLOWS = pytest.mark.parametrize("flow", [(), ("--layerwise",)], ids=["prefill-first", "layerwise"])

@@ -38,13 +38,13 @@ from tests.quantized import (
 )
 from tests.test_launch import HUGE
 from vllm_cann import LaunchError
-from vllm_cann.quantization.on_load import quantize
+from vllm_cann.quantization.quantize import quantize
 
 
 def recorded_kernels(llm):
-    graphed = runner_of(llm).graphed
-    assert CUDAGraphMode.FULL in {route.mode for route in graphed.steps}
-    graph = next(iter(graphed.graphs.values()))
+    graph_manager = runner_of(llm).graph_manager
+    assert CUDAGraphMode.FULL in {route.mode for route in graph_manager.steps}
+    graph = next(iter(graph_manager.graphs.values()))
     assert not graph.python_calls
     return graph.kernels
 
@@ -96,7 +96,7 @@ def test_the_flag_gives_a_c8_checkpoint_a_float_cache():
 def test_old_exports_mark_the_cache_with_its_layers_scheme(tmp_path):
     copy = Copy(checkpoint("c8"), tmp_path)
     copy.description.write_text(copy.description.read_text().replace('"C8"', '"W8A8"'))
-    assert len(configure(str(copy)).quant_config.cache_rounding()) == 2
+    assert len(configure(str(copy)).quant_config.kv_cache_scales()) == 2
 
 
 def test_an_empty_quantization_config_is_no_modelslim_description(tiny, tmp_path):
@@ -221,7 +221,10 @@ def on_load_matrix():
 def test_quantizing_on_load_is_as_good_as_plain_rounding(tiny, name, bits):
     with engine(tiny(name), quantization=f"w{bits}a8", dtype="float32", **SMALL) as llm:
         outputs, layers = sample(llm), packed_layers(llm)
-        assert len(layers) >= 8 and not runner_of(llm).graphed.graphs.popitem()[1].kernels["linear"]
+        assert (
+            len(layers) >= 8
+            and not runner_of(llm).graph_manager.graphs.popitem()[1].kernels["linear"]
+        )
     assert_is_near_float(tiny(name), bits, outputs, has_short_sums(bits))
 
 

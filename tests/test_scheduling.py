@@ -26,8 +26,8 @@ from tests.engines import (
     tokens_of,
 )
 from vllm_cann import LaunchError
-from vllm_cann.scheduling.outputs import StepMetadata, StepReport
-from vllm_cann.scheduling.prefill_first import (
+from vllm_cann.scheduler.outputs import StepMetadata, StepReport
+from vllm_cann.scheduler.prefill_first import (
     MOST_PREFILLS_IN_A_ROW,
     MOST_TIMES_OVERTAKEN,
     AsyncPrefillFirstScheduler,

@@ -20,7 +20,7 @@ from benchmarks.servers import serve
 from tests.engines import VOCABULARY, save_tiny
 from tests.families.nodes import wait_for
 from tests.test_proxy import COMMAND
-from vllm_cann.transfer.proxy.server import bind
+from vllm_cann.proxy.server import bind
 
 AS_FOR_USERS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_LOGGING_LEVEL": "INFO"}
 QUESTION = [{"role": "user", "content": " ".join(map(str, range(10, 80)))}]

@@ -9,7 +9,7 @@ from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
 
-from vllm_cann.settings.failure_policy import is_policy_given
+from vllm_cann.config.failure_policy import is_policy_given
 
 # Each field is read by the runner, or concerns only vLLM or a feature that is refused.
 REVIEWED = {

@@ -11,7 +11,7 @@
 
 constexpr Index kGroup = 32, kSteps = kGroup / 4, kStepBytes = 4 * kPanelRows;
 
-// Numbered as in ops/quantized.py.
+// Numbered as in ops/quant.py.
 enum class Rounding : Index { kNone, kStatic, kPerToken, kFine };
 
 struct QuantizedArgs {

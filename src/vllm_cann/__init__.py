@@ -6,9 +6,9 @@ __all__ = ["LaunchError"]
 
 
 def platform_class() -> str:
+    from vllm_cann.config import Settings
+    from vllm_cann.config.failure_policy import mark_default_policy
     from vllm_cann.process import prepare_process
-    from vllm_cann.settings import Settings
-    from vllm_cann.settings.failure_policy import mark_default_policy
 
     mark_default_policy()
     try:
@@ -27,9 +27,9 @@ def platform_class() -> str:
 
 def register_models() -> None:
     from vllm_cann import models
-    from vllm_cann.quantization import launch
+    from vllm_cann.quantization import registry
     from vllm_cann.supervision.patches import patch_engine
 
     models.register()
-    launch.register()
+    registry.register()
     patch_engine()

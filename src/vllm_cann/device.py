@@ -5,14 +5,15 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from vllm_cann.config import Settings
+from vllm_cann.config.env import CPU_LEVEL, CPU_THREADS, DEVICE
 from vllm_cann.errors import LaunchError
-from vllm_cann.hardware import Chip, cards
+from vllm_cann.hardware import Chip
+from vllm_cann.hardware.devices import VISIBLE_DEVICES
 from vllm_cann.ops import Backend
-from vllm_cann.settings import Settings
-from vllm_cann.settings.environment import CPU_LEVEL, CPU_THREADS, DEVICE
 
 if TYPE_CHECKING:  # it imports vLLM's configuration, which imports this to find the platform
-    from vllm_cann.settings.ascend import TorchairOptions
+    from vllm_cann.config.ascend import TorchairOptions
 
 _current: Backend | None = None
 
@@ -121,7 +122,7 @@ def _check_card(chip: Chip, index: int) -> None:
     if index >= npu.device_count():
         raise LaunchError(
             f"CANN sees {npu.device_count()} devices, and this worker needs number {index}. Check "
-            f"the driver with `npu-smi info`, and {cards.VISIBLE_DEVICES}."
+            f"the driver with `npu-smi info`, and {VISIBLE_DEVICES}."
         )
     if (version := npu.get_soc_version()) not in chip.soc_versions:
         raise LaunchError(

@@ -54,7 +54,7 @@ def variable(name, value):
 def reductions(rank):
     for dtype in types(rank.chip):
         x, part = values(rank.index, dtype).npu(), torch.empty(2, dtype=dtype, device="npu")
-        if dtype == torch.int64 and not rank.chip.reduces_int64:
+        if dtype == torch.int64 and rank.chip.name == "310p":
             with fails("does not reduce int64"):
                 dist.all_reduce(x)
             continue
@@ -85,7 +85,7 @@ def gathers(rank):
 def broadcasts(rank):
     for dtype in types(rank.chip):
         x = values(rank.index, dtype).npu()
-        with nullcontext() if rank.chip.has_broadcast else fails("has no broadcast"):
+        with nullcontext() if rank.chip.name != "310p" else fails("has no broadcast"):
             dist.broadcast(x, 1)
             same(x, values(1, dtype))
 
@@ -184,7 +184,7 @@ def only_bytes_for_other_ranks_count(rank):
     with rank.simulator.counting() as counts:
         dist.reduce_scatter_tensor(out[:2], x)
         dist.all_to_all_single(out, x)
-        if rank.chip.has_broadcast:
+        if rank.chip.name != "310p":
             dist.broadcast(x, 1)
             expected["broadcast"] = 24 if rank.index else 0
         if rank.index == 0:
@@ -231,7 +231,7 @@ def ranks_that_disagree_are_named(rank):
         else:
             with fails(f"rank {rank.index} called {usual}, but rank 1 called {odd}"):
                 dist.all_reduce(x)
-    if rank.chip.has_broadcast:
+    if rank.chip.name != "310p":
         with fails("from rank [01], but rank . called broadcast of 6 float32 from rank [01]"):
             dist.broadcast(x, rank.index % 2)
     with fails("sending 4 bytes to rank 1.*receiving 8|receiving 8.*sending 4 bytes to rank 1"):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.engines import engine, generate, greedy, random_prompts
 from vllm_cann import LaunchError
-from vllm_cann.settings import ascend
+from vllm_cann.config import ascend
 
 GE_BFLOAT16 = 27
 

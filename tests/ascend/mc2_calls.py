@@ -33,10 +33,10 @@ class Mc2:
 
 
 def has_mc2(rank):
-    if rank.chip.mc2_ranks and rank.chip.mc2_ranks <= SIZE:
+    if rank.chip.name == "a3":
         return True
     x, ids, _ = inputs(rank.index)
-    with fails("16 ranks or more" if rank.chip.mc2_ranks else "has no MC2"):
+    with fails("16 ranks or more" if rank.chip.name == "a2" else "only the A2 and A3"):
         Mc2(rank).dispatch(x.npu(), ids.npu())
     return False
 
@@ -139,7 +139,7 @@ def mc2_keeps_to_its_limits(rank):
 @scenario
 def tokens_are_sorted_for_an_exchange(rank):
     x, ids, _ = inputs(rank.index)
-    if rank.chip.is_inference_series:
+    if rank.chip.name == "310p":
         return
     held = [rank.index * LOCAL, (rank.index + 1) * LOCAL]
     results = torch.ops.npu.npu_moe_init_routing_v2(

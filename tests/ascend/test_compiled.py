@@ -24,8 +24,8 @@ from tests.engines import (
 from vllm_cann import LaunchError
 from vllm_cann.backends.ascend.compile_cache import CompileCache
 from vllm_cann.backends.ascend.compiled import NpugraphBackend, hide
-from vllm_cann.backends.ascend.graphs import Recording
-from vllm_cann.settings.ascend import TOLERANCE_VARIABLE
+from vllm_cann.backends.ascend.graphs import AclGraphPieces
+from vllm_cann.config.ascend import TOLERANCE_VARIABLE
 
 pytestmark = pytest.mark.filterwarnings("error:.*output of this custom operator")  # as where CI=1
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
@@ -48,7 +48,7 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def recorded(simulator, monkeypatch):
     """The kernels of each ACL graph that is recorded."""
-    graphs, record = [], Recording.record
+    graphs, record = [], AclGraphPieces.record
 
     def counted(self, function):
         with simulator.counting() as counts:
@@ -56,7 +56,7 @@ def recorded(simulator, monkeypatch):
         graphs.append(counts.operators)
         return graph
 
-    monkeypatch.setattr(Recording, "record", counted)
+    monkeypatch.setattr(AclGraphPieces, "record", counted)
     return graphs
 
 
@@ -109,7 +109,10 @@ def test_compiled_graphs_match_transformers_and_cost_no_more(tiny, simulator, re
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     with compiling(2), engine(model, **SMALL, **torchair()) as llm:  # and never again
         assert_is_right(llm, model)
-        assert {route.tokens for route in runner_of(llm).graphed.steps if route.mode} == {1, 4}
+        assert {route.tokens for route in runner_of(llm).graph_manager.steps if route.mode} == {
+            1,
+            4,
+        }
         step = steady_step(llm, simulator)
     assert step == plain_step
     assert (step.copies_to_device, step.syncs, step.replays) == (1, 1, 1)
@@ -133,7 +136,7 @@ def test_a_second_start_compiles_nothing_whatever_its_weights_and_kv_cache(tiny,
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen2", "glm4", "gemma3", "gpt2"])
 def test_other_families_compile_with_nz_weights_beside_piecewise_graphs(tiny, chip, name, recorded):
-    if chip.is_inference_series and name in ("glm4", "gemma3"):
+    if chip.name == "310p" and name in ("glm4", "gemma3"):
         pytest.skip("they overflow in float16")
     sizes = {"decode_cudagraph_capture_request_sizes": [4]}
     sizes |= {"prefill_cudagraph_capture_token_sizes": [64]}
@@ -146,7 +149,7 @@ def test_other_families_compile_with_nz_weights_beside_piecewise_graphs(tiny, ch
         engine(model, additional_config=config, compilation_config=sizes, **SMALL) as llm,
     ):
         assert_is_right(llm, model)
-        modes = {route.mode for route in runner_of(llm).graphed.steps}
+        modes = {route.mode for route in runner_of(llm).graph_manager.steps}
     assert modes == {CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE}
     assert_second_engine_has_no_more_kernels(recorded)
 

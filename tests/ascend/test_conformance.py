@@ -24,7 +24,7 @@ REFUSED_BY = {
 }
 WEIGHTLESS = "norms", "rope", "swiglu", "attention", "route", "encoder", "argmax", "top", "sample"
 # The 310P has only NZ weights.
-WITH_ND = [] if CHIP.is_inference_series else [c for c in CASES if not c.startswith(WEIGHTLESS)]
+WITH_ND = [] if CHIP.name == "310p" else [c for c in CASES if not c.startswith(WEIGHTLESS)]
 
 
 @pytest.fixture(scope="module")

@@ -20,19 +20,20 @@ from tests.families.cases import CHIP, runs
 from vllm_cann import LaunchError
 from vllm_cann.backends.ascend import AscendBackend
 from vllm_cann.backends.ascend.pages import AscendPages
-from vllm_cann.hardware.cards import VISIBLE_DEVICES
-from vllm_cann.hardware.latent import LatentShape
+from vllm_cann.config.datadist import TABLE_VARIABLE
+from vllm_cann.config.kv_transfer import ALIGNMENT
+from vllm_cann.hardware.devices import VISIBLE_DEVICES
+from vllm_cann.hardware.mla import MLAShape
 from vllm_cann.hardware.rank_table import Entry, RankTable, pair_table
 from vllm_cann.ops.conformance import CASES
+from vllm_cann.ops.mla import mla_parts
 from vllm_cann.ops.pages import PageAccess
-from vllm_cann.settings.datadist import TABLE_VARIABLE
-from vllm_cann.settings.transfer import ALIGNMENT
-from vllm_cann.transfer.blocks import Copy
-from vllm_cann.transfer.feeds import Feeds
-from vllm_cann.transfer.messages import Card, Greeting, Layer, Pages, Slice, Yes
+from vllm_cann.transfer.block_mapping import Copy
+from vllm_cann.transfer.consumer_worker import ConsumerWorker
 from vllm_cann.transfer.metrics import Tally
-from vllm_cann.transfer.pulls import Pulls
-from vllm_cann.transfer.transports import Site, Source
+from vllm_cann.transfer.producer_worker import ProducerWorker
+from vllm_cann.transfer.protocol import AgentMetadata, Greeting, Layer, Pages, Slice, Yes
+from vllm_cann.transfer.transports import LocalKVRegions, RemoteKVRegions
 from vllm_cann.transfer.transports.datadist import DataDist
 from vllm_cann.transfer.wire import Channel, Listener, TransferError
 
@@ -40,7 +41,7 @@ pytestmark = runs(on="a2 a3", quick="a2 a3")
 
 HOST, ROWS = "127.0.0.1", 4
 ENTRIES = [
-    Entry(HOST, at, f"198.18.0.{at + 1}", at + 1, *((0, at) if CHIP.has_super_pods else ()))
+    Entry(HOST, at, f"198.18.0.{at + 1}", at + 1, *((0, at) if CHIP.name == "a3" else ()))
     for at in range(4)
 ]
 TABLE = RankTable(ENTRIES[:2], ENTRIES[2:])
@@ -71,14 +72,14 @@ def site_with(is_producer, heads, widths=(16, 16), blocks=6, names="ab"):
     torch.npu.synchronize()
     options = SimpleNamespace(is_producer=is_producer, host=HOST, link_seconds=1, hold_seconds=9)
     ops = SimpleNamespace(device=torch.device("npu", 0), pages=PageAccess())
-    return Site(options, ops, 0, layers, tensors)
+    return LocalKVRegions(options, ops, 0, layers, tensors)
 
 
 def _prefill(site, pipe):
     os.environ[VISIBLE_DEVICES] = "0"
     transport = DataDist(site)
-    listener = Listener(HOST, 0, 9, Feeds(transport).serve)
-    pipe.send(Card(listener.address, {}, transport.endpoint, site.layers))
+    listener = Listener(HOST, 0, 9, ProducerWorker(transport).serve)
+    pipe.send(AgentMetadata(listener.address, {}, transport.endpoint, site.layers))
     time.sleep(60)
 
 
@@ -121,7 +122,7 @@ def read(ours, theirs, sources, targets, heads=None, first_head=0):
     heads = heads or theirs.card.layers["a"].heads
     copies = [Copy(Slice(name, 0, heads, sources), first_head, targets) for name in "ab"]
     with Channel.connect(theirs.card.address, 1) as channel:
-        ours.read(Source(theirs.card, channel, ""), copies)
+        ours.read(RemoteKVRegions(theirs.card, channel, ""), copies)
 
 
 def assert_pulls(ours, theirs, sources, targets, first_head=0):
@@ -177,7 +178,9 @@ def test_a_stalled_prefiller_fails_one_read_and_a_dead_one_all(prefiller, decode
         os.kill(theirs.process.pid, signal.SIGSTOP)
         os.waitpid(theirs.process.pid, os.WUNTRACED)
         with pytest.raises(TransferError, match=r"could not read from device 0 .*timed out"):
-            ours.read(Source(theirs.card, channel, ""), [Copy(Slice("a", 0, 1, [2]), 0, [2])])
+            ours.read(
+                RemoteKVRegions(theirs.card, channel, ""), [Copy(Slice("a", 0, 1, [2]), 0, [2])]
+            )
     os.kill(theirs.process.pid, signal.SIGCONT)
     assert_pulls(ours, theirs, [3], [3])
     assert not ours.fault
@@ -186,12 +189,14 @@ def test_a_stalled_prefiller_fails_one_read_and_a_dead_one_all(prefiller, decode
         theirs.process.join()
         for words in "could not read", "closed|broke":
             with pytest.raises(TransferError, match=words):
-                ours.read(Source(theirs.card, channel, ""), [Copy(Slice("a", 0, 1, [1]), 0, [1])])
+                ours.read(
+                    RemoteKVRegions(theirs.card, channel, ""), [Copy(Slice("a", 0, 1, [1]), 0, [1])]
+                )
 
 
 def test_a_failed_pull_whose_link_cannot_be_ended_stops_the_worker(prefiller, decoder):
     theirs, ours = prefiller(1), decoder(1)
-    pulls = Pulls(ours, theirs.card, ROWS, Tally())
+    pulls = ConsumerWorker(ours, theirs.card, ROWS, Tally())
     assert_pulls(ours, theirs, [1], [1])
     pulls.results(())
     (link,) = ours._links.values()
@@ -226,7 +231,7 @@ def test_a_stray_greeting_costs_at_most_one_read(prefiller, decoder):
 def test_a_link_fails_if_its_ends_disagree(prefiller, decoder):
     theirs, ours = prefiller(1), decoder(1)
     other = json.dumps([ENTRIES[1].as_json(), "token"])  # so that the two ends' tables differ
-    theirs.card = Card(theirs.card.address, {}, other, theirs.card.layers)
+    theirs.card = AgentMetadata(theirs.card.address, {}, other, theirs.card.layers)
     with pytest.raises(TransferError, match=r"no link .* reaches 198.18.0.2"):
         read(ours, theirs, [1], [1])
 
@@ -245,7 +250,9 @@ def test_a_cache_beyond_the_librarys_limits_is_refused(layers, blocks, words):
 def test_latent_attention_takes_aligned_caches():
     backend = AscendBackend(CHIP, 0, nz_mode=1)
     backend.pages.alignment = ALIGNMENT
-    cache = backend.latent.allocate_cache(3, 128, LatentShape(4, 512, 128, 64, 128), torch.bfloat16)
+    cache = backend.allocate_cache(
+        mla_parts(MLAShape(4, 512, 128, 64, 128), torch.bfloat16), 3, 128
+    )
     assert not cache.keys.data_ptr() % ALIGNMENT and not cache.values.data_ptr() % ALIGNMENT
     CASES["latent-128-heads"](backend, torch.bfloat16)
 
@@ -285,7 +292,7 @@ def test_the_stand_in_refuses_what_cann_does(prefiller, decoder):
     refuses("lacks this cluster_id", engine.link, "x", {1: 0, 2: 1}, pair)
     refuses("cannot read the rank table", engine.link, "x", ranks, TABLE.as_text())
     refuses("give this rank device 2", engine.link, "x", ranks, pair_table(*ENTRIES[1::2]))
-    if CHIP.has_super_pods:
+    if CHIP.name == "a3":
         refuses("needs super_pod_list", engine.link, "x", ranks, pair.replace("super_pod", "x"))
     lonely = engine.link(f"lonely-{os.getpid()}", ranks, pair)
     assert engine.query_register_mem_status(lonely) is library.RegisterMemStatus.PREPARING
@@ -335,7 +342,7 @@ def test_a_launch_without_its_entries_is_refused(tiny, monkeypatch, variables, o
 
 
 def test_a_table_for_the_other_chip_and_a_missing_module_are_refused(tiny, table, monkeypatch):
-    pod = None if CHIP.has_super_pods else 0
+    pod = None if CHIP.name == "a3" else 0
     others = [replace(entry, super_pod_id=pod, super_device_id=pod) for entry in ENTRIES]
     table.write_text(RankTable(others[:2], others[2:]).as_text())
     monkeypatch.setitem(sys.modules, "llm_datadist", None)

@@ -26,7 +26,7 @@ from tests.engines import (
 )
 from tests.test_sampler import every_kind_of_request, expected_logits
 from vllm_cann import LaunchError
-from vllm_cann.worker.sampling.sampler import STEADY_STEPS
+from vllm_cann.model_runner.sample.sampler import STEADY_STEPS
 
 LAYERS = 2
 
@@ -36,7 +36,7 @@ def sample(llm):
 
 
 def modes_run(llm):
-    return {route.mode for route in runner_of(llm).graphed.steps}
+    return {route.mode for route in runner_of(llm).graph_manager.steps}
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ class TestEagerSteps:
     def test_each_batch_state_gets_its_operator(self, chip, llm):
         (prompt,) = random_prompts([150], seed=1)
         fresh, paged, mixed = "flash_attention_v3", "paged_attention", "paged_attention_splitfuse"
-        if not chip.is_inference_series:
+        if chip.name != "310p":
             fresh, paged, mixed = "fresh", "paged", "paged"
         for tokens, operator in (
             (prompt, fresh),
@@ -150,7 +150,7 @@ class TestEagerSteps:
         (prompt,) = random_prompts([140], seed=3)
         fresh, hit = (self.operators(simulator, llm, prompt) for _ in range(2))
         assert not fresh["npu::_npu_format_cast"] and not fresh["aten::masked_fill_"]
-        assert hit["npu::_npu_format_cast"] == hit["aten::masked_fill_"] == chip.is_inference_series
+        assert hit["npu::_npu_format_cast"] == hit["aten::masked_fill_"] == (chip.name == "310p")
 
 
 def test_memory_does_not_grow_with_the_square_of_the_context(tmp_path):
@@ -168,7 +168,7 @@ def test_memory_does_not_grow_with_the_square_of_the_context(tmp_path):
 def test_weights_are_in_nz_as_asked_and_can_be_replaced_under_graphs(tiny, tmp_path, chip, mode):
     options = {"additional_config": {"weight_nz_mode": mode}, "enable_prefix_caching": False}
     with engine(tiny("qwen3"), max_num_seqs=3, max_num_batched_tokens=32, **options) as llm:
-        runner, in_nz = runner_of(llm), mode == 2 or chip.is_inference_series
+        runner, in_nz = runner_of(llm), mode == 2 or chip.name == "310p"
         model = runner.model
         matrices = [w for name, w in model.named_parameters() if name.endswith("proj.weight")]
         assert {torch_npu.get_npu_format(w) == 29 for w in matrices} == {in_nz}
@@ -224,21 +224,21 @@ class TestSteadyDecoding:
         counts = self.count_a_step(simulator, llm, requests, **options)
         assert (counts.copies_to_device, counts.syncs) == (1, 1)
         assert counts.replays and counts.launches <= 15
-        assert counts.updated_launches == (0 if chip.is_inference_series else LAYERS)
+        assert counts.updated_launches == (0 if chip.name == "310p" else LAYERS)
 
     def test_requests_that_come_and_go_cost_no_more_syncs(self, simulator, llm):
         rules = {"repetition_penalty": 1.1, "logit_bias": {3: 1}, "logprob_token_ids": [4]}
         params = [SamplingParams(max_tokens=n, ignore_eos=True, **rules) for n in range(1, 7)]
         generate(llm, [[5]], greedy(1))  # takes in any step that is still in flight
-        before = runner_of(llm).graphed.steps.total()
+        before = runner_of(llm).graph_manager.steps.total()
         with simulator.counting() as counts:
             generate(llm, random_prompts([20] * 6), params)
-        assert counts.syncs == runner_of(llm).graphed.steps.total() - before
+        assert counts.syncs == runner_of(llm).graph_manager.steps.total() - before
 
     def test_the_sampler_keeps_the_graphs_that_it_used_last(self, simulator, llm, monkeypatch):
         graphs = runner_of(llm).sampler.graphs
         graphs.clear()
-        monkeypatch.setattr("vllm_cann.worker.sampling.sampler.MOST_GRAPHS", 2)
+        monkeypatch.setattr("vllm_cann.model_runner.sample.sampler.MOST_GRAPHS", 2)
         for requests, top_k in (2, 3), (3, 3), (2, 4), (4, 3):
             assert self.count_a_step(simulator, llm, requests, top_k=top_k).replays == 2
         assert [len(recorded.hidden) for recorded in graphs.values()] == [2, 4]

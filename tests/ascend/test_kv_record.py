@@ -3,9 +3,9 @@
 import pytest
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_cann.memory import BlockUse
-from vllm_cann.settings.ascend import TOLERANCE_VARIABLE
-from vllm_cann.worker.kv_record import steady_kv_cache_bytes
+from vllm_cann.config.ascend import TOLERANCE_VARIABLE
+from vllm_cann.kv_cache.recorded_size import steady_kv_cache_bytes
+from vllm_cann.kv_cache.sizing import BlockUse
 
 MIB = 2**20
 

@@ -24,7 +24,7 @@ from tests.families.cases import runs
 from vllm_cann import LaunchError
 from vllm_cann.backends.ascend import AscendBackend
 from vllm_cann.hardware import Memory
-from vllm_cann.memory import kv_cache_bytes
+from vllm_cann.kv_cache.sizing import kv_cache_bytes
 from vllm_cann.ops import NotRecordableError
 
 GIB = 2**30
@@ -83,7 +83,7 @@ def test_a_variable_is_refused_by_name(tiny, monkeypatch, name, value):
     ],
 )
 def test_fused_attention_s_own_limits_are_refused_by_name(tiny, chip, options, words):
-    with nullcontext() if chip.is_inference_series else pytest.raises(LaunchError, match=words):
+    with nullcontext() if chip.name == "310p" else pytest.raises(LaunchError, match=words):
         configure(tiny("qwen3"), **options)
 
 
@@ -159,7 +159,7 @@ class TestGraphSizes:
         graphs |= {"cudagraph_capture_sizes": sizes} if sizes else {}
         with engine(tiny("qwen2"), max_num_seqs=requests, compilation_config=graphs) as llm:
             generate(llm, random_prompts([4] * requests), greedy(6))
-            steps = runner_of(llm).graphed.steps
+            steps = runner_of(llm).graph_manager.steps
         assert {route.tokens: count for route, count in steps.items()} == {0: 1, requests: 5}
 
     @runs("a2")
@@ -169,9 +169,11 @@ class TestGraphSizes:
         options = {"load_format": "dummy", "max_num_seqs": 24, "num_gpu_blocks_override": 30}
         with simulator.hollow(), engine(model, compilation_config=graphs, **options) as llm:
             generate(llm, random_prompts([4] * 24), greedy(2))
-            graphed = runner_of(llm).graphed
-            assert [len(graph.steps) for graph in graphed.graphs.values()] == [199] * 18
-            assert {(r.mode, r.tokens) for r in graphed.steps} >= {(CUDAGraphMode.PIECEWISE, 24)}
+            graph_manager = runner_of(llm).graph_manager
+            assert [len(graph.steps) for graph in graph_manager.graphs.values()] == [199] * 18
+            assert {(r.mode, r.tokens) for r in graph_manager.steps} >= {
+                (CUDAGraphMode.PIECEWISE, 24)
+            }
         assert log().count("would take 2400 streams, and the budget is 1800") == 1
 
     @runs("a2")
@@ -182,9 +184,9 @@ class TestGraphSizes:
         options = {"load_format": "dummy", "max_num_seqs": 24, "num_gpu_blocks_override": 30}
         options |= {"compilation_config": graphs, "speculative_config": drafter}
         with simulator.hollow(), engine(model, **options) as llm:
-            drafter = runner_of(llm).speculation.drafter
-            models = runner_of(llm).graphed, drafter.graphed, drafter.stepping
-            graphs = [graph for graphed in models for graph in graphed.graphs.values()]
+            drafter = runner_of(llm).spec_decode.speculator
+            models = runner_of(llm).graph_manager, drafter.graph_manager, drafter.stepping
+            graphs = [graph for graph_manager in models for graph in graph_manager.graphs.values()]
         assert 1500 < 50 * len(graphs) <= 1800 and "and the budget is 1800" in log()
 
 

@@ -24,7 +24,7 @@ NZ = 29
 
 def judged_as(name, chip):
     """Dense 4-bit layers keep their inputs in float, and the 310P its cache."""
-    return {"round_activations": "w4a8" not in name, "int8_cache": not chip.is_inference_series}
+    return {"round_activations": "w4a8" not in name, "int8_cache": chip.name != "310p"}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def judged_as(name, chip):
 )
 def test_a_checkpoint_matches_the_reference_or_is_refused_by_name(chip, log, name):
     dtype = "float16" if "float16" in name else chip.dtypes[0]
-    if chip.is_inference_series and ("w4a8" in name or "group" in name):
+    if chip.name == "310p" and ("w4a8" in name or "group" in name):
         reason = (
             "310P (cannot multiply|has no weights that are scaled in groups).* --quantization w8a8"
         )
@@ -42,11 +42,11 @@ def test_a_checkpoint_matches_the_reference_or_is_refused_by_name(chip, log, nam
     with engine(checkpoint(name), dtype=dtype, **FEW_GRAPHS) as llm:
         outputs, runner = sample(llm), runner_of(llm)
         assert {CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE} <= {
-            r.mode for r in runner.graphed.steps
+            r.mode for r in runner.graph_manager.steps
         }
         cache = runner.model.model.layers[0].self_attn.attn.kv_cache
-    assert (cache.keys.dtype == torch.int8) == (name == "c8" and not chip.is_inference_series)
-    assert ("(C8) has no effect" in log()) == (name == "c8" and chip.is_inference_series)
+    assert (cache.keys.dtype == torch.int8) == (name == "c8" and chip.name != "310p")
+    assert ("(C8) has no effect" in log()) == (name == "c8" and chip.name == "310p")
     assert_matches_reference(name, dtype, outputs, **judged_as(name, chip))
 
 
@@ -63,11 +63,9 @@ def test_norms_round_for_their_projections(simulator, chip, name, fused, alone, 
             generate(llm, random_prompts([9]), greedy(1))
         assert_matches_reference(name, "float16", sample(llm))
     calls = {operator.split("::")[-1]: count for operator, count in counts.operators.items()}
-    if chip.is_inference_series:  # its quantized product cannot give the head's float32 logits
+    if chip.name == "310p":  # its quantized product cannot give the head's float32 logits
         products = 8
-    norms = (
-        0 if chip.is_inference_series else 3
-    )  # the first has no sum, and the last feeds the head
+    norms = 0 if chip.name == "310p" else 3  # the first has no sum, and the last feeds the head
     assert (calls.get(fused, 0), calls[alone]) == (norms, products - norms)
     assert calls["npu_quant_matmul"] == products and "npu_trans_quant_param" not in calls
 
@@ -77,7 +75,7 @@ def test_int8_weights_are_nz_unless_that_is_turned_off(chip, mode):
     options = {"additional_config": {"weight_nz_mode": mode}, "enforce_eager": True}
     with engine(checkpoint("w8a8"), **options, **SMALL) as llm:
         weights = [call["x2"] for layer in packed_layers(llm).values() for call in layer._calls]
-    in_nz = mode is None or chip.is_inference_series
+    in_nz = mode is None or chip.name == "310p"
     assert [torch_npu.get_npu_format(weight) == NZ for weight in weights] == [in_nz] * 7
 
 
@@ -93,7 +91,7 @@ def test_quantizing_on_load_is_as_good_as_plain_rounding(tiny, chip, bits):
         return
     with engine(tiny("qwen3"), **options) as llm:
         outputs = sample(llm)
-        assert len(packed_layers(llm)) == (9 if chip.has_int32_sums else 8)  # with the head
+        assert len(packed_layers(llm)) == (9 if chip.name != "310p" else 8)  # with the head
     assert_is_near_float(tiny("qwen3"), bits, outputs)
 
 
@@ -118,6 +116,6 @@ def test_compiled_graphs_match_the_reference(chip, log, tmp_path, monkeypatch, n
     torchair = {"torchair_graph_config": options}
     with engine(checkpoint(name), additional_config=torchair, **SMALL) as llm:
         outputs = sample(llm)
-        assert CUDAGraphMode.FULL in {route.mode for route in runner_of(llm).graphed.steps}
+        assert CUDAGraphMode.FULL in {route.mode for route in runner_of(llm).graph_manager.steps}
     assert list(tmp_path.rglob("compiled_module")) and "without the cache" not in log()
     assert_matches_reference(name, chip.dtypes[0], outputs, **judged_as(name, chip))

@@ -154,7 +154,7 @@ def test_a_static_product_in_float16_keeps_19_bits_of_its_scale():
 
 
 def test_a_captured_int8_decode_takes_new_lengths_from_an_update(chip):
-    if chip.is_inference_series:
+    if chip.name == "310p":
         pytest.skip(f"not a call for the {chip}")
     npu = torch.npu
     arguments = {name: place(argument) for name, argument in quantized_calls.DECODE.items()}

@@ -168,7 +168,7 @@ class TestStreams:
         from vllm_cann.device import current_backend
 
         with refused("A race"):
-            finish = current_backend().beside(torch.Tensor.abs, shared)
+            finish = current_backend().on_side_stream(torch.Tensor.abs, shared)
             shared.neg_()
         assert finish().sum() == 64
         shared.neg_()

@@ -14,7 +14,7 @@ class Hooked(KVConnectorBase_V1):
 
     def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **kwargs):
         # Layers write their keys between the hooks, or for MLA just before.
-        slot = int(attn_metadata.batch.slots[0])
+        slot = int(attn_metadata.batch.slot_mapping[0])
         block = slot // self._vllm_config.cache_config.block_size
         CALLS.append(("save" if kv_layer.keys[block].cpu().any() else "save nothing", layer_name))
 

@@ -56,7 +56,9 @@ O_PROJ = "model.layers.0.self_attn.o_proj"
 
 def assert_graphs_ran(llm, *variants):
     """Those with adapters' products, those without, or both."""
-    assert {route.is_adapted for route in runner_of(llm).graphed.steps if route.mode} == {*variants}
+    assert {route.has_lora for route in runner_of(llm).graph_manager.steps if route.mode} == {
+        *variants
+    }
     assert_replayed(llm)
 
 
@@ -211,7 +213,7 @@ class TestOneEngine:
             llm.llm_engine.add_lora(request)
             return manager.digest(request.lora_int_id)
 
-        manager = runner_of(llm).adapters.manager
+        manager = runner_of(llm).lora.manager
         first = digest(write(tmp_path / "a", pair()))
         assert digest(write(tmp_path / "b", pair())) == first
         assert digest(write(tmp_path / "a", pair(value=0.2))) != first

@@ -23,7 +23,7 @@ from tests.engines import (
 from tests.families.cases import CHIP, DEVICE, DTYPE, covers
 from tests.families.hybrid_models import save_hybrid
 from vllm_cann import LaunchError
-from vllm_cann.worker.states import fitting_block_size, page_bytes
+from vllm_cann.kv_cache.mamba import fitting_block_size, page_bytes
 
 GRAPHS = {
     "cudagraph_mode": "FULL_AND_PIECEWISE",
@@ -40,8 +40,8 @@ def hybrid(tmp_path_factory):
     return cache(lambda name: save_hybrid(name, tmp_path_factory.mktemp(name)))
 
 
-def groups_of(llm, holds_states):
-    return [group for group in runner_of(llm).requests.groups if group.holds_states == holds_states]
+def groups_of(llm, is_mamba):
+    return [group for group in runner_of(llm).req_states.groups if group.is_mamba == is_mamba]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_hybrid_matches_transformers_in_chunks_graphs_and_prefix_hits(hybrid, 
             block if ON_CPU else 64 if (DEVICE, name) == ("310p", "qwen3-next") else 128
         )
         layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context
-        addresses = {layers[group.layers[0]].kv_cache.matrices.data_ptr() for group in states}
+        addresses = {layers[group.layers[0]].kv_cache.parts["ssm"].data_ptr() for group in states}
         assert addresses == {layers[attention.layers[0]].kv_cache.values.data_ptr()}
 
         # One crosses into a second block as a prompt, and one as it decodes.

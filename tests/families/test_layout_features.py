@@ -42,7 +42,7 @@ from tests.families.test_pooling import as_ids, assert_near, unit
 from tests.families.test_vision import qwen_prompts
 from tests.families.towers import assert_sees_as_transformers, byte_tokenizer
 from tests.quantized import assert_matches_reference, checkpoint
-from vllm_cann.balancing.maps import read_recording
+from vllm_cann.eplb.expert_map import read_recording
 
 SOON = {"expert_heat_collection_interval": 8, "algorithm_execution_interval": 1}
 
@@ -100,7 +100,7 @@ def test_static_mode_reads_the_placement_file_and_moves_nothing(models, tmp_path
 def test_scales_move_with_their_weights(simulator):
     folder, keys = "families/moe-w8a8", {"eplb_config": SOON | {"dynamic_eplb": True}}
     keys["init_redundancy_expert"] = 2
-    keys |= {"moe_comm_method": "mc2"} if simulator and simulator.chip.mc2_ranks else {}
+    keys |= {"moe_comm_method": "mc2"} if simulator and simulator.chip.mc2 else {}
     run = serve(checkpoint(folder), "dp2 ep", keys, **repeated(3))
     assert any(rank["moves"] for rank in run.ranks)
     assert_matches_reference(folder, "bfloat16" if ON_CPU else DTYPE, run.outputs)

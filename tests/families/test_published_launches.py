@@ -10,9 +10,9 @@ from tests.lines import configure_server
 from tests.preflight.architectures import save_those_in
 from tests.preflight.launches import LAUNCHES, REFUSED
 from vllm_cann import LaunchError
-from vllm_cann.settings import DRY_RUN
-from vllm_cann.settings.parallel import ParallelOptions
-from vllm_cann.settings.transfer import TransferOptions
+from vllm_cann.config import DRY_RUN
+from vllm_cann.config.kv_transfer import TransferOptions
+from vllm_cann.config.parallel import ParallelOptions
 
 _BALANCE, _SPLIT = "VLLM_ASCEND_BALANCE_SCHEDULING", "VLLM_USE_V1 VLLM_RPC_TIMEOUT"
 _OLD_SPLIT = "VLLM_USE_V1 kv_parallel_size kv_port"
@@ -71,5 +71,5 @@ def test_a_launch_is_refused_for_its_reason(configure, name):
 def test_a_decoder_gets_its_port_and_head_groups(configure):
     config = configure("mooncake-decoder")
     transfer = TransferOptions.of(config)
-    assert (transfer.port, transfer.hands_back) == (30201, True)
+    assert (transfer.port, transfer.returns_preempted) == (30201, True)
     assert ParallelOptions.of(config).finegrained_tp_config.sizes == {"lmhead": 16}

@@ -27,7 +27,7 @@ from tests.quantized import (
 )
 from tests.test_quantized_refusals import double, fill, refusal, remove
 from vllm_cann import LaunchError
-from vllm_cann.quantization.checkpoint import Handed
+from vllm_cann.model_loader.checkpoint import InMemoryCheckpoint
 from vllm_cann.quantization.fp8 import float_tensors
 
 # Neither 192 nor 160 fills its last tile.
@@ -100,7 +100,7 @@ def test_fp8_is_quantized_on_load_when_asked(minimax, tmp_path):
 def test_each_weight_is_multiplied_by_its_scale(step, tile, scale, scales, factors):
     weight = torch.arange(9.0).view(3, 3)
     pair = [("a.weight", weight.to(torch.float8_e4m3fn)), (f"a.{scale}", torch.tensor(scales))]
-    ((name, wide),) = float_tensors(Handed(dict(pair[::step])), tile)
+    ((name, wide),) = float_tensors(InMemoryCheckpoint(dict(pair[::step])), tile)
     assert name == "a.weight" and wide.equal(weight * torch.tensor(factors))
 
 

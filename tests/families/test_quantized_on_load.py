@@ -61,7 +61,7 @@ def test_a_decoder_is_as_good_as_plain_rounding(tmp_path, name, bits):
     with engine(model, quantization=f"w{bits}a8", dtype=DTYPE, **FEW_GRAPHS) as llm:
         outputs, layers = generate(llm, random_prompts([140, 1, 90]), params), packed_layers(llm)
         assert_replayed(llm, CUDAGraphMode.FULL)
-    floats = {"lm_head"} if CHIP and not CHIP.has_int32_sums else set()
+    floats = {"lm_head"} if CHIP and CHIP.name == "310p" else set()
     assert {layer.rpartition(".")[2] for layer in layers} == {*leaves.split()} - floats
     assert_is_near_float(model, bits, outputs, has_short_sums(bits))
 

@@ -32,7 +32,7 @@ from tests.families.speculating import (
 )
 from tests.families.towers import byte_tokenizer
 from tests.test_sampler import every_kind_of_request
-from vllm_cann.worker.speculation.ngram import continuations
+from vllm_cann.model_runner.spec_decode.ngram import continuations
 
 TWO_REQUESTS = {
     "cudagraph_mode": "FULL_DECODE_ONLY",
@@ -40,8 +40,8 @@ TWO_REQUESTS = {
 }
 
 
-def modes_of(graphed):
-    return {route.mode for route in graphed.steps}
+def modes_of(graph_manager):
+    return {route.mode for route in graph_manager.steps}
 
 
 @pytest.mark.parametrize(
@@ -70,10 +70,10 @@ def test_drafts_are_accepted_as_often_as_a_reference_s(drafted, method, count):
         generate(llm, [first], greedy(1))
         outputs = generate(llm, prompts, [greedy(length) for length in lengths])
         runner, metrics = runner_of(llm), {m.name: m for m in llm.get_metrics()}
-        assert modes_of(runner.graphed) == {CUDAGraphMode.NONE, CUDAGraphMode.FULL}
+        assert modes_of(runner.graph_manager) == {CUDAGraphMode.NONE, CUDAGraphMode.FULL}
         if method != "ngram":
-            drafter = runner.speculation.drafter
-            assert CUDAGraphMode.FULL in modes_of(drafter.graphed)
+            drafter = runner.spec_decode.speculator
+            assert CUDAGraphMode.FULL in modes_of(drafter.graph_manager)
             assert (CUDAGraphMode.FULL in modes_of(drafter.stepping)) == (count > 1)
     assert outputs[0].num_cached_tokens == 128
     assert_drafts_as_the_reference(target, config, outputs)

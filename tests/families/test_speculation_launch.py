@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from tests.engines import configure
 from tests.families.speculating import speculating
 from vllm_cann import LaunchError
-from vllm_cann.settings.ascend import TorchairOptions
-from vllm_cann.worker.graph_sizes import Routes, ascend_decode_sizes
+from vllm_cann.config.ascend import TorchairOptions
+from vllm_cann.model_runner.capture_sizes import CaptureSizes, ascend_decode_sizes
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 
@@ -89,6 +89,6 @@ def test_a_drafter_that_lacks_a_tensor_is_refused(drafted, tmp_path, method, los
 
 def test_a_chip_s_graphs_cover_the_fullest_batch_with_all_its_drafts(tiny):
     config = configure(tiny("qwen2"), speculative_config={**NGRAM}, max_num_seqs=21)
-    routes = Routes.configured(config, ascend_decode_sizes(config, TorchairOptions()), False)
+    routes = CaptureSizes.configured(config, ascend_decode_sizes(config, TorchairOptions()), False)
     assert routes.decode[-1].tokens == 4 * 21 and not any(r.tokens % 4 for r in routes.decode)
     assert routes.of_single_tokens().decode[-1].tokens == 21

@@ -16,9 +16,9 @@ from tests.families.cases import runs
 from tests.families.nodes import two_nodes, wait_for
 from tests.families.servers import add_tokenizer
 from tests.families.splitting import Site, await_free_blocks, computed, prefill, relay, started
-from vllm_cann.settings.api_keys import secrets_for
-from vllm_cann.transfer import messages
-from vllm_cann.transfer.messages import Address, Announcement, Check, Claim, Release, Yes
+from vllm_cann.config.api_keys import secrets_for
+from vllm_cann.transfer import protocol
+from vllm_cann.transfer.protocol import Address, Announcement, Check, Claim, Release, Yes
 from vllm_cann.transfer.wire import Channel, TransferError
 
 pytestmark = runs(on="cpu")
@@ -233,7 +233,7 @@ def test_stray_messages_harm_no_request(plain):
         for data in b"\xff" * 4, framed(b"\x91" * 10**5), framed(b"\xc1"), framed(wrong_type):
             with channel() as link:
                 link.send_bytes([memoryview(data)])
-                assert "sent a" in link.receive(messages.Refusal).reason
+                assert "sent a" in link.receive(protocol.Refusal).reason
         with channel() as link:
             link.send_bytes([memoryview(framed(b"cut short")[:6])])
         failures = plain.failures()

@@ -11,8 +11,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.engines import configure
 from vllm_cann import LaunchError
-from vllm_cann.settings.failure_policy import is_policy_given
-from vllm_cann.settings.transfer import MODULE, TransferOptions
+from vllm_cann.config.failure_policy import is_policy_given
+from vllm_cann.config.kv_transfer import MODULE, TransferOptions
 
 _FAIL, _RECOMPUTE = ({"kv_load_failure_policy": policy} for policy in ("fail", "recompute"))
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from tests.families.cases import runs
-from vllm_cann.transfer.blocks import Copy
-from vllm_cann.transfer.messages import Address, Card, Layer, Pages, Slice
-from vllm_cann.transfer.transports import Site, Source
+from vllm_cann.transfer.block_mapping import Copy
+from vllm_cann.transfer.protocol import Address, AgentMetadata, Layer, Pages, Slice
+from vllm_cann.transfer.transports import LocalKVRegions, RemoteKVRegions
 from vllm_cann.transfer.transports.mooncake import Mooncake
 from vllm_cann.transfer.wire import TransferError
 
@@ -28,7 +28,7 @@ def _mooncake_with(cache):
     options.mooncake_name = lambda host, rank: host
     pages = Pages(cache.data_ptr(), _BLOCKS, 1, _BLOCK_BYTES)
     layer = Layer(0, 0, 1, "uint8", False, (pages,))
-    return Mooncake(Site(options, None, 0, {"layer": layer}, {"layer": [cache]}))
+    return Mooncake(LocalKVRegions(options, None, 0, {"layer": layer}, {"layer": [cache]}))
 
 
 def _shape_loopback(*words):
@@ -39,7 +39,7 @@ def _read_over_a_slow_link():
     """On a node. The library gives up after 5 s, while the bytes still flow."""
     ours = torch.zeros(_BLOCKS, _BLOCK_BYTES, dtype=torch.uint8)
     prefiller, decoder = _mooncake_with(torch.ones_like(ours)), _mooncake_with(ours)
-    card = Card(Address("", 1), {}, prefiller.endpoint, prefiller.site.layers)
+    card = AgentMetadata(Address("", 1), {}, prefiller.endpoint, prefiller.site.layers)
     blocks = [*range(_BLOCKS)]
     copies = [Copy(Slice("layer", 0, 1, blocks), 0, blocks[::-1])]
     subprocess.run(["ip", "link", "set", "lo", "mtu", "1500"], check=True, timeout=30)
@@ -47,13 +47,13 @@ def _read_over_a_slow_link():
         "add", "dev", "lo", "root", "tbf", "rate", "2mbit", "burst", "32k", "latency", "200ms"
     )
     with pytest.raises(TransferError, match="could not read"):
-        decoder.read(Source(card, None, ""), copies)
+        decoder.read(RemoteKVRegions(card, None, ""), copies)
     assert ours.any() and not ours.all()
     ours.zero_()
     _shape_loopback("del", "dev", "lo", "root")
     time.sleep(1)
     assert not ours.any()
-    decoder.read(Source(card, None, ""), copies)
+    decoder.read(RemoteKVRegions(card, None, ""), copies)
     assert ours.all() and not decoder.fault
 
 

@@ -55,7 +55,7 @@ from tests.families.test_stores import (
     serving,
 )
 from tests.families.towers import assert_sees_as_transformers
-from vllm_cann.scheduling import scheduler
+from vllm_cann.scheduler import scheduler
 
 (PROMPT,) = random_prompts([BLOCK + 5])
 SCORED = greedy(4, logprobs=10)
@@ -122,8 +122,8 @@ class TestOneEngine:
         answer(llm)
         model.load_weights([("lm_head.weight", torch.zeros(500, 128)), *first])  # which is tied
         llm.enqueue([{"prompt_token_ids": PROMPT}], SCORED, use_tqdm=False)
-        steps = runner_of(llm).graphed.steps.total()
-        assert not run_steps(llm, 10) and runner_of(llm).graphed.steps.total() == steps
+        steps = runner_of(llm).graph_manager.steps.total()
+        assert not run_steps(llm, 10) and runner_of(llm).graph_manager.steps.total() == steps
         model.load_weights(second)
         assert_matches_transformers(b, DTYPE, llm.wait_for_completion(use_tqdm=False))
 

@@ -14,9 +14,11 @@ from tests.engines import (
     greedy,
     random_prompts,
     randomize,
+    runner_of,
     tiny_config,
 )
-from tests.families.cases import DTYPE, covers
+from tests.families.cases import DTYPE, covers, runs
+from tests.quantized import checkpoint
 from vllm_cann import LaunchError
 
 MODEL, WINDOW = "Mistral (sliding window)", 12
@@ -60,3 +62,20 @@ def test_the_310p_refuses_a_window_that_a_request_could_outgrow(tmp_path):
     model = windowed(tmp_path, 128, WINDOW)
     with pytest.raises(LaunchError, match=f"Set --max-model-len {WINDOW}"), engine(model):
         pass
+
+
+@runs("cpu a2", quick="cpu a2")
+def test_layers_with_unlike_caches_share_blocks():
+    """Each layer of this checkpoint has its own KV scales. On the A2, a window's cache is float."""
+    windows = {"use_sliding_window": True, "sliding_window": WINDOW}
+    windows["layer_types"] = ["sliding_attention", "full_attention"]
+    options = {"hf_overrides": windows, "enforce_eager": True, "max_num_batched_tokens": 64}
+    scores = []
+    for is_one_group in True, False:
+        with engine(
+            checkpoint("c8"), **options, disable_hybrid_kv_cache_manager=is_one_group
+        ) as llm:
+            outputs = generate(llm, random_prompts([150, 9]), greedy(4, logprobs=1))
+            assert len(runner_of(llm).req_states.groups) == (1 if is_one_group else 2)
+        scores.append([output.outputs[0].cumulative_logprob for output in outputs])
+    assert scores[0] == scores[1]

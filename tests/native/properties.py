@@ -8,19 +8,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from vllm_cann.hardware.latent import LatentShape
-from vllm_cann.ops import Rounding
-from vllm_cann.ops.conformance import (
-    adapters,
-    attention,
-    encoders,
-    latent,
-    layers,
-    quantized,
-    recurrent,
-)
+from vllm_cann.hardware.mla import MLAShape
+from vllm_cann.ops import ActivationQuant
+from vllm_cann.ops.conformance import attention, encoders, layers, lora, mamba, mla, quant
 from vllm_cann.ops.conformance.trial import Trial, assert_equal
-from vllm_cann.ops.experts import Routing
+from vllm_cann.ops.moe import Routing
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 THREADS = 1, 2, 3, 5, 8
@@ -102,7 +94,7 @@ def every_tile(draw):
     for rows in range(1, 10):
         draw.assert_close(ops.linear(x[:rows], packed, None), expected[:rows])
     for name in "w8a8", "w4a8":
-        _check_quantized(draw, quantized.KINDS[name].weight(draw, columns, 64), x, range(1, 10))
+        _check_quantized(draw, quant.KINDS[name].weight(draw, columns, 64), x, range(1, 10))
 
 
 @holds
@@ -124,14 +116,14 @@ def _kind_and_depth(draw, kinds):
 
 def _check_quantized(draw, weight, x, counts):
     ops, plain = draw.backend, draw.reference.pack_quantized(weight, draw.dtype)
-    if weight.rounding is Rounding.FINE:
+    if weight.activation_quant is ActivationQuant.FINE:
         # How it rounds is the level's choice. No step is coarser than 1/30 of the largest input.
         exact = draw.reference.linear(x, plain.matrix, weight.bias, torch.float32)
         step = x.float().abs().amax(1, keepdim=True) / 30
         noise = step * plain.matrix.norm(dim=1) / math.sqrt(12)
     packed, x = ops.pack_quantized(weight, draw.dtype), draw.spaced(x)
     whole = ops.quantized_linear(x, packed, torch.float32)
-    if weight.rounding is Rounding.FINE:
+    if weight.activation_quant is ActivationQuant.FINE:
         assert ((whole - exact).abs() <= 5 * noise + 1e-5).all()
     else:
         expected = draw.reference.quantized_linear(x, plain, torch.float32)
@@ -142,7 +134,7 @@ def _check_quantized(draw, weight, x, counts):
 
 @holds
 def quantized_linear(draw):
-    kind, depth = _kind_and_depth(draw, list(quantized.KINDS.values()))
+    kind, depth = _kind_and_depth(draw, list(quant.KINDS.values()))
     rows, columns = draw.pick(
         (draw.rows(96, 128, 1024), draw.size()), (draw.rows(), draw.size(64, 384, 768))
     )
@@ -154,7 +146,7 @@ def quantized_linear(draw):
 @holds
 def largest_integers(draw):
     """The longest runs that are summed in integers, and no sum overflows."""
-    kind, depth = quantized.KINDS[draw.pick("w8a8", "w4a8")], draw.size(32 * 1024, 2048)
+    kind, depth = quant.KINDS[draw.pick("w8a8", "w4a8")], draw.size(32 * 1024, 2048)
     weight, half = kind.weight(draw, 2, depth), 2 ** (kind.bits - 1)
     weight.values[0], weight.values[1] = -half, half - 1
     x = torch.tensor([[1.0], [-1.0]], dtype=draw.dtype).repeat(1, depth)
@@ -177,7 +169,7 @@ def gated_norm(draw):
     shape, first = (draw.rows(), draw.between(1, 4), draw.size(256)), draw.pick(False, True)
     x, gate = draw.spaced(draw.random(*shape)), draw.spaced(draw.random(*shape))
     weight = draw.random(*shape[draw.pick(1, 2) :])
-    draw.compare(lambda ops: ops.recurrent.gated_norm(x, gate, weight, 0.01, first), roundings=2)
+    draw.compare(lambda ops: ops.mamba.gated_norm(x, gate, weight, 0.01, first), roundings=2)
 
 
 @holds
@@ -229,7 +221,7 @@ def more_heads_than_a_task_has_rows(draw):
 def latent_attention(draw):
     sizes = (16 * draw.pick(1, 1, 2, 3) for _ in range(4))
     heads, edges = draw.pick((1, (256, 512)), (2, (64, 256)), (3, (96,)), (7, ()), (17, ()))
-    latent.attention(LatentShape(heads, *sizes), draw.pick(16, 48), _steps(draw, *edges), draw)
+    mla.attention(MLAShape(heads, *sizes), draw.pick(16, 48), _steps(draw, *edges), draw)
 
 
 @holds
@@ -261,7 +253,7 @@ def routing(draw):
     logits = draw.spaced(((ranks - experts // 2) / 32).to(draw.dtype))
 
     def by_expert(ops):
-        weights, chosen = ops.experts.route(logits, rule)
+        weights, chosen = ops.moe.route(logits, rule)
         chosen, order = chosen.sort(1)
         return weights.gather(1, order), chosen
 
@@ -278,7 +270,7 @@ def sorting(draw):
     held = draw.pick(None, range(first, draw.between(first + 1, experts)))
     chosen, lanes = draw.integers(experts, tokens, top_k).int(), draw.integers(3, tokens).int()
     table, x = draw.integers(experts, 3, experts).int(), draw.spaced(draw.random(tokens, size))
-    ops, reference = draw.backend.experts, draw.reference.experts
+    ops, reference = draw.backend.moe, draw.reference.moe
     assert_equal(slots := ops.place(chosen, lanes, table), table[lanes[:, None], chosen])
     rows, order = ops.sort(x, slots, experts, held=held)
     expected_rows, expected_order = reference.sort(x, slots, experts, held=held)
@@ -295,7 +287,7 @@ def sorting(draw):
 @holds
 def grouped_products(draw):
     names = "w8a8", "w8a16-groups", "w4a8", "w8a16", "w4a8-groups"
-    kind, depth = _kind_and_depth(draw, [quantized.KINDS[name] for name in names])
+    kind, depth = _kind_and_depth(draw, [quant.KINDS[name] for name in names])
     counts = [draw.pick(0, 1, draw.size(8)) for _ in range(draw.between(0, 4))]
     counts.insert(draw.between(0, len(counts)), draw.rows(96, 128, 768, 1024))
     used, counts = sum(counts), torch.tensor(counts)
@@ -305,8 +297,8 @@ def grouped_products(draw):
     integers = [replace(kind.weight(draw, columns, depth), bias=None) for _ in counts]
 
     def products(ops):
-        both = ops.experts.pack(floats), ops.experts.pack_quantized(integers, draw.dtype)
-        return tuple(ops.experts.multiply(rows, packed, counts)[:used] for packed in both)
+        both = ops.moe.pack(floats), ops.moe.pack_quantized(integers, draw.dtype)
+        return tuple(ops.moe.multiply(rows, packed, counts)[:used] for packed in both)
 
     draw.compare(products, roundings=2)
 
@@ -318,13 +310,13 @@ def low_rank_products(draw):
     outputs, rank = draw.size(256, least=terms), draw.size(least=3)
     if rows < 20:
         rank = draw.size(256, least=3)
-    adapters.products(draw, slots, draw.size(), outputs, terms, rank)
-    draw.pick(adapters.grouped, lambda draw: adapters.table_and_head(draw, slots[:50]))(draw)
+    lora.products(draw, slots, draw.size(), outputs, terms, rank)
+    draw.pick(lora.grouped, lambda draw: lora.table_and_head(draw, slots[:50]))(draw)
 
 
 @holds
 def convolution(draw):
-    recurrent.convolve(draw, draw.between(2, 5), draw.size(512), draw.pick(False, True))
+    mamba.convolve(draw, draw.between(2, 5), draw.size(512), draw.pick(False, True))
 
 
 @holds
@@ -332,7 +324,7 @@ def recurrence(draw):
     key_heads = draw.between(1, 2)
     sizes = key_heads, draw.size(8), key_heads * draw.between(1, 2), draw.size()
     state_type = draw.pick(None, torch.float32)
-    recurrent.recur(draw, draw.seed % 2 == 1, sizes, draw.pick(1, 1.5), state_type)
+    mamba.recur(draw, draw.seed % 2 == 1, sizes, draw.pick(1, 1.5), state_type)
 
 
 @holds
@@ -431,9 +423,9 @@ def a_refusal_ends_the_tape(draw):
     for refused in (
         lambda: ops.embedding(ids, table),
         lambda: ops.rope(ids, x, x, 4, table, True),
-        lambda: ops.experts.sort(x, chosen, rows),
-        lambda: ops.experts.place(chosen, lanes, slots),
-        lambda: ops.experts.multiply(table[1:], table[None], counts),
+        lambda: ops.moe.sort(x, chosen, rows),
+        lambda: ops.moe.place(chosen, lanes, slots),
+        lambda: ops.moe.multiply(table[1:], table[None], counts),
     ):
         marks.zero_()
         with pytest.raises(IndexError, match="is outside"):

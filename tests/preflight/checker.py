@@ -53,7 +53,7 @@ def _serve(folder):
     from vllm_cann.cli import main
     from vllm_cann.process import end_with_parent
 
-    import_module("vllm_cann.preflight.suggest")
+    import_module("vllm_cann.check.suggest")
     os.chdir(folder)
     for line in sys.stdin:
         words, variables = json.loads(line)

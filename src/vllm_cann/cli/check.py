@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_cann.check.report import Report
+from vllm_cann.check.text import as_json, as_text
 from vllm_cann.cli import values
 from vllm_cann.cli.doctor import ascend, packages
 from vllm_cann.cli.doctor.host import Host
+from vllm_cann.config.env import DEVICE, DRY_RUN
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.chips import CHIPS, GIB, Chip
-from vllm_cann.preflight.report import Report
-from vllm_cann.preflight.text import as_json, as_text
-from vllm_cann.settings.environment import DEVICE, DRY_RUN
 
 SUMMARY = "find out on any machine whether a launch fits a cluster, and how well"
 
@@ -64,10 +64,10 @@ def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Repor
         report.problems = obstacles
         return report
     variables = dict(os.environ)
-    from vllm_cann.preflight.check import check
-    from vllm_cann.preflight.isolation import noting
-    from vllm_cann.preflight.launch import parse
-    from vllm_cann.preflight.suggest import suggest
+    from vllm_cann.check.isolation import noting
+    from vllm_cann.check.launch import parse
+    from vllm_cann.check.run import check
+    from vllm_cann.check.suggest import suggest
 
     os.environ.update(variables)  # the simulator has overruled TASK_QUEUE_ENABLE
     problems, warnings = list[str](), list[str]()

@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 
+from vllm_cann.config import Settings
 from vllm_cann.device import open_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops import UnsupportedError
 from vllm_cann.ops.conformance import CASES
 from vllm_cann.ops.conformance.trial import require
-from vllm_cann.settings import Settings
 
 
 def checks(settings: Settings, model: str) -> Iterator[tuple[str, Callable[[], object]]]:
     chip = settings.chip
-    layouts = [False, True] if chip and not chip.is_inference_series else [False]
+    layouts = [False, True] if chip and not chip.features.nz_weights_only else [False]
     for in_nz in layouts:
         backend = open_backend(settings, nz_mode=2 if in_nz else 0)
         for dtype in chip.dtypes if chip else ("bfloat16", "float16", "float32"):

@@ -14,7 +14,7 @@ from typing import Any
 import aiohttp
 
 from vllm_cann.process import end_with_parent
-from vllm_cann.transfer.messages import Address
+from vllm_cann.transfer.protocol import Address
 
 _GRACE_SECONDS = 15
 

@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vllm_cann.balancing import charts
-    from vllm_cann.balancing.maps import read_recording
-    from vllm_cann.balancing.planner import rank_loads
+    from vllm_cann.eplb import plot
+    from vllm_cann.eplb.expert_map import read_recording
+    from vllm_cann.eplb.policy import rank_loads
 
     recording, layer, output = arguments.recording, arguments.layer, arguments.output
     if output is not None and output.suffix.lower() != ".svg":
@@ -41,8 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     totals = rank_loads(loads, before), rank_loads(loads, after)
     if output is not None:
-        write_for_user(output, charts.as_svg(*totals, layer), "--output")
+        write_for_user(output, plot.as_svg(*totals, layer), "--output")
     moved = (before != after)[slice(None) if layer is None else layer]
-    print(charts.as_text(*totals, layer))
+    print(plot.as_text(*totals, layer))
     print(f"\n{moved.sum()} of {moved.size} slots changed their expert")
     return 0

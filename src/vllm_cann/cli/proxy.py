@@ -12,8 +12,8 @@ from typing import Any
 
 from vllm_cann.cli.values import number, port, seconds
 from vllm_cann.errors import LaunchError
-from vllm_cann.transfer.messages import Address
-from vllm_cann.transfer.proxy.options import Options, parse_address
+from vllm_cann.proxy.options import Options, parse_address
+from vllm_cann.transfer.protocol import Address
 
 SUMMARY = "serve the OpenAI API from prefill servers and decode servers"
 
@@ -77,7 +77,7 @@ def add_tuning_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
 
-    from vllm_cann.transfer.proxy.server import bind, serving
+    from vllm_cann.proxy.server import bind, serving
 
     async def serve() -> None:
         stop = stop_signal()

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from vllm_cann.cli import values
+from vllm_cann.config import Settings
 from vllm_cann.errors import LaunchError
 from vllm_cann.files import write_for_user
 from vllm_cann.hardware import Chip
@@ -25,7 +26,6 @@ from vllm_cann.hardware.rank_table import (
     entries_in,
     read_table,
 )
-from vllm_cann.settings import Settings
 
 SUMMARY = "write or check a rank table for LLMDataDist"
 
@@ -137,7 +137,7 @@ def _own_address(hosts: list[str], interface: str | None) -> str | None:
 
 def _own_entries(host: str, place: int, arguments: argparse.Namespace) -> list[Entry]:
     settings = Settings.from_environment()
-    if (chip := settings.chip) is None or chip.is_inference_series:
+    if (chip := settings.chip) is None or not chip.features.datadist:
         raise LaunchError(
             f"LLMDataDist needs an A2 or an A3, and this host's device is {chip or 'cpu'}. Run "
             "this where the cards are, or set VLLM_CANN_DEVICE to sim-a2 or sim-a3."
@@ -165,7 +165,7 @@ def _own_entries(host: str, place: int, arguments: argparse.Namespace) -> list[E
 
 def _made_up(chip: Chip, serial: int) -> dict[str, object]:
     """A simulated device has no network card. This range is set aside for tests."""
-    pod = {"super_pod_id": 0, "super_device_id": serial} if chip.has_super_pods else {}
+    pod = {"super_pod_id": 0, "super_device_id": serial} if chip.features.super_pods else {}
     return {"device_ip": str(ip_address("198.18.0.1") + serial), **pod}
 
 
@@ -183,11 +183,11 @@ def _installed_devices() -> dict[int, tuple[str, str]]:
 
 def _ask_driver(chip: Chip, number: int, card: str, place: str) -> dict[str, object]:
     tool = os.environ.get("HCCN_TOOL_PATH") or _HCCN_TOOL
-    kind = "-vnic" if chip.has_super_pods else "-ip"
+    kind = "-vnic" if chip.features.super_pods else "-ip"
     found: dict[str, object] = {
         "device_ip": _ask([tool, "-i", str(number), kind, "-g"], "ipaddr")[0][0]
     }
-    if chip.has_super_pods:
+    if chip.features.super_pods:
         command = ["npu-smi", "info", "-t", "spod-info", "-i", card, "-c", place]
         pods, devices = _ask(command, "Super Pod ID", "SDID")
         found |= {"super_pod_id": pods[0], "super_device_id": devices[0]}

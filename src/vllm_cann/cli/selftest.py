@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from vllm_cann.cli.values import whole_seconds
+from vllm_cann.config import Settings
 from vllm_cann.errors import LaunchError
 from vllm_cann.files import write_for_user
-from vllm_cann.settings import Settings
 
 SUMMARY = "check every operator and a short generation on the device (VLLM_CANN_DEVICE)"
 REPORT_FORMAT = 1

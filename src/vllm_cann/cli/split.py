@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_cann.cli import proxy
 from vllm_cann.cli.values import number, seconds
+from vllm_cann.config.env import SERVERS_ON_HOST, Settings
 from vllm_cann.errors import LaunchError
-from vllm_cann.hardware import cards
-from vllm_cann.settings.environment import SERVERS_ON_HOST, Settings
-from vllm_cann.transfer.messages import Address
-from vllm_cann.transfer.proxy.options import Options
+from vllm_cann.hardware import devices as cards
+from vllm_cann.proxy.options import Options
+from vllm_cann.transfer.protocol import Address
 
 if TYPE_CHECKING:
     from vllm_cann.cli.children import Child
@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
 
-    from vllm_cann.transfer.proxy.server import bind
+    from vllm_cann.proxy.server import bind
 
     if not arguments.other_words:
         raise LaunchError("Name a model: vllm-cann split MODEL.")
@@ -102,7 +102,7 @@ async def _supervise(
     launches: dict[str, Any], options: Options, listener: socket.socket, start_seconds: float
 ) -> int:
     from vllm_cann.cli.children import running
-    from vllm_cann.transfer.proxy.server import serving
+    from vllm_cann.proxy.server import serving
 
     async def serve(children: list["Child"]) -> None:
         try:

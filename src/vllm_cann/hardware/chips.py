@@ -1,12 +1,60 @@
 """What each Ascend chip can do."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 GIB = 2**30
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Operators:
+    """Which of the operators that only some chips have this one has."""
+
+    mla: bool  # latent attention, with its cache and rope operators
+    moe_routing: bool  # top-k gating, and the permutation of tokens
+    grouped_matmul_swiglu_quant: bool  # else W8A8 experts use `npu_quant_grouped_matmul_dequant`
+    weight_only_grouped_matmul: bool  # quantized experts on float activations
+    norm_quant: bool  # an RMS norm that is fused with the quantization of its result
+    quantized_kv_attention: bool  # attention that reads an int8 KV cache
+    rotary_mul: bool  # rope for any head size
+    top_k_top_p: bool
+    float32_matmul: bool
+    quant_matmul_int32_result: bool
+    quant_matmul_float_bias: bool
+    quant_matmul_group_scales: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """The other ways in which chips differ."""
+
+    datadist: bool  # CANN's LLMDataDist
+    ge: bool  # CANN's graph engine can convert its attention
+    fusion_patterns: bool  # npugraph_ex's patterns use only operators that it has
+    nz_weights_only: bool  # its matmuls read weights in NZ, and quantized ones as [outputs, inputs]
+    needs_aligned_shapes: (
+        bool  # matmuls need sides of 16, and SwiGLU and dynamic quantization rows of 32
+    )
+    two_chips_per_card: bool  # behind one PCI function
+    fast_all_to_all: bool  # it beats sending every token to every rank
+    super_pods: bool  # hosts share one HCCS network
+
+
+@dataclass(frozen=True, kw_only=True)
+class MC2Limits:
+    """The limits of MC2, the operators that dispatch tokens to experts and combine the results."""
+
+    min_ranks: int
+    max_tokens: int  # that one rank may send in a call
+    needs_equal_tokens: bool  # all ranks must pass the same number
+    hidden_sizes: range  # as documented; the simulator allows smaller ones
+    max_experts_per_rank: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Chip:
+    """One kind of Ascend chip. No field has a default, so a new chip must answer each."""
+
     name: str
     soc_names: tuple[str, ...]  # how SOC_VERSION begins; the first is a whole name
     soc_versions: range  # of `torch_npu.npu.get_soc_version()`
@@ -16,26 +64,18 @@ class Chip:
     bandwidth: float  # of that memory, in bytes a second, as published
     dtypes: tuple[str, ...]  # the 16-bit floats that it computes in, the preferred one first
     weight_bits: tuple[int, ...]  # of the integer weights that it multiplies
-    # The 310P: matrices and caches are in NZ, attention comes from ATB, and fewer operators are
-    # fused. The A2 and A3 have fused infer attention.
-    is_inference_series: bool
+    kv_cache_layout: str  # chips with the same name here can exchange KV blocks
+    attention: Literal["atb", "fused_infer"]  # ATB's operators read an NZ cache, and the other ND
+    operators: Operators
+    features: Features
+    mc2: MC2Limits | None
     block_sizes: tuple[int, ...]  # the preferred one first
     largest_head: int  # head sizes are multiples of 16 up to this
     block_elements: int  # the most that block size * head size may be
     most_requests: int  # in one call to attention; likewise the next two, where they are limited
-    most_tokens: int | None = None
-    most_heads_per_kv_head: int | None = None
-    streams: int = 2048
-    has_broadcast: bool = True  # in HCCL
-    reduces_int64: bool = True
-    has_int32_sums: bool = True  # as the result of an integer product
-    has_fast_all_to_all: bool = False  # so that it beats sending every token to every rank
-    has_super_pods: bool = False  # of hosts that share one HCCS network
-    mc2_ranks: int | None = None  # the fewest that MC2 sends tokens between, if the chip has it
-    mc2_tokens: int = 0  # the most that one rank may send in a call
-    mc2_equal_tokens: bool = False  # whether all ranks must pass the same number
-    mc2_hidden_sizes: range = range(0)  # as documented; the simulator allows smaller ones
-    mc2_experts_per_rank: int | None = None  # the most, where that is limited
+    most_tokens: int | None
+    most_heads_per_kv_head: int | None
+    streams: int
 
     def block_sizes_for(self, head_size: int) -> list[int]:
         """Empty if attention cannot take the head size at all."""
@@ -57,32 +97,62 @@ A2 = Chip(
     bandwidth=1.6e12,
     dtypes=("bfloat16", "float16"),
     weight_bits=(8, 4),
-    is_inference_series=False,
+    kv_cache_layout="A2 and A3",
+    attention="fused_infer",
+    operators=Operators(
+        mla=True,
+        moe_routing=True,
+        grouped_matmul_swiglu_quant=True,
+        weight_only_grouped_matmul=True,
+        norm_quant=True,
+        quantized_kv_attention=True,
+        rotary_mul=True,
+        top_k_top_p=True,
+        float32_matmul=True,
+        quant_matmul_int32_result=True,
+        quant_matmul_float_bias=True,
+        quant_matmul_group_scales=True,
+    ),
+    features=Features(
+        datadist=True,
+        ge=True,
+        fusion_patterns=True,
+        nz_weights_only=False,
+        needs_aligned_shapes=False,
+        two_chips_per_card=False,
+        fast_all_to_all=False,
+        super_pods=False,
+    ),
     block_sizes=(128, 256, 384, 512),
     largest_head=496,
     block_elements=512 * 496,
     most_requests=4096,
     most_tokens=65536,
     most_heads_per_kv_head=64,
-    mc2_ranks=16,
-    mc2_tokens=256,
-    mc2_hidden_sizes=range(32, 7168 + 1, 32),
-    mc2_experts_per_rank=24,
+    streams=2048,
+    mc2=MC2Limits(
+        min_ranks=16,
+        max_tokens=256,
+        needs_equal_tokens=False,
+        hidden_sizes=range(32, 7168 + 1, 32),
+        max_experts_per_rank=24,
+    ),
 )
 A3 = replace(
     A2,
     name="a3",
     soc_names=("Ascend910_9391", "Ascend910_93"),
-    soc_versions=range(250, 256),
+    soc_versions=range(250, 257),
     pci_id=0xD803,
     devices_per_node=16,
-    has_fast_all_to_all=True,
-    has_super_pods=True,
-    mc2_ranks=2,
-    mc2_tokens=512,
-    mc2_equal_tokens=True,
-    mc2_hidden_sizes=range(1024, 8192 + 1),
-    mc2_experts_per_rank=None,
+    features=replace(A2.features, fast_all_to_all=True, super_pods=True),
+    mc2=MC2Limits(
+        min_ranks=2,
+        max_tokens=512,
+        needs_equal_tokens=True,
+        hidden_sizes=range(1024, 8192 + 1),
+        max_experts_per_rank=None,
+    ),
 )
 P310 = Chip(
     name="310p",
@@ -94,13 +164,39 @@ P310 = Chip(
     bandwidth=204e9,
     dtypes=("float16",),
     weight_bits=(8,),
-    is_inference_series=True,
+    kv_cache_layout="310P",
+    attention="atb",
+    operators=Operators(
+        mla=False,
+        moe_routing=False,
+        grouped_matmul_swiglu_quant=False,
+        weight_only_grouped_matmul=False,
+        norm_quant=False,
+        quantized_kv_attention=False,
+        rotary_mul=False,
+        top_k_top_p=False,
+        float32_matmul=False,
+        quant_matmul_int32_result=False,
+        quant_matmul_float_bias=False,
+        quant_matmul_group_scales=False,
+    ),
+    features=Features(
+        datadist=False,
+        ge=False,
+        fusion_patterns=False,
+        nz_weights_only=True,
+        needs_aligned_shapes=True,
+        two_chips_per_card=True,
+        fast_all_to_all=False,
+        super_pods=False,
+    ),
     block_sizes=(128, 64),
     largest_head=256,
     block_elements=16384,
     most_requests=2000,
-    has_broadcast=False,
-    reduces_int64=False,
-    has_int32_sums=False,
+    most_tokens=None,
+    most_heads_per_kv_head=None,
+    streams=2048,
+    mc2=None,
 )
 CHIPS = {chip.name: chip for chip in (P310, A2, A3)}

@@ -19,26 +19,33 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from vllm_cann.config.unsupported import BLOCK_MULTIPLE
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
-from vllm_cann.ops import AttentionBatch, AttentionOptions, KVCache, StateBatch, UnsupportedError
-from vllm_cann.settings.support import BLOCK_MULTIPLE
+from vllm_cann.ops import (
+    AttentionMetadata,
+    AttentionOptions,
+    KVCache,
+    MambaMetadata,
+    UnsupportedError,
+)
+from vllm_cann.ops.kv_cache import CachePart, attention_parts
 
 
 @dataclass(frozen=True)
-class AttentionMetadata:
+class CannAttentionMetadata:
     """What the runner hands an attention layer, through vLLM's forward context."""
 
-    batch: AttentionBatch
+    batch: AttentionMetadata
     # While a piecewise graph is captured: leave attention out, and run it eagerly at each replay.
     pause: bool = False
 
 
 @dataclass(frozen=True)
-class StateMetadata:
+class CannMambaMetadata:
     """Likewise for a layer that keeps a state."""
 
-    batch: StateBatch
+    batch: MambaMetadata
     pause: bool = False
 
 
@@ -46,12 +53,12 @@ class StateMetadata:
 class EncoderMetadata:
     """Likewise for attention in both directions, which has no cache."""
 
-    host_query_starts: NDArray[np.int32]
+    query_start_loc_np: NDArray[np.int32]
     pause: bool = False
 
 
 class CannAttention(AttentionImpl[Any]):
-    cache_rounding: Tensor | None = None  # the loader sets it, for an 8-bit cache
+    kv_cache_scales: Tensor | None = None  # the loader sets it, for an 8-bit cache
 
     def __init__(
         self,
@@ -95,11 +102,14 @@ class CannAttention(AttentionImpl[Any]):
                 fix = f"Set --max-model-len {sliding_window}, or serve another model"
             raise LaunchError(f"This model cannot run here: {reason}. {fix}.") from None
 
-    def allocate_cache(self, spec: AttentionSpec, blocks: int) -> KVCache:
-        ops, size = current_backend(), spec.block_size
-        if self.cache_rounding is not None:
-            return ops.allocate_rounded_cache(blocks, size, self.cache_rounding, self._dtype)
-        return ops.allocate_kv_cache(blocks, size, spec.num_kv_heads, spec.head_size, spec.dtype)
+    def cache_parts(self, spec: AttentionSpec) -> list[CachePart]:
+        return attention_parts(spec.num_kv_heads, spec.head_size, spec.dtype)
+
+    def bind_cache(self, cache: KVCache, block_size: int) -> KVCache:
+        """The cache as this layer reads it. Layers of other groups may share its tensors."""
+        if self.kv_cache_scales is None:
+            return cache
+        return current_backend().with_kv_scales(cache, self.kv_cache_scales, self._dtype)
 
     def forward(
         self,
@@ -108,7 +118,7 @@ class CannAttention(AttentionImpl[Any]):
         key: Tensor,
         value: Tensor,
         kv_cache: Any,
-        attn_metadata: AttentionMetadata | EncoderMetadata,
+        attn_metadata: CannAttentionMetadata | EncoderMetadata,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
@@ -117,9 +127,9 @@ class CannAttention(AttentionImpl[Any]):
         if attn_metadata.pause:
             # vLLM's own entry point, because it calls a connector's hooks around each layer.
             attend = partial(_through_vllm, layer.layer_name)
-            ops.pause(attend, query, key, value, output)
+            ops.graph_break(attend, query, key, value, output)
         elif isinstance(attn_metadata, EncoderMetadata):
-            starts = attn_metadata.host_query_starts
+            starts = attn_metadata.query_start_loc_np
             ops.encoder_attention(query, key, value, starts, self.options, output)
         else:
             ops.attention(query, key, value, kv_cache, attn_metadata.batch, self.options, output)

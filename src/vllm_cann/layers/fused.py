@@ -13,8 +13,8 @@ from vllm.model_executor.layers.rotary_embedding import (
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_cann.device import current_backend
-from vllm_cann.layers.packed import PackedEmbeddingMethod
-from vllm_cann.parallel.layers import SharedHead
+from vllm_cann.distributed.finegrained_tp import FineGrainedTPLMHead
+from vllm_cann.model_loader.packing import PackedEmbeddingMethod
 from vllm_cann.quantization.linear import QuantizedLinearMethod
 
 
@@ -96,7 +96,7 @@ class CannLogitsProcessor(LogitsProcessor):
         embedding_bias: Tensor | None,
         skip_gather: bool = False,
     ) -> Tensor | None:
-        if not (isinstance(lm_head, SharedHead) and lm_head.part):
+        if not (isinstance(lm_head, FineGrainedTPLMHead) and lm_head.part):
             return super()._get_logits(hidden_states, lm_head, embedding_bias, skip_gather)
         multiply = partial(self._apply_head, lm_head, embedding_bias=embedding_bias)
         return lm_head.logits_by(multiply, hidden_states)[:, : self.org_vocab_size]

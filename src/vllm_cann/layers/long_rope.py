@@ -14,9 +14,9 @@ from torch.nn import functional
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.rotary_embedding import Phi3LongRoPEScaledRotaryEmbedding
 
+from vllm_cann.config.rope import cannot_switch_factors, long_rope_threshold
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
-from vllm_cann.settings.rope import cannot_switch_factors, long_rope_threshold
 
 
 class LongRope(nn.Module):

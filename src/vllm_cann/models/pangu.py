@@ -12,8 +12,8 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.models import llama
 from vllm.model_executor.models.utils import WeightsMapper, extract_layer_index
 
-from vllm_cann.ops.experts import Routing
-from vllm_cann.quantization.experts_method import BackendRouter
+from vllm_cann.moe.method import BackendRouter
+from vllm_cann.ops.moe import Routing
 
 # Llama's own mapping would fuse the routed experts' projections too.
 _FUSED = {f".{part}_proj": (".qkv_proj", part) for part in "qkv"} | {

@@ -1,29 +1,34 @@
 """The operator interface, its plain reference, and the suite that holds back ends to both."""
 
-from vllm_cann.ops.interface import (
-    AttentionBatch,
+from vllm_cann.ops.interface import Backend, Graph
+from vllm_cann.ops.kv_cache import KVCache
+from vllm_cann.ops.quant import (
+    GROUP,
+    ActivationQuant,
+    QuantizedActivation,
+    QuantizedLinear,
+    QuantizedWeight,
+)
+from vllm_cann.ops.types import (
+    AttentionMetadata,
     AttentionOptions,
-    Backend,
-    Graph,
-    KVCache,
+    MambaMetadata,
     NotRecordableError,
-    StateBatch,
     UnsupportedError,
 )
-from vllm_cann.ops.quantized import GROUP, IntegerWeight, QuantizedLinear, RoundedInput, Rounding
 
 __all__ = [
     "GROUP",
-    "AttentionBatch",
+    "ActivationQuant",
+    "AttentionMetadata",
     "AttentionOptions",
     "Backend",
     "Graph",
-    "IntegerWeight",
     "KVCache",
+    "MambaMetadata",
     "NotRecordableError",
+    "QuantizedActivation",
     "QuantizedLinear",
-    "RoundedInput",
-    "Rounding",
-    "StateBatch",
+    "QuantizedWeight",
     "UnsupportedError",
 ]

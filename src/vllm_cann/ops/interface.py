@@ -8,86 +8,21 @@ Work may be queued: only `download` and torch's own blocking calls wait for it.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vllm_cann.ops.kv_cache import CachePart, KVCache
+from vllm_cann.ops.lora import LoRAOps
+from vllm_cann.ops.mamba import MambaOps
+from vllm_cann.ops.mla import MLAOps
+from vllm_cann.ops.moe import MoEOps
 from vllm_cann.ops.pages import PageAccess
-from vllm_cann.ops.quantized import IntegerWeight, QuantizedLinear, RoundedInput
-
-if TYPE_CHECKING:
-    from vllm_cann.ops.adapters import Adapters
-    from vllm_cann.ops.experts import Experts
-    from vllm_cann.ops.latent import LatentAttention
-    from vllm_cann.ops.recurrent import Recurrence
-
-
-@dataclass(frozen=True)
-class KVCache:
-    """One layer's keys and values. Dimension 0 counts blocks; the back end lays out the rest."""
-
-    keys: Tensor
-    values: Tensor
-
-
-@dataclass(frozen=True)
-class AttentionBatch:
-    """Where one step's requests lie, shared by all layers. Every tensor is int32.
-
-    A batch may be padded, at its end. A spare request has no tokens and length 1. A spare token
-    has a slot in block 0, which no request owns, and gets an output that is finite.
-    """
-
-    slots: Tensor  # [tokens]: block * block size + offset, where the token's key and value go
-    query_starts: Tensor  # [requests + 1]: each request's first token, then the total
-    lengths: Tensor  # [requests]: cached tokens plus this step's
-    block_table: Tensor  # [requests, blocks]
-    # The same two on the host. Like the tensors, a graph reads them again at each replay.
-    host_query_starts: NDArray[np.int32]
-    host_lengths: NDArray[np.int32]  # upper bounds, until `settle` is called
-    width: int = 1  # the most tokens of a decoding request: its newest, and drafts
-    settle: Callable[[], None] = lambda: None
-
-    def exact_lengths(self) -> NDArray[np.int32]:
-        """On the host. It may wait for an earlier step's verdict on its drafts, so ask late."""
-        self.settle()
-        return self.host_lengths
-
-
-@dataclass(frozen=True)
-class StateBatch:
-    """Likewise for layers that keep one state for each request, in a block of their cache.
-
-    A spare request has no tokens, and block 0. A spare token gets an output that is finite.
-    """
-
-    query_starts: Tensor  # [requests + 1]
-    blocks: Tensor  # [requests]
-    host_query_starts: NDArray[np.int32]
-    host_blocks: NDArray[np.int32]
-
-
-@dataclass(frozen=True)
-class AttentionOptions:
-    """What is fixed for one attention layer."""
-
-    scale: float
-    window: int | None = None  # a token sees this many keys, its own included
-    soft_cap: float | None = None
-    alibi_slopes: Tensor | None = None  # [heads], float32
-    is_causal: bool = True  # else it is for `encoder_attention`, and a window reaches both ways
-
-
-class UnsupportedError(Exception):
-    """The device has no way to do this. The message names what."""
-
-
-class NotRecordableError(Exception):
-    """The function does something, such as reading a value on the host, that cannot be replayed."""
+from vllm_cann.ops.quant import QuantizedActivation, QuantizedLinear, QuantizedWeight
+from vllm_cann.ops.types import AttentionMetadata, AttentionOptions
 
 
 class Graph(Protocol):
@@ -105,10 +40,10 @@ class Backend(ABC):
     graphs_are_ragged = True  # a graph's requests may have any numbers of tokens
 
     # Families of operators, each defined in the module of its name
-    experts: "Experts"
-    latent: "LatentAttention"
-    recurrent: "Recurrence"
-    adapters: "Adapters"
+    moe: MoEOps
+    mla: MLAOps
+    mamba: MambaOps
+    lora: LoRAOps
     pages = PageAccess()
 
     # The host and the device. The defaults suit a back end that computes in host memory, at once.
@@ -210,20 +145,23 @@ class Backend(ABC):
     # Quantized layers
 
     @abstractmethod
-    def pack_quantized(self, weight: IntegerWeight, dtype: torch.dtype) -> QuantizedLinear:
+    def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
         """Move it to the device, for activations of `dtype`. Raises `UnsupportedError`."""
 
-    def pack_quantized_head(self, weight: IntegerWeight, dtype: torch.dtype) -> QuantizedLinear:
+    def pack_quantized_head(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
         """Likewise, so that a float32 result is not rounded to 16 bits on the way."""
         return self.pack_quantized(weight, dtype)
 
     @abstractmethod
     def quantized_linear(
-        self, x: Tensor | RoundedInput, packed: QuantizedLinear, dtype: torch.dtype | None = None
+        self,
+        x: Tensor | QuantizedActivation,
+        packed: QuantizedLinear,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """As `linear`, after rounding x as `packed.rounding` says."""
+        """As `linear`, after rounding x as `packed.activation_quant` says."""
 
-    def add_rms_norm_for(
+    def add_rms_norm_quant(
         self,
         reader: QuantizedLinear | None,
         x: Tensor,
@@ -231,7 +169,7 @@ class Backend(ABC):
         weight: Tensor,
         bias: Tensor | None,
         epsilon: float,
-    ) -> tuple[Tensor | RoundedInput, Tensor]:
+    ) -> tuple[Tensor | QuantizedActivation, Tensor]:
         """`add_rms_norm` of [tokens, size], plus a bias. It may round the norm for its reader."""
         normed, total = self.add_rms_norm(x, residual, weight, epsilon)
         return normed if bias is None else normed + bias, total
@@ -242,24 +180,26 @@ class Backend(ABC):
         """Raise `UnsupportedError` for options that `attention` cannot honour."""
         return
 
-    @abstractmethod
-    def allocate_kv_cache(
-        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
-    ) -> KVCache:
-        """Raises `UnsupportedError` for a shape or type that attention cannot read."""
+    def allocate_cache(self, parts: Sequence[CachePart], blocks: int, block_size: int) -> KVCache:
+        return KVCache({part.name: self.allocate_part(part, blocks, block_size) for part in parts})
 
-    def can_round_cache(self, options: AttentionOptions) -> bool:
+    @abstractmethod
+    def allocate_part(self, part: CachePart, blocks: int, block_size: int) -> Tensor:
+        """Zeroed blocks. A part with heads gets the layout that `attention` reads.
+
+        Raises `UnsupportedError` for a shape or type that attention cannot read.
+        """
+
+    def supports_quantized_kv_cache(self, options: AttentionOptions) -> bool:
         """Whether attention with these options can read an 8-bit cache."""
         return True
 
     @abstractmethod
-    def allocate_rounded_cache(
-        self, blocks: int, block_size: int, rounding: Tensor, dtype: torch.dtype
-    ) -> KVCache:
-        """An 8-bit cache, for activations of `dtype`. It stores round(x / scale + offset).
+    def with_kv_scales(self, cache: KVCache, scales: Tensor, dtype: torch.dtype) -> KVCache:
+        """Make an int8 cache store round(x / scale + offset), for activations of `dtype`.
 
-        `rounding` is on the host: float32 [keys and values, scales and offsets, KV heads, head
-        size], with whole offsets. Attention sees a step's own keys and values rounded too.
+        `scales` is on the host: float32 [keys and values, scales and offsets, KV heads, head
+        size], with whole offsets. Attention sees a step's own keys and values quantized too.
         """
 
     @abstractmethod
@@ -269,7 +209,7 @@ class Backend(ABC):
         key: Tensor,
         value: Tensor,
         cache: KVCache,
-        batch: AttentionBatch,
+        batch: AttentionMetadata,
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
@@ -277,7 +217,7 @@ class Backend(ABC):
 
         The four activations are [tokens, heads, head size]. Storing is part of the operator so
         that a back end may attend to a new prompt without reading the cache back. In a capture,
-        a back end whose graphs are not ragged assumes `batch.width` tokens for each request.
+        a back end whose graphs are not ragged assumes `batch.decode_query_len` tokens for each request.
         """
 
     @abstractmethod
@@ -328,10 +268,12 @@ class Backend(ABC):
         """`call(out, x)` makes a call of torch.distributed. `out` is new, with so many rows; or
         else it is x. By default a graph pauses for it."""
         out = x if rows is None else x.new_empty(rows, *x.shape[1:])
-        self.pause(call, out, x)
+        self.graph_break(call, out, x)
         return out
 
-    def beside(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+    def on_side_stream(
+        self, function: Callable[[Tensor], Tensor], x: Tensor
+    ) -> Callable[[], Tensor]:
         """Start `function(x)`, whose result is shaped as x, on a second stream if there is one.
 
         Call what this returns for that result. Until then, x must not change nor a graph pause.
@@ -353,5 +295,5 @@ class Backend(ABC):
         return self.capture(function)
 
     @abstractmethod
-    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+    def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
         """Call `callback(*tensors)` eagerly: now, or during a capture, here in each replay."""

@@ -11,7 +11,7 @@ from torch import Tensor
 Integers = NDArray[np.int64]
 
 
-class Mark(Protocol):
+class StreamEvent(Protocol):
     """The work that had been queued at some time."""
 
     def query(self) -> bool: ...
@@ -32,7 +32,7 @@ class PageAccess:
     head_axis = 1  # of a cache's tensors. The heads divide it evenly, in order.
     alignment = 1  # of the addresses of the caches that are allocated from now on
 
-    def mark(self) -> Mark:
+    def mark(self) -> StreamEvent:
         return _Passed()
 
     def enter_thread(self) -> None:

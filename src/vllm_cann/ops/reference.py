@@ -10,17 +10,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_cann.ops.adapters import ReferenceAdapters
-from vllm_cann.ops.experts import ReferenceExperts
-from vllm_cann.ops.interface import AttentionBatch, AttentionOptions, Backend, Graph, KVCache
-from vllm_cann.ops.latent import ReferenceLatentAttention
-from vllm_cann.ops.quantized import IntegerWeight, QuantizedLinear, RoundedInput, Rounding
-from vllm_cann.ops.recurrent import ReferenceRecurrence
+from vllm_cann.ops.interface import Backend, Graph
+from vllm_cann.ops.kv_cache import CachePart, KVCache
+from vllm_cann.ops.lora import ReferenceLoRA
+from vllm_cann.ops.mamba import ReferenceMamba
+from vllm_cann.ops.mla import ReferenceMLA
+from vllm_cann.ops.moe import ReferenceMoE
+from vllm_cann.ops.quant import (
+    ActivationQuant,
+    QuantizedActivation,
+    QuantizedLinear,
+    QuantizedWeight,
+)
+from vllm_cann.ops.types import AttentionMetadata, AttentionOptions
 
 
 @dataclass(frozen=True)
 class _Dequantized:
-    weight: IntegerWeight
+    weight: QuantizedWeight
     matrix: Tensor
 
     @property
@@ -28,13 +35,13 @@ class _Dequantized:
         return self.matrix.nbytes
 
     @property
-    def rounding(self) -> Rounding:
-        return min(self.weight.rounding, Rounding.PER_TOKEN)
+    def activation_quant(self) -> ActivationQuant:
+        return min(self.weight.activation_quant, ActivationQuant.PER_TOKEN)
 
 
 @dataclass(frozen=True)
-class _RoundedCache(KVCache):
-    rounding: Tensor
+class _QuantizedCache(KVCache):
+    scales: Tensor
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,10 @@ class _Rerun:
 
 class ReferenceBackend(Backend):
     device = torch.device("cpu")
-    experts = ReferenceExperts()
-    latent = ReferenceLatentAttention()
-    recurrent = ReferenceRecurrence()
-    adapters = ReferenceAdapters()
+    moe = ReferenceMoE()
+    mla = ReferenceMLA()
+    mamba = ReferenceMamba()
+    lora = ReferenceLoRA()
 
     def pack_weight(self, weight: Tensor) -> Tensor:
         return weight.clone()
@@ -108,33 +115,32 @@ class ReferenceBackend(Backend):
         gate, up = x.float().chunk(2, -1)
         return (functional.silu(gate) * up).to(x.dtype)
 
-    def pack_quantized(self, weight: IntegerWeight, dtype: torch.dtype) -> QuantizedLinear:
+    def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
         groups = weight.values.unflatten(1, (-1, weight.group_size)).float()
         if weight.offsets is not None:
             groups = groups - weight.offsets[..., None]
         return _Dequantized(weight, (groups * weight.scales[..., None]).flatten(1))
 
     def quantized_linear(
-        self, x: Tensor | RoundedInput, packed: QuantizedLinear, dtype: torch.dtype | None = None
+        self,
+        x: Tensor | QuantizedActivation,
+        packed: QuantizedLinear,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
         assert isinstance(x, Tensor) and isinstance(packed, _Dequantized)
         seen, weight = x.float(), packed.weight
-        if packed.rounding is Rounding.STATIC:
+        if packed.activation_quant is ActivationQuant.STATIC:
             seen = _through_8_bits(seen, weight.input_scale, weight.input_offset)
-        elif packed.rounding is Rounding.PER_TOKEN:
+        elif packed.activation_quant is ActivationQuant.PER_TOKEN:
             seen = _through_8_bits(seen, seen.abs().amax(-1, keepdim=True).clamp(1e-30) / 127, 0)
         return self.linear(seen, packed.matrix, weight.bias, dtype or x.dtype)
 
-    def allocate_rounded_cache(
-        self, blocks: int, block_size: int, rounding: Tensor, dtype: torch.dtype
-    ) -> KVCache:
-        keys, values = torch.zeros(2, blocks, block_size, *rounding.shape[2:])
-        return _RoundedCache(keys, values, rounding)
+    def allocate_part(self, part: CachePart, blocks: int, block_size: int) -> Tensor:
+        return torch.zeros(blocks, *part.block_shape(block_size), dtype=part.dtype)
 
-    def allocate_kv_cache(
-        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
-    ) -> KVCache:
-        return KVCache(*torch.zeros(2, blocks, block_size, kv_heads, head_size, dtype=dtype))
+    def with_kv_scales(self, cache: KVCache, scales: Tensor, dtype: torch.dtype) -> KVCache:
+        """It keeps the dequantized values."""
+        return _QuantizedCache({name: x.float() for name, x in cache.parts.items()}, scales)
 
     def attention(
         self,
@@ -142,18 +148,18 @@ class ReferenceBackend(Backend):
         key: Tensor,
         value: Tensor,
         cache: KVCache,
-        batch: AttentionBatch,
+        batch: AttentionMetadata,
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        if isinstance(cache, _RoundedCache):
-            key = _through_8_bits(key.float(), *cache.rounding[0])
-            value = _through_8_bits(value.float(), *cache.rounding[1])
-        cache.keys.flatten(0, 1)[batch.slots] = key
-        cache.values.flatten(0, 1)[batch.slots] = value
+        if isinstance(cache, _QuantizedCache):
+            key = _through_8_bits(key.float(), *cache.scales[0])
+            value = _through_8_bits(value.float(), *cache.scales[1])
+        cache.keys.flatten(0, 1)[batch.slot_mapping] = key
+        cache.values.flatten(0, 1)[batch.slot_mapping] = value
         out.zero_()
-        starts, group = batch.query_starts.tolist(), query.shape[1] // key.shape[1]
-        for request, length in enumerate(batch.lengths.tolist()):
+        starts, group = batch.query_start_loc.tolist(), query.shape[1] // key.shape[1]
+        for request, length in enumerate(batch.seq_lens.tolist()):
             tokens = slice(starts[request], starts[request + 1])
             keys, values = (
                 pages[batch.block_table[request]].flatten(0, 1)[:length].repeat_interleave(group, 1)
@@ -202,7 +208,7 @@ class ReferenceBackend(Backend):
     def capture(self, function: Callable[[], Tensor]) -> Graph:
         return _Rerun(function)
 
-    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+    def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
         callback(*tensors)
 
 

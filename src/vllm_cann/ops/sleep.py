@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from torch import Tensor
 
 
-class Pool(ABC):
+class SleepPool(ABC):
     @abstractmethod
     def collecting(self) -> AbstractContextManager[None]:
         """The weights and caches that the back end allocates within are the pool's. Enter once."""

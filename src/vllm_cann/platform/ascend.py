@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from vllm_cann.config import Settings
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip, Memory
-from vllm_cann.hardware.cards import VISIBLE_DEVICES
+from vllm_cann.hardware.devices import VISIBLE_DEVICES
 from vllm_cann.platform.base import CannPlatform, logger
-from vllm_cann.settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -34,7 +34,7 @@ class AscendPlatform(CannPlatform):
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CUDAGraphMode
 
-        from vllm_cann.settings.ascend import AscendOptions
+        from vllm_cann.config.ascend import AscendOptions
 
         model, cache = vllm_config.model_config, vllm_config.cache_config
         compilation = vllm_config.compilation_config
@@ -54,7 +54,7 @@ class AscendPlatform(CannPlatform):
 
     @classmethod
     def check_memory(cls, vllm_config: VllmConfig) -> None:
-        from vllm_cann.memory import check_fit
+        from vllm_cann.kv_cache.sizing import check_fit
 
         check_fit(vllm_config, Memory(_chip().memory, _chip().memory), is_dedicated=True)
 

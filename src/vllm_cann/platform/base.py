@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from vllm_cann.config import Settings, network, ray
 from vllm_cann.errors import LaunchError, UnknownVariableError
-from vllm_cann.hardware.cards import VISIBLE_DEVICES
+from vllm_cann.hardware.devices import VISIBLE_DEVICES
 from vllm_cann.process import report_launch_errors_briefly
-from vllm_cann.settings import Settings, network, ray_cluster
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig
@@ -26,7 +26,7 @@ logger = init_logger("vllm.cann")
 class CannPlatform(Platform):
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
-    ray_device_key = ray_cluster.RESOURCE
+    ray_device_key = ray.RESOURCE
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]  # noqa: RUF012
     worker_class: str
     default_graph_mode: str
@@ -36,12 +36,12 @@ class CannPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: FlexibleArgumentParser | None = None) -> None:
-        from vllm_cann.settings import api_keys, config_file, model_files
+        from vllm_cann.config import api_keys, config_file, model_files
 
         if parser is None:
             model_files.check_before_vllm_reads()
             return
-        from vllm_cann.settings.flags import accept_old_lines
+        from vllm_cann.config.flags import accept_old_lines
         from vllm_cann.supervision.patches import patch_commands
 
         patch_commands()
@@ -52,16 +52,16 @@ class CannPlatform(Platform):
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
+        from vllm_cann.config import catalog, flags, ignored
         from vllm_cann.device import check_device
-        from vllm_cann.settings import catalog, flags, idle
 
         check_device(Settings.from_environment())
         flags.refuse_offline_dp_in_a_server()
-        misspelt = catalog.misspelt_variables()
+        misspelt = catalog.unknown_variables()
         if hard_fail and misspelt:
             lines = (f"{name} is not a setting.{hint}" for name, hint in misspelt.items())
             raise UnknownVariableError("\n".join(lines))
-        names = {*catalog.VARIABLES, *idle.VARIABLES, *misspelt} & os.environ.keys()
+        names = {*catalog.VARIABLES, *ignored.VARIABLES, *misspelt} & os.environ.keys()
         ours = {name: os.environ.pop(name) for name in names}
         try:  # vLLM's check knows only its own variables
             super().validate_environ(hard_fail)
@@ -70,9 +70,9 @@ class CannPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        from vllm_cann.quantization import launch
+        from vllm_cann.quantization import registry
 
-        launch.verify(quant)
+        registry.verify(quant)
 
     def is_sleep_mode_available(self) -> bool:
         return True
@@ -81,23 +81,23 @@ class CannPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        from vllm_cann.models import choose_implementation
-        from vllm_cann.quantization import launch as quantization
-        from vllm_cann.settings import (
-            adapters,
+        from vllm_cann.config import (
             catalog,
             datadist,
-            layouts,
+            kv_transfer,
+            lora,
             model_files,
+            parallel_checks,
             rope,
-            scheduling,
-            speculation,
-            states,
+            scheduler,
+            spec_decode,
             stores,
-            support,
-            transfer,
+            unsupported,
         )
-        from vllm_cann.settings.parallel import adopt_vllm_options
+        from vllm_cann.config import mamba as states
+        from vllm_cann.config.parallel import adopt_vllm_options
+        from vllm_cann.models import choose_implementation
+        from vllm_cann.quantization import registry as quantization
 
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
         if vllm_config.model_config is None:  # vLLM's placeholder, outside any engine
@@ -111,23 +111,23 @@ class CannPlatform(Platform):
                 "PIECEWISE" if pools else cls.default_graph_mode
             ]
         settings = Settings.from_environment()
-        speaks = is_first_pass and not network.is_late_server(parallel)
+        should_warn = is_first_pass and not network.is_late_server(parallel)
 
         def warn(options: Iterable[tuple[str, str]]) -> None:
-            for option, remark in options if speaks else ():
+            for option, remark in options if should_warn else ():
                 logger.warning("%s has no effect on %s.%s", option, settings.device, remark)
 
         adopt_vllm_options(vllm_config)
         warn(catalog.names_without_effect(vllm_config))  # first, as a typo may explain a refusal
-        scheduling.settle(vllm_config)
-        quantization.settle(vllm_config)
-        states.settle(vllm_config)
-        transfer.settle(vllm_config)
-        stores.settle(vllm_config)
+        scheduler.apply_defaults(vllm_config)
+        quantization.apply_defaults(vllm_config)
+        states.apply_defaults(vllm_config)
+        kv_transfer.apply_defaults(vllm_config)
+        stores.apply_defaults(vllm_config)
         # All in one error, so that one edit can mend the launch.
         parts = (
-            *(adapters, support, quantization, states, speculation, layouts, scheduling),
-            *(transfer, datadist, stores, rope),
+            *(lora, unsupported, quantization, states, spec_decode, parallel_checks, scheduler),
+            *(kv_transfer, datadist, stores, rope),
         )
         if problems := [line for p in parts for line in p.problems(vllm_config, settings.chip)]:
             raise LaunchError("\n".join(problems))
@@ -136,17 +136,17 @@ class CannPlatform(Platform):
             cls.check_memory(vllm_config)
             cls._prepare_nodes(vllm_config.parallel_config, settings)
             choose_implementation(vllm_config.model_config)
-            warn(support.options_without_effect(vllm_config, settings))
-            for part in quantization, states, adapters, speculation, scheduling, transfer, stores:
+            warn(unsupported.options_without_effect(vllm_config, settings))
+            for part in quantization, states, lora, spec_decode, scheduler, kv_transfer, stores:
                 warn(part.options_without_effect(vllm_config))
-            warn(layouts.options_without_effect(vllm_config, settings.chip))
+            warn(parallel_checks.options_without_effect(vllm_config, settings.chip))
             for remark in datadist.remarks(vllm_config):
                 logger.warning("%s", remark)
         if parallel.worker_cls == "auto":
             parallel.worker_cls = cls.worker_class
         if parallel.use_sequence_parallel_moe:  # its models would then split tokens by themselves
             parallel.all2all_backend = "alltoall_batched"
-        scheduling.choose_scheduler(vllm_config)
+        scheduler.choose_scheduler(vllm_config)
         compilation.mode = CompilationMode.NONE
         compilation.ir_enable_torch_wrap = False
 
@@ -156,9 +156,9 @@ class CannPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm_cann.config import api_keys
+        from vllm_cann.config.unsupported import refuse_unsupported_request
         from vllm_cann.platform.offline import guard_offline_call
-        from vllm_cann.settings import api_keys
-        from vllm_cann.settings.support import refuse_unsupported_request
 
         refuse_unsupported_request(params)
         guard_offline_call()
@@ -172,7 +172,7 @@ class CannPlatform(Platform):
 
     @classmethod
     def import_ir_kernels(cls) -> None:
-        from vllm_cann.layers import adapters, experts, fused, latent, recurrent, vision  # noqa: F401
+        pass
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config: VllmConfig) -> IrOpPriorityConfig:
@@ -204,24 +204,24 @@ class CannPlatform(Platform):
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        return "vllm_cann.layers.adapters.PunicaWrapper"
+        return "vllm_cann.lora.layers.PunicaWrapper"
 
     # Several ranks
 
     @classmethod
     def _prepare_nodes(cls, parallel: ParallelConfig, settings: Settings) -> None:
-        from vllm_cann.settings.catalog import VARIABLES
+        from vllm_cann.config.catalog import VARIABLES
 
         if settings.is_dry_run:
             pass
         elif network.is_placed_by_ray(parallel):  # its workers choose their own interfaces
-            ray_cluster.pass_on_device(parallel)
+            ray.pass_on_device(parallel)
             if parallel.data_parallel_backend == "ray":  # there vLLM counts the devices itself
-                ray_cluster.pass_on_to_engines(VARIABLES)
+                ray.pass_on_to_engines(VARIABLES)
             else:
                 has_cards = settings.chip is not None and not settings.is_simulated
                 cards = len(settings.visible_devices()) if has_cards else 0
-                ray_cluster.require_devices(parallel, cards)
+                ray.require_devices(parallel, cards)
         elif parallel.world_size_across_dp > 1:  # engine cores talk to other nodes too
             network.choose_interface(parallel)
         if parallel.nnodes_within_dp > 1:  # or vLLM assumes a rank on every device of a node
@@ -237,7 +237,7 @@ class CannPlatform(Platform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "vllm_cann.parallel.communicator.Communicator"
+        return "vllm_cann.distributed.communicator.Communicator"
 
     @classmethod
     def supports_eplb(cls) -> bool:

@@ -22,7 +22,7 @@ class CpuPlatform(CannPlatform):
 
     @classmethod
     def check_memory(cls, vllm_config: VllmConfig) -> None:
-        from vllm_cann.memory import check_fit, share_of_host
+        from vllm_cann.kv_cache.sizing import check_fit, share_of_host
 
         is_spread = vllm_config.parallel_config.use_ray  # over hosts that are not known yet
         check_fit(vllm_config, host_memory() if is_spread else share_of_host(vllm_config))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.quantization.checkpoint import Checkpoint
-from vllm_cann.quantization.format import Format, Tensors
+from vllm_cann.model_loader.checkpoint import Checkpoint
+from vllm_cann.quantization.config import CannQuantConfig, Tensors
 from vllm_cann.quantization.scheme import Scheme
 
 Tile = tuple[int, int]  # the outputs and inputs that share a scale
@@ -17,7 +17,7 @@ _SCALES = "_scale_inv", "_scale"  # both multiply, whatever the first one's name
 _UNUSED = (".input_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale")
 
 
-class FloatSource(Format):
+class FloatCheckpointConfig(CannQuantConfig):
     """Its checkpoint is read as floats, whether it holds those or FP8."""
 
     def __init__(self, tile: Tile | None = None) -> None:
@@ -31,11 +31,11 @@ class FloatSource(Format):
         return is_plain_float(name, tensor)
 
 
-class Fp8(FloatSource):
+class Fp8Config(FloatCheckpointConfig):
     name = "fp8"
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Fp8":
+    def from_config(cls, config: dict[str, Any]) -> "Fp8Config":
         return cls(tile_of(config))
 
     def schemes(self) -> set[Scheme]:

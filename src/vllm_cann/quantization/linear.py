@@ -4,19 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm.model_executor.layers.fusion import quant_activation
 from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_cann.device import current_backend
-from vllm_cann.ops import IntegerWeight, QuantizedLinear, RoundedInput, Rounding
-from vllm_cann.quantization.method import IntegerMethod, integer_methods, staging_device
-from vllm_cann.quantization.on_load import quantize
+from vllm_cann.ops import ActivationQuant, QuantizedActivation, QuantizedLinear, QuantizedWeight
+from vllm_cann.quantization.method import QuantizedMethod, quantized_methods, staging_device
+from vllm_cann.quantization.quantize import quantize
 from vllm_cann.quantization.scheme import BIAS, INPUT, OFFSETS, SCALES, WEIGHT, Scheme
 
 
-class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
+class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
     """The layer's parameters wait on the host, where they take no memory until they are written."""
 
     _packed_bias: Tensor | None = None
@@ -43,7 +43,10 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
     ) -> None:
         self._dtype, outputs = params_dtype, sum(output_partition_sizes)
         self._input_shards = input_size // input_size_per_partition
-        is_on_load, is_static = self.scheme.is_on_load, self.scheme.rounding is Rounding.STATIC
+        is_online, is_static = (
+            self.scheme.is_online,
+            self.scheme.activation_quant is ActivationQuant.STATIC,
+        )
 
         def add(name: str, columns: int, dtype: torch.dtype, **more: Any) -> None:
             device = staging_device() if name == WEIGHT else "cpu"
@@ -52,7 +55,7 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
             set_weight_attrs(parameter, {"output_dim": 0, **attributes, **more})
             self._shapes[name] = parameter, data.shape
 
-        if is_on_load:
+        if is_online:
             add(WEIGHT, input_size_per_partition, params_dtype, input_dim=1)
             return
         add(WEIGHT, input_size_per_partition, torch.int8, input_dim=1, dummy_weight_value=1)
@@ -76,7 +79,7 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
             raise ValueError("its groups are not those of the layers that it is fused with")
 
     def pack(self, layer: Any) -> None:
-        weight = self._rounded(layer) if self.scheme.is_on_load else self._as_loaded(layer)
+        weight = self._rounded(layer) if self.scheme.is_online else self._as_loaded(layer)
         ops = current_backend()
         pack = ops.pack_quantized_head if isinstance(layer, ParallelLMHead) else ops.pack_quantized
         with self.refusing(layer.prefix, self.scheme):
@@ -97,13 +100,13 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
         for parameter, _ in self._shapes.values():  # in place, as a model's loader may hold them
             parameter.data = parameter.new_empty(0)
 
-    def _rounded(self, layer: Any) -> IntegerWeight:
+    def _rounded(self, layer: Any) -> QuantizedWeight:
         values, scales, bits = quantize(layer.weight.data.to(staging_device()), self.scheme.bits)
         adds_bias = layer.bias is not None and not getattr(layer, "skip_bias_add", False)
         bias = self._on_one_rank(layer, layer.bias.data.cpu().float()) if adds_bias else None
-        return IntegerWeight(values, scales, bits, self.scheme.rounding, bias)
+        return QuantizedWeight(values, scales, bits, self.scheme.activation_quant, bias)
 
-    def _as_loaded(self, layer: Any) -> IntegerWeight:
+    def _as_loaded(self, layer: Any) -> QuantizedWeight:
         values, scales, offsets, bias, rounding = (
             getattr(layer, name).data for name in (WEIGHT, SCALES, OFFSETS, BIAS, INPUT)
         )
@@ -112,8 +115,8 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
         if values.is_meta:
             scales = values.new_empty(len(values), self.scheme.groups(values.shape[1])).float()
         input_scale, input_offset = rounding[0].tolist() or (1.0, 0)
-        return IntegerWeight(
-            *(values, scales, self.scheme.bits, self.scheme.rounding),
+        return QuantizedWeight(
+            *(values, scales, self.scheme.bits, self.scheme.activation_quant),
             bias=self._on_one_rank(layer, bias[:, 0]) if bias.any() else None,
             offsets=offsets if offsets.any() else None,
             input_scale=input_scale,
@@ -125,11 +128,14 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
         return None if self._input_shards > 1 and layer.tp_rank > 0 else bias
 
     def apply(
-        self, layer: nn.Module, x: Tensor | QuantizedActivation, bias: Tensor | None = None
+        self,
+        layer: nn.Module,
+        x: Tensor | quant_activation.QuantizedActivation,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """The packed layer holds the bias."""
         assert self.packed is not None
-        rows = x if isinstance(x, Tensor) else RoundedInput(x.data, x.scale)
+        rows = x if isinstance(x, Tensor) else QuantizedActivation(x.data, x.scale)
         return current_backend().quantized_linear(rows, self.packed)
 
     def logits(self, layer: nn.Module, hidden: Tensor, bias: Tensor | None) -> Tensor:
@@ -141,4 +147,4 @@ class QuantizedLinearMethod(IntegerMethod, LinearMethodBase):
 
 def packed_bytes(model: nn.Module) -> int:
     """What quantized layers hold beside the model's parameters."""
-    return sum(method.nbytes for method in integer_methods(model).values())
+    return sum(method.nbytes for method in quantized_methods(model).values())

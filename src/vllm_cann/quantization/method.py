@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
+from vllm_cann.config import Settings
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops import UnsupportedError
 from vllm_cann.quantization.scheme import Scheme
-from vllm_cann.settings import Settings
 
 
-class IntegerMethod(QuantizeMethodBase):
+class QuantizedMethod(QuantizeMethodBase):
     requires_device_loading = False
     scheme: Scheme
     kept: Any = None  # what the back end has packed
@@ -76,10 +76,10 @@ def staging_device() -> str:
     return "meta" if Settings.from_environment().is_dry_run else "cpu"
 
 
-def integer_methods(model: nn.Module) -> dict[nn.Module, IntegerMethod]:
+def quantized_methods(model: nn.Module) -> dict[nn.Module, QuantizedMethod]:
     """By the layer that each belongs to. Its wrappers show its method too, and come first."""
     methods = ((layer, vars(layer).get("quant_method")) for layer in model.modules())
-    owners = {method: layer for layer, method in methods if isinstance(method, IntegerMethod)}
+    owners = {method: layer for layer, method in methods if isinstance(method, QuantizedMethod)}
     return {layer: method for method, layer in owners.items()}
 
 

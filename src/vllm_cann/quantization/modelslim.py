@@ -17,10 +17,10 @@ from vllm.transformers_utils.repo_utils import (
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.files import read_json_object, shown
-from vllm_cann.ops import Rounding
-from vllm_cann.quantization import format as common
-from vllm_cann.quantization.checkpoint import FETCH_AGAIN, Checkpoint
-from vllm_cann.quantization.format import Format, Tensors
+from vllm_cann.model_loader.checkpoint import FETCH_AGAIN, Checkpoint
+from vllm_cann.ops import ActivationQuant
+from vllm_cann.quantization import config as common
+from vllm_cann.quantization.config import CannQuantConfig, Tensors
 from vllm_cann.quantization.scheme import BIAS, INPUT, OFFSETS, SCALES, WEIGHT, Scheme
 
 DESCRIPTION = "quant_model_description.json"
@@ -28,11 +28,11 @@ MOST_BYTES = 2**28  # of a description or an index; a tensor takes about 100
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        Scheme("W8A8", 8, Rounding.STATIC),
-        Scheme("W8A8_DYNAMIC", 8, Rounding.PER_TOKEN),
-        Scheme("W8A8_MIX", 8, Rounding.PER_TOKEN),  # it has the tensors of both
-        Scheme("W8A16", 8, Rounding.NONE),
-        Scheme("W4A8_DYNAMIC", 4, Rounding.PER_TOKEN),
+        Scheme("W8A8", 8, ActivationQuant.STATIC),
+        Scheme("W8A8_DYNAMIC", 8, ActivationQuant.PER_TOKEN),
+        Scheme("W8A8_MIX", 8, ActivationQuant.PER_TOKEN),  # it has the tensors of both
+        Scheme("W8A16", 8, ActivationQuant.NONE),
+        Scheme("W4A8_DYNAMIC", 4, ActivationQuant.PER_TOKEN),
     )
 }
 _GROUPED = "W8A16", "W4A8_DYNAMIC"
@@ -53,7 +53,7 @@ def find_description(model: str, revision: str | None) -> str | None:
     return names[0] if names else None
 
 
-class ModelSlim(Format):
+class ModelSlimConfig(CannQuantConfig):
     name = "ascend"
     # A float model's files and index may lie beside them.
     weight_files: ClassVar = ["quant_model_weight*.safetensors", "*.safetensors"]
@@ -69,7 +69,7 @@ class ModelSlim(Format):
         self._group_size = 0  # if none is given, or for scales per channel
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "ModelSlim":
+    def from_config(cls, config: dict[str, Any]) -> "ModelSlimConfig":
         return cls(config)
 
     @classmethod
@@ -154,7 +154,7 @@ class ModelSlim(Format):
         names = (name for name in self._entries if name.endswith(".bias"))
         return [name for name in names if name.removesuffix(".bias") not in self._schemes]
 
-    def cache_rounding(self) -> dict[str, list[str]]:
+    def kv_cache_scales(self) -> dict[str, list[str]]:
         if self.keeps_float_cache:
             return {}
         modules = {name.rsplit(".", 2)[0] for name in self._entries if ".kv_cache_" in name}
@@ -191,16 +191,16 @@ class ModelSlim(Format):
         if scheme.bits == 4:
             weight = self._int4_values(checkpoint, module, weight)
         yield WEIGHT, weight
-        if scheme.rounding is Rounding.STATIC:
+        if scheme.activation_quant is ActivationQuant.STATIC:
             yield from _static_layer(checkpoint, module, weight)
             return
         if self._has(checkpoint, bias := f"{module}.bias"):
             yield BIAS, checkpoint.read_numbers(bias, len(weight))
         scales = common.read_scales(checkpoint, f"{module}.weight_scale", weight)
         name = f"{module}.weight_offset"
-        if scheme.rounding is Rounding.NONE and self._has(checkpoint, name):
+        if scheme.activation_quant is ActivationQuant.NONE and self._has(checkpoint, name):
             yield OFFSETS, common.read_offsets(checkpoint, name, scales)
-        elif scheme.rounding is not Rounding.NONE:
+        elif scheme.activation_quant is not ActivationQuant.NONE:
             for offsets in (name, f"{name}_second"):
                 if offsets in checkpoint and checkpoint.read(offsets).any():
                     raise checkpoint.error(offsets, "is not zero", "Export symmetric weights.")
@@ -219,7 +219,7 @@ class ModelSlim(Format):
     ) -> None:
         """Any number of groups would load, so it is held to what else tells that number."""
         groups = math.prod(checkpoint.shape(name)[1:])
-        if groups > 1 and scheme.bits == 8 and scheme.rounding is Rounding.PER_TOKEN:
+        if groups > 1 and scheme.bits == 8 and scheme.activation_quant is ActivationQuant.PER_TOKEN:
             raise checkpoint.error(name, "has groups", "Export per channel.")
         offsets = name.replace(".weight_scale", ".weight_offset")
         if offsets in checkpoint:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vllm_cann.ops import Rounding
+from vllm_cann.ops import ActivationQuant
 
 # Each is a matrix with a row for each output, so all are fused and sharded alike.
 WEIGHT = "weight"  # int8, one value to a byte; it comes first
@@ -16,8 +16,8 @@ SCALES = "weight_scale"  # [outputs, groups]; it comes last
 class Scheme:
     name: str
     bits: int
-    rounding: Rounding
-    is_on_load: bool = False  # the checkpoint holds floats, and only `WEIGHT`
+    activation_quant: ActivationQuant
+    is_online: bool = False  # the checkpoint holds floats, and only `WEIGHT`
     group_size: int = 0  # as described, for weights that are made up; a real one's scales tell
 
     def groups(self, inputs: int) -> int:

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 from itertools import count
 from typing import Any, ClassVar
 
-from vllm_cann.hardware import cards
+from vllm_cann.hardware import devices as cards
 from vllm_cann.simulator.datadist_link import Link, Span
 from vllm_cann.simulator.errors import Source
 from vllm_cann.simulator.runtime import Runtime
@@ -194,7 +194,7 @@ class LLMDataDist:
         if LLMDataDist._started is self:
             return
         _require(LLMDataDist._started is None, "A process can have only one LLMDataDist")
-        _require(not _runtime.chip.is_inference_series, "LLMDataDist is for the A2 and A3")
+        _require(_runtime.chip.name != "310p", "LLMDataDist is for the A2 and A3")
         _require(options.get("llm.EnableCacheManager") == "1", "enable_cache_manager is required")
         is_direct = options.get("llm.EnableRemoteCacheAccessible") == "1"
         _require(is_direct, "Only enable_remote_cache_accessible is modelled", Source.PRACTICE)
@@ -276,7 +276,7 @@ def _devices_in(table: Any) -> list[int]:
     for _, one in devices:
         ip_address(one["device_ip"])
         _require(all(isinstance(value, str) for value in one.values()), "Values are strings")
-    if _runtime.chip.has_super_pods:
+    if _runtime.chip.name == "a3":
         pods = table.get("super_pod_list", ())
         members = sorted(server["server_id"] for pod in pods for server in pod["server_list"])
         is_whole = members == sorted(hosts) and all("super_device_id" in one for _, one in devices)

@@ -114,6 +114,8 @@ class Dispatcher:
         dropped_copies, self._runtime.drops_copies = self._runtime.drops_copies, is_skipped
         try:
             if operator is not None:
+                if operator.chips:
+                    self._check(op, partial(operator.chips.check, self._chip))
                 self._check(op, partial(arguments.check, operator, call, self._chip))
                 self._check(op, partial(operator.check, call, self._chip))
                 if isinstance(operator, Collective):

@@ -145,7 +145,7 @@ class Hccl:
         self, stream: int, handle: int, data: int, length: int, code: int, root: int
     ) -> None:
         require(
-            self._chip.has_broadcast,
+            self._chip.name != "310p",
             f"The {self._chip} has no broadcast; build it from all_gather",
             Source.PRACTICE,
         )
@@ -287,7 +287,7 @@ class Hccl:
         require(op in _FOLDS, "HCCL reduces by sum, product, max or min", Source.WHEEL)
         require(dtype != torch.uint8, "HCCL does not reduce uint8", Source.WHEEL)
         require(
-            dtype != torch.int64 or self._chip.reduces_int64,
+            dtype != torch.int64 or self._chip.name != "310p",
             f"The {self._chip} does not reduce int64; use all_gather and sum",
             Source.PRACTICE,
         )

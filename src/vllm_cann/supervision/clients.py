@@ -24,8 +24,8 @@ from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.engine.core_client import BackgroundResources, MPClient, SyncMPClient
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from vllm_cann.settings import Settings
-from vllm_cann.settings.network import keep_alive
+from vllm_cann.config import Settings
+from vllm_cann.config.network import keep_alive
 from vllm_cann.supervision.executor import end_engine_soon
 from vllm_cann.supervision.launch_watchdog import watch_launch
 

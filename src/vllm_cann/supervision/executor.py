@@ -19,7 +19,7 @@ from vllm.logger import init_logger
 from vllm.v1.executor.multiproc_executor import FutureWrapper, MultiprocExecutor, WorkerProc
 from vllm.v1.serial_utils import run_method
 
-from vllm_cann.settings import Settings
+from vllm_cann.config import Settings
 from vllm_cann.supervision.activity import watched_call
 from vllm_cann.supervision.launch_watchdog import watch_launch
 

@@ -14,7 +14,7 @@ from vllm.entrypoints.cli import serve
 from vllm.entrypoints.launchers.api_server import entry
 from vllm.entrypoints.launchers.dp_supervisor import DPSupervisor
 
-from vllm_cann.settings import Settings
+from vllm_cann.config import Settings
 from vllm_cann.supervision.health import check_weights_in_health
 from vllm_cann.supervision.launch_watchdog import watch_launch
 

@@ -34,7 +34,7 @@ class Loss(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Orders:
+class WatchdogArguments:
     parent: int  # the worker
     starter: int  # the worker's parent
     engine: int | None
@@ -55,7 +55,7 @@ class _Peer:
 
 
 class _Watchdog:
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: WatchdogArguments) -> None:
         self._orders = orders
         self._name = orders.names[orders.rank]
         self._worker = Watched(psutil.Process(orders.parent))
@@ -173,4 +173,4 @@ class _Watchdog:
 
 if __name__ == "__main__":
     with suppress(psutil.NoSuchProcess):  # the worker has ended already, as its peers now learn
-        _Watchdog(Orders(**watchdogs.read_orders())).watch()
+        _Watchdog(WatchdogArguments(**watchdogs.read_orders())).watch()

@@ -1,8 +1,8 @@
 """The connector as vLLM sees it; wiring only. Each of its names only chooses a transport.
 
 |           | Scheduler | Worker  |
-| Prefiller | `Holds`   | `Feeds` |
-| Decoder   | `Wants`   | `Pulls` |
+| Prefiller | `ProducerScheduler`   | `ProducerWorker` |
+| Decoder   | `ConsumerScheduler`   | `ConsumerWorker` |
 """
 
 import secrets
@@ -28,21 +28,21 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from vllm_cann.config.api_keys import NO_KEY
+from vllm_cann.config.kv_transfer import TransferOptions
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.process import brief_in_a_subprocess
-from vllm_cann.scheduling.connector_hooks import SupportsCacheKeys
-from vllm_cann.settings.api_keys import NO_KEY
-from vllm_cann.settings.transfer import TransferOptions
-from vllm_cann.transfer.cards import identity_of, site_of
-from vllm_cann.transfer.feeds import Feeds
-from vllm_cann.transfer.holds import Holds
-from vllm_cann.transfer.messages import Address, Announcement, Card, Claim, Release, Yes
+from vllm_cann.scheduler.connector_hooks import SupportsCacheKeys
+from vllm_cann.transfer.agent_metadata import identity_of, local_regions_of
+from vllm_cann.transfer.consumer_scheduler import ConsumerScheduler
+from vllm_cann.transfer.consumer_worker import ConsumerWorker
 from vllm_cann.transfer.metrics import Prometheus, Stats, Tally
-from vllm_cann.transfer.orders import FailedPulls, Orders, Wishes
-from vllm_cann.transfer.pulls import Pulls
+from vllm_cann.transfer.params import ConnectorMetadata, FailedRecvs, KVTransferParams
+from vllm_cann.transfer.producer_scheduler import ProducerScheduler
+from vllm_cann.transfer.producer_worker import ProducerWorker
+from vllm_cann.transfer.protocol import Address, AgentMetadata, Announcement, Claim, Release, Yes
 from vllm_cann.transfer.transports import open_transport
-from vllm_cann.transfer.wants import Wants
 from vllm_cann.transfer.wire import Channel, Listener
 
 logger = init_logger("vllm.cann")
@@ -53,7 +53,7 @@ _MOST_FAILURES = 4096  # whose reasons are kept
 
 @dataclass
 class _Introduction(KVConnectorHandshakeMetadata):
-    card: Card
+    card: AgentMetadata
     has_key: bool
 
 
@@ -85,9 +85,9 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         options, engine = self._options, secrets.token_hex(16)  # scripts give several one engine_id
-        self._holds = Holds(options, kv_cache_manager, engine, self._tally, self)
+        self._holds = ProducerScheduler(options, kv_cache_manager, engine, self._tally, self)
         block_size = self._vllm_config.cache_config.block_size
-        self._wants = Wants(options, engine, block_size, self._tally, self)
+        self._wants = ConsumerScheduler(options, engine, block_size, self._tally, self)
         self._failures = OrderedDict[str, str]()
         self.address = self._listen(options.port, self._serve)
         logger.info(
@@ -124,7 +124,7 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
         return False  # a hold outlasts a preemption
 
     def on_new_request(self, request: Request) -> None:
-        wishes, options = Wishes.of(request), self._options
+        wishes, options = KVTransferParams.of(request), self._options
         if wishes.server_has_key and not self._has_key:
             logger.error(
                 "Request %s is served here alone, as this node lacks its API server's key. %s",
@@ -155,11 +155,11 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         self._wants.start(request, blocks, num_external_tokens, self.address)
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
-        orders = Orders(scheduler_output.total_num_scheduled_tokens)
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> ConnectorMetadata:
+        orders = ConnectorMetadata(scheduler_output.total_num_scheduled_tokens)
         self._holds.plan(scheduler_output, orders)
         self._wants.plan(orders)
-        self._idle_steps = self._idle_steps + 1 if orders == Orders() else 0
+        self._idle_steps = self._idle_steps + 1 if orders == ConnectorMetadata() else 0
         is_idle = self._idle_steps > self._vllm_config.max_concurrent_batches
         self._holds.make_room(is_idle)
         # DP ranks may step together.
@@ -173,7 +173,7 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
         return False, self._holds.finish(request, self.address)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        if isinstance(news := connector_output.kv_connector_worker_meta, FailedPulls):
+        if isinstance(news := connector_output.kv_connector_worker_meta, FailedRecvs):
             self._failures.update(news.reasons)
             while len(self._failures) > _MOST_FAILURES:
                 self._failures.popitem(last=False)
@@ -193,13 +193,19 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     @brief_in_a_subprocess()
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config = self._vllm_config
-        site = site_of(config, current_backend(), self._kv_cache_config, self.model, kv_caches)
+        site = local_regions_of(
+            config, current_backend(), self._kv_cache_config, self.model, kv_caches
+        )
         transport = open_transport(site)
         self._opened.callback(transport.close)
-        self._feeds = Feeds(transport)
+        self._feeds = ProducerWorker(transport)
         address = self._listen(0, self._feeds.serve)
-        self._card = Card(address, identity_of(config, site), transport.endpoint, {**site.layers})
-        self._pulls = Pulls(transport, self._card, config.cache_config.block_size, self._tally)
+        self._card = AgentMetadata(
+            address, identity_of(config, site), transport.endpoint, {**site.layers}
+        )
+        self._pulls = ConsumerWorker(
+            transport, self._card, config.cache_config.block_size, self._tally
+        )
 
     def get_handshake_metadata(self) -> _Introduction:
         return _Introduction(self._card, self._has_key)
@@ -225,7 +231,7 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        self._feeds.note_layer(layer_name, int(attn_metadata.batch.host_query_starts[-1]))
+        self._feeds.note_layer(layer_name, int(attn_metadata.batch.query_start_loc_np[-1]))
 
     def wait_for_save(self) -> None:
         self._feeds.finish()
@@ -233,7 +239,7 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self._pulls.results(finished_req_ids)
 
-    def build_connector_worker_meta(self) -> FailedPulls | None:
+    def build_connector_worker_meta(self) -> FailedRecvs | None:
         return self._pulls.take_failures()
 
     # Metrics

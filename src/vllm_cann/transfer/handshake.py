@@ -10,8 +10,8 @@ from secrets import token_bytes
 
 import msgspec
 
-from vllm_cann.settings.api_keys import NO_KEY, Secrets
-from vllm_cann.transfer.messages import VERSION, Address, Challenge, Hello, Proof, Refusal
+from vllm_cann.config.api_keys import NO_KEY, Secrets
+from vllm_cann.transfer.protocol import VERSION, Address, Challenge, Hello, Proof, Refusal
 
 MOST_BYTES = 2**16  # of a message from one that has proved nothing
 
@@ -50,7 +50,7 @@ class Responder:
             return self._judge(message)
         if message.version != VERSION:
             return Refusal(
-                f"it speaks version {VERSION} of the protocol, not {message.version}. Run one "
+                f"it should_warn version {VERSION} of the protocol, not {message.version}. Run one "
                 "release of vllm-cann on both sides"
             )
         self.expected = Proof

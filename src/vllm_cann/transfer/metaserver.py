@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from vllm_cann.settings.transfer import TransferOptions
-from vllm_cann.transfer.messages import METASERVER, Address
-from vllm_cann.transfer.orders import ENDED, Wishes
+from vllm_cann.config.kv_transfer import TransferOptions
+from vllm_cann.transfer.params import ENDED, KVTransferParams
+from vllm_cann.transfer.protocol import METASERVER, Address
 from vllm_cann.transfer.wire import MOST_BYTES, Channel, TransferError
 
 
@@ -22,7 +22,7 @@ def ask_for_prefill(url: str, body: dict[str, Any], options: TransferOptions) ->
             return ENDED
         if status != HTTPStatus.OK:
             return f"the proxy has found no prefiller (status {status})"
-        peer = msgspec.convert(json.loads(answer) or {}, Wishes, strict=False).peer
+        peer = msgspec.convert(json.loads(answer) or {}, KVTransferParams, strict=False).peer
     except TransferError as error:
         return str(error)
     except (OSError, ValueError, RecursionError, HTTPException, msgspec.MsgspecError) as error:

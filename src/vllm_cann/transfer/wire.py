@@ -15,10 +15,10 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+from vllm_cann.config.api_keys import NO_KEY, Secrets
 from vllm_cann.errors import LaunchError
-from vllm_cann.settings.api_keys import NO_KEY, Secrets
 from vllm_cann.transfer import handshake
-from vllm_cann.transfer.messages import (
+from vllm_cann.transfer.protocol import (
     VERSION,
     Address,
     Challenge,

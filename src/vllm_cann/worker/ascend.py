@@ -13,18 +13,18 @@ from torch_npu import npu
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
+from vllm_cann.config import Settings, kv_transfer
+from vllm_cann.config.ascend import AscendOptions
 from vllm_cann.device import open_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory
-from vllm_cann.hardware.cards import VISIBLE_DEVICES, cores_near
-from vllm_cann.memory import Use, block_use, kv_cache_bytes, media_bytes
+from vllm_cann.hardware.devices import VISIBLE_DEVICES, cores_near
+from vllm_cann.kv_cache.recorded_size import steady_kv_cache_bytes
+from vllm_cann.kv_cache.sizing import Use, block_use, kv_cache_bytes, multimodal_bytes
+from vllm_cann.model_runner.capture_sizes import CaptureSizes, ascend_decode_sizes, stream_budget
+from vllm_cann.moe.comm_method import MoECommMethod
 from vllm_cann.ops import Backend
-from vllm_cann.parallel.methods import Method
-from vllm_cann.settings import Settings, transfer
-from vllm_cann.settings.ascend import AscendOptions
-from vllm_cann.worker.graph_sizes import Routes, ascend_decode_sizes, stream_budget
-from vllm_cann.worker.kv_record import steady_kv_cache_bytes
-from vllm_cann.worker.worker import CannWorker, logger
+from vllm_cann.worker.base import CannWorker, logger
 
 _MOST_CACHE_ELEMENTS = 2**31 - 1  # of one layer's keys: attention indexes them in 32 bits
 
@@ -43,7 +43,7 @@ class AscendWorker(CannWorker):
             self._bind_to_cores(settings)  # first, so that CANN's threads inherit it
         compiling = options.torchair if options.compiles and not self._is_dry else None
         ops = open_backend(settings, self.local_rank, options.weight_nz_mode, compiling)
-        ops.pages.alignment = transfer.cache_alignment(self.vllm_config)
+        ops.pages.alignment = kv_transfer.cache_alignment(self.vllm_config)
         if self.parallel_config.world_size_across_dp > 1:
             device = settings.visible_devices()[npu.current_device()]
             logger.info("Rank %d has device %d of its node.", self.rank, device)
@@ -90,7 +90,7 @@ class AscendWorker(CannWorker):
         npu.empty_cache()
         npu.reset_peak_memory_stats()
         try:
-            stand_in_cache = self.model_runner.rehearse_largest_step()
+            stand_in_cache = self.model_runner.profile_run()
         except torch.OutOfMemoryError:
             raise LaunchError(
                 f"A step of {config.scheduler_config.max_num_batched_tokens} tokens does not fit "
@@ -108,8 +108,8 @@ class AscendWorker(CannWorker):
             12 * max(states, default=0) * max((r.tokens for r in self._routes().decode), default=0)
         )
         if (media := config.model_config.multimodal_config) and media.skip_mm_profiling:
-            step += media_bytes(config)  # the rehearsal had no pictures
-        if self._chip.is_inference_series:  # the splitfuse mask: as flags, in ND and in NZ
+            step += multimodal_bytes(config)  # the rehearsal had no pictures
+        if self._chip.attention == "atb":  # the splitfuse mask: as flags, in ND and in NZ
             step += 5 * tokens * config.model_config.max_model_len
         # What stays taken beside the weights: masks, tables, and CANN's own, which torch misses.
         free, total = npu.mem_get_info()
@@ -137,7 +137,7 @@ class AscendWorker(CannWorker):
             log("The KV cache is cut to %d blocks, the most that attention indexes.", most_blocks)
         return min(size, most_blocks * block_bytes)
 
-    def graph_routes(self) -> Routes:
+    def graph_routes(self) -> CaptureSizes:
         layers, drafts = self.attention_layers()
         wanted = replace(self._routes(), drafter_layers=drafts)
         budget = stream_budget(self.vllm_config)
@@ -165,14 +165,16 @@ class AscendWorker(CannWorker):
         drafts = _attention_layers(drafter.modules()) if drafter else 0
         return _attention_layers(modules) - drafts, drafts
 
-    def _routes(self) -> Routes:
+    def _routes(self) -> CaptureSizes:
         sizes = ascend_decode_sizes(self.vllm_config, self._options.torchair)
         routes, rule = (
-            Routes.configured(self.vllm_config, sizes, is_ragged=False),
-            self._layout.rule,
+            CaptureSizes.configured(self.vllm_config, sizes, is_ragged=False),
+            self._layout.moe_comm_selector,
         )
         mixtures = len(self.vllm_config.compilation_config.static_all_moe_layers)
-        paused = (r.tokens for r in routes.distinct if rule.method(r.tokens) is Method.ALL_TO_ALL)
+        paused = (
+            r.tokens for r in routes.distinct if rule.method(r.tokens) is MoECommMethod.ALL_TO_ALL
+        )
         return replace(routes, exchanges=dict.fromkeys(paused, mixtures))
 
 

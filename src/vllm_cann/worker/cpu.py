@@ -5,13 +5,13 @@ from typing import Any
 
 from vllm.utils.torch_utils import available_cpu_count
 
+from vllm_cann.config import Settings
+from vllm_cann.config.parallel import ranks_on_host
 from vllm_cann.device import open_backend
-from vllm_cann.memory import block_use, kv_cache_bytes, share_of_host
+from vllm_cann.kv_cache.sizing import block_use, kv_cache_bytes, share_of_host
+from vllm_cann.model_runner.capture_sizes import CaptureSizes
 from vllm_cann.ops import Backend
-from vllm_cann.settings import Settings
-from vllm_cann.settings.parallel import ranks_on_host
-from vllm_cann.worker.graph_sizes import Routes
-from vllm_cann.worker.worker import CannWorker
+from vllm_cann.worker.base import CannWorker
 
 
 class CpuWorker(CannWorker):
@@ -26,5 +26,5 @@ class CpuWorker(CannWorker):
         memory = share_of_host(self.vllm_config)
         return kv_cache_bytes(self.vllm_config, block_bytes, weights, memory, use=use)
 
-    def graph_routes(self) -> Routes:
-        return Routes.configured(self.vllm_config)
+    def graph_routes(self) -> CaptureSizes:
+        return CaptureSizes.configured(self.vllm_config)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from vllm.config import ParallelConfig
 from vllm.platforms import current_platform
 
-from vllm_cann.settings.network import GLOO_INTERFACE, choose_interface
+from vllm_cann.config.network import GLOO_INTERFACE, choose_interface
 
 _NAME = "gloo_alone"
 

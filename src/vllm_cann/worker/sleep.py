@@ -3,14 +3,13 @@
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
-from vllm_cann.ops import Backend
-from vllm_cann.ops.sleep import Pool
+from vllm_cann.ops import Backend, KVCache
+from vllm_cann.ops.sleep import SleepPool
 
 WEIGHTS, CACHE = "weights", "kv_cache"
 
@@ -21,7 +20,7 @@ class Sleeper:
     def __init__(self, config: VllmConfig, ops: Backend) -> None:
         self._layers = config.compilation_config.static_forward_context
         tags = (WEIGHTS, CACHE) if config.model_config.enable_sleep_mode else ()
-        self._pools: dict[str, Pool] = {tag: _new_pool(ops) for tag in tags}
+        self._pools: dict[str, SleepPool] = {tag: _new_pool(ops) for tag in tags}
         self.asleep: set[str] = set()
 
     @contextmanager
@@ -38,7 +37,8 @@ class Sleeper:
 
     def release_cache(self) -> int:
         caches = (getattr(layer, "kv_cache", None) for layer in self._layers.values())
-        return self._release(CACHE, [tensor for cache in caches for tensor in _tensors(cache)])
+        parts = [x for cache in caches if isinstance(cache, KVCache) for x in cache.parts.values()]
+        return self._release(CACHE, parts)
 
     def wake(self, tags: Iterable[str]) -> None:
         for tag in sorted(self.asleep.intersection(tags)):
@@ -75,7 +75,7 @@ class Sleeper:
         return size
 
 
-def _new_pool(ops: Backend) -> Pool:
+def _new_pool(ops: Backend) -> SleepPool:
     if ops.device.type == "cpu":
         from vllm_cann.backends.cpu.sleep import CpuPool
 
@@ -83,11 +83,3 @@ def _new_pool(ops: Backend) -> Pool:
     from vllm_cann.backends.ascend.sleep import AscendPool
 
     return AscendPool()
-
-
-def _tensors(cache: Any) -> list[Tensor]:
-    """Not those further in, such as an 8-bit cache's scales."""
-    if isinstance(cache, Tensor):
-        return [cache]
-    parts = cache if isinstance(cache, tuple | list) else getattr(cache, "__dict__", {}).values()
-    return [part for part in parts if isinstance(part, Tensor)]

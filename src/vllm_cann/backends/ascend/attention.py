@@ -14,17 +14,21 @@ import torch_npu
 from torch import Tensor
 
 from vllm_cann.backends.ascend import formats
+from vllm_cann.backends.ascend.attention_metadata import (
+    AscendAttentionMetadata,
+    AttentionState,
+    SingleQueryRows,
+)
 from vllm_cann.backends.ascend.graphs import Capture, borrowed
 from vllm_cann.backends.ascend.pages import AscendPages
-from vllm_cann.backends.ascend.step import Singles, State, Step
-from vllm_cann.ops import AttentionBatch, AttentionOptions, KVCache
+from vllm_cann.ops import AttentionMetadata, AttentionOptions, KVCache
 
 _MASK_SIDE = 2048
 _MOST_PAGED_REQUESTS = 2048  # in one call on the 310P
 
 
 @dataclass(frozen=True)
-class Operands:
+class AttentionInputs:
     """One layer's call. The activations are dense, and [tokens, heads, head size]."""
 
     query: Tensor
@@ -37,6 +41,7 @@ class Operands:
 
 class Attention(ABC):
     has_window: bool
+    mask: Tensor | None = None  # the compressed causal mask of fused infer attention
 
     def __init__(self, device: torch.device, pages: AscendPages) -> None:
         self._device, self._pages = device, pages
@@ -48,17 +53,19 @@ class Attention(ABC):
         """Kernels multiply a block's unused tail by zero, so it must not hold NaNs."""
 
     @abstractmethod
-    def store(self, x: Operands, slots: Tensor) -> None: ...
+    def store(self, x: AttentionInputs, slots: Tensor) -> None: ...
 
     @abstractmethod
-    def attend(self, x: Operands, step: Step) -> None: ...
+    def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None: ...
 
     @abstractmethod
-    def attend_in_graph(self, x: Operands, batch: AttentionBatch, capture: Capture) -> None:
-        """`batch.width` tokens for each request. A spare one attends to stale keys."""
+    def attend_in_graph(
+        self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
+    ) -> None:
+        """`batch.decode_query_len` tokens for each request. A spare one attends to stale keys."""
 
 
-class FusedAttention(Attention):
+class FusedInferAttention(Attention):
     """The A2 and A3, whose one fused operator picks its kernel from its arguments."""
 
     has_window = True
@@ -74,14 +81,14 @@ class FusedAttention(Attention):
     ) -> Tensor:
         return self._pages.zeros(blocks, block_size, kv_heads, head_size, dtype=dtype)
 
-    def store(self, x: Operands, slots: Tensor) -> None:
+    def store(self, x: AttentionInputs, slots: Tensor) -> None:
         torch_npu.npu_scatter_pa_kv_cache(
             x.key, x.value, x.cache.keys, x.cache.values, slots, cache_mode="Norm"
         )
 
-    def attend(self, x: Operands, step: Step) -> None:
+    def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
         arguments = self._arguments(x, step.query_ends)
-        if step.state is State.PREFILL:
+        if step.state is AttentionState.PREFILL:
             self._run({**arguments, "key": x.key, "value": x.value}, step.query_ends, x.out)
         else:
             self._run(arguments | paged(x.cache, step.block_table), step.lengths, x.out)
@@ -91,17 +98,19 @@ class FusedAttention(Attention):
         self._operator(**arguments, actual_seq_lengths_kv=lengths, out=results)
 
     def _graph_call(
-        self, x: Operands, batch: AttentionBatch, capture: Capture
+        self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
     ) -> tuple[dict[str, Any], Tensor]:
         """The arguments but for the lengths, and the output."""
         arguments = self._arguments(x, graph_query_ends(batch))
         return arguments | paged(x.cache, batch.block_table), x.out
 
-    def _graph_lengths(self, batch: AttentionBatch) -> list[int]:
-        lengths: list[int] = batch.exact_lengths().tolist()
+    def _graph_lengths(self, batch: AttentionMetadata) -> list[int]:
+        lengths: list[int] = batch.exact_seq_lens().tolist()
         return lengths
 
-    def attend_in_graph(self, x: Operands, batch: AttentionBatch, capture: Capture) -> None:
+    def attend_in_graph(
+        self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
+    ) -> None:
         """Its lengths are a host list, which a capture freezes, so each replay passes them anew."""
         arguments, out = self._graph_call(x, batch, capture)
 
@@ -119,7 +128,7 @@ class FusedAttention(Attention):
         call = partial(self._operator, **arguments, out=[borrowed(out), borrowed(unused_sums)])
         capture.updatable(call, capture.shared((self, id(batch)), lambda: lengths))
 
-    def _arguments(self, x: Operands, query_ends: list[int]) -> dict[str, Any]:
+    def _arguments(self, x: AttentionInputs, query_ends: list[int]) -> dict[str, Any]:
         arguments = {
             "query": x.query,
             "input_layout": "TND",
@@ -135,7 +144,7 @@ class FusedAttention(Attention):
         return arguments
 
 
-class TiledAttention(Attention):
+class AtbAttention(Attention):
     """The 310P: float16, an NZ cache, and three operators from the ATB library."""
 
     has_window = False
@@ -155,11 +164,11 @@ class TiledAttention(Attention):
         )
         return pages.zero_()
 
-    def store(self, x: Operands, slots: Tensor) -> None:
+    def store(self, x: AttentionInputs, slots: Tensor) -> None:
         torch_npu._npu_reshape_and_cache(x.key, x.value, x.cache.keys, x.cache.values, slots)
 
-    def attend(self, x: Operands, step: Step) -> None:
-        if step.state is State.PREFILL:
+    def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
+        if step.state is AttentionState.PREFILL:
             torch_npu._npu_flash_attention_v3(
                 key=x.key,
                 value=x.value,
@@ -167,7 +176,7 @@ class TiledAttention(Attention):
                 seq_len=step.host_query_lengths,
                 **self._arguments(x),
             )
-        elif step.state is State.DECODE:
+        elif step.state is AttentionState.DECODE:
             self._decode(x, step.singles)
         else:
             # Not `_v2`, whose mask is compressed: on cards it is reported to let queries see up to
@@ -178,33 +187,35 @@ class TiledAttention(Attention):
                 **self._paged(x, step.block_table, step.device_lengths),
             )
 
-    def attend_in_graph(self, x: Operands, batch: AttentionBatch, capture: Capture) -> None:
+    def attend_in_graph(
+        self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
+    ) -> None:
         """Its lengths are on the device, so a replay needs no update."""
         self._decode(x, graph_singles(batch, capture))
 
-    def _decode(self, x: Operands, singles: Singles) -> None:
+    def _decode(self, x: AttentionInputs, singles: SingleQueryRows) -> None:
         if len(x.query) <= _MOST_PAGED_REQUESTS:
             torch_npu._npu_paged_attention(**self._paged(x, *singles))
             return
         parts = (whole.split(_MOST_PAGED_REQUESTS) for whole in (x.query, x.out, *singles))
         for query, out, *part in zip(*parts, strict=True):
-            self._decode(replace(x, query=query, out=out), Singles(*part))
+            self._decode(replace(x, query=query, out=out), SingleQueryRows(*part))
 
-    def _arguments(self, x: Operands) -> dict[str, Any]:
+    def _arguments(self, x: AttentionInputs) -> dict[str, Any]:
         heads = {"num_heads": x.query.shape[1], "num_kv_heads": x.key.shape[1]}
         return {"query": x.query, "scale_value": x.options.scale, "out": x.out, **heads}
 
-    def _paged(self, x: Operands, block_table: Tensor, lengths: Tensor) -> dict[str, Any]:
+    def _paged(self, x: AttentionInputs, block_table: Tensor, lengths: Tensor) -> dict[str, Any]:
         caches = {"key_cache": x.cache.keys, "value_cache": x.cache.values}
         return {"block_table": block_table, "context_lens": lengths, **caches, **self._arguments(x)}
 
 
-def graph_query_ends(batch: AttentionBatch) -> list[int]:
-    return list(range(batch.width, len(batch.slots) + 1, batch.width))
+def graph_query_ends(batch: AttentionMetadata) -> list[int]:
+    return list(range(batch.decode_query_len, len(batch.slot_mapping) + 1, batch.decode_query_len))
 
 
-def graph_singles(batch: AttentionBatch, capture: Capture) -> Singles:
-    return capture.shared((Singles, id(batch)), partial(Singles.of_graph, batch))
+def graph_singles(batch: AttentionMetadata, capture: Capture) -> SingleQueryRows:
+    return capture.shared((SingleQueryRows, id(batch)), partial(SingleQueryRows.of_graph, batch))
 
 
 def paged(cache: KVCache, block_table: Tensor) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """The operators, as calls to torch_npu."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,64 +14,57 @@ from torch import Tensor
 from torch.nn import functional
 from torch_npu import npu
 
-from vllm_cann.backends.ascend import (
-    encoder_attention,
-    formats,
-    guards,
-    heads,
-    quantized,
-    rope,
-    sampling,
+from vllm_cann.backends.ascend import encoder_attention, formats, guards, quant, rope, sampling
+from vllm_cann.backends.ascend.attention import (
+    AtbAttention,
+    Attention,
+    AttentionInputs,
+    FusedInferAttention,
 )
-from vllm_cann.backends.ascend.adapters import AscendAdapters
-from vllm_cann.backends.ascend.attention import Attention, FusedAttention, Operands, TiledAttention
-from vllm_cann.backends.ascend.experts import AscendExperts
-from vllm_cann.backends.ascend.graphs import Capture, GraphResources, Recording
-from vllm_cann.backends.ascend.latent import AscendLatentAttention
-from vllm_cann.backends.ascend.pages import AscendPages
-from vllm_cann.backends.ascend.recurrent import AscendRecurrence
-from vllm_cann.backends.ascend.rounded_cache import Codec, RoundedAttention, RoundedCache
-from vllm_cann.backends.ascend.step import Step
+from vllm_cann.backends.ascend.attention_metadata import AscendAttentionMetadata
+from vllm_cann.backends.ascend.context import AscendContext
+from vllm_cann.backends.ascend.graphs import AclGraphPieces, Capture, GraphResources
+from vllm_cann.backends.ascend.logits import QuantizedHead, float32_product, pack_head
+from vllm_cann.backends.ascend.lora import AscendLoRA
+from vllm_cann.backends.ascend.mamba import AscendMamba
+from vllm_cann.backends.ascend.mla import AscendMLA
+from vllm_cann.backends.ascend.moe import AscendMoE
+from vllm_cann.backends.ascend.quant_kv_cache import (
+    KVQuantizer,
+    QuantizedKVAttention,
+    QuantizedKVCache,
+)
 from vllm_cann.hardware import Chip
 from vllm_cann.ops import (
-    AttentionBatch,
+    AttentionMetadata,
     AttentionOptions,
-    Backend,
     Graph,
-    IntegerWeight,
     KVCache,
+    QuantizedActivation,
     QuantizedLinear,
-    RoundedInput,
+    QuantizedWeight,
     UnsupportedError,
 )
+from vllm_cann.ops.kv_cache import CachePart
 
-T = TypeVar("T")
+_ATTENTION = {"atb": AtbAttention, "fused_infer": FusedInferAttention}
 
 
-class AscendBackend(Backend):
+class AscendBackend(AscendContext):
     launches_are_costly = queues_work = True
     graphs_are_ragged = False
 
     def __init__(self, chip: Chip, index: int, nz_mode: int) -> None:
-        """`nz_mode` says which weights are NZ: 0 none, 1 the quantized ones, 2 floats too."""
-        self.chip, self.device = chip, torch.device("npu", index)
-        self.nz_mode = 2 if chip.is_inference_series else nz_mode
-        npu.set_device(self.device)
-        self._stream = npu.current_stream()  # kept, as asking takes up to 0.1 ms
-        npu.config.allow_internal_format = True
-        npu.set_compile_mode(jit_compile=False)  # or the 310P compiles a kernel for each new shape
-        family = TiledAttention if chip.is_inference_series else FusedAttention
-        self.pages: AscendPages = AscendPages(self._stream, is_tiled=chip.is_inference_series)
-        self._attention = family(self.device, self.pages)
-        self._rounded_attention: Attention | None = None  # made with the first 8-bit cache
-        self.capture_in_progress: Capture | None = None
+        super().__init__(chip, index, nz_mode)
+        self._attention = _ATTENTION[chip.attention](self.device, self.pages)
+        self.causal_mask = self._attention.mask
+        self._quantized_attention: Attention | None = None  # made with the first 8-bit cache
         self._graph_resources: Callable[[], GraphResources | None] = lambda: None
-        self._derived: dict[Hashable, Any] | None = None  # in a forward pass
         self._unit_weights: dict[tuple[int, torch.dtype], Tensor] = {}
-        self.experts = AscendExperts(self)
-        self.latent = AscendLatentAttention(self)
-        self.recurrent = AscendRecurrence(self)
-        self.adapters = AscendAdapters(self)
+        self.moe = AscendMoE(self)
+        self.mla = AscendMLA(self)
+        self.mamba = AscendMamba(self)
+        self.lora = AscendLoRA(self)
 
     def __str__(self) -> str:
         return f"{self.device}, an {self.chip}"
@@ -97,25 +90,8 @@ class AscendBackend(Backend):
 
         return wait
 
-    @contextmanager
-    def forward_pass(self) -> Iterator[None]:
-        outer, self._derived = self._derived, {}
-        try:
-            yield
-        finally:
-            self._derived = outer
-
     def checking_indices(self) -> AbstractContextManager[object]:
         return guards.IndicesInRange()
-
-    def once_a_pass(self, make: Callable[..., T], *arguments: Any) -> T:
-        if self._derived is None:
-            return make(*arguments)
-        key = make, *map(id, arguments)
-        if key not in self._derived:  # with the arguments, so that no other object gets their ids
-            self._derived[key] = make(*arguments), arguments
-        value: T = self._derived[key][0]
-        return value
 
     # Weights
 
@@ -141,7 +117,7 @@ class AscendBackend(Backend):
         self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
     ) -> Tensor:
         if dtype == torch.float32 and x.dtype != dtype:
-            wide = heads.float32_product(self.chip, x, packed)
+            wide = float32_product(self.chip, x, packed)
             return wide if bias is None else wide.add_(bias)
         product = functional.linear(x, packed, bias)
         return product if dtype is None else product.to(dtype)
@@ -186,7 +162,7 @@ class AscendBackend(Backend):
         return rope.rotate(self.chip, query, key, head_size, table, angles)
 
     def swiglu(self, x: Tensor) -> Tensor:
-        if self.chip.is_inference_series and x.shape[-1] % 32:
+        if self.chip.features.needs_aligned_shapes and x.shape[-1] % 32:
             gate, up = x.chunk(2, -1)
             return functional.silu(gate) * up
         product: Tensor = torch_npu.npu_swiglu(x)
@@ -194,25 +170,28 @@ class AscendBackend(Backend):
 
     # Quantized layers
 
-    def pack_quantized(self, weight: IntegerWeight, dtype: torch.dtype) -> QuantizedLinear:
-        return quantized.pack(weight, dtype, self.device, self.chip, in_nz=self.nz_mode > 0)
+    def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
+        return quant.pack(weight, dtype, self.device, self.chip, in_nz=self.nz_mode > 0)
 
-    def pack_quantized_head(self, weight: IntegerWeight, dtype: torch.dtype) -> QuantizedLinear:
-        return heads.pack(weight, dtype, self.device, self.chip, in_nz=self.nz_mode > 0)
+    def pack_quantized_head(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
+        return pack_head(weight, dtype, self.device, self.chip, in_nz=self.nz_mode > 0)
 
     def quantized_linear(
-        self, x: Tensor | RoundedInput, packed: QuantizedLinear, dtype: torch.dtype | None = None
+        self,
+        x: Tensor | QuantizedActivation,
+        packed: QuantizedLinear,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
         if isinstance(x, Tensor) and x.dim() != 2:
             rows = self.quantized_linear(x.reshape(-1, x.shape[-1]), packed, dtype)
             return rows.view(*x.shape[:-1], -1)
-        if isinstance(packed, heads.QuantizedHead):
+        if isinstance(packed, QuantizedHead):
             assert isinstance(x, Tensor)
             return packed(x).to(dtype or x.dtype)
-        assert isinstance(packed, quantized.Product)
+        assert isinstance(packed, quant.AscendQuantizedLinear)
         return packed(x) if dtype is None else packed(x).to(dtype)
 
-    def add_rms_norm_for(
+    def add_rms_norm_quant(
         self,
         reader: QuantizedLinear | None,
         x: Tensor,
@@ -220,18 +199,13 @@ class AscendBackend(Backend):
         weight: Tensor,
         bias: Tensor | None,
         epsilon: float,
-    ) -> tuple[Tensor | RoundedInput, Tensor]:
-        can_fuse = x.dtype == residual.dtype == weight.dtype and not self.chip.is_inference_series
-        if can_fuse and isinstance(reader, quantized.IntegerProduct):
+    ) -> tuple[Tensor | QuantizedActivation, Tensor]:
+        can_fuse = x.dtype == residual.dtype == weight.dtype and self.chip.operators.norm_quant
+        if can_fuse and isinstance(reader, quant.W8A8Linear):
             return reader.round_norm_of_sum(x, residual, weight, bias, epsilon)
-        return super().add_rms_norm_for(reader, x, residual, weight, bias, epsilon)
+        return super().add_rms_norm_quant(reader, x, residual, weight, bias, epsilon)
 
     # Attention
-
-    @property
-    def causal_mask(self) -> Tensor | None:
-        """Fused infer attention's, on the chips that have that."""
-        return getattr(self._attention, "mask", None)
 
     def check_attention(self, options: AttentionOptions) -> None:
         lacking = {
@@ -242,35 +216,30 @@ class AscendBackend(Backend):
         if names := [name for name, is_used in lacking.items() if is_used]:
             raise UnsupportedError(f"the {self.chip} has no attention with {' or '.join(names)}")
 
-    def allocate_kv_cache(
-        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
-    ) -> KVCache:
-        self._check_cache(block_size, head_size, dtype)
-        sizes = blocks, block_size, kv_heads, head_size, dtype
-        return KVCache(self._attention.zeroed_pages(*sizes), self._attention.zeroed_pages(*sizes))
-
-    def can_round_cache(self, options: AttentionOptions) -> bool:
-        return not (self.chip.is_inference_series or options.window)
-
-    def allocate_rounded_cache(
-        self, blocks: int, block_size: int, rounding: Tensor, dtype: torch.dtype
-    ) -> KVCache:
-        kv_heads, head_size = rounding.shape[2:]
-        self._check_cache(block_size, head_size, dtype)
-        self._rounded_attention = family = self._rounded_attention or RoundedAttention(
-            self.device, self.pages
-        )
-        sizes = blocks, block_size, kv_heads, head_size, torch.int8
-        codecs = (Codec(part, dtype, self.device) for part in rounding)
-        return RoundedCache(family.zeroed_pages(*sizes), family.zeroed_pages(*sizes), *codecs)
-
-    def _check_cache(self, block_size: int, head_size: int, dtype: torch.dtype) -> None:
-        fits = block_size in self.chip.block_sizes_for(head_size)
-        if not fits or str(dtype).removeprefix("torch.") not in self.chip.dtypes:
+    def allocate_part(self, part: CachePart, blocks: int, block_size: int) -> Tensor:
+        shape = part.block_shape(block_size)
+        if part.tokens_per_entry is None:
+            return self.pages.zeros(blocks, *shape, dtype=part.dtype)
+        if part.head_axis is None:  # the operators want an axis of heads all the same
+            return self.pages.zeros(blocks, shape[0], 1, *part.shape, dtype=part.dtype)
+        entries, kv_heads, head_size = shape
+        dtypes = *self.chip.dtypes, *["int8"] * self.chip.operators.quantized_kv_attention
+        fits = entries in self.chip.block_sizes_for(head_size)
+        if not fits or str(part.dtype).removeprefix("torch.") not in dtypes:
             raise UnsupportedError(
-                f"the {self.chip} has no attention for {dtype} heads of size {head_size} in blocks "
-                f"of {block_size}"
+                f"the {self.chip} has no attention for {part.dtype} heads of size {head_size} in "
+                f"blocks of {entries}"
             )
+        return self._attention.zeroed_pages(blocks, entries, kv_heads, head_size, part.dtype)
+
+    def supports_quantized_kv_cache(self, options: AttentionOptions) -> bool:
+        return self.chip.operators.quantized_kv_attention and not options.window
+
+    def with_kv_scales(self, cache: KVCache, scales: Tensor, dtype: torch.dtype) -> KVCache:
+        if self._quantized_attention is None:
+            self._quantized_attention = QuantizedKVAttention(self.device, self.pages)
+        quantizers = (KVQuantizer(part, dtype, self.device) for part in scales)
+        return QuantizedKVCache(cache.parts, *quantizers)
 
     def attention(
         self,
@@ -278,25 +247,27 @@ class AscendBackend(Backend):
         key: Tensor,
         value: Tensor,
         cache: KVCache,
-        batch: AttentionBatch,
+        batch: AttentionMetadata,
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        family = self._rounded_attention if isinstance(cache, RoundedCache) else self._attention
+        family = (
+            self._quantized_attention if isinstance(cache, QuantizedKVCache) else self._attention
+        )
         assert family is not None
         if self.capture_in_progress is not None:
-            x = Operands(
+            x = AttentionInputs(
                 query.contiguous(), key.contiguous(), value.contiguous(), out, cache, options
             )
-            family.store(x, batch.slots)
+            family.store(x, batch.slot_mapping)
             family.attend_in_graph(x, batch, self.capture_in_progress)
             return
-        step = self.once_a_pass(Step, batch)
+        step = self.once_a_pass(AscendAttentionMetadata, batch)
         if step.tokens < len(query):
             out[step.tokens :].zero_()
             query, key, value, out = (x[: step.tokens] for x in (query, key, value, out))
         if step.tokens:
-            x = Operands(
+            x = AttentionInputs(
                 query.contiguous(), key.contiguous(), value.contiguous(), out, cache, options
             )
             family.store(x, step.slots)
@@ -340,7 +311,9 @@ class AscendBackend(Backend):
         call(out, x)  # an ACL graph can hold it
         return out
 
-    def beside(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+    def on_side_stream(
+        self, function: Callable[[Tensor], Tensor], x: Tensor
+    ) -> Callable[[], Tensor]:
         main, side = npu.current_stream(), self._side_stream
         side.wait_stream(main)
         with npu.stream(side):
@@ -373,15 +346,15 @@ class AscendBackend(Backend):
     def _record(self, function: Callable[[], Tensor]) -> Graph:
         # torch_npu retires a pool with its last graph.
         resources = self._graph_resources() or GraphResources(self._stream)
-        self._graph_resources, recording = weakref.ref(resources), Recording(resources)
+        self._graph_resources, recording = weakref.ref(resources), AclGraphPieces(resources)
         with self._capturing(recording):
             return recording.record(function)
 
-    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+    def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
         if self.capture_in_progress is None:
             callback(*tensors)
         else:
-            self.capture_in_progress.pause(callback, *tensors)
+            self.capture_in_progress.graph_break(callback, *tensors)
 
     @contextmanager
     def _capturing(self, capture: Capture) -> Iterator[None]:

@@ -13,11 +13,11 @@ from vllm_cann.backends.ascend.backend import AscendBackend
 from vllm_cann.backends.ascend.compile_cache import CompileCache
 from vllm_cann.backends.ascend.compiler import Compiler, import_compiler
 from vllm_cann.backends.ascend.graphs import Capture
-from vllm_cann.backends.ascend.latent import AscendLatentAttention
+from vllm_cann.backends.ascend.mla import AscendMLA
 from vllm_cann.backends.ascend.tracing import Trace
 from vllm_cann.hardware import Chip
-from vllm_cann.ops import AttentionBatch, AttentionOptions, Graph, KVCache
-from vllm_cann.ops.latent import NewTokens
+from vllm_cann.ops import AttentionMetadata, AttentionOptions, Graph, KVCache
+from vllm_cann.ops.mla import MLAInputs
 
 
 class CompilingBackend(AscendBackend):
@@ -35,19 +35,19 @@ class CompilingBackend(AscendBackend):
         key: Tensor,
         value: Tensor,
         cache: KVCache,
-        batch: AttentionBatch,
+        batch: AttentionMetadata,
         options: AttentionOptions,
     ) -> Tensor:
-        """What the compiler sees of attention, with `batch.width` tokens for each request."""
+        """What the compiler sees of attention, with `batch.decode_query_len` tokens for each request."""
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
         self._has_paused = False
         self._rehearse(function)
         return self._record(function) if self._has_paused else self._compile(function)
 
-    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+    def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
         self._has_paused = True
-        super().pause(callback, *tensors)
+        super().graph_break(callback, *tensors)
 
     def attention(
         self,
@@ -55,7 +55,7 @@ class CompilingBackend(AscendBackend):
         key: Tensor,
         value: Tensor,
         cache: KVCache,
-        batch: AttentionBatch,
+        batch: AttentionMetadata,
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
@@ -98,24 +98,24 @@ def hide(
     return results
 
 
-class _HiddenLatentAttention(AscendLatentAttention):
+class _HiddenLatentAttention(AscendMLA):
     _backend: CompilingBackend
 
     def _write(self, compressed: Tensor, cos: Tensor, sin: Tensor, *fixed: Any) -> list[Tensor]:
         write = super()._write
         if not self._backend.is_tracing:
             return write(compressed, cos, sin, *fixed)
-        sizes = cos.shape[-1], fixed[0].shape.rank
+        sizes = cos.shape[-1], fixed[0].shape.kv_lora_rank
         shapes: list[tuple[int, ...]] = [(len(compressed), 1, 1, size) for size in sizes]
         return hide(lambda *inputs: write(*inputs, *fixed)[2:], [compressed, cos, sin], shapes)
 
-    def _decode_in_graph(self, query: Tensor, new: NewTokens, *fixed: Any) -> Tensor:
+    def _decode_in_graph(self, query: Tensor, new: MLAInputs, *fixed: Any) -> Tensor:
         decode = super()._decode_in_graph
         if not self._backend.is_tracing:
             return decode(query, new, *fixed)
 
         def call(query: Tensor, *others: Tensor) -> list[Tensor]:
-            return [decode(query, NewTokens(query, *others), *fixed)]
+            return [decode(query, MLAInputs(query, *others), *fixed)]
 
         tokens, heads, rank = query.shape
         return hide(call, [query, *new[1:]], [(heads, tokens, rank)])[0]
@@ -124,7 +124,7 @@ class _HiddenLatentAttention(AscendLatentAttention):
 class NpugraphBackend(CompilingBackend):
     def __init__(self, chip: Chip, index: int, nz_mode: int, cache: CompileCache | None) -> None:
         super().__init__(chip, index, nz_mode)
-        self.latent = _HiddenLatentAttention(self)
+        self.mla = _HiddenLatentAttention(self)
         package = import_compiler("npugraph_ex")
         # On meeting a weight-only product, it turns off a switch that only torchair's class has.
         stray = {"experimental_config": SimpleNamespace()}
@@ -133,7 +133,7 @@ class NpugraphBackend(CompilingBackend):
         config.force_eager = True
         package.logger.addFilter(_concerns_the_user)
         # Its fused operators are the A2's and A3's.
-        config.pattern_fusion_pass = not chip.is_inference_series
+        config.pattern_fusion_pass = chip.features.fusion_patterns
         self._compiler = Compiler("npugraph_ex", package, config, cache)
 
     def _compile(self, function: Callable[[], Tensor]) -> Graph:
@@ -154,8 +154,10 @@ class NpugraphBackend(CompilingBackend):
         shape = rows or len(x), *x.shape[1:]
         return hide(lambda x: [run(call, x if rows else x.clone(), rows)], [x], [shape])[0]
 
-    def beside(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
-        start, started = super().beside, []
+    def on_side_stream(
+        self, function: Callable[[Tensor], Tensor], x: Tensor
+    ) -> Callable[[], Tensor]:
+        start, started = super().on_side_stream, []
         if not self.is_tracing:
             return start(function, x)
 
@@ -173,7 +175,7 @@ class NpugraphBackend(CompilingBackend):
         key: Tensor,
         value: Tensor,
         cache: KVCache,
-        batch: AttentionBatch,
+        batch: AttentionMetadata,
         options: AttentionOptions,
     ) -> Tensor:
         def attend(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:

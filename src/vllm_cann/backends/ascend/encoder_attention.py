@@ -33,7 +33,7 @@ def attend(
     for run in _runs(chip, starts):
         query, key, value, target = (part[int(run[0]) : int(run[-1])] for part in (*x, out))
         heads, kv_heads = query.shape[1], key.shape[1]
-        if chip.is_inference_series:
+        if chip.attention == "atb":
             lengths = torch.from_numpy(np.diff(run))
             torch_npu._npu_flash_attention_unpad(
                 query, key, value, lengths, options.scale, heads, kv_heads, target

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vllm_cann.backends.ascend.attention import Operands
+from vllm_cann.backends.ascend.attention import AttentionInputs
+from vllm_cann.backends.ascend.attention_metadata import SingleQueryRows
 from vllm_cann.backends.ascend.compile_cache import CompileCache
 from vllm_cann.backends.ascend.compiled import CompilingBackend
 from vllm_cann.backends.ascend.compiler import Compiler, import_compiler
-from vllm_cann.backends.ascend.latent import AscendLatentAttention, decoding
-from vllm_cann.backends.ascend.step import Singles
+from vllm_cann.backends.ascend.mla import AscendMLA, decoding
 from vllm_cann.hardware import Chip
 from vllm_cann.ops import (
-    AttentionBatch,
+    AttentionMetadata,
     AttentionOptions,
     Graph,
     KVCache,
+    QuantizedActivation,
     QuantizedLinear,
-    RoundedInput,
     UnsupportedError,
 )
-from vllm_cann.ops.latent import LatentLayer, NewTokens
+from vllm_cann.ops.mla import MLAInputs, MLALayer
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class GeBackend(CompilingBackend):
         config.experimental_config.tiling_schedule_optimize = True
         self._compiler = Compiler("torchair", package, config, cache)
         self._cache_ids: set[int] = set()
-        self.latent = _GeLatentAttention(self)
+        self.mla = _GeLatentAttention(self)
 
     def check_attention(self, options: AttentionOptions) -> None:
         super().check_attention(options)
@@ -64,14 +64,14 @@ class GeBackend(CompilingBackend):
                 'torchair_graph_config.mode "max-autotune" has no attention with a sliding window'
             )
 
-    def can_round_cache(self, options: AttentionOptions) -> bool:
+    def supports_quantized_kv_cache(self, options: AttentionOptions) -> bool:
         return False
 
-    def add_rms_norm_for(
+    def add_rms_norm_quant(
         self, reader: QuantizedLinear | None, *operands: Any, **named: Any
-    ) -> tuple[Tensor | RoundedInput, Tensor]:
+    ) -> tuple[Tensor | QuantizedActivation, Tensor]:
         """Fusing is left to GE: converting the fused operators needs CANN, so no test could."""
-        return super().add_rms_norm_for(None, *operands, **named)
+        return super().add_rms_norm_quant(None, *operands, **named)
 
     def _compile(self, function: Callable[[], Tensor]) -> Graph:
         trace = self._trace(function)
@@ -91,11 +91,13 @@ class GeBackend(CompilingBackend):
         key: Tensor,
         value: Tensor,
         cache: KVCache,
-        batch: AttentionBatch,
+        batch: AttentionMetadata,
         options: AttentionOptions,
     ) -> Tensor:
         self._cache_ids |= {id(cache.keys), id(cache.values)}
-        self._attention.store(Operands(query, key, value, query, cache, options), batch.slots)
+        self._attention.store(
+            AttentionInputs(query, key, value, query, cache, options), batch.slot_mapping
+        )
         singles = self.once_a_pass(_singles, batch)
         out: Tensor = self._compiler.package.ops.npu_fused_infer_attention_score(
             query.reshape(len(query), 1, -1),
@@ -112,13 +114,13 @@ class GeBackend(CompilingBackend):
         return out.view(query.shape)
 
 
-class _GeLatentAttention(AscendLatentAttention):
+class _GeLatentAttention(AscendMLA):
     _backend: GeBackend
 
     def _write(self, *arguments: Any) -> list[Tensor]:
         results = super()._write(*arguments)
         if self._backend.is_tracing:
-            self._written = KVCache(*results[:2])
+            self._written = KVCache({"k": results[0], "latent": results[1]})
         return results
 
     def _per_head(self, x: Tensor, weights: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -130,10 +132,10 @@ class _GeLatentAttention(AscendLatentAttention):
     def _decode_in_graph(
         self,
         query: Tensor,
-        new: NewTokens,
-        layer: LatentLayer,
+        new: MLAInputs,
+        layer: MLALayer,
         cache: KVCache,
-        batch: AttentionBatch,
+        batch: AttentionMetadata,
     ) -> Tensor:
         ops = self._backend
         if not ops.is_tracing:
@@ -148,7 +150,7 @@ class _GeLatentAttention(AscendLatentAttention):
         return latents.squeeze(2)
 
 
-def _singles(batch: AttentionBatch) -> Singles:
+def _singles(batch: AttentionMetadata) -> SingleQueryRows:
     """The layout for several tokens a request, TND, cannot plan its work on the device."""
-    table, lengths = Singles.of_graph(batch)
-    return Singles(table, lengths.long())
+    table, lengths = SingleQueryRows.of_graph(batch)
+    return SingleQueryRows(table, lengths.long())

@@ -104,11 +104,11 @@ class Capture:
         """Make the call with these keyword arguments, as they are at each replay."""
         call(**host_arguments())
 
-    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+    def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
         """Leave this call to each replay."""
 
 
-class Recording(Capture):
+class AclGraphPieces(Capture):
     def __init__(self, resources: GraphResources) -> None:
         super().__init__()
         self._resources = resources
@@ -131,7 +131,7 @@ class Recording(Capture):
         task_group = npu.graph_task_group_end(stream)
         self._piece.updates.append(_Update(call, host_arguments, task_group, done))
 
-    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+    def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
         self._open_piece.close()
         self._steps.append(partial(callback, *map(borrowed, tensors)))
         self._begin_piece()

@@ -7,11 +7,11 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_cann.backends.ascend import grouped
+from vllm_cann.backends.ascend import moe_quant
 from vllm_cann.hardware import Chip
-from vllm_cann.hardware.cards import HCCL_BUFFER_MEGABYTES, hccl_buffer_megabytes
-from vllm_cann.ops import RoundedInput
-from vllm_cann.ops.experts import PackedExperts, Rows
+from vllm_cann.hardware.devices import HCCL_BUFFER_MEGABYTES, hccl_buffer_megabytes
+from vllm_cann.ops import QuantizedActivation
+from vllm_cann.ops.moe import PackedExperts, Rows
 
 
 def keep_default_buffers(groups: list[Any]) -> None:
@@ -26,7 +26,7 @@ class Mc2:
     def __init__(self, chip: Chip, group: Any) -> None:
         """The group must serve nothing else."""
         name = group._get_backend(torch.device("npu")).get_hccl_comm_name(group.rank())
-        self._takes_mask = chip.mc2_equal_tokens
+        self._takes_mask = chip.mc2 is not None and chip.mc2.needs_equal_tokens
         self._options = {
             "group_ep": name,
             "ep_world_size": group.size(),
@@ -45,7 +45,7 @@ class Mc2:
         reader: PackedExperts,
         run: Callable[[Rows, Tensor], Tensor],
     ) -> Tensor:
-        rounds, weights = grouped.takes_rounded_rows(reader), weights.float().contiguous()
+        rounds, weights = moe_quant.takes_rounded_rows(reader), weights.float().contiguous()
         options = self._options | {"expert_ids": slots, "moe_expert_num": slot_count}
         options |= {"x_active_mask": is_real} if self._takes_mask else {}
         # The A2 needs the weights on the way out if HCCL works in two levels.
@@ -57,7 +57,7 @@ class Mc2:
         )
         options |= {"tp_send_counts": from_tp} if self._takes_mask else {}
         total: Tensor = torch_npu.npu_moe_distribute_combine_v2(
-            expand_x=run(RoundedInput(rows, steps) if rounds else rows, counts),
+            expand_x=run(QuantizedActivation(rows, steps) if rounds else rows, counts),
             assist_info_for_combine=origins,
             ep_send_counts=from_ranks,
             expert_scales=weights,

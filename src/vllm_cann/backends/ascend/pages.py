@@ -9,15 +9,17 @@ from torch import Tensor
 from torch_npu import npu
 
 from vllm_cann.backends.ascend import acl
-from vllm_cann.ops.pages import Integers, Mark, PageAccess, spans_of
+from vllm_cann.hardware import Chip
+from vllm_cann.ops.pages import Integers, PageAccess, StreamEvent, spans_of
 
 _GAP = 2**16  # copying so many bytes too much is cheaper than another call
 
 
 class AscendPages(PageAccess):
-    def __init__(self, stream: npu.Stream, is_tiled: bool) -> None:
+    def __init__(self, stream: npu.Stream, chip: Chip) -> None:
         self._stream = stream
-        self.layout, self.head_axis = ("310P", 1) if is_tiled else ("A2 and A3", 2)
+        self.layout = chip.kv_cache_layout
+        self.head_axis = 1 if chip.attention == "atb" else 2
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         if self.alignment == 1:
@@ -27,8 +29,8 @@ class AscendPages(PageAccess):
         start = -room.data_ptr() % self.alignment // dtype.itemsize
         return room[start : start + size].view(shape)
 
-    def mark(self) -> Mark:
-        event: Mark = self._stream.record_event()
+    def mark(self) -> StreamEvent:
+        event: StreamEvent = self._stream.record_event()
         return event
 
     def enter_thread(self) -> None:

@@ -47,7 +47,7 @@ def rotate(
     parts = [(x if size == head_size else x[..., :size]).contiguous() for x in heads]
     if angles.halves and size in _PAIRED_SIZES:
         turned = torch_npu.npu_apply_rotary_pos_emb(*parts, angles.cos, angles.sin)
-    elif chip.is_inference_series or _exceeds_one(table):
+    elif not chip.operators.rotary_mul or _exceeds_one(table):
         turned = [_turn_unfused(x, angles) for x in parts]
     else:
         mode = "half" if angles.halves else "interleave"

@@ -12,7 +12,7 @@ _LARGEST_FUSED_K = 1024
 def top_k_top_p(
     chip: Chip, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
 ) -> Tensor:
-    if not chip.is_inference_series and (k is None or largest_k <= _LARGEST_FUSED_K):
+    if chip.operators.top_k_top_p and (k is None or largest_k <= _LARGEST_FUSED_K):
         kept: Tensor = torch_npu.npu_top_k_top_p(logits, p, k)
         return kept
     rising = logits.sort().values

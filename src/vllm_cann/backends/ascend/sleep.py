@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_npu import npu
 
 from vllm_cann.backends.ascend import acl
-from vllm_cann.ops.sleep import Pool, difference, storage_of
+from vllm_cann.ops.sleep import SleepPool, difference, storage_of
 
 _PAGE = 2 << 20  # physical memory comes in no other size
 _HUGE_PAGES, _HBM_HUGE, _ON_DEVICE = 1, 4, 1  # CANN gives the 310P its DDR for HBM
@@ -85,7 +85,7 @@ def _allocator() -> Any:
     return torch_npu._C._npu_customAllocator(*addresses)
 
 
-class AscendPool(Pool):
+class AscendPool(SleepPool):
     def __init__(self) -> None:
         self._pool = npu.MemPool(_allocator())
         self._segments: list[_Segment] = []
@@ -102,7 +102,7 @@ class AscendPool(Pool):
         except torch.OutOfMemoryError as error:
             raise error from (_failures[-1] if _failures else None)
         npu.synchronize()
-        for entry in self._pool.snapshot():
+        for entry in self._snapshot():
             if entry["active_size"]:
                 self._segments.append(_segments[entry["address"]])
             else:  # left from loading. torch would hold on to it as long as the pool lives.
@@ -112,7 +112,7 @@ class AscendPool(Pool):
         npu.synchronize()
         used = [
             range(block["address"], block["address"] + block["size"])
-            for entry in self._pool.snapshot()
+            for entry in self._snapshot()
             for block in entry["blocks"]
             if block["state"] != "inactive"
         ]
@@ -147,6 +147,12 @@ class AscendPool(Pool):
         npu.synchronize()
         self._drop_copies()
         self._segments, self._pool = [], None
+
+    def _snapshot(self) -> list[dict[str, Any]]:
+        """Not `MemPool.snapshot`: torch_npu drops a reference to the pool's id in each call. That
+        corrupts Python's heap once the id is too large to be one of its shared integers."""
+        segments = npu.memory_snapshot()
+        return [entry for entry in segments if entry["segment_pool_id"] == self._pool.id]
 
     def _within_segments(self, spans: list[range]) -> list[range]:
         """Two segments may be neighbours, but a call takes only one."""

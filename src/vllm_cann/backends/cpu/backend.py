@@ -9,63 +9,51 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vllm_cann.backends.cpu import calls
-from vllm_cann.backends.cpu.adapters import CpuAdapters
-from vllm_cann.backends.cpu.experts import CpuExperts
-from vllm_cann.backends.cpu.latent import CpuLatentAttention
-from vllm_cann.backends.cpu.library import Argument, Call, KernelLibrary, typed
+from vllm_cann.backends.cpu.context import CpuContext
+from vllm_cann.backends.cpu.graphs import CpuGraph, GraphRecorder
+from vllm_cann.backends.cpu.library import Argument, KernelLibrary, typed
+from vllm_cann.backends.cpu.lora import CpuLoRA
+from vllm_cann.backends.cpu.mamba import CpuMamba
 from vllm_cann.backends.cpu.memory import (
     GraphPool,
-    WeightArena,
     return_freed_memory,
     transient,
     untouched_zeros,
 )
-from vllm_cann.backends.cpu.quantized import PANEL_ROWS, PackedIntegers
-from vllm_cann.backends.cpu.recording import Recorder, Recording
-from vllm_cann.backends.cpu.recurrent import CpuRecurrence
+from vllm_cann.backends.cpu.mla import CpuMLA
+from vllm_cann.backends.cpu.moe import CpuMoE
+from vllm_cann.backends.cpu.quant import PANEL_ROWS, CpuQuantizedLinear
 from vllm_cann.ops import (
-    AttentionBatch,
+    ActivationQuant,
+    AttentionMetadata,
     AttentionOptions,
-    Backend,
-    IntegerWeight,
     KVCache,
+    QuantizedActivation,
     QuantizedLinear,
-    RoundedInput,
-    Rounding,
+    QuantizedWeight,
     UnsupportedError,
 )
+from vllm_cann.ops.kv_cache import CachePart
 
 
 @dataclass(frozen=True)
-class _RoundedCache(KVCache):
-    rounding: Tensor
+class _QuantizedCache(KVCache):
+    scales: Tensor
 
 
-class CpuBackend(Backend):
-    device = torch.device("cpu")
-
+class CpuBackend(CpuContext):
     def __init__(self, library: KernelLibrary, threads: int) -> None:
-        self.library, self.threads = library, threads
+        super().__init__(library)
+        self.threads = threads
         self.graph_pool = GraphPool()
-        self.arena = WeightArena()
-        self._recorder: Recorder | None = None
-        self.experts = CpuExperts(self)
-        self.latent = CpuLatentAttention(self)
-        self.recurrent = CpuRecurrence(self)
-        self.adapters = CpuAdapters(self)
+        self.moe = CpuMoE(self)
+        self.mla = CpuMLA(self)
+        self.mamba = CpuMamba(self)
+        self.lora = CpuLoRA(self)
         self.launch("use_threads", threads)
 
     def __str__(self) -> str:
         return f"cpu, with {self.library.level} kernels on {self.threads} threads"
-
-    def launch(self, kernel: str, *arguments: Argument) -> None:
-        self.submit(Call(kernel, arguments))
-
-    def submit(self, call: Call) -> None:
-        if self._recorder is None:
-            self.library.run(self.library.encode(call))
-        else:
-            self._recorder.add(call)
 
     def pack_weight(self, weight: Tensor) -> Tensor:
         return_freed_memory()  # earlier originals, or loading would peak at two copies
@@ -143,39 +131,42 @@ class CpuBackend(Backend):
         self.launch("swiglu", *typed(out), *typed(rows), len(rows), rows.stride(0), size)
         return out
 
-    def pack_quantized(self, weight: IntegerWeight, dtype: torch.dtype) -> QuantizedLinear:
+    def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
         return_freed_memory()
-        return PackedIntegers.of(weight, self.arena)
+        return CpuQuantizedLinear.of(weight, self.arena)
 
     def quantized_linear(
-        self, x: Tensor | RoundedInput, packed: QuantizedLinear, dtype: torch.dtype | None = None
+        self,
+        x: Tensor | QuantizedActivation,
+        packed: QuantizedLinear,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
-        assert isinstance(x, Tensor) and isinstance(packed, PackedIntegers)
+        assert isinstance(x, Tensor) and isinstance(packed, CpuQuantizedLinear)
         calls.require(x.shape[-1] == packed.depth, "x does not fit the weight")
         rows = calls.as_rows(x)
         out = self._product_of(x, packed.columns, dtype)
-        kernel = "widening_linear" if packed.rounding is Rounding.NONE else "integer_linear"
+        kernel = (
+            "widening_linear"
+            if packed.activation_quant is ActivationQuant.NONE
+            else "integer_linear"
+        )
         self.launch(kernel, *typed(out), *typed(rows), len(rows), rows.stride(0), *packed.arguments)
         return out
 
-    def allocate_rounded_cache(
-        self, blocks: int, block_size: int, rounding: Tensor, dtype: torch.dtype
-    ) -> KVCache:
-        kv_heads, head_size = rounding.shape[2:]
-        pages = self.allocate_kv_cache(blocks, block_size, kv_heads, head_size, torch.int8)
-        return _RoundedCache(pages.keys, pages.values, rounding.float().contiguous())
-
-    def allocate_kv_cache(
-        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
-    ) -> KVCache:
+    def allocate_part(self, part: CachePart, blocks: int, block_size: int) -> Tensor:
+        if part.head_axis is None:
+            return untouched_zeros((blocks, *part.block_shape(block_size)), part.dtype)
+        entries, kv_heads, head_size = part.block_shape(block_size)
         calls.require(
-            block_size % PANEL_ROWS == 0, f"a block must be a multiple of {PANEL_ROWS} tokens"
+            entries % PANEL_ROWS == 0, f"a block must be a multiple of {PANEL_ROWS} tokens"
         )
         width = head_size + -head_size % PANEL_ROWS
-        return KVCache(
-            keys=untouched_zeros((blocks, kv_heads, block_size, width), dtype),
-            values=untouched_zeros((blocks, kv_heads, width, block_size), dtype),
-        )
+        # Keys and values are each the packed weight of one of attention's two matmuls.
+        sides = (width, entries) if part.name == "v" else (entries, width)
+        return untouched_zeros((blocks, kv_heads, *sides), part.dtype)
+
+    def with_kv_scales(self, cache: KVCache, scales: Tensor, dtype: torch.dtype) -> KVCache:
+        return _QuantizedCache(cache.parts, scales.float().contiguous())
 
     def attention(
         self,
@@ -183,11 +174,11 @@ class CpuBackend(Backend):
         key: Tensor,
         value: Tensor,
         cache: KVCache,
-        batch: AttentionBatch,
+        batch: AttentionMetadata,
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        rounding = cache.rounding if isinstance(cache, _RoundedCache) else None
+        rounding = cache.scales if isinstance(cache, _QuantizedCache) else None
         floats = query, key, value, out, *([cache.keys] if rounding is None else [])
         calls.require(
             len({x.dtype for x in floats}) == 1, "activations and cache are of different types"
@@ -196,13 +187,13 @@ class CpuBackend(Backend):
         query, key, value = (calls.as_rows(x.flatten(1)) for x in (query, key, value))
         pages = cache.keys, typed(out)[1], cache.values, *cache.keys.shape[1:3], head_size, rounding
         strides = key.stride(0), value.stride(0)
-        self.launch("write_cache", *pages, key, value, *strides, batch.slots, tokens)
+        self.launch("write_cache", *pages, key, value, *strides, batch.slot_mapping, tokens)
         self.launch(
             "attend",
             *pages,
             *(out, query, query.stride(0), tokens, heads),
-            *(batch.query_starts, batch.lengths, batch.block_table),
-            *(len(batch.lengths), batch.block_table.stride(0)),
+            *(batch.query_start_loc, batch.seq_lens, batch.block_table),
+            *(len(batch.seq_lens), batch.block_table.stride(0)),
             *(float(options.scale), float(options.soft_cap or 0)),
             *(options.window, options.alibi_slopes),
         )
@@ -246,8 +237,8 @@ class CpuBackend(Backend):
         self.launch("sample", out, *_logits(logits), draws.float().contiguous())
         return out
 
-    def capture(self, function: Callable[[], Tensor]) -> Recording:
-        self._recorder = recorder = Recorder(self.library, self.graph_pool)
+    def capture(self, function: Callable[[], Tensor]) -> CpuGraph:
+        self._recorder = recorder = GraphRecorder(self.library, self.graph_pool)
         try:
             with torch.inference_mode(), recorder:
                 output = function()
@@ -255,11 +246,11 @@ class CpuBackend(Backend):
             self._recorder = None
         return recorder.finish(output)
 
-    def pause(self, callback: Callable[..., None], *tensors: Tensor) -> None:
+    def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
         if self._recorder is None:
             callback(*tensors)
         else:
-            self._recorder.pause(callback, *tensors)
+            self._recorder.graph_break(callback, *tensors)
 
 
 def _dense_like(x: Tensor) -> Tensor:

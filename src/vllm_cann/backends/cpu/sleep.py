@@ -11,13 +11,13 @@ from typing import IO
 from torch import Tensor
 
 from vllm_cann.backends.cpu import memory
-from vllm_cann.ops.sleep import Pool, difference, storage_of
+from vllm_cann.ops.sleep import SleepPool, difference, storage_of
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-class CpuPool(Pool):
+class CpuPool(SleepPool):
     def __init__(self) -> None:
         self._parts: list[memoryview] = []  # held, so that their addresses stay ours
         self._kept: list[range] = []

@@ -9,7 +9,7 @@ from contextlib import suppress
 from vllm_cann.cli.doctor.findings import Finding, error, warning
 from vllm_cann.cli.doctor.host import DEVICE, Host
 from vllm_cann.errors import LaunchError
-from vllm_cann.hardware import CHIPS, Chip, cards
+from vllm_cann.hardware import CHIPS, Chip, devices
 
 # No metadata holds these. They are Huawei's match for the pinned torch-npu, and for that CANN.
 CANN, DRIVER = "9.2", "26.0"
@@ -23,7 +23,7 @@ def versions(host: Host) -> dict[str, str | None]:
         return {}
     chip = _chip(host)
     return {
-        "cards": f"{cards.device_count(host.root)} x {chip}" if chip else None,
+        "cards": f"{devices.device_count(host.root)} x {chip}" if chip else None,
         "driver": host.record(f"{_driver_folder(host)}/version.info").get("version"),
         "cann": _cann_record(host, "toolkit").get("version"),
         "nnal": _nnal_version(host),
@@ -31,7 +31,7 @@ def versions(host: Host) -> dict[str, str | None]:
 
 
 def settings(host: Host) -> Iterator[Finding]:
-    from vllm_cann.settings.environment import VARIABLES, Settings, suggestion
+    from vllm_cann.config.env import VARIABLES, Settings, suggestion
 
     # Given npu, the settings would look for the chip on the real root.
     device = "cpu" if host.device == "npu" else host.device
@@ -43,12 +43,12 @@ def settings(host: Host) -> Iterator[Finding]:
 
 
 def _devices(host: Host) -> Iterator[Finding]:
-    numbers = cards.device_numbers(host.root)
+    numbers = devices.device_numbers(host.root)
     fix = "Install the driver; or give the container the device files, each with --device."
     if host.device == "npu" and not numbers:
         yield error("devices", "The device is npu, and there is no /dev/davinciN.", fix)
     elif host.device == "npu":
-        yield from _refusal("SOC_VERSION", cards.installed_chip, host.environment, host.root)
+        yield from _refusal("SOC_VERSION", devices.installed_chip, host.environment, host.root)
         files = [*_SHARED_FILES, *(f"/dev/davinci{number}" for number in numbers)]
         if missing := [name for name in files if not host.has(name)]:
             yield error("devices", f"This host lacks {', '.join(missing)}.", fix)
@@ -56,14 +56,16 @@ def _devices(host: Host) -> Iterator[Finding]:
         if shut := [name for name in present if not os.access(host.path(name), os.R_OK | os.W_OK)]:
             fix = "Join the group that owns them, as a rule HwHiAiUser, and log in again."
             yield error("devices", f"This user may not open {', '.join(shut)}.", fix)
-    elif not host.variable(DEVICE) and (chip := cards.chip_on_bus(host.root)):
+    elif not host.variable(DEVICE) and (chip := devices.chip_on_bus(host.root)):
         problem = f"The PCI bus has an {chip}, but there is no /dev/davinciN, so the device is cpu."
         yield warning("devices", problem, fix)
     simulated = CHIPS.get(host.device.removeprefix("sim-"))
     if host.device != "cpu" and (
         count := simulated.devices_per_node if simulated else len(numbers)
     ):
-        yield from _refusal(cards.VISIBLE_DEVICES, cards.visible_devices, count, host.environment)
+        yield from _refusal(
+            devices.VISIBLE_DEVICES, devices.visible_devices, count, host.environment
+        )
 
 
 def _driver(host: Host) -> Iterator[Finding]:
@@ -125,7 +127,7 @@ def _nnal(host: Host) -> Iterator[Finding]:
     if host.device != "npu":
         return
     chip, library, version = _chip(host), host.library("libatb.so"), _nnal_version(host)
-    is_needed = chip is not None and chip.is_inference_series
+    is_needed = chip is not None and chip.attention == "atb"
     report, use = (error, "Attention") if is_needed else (warning, "Latent attention")
     script = _set_env(host, "nnal/atb")
     install = f"Install NNAL {CANN}, and source its atb/set_env.sh."
@@ -148,7 +150,7 @@ def _refusal(subject: str, check: Callable[..., object], *arguments: object) -> 
 
 def _chip(host: Host) -> Chip | None:
     with suppress(LaunchError, OSError, ValueError):  # `_devices` reports it
-        return cards.installed_chip(host.environment, host.root)
+        return devices.installed_chip(host.environment, host.root)
     return None
 
 

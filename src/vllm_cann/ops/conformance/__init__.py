@@ -9,15 +9,16 @@ from functools import partial
 import torch
 
 from vllm_cann.ops.conformance import (
-    adapters,
     attention,
     encoders,
-    experts,
     graphs,
-    latent,
+    kv_cache,
     layers,
-    quantized,
-    recurrent,
+    lora,
+    mamba,
+    mla,
+    moe,
+    quant,
     sampling,
 )
 from vllm_cann.ops.conformance.trial import Trial
@@ -25,12 +26,13 @@ from vllm_cann.ops.interface import Backend
 
 _CHECKS = {
     **layers.CHECKS,
-    **quantized.CHECKS,
+    **quant.CHECKS,
     **attention.CHECKS,
-    **experts.CHECKS,
-    **latent.CHECKS,
-    **recurrent.CHECKS,
-    **adapters.CHECKS,
+    **kv_cache.CHECKS,
+    **moe.CHECKS,
+    **mla.CHECKS,
+    **mamba.CHECKS,
+    **lora.CHECKS,
     **encoders.CHECKS,
     **sampling.CHECKS,
     **graphs.CHECKS,
@@ -44,4 +46,8 @@ def _run(check: Callable[[Trial], None], backend: Backend, dtype: torch.dtype) -
 
 CASES: dict[str, Callable[[Backend, torch.dtype], None]] = {
     name: partial(_run, check) for name, check in _CHECKS.items()
+}
+# What the interface can express, and only the reference computes so far.
+REFERENCE_CASES: dict[str, Callable[[Backend, torch.dtype], None]] = {
+    name: partial(_run, check) for name, check in mla.REFERENCE_CHECKS.items()
 }

@@ -11,13 +11,9 @@ import torch
 from torch import Tensor
 
 from vllm_cann.ops.conformance.trial import Trial, guarded, require
-from vllm_cann.ops.interface import (
-    AttentionBatch,
-    AttentionOptions,
-    Backend,
-    KVCache,
-    UnsupportedError,
-)
+from vllm_cann.ops.interface import Backend
+from vllm_cann.ops.kv_cache import KVCache, attention_parts
+from vllm_cann.ops.types import AttentionMetadata, AttentionOptions, UnsupportedError
 
 # New tokens for each of four requests, step by step: fresh prompts, a mixed batch, decoding
 # across block boundaries, a short chunk after a long context.
@@ -43,20 +39,22 @@ class Shape:
         self, ops: Backend, blocks: int, options: AttentionOptions, dtype: torch.dtype
     ) -> KVCache:
         ops.check_attention(options)
+        stored = dtype if self.cache_offset is None else torch.int8
+        parts = attention_parts(self.kv_heads, self.head_size, stored)
         if self.cache_offset is None:
-            return ops.allocate_kv_cache(
-                blocks, self.block_size, self.kv_heads, self.head_size, dtype
-            )
-        if not ops.can_round_cache(options):
+            return ops.allocate_cache(parts, blocks, self.block_size)
+        if not ops.supports_quantized_kv_cache(options):
             raise UnsupportedError("this attention has no 8-bit cache")
         places = torch.arange(2 * self.kv_heads * self.head_size).view(2, self.kv_heads, -1)
         rounding = torch.stack([2.0 ** -(4 + places % 3), (places % 5 - 2) * self.cache_offset], 1)
-        return ops.allocate_rounded_cache(blocks, self.block_size, rounding, dtype)
+        return ops.with_kv_scales(
+            ops.allocate_cache(parts, blocks, self.block_size), rounding, dtype
+        )
 
 
 def batch_of(
     ops: Backend, counts: list[int], lengths: list[int], table: Tensor, block_size: int, spare: int
-) -> AttentionBatch:
+) -> AttentionMetadata:
     """With `spare` tokens and requests of padding."""
     live = [request for request, count in enumerate(counts) if count]
     slots = [
@@ -73,17 +71,20 @@ def batch_of(
     on_host = [torch.tensor(column, dtype=torch.int32) for column in columns]
     fields: list[Any] = [column.to(ops.device, copy=True) for column in on_host]
     fields += on_host[1].numpy(), on_host[2].numpy()
-    return AttentionBatch(*fields)
+    return AttentionMetadata(*fields)
 
 
-def unsettled(batch: AttentionBatch, width: int) -> AttentionBatch:
+def unsettled(batch: AttentionMetadata, width: int) -> AttentionMetadata:
     """With drafts. The host takes each request that has a context for longer than it is."""
     if width == 1:
         return batch
-    exact, counts = batch.host_lengths, np.diff(batch.host_query_starts)
+    exact, counts = batch.seq_lens_np, np.diff(batch.query_start_loc_np)
     bounds = exact + np.int32(width - 1) * ((counts > 0) & (exact > counts))
     return replace(
-        batch, host_lengths=bounds, width=width, settle=partial(np.copyto, bounds, exact)
+        batch,
+        seq_lens_np=bounds,
+        decode_query_len=width,
+        sync_seq_lens=partial(np.copyto, bounds, exact),
     )
 
 
@@ -93,7 +94,7 @@ class GraphBatch:
     def __init__(self, ops: Backend, table: Tensor, width: int) -> None:
         self._ops, self._table, self._width = ops, table, width
         self._next = self._padded([0] * len(table), [0] * len(table))
-        self.batch = replace(self._next, settle=self._settle)
+        self.batch = replace(self._next, sync_seq_lens=self._settle)
 
     def stage(self, counts: list[int], lengths: list[int]) -> None:
         self._next = self._padded(counts, lengths)
@@ -102,9 +103,9 @@ class GraphBatch:
                 getattr(self.batch, name)[:] = source
 
     def _settle(self) -> None:
-        self.batch.host_lengths[:] = self._next.exact_lengths()
+        self.batch.seq_lens_np[:] = self._next.exact_seq_lens()
 
-    def _padded(self, counts: list[int], lengths: list[int]) -> AttentionBatch:
+    def _padded(self, counts: list[int], lengths: list[int]) -> AttentionMetadata:
         ops, table, width, spare = self._ops, self._table, self._width, counts.count(0)
         if width == 1:
             return batch_of(ops, counts, lengths, table, 128, spare)
@@ -134,13 +135,13 @@ def attention(
             options = replace(options, alibi_slopes=slopes)
         cache = shape.cache(ops, 4 * width + 1, options, trial.dtype)
 
-        def attend(batch: AttentionBatch, inputs: list[Tensor]) -> Tensor:
+        def attend(batch: AttentionMetadata, inputs: list[Tensor]) -> Tensor:
             batch = unsettled(batch, most)
             query, key, value = (guarded(ops, x) for x in inputs)
             frame = torch.full((len(query) + 2, *query.shape[1:]), 7.0).to(query)
             ops.attention(query, key, value, cache, batch, options, frame[1:-1])
             require((frame.cpu()[[0, -1]] == 7).all(), "attention wrote outside its output")
-            tokens = int(batch.host_query_starts[-1])
+            tokens = int(batch.query_start_loc_np[-1])
             require(
                 frame[1 + tokens :].cpu().isfinite().all(), "a spare token's output is not finite"
             )
@@ -177,7 +178,7 @@ def replayed_decode(shape: Shape, trial: Trial, width: int = 1) -> None:
     def compute(ops: Backend) -> tuple[Tensor, ...]:
         cache = shape.cache(ops, 9, options, trial.dtype)
 
-        def attend(batch: AttentionBatch, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(batch: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             ops.attention(query, key, value, cache, batch, options, out := torch.empty_like(query))
             return out
 
@@ -201,7 +202,7 @@ def long_context(trial: Trial) -> None:
     activations = [[trial.random(count, 1, 64) for _ in range(3)] for count in counts]
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
-        cache, results = ops.allocate_kv_cache(19, 128, 1, 64, trial.dtype), []
+        cache, results = ops.allocate_cache(attention_parts(1, 64, trial.dtype), 19, 128), []
         for count, length, inputs in zip(counts, accumulate(counts), activations, strict=True):
             query, key, value = (x.to(ops.device) for x in inputs)
             batch, out = batch_of(ops, [count], [length], table, 128, 0), torch.empty_like(query)

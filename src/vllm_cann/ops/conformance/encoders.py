@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from vllm_cann.ops.conformance.trial import Trial, guarded, require
-from vllm_cann.ops.interface import AttentionOptions, Backend
+from vllm_cann.ops.interface import Backend
+from vllm_cann.ops.types import AttentionOptions
 
 _SPANS = 1, 64, 0, 37, 300, 2
 

@@ -39,7 +39,7 @@ def pause(trial: Trial) -> None:
 
     def forward() -> Tensor:
         doubled = x + x
-        ops.pause(scale_by_call_count, doubled)
+        ops.graph_break(scale_by_call_count, doubled)
         return doubled + x
 
     graph = ops.capture(forward)

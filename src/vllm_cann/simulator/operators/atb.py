@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import torch
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import A2_A3_310P, MODELLED_ON_310P, ONLY_310P
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_nz
-from vllm_cann.simulator.operators.attending import CAUSAL, EVERYTHING, Request, attend
+from vllm_cann.simulator.operators.attention_math import CAUSAL, EVERYTHING, Request, attend
 from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,
@@ -31,7 +32,7 @@ CACHES = ("key_cache", "value_cache")
 _FLASH_MASK = CausalMask(hidden=(-torch.inf, -60000), tiled=True)
 
 
-class ReshapeAndCache(Operator, name="atb::_npu_reshape_and_cache"):
+class ReshapeAndCache(Operator, name="atb::_npu_reshape_and_cache", chips=A2_A3_310P):
     in_nz = CACHES
 
     def check(self, call: Call, chip: Chip) -> None:
@@ -41,7 +42,7 @@ class ReshapeAndCache(Operator, name="atb::_npu_reshape_and_cache"):
         require_shape(call, "value", call.key.shape, Source.PRACTICE)
         require_shape(call, "slot_indices", call.key.shape[:1], Source.PRACTICE)
         _, kv_heads, head_size = call.key.shape
-        if chip.is_inference_series:
+        if chip.name == "310p":
             _check_tiled_caches(call, kv_heads, head_size)
             return
         for name in CACHES:
@@ -62,14 +63,13 @@ class ReshapeAndCache(Operator, name="atb::_npu_reshape_and_cache"):
         return None
 
 
-class FlashAttention(Operator, name="atb::_npu_flash_attention_v3"):
+class FlashAttention(Operator, name="atb::_npu_flash_attention_v3", chips=ONLY_310P):
     """Causal attention among the new tokens alone."""
 
     on_host = ("seq_len",)
     in_nz = ("mask",)
 
     def check(self, call: Call, chip: Chip) -> None:
-        require(chip.is_inference_series, "only the 310P has this operator", Source.WHEEL)
         require(call.mask_type in (None, 3), "mask_type must be 3", Source.WHEEL)
         _check_fresh_tokens(call, others=("mask",))
         require_shape(call, "mask", (1, SIDE // TILE, SIDE, TILE), Source.WHEEL)
@@ -87,13 +87,12 @@ class FlashAttention(Operator, name="atb::_npu_flash_attention_v3"):
         return None
 
 
-class UnmaskedAttention(Operator, name="atb::_npu_flash_attention_unpad"):
+class UnmaskedAttention(Operator, name="atb::_npu_flash_attention_unpad", chips=MODELLED_ON_310P):
     """Each token sees all of its request."""
 
     on_host = ("seq_len",)
 
     def check(self, call: Call, chip: Chip) -> None:
-        require(chip.is_inference_series, "modelled on the 310P only", Source.PRACTICE)
         _check_fresh_tokens(call, others=())
 
     def compute(self, call: Call, chip: Chip) -> Results:
@@ -163,29 +162,25 @@ class _AttentionOverCache(Operator):
         return None
 
 
-class PagedAttention(_AttentionOverCache, name="atb::_npu_paged_attention"):
+class PagedAttention(_AttentionOverCache, name="atb::_npu_paged_attention", chips=MODELLED_ON_310P):
     def query_lengths(self, call: Call) -> list[int]:
         return [1] * len(call.query)
 
     def check(self, call: Call, chip: Chip) -> None:
-        require(
-            chip.is_inference_series,
-            "modelled on the 310P only; other chips take context_lens on the host",
-            Source.PRACTICE,
-        )
         refuse_unmodelled(call, {"workspace": None})
         _check_query_and_out(call, others=CACHES)
         self.check_paging(call)
 
 
-class SplitFuseAttention(_AttentionOverCache, name="atb::_npu_paged_attention_splitfuse"):
+class SplitFuseAttention(
+    _AttentionOverCache, name="atb::_npu_paged_attention_splitfuse", chips=MODELLED_ON_310P
+):
     on_host = ("seq_len",)
 
     def query_lengths(self, call: Call) -> list[int]:
         return list(call.seq_len.tolist())
 
     def check(self, call: Call, chip: Chip) -> None:
-        require(chip.is_inference_series, "modelled on the 310P only", Source.PRACTICE)
         _check_query_and_out(call, others=(*CACHES, "mask"))
         _check_query_lengths(call)
         self.check_paging(call)
@@ -209,7 +204,7 @@ class SplitFuseAttention(_AttentionOverCache, name="atb::_npu_paged_attention_sp
 
 
 def _cache(call: Call, chip: Chip) -> PagedCache:
-    view = PagedCache.from_tiles if chip.is_inference_series else PagedCache
+    view = PagedCache.from_tiles if chip.name == "310p" else PagedCache
     return view(call.key_cache, call.value_cache)
 
 

@@ -68,7 +68,7 @@ class MatrixProduct(Aten):
         is_modelled = self._op is torch.ops.aten.mm.dtype and call.out_dtype == torch.float32
         require(is_modelled, "out_dtype is not modelled, but for float32 from mm", Source.ASSUMED)
         require(
-            not (chip.is_inference_series and is_nz(call.mat2)),
+            not (chip.name == "310p" and is_nz(call.mat2)),
             "with an NZ weight, the result is rounded to float16 whatever out_dtype says",
             Source.CANN,
         )

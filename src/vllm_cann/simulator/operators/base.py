@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import Chips
 
 Results = Tensor | Sequence[Tensor | None] | None
 Blocks = tuple[Sequence[Tensor], Tensor] | None
@@ -19,7 +20,7 @@ class Call(SimpleNamespace):
 
 
 class Operator:
-    """Subclass it as `class RmsNorm(Operator, name="npu::npu_rms_norm")`, for all overloads.
+    """Subclass it as `class RmsNorm(Operator, name="npu::npu_rms_norm", chips=...)`.
 
     Before `check`, the dispatcher has refused what no operator takes: a type that the chip lacks,
     and a tensor whose device or format is not as the three tuples below say.
@@ -30,8 +31,12 @@ class Operator:
     overwrites: ClassVar[tuple[str, ...]] = ()  # tensors written, though the schema does not say so
     crosses_devices = False
 
-    def __init_subclass__(cls, name: str | None = None) -> None:
+    chips: ClassVar[Chips | None] = None  # given with `name`; torch's own operators have none
+
+    def __init_subclass__(cls, name: str | None = None, chips: Chips | None = None) -> None:
         if name:
+            assert chips, f"{name} must list the chips that have it"
+            cls.chips = chips
             OPERATORS[name] = cls()
 
     def may_be_on_host(self, name: str, tensor: Tensor) -> bool:

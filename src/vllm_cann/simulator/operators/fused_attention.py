@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import A2_A3
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators import int8_cache, latent_decode
-from vllm_cann.simulator.operators.attending import (
+from vllm_cann.simulator.operators import int8_cache, mla_decode
+from vllm_cann.simulator.operators.attention_math import (
     CAUSAL,
     EVERYTHING,
     UNLIMITED,
@@ -21,7 +22,6 @@ from vllm_cann.simulator.operators.limits import (
     FLOATS,
     HALF_FLOATS,
     refuse_unmodelled,
-    require_a2_or_a3,
     require_contiguous,
     require_one_type,
     require_rank,
@@ -45,9 +45,8 @@ _UNMODELLED_ATTENTION_ARGUMENTS: dict[str, int | None] = {
 }
 
 
-class ScatterPaKvCache(Operator, name="npu::npu_scatter_pa_kv_cache"):
+class ScatterPaKvCache(Operator, name="npu::npu_scatter_pa_kv_cache", chips=A2_A3):
     def check(self, call: Call, chip: Chip) -> None:
-        require_a2_or_a3(chip)
         refuse_unmodelled(
             call, dict.fromkeys(("compress_lens", "compress_seq_offsets", "seq_lens"))
         )
@@ -78,7 +77,7 @@ class ScatterPaKvCache(Operator, name="npu::npu_scatter_pa_kv_cache"):
         return None
 
 
-class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score"):
+class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score", chips=A2_A3):
     """Over float keys in the TND layout, or over int8 keys or latents in layouts that take them.
 
     The documentation gives TND no paging, no float16, no grouped heads, one head size and fewer
@@ -88,13 +87,12 @@ class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score")
     """
 
     def check(self, call: Call, chip: Chip) -> None:
-        require_a2_or_a3(chip)
         refuse_unmodelled(call, _UNMODELLED_ATTENTION_ARGUMENTS)
-        if latent_decode.is_meant(call):
+        if mla_decode.is_meant(call):
             refuse_unmodelled(call, dict.fromkeys(int8_cache.SCALES + int8_cache.OFFSETS))
-            latent_decode.check(call)
+            mla_decode.check(call)
             _check_block_table(call)
-            if latent_decode.is_ragged(call):
+            if mla_decode.is_ragged(call):
                 _check_sparse_mode(call)
             return
         if _is_int8(call):
@@ -129,8 +127,8 @@ class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score")
         return caches, blocks_within(call.block_table, lengths, call.block_size)
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        if latent_decode.is_meant(call):
-            return latent_decode.compute(call), None
+        if mla_decode.is_meant(call):
+            return mla_decode.compute(call), None
         output, log_sum = _decode_int8(call) if _is_int8(call) else _attend_tnd(call)
         return output, log_sum if call.softmax_lse_flag else None
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import A2_A3, A2_A3_310P, ONLY_310P
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_nz, is_transposed
 from vllm_cann.simulator.operators.base import Call, Operator, Results
@@ -16,7 +17,6 @@ from vllm_cann.simulator.operators.limits import (
     LONGEST_AXIS,
     given,
     refuse_unmodelled,
-    require_a2_or_a3,
     require_contiguous,
     require_dense,
     require_one_type,
@@ -102,7 +102,7 @@ class _Grouped(Operator):
         require(sum(counts) <= len(x), "group_list must not exceed the rows of x", Source.PRACTICE)
 
 
-class GroupedMatmul(_Grouped, name="npu::npu_grouped_matmul"):
+class GroupedMatmul(_Grouped, name="npu::npu_grouped_matmul", chips=A2_A3_310P):
     """One x, one weight [groups, K, N] and one result, split along the rows."""
 
     in_nz = ("weight",)
@@ -136,7 +136,7 @@ class GroupedMatmul(_Grouped, name="npu::npu_grouped_matmul"):
             f"the last dimension of x and of the stored weight must be at most {LONGEST_AXIS}",
             Source.DOCS,
         )
-        if chip.is_inference_series:
+        if chip.name == "310p":
             require_one_type(call, ("x", "weight"), (float16,), Source.DOCS)
             require(columns % 16 == 0, "N must be a multiple of 16", Source.DOCS)
             require(is_nz(call.weight), "the weight must be NZ", Source.PRACTICE)
@@ -213,11 +213,10 @@ class GroupedMatmul(_Grouped, name="npu::npu_grouped_matmul"):
         return result if call.per_token_scale is None else result * call.per_token_scale[:, None]
 
 
-class GroupedMatmulSwigluQuant(_Grouped, name="npu::npu_grouped_matmul_swiglu_quant"):
+class GroupedMatmulSwigluQuant(_Grouped, name="npu::npu_grouped_matmul_swiglu_quant", chips=A2_A3):
     in_nz = ("weight",)
 
     def check(self, call: Call, chip: Chip) -> None:
-        require_a2_or_a3(chip)
         for name in "bias", "offset":
             require(getattr(call, name) is None, f"{name} must be None", Source.DOCS)
         _check_groups(call, "weight")
@@ -242,13 +241,14 @@ class GroupedMatmulSwigluQuant(_Grouped, name="npu::npu_grouped_matmul_swiglu_qu
         return quantize_rows(gate * gate.sigmoid() * up)
 
 
-class QuantGroupedMatmulDequant(_Grouped, name="npu::npu_quant_grouped_matmul_dequant"):
+class QuantGroupedMatmulDequant(
+    _Grouped, name="npu::npu_quant_grouped_matmul_dequant", chips=ONLY_310P
+):
     """Quantizes each row and multiplies it by a weight [groups, N, K]. It has no documentation."""
 
     in_nz = ("quantized_weight",)
 
     def check(self, call: Call, chip: Chip) -> None:
-        require(chip.is_inference_series, "only the 310P has this operator", Source.WHEEL)
         refuse_unmodelled(call, dict.fromkeys(("bias", "x_scale", "x_offset", "smooth_scale")))
         refuse_unmodelled(call, {"quant_mode": "pertoken"})
         _check_groups(call, "quantized_weight")

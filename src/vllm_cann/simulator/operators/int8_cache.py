@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators.attending import EVERYTHING, UNLIMITED, Request, attend
+from vllm_cann.simulator.operators.attention_math import EVERYTHING, UNLIMITED, Request, attend
 from vllm_cann.simulator.operators.base import Call
 from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,

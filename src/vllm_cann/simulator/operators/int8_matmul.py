@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, int32, int64
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import A2_A3_310P
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_nz, is_transposed
 from vllm_cann.simulator.operators.aten import widened_product
@@ -59,7 +60,7 @@ _A_SERIES_TYPES = (
 _310P_TYPES = _STATIC_HALF, _Types(float16, True, (float32,), (int32,))
 
 
-class QuantMatmul(Operator, name="npu::npu_quant_matmul"):
+class QuantMatmul(Operator, name="npu::npu_quant_matmul", chips=A2_A3_310P):
     in_nz = ("x2",)
 
     def check(self, call: Call, chip: Chip) -> None:
@@ -76,7 +77,7 @@ class QuantMatmul(Operator, name="npu::npu_quant_matmul"):
         if call.pertoken_scale is not None:
             require_rank(call, "x1", 2, Source.PRACTICE)
             require_shape(call, "pertoken_scale", call.x1.shape[:1], Source.DOCS)
-        if chip.is_inference_series:
+        if chip.name == "310p":
             require(
                 not is_nz(call.x2) or is_transposed(call.x2),
                 "an NZ weight must be cast as [N, K], and passed transposed",
@@ -112,7 +113,7 @@ class QuantMatmul(Operator, name="npu::npu_quant_matmul"):
 
     @staticmethod
     def _check_types(call: Call, chip: Chip) -> None:
-        rows = _310P_TYPES if chip.is_inference_series else _A_SERIES_TYPES
+        rows = _310P_TYPES if chip.name == "310p" else _A_SERIES_TYPES
         case = type_named(call.output_dtype), call.pertoken_scale is not None
         matching = [row for row in rows if (row.output, row.per_token) == case]
         require(
@@ -153,7 +154,7 @@ class QuantMatmul(Operator, name="npu::npu_quant_matmul"):
         return result
 
 
-class TransQuantParam(Operator, name="npu::npu_trans_quant_param"):
+class TransQuantParam(Operator, name="npu::npu_trans_quant_param", chips=A2_A3_310P):
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, {"offset": None})
         require(call.round_mode in (None, 0, 1), "round_mode must be 0 or 1", Source.DOCS)

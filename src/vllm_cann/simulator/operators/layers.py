@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import A2_A3, A2_A3_310P
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.operators.base import Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
     FLOATS,
     refuse_unmodelled,
-    require_a2_or_a3,
     require_contiguous,
     require_one_type,
     require_rank,
@@ -35,7 +35,7 @@ def normalize(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]
     return x * inverse_rms * gamma.float(), inverse_rms
 
 
-class RmsNorm(Operator, name="npu::npu_rms_norm"):
+class RmsNorm(Operator, name="npu::npu_rms_norm", chips=A2_A3_310P):
     def check(self, call: Call, chip: Chip) -> None:
         require_one_type(call, ("input", "gamma"), FLOATS, Source.DOCS)
         _check_norm_shapes(call.input, call.gamma)
@@ -44,7 +44,7 @@ class RmsNorm(Operator, name="npu::npu_rms_norm"):
         return normalize(call.input.float(), call.gamma, call.epsilon)
 
 
-class AddRmsNorm(Operator, name="npu::npu_add_rms_norm"):
+class AddRmsNorm(Operator, name="npu::npu_add_rms_norm", chips=A2_A3_310P):
     """Undocumented, so it takes the plain norm's limits. vllm-ascend calls it on every chip."""
 
     def check(self, call: Call, chip: Chip) -> None:
@@ -57,7 +57,7 @@ class AddRmsNorm(Operator, name="npu::npu_add_rms_norm"):
         return (*normalize(total, call.gamma, call.epsilon), total)
 
 
-class SwiGlu(Operator, name="npu::npu_swiglu"):
+class SwiGlu(Operator, name="npu::npu_swiglu", chips=A2_A3_310P):
     """Documented for the A2 only, but vllm-ascend calls it on every chip."""
 
     def check(self, call: Call, chip: Chip) -> None:
@@ -70,7 +70,7 @@ class SwiGlu(Operator, name="npu::npu_swiglu"):
             Source.DOCS,
         )
         require(
-            not chip.is_inference_series or x.shape[-1] % 32 == 0,
+            chip.name != "310p" or x.shape[-1] % 32 == 0,
             f"the last dimension must be a multiple of 32, not {x.shape[-1]}",
             Source.PRACTICE,
         )
@@ -91,7 +91,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
     return x * cos.float() + quarter_turn * sin.float()
 
 
-class ApplyRotaryPosEmb(Operator, name="npu::npu_apply_rotary_pos_emb"):
+class ApplyRotaryPosEmb(Operator, name="npu::npu_apply_rotary_pos_emb", chips=A2_A3_310P):
     overwrites = ("query", "key")
 
     def check(self, call: Call, chip: Chip) -> None:
@@ -117,11 +117,10 @@ class ApplyRotaryPosEmb(Operator, name="npu::npu_apply_rotary_pos_emb"):
         return call.query, call.key
 
 
-class RotaryMul(Operator, name="npu::npu_rotary_mul"):
+class RotaryMul(Operator, name="npu::npu_rotary_mul", chips=A2_A3):
     """As with `jit_compile=False`, which is documented for the A2 and A3 only."""
 
     def check(self, call: Call, chip: Chip) -> None:
-        require_a2_or_a3(chip)
         refuse_unmodelled(call, {"rotate": None})
         mode = call.rotary_mode
         require(

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_transposed
 from vllm_cann.simulator.operators.base import Call
@@ -30,10 +29,6 @@ def type_named(number: int | None) -> torch.dtype | int | None:
 def given(call: Call, names: str) -> tuple[str, ...]:
     """Those of the names, which spaces separate, whose arguments are not None."""
     return tuple(name for name in names.split() if getattr(call, name) is not None)
-
-
-def require_a2_or_a3(chip: Chip, source: Source = Source.DOCS) -> None:
-    require(not chip.is_inference_series, "only the A2 and A3 have this operator", source)
 
 
 def require_one_type(

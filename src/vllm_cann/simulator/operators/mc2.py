@@ -1,9 +1,12 @@
 """MC2: sending tokens to the ranks that hold their experts, and summing what comes back."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import A2_A3
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.operators.base import Call, Collective, Results
 from vllm_cann.simulator.operators.limits import (
@@ -26,13 +29,26 @@ _UNMODELLED = {
 _Parts = list[tuple[Tensor, Tensor]]
 
 
+class _Limits(NamedTuple):
+    min_ranks: int
+    max_tokens: int
+    max_experts_per_rank: int
+    hidden_sizes: range
+
+
+_LIMITS = {
+    "a2": _Limits(16, 256, 24, range(32, 7168 + 1, 32)),
+    "a3": _Limits(2, 512, _MOST_EXPERTS, range(1024, 8192 + 1)),
+}
+
+
 class _Mc2(Collective):
     """A choice is a place in the flattened `expert_ids` of the rank that made it."""
 
     rows: str  # the argument that holds the tokens
 
     def check(self, call: Call, chip: Chip) -> None:
-        require(chip.mc2_ranks, "this chip has no MC2", Source.DOCS)
+        limits = _LIMITS[chip.name]
         refuse_unmodelled(call, _UNMODELLED)
         require(call.tp_world_size in (0, 1), "a TP domain is not modelled", Source.ASSUMED)
         require(call.comm_alg != "hierarchy", "two levels are not modelled", Source.ASSUMED)
@@ -42,11 +58,11 @@ class _Mc2(Collective):
             require_rank(call, name, 2, Source.DOCS)
         (tokens, k), ranks, experts = call.expert_ids.shape, call.ep_world_size, call.moe_expert_num
         require(
-            ranks >= (chip.mc2_ranks or 0), f"MC2 needs {chip.mc2_ranks} ranks or more", Source.DOCS
+            ranks >= limits.min_ranks, f"MC2 needs {limits.min_ranks} ranks or more", Source.DOCS
         )
         require(
-            0 < tokens <= chip.mc2_tokens,
-            f"a rank must pass from 1 to {chip.mc2_tokens} tokens, not {tokens}",
+            0 < tokens <= limits.max_tokens,
+            f"a rank must pass from 1 to {limits.max_tokens} tokens, not {tokens}",
             Source.DOCS,
         )
         require(
@@ -55,13 +71,13 @@ class _Mc2(Collective):
             Source.DOCS,
         )
         require(
-            experts // ranks <= (chip.mc2_experts_per_rank or experts),
-            f"a rank may hold {chip.mc2_experts_per_rank} experts",
+            experts // ranks <= limits.max_experts_per_rank,
+            f"a rank may hold {limits.max_experts_per_rank} experts",
             Source.DOCS,
         )
         most = min(_MOST_CHOICES, experts)
         require(0 < k <= most, f"a token must choose from 1 to {most} experts", Source.DOCS)
-        sizes = chip.mc2_hidden_sizes  # their lower end is let pass, for the sake of tiny models
+        sizes = limits.hidden_sizes  # their lower end is let pass, for the sake of tiny models
         require(
             self._hidden(call) in range(sizes.step, sizes.stop, sizes.step),
             f"the hidden size must be a multiple of {sizes.step} below {sizes.stop}",
@@ -87,7 +103,7 @@ class _Mc2(Collective):
 
     def terms(self, call: Call, chip: Chip) -> str:
         tokens, k = call.expert_ids.shape
-        must_match = chip.mc2_equal_tokens or call.x_active_mask is not None
+        must_match = chip.name == "a3" or call.x_active_mask is not None
         return (
             f"{self.counted_as} of {f'{tokens} ' if must_match else ''}tokens of "
             f"{self._hidden(call)} {getattr(call, self.rows).dtype}, to {k} of "
@@ -96,7 +112,7 @@ class _Mc2(Collective):
 
     def buffer_bytes(self, call: Call, chip: Chip) -> int:
         row, tokens, k = 2 * self._hidden(call), _most_tokens(call), call.expert_ids.shape[1]
-        if not chip.mc2_equal_tokens:  # the A2 packs its rows, and the A3 has a place for each
+        if chip.name == "a2":  # the A2 packs its rows, and the A3 has a place for each
             return 2 * (_capacity(call) * row + 2 * 2**20)
         sent = int(call.moe_expert_num) * _aligned(_aligned(row, 32) + 64, 512)
         return 2 * tokens * (sent + int(k + call.shared_expert_num) * _aligned(row, 512))
@@ -105,7 +121,7 @@ class _Mc2(Collective):
         return int(getattr(call, self.rows).shape[1])
 
 
-class Dispatch(_Mc2, name="npu::npu_moe_distribute_dispatch_v2"):
+class Dispatch(_Mc2, name="npu::npu_moe_distribute_dispatch_v2", chips=A2_A3):
     """Rows arrive in the order of their experts, and then of their ranks. The rest is undefined."""
 
     counted_as, rows = "mc2_dispatch", "x"
@@ -114,7 +130,7 @@ class Dispatch(_Mc2, name="npu::npu_moe_distribute_dispatch_v2"):
         super().check(call, chip)
         refuse_unmodelled(call, dict.fromkeys(("scales", "y_dtype", "x_dtype", "scales_dtype")))
         if call.expert_scales is not None:
-            require(not chip.mc2_equal_tokens, "only the A2 takes expert_scales", Source.DOCS)
+            require(chip.name == "a2", "only the A2 takes expert_scales", Source.DOCS)
             _require_weights(call)
         require(call.quant_mode in (0, 2), "quant_mode must be 0 or 2", Source.DOCS)
         require(len(call.x) == len(call.expert_ids), "expert_ids needs a row a token", Source.DOCS)
@@ -154,7 +170,7 @@ class Dispatch(_Mc2, name="npu::npu_moe_distribute_dispatch_v2"):
         return rows, scales, info, counts, torch.cat([received.cumsum(0), spare]), None, None
 
 
-class Combine(_Mc2, name="npu::npu_moe_distribute_combine_v2"):
+class Combine(_Mc2, name="npu::npu_moe_distribute_combine_v2", chips=A2_A3):
     """The rows of tokens that the mask leaves out are undefined."""
 
     counted_as, rows = "mc2_combine", "expand_x"

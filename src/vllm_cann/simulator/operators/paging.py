@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators.attending import Request
+from vllm_cann.simulator.operators.attention_math import Request
 
 
 class PagedCache(NamedTuple):

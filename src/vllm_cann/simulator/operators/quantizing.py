@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import A2_A3, A2_A3_310P
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.operators.base import Call, Operator, Results
 from vllm_cann.simulator.operators.layers import normalize
@@ -12,7 +13,6 @@ from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,
     given,
     refuse_unmodelled,
-    require_a2_or_a3,
     require_one_type,
     require_shape,
     require_shape_among,
@@ -49,7 +49,7 @@ def _require_divisors(call: Call, name: str) -> None:
     require(getattr(call, name).all(), f"{name} divides, and must not hold 0", Source.DOCS)
 
 
-class Quantize(Operator, name="npu::npu_quantize"):
+class Quantize(Operator, name="npu::npu_quantize", chips=A2_A3_310P):
     """Two kernels, with different types: one divides by the scales and the other multiplies."""
 
     def check(self, call: Call, chip: Chip) -> None:
@@ -86,7 +86,7 @@ class Quantize(Operator, name="npu::npu_quantize"):
         return _quantize(call.input, call.scales, call.zero_points, call.div_mode)
 
 
-class DynamicQuant(Operator, name="npu::npu_dynamic_quant"):
+class DynamicQuant(Operator, name="npu::npu_dynamic_quant", chips=A2_A3_310P):
     """torch_npu's documentation leaves out the 310P. CANN's has it, and vllm-ascend calls it."""
 
     def check(self, call: Call, chip: Chip) -> None:
@@ -95,7 +95,7 @@ class DynamicQuant(Operator, name="npu::npu_dynamic_quant"):
         _require_int8_result(call, "dst_type")
         require_one_type(call, given(call, "input smooth_scales"), HALF_FLOATS, Source.DOCS)
         require(x.dim() > 1, "the input must have at least 2 dimensions", Source.DOCS)
-        if chip.is_inference_series:
+        if chip.name == "310p":
             require(call.smooth_scales is None, "smooth_scales would be ignored", Source.CANN)
             require(
                 x.shape[-1] % 32 == 0,
@@ -130,11 +130,12 @@ def _normed(call: Call, x: Tensor) -> Tensor:
     return normed if call.beta is None else normed + call.beta.float()
 
 
-class AddRmsNormQuant(Operator, name="npu::npu_add_rms_norm_quant"):
+class AddRmsNormQuant(
+    Operator, name="npu::npu_add_rms_norm_quant", chips=A2_A3.known_from(Source.PRACTICE)
+):
     """Documented for the 310P too, but not the version of the kernel that torch_npu calls."""
 
     def check(self, call: Call, chip: Chip) -> None:
-        require_a2_or_a3(chip, Source.PRACTICE)
         refuse_unmodelled(call, {"scales2": None, "zero_points2": None, "axis": -1})
         _require_int8_result(call, "dst_type")
         _check_norm(call, "x1 x2", least_rank=1)
@@ -154,9 +155,8 @@ class AddRmsNormQuant(Operator, name="npu::npu_add_rms_norm_quant"):
         return quantized, None, total
 
 
-class AddRmsNormDynamicQuant(Operator, name="npu::npu_add_rms_norm_dynamic_quant"):
+class AddRmsNormDynamicQuant(Operator, name="npu::npu_add_rms_norm_dynamic_quant", chips=A2_A3):
     def check(self, call: Call, chip: Chip) -> None:
-        require_a2_or_a3(chip)
         refuse_unmodelled(call, {"smooth_scale1": None, "smooth_scale2": None})
         _require_int8_result(call, "y_dtype")
         require(

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import A2_A3
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.operators.base import Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
     FLOATS,
-    require_a2_or_a3,
     require_one_type,
     require_rank,
     require_shape,
@@ -17,9 +17,8 @@ from vllm_cann.simulator.operators.limits import (
 LARGEST_K = 1024
 
 
-class TopKTopP(Operator, name="npu::npu_top_k_top_p"):
+class TopKTopP(Operator, name="npu::npu_top_k_top_p", chips=A2_A3):
     def check(self, call: Call, chip: Chip) -> None:
-        require_a2_or_a3(chip)
         require(call.p is not None or call.k is not None, "p or k must be given", Source.DOCS)
         require_rank(call, "logits", 2, Source.DOCS)
         require_one_type(call, ("logits",), FLOATS, Source.DOCS)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import A2_A3, A2_A3_310P
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_transposed
 from vllm_cann.simulator.operators.base import Call, Operator, Results
@@ -12,7 +13,6 @@ from vllm_cann.simulator.operators.limits import (
     LONGEST_AXIS,
     given,
     refuse_unmodelled,
-    require_a2_or_a3,
     require_contiguous,
     require_dense,
     require_one_type,
@@ -43,7 +43,7 @@ def _unpacked(weight: Tensor) -> Tensor:
     return values.view(columns, rows).T if transposed else values.view(rows, columns)
 
 
-class WeightQuantMatmul(Operator, name="npu::npu_weight_quant_batchmatmul"):
+class WeightQuantMatmul(Operator, name="npu::npu_weight_quant_batchmatmul", chips=A2_A3_310P):
     """x @ ((weight + offset) * scale) + bias. An NZ weight is documented for GE mode only."""
 
     def check(self, call: Call, chip: Chip) -> None:
@@ -51,7 +51,7 @@ class WeightQuantMatmul(Operator, name="npu::npu_weight_quant_batchmatmul"):
         refuse_unmodelled(call, {"inner_precise": 0})
         floats = given(call, "x antiquant_scale antiquant_offset")
         require_one_type(call, floats, HALF_FLOATS, Source.DOCS)
-        weights = (torch.int8,) if chip.is_inference_series else (torch.int8, torch.int32)
+        weights = (torch.int8,) if chip.name == "310p" else (torch.int8, torch.int32)
         require_one_type(call, ("weight",), weights, Source.DOCS)
         for name in ("x", "weight"):
             require_rank(call, name, 2, Source.DOCS)
@@ -76,7 +76,7 @@ class WeightQuantMatmul(Operator, name="npu::npu_weight_quant_batchmatmul"):
         depth, columns = _unpacked_shape(call.weight)
         shapes: list[tuple[int, ...]] = [(1,), (1, 1), (columns,), (1, columns)]
         if group := call.antiquant_group_size:
-            require(not chip.is_inference_series, "only the A2 and A3 take groups", Source.DOCS)
+            require(chip.name != "310p", "only the A2 and A3 take groups", Source.DOCS)
             require(
                 0 < group < depth and group % 32 == 0,
                 f"a group must be a multiple of 32 below K, {depth}, not {group}",
@@ -115,10 +115,9 @@ class WeightQuantMatmul(Operator, name="npu::npu_weight_quant_batchmatmul"):
         return product if call.bias is None else product + call.bias
 
 
-class ConvertWeightToInt4Pack(Operator, name="npu::npu_convert_weight_to_int4pack"):
+class ConvertWeightToInt4Pack(Operator, name="npu::npu_convert_weight_to_int4pack", chips=A2_A3):
     """torch_npu itself packs, on the host. It waits for the device, and launches nothing."""
 
     def check(self, call: Call, chip: Chip) -> None:
-        require_a2_or_a3(chip)
         require_one_type(call, ("weight",), (torch.int32,), Source.DOCS)
         require_rank(call, "weight", 2, Source.DOCS)

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
 
-from vllm_cann.parallel.messages import gather_texts
-from vllm_cann.scheduling.connector_hooks import SupportsCacheKeys
+from vllm_cann.distributed.messages import gather_texts
+from vllm_cann.scheduler.connector_hooks import SupportsCacheKeys
 
 
 class KVStore(SupportsCacheKeys):

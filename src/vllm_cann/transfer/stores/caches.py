@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 from vllm.config import VllmConfig
 
+from vllm_cann.config import Settings
 from vllm_cann.device import current_backend
 from vllm_cann.ops import KVCache
-from vllm_cann.settings import Settings
 from vllm_cann.transfer.model_settings import model_settings
 
 FORMAT = "2"  # raise it when a back end changes the layout of a block
@@ -26,7 +26,7 @@ def identity_of(config: VllmConfig) -> str:
     model, parallel, drafts = config.model_config, config.parallel_config, config.speculative_config
     chip = Settings.from_environment().chip
     return digest(
-        *(FORMAT, chip and chip.is_inference_series, config.cache_config.block_size),
+        *(FORMAT, chip and chip.kv_cache_layout, config.cache_config.block_size),
         *(model.dtype, model.quantization, model.use_mla),
         model_settings(model),
         model.disable_sliding_window,
@@ -38,12 +38,12 @@ def identity_of(config: VllmConfig) -> str:
 
 
 class BlockRows:
-    """A row is a block's keys and then its values. Both calls wait for the device."""
+    """A row is a block of each of a layer's cache parts, in order. Both calls wait for the device."""
 
     def __init__(self, caches: Mapping[str, KVCache]) -> None:
         self._pages = current_backend().pages
-        self._tensors = {name: (cache.keys, cache.values) for name, cache in caches.items()}
-        self.widths = {name: sum(map(_width, both)) for name, both in self._tensors.items()}
+        self._tensors = {name: [*cache.parts.values()] for name, cache in caches.items()}
+        self.widths = {name: sum(map(_width, parts)) for name, parts in self._tensors.items()}
 
     def read(self, layer: str, blocks: Sequence[int], rows: Tensor) -> None:
         self._pages.mark().synchronize()

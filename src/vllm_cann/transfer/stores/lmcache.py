@@ -20,7 +20,7 @@ from vllm_cann.process import brief_in_a_subprocess
 from vllm_cann.transfer.stores.base import KVStore
 from vllm_cann.transfer.stores.caches import BlockRows
 from vllm_cann.transfer.stores.lmcache_engine import Adapter, options_of, problems_of
-from vllm_cann.transfer.stores.lmcache_mover import Mover
+from vllm_cann.transfer.stores.lmcache_gpu_connector import CannGPUConnector
 
 logger = init_logger("vllm.cann")
 
@@ -116,7 +116,7 @@ class LMCacheConnectorV1(KVStore, vllms.LMCacheConnectorV1):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config = self._vllm_config
         size, is_layerwise = config.cache_config.block_size, self._options.use_layerwise
-        self._mover = Mover(BlockRows(kv_caches), size, is_layerwise)
+        self._mover = CannGPUConnector(BlockRows(kv_caches), size, is_layerwise)
         self._lmcache_engine = Adapter(config, self, self._options, self._mover)
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:

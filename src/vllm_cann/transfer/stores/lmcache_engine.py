@@ -19,7 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.transfer.stores.caches import digest, identity_of
-from vllm_cann.transfer.stores.lmcache_mover import Mover
+from vllm_cann.transfer.stores.lmcache_gpu_connector import CannGPUConnector
 
 _START_SECONDS = 600
 _WHOLE_BLOCKS, _OTHER_DEVICES = "chunks hold whole blocks in the device's layout", "it needs CUDA"
@@ -66,7 +66,7 @@ def problems_of(options: Any, config: VllmConfig) -> Iterator[str]:
 
 
 class _Services(VllmServiceFactory):  # type: ignore[misc]
-    def __init__(self, options: Any, config: VllmConfig, mover: Mover | None) -> None:
+    def __init__(self, options: Any, config: VllmConfig, mover: CannGPUConnector | None) -> None:
         super().__init__(options, config, "worker" if mover else "scheduler")
         self._mover, usual = mover, super().get_or_create_metadata()
         self.metadata = replace(
@@ -95,12 +95,16 @@ class Adapter(LMCacheConnectorV1Impl):  # type: ignore[misc]
     """With `_Services`, for which the base's constructor has no argument."""
 
     def __init__(
-        self, config: VllmConfig, parent: KVConnectorBase_V1, options: Any, mover: Mover | None
+        self,
+        config: VllmConfig,
+        parent: KVConnectorBase_V1,
+        options: Any,
+        mover: CannGPUConnector | None,
     ) -> None:
         assert config.kv_transfer_config is not None
         self._parent, self._vllm_config, self._role = parent, config, parent.role
         self.config, self.kv_role = options, config.kv_transfer_config.kv_role
-        self.device = torch.device("cpu")  # of slots, which `Mover` reads on the host
+        self.device = torch.device("cpu")  # of slots, which `CannGPUConnector` reads on the host
         services = _Services(options, config, mover)
         self._metadata, self._model_name = services.metadata, services.metadata.model_name
         self._manager = LMCacheManager(options, services, connector=self)
@@ -118,7 +122,7 @@ class Adapter(LMCacheConnectorV1Impl):  # type: ignore[misc]
         """Every key holds the model's name. Chunks of other namespaces are evicted in time."""
         self._metadata.model_name = f"{self._model_name}-{digest(namespace)}"
 
-    def _open_stores(self, mover: Mover) -> None:
+    def _open_stores(self, mover: CannGPUConnector) -> None:
         """From a daemon, as LMCache's threads then are: one would keep a failed worker alive."""
         layers = dict.fromkeys(mover.layers)
         opening = Thread(target=self.register_kv_caches, args=[layers], daemon=True)

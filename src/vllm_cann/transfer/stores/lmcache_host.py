@@ -9,7 +9,7 @@ from lmcache.v1.platform.devices.cpu import CpuDeviceSpec
 
 
 class Host(CpuDeviceSpec):  # type: ignore[misc]
-    backend_name = "cann_host"  # as in the entry point, and in `settings/stores.py`
+    backend_name = "cann_host"  # as in the entry point, and in `config/stores.py`
     # LMCache keeps to the host if this module of torch says that it is not available. `torch.cpu`
     # says that it is, and gets streams and pinned memory.
     torch_module_name = "xpu"

@@ -13,9 +13,9 @@ from safetensors.torch import load, save_file
 from torch import Tensor
 from vllm.logger import init_logger
 
+from vllm_cann.config.stores import PATH_KEY, size_limit
 from vllm_cann.disk_cache import DiskCache
 from vllm_cann.files import read_json_object
-from vllm_cann.settings.stores import PATH_KEY, size_limit
 
 logger = init_logger("vllm.cann")
 

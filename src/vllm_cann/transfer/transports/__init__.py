@@ -7,17 +7,17 @@ from importlib import import_module
 
 from torch import Tensor
 
+from vllm_cann.config.kv_transfer import TransferOptions
 from vllm_cann.ops import Backend
-from vllm_cann.settings.transfer import TransferOptions
-from vllm_cann.transfer.blocks import Copy
-from vllm_cann.transfer.messages import Card, Layer, Slice
+from vllm_cann.transfer.block_mapping import Copy
+from vllm_cann.transfer.protocol import AgentMetadata, Layer, Slice
 from vllm_cann.transfer.wire import Channel, TransferError
 
 _CLASSES = {"tcp": "Tcp", "mooncake": "Mooncake", "datadist": "DataDist"}
 
 
 @dataclass(frozen=True)
-class Site:
+class LocalKVRegions:
     """One worker and its caches. Layers of different groups may share tensors."""
 
     options: TransferOptions
@@ -28,10 +28,10 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Source:
+class RemoteKVRegions:
     """A prefiller's worker, during one request."""
 
-    card: Card
+    card: AgentMetadata
     channel: Channel
     feed: str
 
@@ -42,11 +42,11 @@ class Transport(ABC):
     endpoint = ""  # what a peer's transport needs to reach this one
     fault = ""  # why it has not recovered from a failed read, after which the worker must not go on
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: LocalKVRegions) -> None:
         self.site = site
 
     @abstractmethod
-    def read(self, source: Source, copies: Sequence[Copy]) -> None:
+    def read(self, source: RemoteKVRegions, copies: Sequence[Copy]) -> None:
         """Called from many threads. Within a bounded time it returns or raises `TransferError`.
         Either way nothing writes to the blocks any longer, unless `fault` has been set."""
 
@@ -62,7 +62,7 @@ class Transport(ABC):
         return
 
 
-def open_transport(site: Site) -> Transport:
+def open_transport(site: LocalKVRegions) -> Transport:
     name = site.options.transport
     transport: Transport = getattr(import_module(f"{__name__}.{name}"), _CLASSES[name])(site)
     return transport

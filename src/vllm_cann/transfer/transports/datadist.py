@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 import llm_datadist as library
 from vllm.logger import init_logger
 
+from vllm_cann.config.datadist import own_entry
+from vllm_cann.config.kv_transfer import TCP_FIX
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.rank_table import Entry, pair_table
-from vllm_cann.settings.datadist import own_entry
-from vllm_cann.settings.transfer import TCP_FIX
-from vllm_cann.transfer.blocks import Copy
-from vllm_cann.transfer.messages import Greeting, Layer, Yes
-from vllm_cann.transfer.transports import Site, Source, Transport
+from vllm_cann.transfer.block_mapping import Copy
+from vllm_cann.transfer.protocol import Greeting, Layer, Yes
+from vllm_cann.transfer.transports import LocalKVRegions, RemoteKVRegions, Transport
 from vllm_cann.transfer.wire import TransferError
 
 logger = init_logger("vllm.cann")
@@ -59,7 +59,7 @@ class _Link:
 
 
 class DataDist(Transport):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: LocalKVRegions) -> None:
         super().__init__(site)
         options, index = site.options, site.ops.device.index
         self._entry = own_entry(options, index)
@@ -120,7 +120,7 @@ class DataDist(Transport):
 
     # On a decoder
 
-    def read(self, source: Source, copies: Sequence[Copy]) -> None:
+    def read(self, source: RemoteKVRegions, copies: Sequence[Copy]) -> None:
         peer, _ = self._peer_at(source.card.endpoint)
         pulls = self._pulls(source.card.layers, copies)
         link = self._links.setdefault(peer.cluster_id, _Link())
@@ -139,7 +139,7 @@ class DataDist(Transport):
         finally:
             link.turn.release()
 
-    def _connect(self, link: _Link, peer: Entry, source: Source) -> None:
+    def _connect(self, link: _Link, peer: Entry, source: RemoteKVRegions) -> None:
         self._unlink(link)
         token, seconds = secrets.token_hex(16), self.site.options.link_seconds
         source.channel.ask(Greeting(_endpoint(self._entry, token)), Yes)

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 import numpy as np
 from vllm.logger import init_logger
 
+from vllm_cann.config.kv_transfer import LINK_VARIABLE, TCP_FIX
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops.pages import Integers
-from vllm_cann.settings.transfer import LINK_VARIABLE, TCP_FIX
-from vllm_cann.transfer.blocks import Copy, paired_runs
-from vllm_cann.transfer.transports import Site, Source, Transport
+from vllm_cann.transfer.block_mapping import Copy, paired_runs
+from vllm_cann.transfer.transports import LocalKVRegions, RemoteKVRegions, Transport
 from vllm_cann.transfer.wire import TransferError
 
 logger = init_logger("vllm.cann")
@@ -29,7 +29,7 @@ _STOP_SECONDS = 300  # beyond the library's own time limit, for its other calls 
 
 
 class Mooncake(Transport):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: LocalKVRegions) -> None:
         super().__init__(site)
         options = site.options
         seconds = str(max(5, math.ceil(options.link_seconds)))  # the library's least
@@ -61,7 +61,7 @@ class Mooncake(Transport):
             self._require(self._engine.register_memory(start, size), "register the KV cache")
         self.endpoint = f"{host}:{self._engine.get_rpc_port()}"
 
-    def read(self, source: Source, copies: Sequence[Copy]) -> None:
+    def read(self, source: RemoteKVRegions, copies: Sequence[Copy]) -> None:
         peer, runs = source.card.endpoint, list[Integers]()
         for copy in copies:
             ours, theirs = (s.layers[copy.source.layer] for s in (self.site, source.card))
@@ -125,6 +125,6 @@ class Mooncake(Transport):
             )
 
 
-def _regions(site: Site) -> list[tuple[int, int]]:
+def _regions(site: LocalKVRegions) -> list[tuple[int, int]]:
     """The library refuses regions that overlap, and layers may share tensors."""
     return sorted({(x.data_ptr(), x.nbytes) for parts in site.tensors.values() for x in parts})

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from vllm_cann.transfer.blocks import Copy, source_runs, target_runs
-from vllm_cann.transfer.messages import Read, Slice, Yes
-from vllm_cann.transfer.transports import Source, Transport
+from vllm_cann.transfer.block_mapping import Copy, source_runs, target_runs
+from vllm_cann.transfer.protocol import Read, Slice, Yes
+from vllm_cann.transfer.transports import RemoteKVRegions, Transport
 from vllm_cann.transfer.wire import Channel
 
 
 class Tcp(Transport):
-    def read(self, source: Source, copies: Sequence[Copy]) -> None:
+    def read(self, source: RemoteKVRegions, copies: Sequence[Copy]) -> None:
         source.channel.ask(Read(source.feed, [copy.source for copy in copies]), Yes)
         site = self.site
         for copy in copies:

@@ -1,0 +1,136 @@
+"""What all attention layers of one step need to know of its batch."""
+
+from dataclasses import replace
+from enum import Enum, auto
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vllm_cann.backends.ascend import formats
+from vllm_cann.ops import AttentionMetadata
+
+
+class AttentionState(Enum):
+    PREFILL = auto()  # no request has anything in the cache, so it need not be read
+    DECODE = auto()  # at most the batch's width each: a token and its drafts, or a short chunk
+    MIXED = auto()  # anything else: chunks, prefix hits, and decodes beside prompts
+
+
+class SingleQueryRows(NamedTuple):
+    """Each token as a request of its own, for kernels that take no more. It sees no later token."""
+
+    block_table: Tensor
+    lengths: Tensor
+
+    @classmethod
+    def of_graph(cls, batch: AttentionMetadata) -> "SingleQueryRows":
+        table, lengths, width = batch.block_table, batch.seq_lens, batch.decode_query_len
+        if width == 1:
+            return cls(table, lengths)
+        shifts = torch.arange(1 - width, 1, dtype=torch.int32, device=lengths.device)
+        rows = table.repeat(1, width).view(-1, table.shape[1])
+        return cls(rows, (lengths[:, None] + shifts).flatten())
+
+
+class AscendAttentionMetadata:
+    """A batch with its padding cut off. Only the lists of lengths may wait for the device."""
+
+    def __init__(self, batch: AttentionMetadata) -> None:
+        self._batch = batch
+        counts = np.diff(batch.query_start_loc_np)
+        requests = int(np.count_nonzero(counts))
+        self._counts, self._bounds = counts[:requests], batch.seq_lens_np[:requests]
+        self.tokens = int(batch.query_start_loc_np[-1])
+        self.query_ends: list[int] = batch.query_start_loc_np[1 : requests + 1].tolist()
+        self.slots = batch.slot_mapping[: self.tokens]
+        self.device_lengths = batch.seq_lens[:requests]
+        self.block_table = batch.block_table[:requests]
+        if np.array_equal(self._counts, self._bounds):  # no length is below its count
+            self.state = AttentionState.PREFILL
+        else:
+            self.state = (
+                AttentionState.DECODE
+                if counts.max() <= batch.decode_query_len
+                else AttentionState.MIXED
+            )
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        lengths: list[int] = self._batch.exact_seq_lens()[: len(self._counts)].tolist()
+        return lengths
+
+    @cached_property
+    def single_lengths(self) -> list[int]:
+        """As `singles.lengths`, on the host."""
+        lengths: list[int] = (np.repeat(self.lengths, self._counts) - self._followers()).tolist()
+        return lengths
+
+    def _followers(self) -> NDArray[np.int64]:
+        """For each token, how many later ones its request has."""
+        ends: NDArray[np.int64] = np.repeat(self.query_ends, self._counts)
+        return ends - np.arange(1, self.tokens + 1)
+
+    @cached_property
+    def singles(self) -> SingleQueryRows:
+        if self.tokens == len(self._counts):
+            return SingleQueryRows(self.block_table, self.device_lengths)
+        requests, lengths = self._requests_and_lengths(self.tokens)
+        return SingleQueryRows(self.block_table.index_select(0, requests), lengths)
+
+    def _requests_and_lengths(self, rows: int) -> tuple[Tensor, Tensor]:
+        """For each token, on the device. Further rows repeat the first request's last token."""
+        plan = np.zeros((2, rows), np.int32)
+        plan[0, : self.tokens] = np.arange(len(self._counts)).repeat(self._counts)
+        plan[1, : self.tokens] = self._followers()
+        pinned = torch.from_numpy(plan).pin_memory()
+        requests, followers = pinned.to(self.slots.device, non_blocking=True)
+        return requests, self.device_lengths.index_select(0, requests) - followers
+
+    @cached_property
+    def parts(self) -> list[tuple[slice, "AscendAttentionMetadata"]]:
+        """With their tokens: runs of decodes, runs of fresh prompts, and each other request."""
+
+        def kind(request: int) -> object:
+            if self._counts[request] <= self._batch.decode_query_len:
+                return AttentionState.DECODE
+            return (
+                AttentionState.PREFILL
+                if self._counts[request] == self._bounds[request]
+                else request
+            )
+
+        parts, batch = [], self._batch
+        for _, run in groupby(range(len(self._counts)), kind):
+            numbers = list(run)
+            requests = slice(numbers[0], numbers[-1] + 1)
+            starts = batch.query_start_loc_np[requests.start : requests.stop + 1]
+            tokens = slice(int(starts[0]), int(starts[-1]))
+            part = replace(
+                batch,
+                slot_mapping=batch.slot_mapping[tokens],
+                seq_lens=batch.seq_lens[requests],
+                block_table=batch.block_table[requests],
+                query_start_loc_np=starts - starts[0],
+                seq_lens_np=batch.seq_lens_np[requests],  # a view, so it settles too
+            )
+            parts.append((tokens, AscendAttentionMetadata(part)))
+        return parts
+
+    @cached_property
+    def host_query_lengths(self) -> Tensor:
+        return torch.from_numpy(self._counts)
+
+    @cached_property
+    def splitfuse_mask(self) -> Tensor:
+        """Each token's row of the additive causal mask, in tiles, made on the device."""
+        tile, device, longest = formats.TILE, self.slots.device, int(self._bounds.max())
+        _, lengths = self._requests_and_lengths(self.tokens + -self.tokens % tile)
+        columns = torch.arange(longest + -longest % tile, dtype=torch.int32, device=device)
+        is_later = columns.view(1, -1, 1, tile) >= lengths.view(1, 1, -1, 1)
+        mask = torch.zeros_like(is_later, dtype=torch.float16).masked_fill_(is_later, -torch.inf)
+        return formats.cast(mask, formats.NZ)

@@ -1,0 +1,50 @@
+"""The base of the Ascend back end: the device and the state that its operator families share."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch_npu import npu
+
+from vllm_cann.backends.ascend.graphs import Capture
+from vllm_cann.backends.ascend.pages import AscendPages
+from vllm_cann.hardware import Chip
+from vllm_cann.ops import Backend
+
+T = TypeVar("T")
+
+
+class AscendContext(Backend):
+    causal_mask: Tensor | None  # of fused infer attention, on the chips that have it
+
+    def __init__(self, chip: Chip, index: int, nz_mode: int) -> None:
+        """`nz_mode` says which weights are NZ: 0 none, 1 the quantized ones, 2 floats too."""
+        self.chip = chip
+        self.device = torch.device("npu", index)
+        self.nz_mode = 2 if chip.features.nz_weights_only else nz_mode
+        npu.set_device(self.device)
+        self._stream = npu.current_stream()  # kept, as asking takes up to 0.1 ms
+        npu.config.allow_internal_format = True
+        npu.set_compile_mode(jit_compile=False)  # or the 310P compiles a kernel for each new shape
+        self.pages: AscendPages = AscendPages(self._stream, chip)
+        self.capture_in_progress: Capture | None = None
+        self._derived: dict[Hashable, Any] | None = None  # in a forward pass
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        outer, self._derived = self._derived, {}
+        try:
+            yield
+        finally:
+            self._derived = outer
+
+    def once_a_pass(self, make: Callable[..., T], *arguments: Any) -> T:
+        if self._derived is None:
+            return make(*arguments)
+        key = make, *map(id, arguments)
+        if key not in self._derived:  # with the arguments, so that no other object gets their ids
+            self._derived[key] = make(*arguments), arguments
+        value: T = self._derived[key][0]
+        return value

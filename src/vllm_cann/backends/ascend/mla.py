@@ -1,0 +1,271 @@
+"""Attention over a cache of latents (MLA), on the A2 and A3.
+
+A request with one new token, or that and its drafts, attends to the latents themselves. For more
+tokens it is cheaper to project the latents up: ring attention then takes the new tokens, and each
+chunk of the context.
+"""
+
+from functools import cache as memoized
+from functools import partial
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_cann.backends.ascend.attention import graph_query_ends
+from vllm_cann.backends.ascend.context import AscendContext
+from vllm_cann.backends.ascend.graphs import borrowed
+from vllm_cann.backends.ascend.mla_metadata import ContextChunk, MLAMetadata, PrefillGroup
+from vllm_cann.backends.ascend.rope import Angles
+from vllm_cann.hardware.mla import MLAShape
+from vllm_cann.ops import AttentionMetadata, KVCache, UnsupportedError
+from vllm_cann.ops.mla import MLAInputs, MLALayer, MLAOps
+
+_MASK_SIDE = 512
+_KEEP, _SWAP = (0, 1, 2), (1, 0, 2)
+
+
+class AscendMLA(MLAOps):
+    def __init__(self, backend: AscendContext) -> None:
+        self._backend = backend
+        self._masks: dict[torch.dtype, Tensor] = {}
+
+    def absorb(
+        self, shape: MLAShape, weight: Tensor, into: tuple[Tensor, ...] = ()
+    ) -> tuple[Tensor, ...]:
+        """[heads, plain size, rank] and [heads, rank, value size]. Both stay ND."""
+        keys, values = weight.view(shape.heads, -1, shape.kv_lora_rank).split(
+            shape.qk_nope_head_dim, 1
+        )
+        parts = keys, values.mT
+        into = into or tuple(weight.new_empty(part.shape) for part in parts)
+        return tuple(target.copy_(part) for target, part in zip(into, parts, strict=True))
+
+    def prepare(self, shape: MLAShape, block_size: int, dtype: torch.dtype) -> None:
+        chip, device = self._backend.chip, self._backend.device
+        if problem := shape.problem_on(chip):
+            raise UnsupportedError(problem)
+        if (
+            block_size not in chip.block_sizes
+            or str(dtype).removeprefix("torch.") not in chip.dtypes
+        ):
+            raise UnsupportedError(
+                f"the {chip} has no latent attention for {dtype} in blocks of {block_size}"
+            )
+        if dtype not in self._masks:
+            hidden = -torch.inf if dtype == torch.float16 else 1
+            square = torch.full((_MASK_SIDE, _MASK_SIDE), hidden, dtype=dtype, device="cpu")
+            self._masks[dtype] = square.triu_(1).to(device)
+
+    def store(
+        self,
+        query: Tensor,
+        compressed: Tensor,
+        positions: Tensor,
+        layer: MLALayer,
+        cache: KVCache,
+        batch: AttentionMetadata,
+    ) -> MLAInputs:
+        # Both operators read neighbours as pairs, and write them as halves.
+        angles = self._backend.once_a_pass(
+            Angles.gather, positions, layer.rope_table, True, query.dtype
+        )
+        cos, sin = (x.view(len(query), 1, 1, -1) for x in angles[:2])
+        plain, rope = query.split(layer.shape.qk_nope_head_dim, -1)
+        rope = torch_npu.npu_interleave_rope(rope.contiguous().unsqueeze(2), cos, sin).squeeze(2)
+        *_, key_rope, latent = self._write(compressed[:, None, None], cos, sin, layer, cache, batch)
+        return MLAInputs(plain, rope, latent.flatten(1), key_rope.flatten(1))
+
+    def _write(
+        self,
+        compressed: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        layer: MLALayer,
+        cache: KVCache,
+        batch: AttentionMetadata,
+    ) -> list[Tensor]:
+        """Returns the two caches, and then what it wrote: the rope parts and the latents."""
+        slots = self._backend.once_a_pass(Tensor.long, batch.slot_mapping)
+        results = torch_npu.npu_kv_rmsnorm_rope_cache(
+            *(
+                compressed.contiguous(),
+                layer.norm_weight,
+                cos,
+                sin,
+                slots,
+                cache.keys,
+                cache.values,
+            ),
+            epsilon=layer.epsilon,
+            cache_mode="PA",
+            is_output_kv=True,
+        )
+        return list(results)
+
+    def attend(
+        self,
+        new: MLAInputs,
+        layer: MLALayer,
+        cache: KVCache,
+        batch: AttentionMetadata,
+        out: Tensor,
+        topk_indices: Tensor | None = None,
+    ) -> None:
+        if topk_indices is not None:
+            raise UnsupportedError(f"the {self._backend.chip} has no sparse latent attention yet")
+        ops, (to_latents, to_values) = self._backend, layer.absorbed
+        if ops.capture_in_progress is not None:
+            query = self._per_head(new.query, to_latents, _SWAP)
+            latents = self._decode_in_graph(query, new, layer, cache, batch)
+            out.copy_(self._per_head(latents, to_values, _KEEP))
+            return
+        plan = _planner(cache.keys.shape[1], layer.context_tokens)
+        step = ops.once_a_pass(plan, ops, batch)
+        if step.tokens < len(out):
+            out[step.tokens :].zero_()
+        if group := step.decodes:
+            query = self._per_head(group.tokens.of(new.query), to_latents, _SWAP)
+            rope = group.tokens.of(new.query_rope)
+            latents, _ = torch_npu.npu_fused_infer_attention_score(
+                **self._arguments(query, rope, layer, cache, group.block_table, group.query_ends),
+                actual_seq_lengths_kv=group.lengths,
+            )
+            latents = latents.view(layer.shape.heads, len(query), -1)
+            group.tokens.put(self._per_head(latents, to_values, _KEEP), out)
+        if group := step.prefills:
+            chosen, result = MLAInputs(*map(group.tokens.of, new)), group.tokens.room_in(out)
+            self._prefill(chosen, layer, cache, group, step.chunks, result)
+            group.tokens.put(result, out)
+
+    def _per_head(self, x: Tensor, weights: Tensor, order: tuple[int, ...]) -> Tensor:
+        """`order` puts the heads of `x` first. The result has the tokens first."""
+        product: Tensor = torch_npu.npu_transpose_batchmatmul(
+            x, weights, perm_x1=order, perm_x2=_KEEP, perm_y=_SWAP
+        )
+        return product
+
+    def _arguments(
+        self,
+        query: Tensor,
+        rope: Tensor,
+        layer: MLALayer,
+        cache: KVCache,
+        block_table: Tensor,
+        query_ends: list[int],
+    ) -> dict[str, Any]:
+        """As `decoding`, for up to 16 tokens a request."""
+        arguments = decoding(query, rope, layer, cache, block_table)
+        if len(query_ends) < len(query):
+            arguments.update(query=query, query_rope=rope, actual_seq_lengths=query_ends)
+            arguments.update(input_layout="TND_NTD", sparse_mode=3)
+            arguments["atten_mask"] = self._backend.causal_mask
+        return arguments
+
+    def _decode_in_graph(
+        self,
+        query: Tensor,
+        new: MLAInputs,
+        layer: MLALayer,
+        cache: KVCache,
+        batch: AttentionMetadata,
+    ) -> Tensor:
+        """[heads, tokens, rank]. A capture freezes the lengths, so each replay passes them anew."""
+        capture = self._backend.capture_in_progress
+        assert capture is not None
+        rope, (tokens, heads, rank) = new.query_rope, query.shape
+        fixed = layer, cache, batch.block_table, graph_query_ends(batch)
+        arguments = self._arguments(borrowed(query), borrowed(rope), *fixed)
+        latents = query.new_empty(heads, tokens, rank)
+        out = borrowed(latents.unsqueeze(2) if batch.decode_query_len == 1 else latents)
+
+        def lengths() -> dict[str, Any]:
+            return {"actual_seq_lengths_kv": batch.exact_seq_lens().tolist()}
+
+        def scratch() -> tuple[Tensor, Tensor]:
+            ask = torch_npu._npu_fused_infer_attention_score_get_max_workspace
+            return ask(**arguments, **lengths()), query.new_empty(1, dtype=torch.float32)
+
+        workspace, unused_sums = map(borrowed, capture.shared(("latents", query.shape), scratch))
+        operator = torch.ops.npu.npu_fused_infer_attention_score.out
+        call = partial(operator, **arguments, workspace=workspace, out=[out, unused_sums])
+        capture.updatable(call, capture.shared(id(batch), lambda: lengths))
+        return latents
+
+    def _prefill(
+        self,
+        new: MLAInputs,
+        layer: MLALayer,
+        cache: KVCache,
+        group: PrefillGroup,
+        chunks: list[ContextChunk],
+        out: Tensor,
+    ) -> None:
+        heads, rank, qk_nope_head_dim, qk_rope_head_dim, _ = layer.shape
+        query, log_sums = (
+            new.query.contiguous(),
+            out.new_empty(heads, len(out), dtype=torch.float32),
+        )
+
+        def ring(latent: Tensor, key_rope: Tensor, lengths: Tensor, **mode: Any) -> None:
+            both = self._backend.linear(latent.flatten(1), layer.up_projection, None)
+            key, value = (
+                x.contiguous() for x in both.view(len(both), heads, -1).split(qk_nope_head_dim, -1)
+            )
+            key_rope = key_rope.view(-1, 1, qk_rope_head_dim).expand(-1, heads, -1).contiguous()
+            torch_npu.atb.npu_ring_mla(
+                *(query, new.query_rope, key, key_rope, value, self._masks[out.dtype], lengths),
+                head_num=heads,
+                kv_head_num=heads,
+                qk_scale=layer.scale,
+                kernel_type="kernel_type_high_precision",
+                input_layout="type_bsnd",
+                output=out,
+                softmax_lse=log_sums,
+                **mode,
+            )
+
+        ring(*new[2:], group.counts, mask_type="mask_type_triu", calc_type="calc_type_first_ring")
+        merging = {"pre_out": out, "prev_lse": log_sums, "calc_type": "calc_type_default"}
+        for chunk in chunks:
+            latent, key_rope = (
+                out.new_empty(chunk.tokens, 1, size) for size in (rank, qk_rope_head_dim)
+            )
+            torch_npu.atb.npu_paged_cache_load(
+                *(cache.values, cache.keys, group.block_table, chunk.lengths),
+                seq_starts=chunk.starts,
+                key=latent,
+                value=key_rope,
+            )
+            ring(latent, key_rope, chunk.seq_lens_np, mask_type="no_mask", **merging)
+
+
+def decoding(
+    query: Tensor, query_rope: Tensor, layer: MLALayer, cache: KVCache, block_table: Tensor
+) -> dict[str, Any]:
+    """Fused infer attention's arguments at one token a request, but for the lengths.
+
+    Its result has the heads first.
+    """
+    blocks, block_size = cache.keys.shape[:2]
+    latents, key_rope = (x.view(blocks, 1, block_size, -1) for x in (cache.values, cache.keys))
+    return {
+        "query": query.unsqueeze(2),
+        "key": latents,
+        "value": latents,
+        "query_rope": query_rope.unsqueeze(2),
+        "key_rope": key_rope,
+        "input_layout": "BNSD_NBSD",
+        "num_heads": layer.shape.heads,
+        "num_key_value_heads": 1,
+        "scale": layer.scale,
+        "block_table": block_table,
+        "block_size": block_size,
+    }
+
+
+@memoized
+def _planner(block_size: int, room: int) -> partial[MLAMetadata]:
+    """One object for equal sizes, as `once_a_pass` goes by identity."""
+    return partial(MLAMetadata, block_size=block_size, room=room)

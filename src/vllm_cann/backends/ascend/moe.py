@@ -1,0 +1,184 @@
+"""Experts, through torch_npu's routing operators and grouped products."""
+
+from collections.abc import Sequence
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from vllm_cann.backends.ascend import formats, moe_quant
+from vllm_cann.backends.ascend.context import AscendContext
+from vllm_cann.backends.ascend.mc2 import Mc2, keep_default_buffers
+from vllm_cann.ops import QuantizedActivation, QuantizedLinear, QuantizedWeight, UnsupportedError
+from vllm_cann.ops.moe import (
+    ExpertOwners,
+    FusedDispatcher,
+    MoEOps,
+    PackedExperts,
+    Routing,
+    Rows,
+    TokenPermutation,
+)
+
+_MOST_GATED = 2048  # experts, with each group padded to a multiple of 32
+
+
+class AscendMoE(MoEOps):
+    def __init__(self, backend: AscendContext) -> None:
+        self._backend = backend
+        self._is_fused = backend.chip.operators.moe_routing  # it has the routing operators
+
+    def pack(self, weights: Tensor) -> Tensor:
+        moe_quant.check_shape(self._backend.chip, *weights.shape)
+        return self._backend.pack_weight(weights)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        return self._backend.unpack_weight(packed)
+
+    def repack(self, packed: Tensor, weights: Tensor) -> None:
+        self._backend.repack_weight(packed, weights)
+
+    def pack_quantized(
+        self, weights: Sequence[QuantizedWeight], dtype: torch.dtype
+    ) -> QuantizedLinear:
+        backend = self._backend
+        return moe_quant.pack(weights, dtype, backend.device, backend.chip, backend.nz_mode > 0)
+
+    def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
+        assert isinstance(packed, Tensor | moe_quant.QuantizedExperts)
+        tensors = [packed.data] if isinstance(packed, Tensor) else packed.tensors
+        if any(map(formats.is_padded, tensors)):
+            raise UnsupportedError("their sides are no multiples of 32, so NZ pads them")
+        return [self._backend.plain_alias(x).view(len(x), -1).view(torch.int8) for x in tensors]
+
+    def fused_dispatcher(self, group: ProcessGroup, others: list[ProcessGroup]) -> FusedDispatcher:
+        keep_default_buffers(others)
+        return Mc2(self._backend.chip, group)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        size = logits.shape[1] // routing.groups
+        fits = size > 2 and (size + -size % 32) * routing.groups <= _MOST_GATED
+        can_fuse = self._is_fused and not routing.one_per_group
+        if can_fuse and fits and routing.sigmoid and routing.renormalize:
+            # With sigmoid scores, this operator always renormalises.
+            bias = None if routing.bias is None else routing.bias.float()
+            weights, chosen, _ = torch_npu.npu_moe_gating_top_k(
+                logits if bias is None else logits.float(),
+                routing.top_k,
+                bias=bias,
+                k_group=routing.top_groups,
+                group_count=routing.groups,
+                group_select_mode=int(bias is not None),
+                norm_type=1,
+                routed_scaling_factor=routing.scale,
+            )
+        else:
+            is_plain = routing.top_groups == routing.groups and routing.bias is None
+            if can_fuse and is_plain and not routing.sigmoid:
+                weights, chosen, _ = torch_npu.npu_moe_gating_top_k_softmax(
+                    logits.contiguous(), None, routing.top_k
+                )
+            else:
+                weights, chosen = _choose(logits, routing)
+            if routing.renormalize:
+                total = weights.sum(1, keepdim=True)
+                weights = weights / (total if is_plain and not routing.sigmoid else total + 1e-20)
+            if routing.scale != 1:
+                weights = weights * routing.scale
+        if routing.factors is not None:
+            weights = weights * routing.factors.index_select(0, chosen.flatten()).view_as(weights)
+        return weights, chosen
+
+    def sort(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        experts: int,
+        reader: PackedExperts | None = None,
+        held: range | None = None,
+    ) -> tuple[Rows, TokenPermutation]:
+        first, end = (held.start, held.stop) if held else (0, experts)
+        if not self._is_fused:
+            keys = chosen.flatten().float()  # integers would be sorted on the chip's slow CPU cores
+            if held:
+                is_absent = (keys < first) | (keys >= end)
+                keys = keys.masked_fill(is_absent, experts)
+            choices = keys.sort(stable=True).indices
+            places = choices.float().sort().indices.int()
+            places = places.masked_fill(is_absent, -1) if held else places
+            numbers = torch.arange(first, end, dtype=torch.int32, device=x.device)
+            counts = (chosen.view(-1, 1) == numbers).float().sum(0).long()
+            return x.index_select(0, choices.int() // chosen.shape[1]), TokenPermutation(
+                counts, places
+            )
+        rounds = moe_quant.takes_rounded_rows(reader)
+        rows, places, counts, scales = torch_npu.npu_moe_init_routing_v2(
+            x.contiguous(),
+            chosen,
+            active_num=chosen.numel(),
+            expert_num=experts,
+            expert_tokens_num_type=1,
+            expert_tokens_num_flag=True,
+            active_expert_range=[first, end],
+            quant_mode=1 if rounds else -1,
+        )
+        return QuantizedActivation(rows, scales) if rounds else rows, TokenPermutation(
+            counts, places
+        )
+
+    def owners(self, chosen: Tensor, order: TokenPermutation) -> ExpertOwners:
+        places = order.places.float().masked_fill(order.places < 0, chosen.numel())
+        return ExpertOwners(places.sort().indices.int() // chosen.shape[1])
+
+    def multiply(self, rows: Rows, packed: PackedExperts, counts: Tensor) -> Tensor:
+        if isinstance(packed, moe_quant.QuantizedExperts):
+            return packed.multiply(rows, counts)
+        assert isinstance(rows, Tensor) and isinstance(packed, Tensor)
+        return moe_quant.matmul(rows, packed.data.transpose(1, 2), counts)
+
+    def multiply_swiglu(
+        self, rows: Rows, packed: PackedExperts, counts: Tensor, reader: PackedExperts | None = None
+    ) -> Rows:
+        if (
+            isinstance(packed, moe_quant.W8A8Experts)
+            and isinstance(reader, moe_quant.W8A8Experts)
+            and packed.fuses_swiglu
+        ):
+            return packed.multiply_swiglu(rows, counts)
+        return self._backend.swiglu(self.multiply(rows, packed, counts))
+
+    def combine(
+        self, rows: Tensor, order: TokenPermutation, weights: Tensor, has_gaps: bool = False
+    ) -> Tensor:
+        places = order.places
+        if has_gaps:  # if there is one, the last row is left over. Zero times NaN would not do.
+            is_absent = places < 0
+            rows[-1:].masked_fill_(is_absent.any(), 0)
+            places = places.masked_fill(is_absent, len(rows) - 1)
+        if self._is_fused:
+            total: Tensor = torch_npu.npu_moe_token_unpermute(
+                rows, places, probs=weights.to(rows.dtype)
+            )
+            return total
+        by_token = rows.index_select(0, places).view(*weights.shape, -1)
+        return (by_token * weights.to(rows.dtype)[..., None]).sum(1)
+
+
+def _choose(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Scores and experts, by a rule that no single operator has."""
+    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(1)
+    if routing.one_per_group:
+        weights, within = scores.view(len(scores), routing.top_k, -1).max(2)
+        size = scores.shape[1] // routing.top_k
+        firsts = torch.arange(0, scores.shape[1], size, dtype=torch.int32, device=scores.device)
+        return weights, within.int() + firsts
+    merit = scores if routing.bias is None else scores + routing.bias
+    if routing.top_groups < routing.groups:
+        groups = merit.view(len(scores), routing.groups, -1)
+        worth = groups.amax(2) if routing.bias is None else groups.topk(2).values.sum(2)
+        penalty = torch.full_like(worth, -torch.inf)
+        penalty = penalty.scatter(1, worth.topk(routing.top_groups).indices, 0.0)
+        merit = (groups + penalty[..., None]).flatten(1)
+    best, chosen = merit.topk(routing.top_k)
+    return best if routing.bias is None else scores.gather(1, chosen), chosen.int()

@@ -1,0 +1,119 @@
+"""Attention over an 8-bit KV cache, on the A2 and A3.
+
+The operator reads such a cache only when each request has one token, so each draft is passed as
+a request. For longer runs of tokens, the keys and values are gathered and widened first, a request
+at a time if they have a context.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_cann.backends.ascend.attention import (
+    AttentionInputs,
+    FusedInferAttention,
+    graph_singles,
+    paged,
+)
+from vllm_cann.backends.ascend.attention_metadata import AscendAttentionMetadata, AttentionState
+from vllm_cann.backends.ascend.graphs import Capture, borrowed
+from vllm_cann.ops import AttentionMetadata, KVCache
+
+
+class KVQuantizer:
+    """Between floats and 8 bits, for keys or for values, as [tokens, KV heads * head size]."""
+
+    def __init__(self, rounding: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+        # Attention takes them in the activations' type, so rounding uses those same values.
+        scales, offsets = rounding.flatten(1).to(dtype)
+        # A reciprocal is too coarse in bfloat16, and CANN's documents disagree on float16 divisors.
+        self._divides = dtype == torch.bfloat16
+        self._factors = (scales if self._divides else (1 / scales).clamp(max=65504)).to(device)
+        self._zeros = offsets.to(device)
+        self.scales: Tensor = scales[None].to(device)
+        self.shifts: Tensor = offsets[None].neg().to(device)
+        self.is_symmetric = not offsets.any()
+
+    def narrow(self, x: Tensor) -> Tensor:
+        rounded: Tensor = torch_npu.npu_quantize(
+            x.flatten(1), self._factors, self._zeros, torch.qint8, -1, self._divides
+        )
+        return rounded.view(x.shape)
+
+    def widen(self, stored: Tensor) -> Tensor:
+        wide = stored.flatten(1).to(self.scales.dtype)
+        return ((wide if self.is_symmetric else wide + self.shifts) * self.scales).view(
+            stored.shape
+        )
+
+
+@dataclass(frozen=True)
+class QuantizedKVCache(KVCache):
+    key_codec: KVQuantizer
+    value_codec: KVQuantizer
+
+
+class QuantizedKVAttention(FusedInferAttention):
+    has_window = False
+
+    def store(self, x: AttentionInputs, slots: Tensor) -> None:
+        cache = _rounded(x)
+        key, value = cache.key_codec.narrow(x.key), cache.value_codec.narrow(x.value)
+        super().store(replace(x, key=key, value=value), slots)
+
+    def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
+        cache = _rounded(x)
+        for tokens, part in step.parts:
+            run = replace(x, query=x.query[tokens], out=x.out[tokens])
+            if part.state is AttentionState.DECODE:
+                arguments, out = self._decoding(run, part.singles.block_table)
+                self._run(arguments, part.single_lengths, out)
+                continue
+
+            def gather(pages: Tensor, part: AscendAttentionMetadata = part) -> Tensor:
+                if part.state is AttentionState.PREFILL:
+                    return pages.flatten(0, 1).index_select(0, part.slots)
+                (length,) = part.lengths
+                blocks = part.block_table[0, : -(-length // pages.shape[1])]
+                return pages.index_select(0, blocks).flatten(0, 1)[:length]
+
+            arguments = self._arguments(run, part.query_ends)
+            arguments["key"] = cache.key_codec.widen(gather(cache.keys))
+            arguments["value"] = cache.value_codec.widen(gather(cache.values))
+            ends = part.query_ends if part.state is AttentionState.PREFILL else part.lengths
+            self._run(arguments, ends, run.out)
+
+    def _graph_call(
+        self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
+    ) -> tuple[dict[str, Any], Tensor]:
+        return self._decoding(x, borrowed(graph_singles(batch, capture).block_table))
+
+    def _graph_lengths(self, batch: AttentionMetadata) -> list[int]:
+        lengths = batch.exact_seq_lens()[:, None] + np.arange(1 - batch.decode_query_len, 1)
+        return lengths.ravel().tolist()
+
+    def _decoding(self, x: AttentionInputs, block_table: Tensor) -> tuple[dict[str, Any], Tensor]:
+        cache, (requests, heads, _) = _rounded(x), x.query.shape
+        arguments = {
+            "query": x.query.view(requests, 1, -1),
+            "input_layout": "BSH",
+            "num_heads": heads,
+            "num_key_value_heads": x.key.shape[1],
+            "scale": x.options.scale,
+            "key_antiquant_scale": cache.key_codec.scales,
+            "value_antiquant_scale": cache.value_codec.scales,
+            **paged(cache, block_table),
+        }
+        if not (cache.key_codec.is_symmetric and cache.value_codec.is_symmetric):
+            arguments["key_antiquant_offset"] = cache.key_codec.shifts
+            arguments["value_antiquant_offset"] = cache.value_codec.shifts
+        return arguments, x.out.view(requests, 1, -1)
+
+
+def _rounded(x: AttentionInputs) -> QuantizedKVCache:
+    assert isinstance(x.cache, QuantizedKVCache)
+    return x.cache

@@ -1,0 +1,84 @@
+"""The layers that keep a state for each request."""
+
+import torch
+from torch import Tensor
+
+from vllm_cann.backends.cpu import calls
+from vllm_cann.backends.cpu.context import CpuContext
+from vllm_cann.backends.cpu.library import Argument, typed
+from vllm_cann.ops import MambaMetadata
+from vllm_cann.ops.mamba import NORM_EPSILON, MambaHeads, MambaOps
+
+
+class CpuMamba(MambaOps):
+    def __init__(self, backend: CpuContext) -> None:
+        self._backend = backend
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, history: Tensor, batch: MambaMetadata
+    ) -> Tensor:
+        channels, width = taps.shape
+        fits = x.shape[1] == channels and history.shape[1:] == (width - 1, channels)
+        calls.require(fits, "the input or the history does not fit the taps")
+        out = x.new_empty(x.shape)
+        weights = _floats(taps, channels, width), _floats(bias, channels)
+        arguments = *typed(out), *_strided(x), *weights, *typed(history), width, channels
+        self._backend.launch("convolve", *arguments, *_requests(batch, x, history))
+        return out
+
+    def scan(self, x: MambaHeads, skip: Tensor, matrices: Tensor, batch: MambaMetadata) -> Tensor:
+        return self._recur(x, None, skip, matrices, batch)
+
+    def delta_rule(
+        self, x: MambaHeads, gates: Tensor, matrices: Tensor, batch: MambaMetadata
+    ) -> Tensor:
+        return self._recur(x, gates, None, matrices, batch)
+
+    def _recur(
+        self,
+        x: MambaHeads,
+        gates: Tensor | None,
+        skip: Tensor | None,
+        matrices: Tensor,
+        batch: MambaMetadata,
+    ) -> Tensor:
+        (_, key_heads, key_size), (_, heads, size) = x.key.shape, x.value.shape
+        fits = heads % key_heads == 0 and heads * size * key_size <= matrices.shape[1]
+        calls.require(fits, "the heads do not fit each other or their state")
+        out = x.value.new_empty(x.value.shape)
+        self._backend.launch(
+            "recur",
+            *typed(out),
+            *(field for v in (x.query, x.key, x.value, x.steps, gates) for field in _strided(v)),
+            *(_floats(vector, heads) for vector in (x.step_bias, x.rates, skip)),
+            *(*typed(matrices), matrices.shape[1], key_heads, key_size, heads, size, NORM_EPSILON),
+            *_requests(batch, out, matrices),
+        )
+        return out
+
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, gate_first: bool
+    ) -> Tensor:
+        calls.require(gate.shape == x.shape, "the gate has another shape than x")
+        out = x.new_empty(x.shape)
+        inputs = *_strided(x), *_strided(gate), *_strided(weight.expand(x.shape[1:]))
+        self._backend.launch(
+            "gated_norm", *typed(out), *inputs, *x.shape, float(epsilon), gate_first
+        )
+        return out
+
+
+def _strided(x: Tensor | None) -> tuple[Argument, ...]:
+    rows = None if x is None else calls.as_rows(x.flatten(1))
+    return *typed(rows), 0 if rows is None else rows.stride(0)
+
+
+def _floats(x: Tensor | None, *shape: int) -> Tensor | None:
+    fits = x is None or (x.dtype == torch.float32 and x.shape == shape and x.is_contiguous())
+    calls.require(fits, f"a weight must be a dense float32 of shape {shape}")
+    return x
+
+
+def _requests(batch: MambaMetadata, x: Tensor, states: Tensor) -> tuple[Argument, ...]:
+    calls.require(states.is_contiguous(), "states must be dense")
+    return batch.query_start_loc, batch.blocks, len(batch.blocks), len(x), len(states)

@@ -1,0 +1,114 @@
+"""From the words of a `vllm serve` command to the engine's configuration."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.entrypoints.common.cli_args import init_parser_plugin, validate_api_server_args
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.models.registry import ModelRegistry, _LazyRegisteredModel, _ModelInfo
+from vllm.transformers_utils.repo_utils import list_filtered_repo_files
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from vllm_cann.config.options import suggestion
+from vllm_cann.errors import LaunchError
+
+logger = init_logger("vllm.cann")
+
+_TOKENIZER_FILES = ["*tokenizer*", "*.tiktoken", "vocab.*", "tekken.json"]
+_OPTIONS_OF_CHECK = "--soc", "--devices", "--memory", "--suggest", "--json", "--verbose"
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise LaunchError(f"vllm serve: {message}")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise LaunchError("--help starts nothing. For the flags, run `vllm serve --help`.")
+
+
+class _InspectedHere(_LazyRegisteredModel):
+    """vLLM imports each model in a new Python first, which takes longer than the whole check."""
+
+    def inspect_model_cls(self) -> _ModelInfo:
+        return _ModelInfo.from_model_cls(self.load_model_cls())
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    words = words[1:] if words[0] == "--model" else words  # as vLLM's api_server module takes it
+    parser, command = _Parser(prog="vllm"), ServeSubcommand()
+    flags = command.subparser_init(parser.add_subparsers(dest="subparser"))._option_string_actions
+    try:
+        arguments: argparse.Namespace = parser.parse_args(["serve", *words])
+    except LaunchError as error:
+        unknown = re.search(r"unrecognized arguments: (--[\w-]+)", str(error))
+        if not unknown:
+            raise
+        is_ours = unknown[1] in _OPTIONS_OF_CHECK
+        hint = f" Put {unknown[1]} before the `--`." if is_ours else suggestion(unknown[1], flags)
+        raise LaunchError(f"{error}.{hint}") from None
+    command.validate(arguments)
+    if not arguments.headless:
+        _check_parsers(arguments)
+    arguments.model = arguments.model_tag or arguments.model
+    folder = Path(arguments.model)
+    if arguments.model.startswith((".", "/")) and not folder.exists():
+        raise LaunchError(f"There is no folder {arguments.model}. Give one that has a config.json.")
+    if folder.is_dir() and not any(folder.glob("*.json")) and not arguments.hf_config_path:
+        raise LaunchError(f"{arguments.model} has no config.json. Copy the model's into it.")
+    for name, model in ModelRegistry.models.items():  # plugins have added theirs by now
+        if type(model) is _LazyRegisteredModel:
+            ModelRegistry.models[name] = _InspectedHere(model.module_name, model.class_name)
+    return arguments
+
+
+def _check_parsers(arguments: argparse.Namespace) -> None:
+    init_parser_plugin(arguments)
+    try:
+        validate_api_server_args(arguments)
+    except KeyError as error:
+        flag = "--tool-call-parser" if "tool call" in error.args[0] else "--reasoning-parser"
+        raise LaunchError(f"{flag}: {error.args[0]}") from None
+
+
+def _check_classes(config: VllmConfig) -> None:
+    """Those that the dry start replaces, or does without."""
+    get_model_loader(config.load_config)
+    worker = config.parallel_config.worker_cls
+    names = {"--worker-cls": worker, "--scheduler-cls": config.scheduler_config.scheduler_cls}
+    for flag, name in names.items():
+        try:
+            if isinstance(name, str):
+                resolve_obj_by_qualname(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise LaunchError(f"{flag} {name} cannot be imported: {error}.") from None
+    if not worker.startswith("vllm_cann."):
+        logger.warning("The check runs the plugin's worker in place of --worker-cls %s.", worker)
+
+
+def configure(arguments: argparse.Namespace) -> VllmConfig:
+    engine: Any = AsyncEngineArgs.from_cli_args(arguments)
+    if not list_filtered_repo_files(engine.tokenizer or engine.model, _TOKENIZER_FILES):
+        engine.skip_tokenizer_init = True
+    config: VllmConfig = engine.create_engine_config(
+        UsageContext.OPENAI_API_SERVER, headless=arguments.headless
+    )
+    _check_classes(config)
+    if (media := config.model_config.multimodal_config) and not media.skip_mm_profiling:
+        has_processor = list_filtered_repo_files(engine.model, ["*processor_config.json"])
+        if engine.skip_tokenizer_init or not has_processor:
+            media.skip_mm_profiling = True
+            logger.warning(
+                "Without the model's tokenizer and processor, its tower is not run, and the memory "
+                "for that is estimated."
+            )
+    if speculation := config.speculative_config:
+        speculation.draft_load_config = None
+    return config

@@ -1,0 +1,103 @@
+"""Starting one pipeline stage, and stepping it."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch_npu import npu
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
+
+from vllm_cann import simulator
+from vllm_cann.check.report import Capacity, DeviceMemory, Graphs, Methods
+from vllm_cann.check.steps import take_steps
+from vllm_cann.check.worker import DryWorker, StageExecutor
+from vllm_cann.errors import LaunchError
+from vllm_cann.hardware import Chip
+from vllm_cann.kv_cache.sizing import Use, block_use, weight_bytes
+from vllm_cann.model_runner.capture_sizes import stream_budget
+
+
+class DryStage(Struct):
+    """Filled in as far as the start gets."""
+
+    memory: DeviceMemory | None = None
+    kv_cache: Capacity | None = None
+    graphs: Graphs | None = None
+    moe: Methods | None = None
+    dense_bytes: int = 0  # that each decode step reads
+    expert_bytes: int = 0  # of which it reads those of the chosen experts
+
+
+def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> None:
+    simulator.install(chip).go_dry()
+    parallel = config.parallel_config
+    parallel.data_parallel_rank = parallel.data_parallel_index = 0
+    parallel.data_parallel_rank_local, parallel.assigned_physical_gpu_ids = 0, None
+    if not config.model_config.is_moe:
+        parallel.reconfigure_for_independent_dp_rank()
+    executor = StageExecutor(config, number)
+    worker: Any = executor.driver_worker.worker
+    stage.dense_bytes, stage.expert_bytes = _read_in_a_step(config, worker.get_model())
+    stage.moe = _methods(config, worker)
+    try:
+        plan = executor.start()
+    finally:
+        if worker.memory_use:
+            stage.memory = DeviceMemory(chip.memory, **asdict(worker.memory_use))
+    stage.graphs = _graphs(config, worker)
+    held = npu.memory_reserved()
+    npu.reset_peak_memory_stats()
+    try:
+        if not config.is_mm_encoder_only:
+            take_steps(config, plan, worker)
+    except torch.OutOfMemoryError:
+        raise LaunchError(
+            "The KV cache leaves too little memory for a step at the longest context. Lower "
+            "--gpu-memory-utilization or --max-num-batched-tokens."
+        ) from None
+    if stage.memory is None:  # without a KV cache, the engine has nothing to measure for
+        weights = weight_bytes(worker.get_model())
+        other = chip.memory - npu.mem_get_info()[0] - npu.memory_reserved() + held - weights
+        use = Use(weights, npu.max_memory_reserved() - held, other=other)
+        stage.memory = DeviceMemory(chip.memory, **asdict(use))
+        return
+    blocks, (tokens, requests) = plan.num_blocks, get_kv_cache_capacity(config, plan)
+    stage.memory.kv_cache = blocks * block_use(config, worker.get_kv_cache_layer_configs())[0]
+    sizes = config.cache_config.block_size, tokens, config.model_config.max_model_len
+    stage.kv_cache = Capacity(blocks, *sizes, int(requests))
+
+
+def _graphs(config: VllmConfig, worker: DryWorker) -> Graphs | None:
+    if config.is_mm_encoder_only or not worker.model_runner.graph_manager.graphs:
+        return None
+    routes, pools = worker.routes, config.model_config.runner_type == "pooling"
+    return Graphs(
+        mode=config.compilation_config.cudagraph_mode.name,
+        decode_sizes=[] if pools else [route.tokens for route in routes.decode],
+        prefill_sizes=[route.tokens for route in routes.mixed],
+        streams=routes.streams(worker.attention_layers()[0]),
+        stream_budget=stream_budget(config),
+    )
+
+
+def _methods(config: VllmConfig, worker: DryWorker) -> Methods | None:
+    if not config.model_config.is_moe:
+        return None
+    limits, rule = config.scheduler_config, worker.model_runner.parallel_state.moe_comm_selector
+    most = limits.max_num_batched_tokens
+    decode = min(most, limits.max_num_seqs * (1 + config.num_speculative_tokens))
+    return Methods(rule.method(most).value, rule.method(decode).value, rule.mc2_capacity)
+
+
+def _read_in_a_step(config: VllmConfig, model: Any) -> tuple[int, int]:
+    if config.model_config.is_multimodal_model and hasattr(model, "get_language_model"):
+        model = model.get_language_model()
+    experts = weight_bytes(*(m for m in model.modules() if isinstance(m, RoutedExperts)))
+    tables = [m for m in model.modules() if type(m).__name__.endswith("Embedding")]
+    tables = [m for m in tables if isinstance(m, VocabParallelEmbedding)]
+    is_head_too = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
+    return weight_bytes(model) - experts - (0 if is_head_too else weight_bytes(*tables)), experts

@@ -1,0 +1,35 @@
+"""Steps at the longest context, which the engine's own rehearsal does not reach."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from vllm_cann.model_runner.profile_run import add_request, drafters_slots, pooling_params
+
+
+def take_steps(config: VllmConfig, plan: KVCacheConfig, worker: Any) -> None:
+    """The last chunk of the longest prompt, and then a full batch of decodes."""
+    model, limits = config.model_config, config.scheduler_config
+    drafts, extra = config.num_speculative_tokens, drafters_slots(config)
+    length, budget = model.max_model_len - drafts - extra, limits.max_num_batched_tokens
+    if pooling := pooling_params(config, worker.get_supported_tasks()):
+        length = min(length, budget)
+    requests = min(limits.max_num_seqs, budget // (1 + drafts + extra))
+    blocks = tuple(
+        [1 + n % (plan.num_blocks - 1) for n in range(cdiv(model.max_model_len, group.block_size))]
+        for group in plan.kv_cache_groups
+    )
+    prompt, finished = [0] * length, set[str]()
+    phases = [("prefill", 1, min(length, budget - extra), 0), ("decode", requests, 1, drafts)]
+    for phase, count, tokens, guesses in phases[: 1 if pooling else 2]:
+        step = SchedulerOutput.make_empty()
+        step.finished_req_ids, finished = finished, {f"{phase}{n}" for n in range(count)}
+        for name in sorted(finished):
+            request = name, pooling or SamplingParams(), blocks, prompt
+            add_request(step, *request, computed=length - tokens, drafts=guesses)
+        if output := worker.execute_model(step) or worker.sample_tokens(None):
+            output.get_output()

@@ -1,0 +1,75 @@
+"""The Ascend worker and vLLM's planning of the KV cache, for one rank that has no peers."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.config import VllmConfig
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from vllm_cann.check.fake_process_group import stand_for_all
+from vllm_cann.model_runner.capture_sizes import CaptureSizes
+from vllm_cann.worker.ascend import AscendWorker
+
+
+class DryWorker(AscendWorker):
+    routes: CaptureSizes  # all that a real start would record
+
+    def join_ranks(self) -> None:
+        stand_for_all(self.rank, self.parallel_config.world_size_across_dp)
+        self._open_groups("hccl")
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with _UploadingShapes():
+            super().load_model(load_dummy_weights=True)
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        given, self.vllm_config.kv_transfer_config = self.vllm_config.kv_transfer_config, None
+        try:  # or a connector would listen
+            super().initialize_from_config(kv_cache_config)
+        finally:
+            self.vllm_config.kv_transfer_config = given
+
+    def graph_routes(self) -> CaptureSizes:
+        """The smaller graphs would fit in the memory of the largest."""
+        self.routes = routes = super().graph_routes()
+        return replace(routes, decode=routes.decode[-1:], mixed=routes.mixed[-1:])
+
+
+class _UploadingShapes(TorchDispatchMode):
+    """Quantized weights are packed as tensors without data, which torch would not copy."""
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.aten._to_copy.default and args[0].is_meta and kwargs.get("device"):
+            return torch.empty_like(args[0], dtype=kwargs.get("dtype"), device=kwargs["device"])
+        return op(*args, **kwargs)
+
+
+class StageExecutor(UniProcExecutor):
+    """Runs the first rank of one pipeline stage, which answers for the other stages too."""
+
+    def __init__(self, config: VllmConfig, stage: int) -> None:
+        config.parallel_config.worker_cls = f"{__name__}.{DryWorker.__name__}"
+        self._rank = stage * config.parallel_config.tensor_parallel_size
+        super().__init__(config)
+
+    def _distributed_args(self) -> tuple[str, int, int]:
+        return "", self._rank, 0
+
+    def collective_rpc(self, *args: Any, **kwargs: Any) -> Any:
+        answers = super().collective_rpc(*args, **kwargs)
+        return answers * self.parallel_config.pipeline_parallel_size
+
+    def start(self) -> KVCacheConfig:
+        """Measure a step, size and allocate the KV cache and record graphs, as the engine does."""
+        engine = EngineCore.__new__(EngineCore)  # its constructor would make a scheduler too
+        engine.model_executor = self
+        plan: KVCacheConfig = engine._initialize_kv_caches(self.vllm_config)
+        return plan

@@ -1,0 +1,60 @@
+"""The options that concern models whose layers keep a state."""
+
+from collections.abc import Iterator
+
+from vllm.config import CacheConfig, ModelConfig, VllmConfig
+
+from vllm_cann.config.ascend import AscendOptions
+from vllm_cann.config.naming import architecture_of
+from vllm_cann.hardware import Chip
+
+_MAMBA_KEYS = "mamba_d_state", "time_step_rank"
+
+
+def has_mamba_layers(model: ModelConfig) -> bool:
+    return bool(model.is_hybrid or (model.is_attention_free and model.has_inner_state))
+
+
+def apply_defaults(config: VllmConfig) -> None:
+    """Windows stay in full attention's group unless asked: there, any prefix can be a hit."""
+    if config.scheduler_config.disable_hybrid_kv_cache_manager is None:
+        config.scheduler_config.disable_hybrid_kv_cache_manager = not has_mamba_layers(
+            config.model_config
+        )
+
+
+def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
+    model, cache = config.model_config, config.cache_config
+    if not has_mamba_layers(model):
+        text = model.hf_text_config
+        if model.using_transformers_backend() and any(hasattr(text, key) for key in _MAMBA_KEYS):
+            yield (
+                f"{architecture_of(model)} needs a Mamba layer that is not supported. Serve a "
+                "model with Mamba-2 or Qwen's gated delta net."
+            )
+        return
+    for option, is_given in {
+        "--disable-hybrid-kv-cache-manager": (
+            model.is_hybrid and config.scheduler_config.disable_hybrid_kv_cache_manager
+        ),
+        "--use-replayssm": cache.use_replayssm,
+        "--prefix-match-unit": cache.prefix_match_unit,
+        "Compiling (torchair_graph_config, enable_npugraph_ex)": (
+            chip and AscendOptions.of(config).compiles
+        ),
+    }.items():
+        if is_given:
+            family = architecture_of(model)
+            yield f"{option} is not supported with the states of {family}. Remove it."
+    for name in ("mamba_cache_dtype", "mamba_ssm_cache_dtype") if chip else ():
+        if chip and (dtype := getattr(cache, name)) not in ("auto", "float32", *chip.dtypes):
+            yield f"The {chip} has no {dtype}. Set --{name.replace('_', '-')} float32."
+
+
+def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    cache = config.cache_config
+    defaults = None, CacheConfig.DEFAULT_BLOCK_SIZE, cache.block_size
+    if cache.enable_prefix_caching and cache.mamba_block_size not in defaults:
+        yield "--mamba-block-size", " States are kept at multiples of --block-size."
+    if cache.enable_mamba_shared_prefix_checkpoint:
+        yield "--enable-mamba-shared-prefix-checkpoint", ""

@@ -1,0 +1,44 @@
+"""What a model's configuration shows that latent attention (MLA) cannot serve."""
+
+from collections.abc import Iterator
+
+from vllm.config import VllmConfig
+
+from vllm_cann.config.naming import architecture_of
+from vllm_cann.hardware import Chip
+from vllm_cann.hardware.mla import SIZE_KEYS, MLAShape
+
+
+def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
+    model, block_size = config.model_config, config.cache_config.block_size
+    text, name = model.hf_text_config, architecture_of(model)
+    if not model.is_deepseek_mla:
+        return
+    if hasattr(text, "index_topk"):
+        yield (
+            f"{name} uses sparse attention (index_topk), which is not supported. Serve a model "
+            "with dense latent attention, such as DeepSeek-V3.1."
+        )
+        return
+    if not getattr(text, "rope_interleave", True) and not model.using_transformers_backend():
+        yield f"vLLM's {name} would ignore rope_interleave: false. Serve another checkpoint."
+    if not model.use_mla:
+        return
+    if model.using_transformers_backend():
+        yield (
+            f"Through transformers, {name} would use vLLM's latent attention for CUDA. Remove "
+            "--model-impl, or set VLLM_MLA_DISABLE=1 for ordinary attention."
+        )
+        return
+    heads = model.get_num_attention_heads(config.parallel_config)
+    shape = MLAShape(heads, *(getattr(text, key, None) or 0 for key in SIZE_KEYS))
+    if problem := shape.problem_on(chip):
+        yield (
+            f"{name} cannot run here: {problem}. Serve another model, or set VLLM_MLA_DISABLE=1 "
+            "for ordinary attention over a much larger cache."
+        )
+    elif chip is not None and block_size not in chip.block_sizes:
+        yield (
+            f"--block-size {block_size} does not fit latent attention on the {chip}. Remove it, "
+            f"or use {' or '.join(map(str, chip.block_sizes))}."
+        )

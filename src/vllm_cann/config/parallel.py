@@ -1,0 +1,172 @@
+"""The options for several ranks, in every spelling that vllm-ascend has had. They hold on all
+devices."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import Field
+from vllm.config import ModelConfig, VllmConfig
+
+from vllm_cann.config.env import SERVERS_ON_HOST
+from vllm_cann.config.options import (
+    Also,
+    Count,
+    FileName,
+    Only,
+    OptionGroup,
+    OptionSource,
+    PositiveCount,
+    given_keys,
+    source_of,
+)
+
+RECORD_VARIABLE, MLP_VARIABLE = "EXPERT_MAP_RECORD", "VLLM_ASCEND_ENABLE_MLP_OPTIMIZE"
+OLDEST_HEAD_KEY = "lmhead_tp_size"  # it gives way to TP, where the newer spellings are refused
+RANKS_ON_HOST = "_ranks_on_host"  # noted in the configuration, as a dense DP rank forgets its peers
+
+_Size = Annotated[int, Field(ge=-1, lt=2**31)]  # off below 2
+
+
+class FineGrainedOptions(OptionGroup):
+    lmhead_tensor_parallel_size: Annotated[
+        _Size, Also("lmhead_tensor_parallel_size", OLDEST_HEAD_KEY)
+    ] = 0
+    """So many DP ranks divide the output head. Off below 2. `lmhead_tp_size` gives way to TP."""
+    oproj_tensor_parallel_size: Annotated[_Size, Also("oproj_tensor_parallel_size")] = 0
+    """Likewise for attention's `o_proj`."""
+    mlp_tensor_parallel_size: _Size = 0
+    """Likewise for dense layers' MLPs."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Of the parts that are divided."""
+        sizes = {name.partition("_")[0]: getattr(self, name) for name in type(self).model_fields}
+        return {part: size for part, size in sizes.items() if size > 1}
+
+
+class EPLBOptions(OptionGroup):
+    dynamic_eplb: Annotated[bool, Also("dynamic_eplb", "DYNAMIC_EPLB")] = False
+    """Moves experts while serving. vLLM's `--enable-eplb` turns it on too."""
+    mode: Literal["dynamic", "static"] = "dynamic"
+    """Under `static`, experts lie as `expert_placement_path` says, and never move."""
+    expert_placement_path: FileName | None = None
+    """A [placement file](balancing.md#the-placement-file). It is read under `static`, on every
+    node. Otherwise rank 0 writes each plan to it."""
+    expert_map_path: Annotated[FileName | None, Also("expert_map_path")] = None
+    """A [map](balancing.md#the-map-file) to start from. Every node needs the file."""
+    expert_map_record_path: Annotated[FileName | None, Also("expert_map_record_path")] = None
+    """Where rank 0 writes each plan. Without `dynamic_eplb` nothing moves."""
+    num_redundant_experts: Annotated[Count, Also("init_redundancy_expert")] = 0
+    """Extra slots, over all ranks. With 0, the fewest that fill every rank alike."""
+    expert_heat_collection_interval: Annotated[
+        PositiveCount, Also("num_iterations_eplb_update")
+    ] = 600
+    """Steps over which load is counted."""
+    algorithm_execution_interval: Annotated[Count, Also("num_wait_worker_iterations")] = 50
+    """Steps that are served while the plan is made."""
+    gate_eplb: Annotated[bool, Also("gate_eplb")] = False
+    """Balances only once."""
+
+    @property
+    def counts_load(self) -> bool:
+        return bool(self.dynamic_eplb or self.expert_map_record_path or self.expert_placement_path)
+
+    @property
+    def has_placement_by_layer(self) -> bool:
+        return self.counts_load or self.expert_map_path is not None
+
+    def under_mode(self) -> "EPLBOptions":
+        """Afterwards `expert_map_path` is the file to read, and the other paths are to write."""
+        if self.mode != "static":
+            return self
+        static = {
+            "dynamic_eplb": False,
+            "expert_map_path": self.expert_placement_path or self.expert_map_path,
+            "expert_placement_path": None,
+        }
+        return self.model_copy(update=static)
+
+
+class ParallelOptions(OptionGroup):
+    moe_comm_method: Literal["auto", "all_gather", "all_to_all", "mc2"] = "auto"
+    """[How tokens reach experts](parallelism.md#how-tokens-reach-experts). A forced `mc2` gives way
+    beyond its capacity."""
+    enable_shared_expert_dp: bool = False
+    """Every TP rank holds the shared experts whole, and runs them on its share of the tokens. It
+    trades memory for traffic."""
+    multistream_overlap_shared_expert: Annotated[
+        bool,
+        Also(
+            "torchair_graph_config.enable_multistream_moe",
+            "torchair_graph_config.enable_multistream_shared_expert",
+        ),
+    ] = False
+    """Shared experts run on a second stream while tokens travel. Not on `cpu`, nor in a graph that
+    uses `all_to_all`."""
+    enable_flashcomm1: Annotated[
+        bool, Also("VLLM_ASCEND_ENABLE_FLASHCOMM1", "VLLM_ASCEND_ENABLE_FLASHCOMM")
+    ] = False
+    """[FlashComm1](parallelism.md#flashcomm1)."""
+    enable_dbo: Annotated[bool, Also("VLLM_ASCEND_ENABLE_DBO")] = False
+    """[Dual-batch overlap](parallelism.md#dual-batch-overlap). `--enable-dbo` turns it on too."""
+    finegrained_tp_config: FineGrainedOptions = FineGrainedOptions()
+    mlp_over_all_ranks: Annotated[bool, Only(MLP_VARIABLE)] = False
+    """Makes the DP size the default of `mlp_tensor_parallel_size`."""
+    eplb_config: EPLBOptions = EPLBOptions()
+    wants_a_recording: Annotated[bool, Only(RECORD_VARIABLE)] = False
+    """Accepted beside `expert_map_record_path`, and not needed."""
+
+    @classmethod
+    def of(
+        cls, config: VllmConfig, environment: Mapping[str, str] = os.environ
+    ) -> "ParallelOptions":
+        parallel, keys = config.parallel_config, {**source_of(config).keys}
+        if parallel.tensor_parallel_size > 1:
+            keys.pop(OLDEST_HEAD_KEY, None)
+        options = cls.read(OptionSource(keys, environment))
+        options = options.model_copy(update={"eplb_config": options.eplb_config.under_mode()})
+        if options.mlp_over_all_ranks and "mlp" not in options.finegrained_tp_config.sizes:
+            size = {"mlp_tensor_parallel_size": parallel.data_parallel_size}
+            sizes = options.finegrained_tp_config.model_copy(update=size)
+            return options.model_copy(update={"finegrained_tp_config": sizes})
+        return options
+
+
+def adopt_vllm_options(config: VllmConfig) -> None:
+    """Turn vLLM's own switches into ours, and off: what they start is made for CUDA."""
+    parallel, keys = config.parallel_config, given_keys(config)
+    if parallel.enable_dbo:
+        parallel.enable_dbo, keys["enable_dbo"] = False, True
+    if parallel.enable_eplb:
+        theirs = parallel.eplb_config
+        ours = {
+            "dynamic_eplb": True,
+            "num_redundant_experts": theirs.num_redundant_experts,
+            "expert_heat_collection_interval": theirs.step_interval,
+        }
+        if ParallelOptions.read(OptionSource(keys, {})).eplb_config.mode == "static":
+            ours = {"num_redundant_experts": theirs.num_redundant_experts}
+        spelt = ParallelOptions.given(OptionSource(keys, {})).keys() - {"eplb_config.dynamic_eplb"}
+        ours = {name: ours[name] for name in ours if f"eplb_config.{name}" not in spelt}
+        given = keys.get("eplb_config", {})
+        keys["eplb_config"] = ours | given if isinstance(given, dict) else given
+        parallel.enable_eplb, theirs.num_redundant_experts = False, 0
+    ranks = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+    if parallel.distributed_executor_backend == "external_launcher":
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", parallel.world_size))
+    elif "VLLM_DP_SIZE" in os.environ:  # a program for each DP rank
+        ranks = parallel.local_world_size * parallel.data_parallel_size
+    if ranks > 1:
+        keys.setdefault(RANKS_ON_HOST, ranks)
+    if keys != given_keys(config):
+        config.additional_config = keys
+
+
+def can_use_dbo(model: ModelConfig) -> bool:
+    return model.use_mla and not model.is_multimodal_model
+
+
+def ranks_on_host(config: VllmConfig) -> int:
+    """Under Ray, as if there were one host."""
+    return int(given_keys(config).get(RANKS_ON_HOST, 1)) * int(os.environ.get(SERVERS_ON_HOST, 1))

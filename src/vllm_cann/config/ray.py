@@ -1,0 +1,94 @@
+"""Preparing a launch on Ray."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from vllm_cann.config.env import CLUSTER_VARIABLES, DEVICE
+from vllm_cann.config.network import is_late_server
+from vllm_cann.errors import LaunchError
+from vllm_cann.hardware.devices import VISIBLE_DEVICES
+
+if TYPE_CHECKING:
+    from vllm.config import ParallelConfig
+
+RESOURCE = "NPU"  # on the cpu too: Ray's own resource "CPU" has no device numbers
+_LIMIT_SECONDS = 60
+# In a process of its own: the engine is forked from ours, and a connection to Ray survives no fork.
+_COUNT = f"""
+import ray
+try:
+    ray.init("auto", log_to_driver=False)
+except ConnectionError:
+    print("none")
+else:
+    both = ray.available_resources(), ray.cluster_resources()
+    print(*(int(resources.get("{RESOURCE}", 0)) for resources in both))
+"""
+# A worker imports this with its node's variables, before vLLM adds the server's.
+_UNSET_ON_NODE = {VISIBLE_DEVICES, "HCCL_IF_IP"} - os.environ.keys()
+
+
+def pass_on_device(parallel: ParallelConfig) -> None:
+    """vLLM copies variables to a worker only after that has chosen its platform."""
+    from ray.runtime_env import RuntimeEnv
+
+    if device := os.environ.get(DEVICE):
+        given = dict(parallel.ray_runtime_env or {})
+        given["env_vars"] = {DEVICE: device} | given.get("env_vars", {})
+        parallel.ray_runtime_env = RuntimeEnv(**given)
+
+
+def pass_on_to_engines(ours: Iterable[str]) -> None:
+    """vLLM gives a worker all variables, but an engine that Ray places only those on a list."""
+    extra = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
+    names = {*ours, *CLUSTER_VARIABLES} & os.environ.keys()
+    os.environ[extra] = ",".join(sorted({*os.environ.get(extra, "").split(","), *names} - {""}))
+
+
+def drop_servers_variables() -> None:
+    """In a worker: those that describe the server's node, and may be wrong for this one."""
+    for name in _UNSET_ON_NODE:
+        os.environ.pop(name, None)
+
+
+def require_devices(parallel: ParallelConfig, cards: int) -> None:
+    """vLLM would wait half an hour for them. `cards` are the real ones of this host."""
+    import ray
+
+    if ray.is_initialized() or is_late_server(parallel):  # this very engine may hold the devices
+        return
+    needed = parallel.world_size * parallel.data_parallel_size_local
+    start = f"""`ray start --resources '{{"{RESOURCE}": N}}'`"""
+    if counts := _count_devices():
+        free, total = counts
+        if free < needed:
+            raise LaunchError(
+                f"This launch needs {needed} {RESOURCE}s, and the Ray cluster has {free} free of "
+                f"{total}. Start more nodes first, with {start} if Ray finds no cards there, or "
+                "use fewer ranks."
+            )
+    elif cards < needed:
+        raise LaunchError(
+            f"No Ray cluster is running, and Ray would not find {needed} {RESOURCE}s on this host. "
+            f"Start the nodes with {start}, or use --distributed-executor-backend mp."
+        )
+
+
+def _count_devices() -> tuple[int, int] | None:
+    """Those that are free, and all. None without a cluster: vLLM then starts one on this host."""
+    fix = "Check RAY_ADDRESS and `ray status`."
+    command = [sys.executable, "-c", _COUNT]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=_LIMIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise LaunchError(f"Ray's head did not answer in {_LIMIT_SECONDS} s. {fix}") from None
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        raise LaunchError(f"Ray cannot be reached ({cause}). {fix}")
+    words = result.stdout.splitlines()[-1].split()
+    return None if words == ["none"] else (int(words[0]), int(words[1]))

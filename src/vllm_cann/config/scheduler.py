@@ -1,0 +1,181 @@
+"""`ascend_scheduler_config`, which holds on all devices, and the choice of a scheduler."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import ValidationError
+from vllm.config import SchedulerConfig, VllmConfig
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from vllm_cann.config.options import Count, Only, OptionGroup, PositiveCount, explain, source_of
+from vllm_cann.errors import LaunchError
+
+KEY, HAND_BACK_KEY = "ascend_scheduler_config", "recompute_scheduler_enable"
+WATERMARK = 0.01
+_LONG_SHARE = 0.04  # of the longest sequence
+_NAME = f"--additional-config {KEY}"
+_VLLM_FIELDS = {field.name for field in dataclasses.fields(SchedulerConfig) if field.init}
+# vLLM has acted on these by the time that a platform is asked.
+_SETTLED = "async_scheduling", "disable_hybrid_kv_cache_manager", "scheduler_cls"
+_FROM_THE_MODEL = "runner_type", "is_multimodal_model"
+_SCHEDULER = "vllm_cann.scheduler.scheduler.CannScheduler"
+_PREFILL_FIRST = [
+    "vllm_cann.scheduler.prefill_first.PrefillFirstScheduler",
+    "vllm_cann.scheduler.prefill_first.AsyncPrefillFirstScheduler",
+]
+
+
+class SchedulerOptions(OptionGroup):
+    enabled: bool = False
+    """[The prefill-first scheduler](scheduling.md#the-prefill-first-scheduler). The group's other
+    keys need it. One that names a field of vLLM's `SchedulerConfig`, such as
+    `max_num_batched_tokens` or `watermark`, overrides its flag."""
+    enable_chunked_prefill: bool = False
+    """Keeps vLLM's scheduler, as in vllm-ascend."""
+    chunked_prefill_enabled: bool = False
+    """The same. Either is enough."""
+    enable_pd_transfer: bool = False
+    """For offline batches: nothing decodes while a prompt can be admitted."""
+    decode_max_num_seqs: Count = 0
+    """With `enable_pd_transfer`, raises `--max-num-seqs` to this."""
+    max_long_partial_prefills: PositiveCount | None = None
+    """How many long prompts a step takes. Unset: any number."""
+    long_prefill_token_threshold: Count = 0
+    """A prompt is long above this many tokens. With 0, above 4% of `--max-model-len`."""
+
+    @classmethod
+    def of(cls, config: VllmConfig) -> "SchedulerOptions":
+        return SchedulingKeys.read(source_of(config)).ascend_scheduler_config
+
+    @property
+    def is_prefill_first(self) -> bool:
+        return self.enabled and not (self.enable_chunked_prefill or self.chunked_prefill_enabled)
+
+    def long_prompt_threshold(self, max_model_len: int) -> int:
+        return self.long_prefill_token_threshold or int(_LONG_SHARE * max_model_len)
+
+
+class SchedulingKeys(OptionGroup):
+    ascend_scheduler_config: SchedulerOptions = SchedulerOptions()
+    returns_preempted: Annotated[bool, Only(f"scheduler_config.{HAND_BACK_KEY}", HAND_BACK_KEY)] = (
+        False
+    )
+    """A [decoder](disaggregation.md) hands a preempted request back to the proxy."""
+
+
+_OVERRIDABLE = sorted(_VLLM_FIELDS - {*_FROM_THE_MODEL, *SchedulerOptions.model_fields})
+VLLM_KEYS = [f"{KEY}.{name}" for name in _OVERRIDABLE]
+
+
+def _vllm_fields(config: VllmConfig) -> dict[str, Any]:
+    values = zip(_OVERRIDABLE, map(source_of(config).get, VLLM_KEYS), strict=True)
+    return {name: value for name, value in values if value is not None}
+
+
+def apply_defaults(config: VllmConfig) -> None:
+    """Write the keys into vLLM's own configuration."""
+    options, limits = SchedulerOptions.of(config), config.scheduler_config
+    if not options.enabled:
+        return
+    changes = {key: value for key, value in _vllm_fields(config).items() if key not in _SETTLED}
+    if options.is_prefill_first:
+        changes.setdefault("watermark", limits.watermark or WATERMARK)
+    else:
+        if config.model_config.is_chunked_prefill_supported:
+            changes["enable_chunked_prefill"] = True
+        if options.long_prefill_token_threshold:
+            changes["long_prefill_token_threshold"] = options.long_prefill_token_threshold
+    _change(config, changes)
+    if options.is_prefill_first and options.enable_pd_transfer:
+        _change(config, {"max_num_seqs": max(limits.max_num_seqs, options.decode_max_num_seqs)})
+
+
+def _change(config: VllmConfig, changes: dict[str, Any]) -> None:
+    limits = config.scheduler_config
+    values = {name: getattr(limits, name) for name in _VLLM_FIELDS}
+    if values | changes == values:
+        return
+    if limits.encoder_cache_size == limits.max_num_batched_tokens:  # its default, which follows
+        values["encoder_cache_size"] = None
+    try:  # a new one, for vLLM's checks
+        checked = SchedulerConfig(
+            max_model_len=config.model_config.max_model_len,
+            is_encoder_decoder=config.model_config.is_encoder_decoder,
+            **values | changes,
+        )
+    except ValidationError as error:
+        raise LaunchError("\n".join(explain(error, _NAME))) from None
+    for field in dataclasses.fields(checked):
+        setattr(limits, field.name, getattr(checked, field.name))
+
+
+def problems(config: VllmConfig, chip: object) -> Iterator[str]:
+    options, limits = SchedulerOptions.of(config), config.scheduler_config
+    for key in _SETTLED if options.enabled else ():
+        if key in _vllm_fields(config):
+            yield f"{_NAME}.{key} is read too late. Use vLLM's --{key.replace('_', '-')} instead."
+    if not options.is_prefill_first:
+        return
+    if limits.policy != "fcfs":
+        yield f"{KEY} takes prompts as they come, so the scheduling policy must be fcfs."
+    conflicts = {
+        "--scheduler-cls": has_foreign_scheduler(config),
+        "--cache-aware-admission-window": limits.cache_aware_admission_window,
+        "--long-prefill-token-threshold": limits.long_prefill_token_threshold,
+    }
+    for flag, is_given in conflicts.items():
+        if is_given:
+            yield f"{flag} cannot be used with {KEY}, which chooses the prompts. Remove one."
+
+
+def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    options = SchedulerOptions.of(config)
+    keys: dict[str, str] = {}
+    given = {key for key, value in (dict(options) | _vllm_fields(config)).items() if value}
+    if not options.enabled:
+        keys |= dict.fromkeys(sorted(given), ' It needs "enabled": true.')
+    elif not options.is_prefill_first:
+        ours = {"enable_pd_transfer", "decode_max_num_seqs", "max_long_partial_prefills"}
+        keys |= dict.fromkeys(sorted(given & ours), " With chunked prefill, vLLM schedules.")
+    else:
+        for key, needed in (
+            ("decode_max_num_seqs", "enable_pd_transfer"),
+            ("long_prefill_token_threshold", "max_long_partial_prefills"),
+        ):
+            if key in given and needed not in given:
+                keys[key] = f" It needs {needed}."
+        limits = config.scheduler_config
+        if limits.pp_microbatch_min_tokens not in (0, SchedulerConfig.pp_microbatch_min_tokens):
+            yield "--pp-microbatch-min-tokens", f" {KEY} keeps prompts whole."
+        if not limits.scheduler_reserve_full_isl:
+            yield "--no-scheduler-reserve-full-isl", f" {KEY} counts a whole prompt's blocks."
+    yield from ((f"{_NAME}.{key}", remark) for key, remark in keys.items())
+
+
+def has_foreign_scheduler(config: VllmConfig) -> bool:
+    return config.scheduler_config.scheduler_cls not in (None, *_PREFILL_FIRST)
+
+
+class CannSchedulerConfig(SchedulerConfig):
+    """Puts the plugin's scheduler over whichever class vLLM, the model or the user has chosen."""
+
+    def get_scheduler_cls(self) -> Any:
+        if self.scheduler_cls in _PREFILL_FIRST:
+            return resolve_obj_by_qualname(str(self.scheduler_cls))
+        chosen, ours = super().get_scheduler_cls(), resolve_obj_by_qualname(_SCHEDULER)
+        if issubclass(chosen, ours):
+            return chosen
+        if not issubclass(chosen, ours.__base__):
+            raise LaunchError(
+                f"--scheduler-cls {chosen.__name__} must be a subclass of vLLM's Scheduler, which "
+                "the plugin extends to keep caches and weights together. Derive it from that."
+            )
+        return type(chosen.__name__, (ours, chosen), {})
+
+
+def choose_scheduler(config: VllmConfig) -> None:
+    limits = config.scheduler_config
+    limits.__class__ = CannSchedulerConfig  # the engine's arguments make no other kind
+    if SchedulerOptions.of(config).is_prefill_first:
+        limits.scheduler_cls = _PREFILL_FIRST[bool(limits.async_scheduling)]

@@ -1,0 +1,89 @@
+"""Which parts of --speculative-config are honoured."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.config import SpeculativeConfig, VllmConfig
+
+from vllm_cann.config.mamba import has_mamba_layers
+from vllm_cann.config.naming import architecture_of
+from vllm_cann.hardware import Chip
+
+METHODS = "ngram", "ngram_gpu", "draft_model", "eagle", "eagle3", "mtp"
+MOST_DRAFTS = 15  # the chips' decode kernels take 16 tokens of a request
+_REFUSED = (
+    *("num_speculative_tokens_per_batch_size", "enable_adaptive_verification"),
+    *("prefill_context_kv_only", "parallel_drafting", "draft_lm_head_quantization"),
+    "speculator_options",
+)
+_WITHOUT_EFFECT = "moe_backend", "attention_backend", "use_local_argmax_reduction"
+
+
+def drafters_positions(config: VllmConfig) -> int:
+    """How many the drafter can encode. Later tokens all get its last one."""
+    assert config.speculative_config is not None
+    length = config.model_config.max_model_len
+    return min(length, config.speculative_config.speculator_config.max_model_len or length)
+
+
+def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
+    if (options := config.speculative_config) is None:
+        return
+    model, parallel = config.model_config, config.parallel_config
+    if options.method not in METHODS:
+        yield (
+            f"--speculative-config method {options.method} is not supported. Use one of "
+            f"{', '.join(METHODS)}."
+        )
+        return
+    if model.runner_type == "pooling" or has_mamba_layers(model):
+        reason = (
+            "it has states that cannot be rolled back"
+            if has_mamba_layers(model)
+            else "it only pools"
+        )
+        yield f"{architecture_of(model)} cannot take drafts: {reason}. Remove --speculative-config."
+    if parallel.pipeline_parallel_size > 1 and config.scheduler_config.async_scheduling is False:
+        yield "--speculative-config in a pipeline needs async scheduling. Add --async-scheduling."
+    scheduler, width = config.scheduler_config, 1 + options.num_speculative_tokens
+    for flag, budget, least in (  # vLLM would never schedule a prompt's last token, which it pads
+        (
+            "batched",
+            scheduler.max_num_batched_tokens,
+            width + options.max_num_new_slots_for_drafting,
+        ),
+        ("scheduled", scheduler.max_num_scheduled_tokens, width),
+    ):
+        if budget and budget < least:
+            yield f"--max-num-{flag}-tokens {budget} cannot hold the drafts. Give at least {least}."
+    yield from (f"--speculative-config {line}" for line in _key_problems(config, options))
+
+
+def _key_problems(config: VllmConfig, options: SpeculativeConfig) -> Iterator[str]:
+    if (count := options.num_speculative_tokens) > MOST_DRAFTS:
+        yield f"num_speculative_tokens {count} is too many. Use at most {MOST_DRAFTS}."
+    for key in _REFUSED:
+        if getattr(options, key):
+            yield f"{key} is not supported. Remove it."
+    if (method := options.rejection_sample_method) != "standard":
+        yield f"rejection_sample_method {method} is not supported. Remove it."
+    if options.kv_cache_dtype not in (None, "auto"):
+        yield f"kv_cache_dtype {options.kv_cache_dtype} is not supported. Remove it."
+    if options.method == "mtp" and options.use_multi_module_mtp():
+        yield "would use several MTP layers, which is not supported. Set num_speculative_tokens 1."
+    ranks = config.parallel_config.tensor_parallel_size
+    if options.draft_tensor_parallel_size not in (None, ranks):
+        yield f"draft_tensor_parallel_size must be the model's, {ranks}. Remove it."
+    draft: Any = options.draft_model_config
+    if options.method == "draft_model" and has_mamba_layers(draft):
+        yield f"model {architecture_of(draft)} has states that cannot be rolled back. Use another."
+
+
+def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    if (options := config.speculative_config) is None:
+        return
+    yield from ((f"--speculative-config {k}", "") for k in _WITHOUT_EFFECT if getattr(options, k))
+    if options.draft_sample_method != "greedy":
+        yield "--speculative-config draft_sample_method", " Drafts are greedy."
+    if options.max_model_len is not None:
+        yield "--speculative-config max_model_len", " Longer requests get drafts too."

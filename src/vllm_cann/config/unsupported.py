@@ -1,0 +1,172 @@
+"""The options of vLLM that the plugin refuses, and those that it warns have no effect."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+
+from vllm_cann.config import mla
+from vllm_cann.config.ascend import AscendOptions, chip_problems
+from vllm_cann.config.env import CPU_LEVEL, CPU_THREADS, Settings
+from vllm_cann.config.naming import architecture_of
+from vllm_cann.config.token_rules import first_token_problem
+from vllm_cann.hardware import Chip
+
+BLOCK_MULTIPLE = 16
+
+# Each flag, and the part of the configuration that it sets.
+_SIZES = {
+    "--prefill-context-parallel-size": "parallel_config.prefill_context_parallel_size",
+    "--decode-context-parallel-size": "parallel_config.decode_context_parallel_size",
+}
+_FEATURES = {
+    "--weight-transfer-config": "weight_transfer_config",
+    "--checkpoint-prepare-on-startup": "model_config.checkpoint_prepare_on_startup",
+    "--enable-cumem-allocator": "model_config.enable_cumem_allocator",
+    "--watermark-config": "watermark_config",
+    "--enable-prompt-embeds": "model_config.enable_prompt_embeds",
+    "--enable-trace-replay": "model_config.enable_trace_replay",
+    "--logits-processors": "model_config.logits_processors",
+    "--return-sampling-mask": "model_config.return_sampling_mask",
+    "--enable-return-routed-experts": "aux_output_config.enabled",
+    "--kv-offloading-size": "cache_config.kv_offloading_size",
+    "--kv-sharing-fast-prefill": "cache_config.kv_sharing_fast_prefill",
+    "--cpu-offload-gb": "offload_config.uva.cpu_offload_gb",
+    "--offload-group-size": "offload_config.prefetch.offload_group_size",
+    "--enable-elastic-ep": "parallel_config.enable_elastic_ep",
+    "--ubatch-size": "parallel_config.ubatch_size",
+    "--numa-bind": "parallel_config.numa_bind",
+    "--enable-fault-tolerance": "parallel_config.enable_fault_tolerance",
+}
+_MEDIA_FEATURES = (
+    *("mm_encoder_attn_backend", "mm_encoder_attn_dtype"),
+    *("video_pruning_rate", "mm_ipc_gpu_memory_gb"),
+)
+_WITHOUT_EFFECT = {
+    "--use-fp64-gumbel": "model_config.use_fp64_gumbel",
+    "--enable-nccl-comm-suspend": "model_config.enable_nccl_comm_suspend",
+    "--sleep-mode-offload-cudagraph": "model_config.sleep_mode_offload_cudagraph",
+    "--enable-hc-sp": "parallel_config.enable_hc_sp",
+    "--enable-batch-sharded-sampling": "parallel_config.enable_batch_sharded_sampling",
+    "--enable-layerwise-nvtx-tracing": "observability_config.enable_layerwise_nvtx_tracing",
+}
+# Groups that tune CUDA kernels and torch.compile, less the fields that are honoured, and those
+# that vLLM fills in itself.
+_CUDA_GROUPS = {
+    "attention_config": (),
+    "kernel_config": ("ir_op_priority", "enable_jit_warmup"),
+    "mamba_config": (),
+    "compilation_config": (
+        *("mode", "custom_ops", "cudagraph_mode", "use_breakable_cudagraph"),
+        "cudagraph_specialize_lora",
+        *("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
+        *("decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_requests"),
+        *("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens"),
+    ),
+}
+_MODEL_KINDS = {
+    "is_encoder_decoder": "an encoder-decoder model",
+    "is_diffusion": "a diffusion model",
+    "is_mm_prefix_lm": "a model whose pictures attend in both directions",
+}
+
+
+def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
+    model, cache = config.model_config, config.cache_config
+    kinds = [kind for test, kind in _MODEL_KINDS.items() if getattr(model, test)]
+    if kinds:
+        yield (
+            f"{architecture_of(model)} is {kinds[0]}, which is not supported yet. "
+            "Serve a decoder or an encoder, such as Qwen3, DeepSeek-V3 or BERT."
+        )
+    for flag, path in _SIZES.items():
+        if (size := attrgetter(path)(config)) > 1:
+            yield f"{flag} {size} is not supported yet. Remove it."
+    for flag, path in _FEATURES.items():
+        if attrgetter(path)(config):
+            yield f"{flag} is not supported yet. Remove it."
+    for name in _MEDIA_FEATURES:
+        if getattr(model.multimodal_config, name, None):
+            yield f"--{name.replace('_', '-')} is not supported. Remove it."
+    if cache.cache_dtype != "auto" and getattr(torch, cache.cache_dtype, None) != model.dtype:
+        yield (
+            f"--kv-cache-dtype {cache.cache_dtype} is not supported. Use auto, with which a "
+            "ModelSlim checkpoint that has C8 scales gets an int8 cache."
+        )
+    if model.masked_token_ids and len(set(model.masked_token_ids)) >= model.get_vocab_size():
+        yield "--masked-token-ids names every token, so none could be generated. Remove some."
+    yield from mla.problems(config, chip)
+    if model.sleep_mode_backend != "cumem":
+        yield f"--sleep-mode-backend {model.sleep_mode_backend} is not supported. Remove it."
+    allocator = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", "")
+    if chip and model.enable_sleep_mode and "expandable_segments:True" in allocator:
+        yield "--enable-sleep-mode rules out expandable_segments:True in PYTORCH_NPU_ALLOC_CONF."
+    yield from AscendOptions.of(config).contradictions()
+    if chip is not None:
+        yield from chip_problems(config, chip)
+        yield from AscendOptions.of(config).problems(config)
+    elif cache.block_size % BLOCK_MULTIPLE and not cache.num_gpu_blocks:  # later it is vLLM's own
+        yield f"--block-size {cache.block_size} does not fit. Use a multiple of {BLOCK_MULTIPLE}."
+    if cache.prefix_match_unit not in (None, cache.block_size):
+        yield "--prefix-match-unit is not supported yet. Remove it, and lower --block-size instead."
+    if os.environ.get("VLLM_PP_TRANSPORT", "nccl") != "nccl":
+        yield "VLLM_PP_TRANSPORT is for CUDA. Unset it."
+    if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
+        yield "VLLM_BATCH_INVARIANT needs Triton. Unset it. The cpu device is batch invariant."
+
+
+def options_without_effect(config: VllmConfig, settings: Settings) -> Iterator[tuple[str, str]]:
+    """Each with a sentence that says more, or nothing.
+
+    Call before vLLM fills in its defaults, which look like a user's choices.
+    """
+    yield from AscendOptions.of(config).without_effect(config, settings.chip)
+    if settings.chip is not None:
+        names = CPU_LEVEL, CPU_THREADS
+        yield from ((name, " It is for the cpu device.") for name in names if os.environ.get(name))
+    elif config.parallel_config.assigned_physical_gpu_ids:
+        yield "--device-ids", ""
+    yield from ((option, "") for option in _vllm_options_without_effect(config))
+
+
+def _vllm_options_without_effect(config: VllmConfig) -> Iterator[str]:
+    yield from (flag for flag, path in _WITHOUT_EFFECT.items() if attrgetter(path)(config))
+    for group, honoured in _CUDA_GROUPS.items():
+        for name in _changed_fields(getattr(config, group)):
+            if name not in honoured:
+                yield f"--{group.replace('_', '-')} {name}"
+
+
+def _changed_fields(group: Any) -> Iterator[str]:
+    default = type(group)()
+    for field in dataclasses.fields(group):
+        if field.init and getattr(group, field.name) != getattr(default, field.name):
+            yield field.name
+
+
+def refuse_unsupported_request(params: object) -> None:
+    if not isinstance(params, SamplingParams):
+        return
+    values = {name: getattr(params, name) for name in params.__struct_fields__}
+    if params.repetition_detection is not None:
+        values |= dataclasses.asdict(params.repetition_detection)
+    for name, value in values.items():
+        # vLLM cannot send such a number to its engine, and would answer with a server error.
+        if isinstance(value, int) and not -(2**63) <= value < 2**64:
+            raise VLLMValidationError(f"{name} must fit in 64 bits.", parameter=name)
+    for name in "kv_transfer_params", "ec_transfer_params":  # vLLM's engine would stop at another
+        if not isinstance((params.extra_args or {}).get(name), dict | None):
+            raise VLLMValidationError(f"{name} must be an object.", parameter=name)
+    if problem := first_token_problem(params):
+        raise VLLMValidationError(problem, parameter="allowed_token_ids")
+    if params.thinking_token_budget is not None:
+        raise VLLMValidationError(
+            "thinking_token_budget is not supported yet. Remove it from the request.",
+            parameter="thinking_token_budget",
+        )

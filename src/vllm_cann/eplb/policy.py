@@ -1,0 +1,156 @@
+"""Planning where experts go.
+
+A plan starts from the current placement, because every expert that moves is a transfer of weights.
+It gives the spare slots to the hottest experts, then swaps experts off the busiest rank.
+"""
+
+import heapq
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_cann.eplb.expert_map import Loads, Placement
+
+_Floats = NDArray[np.float64]
+
+WORTHWHILE = 0.05  # a layer's peak must fall by more than this share
+_EVEN_ENOUGH = 1.02  # peak / mean; below it, swaps would chase the noise in the counts
+_SMALLEST_GAIN = 0.001  # of the peak, for one swap
+_FREE = -1
+
+
+def rank_loads(loads: Loads, placement: Placement) -> _Floats:
+    """[layers, ranks]. An expert's replicas share its load equally."""
+    result = np.empty(placement.shape[:2])
+    for layer, (load, held) in enumerate(zip(loads, placement, strict=True)):
+        result[layer] = (load[held] / np.bincount(held.ravel())[held]).sum(axis=1)
+    return result
+
+
+def plan(loads: Loads, current: Placement) -> Placement:
+    """[layers, ranks, slots]. A layer stays as it is unless its plan is sound and worthwhile."""
+    loads, planned = loads.astype(np.float64), current.copy()
+    experts, before = loads.shape[1], rank_loads(loads, current)
+    if current.shape[2] > experts:  # only a static map can: every plan would repeat an expert
+        return planned
+    peaks = before.max(axis=1)
+    goals = peaks * (1 - WORTHWHILE)
+    for layer in np.flatnonzero(before.mean(axis=1) < goals):
+        proposal = _propose(loads[layer], current[layer])
+        peak = rank_loads(loads[layer, None], proposal[None]).max()
+        if peak < goals[layer] and is_sound(current[layer], proposal, experts):
+            planned[layer] = proposal
+    return planned
+
+
+def is_sound(old: Placement, new: Placement, experts: int) -> bool:
+    """Whether one layer, [ranks, slots], can go from `old` to `new` by transfers between ranks."""
+    if not np.array_equal(np.unique(new), np.arange(experts)):
+        return False
+    has_twins = (np.diff(np.sort(new, axis=1), axis=1) == 0).any()
+    changes_slot = (_among(new, old) & (new != old)).any()
+    return not has_twins and not changes_slot
+
+
+def _among(these: Placement, those: Placement) -> NDArray[np.bool_]:
+    """For each slot of `these`, whether the same rank of `those` holds its expert."""
+    return np.asarray((these[:, :, None] == those[:, None, :]).any(axis=2))
+
+
+def _propose(load: _Floats, old: Placement) -> Placement:
+    copies = _count_copies(load, old)
+    share = load / copies
+    new = _free_surplus(old, copies, share)
+    _fill(new, copies, share)
+    return _keep_slots(old, _swap_until_even(new, share))
+
+
+def _count_copies(load: _Floats, old: Placement) -> Placement:
+    """Each spare slot goes to the expert whose replicas carry most, up to one replica a rank."""
+    weights, copies = load.tolist(), [1] * len(load)
+    present = np.bincount(old.ravel(), minlength=len(load)).tolist()
+    # Of equals, an expert that already has the copy comes first.
+    queue = [(-weight, present[expert] <= 1, expert) for expert, weight in enumerate(weights)]
+    heapq.heapify(queue)
+    for _ in range(old.size - len(load)):
+        expert = heapq.heappop(queue)[2]
+        copies[expert] = count = copies[expert] + 1
+        if count < len(old):
+            heapq.heappush(queue, (-weights[expert] / count, present[expert] <= count, expert))
+    return np.array(copies, dtype=np.int64)
+
+
+def _free_surplus(old: Placement, copies: Placement, share: _Floats) -> Placement:
+    """Keep the copies that are still wanted, on the lightest ranks and one to a rank."""
+    rows, wanted = old.tolist(), copies.tolist()
+    for rank in np.argsort(share[old].sum(axis=1), kind="stable"):
+        row, seen = rows[rank], set()
+        for slot, expert in enumerate(row):
+            if wanted[expert] and expert not in seen:
+                wanted[expert] -= 1
+                seen.add(expert)
+            else:
+                row[slot] = _FREE
+    return np.array(rows, dtype=np.int64)
+
+
+def _fill(new: Placement, copies: Placement, share: _Floats) -> None:
+    """Put the missing copies, heaviest first, on the lightest ranks that have room."""
+    taken, rows, shares = new != _FREE, new.tolist(), share.tolist()
+    totals = (share[new] * taken).sum(axis=1).tolist()
+    experts = np.arange(len(copies))
+    missing = np.repeat(experts, copies - np.bincount(new[taken], minlength=len(copies)))
+    roomy = [rank for rank, row in enumerate(rows) if _FREE in row]
+    for expert in sorted(missing.tolist(), key=lambda expert: -shares[expert]):
+        roomy.sort(key=totals.__getitem__)
+        rank = next((rank for rank in roomy if expert not in rows[rank]), roomy[0])
+        if expert in rows[rank]:
+            # Every rank with room has it. A full one takes it, and hands over another expert.
+            full = next(other for other, row in enumerate(rows) if expert not in row)
+            handed = next(held for held in rows[full] if held not in rows[rank])
+            rows[full][rows[full].index(handed)] = expert
+            totals[full] += shares[expert] - shares[handed]
+            expert = handed
+        rows[rank][rows[rank].index(_FREE)] = expert
+        totals[rank] += shares[expert]
+        if _FREE not in rows[rank]:
+            roomy.remove(rank)
+    new[:] = rows
+
+
+def _swap_until_even(start: Placement, share: _Floats) -> Placement:
+    """Make the swap that helps the busiest rank most, for as long as one helps."""
+    ranks, slots = start.shape
+    new, weight = start.copy(), share[start]
+    holds = np.zeros((len(share), ranks), dtype=bool)
+    holds[new, np.arange(ranks)[:, None]] = True
+    totals = weight.sum(axis=1)
+    best, best_peak, goal = start, totals.max(), totals.mean() * _EVEN_ENOUGH
+    while best_peak > goal:
+        top = totals.argmax()
+        # [slot of the busiest rank, other rank, slot of that one]
+        shed = weight[top, :, None, None] - weight
+        gain = np.minimum(shed, (totals[top] - totals)[:, None] - shed)
+        gain[holds[new[top], :, None] | holds[:, top][new]] = 0
+        slot, place = divmod(int(gain.argmax()), ranks * slots)
+        other, other_slot = divmod(place, slots)
+        if gain[slot, other, other_slot] <= _SMALLEST_GAIN * totals[top]:
+            break
+        leaves, comes = new[top, slot], new[other, other_slot]
+        for rank, at, out, into in (top, slot, leaves, comes), (other, other_slot, comes, leaves):
+            new[rank, at], weight[rank, at] = into, share[into]
+            holds[out, rank], holds[into, rank] = False, True
+            totals[rank] += share[into] - share[out]
+        # Last swaps that leave the peak where it was would move weights for nothing.
+        if (peak := totals.max()) < best_peak:
+            best, best_peak = new.copy(), peak
+    return best
+
+
+def _keep_slots(old: Placement, new: Placement) -> Placement:
+    """An expert that left a rank and came back during the search gets its old slot again."""
+    same = old[:, :, None] == old[:, None, :]
+    is_first = same.argmax(axis=2) == np.arange(old.shape[1])
+    result = old.copy()
+    result[~(_among(old, new) & is_first)] = new[~_among(new, old)]
+    return result

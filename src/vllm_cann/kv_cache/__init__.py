@@ -1,0 +1,1 @@
+"""Sizing and allocating the KV cache."""

@@ -1,0 +1,49 @@
+"""The cache of a Mamba layer, which holds one state for each request.
+
+Kernels need dense tensors. So in a hybrid model the SSM state takes the place of the values in an
+attention layer's block, and the convolution's state has a tensor of its own.
+"""
+
+from math import prod
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from vllm.utils.math_utils import cdiv, round_up
+from vllm.v1.kv_cache_interface import MambaSpec
+
+from vllm_cann.ops import Backend
+from vllm_cann.ops.kv_cache import CachePart
+
+
+def mamba_parts(spec: MambaSpec) -> list[CachePart]:
+    (conv_shape, ssm_shape), (conv_dtype, ssm_dtype) = spec.shapes, spec.dtypes
+    channels_last = tuple(sorted(conv_shape))  # vLLM may give either order
+    return [
+        CachePart("conv", channels_last, conv_dtype, tokens_per_entry=None),
+        CachePart("ssm", (prod(ssm_shape),), ssm_dtype, tokens_per_entry=None),
+    ]
+
+
+def fitting_block_size(state: CachePart, values: CachePart, block_size: int, unit: int) -> int:
+    """`block_size`, or else the next multiple of `unit` whose values can hold the state."""
+    tokens = cdiv(state.block_bytes(1), values.block_bytes(1))
+    return block_size if block_size >= tokens else round_up(tokens, unit)
+
+
+def clear_and_copy(
+    ops: Backend,
+    tensors: list[Tensor],
+    cleared: list[int],
+    sources: NDArray[np.int32],
+    targets: NDArray[np.int32],
+) -> None:
+    if cleared:
+        blocks = ops.to_device(cleared, torch.int64)
+        for tensor in tensors:
+            tensor.index_fill_(0, blocks, 0)
+    if len(sources):
+        old, new = (ops.to_device(blocks, torch.int64) for blocks in (sources, targets))
+        for tensor in tensors:
+            tensor.index_copy_(0, new, tensor.index_select(0, old))

@@ -1,0 +1,1 @@
+"""LoRA: reading adapters, keeping them in slots, and applying them in layers."""

@@ -1,0 +1,211 @@
+"""Reading an EAGLE head or an MTP layer, float or quantized.
+
+vLLM's classes for them do not notice a missing tensor, and build an embedding and an output head
+even where the target's will serve.
+"""
+
+import copy
+import re
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.model_loader.utils import get_draft_load_config
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.model_loader.checkpoint import Checkpoint
+from vllm_cann.model_loader.loader import add_biases, open_checkpoint, round_caches
+from vllm_cann.model_loader.tracker import WeightLoadTracker
+from vllm_cann.quantization.config import CannQuantConfig, by_module, mtp_prefixes
+from vllm_cann.quantization.fp8 import Fp8Config
+from vllm_cann.quantization.online import OnlineQuantConfig
+from vllm_cann.quantization.registry import LOAD_FORMATS
+
+_EMBEDDING, _HEAD = "embed_tokens", "lm_head"
+_BESIDE_THE_BLOCK = "enorm", "hnorm", "eh_proj", "shared_head"
+
+
+class DraftModelLoader(DefaultModelLoader):
+    """Making one checks what the checkpoint's list of tensors can show."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        spec: Any = config.speculative_config
+        load = get_draft_load_config(config)
+        if load.load_format not in LOAD_FORMATS:
+            raise LaunchError(
+                f"--load-format {load.load_format} cannot read the weights for {spec.method}. "
+                'Remove it, or add "draft_load_config": {"load_format": "auto"} to '
+                "--speculative-config."
+            )
+        super().__init__(LoadConfig())
+        self._config, self._load, self._is_mtp = config, load, spec.method == "mtp"
+        self._draft: ModelConfig = spec.draft_model_config
+        self._is_dummy = load.load_format == "dummy"
+        given = config.quant_config
+        if not self._is_mtp:
+            given = VllmConfig.get_quantization_config(self._draft, load)
+        # A copy, since vLLM tells it of each model that it builds. FP8's reads plain floats too.
+        self.format = copy.copy(given) if isinstance(given, CannQuantConfig) else Fp8Config()
+        self.format.has_tied_head = False
+        self._is_quantized = given is not None
+        self._layers = mtp_prefixes(config.model_config.hf_text_config)
+        if self._is_mtp:
+            self._find_the_layer()
+
+    def build(self, lenders: dict[bool, Any]) -> tuple[nn.Module, dict[str, Any]]:
+        """Given the target's head (True) and embedding, where this stage has them. Returns the
+        drafter, and by name the layers of the target that belong in its empty places."""
+        self._lenders, self._borrowed = lenders, dict[str, Any]()
+        # A copy: `replace` would check and settle the whole launch again.
+        config = copy.copy(self._config)
+        config.quant_config = self.format if self._is_mtp and self._is_quantized else None
+        config.load_config, config.lora_config = self._load, None
+        model, borrowed = self.load_model(config, self._draft), self._borrowed
+        vars(self).clear()  # vLLM keeps its loader, and the files are not to stay open
+        return model, borrowed
+
+    def create_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
+    ) -> nn.Module:
+        model = super().create_model(vllm_config, model_config, prefix)
+        for name, layer in list(model.named_modules()):
+            if type(layer) is nn.Linear:  # which could be neither packed nor quantized
+                sizes = layer.in_features, layer.out_features, layer.bias is not None
+                options: Any = {"quant_config": vllm_config.quant_config, "return_bias": False}
+                model.set_submodule(name, ReplicatedLinear(*sizes, prefix=name, **options))
+            elif isinstance(layer, VocabParallelEmbedding) and (lent := self._lent(name, layer)):
+                self._borrowed[name] = lent
+                model.set_submodule(name, nn.Module())
+        if not (self._is_mtp or hasattr(model, _HEAD)):
+            self._borrowed[_HEAD] = self._lenders[True]
+        return model
+
+    def load_weights(self, model: Any, model_config: ModelConfig) -> None:
+        if self._is_dummy:
+            DummyModelLoader(self._load).load_weights(model, model_config)
+            round_caches(model, self.format, None, self._module_of)
+            return
+        own = self._own.only(lambda name: self._module_of(name) not in self._borrowed)
+        add_biases(model, own, self._module_of)
+        filling = WeightLoadTracker(model, self.format, is_first=True)
+        # EAGLE-3 reads all it is given before it loads any, so an error would blame the last.
+        parts = [[*own]] if self._is_mtp else by_module(own).values()
+        for names in parts:
+            filling.load([own.only({*names}.__contains__)])
+        given = {self._parameter_of(name) for name in own}
+        if (name := f"model.{_EMBEDDING}") not in self._borrowed and f"{name}.weight" not in given:
+            self._copy_the_embedding(model.get_submodule(name))
+        filling.stop()
+        missing = filling.missing(is_whole=True, given=given)
+        if missing := [self._stored_name(name) for name in missing]:
+            raise own.missing(missing)
+        _check_vocabulary(model, own)
+        round_caches(model, self.format, own, self._module_of)
+
+    def _find_the_layer(self) -> None:
+        if not self._layers or not (self._is_dummy or [*self._own]):
+            lack = (
+                f"no tensor {self._layers[0]}*" if self._layers else "no num_nextn_predict_layers"
+            )
+            raise LaunchError(
+                f"{self._draft.model} lacks its MTP layer: it has {lack}. Serve a checkpoint that "
+                'has kept the layer, or use "method": "ngram" in --speculative-config.'
+            )
+        if not (self._is_dummy or isinstance(self.format, OnlineQuantConfig)):
+            # Tools leave the layer float, and do not always say so.
+            weights = (name for name in self._own if name.endswith(".weight"))
+            floats = (name for name in weights if not self._own.is_integer(name))
+            self.format.float_modules = frozenset(name.removesuffix(".weight") for name in floats)
+
+    @cached_property
+    def _whole(self) -> Checkpoint:
+        return open_checkpoint(self._load, self._draft, self.format, may_be_pickled=True)
+
+    @cached_property
+    def _own(self) -> Checkpoint:
+        return self._whole.only(lambda name: not self._is_mtp or name.startswith(self._layers))
+
+    @cached_property
+    def _targets(self) -> Checkpoint:
+        """Empty where its files cannot be read a tensor at a time."""
+        config = self._config
+        if self._is_mtp and self._draft.model == config.model_config.model:
+            return self._whole
+        if config.load_config.load_format not in {*LOAD_FORMATS} - {"dummy"}:
+            return Checkpoint([])
+        format = (
+            config.quant_config if isinstance(config.quant_config, CannQuantConfig) else Fp8Config()
+        )
+        return open_checkpoint(config.load_config, config.model_config, format, may_be_pickled=True)
+
+    def _lent(self, module: str, layer: Any) -> Any:
+        """The target's layer, unless the drafter has another: QuaRot, for one, turns only the
+        target's."""
+        lender = self._lenders.get(is_head := isinstance(layer, ParallelLMHead))
+        sizes = "org_vocab_size", "embedding_dim"
+        if lender is None or any(getattr(lender, size) != getattr(layer, size) for size in sizes):
+            return None
+        stored = () if self._is_dummy else self._own
+        own = {name.rpartition(".")[2]: name for name in stored if self._module_of(name) == module}
+        if not own:
+            return lender
+        theirs, dtype = self._in_target(_HEAD if is_head else _EMBEDDING), self._draft.dtype
+        if own.keys() != theirs.keys():
+            return None
+        for leaf, name in own.items():
+            pair = self._own.read(name), self._targets.read(theirs[leaf])
+            ours, other = (x.to(dtype) if x.is_floating_point() else x for x in pair)
+            if ours.dtype != other.dtype or not ours.equal(other):
+                return None
+        return lender
+
+    def _in_target(self, module: str) -> dict[str, str]:
+        """The names of its tensors, by their last part."""
+        pattern = re.compile(rf"(?:(?:language_)?model\.)*{module}\.(\w+)")
+        return {match[1]: match[0] for match in map(pattern.fullmatch, self._targets) if match}
+
+    def _copy_the_embedding(self, layer: Any) -> None:
+        """For a last pipeline stage, where the target has none to lend."""
+        name = self._in_target(_EMBEDDING).get("weight")
+        if name and self._targets.shape(name) == [layer.org_vocab_size, layer.embedding_dim]:
+            layer.weight.weight_loader(layer.weight, self._targets.read(name))
+
+    def _parameter_of(self, tensor: str) -> str:
+        """The drafter's name for a tensor of the checkpoint, but for fusing. Empty if it is none
+        of its own."""
+        if not self._is_mtp:
+            if tensor == "d2t":
+                return "draft_id_to_target_id"
+            inner = "model." + tensor.replace("midlayer.", "layers.0.")
+            return tensor if tensor.startswith(_HEAD) else inner
+        if (layer := next(filter(tensor.startswith, self._layers), None)) is None:
+            return ""
+        if (rest := tensor.removeprefix(layer)).startswith(_EMBEDDING):
+            return f"model.{rest}"
+        return tensor if rest.startswith(_BESIDE_THE_BLOCK) else f"{layer}mtp_block.{rest}"
+
+    def _module_of(self, tensor: str) -> str:
+        return self._parameter_of(tensor).rpartition(".")[0]
+
+    def _stored_name(self, parameter: str) -> str:
+        if self._is_mtp:
+            return parameter.replace(".mtp_block.", ".")
+        name = parameter.removeprefix("model.").replace("draft_id_to_target_id", "d2t")
+        is_midlayer = any(tensor.startswith("midlayer.") for tensor in self._own)
+        return name.replace("layers.0.", "midlayer.") if is_midlayer else name
+
+
+def _check_vocabulary(model: Any, checkpoint: Checkpoint) -> None:
+    """EAGLE-3 may draft from a part of it, and then has an offset to each real id."""
+    if getattr(model, "draft_id_to_target_id", None) is not None:
+        ids = [at + step for at, step in enumerate(checkpoint.read("d2t").tolist())]
+        if min(ids) < 0 or max(ids) >= (size := model.config.vocab_size):
+            raise checkpoint.error("d2t", f"leads outside the vocabulary of {size} tokens")

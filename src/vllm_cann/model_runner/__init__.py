@@ -1,0 +1,1 @@
+"""The model runner: from a scheduler's output to sampled tokens."""

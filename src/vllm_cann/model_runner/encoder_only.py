@@ -1,0 +1,44 @@
+"""The runner of an `ec_producer`, which has a tower and no language model."""
+
+from dataclasses import replace
+from typing import Any
+
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import ModelRunnerOutput, make_empty_encoder_model_runner_output
+
+from vllm_cann.model_runner.capture_sizes import CaptureSizes
+from vllm_cann.model_runner.multimodal import MultiModalRunner
+from vllm_cann.model_runner.runner import ModelRunner
+from vllm_cann.scheduler.outputs import StepMetadata, StepReport
+
+
+class EncoderOnlyRunner(ModelRunner):
+    """vLLM has already tried the tower on its largest picture, to learn the embeddings' width."""
+
+    def load_model(self, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights)
+        _ROPE_DICT.clear()  # or this process's next engine would get a table that has no memory
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        return {}
+
+    def initialize_kv_cache(self, plan: KVCacheConfig, kv_cache_allocation_context: Any) -> None:
+        self.multimodal = MultiModalRunner(self.config, self.ops, self.model)
+        self.pooling = self.spec_decode = None
+
+    def capture_graphs(self, routes: CaptureSizes) -> int:
+        return 0
+
+    def execute_model(self, step: SchedulerOutput) -> ModelRunnerOutput:
+        assert self.multimodal is not None
+        report = StepReport()
+        if not self._has_assumed_weights(StepMetadata.of(step)):
+            report.weights = self.gate.state
+            step = replace(step, scheduled_encoder_inputs={}, ec_connector_metadata=None)
+        self.multimodal.encode(step)
+        output = make_empty_encoder_model_runner_output(step)
+        return report.added_to(
+            ModelRunnerOutput.with_ec_conn_output(output, self.multimodal.transfers)
+        )

@@ -1,0 +1,249 @@
+"""A step's inputs, in buffers at fixed addresses, sent to the device in one copy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vllm_cann.model_runner.request_state import InputBatch, Integers, RequestState
+from vllm_cann.ops import AttentionMetadata, Backend, MambaMetadata
+from vllm_cann.ops.kv_cache import slot_mapping
+
+_ALIGNMENT = 512
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    arguments: dict[str, Tensor | None]  # of the model's `forward`
+    query_start_loc_np: NDArray[np.int32]
+    batches: dict[str, AttentionMetadata | MambaMetadata]  # by layer; those of a group share one
+
+
+@dataclass(frozen=True)
+class ExtraInputs:
+    """What some models take beside ids and positions."""
+
+    rope_axes: int = 0  # so many positions for each token
+    token_types: bool = False
+    embeddings: Tensor | None = None  # a buffer of them, which others fill
+    ids_beside_embeddings: bool = False
+    decode_query_len: int = 1  # the most tokens of a decoding request
+    id_shift: int = 0  # a position gets the id of the token so much later
+    positions: int | None = None  # that the model can encode, if requests may be longer
+    long_rope_threshold: int | None = None  # a longer request's positions start there
+
+
+class InputBuffers:
+    def __init__(
+        self, ops: Backend, requests: RequestState, max_tokens: int, extras: ExtraInputs
+    ) -> None:
+        self._ops, self._requests, self.extras = ops, requests, extras
+        self._spare_slots = [
+            np.arange(max_tokens) % group.page_size // (group.tokens_per_entry or 1)
+            for group in requests.groups
+        ]
+        self._max_requests = requests.capacity
+        samples = min(max_tokens, self._max_requests * extras.decode_query_len)
+        self._late: tuple[InputBatch, Callable[[], Integers]] | None = None
+        layout: dict[object, tuple[int, torch.dtype]] = {
+            "token_sources": (max_tokens, torch.int64),  # places in the flattened `token_ids`
+            "positions": (max_tokens * max(1, extras.rope_axes), torch.int64),
+            "token_types": (max_tokens * extras.token_types, torch.int32),
+            "query_start_loc": (self._max_requests + 1, torch.int32),
+            "lengths": (self._max_requests, torch.int32),
+            "sampled_tokens": (samples, torch.int64),
+            "sampled_targets": (samples, torch.int64),
+            "draws": (samples, torch.float32),
+        }
+        tables = {}
+        for at, group in enumerate(requests.groups):
+            if group.is_mamba:
+                layout["blocks", at] = self._max_requests, torch.int32
+            else:
+                layout["slots", at] = max_tokens, torch.int32
+                tables["block_table", at] = requests.block_tables[at].size, torch.int32
+        layout.update(tables.items())  # last, so that the last one's spare rows stay behind
+        spans, end = {}, 0
+        for name, (count, dtype) in layout.items():
+            start = end + -end % _ALIGNMENT
+            end = start + count * dtype.itemsize
+            spans[name] = slice(start, end), dtype
+        self._row_bytes = (end - start) // self._max_requests if tables else 0
+        self._sent_bytes = end
+        self._sampling_bytes = slice(spans["sampled_tokens"][0].start, spans["draws"][0].stop)
+        self._host_bytes = torch.zeros(end, dtype=torch.uint8)
+        self._device_bytes = torch.zeros_like(self._host_bytes, device=requests.token_ids.device)
+        self._host = {n: self._host_bytes[at].view(t).numpy() for n, (at, t) in spans.items()}
+        self._device = {n: self._device_bytes[at].view(t) for n, (at, t) in spans.items()}
+        if self._device_bytes.is_cpu and tables:  # megabytes at long limits, so written in place
+            self._host |= {name: self._device[name].numpy() for name in tables}
+            self._sent_bytes, self._row_bytes = min(spans[name][0].start for name in tables), 0
+        self.token_ids = requests.token_ids.new_zeros(max_tokens)
+
+    def stage(
+        self, batch: InputBatch, padded_tokens: int, draws: np.ndarray | None = None, width: int = 1
+    ) -> None:
+        """With a `width` above 1, the padding consists of requests of so many tokens."""
+        requests, self._late = self._requests, None
+        counts, row_length = np.diff(batch.query_start_loc), requests.token_ids.shape[1]
+        rows = batch.req_indices.repeat(counts)
+        first_positions = batch.seq_lens - batch.query_start_loc[1:]
+        positions = np.arange(batch.num_tokens) + first_positions.repeat(counts)
+        padded_requests = min(padded_tokens // width, self._max_requests)
+
+        sources = rows * row_length + positions + self.extras.id_shift
+        self._put("token_sources", sources, padded_tokens, 0)
+        if axes := self.extras.rope_axes:
+            self._put("positions", _by_axis(batch, positions, axes).ravel(), padded_tokens * axes)
+        else:
+            self._put("positions", self._rope_rows(batch, positions), padded_tokens, 0)
+        if self.extras.token_types:
+            spans = np.array([request.second_text for request in batch.requests]).reshape(-1, 2)
+            start, end = spans.repeat(counts, 0).T
+            self._put("token_types", (start <= positions) & (positions < end), padded_tokens)
+        starts = batch.query_start_loc if width == 1 else np.arange(padded_requests + 1) * width
+        self._put("query_start_loc", starts, padded_requests + 1, batch.num_tokens)
+        self._put("lengths", batch.seq_lens, padded_requests, width)
+        self._put_sampling(batch, draws)
+        longest = int(batch.seq_lens.max(initial=width))
+        for at, group in enumerate(requests.groups):
+            table, size = requests.block_tables[at], group.page_size
+            if (
+                group.tokens_per_entry is None
+            ):  # a state lies in the block of the last token that it has seen
+                blocks = table[batch.req_indices, (batch.seq_lens - 1) // size]
+                self._put(("blocks", at), blocks, padded_requests)
+                continue
+            blocks = table[rows, positions // size]
+            slots = slot_mapping(blocks, positions, size, group.tokens_per_entry)
+            spare_slots = self._spare_slots[at][batch.num_tokens : padded_tokens]
+            self._put(("slots", at), slots, padded_tokens, spare_slots)
+            columns = -(-longest // size)
+            staged = self._host["block_table", at].reshape(table.shape)[:, :columns]
+            staged[: len(batch.req_indices)] = table[batch.req_indices, :columns]
+            # A stale row may name a block that a transfer is filling, or that now holds a state.
+            staged[len(batch.req_indices) : padded_requests] = 0
+
+        end = self._sent_bytes - (self._max_requests - padded_requests) * self._row_bytes
+        self._ops.upload(self._host_bytes[:end], self._device_bytes[:end])
+        self.read_ids(padded_tokens)
+
+    def _rope_rows(self, batch: InputBatch, positions: np.ndarray) -> np.ndarray:
+        if limit := self.extras.positions:
+            positions = positions.clip(max=limit - 1)
+        if threshold := self.extras.long_rope_threshold:
+            # A request that outgrows the short factors comes back as a new one, with its tokens.
+            is_long = np.array([r.prefill_len > threshold for r in batch.requests], dtype=bool)
+            positions = positions + threshold * is_long.repeat(np.diff(batch.query_start_loc))
+        return positions
+
+    def read_ids(self, tokens: int) -> None:
+        places, ids = self._device["token_sources"][:tokens], self.token_ids[:tokens]
+        torch.index_select(self._requests.token_ids.view(-1), 0, places, out=ids)
+
+    def move_back(self, batch: InputBatch, lags: Tensor, lengths: Callable[[], Integers]) -> None:
+        """Move each staged request back by its lag, on the device. `lengths` waits until the host
+        knows the result, and is left to `settle`."""
+        device, tokens, self._late = self._device, batch.num_tokens, (batch, lengths)
+        counts = np.diff(batch.query_start_loc)
+        planned = np.arange(tokens) + (batch.seq_lens - batch.query_start_loc[1:]).repeat(counts)
+        facts = np.stack([np.arange(len(counts)).repeat(counts), planned])
+        owners, positions = self._ops.to_device(facts, torch.int64)
+        by_token, axes = lags[owners], max(1, self.extras.rope_axes)
+        positions = positions - by_token
+        device["token_sources"][:tokens].sub_(by_token)
+        device["positions"].view(-1, axes)[:tokens].sub_(by_token[:, None])
+        device["lengths"][: len(counts)].sub_(lags.int())
+        for at, group in enumerate(self._requests.groups):
+            table, size = device["block_table", at].view(self._max_requests, -1), group.page_size
+            blocks = table[owners, positions // size]
+            slots = slot_mapping(blocks, positions.int(), size, group.tokens_per_entry or 1)
+            device["slots", at][:tokens].copy_(slots)
+
+    def sync_seq_lens(self) -> None:
+        """Make the lengths on the host exact, here and in the batch."""
+        if self._late is not None:
+            (batch, lengths), self._late = self._late, None
+            batch.seq_lens[:] = lengths()
+            self._put("lengths", batch.seq_lens)
+
+    def stage_sampling(self, batch: InputBatch, draws: np.ndarray | None) -> None:
+        """Again, for a batch that has settled since."""
+        self._put_sampling(batch, draws)
+        span = self._sampling_bytes
+        self._ops.upload(self._host_bytes[span], self._device_bytes[span])
+
+    def _put_sampling(self, batch: InputBatch, draws: np.ndarray | None) -> None:
+        row_starts = batch.req_indices[batch.sampled_requests] * self._requests.token_ids.shape[1]
+        self._put("sampled_tokens", batch.sampled_tokens)
+        self._put("sampled_targets", row_starts + batch.sampled_positions)
+        if draws is not None:
+            self._put("draws", draws)
+
+    def for_model(self, padded_tokens: int, width: int = 1) -> ModelInputs:
+        batches: dict[str, AttentionMetadata | MambaMetadata] = {}
+        requests = min(padded_tokens // width, self._max_requests)
+        for at, group in enumerate(self._requests.groups):
+            batches |= dict.fromkeys(group.layers, self._for_group(at, padded_tokens, requests))
+        extras, positions = self.extras, self._device["positions"]
+        arguments: dict[str, Tensor | None] = {
+            "input_ids": self.token_ids[:padded_tokens],
+            "positions": positions[:padded_tokens],
+        }
+        if extras.rope_axes:
+            arguments["positions"] = positions.view(-1, extras.rope_axes)[:padded_tokens].T
+        if extras.token_types:
+            arguments["token_type_ids"] = self._device["token_types"][:padded_tokens]
+        if extras.embeddings is not None:
+            arguments["inputs_embeds"] = extras.embeddings[:padded_tokens]
+            if not extras.ids_beside_embeddings:
+                arguments["input_ids"] = None
+        return ModelInputs(arguments, self._host["query_start_loc"][: requests + 1], batches)
+
+    def _for_group(
+        self, at: int, padded_tokens: int, requests: int
+    ) -> AttentionMetadata | MambaMetadata:
+        device, host = self._device, self._host
+        starts, host_starts = (
+            device["query_start_loc"][: requests + 1],
+            host["query_start_loc"][: requests + 1],
+        )
+        if self._requests.groups[at].is_mamba:
+            blocks, host_blocks = device["blocks", at][:requests], host["blocks", at][:requests]
+            return MambaMetadata(starts, blocks, host_starts, host_blocks)
+        return AttentionMetadata(
+            slot_mapping=device["slots", at][:padded_tokens],
+            query_start_loc=starts,
+            seq_lens=device["lengths"][:requests],
+            block_table=device["block_table", at].view(self._max_requests, -1)[:requests],
+            query_start_loc_np=host_starts,
+            seq_lens_np=host["lengths"][:requests],
+            decode_query_len=self.extras.decode_query_len,
+            sync_seq_lens=self.sync_seq_lens,
+        )
+
+    def for_sampler(self, count: int) -> list[Tensor]:
+        """Which of the step's tokens to sample from, where in `token_ids` each result goes, and
+        the random draw for each."""
+        return [self._device[n][:count] for n in ("sampled_tokens", "sampled_targets", "draws")]
+
+    def _put(
+        self, name: object, values: np.ndarray, padded: int = 0, padding: int | np.ndarray = 0
+    ) -> None:
+        self._host[name][: len(values)] = values
+        self._host[name][len(values) : padded] = padding
+
+
+def _by_axis(batch: InputBatch, positions: np.ndarray, axes: int) -> np.ndarray:
+    """[tokens, axes]. The axes differ only within media."""
+    shifts = np.array([request.rope_shift for request in batch.requests], dtype=np.int64)
+    shifted = positions + shifts.repeat(np.diff(batch.query_start_loc))
+    result = np.repeat(shifted[:, None], axes, 1)
+    for at, request in enumerate(batch.requests):
+        if request.rope_positions is not None and request.num_computed_tokens < request.prefill_len:
+            given = request.rope_positions[:, request.num_computed_tokens : batch.seq_lens[at]].T
+            result[batch.query_start_loc[at] :][: len(given)] = given
+    return result

@@ -1,0 +1,162 @@
+"""A pipeline stage: activations go on to the next, and sampled tokens back to the first."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.model_executor.models.interfaces import EagleModelMixin
+from vllm.sequence import IntermediateTensors
+
+from vllm_cann.model_runner.request_state import CachedRequest, InputBatch, RequestState
+from vllm_cann.model_runner.spec_decode.state import SpecDecodeState
+from vllm_cann.ops import Backend
+
+_FOR_EAGLE = EagleModelMixin.AUX_HIDDEN_STATE_KEY
+
+
+class _Awaited(NamedTuple):
+    work: Any
+    requests: list[CachedRequest]
+    store: Callable[[list[int]], None]  # takes the indices of the requests that are still there
+
+
+class PPHandler:
+    """The only stage, if there is no pipeline."""
+
+    def __init__(self, config: VllmConfig, ops: Backend, model: Any) -> None:
+        self._ops, self._group, self._model = ops, get_pp_group(), model
+        self.is_first, self.is_last = self._group.is_first_rank, self._group.is_last_rank
+        self.received: Tensor | None = None  # at one address, for graphs
+        self._sending: deque[tuple[Any, Tensor]] = deque()
+        self._awaited: deque[_Awaited] = deque()
+        if self._group.world_size == 1:
+            return
+        # A group of its own, or a token that is awaited would hold up the next activations.
+        self._way_back = self._group.make_sibling_device_group("tokens")
+        self._row = model.make_empty_intermediate_tensors(1, config.model_config.dtype, ops.device)
+        self._widths = [row.numel() for row in self._row.tensors.values()]
+        self._dtype = reduce(torch.promote_types, (r.dtype for r in self._row.tensors.values()))
+        if not self.is_first:
+            shape = config.scheduler_config.max_num_batched_tokens, sum(self._widths)
+            self.received = torch.zeros(shape, dtype=self._dtype, device=ops.device)
+
+    # Activations: all that a model hands on, side by side in one tensor
+
+    def forward(self, arguments: dict[str, Any], first_token: int) -> Tensor:
+        """The last stage gives the hidden states, and after them any that EAGLE-3 reads."""
+        earlier: list[Tensor] = []
+        if self.received is not None:
+            handed = self._parted(self.received[first_token:][: arguments["positions"].shape[-1]])
+            arguments = arguments | {"intermediate_tensors": handed, "input_ids": None}
+            earlier = _for_eagle(handed)
+        result = self._model(**arguments)
+        if self.is_last:
+            hidden, others = (result, []) if isinstance(result, Tensor) else result
+            return torch.cat([hidden, *earlier, *others], 1) if earlier or others else hidden
+        parts = [result[name] for name in self._row.tensors if not name.startswith(_FOR_EAGLE)]
+        parts += *earlier, *_for_eagle(result)
+        return torch.cat([part.flatten(1).to(self._dtype) for part in parts], 1)
+
+    def _parted(self, joined: Tensor) -> IntermediateTensors:
+        """Copies, which the model may overwrite."""
+        parts = zip(self._row.tensors.items(), joined.split(self._widths, 1), strict=True)
+        dense = {"copy": True, "memory_format": torch.contiguous_format}
+        return IntermediateTensors(
+            {name: x.to(row.dtype, **dense).view(-1, *row.shape[1:]) for (name, row), x in parts}
+        )
+
+    def receive(self, tokens: int) -> None:
+        if tokens and self.received is not None:
+            dist.recv(self.received[:tokens], self._group.prev_rank, self._group.device_group)
+
+    def send(self, joined: Tensor, tokens: int) -> None:
+        if tokens and not self.is_last:
+            self._send(joined[:tokens], self._group.next_rank, self._group.device_group)
+
+    # Tokens. Under speculation every stage needs to know where a request stands.
+
+    def return_tokens(self, tokens: Tensor) -> None:
+        if not self.is_first:
+            self._send(tokens.int(), self._group.first_rank, self._way_back)
+
+    def return_entries(self, spec_state: SpecDecodeState, rows: Tensor) -> None:
+        if not self.is_first:
+            entries = spec_state.entries(rows)
+            for rank in self._group.ranks[:-1]:
+                self._send(entries, rank, self._way_back)
+
+    def await_tokens(
+        self, batch: InputBatch, requests: RequestState, spec_state: SpecDecodeState | None
+    ) -> None:
+        if not (len(batch.sampling) and (self.is_first or spec_state)):
+            return
+        owners = [batch.requests[at] for at in batch.sampling.tolist()]
+        shape = (len(owners), len(spec_state.offsets) + 2) if spec_state else (len(owners),)
+        message = torch.empty(shape, dtype=torch.int32, device=self._ops.device)
+        if spec_state:
+            store = partial(self._store_entries, spec_state, owners, message)
+        else:
+            store = partial(self._store_tokens, requests, batch, message)
+        work = dist.irecv(message, self._group.last_rank, self._way_back)
+        self._awaited.append(_Awaited(work, owners, store))
+
+    def collect_tokens(self, request_ids: Iterable[str], requests: RequestState) -> None:
+        """Those that a step reads. Others are left under way, so the pipeline stays full."""
+        if not self._awaited:
+            return
+        needed = {requests[request_id] for request_id in request_ids}
+        due = len(self._awaited) - 2 * self._group.world_size
+        for at, awaited in enumerate(self._awaited):
+            if not needed.isdisjoint(awaited.requests):
+                due = max(due, at + 1)
+        self._collect(due, requests)
+
+    def finish(self, requests: RequestState) -> None:
+        """Leave nothing under way."""
+        self._collect(len(self._awaited), requests)
+        while self._sending:
+            self._sending.popleft()[0].wait()
+
+    def _collect(self, steps: int, requests: RequestState) -> None:
+        for _ in range(steps):
+            work, owners, store = self._awaited.popleft()
+            work.wait()
+            # A request that has ended may have left its row to another.
+            if live := [at for at, request in enumerate(owners) if requests.holds(request)]:
+                store(live)
+
+    def _store_tokens(
+        self, requests: RequestState, batch: InputBatch, tokens: Tensor, live: list[int]
+    ) -> None:
+        places = (batch.req_indices * requests.token_ids.shape[1] + batch.seq_lens)[
+            batch.sampling[live]
+        ]
+        indices = self._ops.to_device(np.stack([places, live]), torch.int64)
+        requests.token_ids.view(-1).index_copy_(0, indices[0], tokens.index_select(0, indices[1]))
+
+    def _store_entries(
+        self,
+        spec_state: SpecDecodeState,
+        owners: list[CachedRequest],
+        entries: Tensor,
+        live: list[int],
+    ) -> None:
+        kept = entries.index_select(0, self._ops.to_device(live, torch.int64))
+        spec_state.enter([owners[at] for at in live], kept)
+
+    def _send(self, x: Tensor, rank: int, group: dist.ProcessGroup) -> None:
+        copy = x.clone()  # a graph's result does not last
+        self._sending.append((dist.isend(copy, rank, group), copy))
+        if len(self._sending) > 2 * self._group.world_size**2:
+            self._sending.popleft()[0].wait()
+
+
+def _for_eagle(handed: IntermediateTensors) -> list[Tensor]:
+    return [states for name, states in handed.tensors.items() if name.startswith(_FOR_EAGLE)]

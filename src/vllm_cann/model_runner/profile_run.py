@@ -1,0 +1,81 @@
+"""Made-up steps, of which the largest takes as much memory as any real one."""
+
+from collections.abc import Sequence
+from itertools import count, islice
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.pooling_params import PoolingParams
+from vllm.sampling_params import SamplingParams
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+
+from vllm_cann.model_runner.sample.prompt_logprobs import ROWS_AT_ONCE
+
+
+def add_request(
+    step: SchedulerOutput,
+    name: str,
+    params: SamplingParams | PoolingParams,
+    blocks: tuple[list[int], ...],
+    prompt: list[int],
+    *,
+    computed: int = 0,
+    drafts: int = 0,
+) -> None:
+    """The step takes the rest of its prompt, and the drafts."""
+    step.num_scheduled_tokens[name] = tokens = len(prompt) - computed + drafts
+    step.total_num_scheduled_tokens += tokens
+    step.scheduled_spec_decode_tokens[name] = [0] * drafts
+    request = NewRequestData(
+        req_id=name,
+        prompt_token_ids=prompt,
+        prefill_token_ids=prompt,
+        mm_features=[],
+        sampling_params=params if isinstance(params, SamplingParams) else None,
+        pooling_params=params if isinstance(params, PoolingParams) else None,
+        block_ids=blocks,
+        num_computed_tokens=computed,
+        lora_request=None,
+    )
+    step.scheduled_new_reqs.append(request)
+
+
+def pooling_params(config: VllmConfig, tasks: Sequence[Any]) -> PoolingParams | None:
+    if (model := config.model_config).runner_type != "pooling":
+        return None
+    params = PoolingParams(task=model.get_pooling_task(tuple(tasks)))
+    params.verify(model)
+    return params
+
+
+def drafters_slots(config: VllmConfig) -> int:
+    """The scheduler leaves room for the token that a draft model adds to a request."""
+    speculation = config.speculative_config
+    return speculation.max_num_new_slots_for_drafting if speculation else 0
+
+
+def largest_step(config: VllmConfig, tasks: Sequence[Any]) -> tuple[SchedulerOutput, int]:
+    """The most tokens and requests, with every sampling option; and the blocks that it needs."""
+    limits, model, extra = config.scheduler_config, config.model_config, drafters_slots(config)
+    longest = model.max_model_len - extra
+    requests = min(limits.max_num_seqs, limits.max_num_batched_tokens // (1 + extra))
+    tokens = min(limits.max_num_batched_tokens - requests * extra, requests * longest)
+    rules: dict[str, Any] = {"allowed_token_ids": [0], "logit_bias": {0: 1}, "presence_penalty": 1}
+    rules |= {"_bad_words_token_ids": [[1, 1]], "min_tokens": 1, "stop_token_ids": [1]}
+    params = SamplingParams(
+        top_k=model.get_vocab_size() - 1, top_p=0.9, min_p=0.01, logprobs=1, **rules
+    )
+    scoring = params.clone()
+    scoring.prompt_logprobs = 1
+    # One request is long enough to fill a slice of prompt scores, and the others are even.
+    first = max(cdiv(tokens, requests), min(ROWS_AT_ONCE + 1, longest, tokens - requests + 1))
+    share, larger = divmod(tokens - first, max(1, requests - 1))
+    step, blocks, pooling = SchedulerOutput.make_empty(), count(1), pooling_params(config, tasks)
+    for number in range(requests):
+        length = share + (number <= larger) if number else first
+        drafts = min(config.num_speculative_tokens, length - 1)
+        own = list(islice(blocks, cdiv(length, config.cache_config.block_size)))
+        asked, prompt = pooling or (params if number else scoring), [0] * (length - drafts)
+        add_request(step, str(number), asked, (own,), prompt, drafts=drafts)
+    return step, next(blocks)

@@ -1,0 +1,78 @@
+"""From a step's hidden states to its prompts' scores, and to the rows that are sampled."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from vllm.config import ModelConfig
+
+from vllm_cann.distributed.dp_sync import DPSyncState
+from vllm_cann.distributed.finegrained_tp import FineGrainedTPLMHead
+from vllm_cann.model_runner.input_buffers import InputBuffers
+from vllm_cann.model_runner.request_state import InputBatch
+from vllm_cann.model_runner.sample.prompt_logprobs import (
+    ROWS_AT_ONCE,
+    PromptLogprobs,
+    PromptLogprobsOutput,
+)
+
+
+class LMHeadOutput(NamedTuple):
+    prompts: PromptLogprobsOutput
+    sampled: Tensor  # what `LMHeadRunner.logits` takes
+
+
+class LMHeadRunner:
+    """The sampler computes the logits, so that its graphs hold the product too."""
+
+    def __init__(
+        self, config: ModelConfig, model: Any, token_ids: Tensor, buffers: InputBuffers
+    ) -> None:
+        self._model, self._buffers = model, buffers
+        self._prompts = PromptLogprobs(config, model.compute_logits, token_ids)
+        self.logits = model.compute_logits
+
+    def extend_dp_state(self, needs: DPSyncState, batch: InputBatch) -> DPSyncState:
+        return needs
+
+    def early(
+        self, batch: InputBatch, hidden: Tensor, dp_state: DPSyncState
+    ) -> LMHeadOutput | None:
+        """The rows, if they must be made straight after the model has run."""
+        return None
+
+    def rows(self, batch: InputBatch, hidden: Tensor) -> LMHeadOutput:
+        prompts, count = self._prompts.score(hidden, batch), len(batch.sampled_tokens)
+        if count in (0, batch.num_tokens):
+            return LMHeadOutput(prompts, hidden[:count])
+        return LMHeadOutput(prompts, hidden.index_select(0, self._buffers.for_sampler(count)[0]))
+
+
+class _HeadOfSeveralRanks(LMHeadRunner):
+    """Each call is a collective of DP ranks, which idle ones must join but never sample."""
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.logits = lambda logits: logits
+
+    def extend_dp_state(self, needs: DPSyncState, batch: InputBatch) -> DPSyncState:
+        rounds = self._prompts.rounds(batch)
+        return needs._replace(sampled_rows=len(batch.sampled_tokens), scoring_rounds=rounds)
+
+    def early(self, batch: InputBatch, hidden: Tensor, dp_state: DPSyncState) -> LMHeadOutput:
+        self._model.lm_head.rows = ROWS_AT_ONCE
+        prompts, sampled = self.rows(batch, hidden)
+        for _ in range(dp_state.scoring_rounds - self._prompts.rounds(batch)):
+            self._model.compute_logits(hidden[:1])
+        if dp_state.sampled_rows:
+            self._model.lm_head.rows = dp_state.sampled_rows
+            sampled = self._model.compute_logits(sampled if len(sampled) else hidden[:1])
+        return LMHeadOutput(prompts, sampled)
+
+
+def create_lm_head_runner(
+    config: ModelConfig, model: Any, token_ids: Tensor, buffers: InputBuffers
+) -> LMHeadRunner:
+    is_shared = (
+        isinstance(head := getattr(model, "lm_head", None), FineGrainedTPLMHead) and head.part
+    )
+    return (_HeadOfSeveralRanks if is_shared else LMHeadRunner)(config, model, token_ids, buffers)

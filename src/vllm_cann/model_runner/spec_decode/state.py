@@ -1,0 +1,60 @@
+"""How far each request has really come, and how many drafts it has.
+
+Both follow from sampled tokens, so they are kept on the device. The drafts themselves lie in
+`RequestState.token_ids`, after the request's newest token.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from vllm_cann.model_runner.request_state import CachedRequest, Integers, RequestState
+from vllm_cann.ops import Backend
+
+NO_DRAFT = -1  # as vLLM pads a list of drafts
+
+
+class SpecDecodeState:
+    def __init__(self, ops: Backend, requests: RequestState, drafts: int) -> None:
+        self._ops, self._token_ids = ops, requests.token_ids
+        # By row. The progress is the position of the newest token, which the next step starts at.
+        self.progress = torch.zeros(requests.capacity, dtype=torch.int64, device=ops.device)
+        self.draft_counts = torch.zeros_like(self.progress)
+        self.offsets = torch.arange(drafts, device=ops.device)
+        self.progress_on_host = self._download()
+
+    def advance(self, requests: Sequence[CachedRequest], rows: Tensor, progress: Tensor) -> None:
+        self.progress.index_copy_(0, rows, progress)
+        self.draft_counts.index_fill_(0, rows, 0)
+        self.progress_on_host = self._download()
+        for request in requests:
+            request.has_spec_decode_state = True
+
+    def store_drafts(self, rows: Tensor, drafts: Tensor) -> None:
+        """`drafts` is [rows, k], and a row may end in `NO_DRAFT`s."""
+        places = self._newest(rows)[:, None] + (self.offsets + 1)
+        self._token_ids.view(-1).index_copy_(0, places.view(-1), drafts.clamp(min=0).int().view(-1))
+        self.draft_counts.index_copy_(0, rows, (drafts != NO_DRAFT).sum(1))
+
+    def drafts(self, rows: Tensor) -> Tensor:
+        tokens = self._token_ids.view(-1)[self._newest(rows)[:, None] + (self.offsets + 1)]
+        return tokens.masked_fill_(self.offsets >= self.draft_counts[rows, None], NO_DRAFT)
+
+    def entries(self, rows: Tensor) -> Tensor:
+        """For other pipeline stages, each row's progress, newest token and drafts."""
+        newest = self._token_ids.view(-1)[self._newest(rows), None]
+        return torch.cat([self.progress[rows, None].int(), newest, self.drafts(rows)], 1)
+
+    def enter(self, requests: Sequence[CachedRequest], entries: Tensor) -> None:
+        rows = self._ops.to_device([request.req_index for request in requests], torch.int64)
+        self.advance(requests, rows, entries[:, 0].long())
+        self._token_ids.view(-1).index_copy_(0, self._newest(rows), entries[:, 1].contiguous())
+        self.store_drafts(rows, entries[:, 2:].contiguous())
+
+    def _newest(self, rows: Tensor) -> Tensor:
+        return rows * self._token_ids.shape[1] + self.progress[rows]
+
+    def _download(self) -> Callable[[], Integers]:
+        wait = self._ops.download([self.progress])
+        return lambda: wait()[0].numpy()

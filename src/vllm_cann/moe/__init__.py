@@ -1,0 +1,1 @@
+"""MoE layers: routing, quantized experts, expert parallelism and EPLB."""

@@ -1,0 +1,151 @@
+"""vLLM's mixture-of-experts layers. Importing this registers them.
+
+vLLM's runner calls the gate, a router, the shared experts and a method, and scales their sum.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+
+from vllm_cann.device import current_backend
+from vllm_cann.distributed.dp_sync import get_forward_metadata
+from vllm_cann.distributed.parallel_state import get_parallel_state
+from vllm_cann.errors import LaunchError
+from vllm_cann.model_loader.packing import PackedLinearMethod, weight_of
+from vllm_cann.moe.expert_parallel import mix
+from vllm_cann.moe.method import BackendRouter, MoEMethod, refuse_experts_with
+from vllm_cann.ops import UnsupportedError
+from vllm_cann.ops.moe import Routing
+
+
+@UnquantizedFusedMoEMethod.register_oot
+class UnquantizedMoEMethod(MoEMethod, UnquantizedFusedMoEMethod):  # type: ignore[misc]
+    """The weights stay the layer's parameters, and keep their checkpoint's shapes."""
+
+    is_packed = False
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.is_packed:
+            return
+        try:
+            for weight in self.packed(layer):
+                weight.data = current_backend().moe.pack(weight.data)
+        except UnsupportedError as error:
+            raise LaunchError(f"Cannot load {layer.layer_name}: {error}.") from None
+        self.is_packed = True
+
+    def packed(self, layer: RoutedExperts) -> tuple[Tensor, Tensor]:
+        gate_up, down = layer.w13_weight, layer.w2_weight
+        assert isinstance(gate_up, Tensor) and isinstance(down, Tensor)
+        return gate_up, down
+
+    @contextmanager
+    def unpacked(self, layer: RoutedExperts) -> Iterator[None]:
+        """Lend the weights in checkpoint layout, to be read or overwritten. No address changes."""
+        ops, weights = current_backend(), self.packed(layer)
+        originals = [weight.data for weight in weights]
+        for weight in weights:
+            weight.data = ops.plain_alias(weight.data).copy_(ops.moe.unpack(weight.data))
+        try:
+            yield
+        finally:
+            for weight, original in zip(weights, originals, strict=True):
+                ops.moe.repack(original, weight.data)
+                weight.data = original
+
+
+@FusedTopKRouter.register_oot
+class _TopKRouter(BackendRouter, FusedTopKRouter):
+    def routing(self) -> Routing:
+        return Routing(self.top_k, self.scoring_func == "sigmoid", renormalize=self.renormalize)
+
+
+@FusedTopKBiasRouter.register_oot
+class _BiasedRouter(BackendRouter, FusedTopKBiasRouter):
+    def routing(self) -> Routing:
+        return _biased_routing(self, 1, 1)
+
+
+@GroupedTopKRouter.register_oot
+class _GroupedRouter(BackendRouter, GroupedTopKRouter):
+    def routing(self) -> Routing:
+        return _biased_routing(self, self.num_expert_group, self.topk_group)
+
+
+def _biased_routing(
+    router: FusedTopKBiasRouter | GroupedTopKRouter, groups: int, top_groups: int
+) -> Routing:
+    return Routing(
+        router.top_k,
+        sigmoid=router.scoring_func == "sigmoid",
+        bias=router.e_score_correction_bias,
+        groups=groups,
+        top_groups=top_groups,
+        renormalize=router.renormalize,
+        scale=router.routed_scaling_factor,  # 1 if it is the runner that applies it
+    )
+
+
+@MoERunner.register_oot
+class _Runner(MoERunner):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        router, experts = self.router, self.routed_experts
+        refuse_experts_with(
+            {
+                f"the router {type(router).__name__}": not isinstance(
+                    router, BackendRouter | CustomRoutingRouter
+                ),
+                f"{experts.scoring_func} scores": isinstance(router, BackendRouter)
+                and experts.scoring_func not in ("softmax", "sigmoid"),
+                "hashed routing": self.moe_config.has_hash_routing,
+                "a routing bias for pictures": getattr(router, "bias_vl", None) is not None,
+                "substitutes": type(experts).__name__ == "SubstitutedRoutedExperts",
+                "shared experts fused into them": self._fse_fuse_gate,
+            }
+        )
+        self._layout = layout if (layout := get_parallel_state()) and layout.owns_moe_comm else None
+        transforms = self.routed_input_transform or self.routed_output_transform
+        self.can_mix = not (transforms or self.moe_config.skip_final_all_reduce)
+        count = self.moe_config.num_logical_experts
+        if isinstance(router, BackendRouter) and (problem := router.routing().problem(count)):
+            raise LaunchError(f"Cannot route tokens: {problem}. Mend the model's config.json.")
+
+    def forward(
+        self, hidden_states: Tensor, router_logits: Tensor, *args: Any, **kw: Any
+    ) -> Tensor:
+        if self._layout and (this := get_forward_metadata()):
+            return mix(self._layout, this, self, hidden_states, router_logits)
+        return super().forward(hidden_states, router_logits, *args, **kw)
+
+    def _select_forward(self) -> Callable[..., Any]:
+        """vLLM wraps the layer in one opaque operator, which would hide its kernels from graphs."""
+
+        def run(x: Tensor, logits: Tensor, shared: Tensor | None, ids: Any, *_: object) -> Any:
+            return self._forward_impl(x, logits, shared, ids)
+
+        return run
+
+
+@GateLinear.register_oot
+class _Gate(GateLinear):
+    """Where a model asks for wide logits, they are not rounded to its own type on the way."""
+
+    def forward(self, x: Tensor) -> Any:
+        if not isinstance(self.quant_method, PackedLinearMethod) or self.skip_bias_add:
+            return super().forward(x)
+        weight = weight_of(self).data
+        logits = current_backend().linear(x.to(weight.dtype), weight, self.bias, self.out_dtype)
+        return (logits, None) if self.return_bias else logits

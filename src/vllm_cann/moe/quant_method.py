@@ -1,0 +1,131 @@
+"""vLLM's method for a layer's experts on integer weights."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.utils import set_weight_attrs
+
+from vllm_cann.device import current_backend
+from vllm_cann.moe.method import MoEMethod, held_experts
+from vllm_cann.ops import ActivationQuant, QuantizedWeight
+from vllm_cann.ops.moe import PackedExperts
+from vllm_cann.quantization.method import QuantizedMethod, staging_device
+from vllm_cann.quantization.quantize import online_quant_bits, quantize
+from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
+
+# vLLM's names for the two products, and for the projections in each: gate and up, and down.
+PRODUCTS = {"w13": ("w1", "w3"), "w2": ("w2",)}
+
+
+class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
+    """The layer's parameters are empty, and only lead tensors here. Floats are rounded as they
+    come, so no more than one layer's integers ever wait on the host."""
+
+    def __init__(self, moe: Any, schemes: dict[str, Scheme]) -> None:
+        super().__init__(moe)
+        self.schemes, self.scheme = schemes, schemes["w13"]
+        self._loaded: dict[tuple[int, str, str], Tensor] = {}  # by expert, projection and kind
+
+    def packed(self, layer: RoutedExperts) -> tuple[PackedExperts, PackedExperts]:
+        gate_up, down = self.kept
+        return gate_up, down
+
+    def create_weights(self, layer: nn.Module, *sizes: Any, **attributes: Any) -> None:
+        for product, scheme in self.schemes.items():
+            for kind in kinds_of(scheme) + (
+                [OFFSETS] if scheme.activation_quant is ActivationQuant.NONE else []
+            ):
+                is_integer = kind == WEIGHT and not scheme.is_online
+                data = torch.empty(0, dtype=torch.int8 if is_integer else None, device="cpu")
+                layer.register_parameter(f"{product}_{kind}", nn.Parameter(data, False))
+                loader = partial(self._take, layer, scheme, kind)
+                set_weight_attrs(getattr(layer, f"{product}_{kind}"), {"weight_loader": loader})
+
+    def _take(
+        self,
+        layer: Any,
+        scheme: Scheme,
+        kind: str,
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool:
+        if (expert := expert_id) not in held_experts(layer):
+            return False
+        ranks, rank = layer.moe_config.tp_size, layer.moe_config.tp_rank
+        share, side = loaded_weight, int(shard_id == "w2")
+        if share.shape[side] > 1:  # a scale for all inputs belongs to every rank
+            if share.shape[side] % ranks:
+                raise ValueError(f"its groups do not divide among {ranks} ranks")
+            share = share.chunk(ranks, side)[rank]
+        if scheme.is_online:
+            rounded = quantize(share.to("cpu", layer.params_dtype), scheme.bits)
+            share, self._loaded[expert, shard_id, SCALES], _ = rounded
+        alike = (t for (_, s, k), t in self._loaded.items() if (s[1] == "2", k) == (side, kind))
+        if next(alike, share).shape != share.shape:
+            raise ValueError("its groups are not those of the other experts")
+        self._loaded[expert, shard_id, kind] = share
+        return True
+
+    def pack(self, layer: Any) -> None:
+        ops, packed = current_backend().moe, []
+        for product, scheme in self.schemes.items():
+            held = held_experts(layer)
+            if self._loaded:
+                distinct = {expert: self._weight(layer, product, expert) for expert in set(held)}
+                weights = [distinct[expert] for expert in held]
+            else:  # --load-format dummy
+                sizes = layer.intermediate_size_per_partition, layer.hidden_size
+                outputs, inputs = (2 * sizes[0], sizes[1]) if product == "w13" else sizes[::-1]
+                weights = [_made_up(scheme, outputs, inputs)] * len(held)
+            with self.refusing(layer.layer_name, scheme):
+                packed.append(ops.pack_quantized(weights, layer.params_dtype))
+        self.keep(layer.layer_name, tuple(packed))
+
+    def _weight(self, layer: Any, product: str, expert: int) -> QuantizedWeight:
+        scheme, shards = self.schemes[product], PRODUCTS[product]
+
+        def joined(kind: str) -> Tensor:
+            parts = [self._loaded.pop((expert, shard, kind), None) for shard in shards]
+            return torch.cat([blank if part is None else part for part in parts])
+
+        blank = torch.zeros_like(self._loaded[expert, shards[0], SCALES])
+        values, scales = joined(WEIGHT), joined(SCALES)
+        offsets = joined(OFFSETS) if scheme.activation_quant is ActivationQuant.NONE else None
+        bits = online_quant_bits(values.shape[1], scheme.bits) if scheme.is_online else scheme.bits
+        return QuantizedWeight(values, scales, bits, scheme.activation_quant, offsets=offsets)
+
+    def close(self, layer: Any) -> None:
+        super().close(layer)
+        self._loaded.clear()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(product.nbytes for product in self.kept)
+
+
+def _made_up(scheme: Scheme, outputs: int, inputs: int) -> QuantizedWeight:
+    device = staging_device()
+    if scheme.is_online:
+        floats = torch.full((outputs, inputs), 1e-4, device=device)
+        return QuantizedWeight(*quantize(floats, scheme.bits), scheme.activation_quant)
+    values = torch.ones(outputs, inputs, dtype=torch.int8, device=device)
+    scales = torch.full((outputs, scheme.groups(inputs)), 1e-4, dtype=torch.float32, device=device)
+    return QuantizedWeight(values, scales, scheme.bits, scheme.activation_quant)
+
+
+def kinds_of(scheme: Scheme | None) -> list[str]:
+    """The tensors that each projection must load."""
+    return [WEIGHT] if scheme is None or scheme.is_online else [WEIGHT, SCALES]
+
+
+def projection_names(layer: Any) -> dict[str, str]:
+    """The checkpoint's, by vLLM's."""
+    names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+    return {shard: name for shard, name in zip(("w1", "w3", "w2"), names, strict=True) if name}

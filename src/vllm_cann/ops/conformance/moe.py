@@ -1,0 +1,208 @@
+"""Routing tokens to experts, and running them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vllm_cann.ops.conformance.quant import Kind
+from vllm_cann.ops.conformance.trial import Trial, assert_equal, guarded, require
+from vllm_cann.ops.interface import Backend
+from vllm_cann.ops.moe import PackedExperts, Routing
+from vllm_cann.ops.quant import ActivationQuant, QuantizedWeight
+
+# Each has an expert without rows. The last is more rows than a kernel takes at once.
+_COUNTS = [0, 1, 0, 0, 1], [3, 0, 9, 2, 7], [130, 1, 0, 900, 40]
+_SET = torch.empty(0)  # stands for a tensor that the case makes
+
+
+def route(experts: int, routing: Routing, trial: Trial) -> None:
+    # Logits are distinct in every type, so that no tie decides.
+    ranks = torch.rand(37, experts, generator=trial.generator).argsort(1)
+    logits = ((ranks - experts // 2) * 2.0 ** (3 - experts.bit_length())).to(trial.dtype)
+    bias = torch.randn(experts, generator=trial.generator) * 0.2
+    factors = trial.random(experts, scale=0.2) + 1
+
+    def rule(ops: Backend) -> Routing:
+        return replace(
+            routing,
+            bias=None if routing.bias is None else bias.to(ops.device),
+            factors=None if routing.factors is None else factors.to(ops.device),
+        )
+
+    def by_expert(ops: Backend, values: Tensor) -> tuple[Tensor, Tensor]:
+        weights, chosen = ops.moe.route(guarded(ops, values), rule(ops))
+        require(chosen.dtype == torch.int32, "the experts are not int32")
+        chosen, order = chosen.cpu().sort(1)
+        return weights.cpu().float().gather(1, order), chosen
+
+    for values in logits, logits[:1], logits.float():
+        trial.compare(partial(by_expert, values=values), roundings=2)
+    logits[0], logits[1], logits[2, 3] = torch.nan, -torch.inf, torch.inf
+    _, chosen = by_expert(trial.backend, logits)
+    require(((chosen >= 0) & (chosen < experts)).all(), "logits that are not finite break it")
+
+
+def _choices(trial: Trial, tokens: int, experts: int, top_k: int) -> Tensor:
+    """No token chooses the last expert."""
+    return torch.rand(tokens, experts - 1, generator=trial.generator).topk(top_k).indices.int()
+
+
+def sort_and_combine(trial: Trial) -> None:
+    for tokens, experts, top_k, size in (1, 8, 2, 64), (300, 70, 6, 136), (9, 4, 1, 32):
+        x, chosen = trial.random(tokens, size), _choices(trial, tokens, experts, top_k)
+        results, weights = trial.random(tokens * top_k, size), trial.random(tokens, top_k) / top_k
+        exact, summed = [], []
+        for ops in trial.backend, trial.reference:
+            choices = chosen.to(ops.device)
+            rows, order = ops.moe.sort(guarded(ops, x), choices, experts)
+            assert isinstance(rows, Tensor)
+            exact.append((rows, *order, *ops.moe.owners(choices, order)))
+            summed.append(ops.moe.combine(guarded(ops, results), order, weights.to(ops.device)))
+        for actual, expected in zip(*exact, strict=True):
+            assert_equal(actual, expected)
+        trial.assert_close(summed[0], summed[1], roundings=2)
+
+
+def held_experts(trial: Trial) -> None:
+    """Choices go by a table to slots, of which this rank holds some, or none that is chosen."""
+    x, weights = trial.random(40, 64), trial.random(40, 3) / 3
+    matrices, chosen = trial.random(4, 64, 64, scale=0.125), _choices(trial, 40, 9, 3)
+    table = torch.rand(2, 12, generator=trial.generator).argsort(1)[:, :9].int().contiguous()
+    lanes = torch.arange(40, dtype=torch.int32) % 2
+
+    def mixed(ops: Backend, held: range) -> Tensor:
+        slots = ops.moe.place(*(given.to(ops.device) for given in (chosen, lanes, table)))
+        packed = ops.moe.pack(matrices.to(ops.device, copy=True))
+        rows, order = ops.moe.sort(guarded(ops, x), slots, 16, held=held)
+        results = ops.moe.multiply(rows, packed, order.counts)
+        return ops.moe.combine(results, order, weights.to(ops.device), has_gaps=True)
+
+    for held in range(4), range(5, 9), range(12, 16):
+        trial.compare(partial(mixed, held=held), roundings=3)
+
+
+def move(kind: Kind | None, trial: Trial) -> None:
+    """An expert's memory, copied over another's, gives its products there."""
+    ops, counts = trial.backend, torch.tensor([2, 0, 2]).to(trial.backend.device)
+    if kind is None:
+        packed: PackedExperts = ops.moe.pack(trial.random(3, 64, 256).to(ops.device))
+    else:
+        packed = _pack_both(trial, kind, 3, 64, 256)[0]
+    for memory in ops.moe.memory_by_expert(packed):
+        memory[2].copy_(memory[0])
+    products = ops.moe.multiply(trial.random(2, 256).repeat(2, 1).to(ops.device), packed, counts)
+    assert_equal(products[2:], products[:2].cpu())
+
+
+def _assert_multiplies(
+    trial: Trial, packed: PackedExperts, plain: PackedExperts, depth: int
+) -> None:
+    ops = trial.backend
+    for counts in map(torch.tensor, _COUNTS):
+        rows = trial.random(int(counts.sum()), depth, scale=0.5)
+        actual = ops.moe.multiply(guarded(ops, rows), packed, counts.to(ops.device))
+        trial.assert_close(actual, trial.reference.moe.multiply(rows, plain, counts), 2)
+
+
+def multiply(columns: int, depth: int, trial: Trial) -> None:
+    ops, weights = trial.backend, trial.random(2, 5, columns, depth, scale=depth**-0.5)
+    packed = ops.moe.pack(weights[0].to(ops.device, copy=True))
+    _assert_multiplies(trial, packed, weights[0], depth)
+    assert_equal(ops.moe.unpack(packed), weights[0])
+    address = packed.data_ptr()
+    ops.moe.repack(packed, ops.plain_alias(packed).copy_(weights[1]))
+    require(packed.data_ptr() == address, "repacking moved the weights")
+    _assert_multiplies(trial, packed, weights[1], depth)
+
+
+def _pack_both(
+    trial: Trial, kind: Kind, experts: int, columns: int, depth: int
+) -> tuple[PackedExperts, PackedExperts]:
+    """For the back end; and for the reference, which then rounds as the back end says it does."""
+    weights: list[QuantizedWeight] = [
+        replace(kind.weight(trial, columns, depth), bias=None) for _ in range(experts)
+    ]
+    packed = trial.backend.moe.pack_quantized(weights, trial.dtype)
+    require(
+        packed.activation_quant in (kind.activation_quant, ActivationQuant.NONE),
+        "it rounds in another way",
+    )
+    weights = [replace(weight, activation_quant=packed.activation_quant) for weight in weights]
+    return packed, trial.reference.moe.pack_quantized(weights, trial.dtype)
+
+
+def multiply_quantized(kind: Kind, trial: Trial) -> None:
+    for columns, depth in (208, 512), (48, 256):
+        _assert_multiplies(trial, *_pack_both(trial, kind, 5, columns, depth), depth)
+
+
+def layer(kind: Kind | None, trial: Trial) -> None:
+    """All operators in one graph, whose replays send tokens to other experts."""
+    ops, experts, size = trial.backend, 8, 256
+    packed, plain = [], []
+    for columns in 2 * size, size:
+        if kind is None:
+            weights = trial.random(experts, columns, size, scale=size**-0.5)
+            pair: tuple[PackedExperts, PackedExperts]
+            pair = ops.moe.pack(weights.to(ops.device, copy=True)), weights
+        else:
+            pair = _pack_both(trial, kind, experts, columns, size)
+        packed.append(pair[0])
+        plain.append(pair[1])
+
+    def forward(ops: Backend, matrices: list[PackedExperts], x: Tensor, logits: Tensor) -> Tensor:
+        weights, chosen = ops.moe.route(logits, Routing(3, renormalize=True))
+        rows, order = ops.moe.sort(x, chosen, experts, matrices[0])
+        inner = ops.moe.multiply_swiglu(rows, matrices[0], order.counts, matrices[1])
+        results = ops.moe.multiply(inner, matrices[1], order.counts)
+        return ops.moe.combine(results, order, weights)
+
+    inputs = [tensor.to(ops.device) for tensor in (trial.random(6, size), torch.zeros(6, experts))]
+    graph = ops.capture(lambda: forward(ops, packed, *inputs))
+    for _ in range(2):
+        x, logits = trial.random(6, size), torch.randn(6, experts, generator=trial.generator)
+        inputs[0].copy_(x)
+        inputs[1].copy_(logits)
+        actual, expected = graph.replay().cpu(), forward(trial.reference, plain, x, logits)
+        if kind is None:
+            trial.assert_close(actual, expected, roundings=4)
+        else:  # a fused form rounds once where others round twice, so an integer may differ by one
+            error = (actual.float() - expected.float()).norm() / expected.float().norm()
+            require(error < 0.02, f"the layer is off by {error:.1%}")
+
+
+_GROUPED = Routing(6, groups=8, top_groups=3, scale=2.5)
+_ROUTINGS = {
+    "softmax": (32, Routing(8)),
+    "renormalized": (60, Routing(4, renormalize=True, scale=1.5)),
+    "sigmoid": (7, Routing(1, sigmoid=True)),
+    "biased": (128, Routing(8, sigmoid=True, bias=_SET, renormalize=True)),
+    "biased-softmax": (24, Routing(3, bias=_SET)),
+    "groups": (160, _GROUPED),
+    "sigmoid-groups": (64, replace(_GROUPED, sigmoid=True, renormalize=True)),
+    "biased-groups": (256, replace(_GROUPED, sigmoid=True, bias=_SET, renormalize=True)),
+    "pairs": (16, replace(_GROUPED, top_k=4, sigmoid=True, bias=_SET, renormalize=True)),
+    "one-per-group": (64, Routing(8, one_per_group=True, factors=_SET)),
+}
+_KINDS = {
+    "w8a8": Kind(8, ActivationQuant.PER_TOKEN),
+    "w8a16": Kind(8, ActivationQuant.NONE, has_offsets=True),
+    "w4a8": Kind(4, ActivationQuant.PER_TOKEN),
+    "w4a8-groups-64": Kind(4, ActivationQuant.PER_TOKEN, 64),
+    "w4a8-groups-256": Kind(4, ActivationQuant.PER_TOKEN, 256),
+}
+CHECKS: dict[str, Callable[[Trial], None]] = {
+    **{f"route-{name}": partial(route, *rule) for name, rule in _ROUTINGS.items()},
+    "experts-sort": sort_and_combine,
+    "experts-held": held_experts,
+    "experts-move": partial(move, None),
+    **{f"{name}-experts-move": partial(move, kind) for name, kind in _KINDS.items()},
+    "experts": partial(multiply, 304, 176),
+    "experts-ragged": partial(multiply, 37, 51),
+    "experts-layer": partial(layer, None),
+    **{f"{name}-experts": partial(multiply_quantized, kind) for name, kind in _KINDS.items()},
+    **{f"{name}-experts-layer": partial(layer, _KINDS[name]) for name in ("w8a8", "w4a8")},
+}

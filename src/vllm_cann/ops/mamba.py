@@ -1,0 +1,139 @@
+"""The layers that keep a state for each request: Mamba-2 and the gated delta rule.
+
+Each operator reads a request's state from its block, and leaves the new one there. A state of zeros
+is a request's start. A state's type is its own, and it is rounded once in each call.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_cann.ops.types import MambaMetadata
+
+NORM_EPSILON = 1e-6  # under the root, where the delta rule normalises queries and keys
+
+
+@dataclass(frozen=True)
+class MambaHeads:
+    """One layer's call. Mamba-2 calls the first four C, B, x and dt.
+
+    A head's state is a matrix S. For each token, with step = softplus(steps + step_bias), it is
+    multiplied by exp(rate * step), and then gains the outer product of an update and the key.
+    The result is S @ query. Neighbouring heads share a query and a key.
+    """
+
+    query: Tensor  # [tokens, key heads, key size]; a token's heads lie together
+    key: Tensor
+    value: Tensor  # [tokens, heads, value size]; likewise
+    steps: Tensor  # [tokens, heads]
+    step_bias: Tensor  # [heads], float32
+    rates: Tensor  # [heads], float32, negative
+
+
+class MambaOps(ABC):
+    """`matrices` is a dense [blocks, room], and the back end lays out the start of each row."""
+
+    @abstractmethod
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, history: Tensor, batch: MambaMetadata
+    ) -> Tensor:
+        """silu of each channel's causal convolution, over x of [tokens, channels].
+
+        `taps` is float32 [channels, width], the oldest first, and `bias` float32 [channels].
+        `history` is a dense [blocks, width - 1, channels], with a request's latest inputs.
+        """
+
+    @abstractmethod
+    def scan(self, x: MambaHeads, skip: Tensor, matrices: Tensor, batch: MambaMetadata) -> Tensor:
+        """Mamba-2. The update is step * value. The result gains value * skip, a float32 [heads]."""
+
+    @abstractmethod
+    def delta_rule(
+        self, x: MambaHeads, gates: Tensor, matrices: Tensor, batch: MambaMetadata
+    ) -> Tensor:
+        """The update is sigmoid(gate) * (value - S @ key), with gates of [tokens, heads].
+
+        Keys are first scaled to length 1, and queries to length 1 / sqrt(key size).
+        """
+
+    @abstractmethod
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, gate_first: bool
+    ) -> Tensor:
+        """The RMS norm of [tokens, groups, size], with a factor silu(gate) before it or after.
+
+        A token's groups lie together. The weight is [size], or [groups, size].
+        """
+
+
+class ReferenceMamba(MambaOps):
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, history: Tensor, batch: MambaMetadata
+    ) -> Tensor:
+        out = torch.zeros(x.shape)
+        for block, tokens in _requests(batch):
+            inputs = torch.cat([history[block].float(), x[tokens].float()])
+            out[tokens] = (inputs.unfold(0, taps.shape[1], 1) * taps).sum(-1)
+            history[block] = inputs[1 - taps.shape[1] :]
+        return functional.silu(out if bias is None else out + bias).to(x.dtype)
+
+    def scan(self, x: MambaHeads, skip: Tensor, matrices: Tensor, batch: MambaMetadata) -> Tensor:
+        out = _token_by_token(x, x.query.float(), x.key.float(), None, matrices, batch)
+        return (out + skip[:, None] * x.value).to(x.value.dtype)
+
+    def delta_rule(
+        self, x: MambaHeads, gates: Tensor, matrices: Tensor, batch: MambaMetadata
+    ) -> Tensor:
+        query, key = (
+            v.float() * (v.float().square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt()
+            for v in (x.query, x.key)
+        )
+        out = _token_by_token(x, query * key.shape[2] ** -0.5, key, gates, matrices, batch)
+        return out.to(x.value.dtype)
+
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, gate_first: bool
+    ) -> Tensor:
+        factor = functional.silu(gate.float())
+        before, after = (factor, 1) if gate_first else (1, factor)
+        normed = functional.rms_norm(x.float() * before, x.shape[-1:], eps=epsilon)
+        return (normed * weight * after).to(x.dtype)
+
+
+def _requests(batch: MambaMetadata) -> Iterator[tuple[int, slice]]:
+    spans = pairwise(batch.query_start_loc.tolist())
+    for block, (start, end) in zip(batch.blocks.tolist(), spans, strict=True):
+        if start < end:
+            yield block, slice(start, end)
+
+
+def _token_by_token(
+    x: MambaHeads,
+    query: Tensor,
+    key: Tensor,
+    gates: Tensor | None,
+    matrices: Tensor,
+    batch: MambaMetadata,
+) -> Tensor:
+    _, heads, size = x.value.shape
+    query, key = (v.repeat_interleave(heads // v.shape[1], 1) for v in (query, key))
+    steps, out = functional.softplus(x.steps + x.step_bias), torch.zeros(x.value.shape)
+    for block, tokens in _requests(batch):
+        stored = matrices[block, : heads * size * key.shape[2]].view(heads, size, -1)
+        state = stored.float()
+        for at in range(tokens.start, tokens.stop):
+            state = state * (x.rates * steps[at]).exp()[:, None, None]
+            if gates is None:
+                update = steps[at, :, None] * x.value[at]
+            else:
+                error = x.value[at] - (state * key[at, :, None]).sum(-1)
+                update = gates[at, :, None].float().sigmoid() * error
+            state = state + update[:, :, None] * key[at, :, None]
+            out[at] = (state * query[at, :, None]).sum(-1)
+        stored.copy_(state)
+    return out

@@ -1,0 +1,278 @@
+"""Routing tokens to experts, and running them.
+
+A layer is `route`, `sort`, two grouped products and `combine`. They are separate, so that sorted
+rows can travel to the devices that hold their experts. Nothing here is read on the host.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn import functional
+
+from vllm_cann.ops.quant import (
+    ActivationQuant,
+    QuantizedActivation,
+    QuantizedLinear,
+    QuantizedWeight,
+)
+from vllm_cann.ops.types import UnsupportedError
+
+# One matrix for each expert, from `MoEOps.pack` or `MoEOps.pack_quantized`.
+PackedExperts = Tensor | QuantizedLinear
+# Rounded only if they were made for a reader that takes them so.
+Rows = Tensor | QuantizedActivation
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's logits become its experts and their weights."""
+
+    top_k: int
+    sigmoid: bool = False  # scores are that, and not the softmax over all experts
+    bias: Tensor | None = None  # [experts]: added to scores to choose, but not to weigh
+    # Experts lie in equal groups, and only the best `top_groups` are open to a token. A group is
+    # as good as its best expert, or with a bias, as its best two together.
+    groups: int = 1
+    top_groups: int = 1
+    one_per_group: bool = False  # instead: the best of each of `top_k` groups, without a bias
+    renormalize: bool = False  # the chosen scores then sum to 1
+    scale: float = 1.0  # multiplies the weights last, as does the chosen expert's factor
+    factors: Tensor | None = None  # [experts]
+
+    def problem(self, experts: int) -> str | None:
+        """Why it cannot choose among so many experts, if it cannot."""
+        groups = self.top_k if self.one_per_group else self.groups
+        if groups < 1 or experts % groups:
+            return f"{experts} experts do not form {groups} equal groups"
+        if not 1 <= self.top_groups <= groups:
+            return f"{self.top_groups} of {groups} groups cannot be chosen"
+        most = experts // self.groups * self.top_groups
+        if not 1 <= self.top_k <= most:
+            return f"{self.top_k} experts cannot be chosen out of {most}"
+        return None
+
+
+class TokenPermutation(NamedTuple):
+    """Where sorting put each token's choices. An expert's rows keep the order of their tokens."""
+
+    counts: Tensor  # int64 [experts]: the rows of each
+    places: Tensor  # int32 [tokens * top_k]: the row of each choice, or -1 if it has none
+
+
+class ExpertOwners(NamedTuple):
+    """Whose each sorted row is."""
+
+    tokens: Tensor  # int32 [rows]
+
+
+class FusedDispatcher(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        slots: Tensor,
+        is_real: Tensor,
+        slot_count: int,
+        reader: PackedExperts,
+        run: Callable[[Rows, Tensor], Tensor],
+    ) -> Tensor:
+        """`sort` and `combine` across ranks, which hold equal runs of the slots.
+
+        `run` gets the rows and counts of this rank's slots. Real tokens come first.
+        """
+
+
+class MoEOps(ABC):
+    # Weights
+
+    @abstractmethod
+    def pack(self, weights: Tensor) -> Tensor:
+        """As `Backend.pack_weight`, for [experts, outputs, inputs]. Raises `UnsupportedError`."""
+
+    @abstractmethod
+    def unpack(self, packed: Tensor) -> Tensor:
+        """A plain copy. `Backend.plain_alias` takes packed experts too."""
+
+    @abstractmethod
+    def repack(self, packed: Tensor, weights: Tensor) -> None:
+        """Overwrite `packed`, at its address. `weights` may be its plain alias."""
+
+    @abstractmethod
+    def pack_quantized(
+        self, weights: Sequence[QuantizedWeight], dtype: torch.dtype
+    ) -> QuantizedLinear:
+        """One for each expert, alike but for values, scales and offsets.
+
+        They have no bias, and their rounding is not STATIC. Raises `UnsupportedError`.
+        """
+
+    @abstractmethod
+    def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
+        """All its memory, as int8 matrices with a row for each expert. A copy of an expert's rows
+        is a copy of the expert. Raises `UnsupportedError`."""
+
+    # Operators
+
+    def fused_dispatcher(self, group: ProcessGroup, others: list[ProcessGroup]) -> FusedDispatcher:
+        """The rank's other groups, which have not been used yet, need less room than this one."""
+        raise UnsupportedError("this device has no MC2")
+
+    def place(self, chosen: Tensor, lanes: Tensor, table: Tensor) -> Tensor:
+        """table[each token's lane, each of its choices]. All are int32."""
+        at = chosen + lanes[:, None] * table.shape[1]
+        return table.view(-1).index_select(0, at.view(-1)).view_as(chosen)
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Weights of some float type and int32 experts, both [tokens, top_k], in any order.
+
+        The experts are valid whatever the logits hold.
+        """
+
+    @abstractmethod
+    def sort(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        experts: int,
+        reader: PackedExperts | None = None,
+        held: range | None = None,
+    ) -> tuple[Rows, TokenPermutation]:
+        """A copy of each token for each of its choices, by expert. Maybe rounded for `reader`.
+
+        Only the `held` experts get rows and counts. The rows left over at the end hold anything,
+        and so do their products.
+        """
+
+    @abstractmethod
+    def owners(self, chosen: Tensor, order: TokenPermutation) -> ExpertOwners: ...
+
+    @abstractmethod
+    def multiply(self, rows: Rows, packed: PackedExperts, counts: Tensor) -> Tensor:
+        """Each expert's rows @ its matrix.T. Integer weights round them as linear layers do."""
+
+    @abstractmethod
+    def multiply_swiglu(
+        self, rows: Rows, packed: PackedExperts, counts: Tensor, reader: PackedExperts | None = None
+    ) -> Rows:
+        """`Backend.swiglu` of that. Maybe rounded for `reader`."""
+
+    @abstractmethod
+    def combine(
+        self, rows: Tensor, order: TokenPermutation, weights: Tensor, has_gaps: bool = False
+    ) -> Tensor:
+        """Each token's rows, weighted and summed. If some choices may have no row, say that it
+        has gaps; it may then overwrite the rows left over."""
+
+
+@dataclass(frozen=True)
+class _Dequantized:
+    matrices: Tensor
+    activation_quant: ActivationQuant
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrices.nbytes
+
+
+class ReferenceMoE(MoEOps):
+    def pack(self, weights: Tensor) -> Tensor:
+        return weights.clone()
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        return packed.clone()
+
+    def repack(self, packed: Tensor, weights: Tensor) -> None:
+        packed.copy_(weights)
+
+    def pack_quantized(
+        self, weights: Sequence[QuantizedWeight], dtype: torch.dtype
+    ) -> QuantizedLinear:
+        def widen(weight: QuantizedWeight) -> Tensor:
+            groups = weight.values.unflatten(1, (-1, weight.group_size)).float()
+            if weight.offsets is not None:
+                groups = groups - weight.offsets[..., None]
+            return torch.flatten(groups * weight.scales[..., None], 1)
+
+        rounding = min(weights[0].activation_quant, ActivationQuant.PER_TOKEN)
+        return _Dequantized(torch.stack([widen(weight) for weight in weights]), rounding)
+
+    def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
+        assert isinstance(packed, Tensor | _Dequantized)
+        return [
+            (packed if isinstance(packed, Tensor) else packed.matrices).flatten(1).view(torch.int8)
+        ]
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(1)
+        merit = scores if routing.bias is None else scores + routing.bias
+        groups = merit.unflatten(
+            1, (routing.top_k if routing.one_per_group else routing.groups, -1)
+        )
+        if routing.one_per_group:
+            chosen = groups.argmax(2) + torch.arange(routing.top_k) * groups.shape[2]
+        else:
+            worth = groups.topk(1 if routing.bias is None else 2).values.sum(2)
+            closed = worth.argsort(dim=1, descending=True)[:, routing.top_groups :]
+            groups = groups.scatter(
+                1, closed[..., None].expand(-1, -1, groups.shape[2]), -torch.inf
+            )
+            chosen = groups.flatten(1).topk(routing.top_k).indices
+        weights = scores.gather(1, chosen)
+        if routing.renormalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if routing.factors is not None:
+            weights = weights * routing.factors[chosen]
+        return weights * routing.scale, chosen.int()
+
+    def sort(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        experts: int,
+        reader: PackedExperts | None = None,
+        held: range | None = None,
+    ) -> tuple[Rows, TokenPermutation]:
+        held, numbers = held or range(experts), chosen.flatten()
+        is_absent = (numbers < held.start) | (numbers >= held.stop)
+        choices = numbers.masked_fill(is_absent, experts).argsort(stable=True)
+        counts = numbers.bincount(minlength=experts)[held.start : held.stop]
+        order = TokenPermutation(counts, choices.argsort().int().masked_fill(is_absent, -1))
+        return x[choices // chosen.shape[1]], order
+
+    def owners(self, chosen: Tensor, order: TokenPermutation) -> ExpertOwners:
+        places = order.places.masked_fill(order.places < 0, chosen.numel())
+        return ExpertOwners((places.argsort() // chosen.shape[1]).int())
+
+    def multiply(self, rows: Rows, packed: PackedExperts, counts: Tensor) -> Tensor:
+        assert isinstance(rows, Tensor) and isinstance(packed, Tensor | _Dequantized)
+        seen, matrices = rows.float(), packed if isinstance(packed, Tensor) else packed.matrices
+        if (
+            isinstance(packed, _Dequantized)
+            and packed.activation_quant is ActivationQuant.PER_TOKEN
+        ):
+            step = seen.abs().amax(1, keepdim=True).clamp(1e-30) / 127
+            seen = (seen / step).round() * step
+        parts = zip(
+            torch.split(seen[: counts.sum()], counts.tolist()), matrices.float(), strict=True
+        )
+        products = torch.cat([part @ matrix.T for part, matrix in parts]).to(rows.dtype)
+        return functional.pad(products, (0, 0, 0, len(rows) - len(products)))
+
+    def multiply_swiglu(
+        self, rows: Rows, packed: PackedExperts, counts: Tensor, reader: PackedExperts | None = None
+    ) -> Rows:
+        product = self.multiply(rows, packed, counts)
+        gate, up = product.float().chunk(2, 1)
+        return (functional.silu(gate) * up).to(product.dtype)
+
+    def combine(
+        self, rows: Tensor, order: TokenPermutation, weights: Tensor, has_gaps: bool = False
+    ) -> Tensor:
+        by_token = functional.pad(rows, (0, 0, 0, 1))[order.places].view(*weights.shape, -1).float()
+        return (by_token * weights[..., None]).sum(1).to(rows.dtype)

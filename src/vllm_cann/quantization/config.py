@@ -1,0 +1,235 @@
+"""What the loader asks of a format. It is also the configuration that vLLM hands to each layer."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+)
+
+from vllm_cann.errors import LaunchError
+from vllm_cann.model_loader.checkpoint import Checkpoint
+from vllm_cann.ops import GROUP, ActivationQuant
+from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
+
+Tensors = Iterator[tuple[str, Tensor]]
+DRAFT_MODEL = "draft_model"  # what the names of a draft model's layers begin with
+
+# Whatever the scheme, these run on floats: routers, gates and classifiers of a few outputs, where
+# rounding changes decisions and saves nothing, and the projection that latent attention absorbs.
+_FLOAT_LAYERS = (
+    *(".gate", ".router", ".router.layer", ".shared_expert_gate", ".score", ".classifier"),
+    *(".in_proj_ba", ".in_proj_a", ".in_proj_b", ".conv1d", ".kv_b_proj"),
+)
+
+
+class CannQuantConfig(QuantizationConfig):
+    name: ClassVar[str]
+    weight_files: ClassVar[list[str] | None] = None  # the first pattern that matches any counts
+    source = "config.json"  # the file that says which layers are quantized
+    has_tied_head = False
+    keeps_float_cache = False
+    tensor_names: frozenset[str] = frozenset()  # of the checkpoint that the engine started with
+    float_modules: frozenset[str] = frozenset()  # whatever the source says of them
+    _model_type = ""
+
+    @abstractmethod
+    def schemes(self) -> set[Scheme]: ...
+
+    @abstractmethod
+    def scheme_of(self, module: str) -> Scheme | None:
+        """For a linear layer or an output head, by vLLM's name for a part of `parts_of`."""
+
+    @abstractmethod
+    def tensors(self, checkpoint: Checkpoint) -> Tensors:
+        """All that the model is to load, with quantized layers as `scheme.py` has them."""
+
+    def stands_alone(self, name: str, tensor: Tensor) -> bool:
+        """Whether `tensors` can pass it on without having seen any other."""
+        return False
+
+    def served_scheme(self, module: str) -> Scheme | None:
+        is_float = _runs_on_floats(module) or module in self.float_modules
+        return None if is_float else self.scheme_of(module)
+
+    def experts_name(self, module: str) -> str:
+        """MiniMax-M2's checkpoints have another name for them than its code has."""
+        is_renamed = self._model_type == "minimax_m2"
+        return module.replace(".mlp.", ".block_sparse_moe.") if is_renamed else module
+
+    def survey(self, checkpoint: Checkpoint) -> None:
+        """Learn what only the tensors tell, before the model is built."""
+
+    def check_files(self, folder: Path, files: list[Path]) -> list[Path]:
+        """Those of the weight files that belong to the checkpoint."""
+        return files
+
+    def kv_cache_scales(self) -> dict[str, list[str]]:
+        """By attention module: the tensors with its keys' and values' scales and offsets."""
+        return {}
+
+    def parts_of(self, module: str) -> list[str]:
+        """The checkpoint's layers that vLLM fuses into this one."""
+        parent, dot, leaf = module.rpartition(".")
+        if self.names(module):  # as GLM-4 does, it holds them fused
+            return [module]
+        return [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
+
+    def names(self, module: str) -> bool:
+        """Whether the source should_warn of this very layer."""
+        return False
+
+    # What vLLM calls
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        from vllm.model_executor.layers.fused_moe import RoutedExperts
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+        from vllm_cann.quantization.linear import QuantizedLinearMethod
+
+        prefix = prefix.removeprefix(f"{DRAFT_MODEL}.")
+        if isinstance(layer, ParallelLMHead):
+            prefix = re.sub(r"(?<=\d)\.head$", ".shared_head.head", prefix)  # an MTP layer's
+            scheme = self.head_scheme(prefix or "lm_head")
+            return QuantizedLinearMethod(scheme) if scheme else None
+        if isinstance(layer, RoutedExperts):
+            return self._moe_method(layer, self.experts_name(prefix))
+        if not isinstance(layer, LinearBase):
+            return None
+        scheme = self.shared_scheme(prefix, self.parts_of(prefix))
+        return QuantizedLinearMethod(scheme) if scheme else UnquantizedLinearMethod()
+
+    def _moe_method(self, layer: Any, module: str) -> QuantizeMethodBase | None:
+        """The down projections may have another scheme than the rest, as a recipe often spares them."""
+        from vllm_cann.moe.quant_method import PRODUCTS, QuantizedMoEMethod, projection_names
+
+        names, experts, schemes = projection_names(layer), layer.moe_config.num_logical_experts, {}
+        for product, shards in PRODUCTS.items():
+            parts = [
+                f"{module}.{e}.{names[s]}" for e in range(experts) for s in shards if s in names
+            ]
+            if scheme := self.shared_scheme(module, parts):
+                schemes[product] = scheme
+            if scheme and scheme.activation_quant is ActivationQuant.STATIC:
+                raise LaunchError(
+                    f"{self.source} gives {parts[0]}.weight the scheme {scheme.name}, and experts "
+                    "take no static input scales. Export them with activations rounded per token."
+                )
+        if len(schemes) == 1:
+            raise LaunchError(
+                f"{self.source} has only one of {module}.0.{names['w1']}.weight and "
+                f"{module}.0.{names['w2']}.weight quantized. Export both as integers, or neither."
+            )
+        return QuantizedMoEMethod(layer.moe_config, schemes) if schemes else None
+
+    def shared_scheme(self, module: str, parts: list[str]) -> Scheme | None:
+        schemes = {part: self.served_scheme(part) for part in parts}
+        if len(set(schemes.values())) > 1:
+            if len(parts) > 4:  # of hundreds of experts, one for each scheme
+                schemes = {next(p for p in parts if schemes[p] == s): s for s in schemes.values()}
+            listed = (f"{part}.weight {s.name if s else 'FLOAT'}" for part, s in schemes.items())
+            raise LaunchError(
+                f"{self.source} has {', '.join(listed)}. They run as one layer, {module}, so "
+                "export them with one scheme."
+            )
+        return schemes.popitem()[1]
+
+    def head_scheme(self, module: str) -> Scheme | None:
+        return None if self.has_tied_head else self.served_scheme(module)
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self._model_type = getattr(hf_config, "model_type", "")
+        # For a tied model vLLM reads these headers next, and would not say which one is broken.
+        if getattr(hf_config, "tie_word_embeddings", False):
+            for file in Path(model_name).glob("*.safetensors"):
+                Checkpoint([file])
+
+    def get_name(self) -> Any:
+        return self.name
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+
+def mtp_prefixes(hf_config: Any) -> tuple[str, ...]:
+    """Of the tensors that a checkpoint holds for a drafter, in layers past the model's last."""
+    count = getattr(hf_config, "num_nextn_predict_layers", None) or 0
+    return tuple(f"model.layers.{hf_config.num_hidden_layers + n}." for n in range(count))
+
+
+def _runs_on_floats(module: str) -> bool:
+    return f".{module}".endswith(_FLOAT_LAYERS)
+
+
+def as_served(checkpoint: Checkpoint, module: str, layer: Tensors) -> Tensors:
+    """A quantized layer's tensors by their full names: widened, if it is to run on floats."""
+    if not _runs_on_floats(module):
+        yield from ((f"{module}.{leaf}", tensor) for leaf, tensor in layer)
+        return
+    parts = dict(layer)
+    scales, checkpoint.last_read = parts[SCALES][..., None], f"{module}.weight"
+    groups = torch.unflatten(parts[WEIGHT], 1, (scales.shape[1], -1)).float()
+    if OFFSETS in parts:
+        groups -= parts[OFFSETS][..., None]
+    yield f"{module}.weight", (groups * scales).flatten(1)
+    if (bias := f"{module}.bias") in checkpoint:
+        yield bias, checkpoint.read(bias)
+
+
+def read_scales(checkpoint: Checkpoint, name: str, weight: Tensor) -> Tensor:
+    """For each output, or for each of its groups of inputs."""
+    scales, inputs = checkpoint.read_numbers(name, len(weight), None), weight.shape[1]
+    if scales.shape[1] > 1 and inputs % (scales.shape[1] * GROUP):
+        raise checkpoint.error(
+            name,
+            f"divides {inputs} inputs into {scales.shape[1]} groups",
+            f"Export with a group size that is a multiple of {GROUP}.",
+        )
+    return scales
+
+
+def read_input_rounding(checkpoint: Checkpoint, scale: str, offset: str | None) -> Tensor:
+    """A static input's scale and offset, as [1, 2]."""
+    step = checkpoint.read_numbers(scale, 1)
+    if step <= 0:
+        raise checkpoint.error(scale, f"is {float(step)}, and a scale must be positive")
+    zero = torch.zeros_like(step) if offset is None else read_offsets(checkpoint, offset, step)
+    return torch.cat([step, zero], 1)
+
+
+def read_offsets(checkpoint: Checkpoint, name: str, scales: Tensor) -> Tensor:
+    offsets = checkpoint.read_numbers(name, *scales.shape)
+    if not offsets.equal(offsets.round()):
+        raise checkpoint.error(name, "holds offsets that are not whole numbers")
+    return offsets
+
+
+def refuse_other_tensors(checkpoint: Checkpoint, names: list[str], known: set[str]) -> None:
+    """They would be part of the layer's arithmetic."""
+    for name in names:
+        if name.rpartition(".")[2] not in known:
+            raise checkpoint.error(name, "is no part of its layer's scheme", "Export without it.")
+
+
+def by_module(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    modules: dict[str, list[str]] = {}
+    for name in checkpoint:
+        modules.setdefault(name.rpartition(".")[0], []).append(name)
+    return modules

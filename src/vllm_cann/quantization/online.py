@@ -1,0 +1,61 @@
+"""`--quantization w8a8` and `w4a8`: rounding float weights, with no calibration."""
+
+from typing import Any, ClassVar
+
+from vllm_cann.config import Settings
+from vllm_cann.errors import LaunchError
+from vllm_cann.ops import ActivationQuant
+from vllm_cann.quantization.fp8 import (
+    FloatCheckpointConfig,
+    Fp8Config,
+    tile_of,
+)
+from vllm_cann.quantization.scheme import Scheme
+
+_W8A8 = Scheme("w8a8", 8, ActivationQuant.FINE, is_online=True)
+# They run once for a picture, so their weights cost no time, and their activations have outliers.
+_TOWERS = {"visual", "vision_model", "vision_tower", "connector", "multi_modal_projector"}
+
+
+class OnlineQuantConfig(FloatCheckpointConfig):
+    scheme: ClassVar[Scheme]
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> Any:
+        is_asked_of_fp8 = (
+            user_quant == cls.name and hf_quant_cfg.get("quant_method") == Fp8Config.name
+        )
+        return cls.name if is_asked_of_fp8 else None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "OnlineQuantConfig":
+        if config.get("quant_method") == Fp8Config.name:
+            return cls(tile_of(config))
+        raise LaunchError(
+            f"--quantization {cls.name} is for float checkpoints, and config.json has a "
+            "quantization_config. Remove the flag."
+        )
+
+    def schemes(self) -> set[Scheme]:
+        return {self.scheme}
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        return None if _TOWERS.intersection(module.split(".")) else self.scheme
+
+    def head_scheme(self, module: str) -> Scheme | None:
+        chip = Settings.from_environment().chip
+        if (
+            chip and not chip.operators.quant_matmul_int32_result
+        ):  # for float32 logits it would keep 16 bits anyway
+            return None
+        return _W8A8  # at 4 bits it would lose as much accuracy as all other layers
+
+
+class OnlineW8A8Config(OnlineQuantConfig):
+    name, scheme = "w8a8", _W8A8
+
+
+class OnlineW4A8Config(OnlineQuantConfig):
+    name, scheme = "w4a8", Scheme("w4a8", 4, ActivationQuant.FINE, is_online=True)

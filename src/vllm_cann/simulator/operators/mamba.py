@@ -1,0 +1,120 @@
+"""The gated delta rule.
+
+The docstrings name the terms of its formula but leave the formula out. It is the published one:
+S = a S + b (v - a S k) k^T with a = e^g, and then o = scale S q.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from vllm_cann.hardware import Chip
+from vllm_cann.simulator.chips import A2_A3
+from vllm_cann.simulator.errors import Source, require
+from vllm_cann.simulator.operators.base import Call, Operator, Results
+from vllm_cann.simulator.operators.limits import (
+    given,
+    refuse_unmodelled,
+    require_contiguous,
+    require_one_type,
+    require_rank,
+    require_shape,
+)
+
+_MOST_RECURRENT_TOKENS = 8
+
+
+def _check(call: Call, chip: Chip, state: str, *others: str) -> None:
+    for name in ("beta", "scale", "actual_seq_lengths", state, *others):
+        require(getattr(call, name) is not None, f"{name} must be given", Source.DOCS)
+    require_one_type(call, ("query", "key", "value", "beta", state), (torch.bfloat16,), Source.DOCS)
+    require_one_type(call, ("actual_seq_lengths", *others), (torch.int32,), Source.DOCS)
+    for name, rank in ("query", 3), ("value", 3), (state, 4), ("actual_seq_lengths", 1):
+        require_rank(call, name, rank, Source.DOCS)
+    (tokens, key_heads, key_size), (_, heads, size) = call.query.shape, call.value.shape
+    require_shape(call, "key", call.query.shape, Source.DOCS)
+    require_shape(call, "value", (tokens, heads, size), Source.DOCS)
+    require_shape(call, state, (len(getattr(call, state)), heads, size, key_size), Source.DOCS)
+    for name in given(call, "beta g"):
+        require_shape(call, name, (tokens, heads), Source.DOCS)
+    for name in given(call, "g"):
+        require_one_type(call, (name,), (torch.float32,), Source.DOCS)
+    require(heads % key_heads == 0, "value heads must be a multiple of key heads", Source.DOCS)
+
+
+def _check_lengths(call: Call) -> None:
+    lengths = call.actual_seq_lengths
+    require((lengths > 0).all(), "each length must be positive", Source.ASSUMED)
+    require(lengths.sum() == len(call.query), "the lengths must sum to the tokens", Source.DOCS)
+
+
+def _sequences(call: Call) -> Iterator[list[int]]:
+    return (
+        run.tolist()
+        for run in torch.arange(len(call.query)).split(call.actual_seq_lengths.tolist())
+    )
+
+
+def _step(call: Call, token: int, state: Tensor) -> tuple[Tensor, Tensor]:
+    sharers = call.value.shape[1] // call.key.shape[1]
+    query, key = (
+        x[token, :, :, None].float().repeat_interleave(sharers, 0) for x in (call.query, call.key)
+    )
+    if call.g is not None:
+        state = call.g[token].exp().view(-1, 1, 1) * state
+    surprise = call.value[token, :, :, None] - state @ key
+    state = torch.baddbmm(state, call.beta[token].view(-1, 1, 1) * surprise, key.mT)
+    return call.scale * (state @ query)[..., 0], state
+
+
+class RecurrentGatedDeltaRule(Operator, name="npu::npu_recurrent_gated_delta_rule", chips=A2_A3):
+    def check(self, call: Call, chip: Chip) -> None:
+        _check(call, chip, "state", "ssm_state_indices")
+        require(call.gk is None, "gk must be None", Source.DOCS)
+        refuse_unmodelled(call, {"num_accepted_tokens": None})
+        require_shape(call, "ssm_state_indices", call.query.shape[:1], Source.DOCS)
+        largest = max(*call.query.shape[1:], *call.value.shape[1:])
+        require(largest <= 256, "heads and their sizes must be at most 256", Source.DOCS)
+        require_contiguous(call, ("state",), Source.ASSUMED)
+
+    def check_values(self, call: Call, chip: Chip) -> None:
+        _check_lengths(call)
+        is_short = (call.actual_seq_lengths <= _MOST_RECURRENT_TOKENS).all()
+        require(is_short, f"each length must be at most {_MOST_RECURRENT_TOKENS}", Source.DOCS)
+        indices = call.ssm_state_indices
+        is_inside = ((indices >= 0) & (indices < len(call.state))).all()
+        require(is_inside, "ssm_state_indices must lie within the state", Source.DOCS)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        out, indices = torch.empty(call.value.shape), call.ssm_state_indices.tolist()
+        for tokens in _sequences(call):
+            state = call.state[indices[tokens[0]]].float()
+            for token in tokens:
+                out[token], state = _step(call, token, state)
+                call.state[indices[token]] = state
+        return out
+
+
+class ChunkGatedDeltaRule(Operator, name="npu::npu_chunk_gated_delta_rule", chips=A2_A3):
+    """Its docstring repeats the other's limit of 8 tokens, but its own example has 100."""
+
+    def check(self, call: Call, chip: Chip) -> None:
+        _check(call, chip, "initial_state")
+        is_one_each = len(call.initial_state) == len(call.actual_seq_lengths)
+        require(is_one_each, "initial_state must have a row for each length", Source.DOCS)
+        require(call.value.shape[1] <= 64, "there must be at most 64 heads", Source.DOCS)
+        sizes = call.query.shape[2], call.value.shape[2]
+        require(sizes == (128, 128), "heads must have size 128", Source.DOCS)
+
+    def check_values(self, call: Call, chip: Chip) -> None:
+        _check_lengths(call)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        out, states = torch.empty(call.value.shape), call.initial_state.float()
+        for request, tokens in enumerate(_sequences(call)):
+            state = states[request]
+            for token in tokens:
+                out[token], state = _step(call, token, state)
+            states[request] = state
+        return out, states
