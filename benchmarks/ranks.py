@@ -69,10 +69,12 @@ class Probe:
 
         self._probing.close()
         runner, counts = self.model_runner, self._counts
-        eplb, parameters = runner.eplb, runner.model.named_parameters()
+        eplb, parameters = runner.loaded.eplb, runner.model.named_parameters()
         facts = {
-            "steps": [[r.mode.name, r.tokens, n] for r, n in runner.graph_manager.steps.items()],
-            "overlapped_steps": runner.graph_manager.overlapped_steps,
+            "steps": [
+                [r.mode.name, r.tokens, n] for r, n in runner.state.graph_manager.steps.items()
+            ],
+            "overlapped_steps": runner.state.graph_manager.overlapped_steps,
             "shared_experts_ran_beside": any(self._shared_streams),
             "moves": eplb and eplb.moves,
             "loads": eplb and eplb.counts.tolist(),

@@ -50,7 +50,9 @@ def preemptions(llm):
 
 def replays(llm):
     return {
-        route: count for route, count in runner_of(llm).graph_manager.steps.items() if route.mode
+        route: count
+        for route, count in runner_of(llm).state.graph_manager.steps.items()
+        if route.mode
     }
 
 
@@ -61,7 +63,7 @@ def test_logprobs_match_transformers(tiny, model, dtype, mode, eager):
     sharing = [first[:40] + others[2], first[:32]]  # part of a block, and exactly two blocks
     with engine(model, dtype=dtype, enforce_eager=eager, max_num_seqs=4, **MODES[mode]) as llm:
         outputs = generate(llm, [first], greedy(3, logprobs=5, prompt_logprobs=2))
-        steps = runner_of(llm).graph_manager.steps.total()
+        steps = runner_of(llm).state.graph_manager.steps.total()
         params = [greedy(count, logprobs=5) for count in (20, 9, 24, 22, 5)]
         outputs += generate(llm, sharing + others, params)
 
@@ -105,7 +107,7 @@ def test_a_request_gets_the_same_bits_in_any_batch(tiny, alone, mode):
         outputs = generate(llm, prompts, params)
         assert preemptions(llm) > 0
         wanted = CUDAGraphMode[mode]
-        used = {route.mode for route in runner_of(llm).graph_manager.steps}
+        used = {route.mode for route in runner_of(llm).state.graph_manager.steps}
         assert used == {wanted.decode_mode(), wanted.mixed_mode()}
     assert tokens_of(outputs) == tokens_of(expected)
     totals = [[o.outputs[0].cumulative_logprob for o in run] for run in (outputs, expected)]
@@ -130,7 +132,7 @@ def test_aborts_free_everything_and_disturb_nobody(tiny, alone):
         for _ in range(3):  # the steps still in flight, and the one that tells the worker
             core.step()
         assert blocks.get_num_free_blocks() == free
-        assert len(runner_of(llm).req_states) == 0
+        assert len(runner_of(llm).state.req_states) == 0
     assert len(aborted) >= 3 and len(aborted | set(finished)) == len(prompts)
     assert tokens_of(finished.values()) == tokens_of(expected[n] for n in finished)
 
@@ -147,7 +149,9 @@ def test_given_sizes_are_padded_to_and_larger_batches_run_eagerly(tiny):
     with engine(model, dtype="float32", compilation_config=sizes) as llm:
         params = [greedy(n + 2, logprobs=1) for n in range(10)]
         outputs = generate(llm, random_prompts([5] * 10), params)
-        steps = {route.tokens: count for route, count in runner_of(llm).graph_manager.steps.items()}
+        steps = {
+            route.tokens: count for route, count in runner_of(llm).state.graph_manager.steps.items()
+        }
         assert steps == {0: 3, 8: 6, 2: 2}
     assert_matches_transformers(model, "float32", outputs)
 

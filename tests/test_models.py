@@ -38,7 +38,7 @@ def test_family_matches_transformers(tiny, name, dtype):
     # The prompts are longer than the sliding windows, and are prefilled in chunks.
     with engine(tiny(name), dtype=dtype, max_num_batched_tokens=20, max_num_seqs=4) as llm:
         outputs = sample(llm)
-        graph_manager = runner_of(llm).graph_manager
+        graph_manager = runner_of(llm).state.graph_manager
         assert sum(count for route, count in graph_manager.steps.items() if route.mode) >= 10
         for recording in graph_manager.graphs.values():
             assert not recording.python_calls and len(recording.steps) == 1
@@ -50,16 +50,16 @@ def test_llama_through_transformers_is_replayed_too(tiny):
     with engine(model, dtype="float32", model_impl="transformers") as llm:
         outputs = sample(llm)
         assert type(runner_of(llm).model).__name__ == "TransformersForCausalLM"
-        assert [len(graph.steps) for graph in runner_of(llm).graph_manager.graphs.values()] == [
-            1
-        ] * 10
+        assert [
+            len(graph.steps) for graph in runner_of(llm).state.graph_manager.graphs.values()
+        ] == [1] * 10
     assert_matches_transformers(model, "float32", outputs)
 
 
 @pytest.mark.parametrize(("name", "norms"), [("qwen2", 2), ("qwen3", 4), ("llama3", 2)])
 def test_a_layer_is_a_handful_of_fused_kernels(tiny, name, norms):
     with engine(tiny(name), max_num_seqs=1) as llm:
-        (recording,) = runner_of(llm).graph_manager.graphs.values()
+        (recording,) = runner_of(llm).state.graph_manager.graphs.values()
     layer = {"linear": 4, "norm": norms, "rope": 2, "write_cache": 1, "attend": 1, "swiglu": 1}
     expected = {kernel: 2 * count for kernel, count in layer.items()}
     expected |= {"norm": 2 * norms + 1, "gather_rows": 1, "elementwise": 1}  # widening the ids
@@ -80,7 +80,7 @@ def test_a_piecewise_graph_runs_attention_in_python_at_each_layer(tiny):
             generate(llm, random_prompts([9]), greedy(3))
         finally:
             sys.setprofile(None)
-        assert all(route.mode for route in runner_of(llm).graph_manager.steps)
+        assert all(route.mode for route in runner_of(llm).state.graph_manager.steps)
     assert entered == [f"model.layers.{n}.self_attn.attn" for n in range(2)] * 3
 
 
@@ -98,7 +98,7 @@ def test_weights_are_repacked_in_place_under_recorded_graphs(tiny, tmp_path):
     with engine(tiny("qwen3"), dtype="float32", enable_prefix_caching=False) as llm:
         addresses = [weight.data_ptr() for weight in runner_of(llm).model.parameters()]
         for model in (second, tiny("qwen3")):
-            with runner_of(llm).weights.unpacked():
+            with runner_of(llm).loaded.weights.unpacked():
                 runner_of(llm).model.load_weights(load_file(f"{model}/model.safetensors").items())
             assert_matches_transformers(model, "float32", sample(llm))
         assert addresses == [weight.data_ptr() for weight in runner_of(llm).model.parameters()]

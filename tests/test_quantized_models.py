@@ -42,7 +42,7 @@ from vllm_cann.quantization.quantize import quantize
 
 
 def recorded_kernels(llm):
-    graph_manager = runner_of(llm).graph_manager
+    graph_manager = runner_of(llm).state.graph_manager
     assert CUDAGraphMode.FULL in {route.mode for route in graph_manager.steps}
     graph = next(iter(graph_manager.graphs.values()))
     assert not graph.python_calls
@@ -223,7 +223,7 @@ def test_quantizing_on_load_is_as_good_as_plain_rounding(tiny, name, bits):
         outputs, layers = sample(llm), packed_layers(llm)
         assert (
             len(layers) >= 8
-            and not runner_of(llm).graph_manager.graphs.popitem()[1].kernels["linear"]
+            and not runner_of(llm).state.graph_manager.graphs.popitem()[1].kernels["linear"]
         )
     assert_is_near_float(tiny(name), bits, outputs, has_short_sums(bits))
 

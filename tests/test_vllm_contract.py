@@ -24,12 +24,13 @@ REVIEWED = {
         has_sync_kv_loads has_pending_kv_transfers aux_output_connector_metadata
         ec_connector_metadata kv_connector_block_state
         num_spec_tokens_to_schedule encoder_cache_events encoder_cache_epoch
+        mamba_prefill_checkpoints kv_checksum_scheduled kv_checksums_to_send
     """,
     NewRequestData: """
         req_id prompt_token_ids prefill_token_ids sampling_params block_ids num_computed_tokens
         mm_features pooling_params lora_request
 
-        prompt_embeds prompt_is_token_ids replay_start
+        prompt_embeds prompt_is_token_ids replay_start prompt_embeds_offset
     """,
     CachedRequestData: """
         req_ids new_block_ids num_computed_tokens

@@ -43,7 +43,7 @@ def two_steps(llm, simulator, **options):
     assert len(queue) == 1  # a step is launched, and the host has not waited for it
     with simulator.counting() as whole, ExitStack() as counting:
         early = counting.enter_context(simulator.counting())
-        with UntilStaged(counting, runner_of(llm).graph_manager.buffers.token_ids) as watch:
+        with UntilStaged(counting, runner_of(llm).state.graph_manager.buffers.token_ids) as watch:
             worker.execute_model(step := scheduler.schedule())
         is_waiting = step.pending_structured_output_tokens  # the mask needs the last token
         output = None if is_waiting else worker.sample_tokens(None)

@@ -36,7 +36,7 @@ def sample(llm):
 
 
 def modes_run(llm):
-    return {route.mode for route in runner_of(llm).graph_manager.steps}
+    return {route.mode for route in runner_of(llm).state.graph_manager.steps}
 
 
 @pytest.mark.parametrize(
@@ -230,13 +230,13 @@ class TestSteadyDecoding:
         rules = {"repetition_penalty": 1.1, "logit_bias": {3: 1}, "logprob_token_ids": [4]}
         params = [SamplingParams(max_tokens=n, ignore_eos=True, **rules) for n in range(1, 7)]
         generate(llm, [[5]], greedy(1))  # takes in any step that is still in flight
-        before = runner_of(llm).graph_manager.steps.total()
+        before = runner_of(llm).state.graph_manager.steps.total()
         with simulator.counting() as counts:
             generate(llm, random_prompts([20] * 6), params)
-        assert counts.syncs == runner_of(llm).graph_manager.steps.total() - before
+        assert counts.syncs == runner_of(llm).state.graph_manager.steps.total() - before
 
     def test_the_sampler_keeps_the_graphs_that_it_used_last(self, simulator, llm, monkeypatch):
-        graphs = runner_of(llm).sampler.graphs
+        graphs = runner_of(llm).state.sampler.graphs
         graphs.clear()
         monkeypatch.setattr("vllm_cann.model_runner.sample.sampler.MOST_GRAPHS", 2)
         for requests, top_k in (2, 3), (3, 3), (2, 4), (4, 3):
@@ -258,13 +258,13 @@ class TestSteadyDecoding:
             runs = [generate(llm, random_prompts([6] * 4), requests(x)) for x in (0.9, 0.4)]
             return [(o.outputs[0].token_ids, o.outputs[0].logprobs) for run in runs for o in run]
 
-        graphs = runner_of(llm).sampler.graphs
+        graphs = runner_of(llm).state.sampler.graphs
         before, replayed = len(graphs), results(llm)
         assert len(graphs) == before + 1
         assert list(graphs.values())[-1].plan.requests[0].params.top_p == 0.4
         with engine(tiny("qwen3"), enforce_eager=True) as eager:
             assert results(eager) == replayed
-            assert not runner_of(eager).sampler.graphs
+            assert not runner_of(eager).state.sampler.graphs
 
 
 def test_every_sampling_parameter_in_one_batch(tiny):

@@ -159,7 +159,7 @@ class TestGraphSizes:
         graphs |= {"cudagraph_capture_sizes": sizes} if sizes else {}
         with engine(tiny("qwen2"), max_num_seqs=requests, compilation_config=graphs) as llm:
             generate(llm, random_prompts([4] * requests), greedy(6))
-            steps = runner_of(llm).graph_manager.steps
+            steps = runner_of(llm).state.graph_manager.steps
         assert {route.tokens: count for route, count in steps.items()} == {0: 1, requests: 5}
 
     @runs("a2")
@@ -169,7 +169,7 @@ class TestGraphSizes:
         options = {"load_format": "dummy", "max_num_seqs": 24, "num_gpu_blocks_override": 30}
         with simulator.hollow(), engine(model, compilation_config=graphs, **options) as llm:
             generate(llm, random_prompts([4] * 24), greedy(2))
-            graph_manager = runner_of(llm).graph_manager
+            graph_manager = runner_of(llm).state.graph_manager
             assert [len(graph.steps) for graph in graph_manager.graphs.values()] == [199] * 18
             assert {(r.mode, r.tokens) for r in graph_manager.steps} >= {
                 (CUDAGraphMode.PIECEWISE, 24)
@@ -184,8 +184,8 @@ class TestGraphSizes:
         options = {"load_format": "dummy", "max_num_seqs": 24, "num_gpu_blocks_override": 30}
         options |= {"compilation_config": graphs, "speculative_config": drafter}
         with simulator.hollow(), engine(model, **options) as llm:
-            drafter = runner_of(llm).spec_decode.speculator
-            models = runner_of(llm).graph_manager, drafter.graph_manager, drafter.stepping
+            drafter = runner_of(llm).state.spec_decode.speculator
+            models = runner_of(llm).state.graph_manager, drafter.graph_manager, drafter.stepping
             graphs = [graph for graph_manager in models for graph in graph_manager.graphs.values()]
         assert 1500 < 50 * len(graphs) <= 1800 and "and the budget is 1800" in log()
 

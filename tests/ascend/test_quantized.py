@@ -42,7 +42,7 @@ def test_a_checkpoint_matches_the_reference_or_is_refused_by_name(chip, log, nam
     with engine(checkpoint(name), dtype=dtype, **FEW_GRAPHS) as llm:
         outputs, runner = sample(llm), runner_of(llm)
         assert {CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE} <= {
-            r.mode for r in runner.graph_manager.steps
+            r.mode for r in runner.state.graph_manager.steps
         }
         cache = runner.model.model.layers[0].self_attn.attn.kv_cache
     assert (cache.keys.dtype == torch.int8) == (name == "c8" and chip.name != "310p")
@@ -116,6 +116,8 @@ def test_compiled_graphs_match_the_reference(chip, log, tmp_path, monkeypatch, n
     torchair = {"torchair_graph_config": options}
     with engine(checkpoint(name), additional_config=torchair, **SMALL) as llm:
         outputs = sample(llm)
-        assert CUDAGraphMode.FULL in {route.mode for route in runner_of(llm).graph_manager.steps}
+        assert CUDAGraphMode.FULL in {
+            route.mode for route in runner_of(llm).state.graph_manager.steps
+        }
     assert list(tmp_path.rglob("compiled_module")) and "without the cache" not in log()
     assert_matches_reference(name, chip.dtypes[0], outputs, **judged_as(name, chip))

@@ -56,7 +56,7 @@ O_PROJ = "model.layers.0.self_attn.o_proj"
 
 def assert_graphs_ran(llm, *variants):
     """Those with adapters' products, those without, or both."""
-    assert {route.has_lora for route in runner_of(llm).graph_manager.steps if route.mode} == {
+    assert {route.has_lora for route in runner_of(llm).state.graph_manager.steps if route.mode} == {
         *variants
     }
     assert_replayed(llm)

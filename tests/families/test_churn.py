@@ -78,7 +78,7 @@ def test_each_gets_the_tokens_that_it_gets_alone(drafted, method, is_async, is_p
     with engine(target, dtype=DTYPE, **options | {"disable_log_stats": False}) as llm:
         finished = churn(llm, requests, chance)
         assert scheduler_of(llm).kv_cache_manager.block_pool.get_num_free_blocks() == BLOCKS - 1
-        assert len(runner_of(llm).req_states) == 0
+        assert len(runner_of(llm).state.req_states) == 0
         assert next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions") > 0
 
     outputs, (prompts, params) = [*finished.values()], zip(*(requests[n] for n in finished))  # noqa: B905

@@ -125,7 +125,7 @@ def test_the_real_granite_answers_from_one_native_call():
         params = greedy(8, logprobs=5, prompt_logprobs=3)
         outputs = llm.generate(topics["assert"][:400], params, use_tqdm=False)
         assert_replayed(llm, CUDAGraphMode.FULL)
-        (recording,) = runner_of(llm).graph_manager.graphs.values()
+        (recording,) = runner_of(llm).state.graph_manager.graphs.values()
     assert len(recording.steps) == 1 and recording.kernels["grouped_linear"] == 2 * 24
     assert "Paris" in answer.outputs[0].text
     try:

@@ -41,7 +41,7 @@ def hybrid(tmp_path_factory):
 
 
 def groups_of(llm, is_mamba):
-    return [group for group in runner_of(llm).req_states.groups if group.is_mamba == is_mamba]
+    return [group for group in runner_of(llm).state.req_states.groups if group.is_mamba == is_mamba]
 
 
 @pytest.mark.parametrize(

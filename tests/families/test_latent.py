@@ -115,7 +115,7 @@ def test_v2_takes_prefix_hits_with_chunking_off(deepseek, simulator):
             with launches(simulator) as operators:
                 outputs += scored(llm, prompts, [1] * len(prompts))
             runs.append([operators[name] // len(LAYERS) for name in (ABSORBED, RING, GATHER)])
-        assert not runner_of(llm).graph_manager.graphs
+        assert not runner_of(llm).state.graph_manager.graphs
     assert [output.num_cached_tokens for output in outputs[2:]] == [256, 640, 0, 128]
     assert ON_CPU or runs == [[1, 0, 0], [0, 2, 1]]
     assert_matches_transformers(model, dtype, outputs)
@@ -133,7 +133,7 @@ def test_graphs_follow_a_new_up_projection(deepseek, tmp_path):
     prompts = random_prompts([150, 9])
     with engine(model, dtype="bfloat16", **options) as llm:
         before = scored(llm, prompts, [9, 9])
-        with runner_of(llm).weights.unpacked():
+        with runner_of(llm).loaded.weights.unpacked():
             for name, value in new.items():
                 runner_of(llm).model.get_parameter(name).data.copy_(value)
         for layer in layers_of(llm):
@@ -252,5 +252,5 @@ def test_ordinary_attention_works_as_the_refusals_advise(deepseek, monkeypatch):
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [2]}
     with engine(model, dtype=DTYPE, max_num_seqs=2, compilation_config=graphs) as llm:
         outputs = scored(llm, random_prompts([140, 9]), [5, 8])
-        assert not llm.model_config.use_mla and runner_of(llm).graph_manager.graphs
+        assert not llm.model_config.use_mla and runner_of(llm).state.graph_manager.graphs
     assert_matches_transformers(model, DTYPE, outputs)

@@ -66,7 +66,7 @@ def reload(llm, **arguments):
 def rollout(llm, **options):
     """It shows too that the graphs were replayed."""
     llm.reset_prefix_cache()
-    steps = runner_of(llm).graph_manager.steps
+    steps = runner_of(llm).state.graph_manager.steps
     steps.clear()
     params = greedy(6, logprobs=20)
     outputs = llm.generate(
@@ -121,7 +121,7 @@ def test_sleep_and_updates_in_any_order_equal_a_fresh_start(save, tmp_path):
         fresh, layout, graphs = (
             numbers(first),
             layout_of(llm),
-            {**runner_of(llm).graph_manager.graphs},
+            {**runner_of(llm).state.graph_manager.graphs},
         )
         sums = llm.collective_rpc("compute_weight_checksums")
 
@@ -153,7 +153,7 @@ def test_sleep_and_updates_in_any_order_equal_a_fresh_start(save, tmp_path):
                 runner_of(llm).model.get_parameter(name).cpu().equal(tensors_of(new)[name].float())
             )
 
-        assert layout_of(llm) == layout and runner_of(llm).graph_manager.graphs == graphs
+        assert layout_of(llm) == layout and runner_of(llm).state.graph_manager.graphs == graphs
 
 
 def turn_outputs_around(tensors):

@@ -70,9 +70,9 @@ def test_drafts_are_accepted_as_often_as_a_reference_s(drafted, method, count):
         generate(llm, [first], greedy(1))
         outputs = generate(llm, prompts, [greedy(length) for length in lengths])
         runner, metrics = runner_of(llm), {m.name: m for m in llm.get_metrics()}
-        assert modes_of(runner.graph_manager) == {CUDAGraphMode.NONE, CUDAGraphMode.FULL}
+        assert modes_of(runner.state.graph_manager) == {CUDAGraphMode.NONE, CUDAGraphMode.FULL}
         if method != "ngram":
-            drafter = runner.spec_decode.speculator
+            drafter = runner.state.spec_decode.speculator
             assert CUDAGraphMode.FULL in modes_of(drafter.graph_manager)
             assert (CUDAGraphMode.FULL in modes_of(drafter.stepping)) == (count > 1)
     assert outputs[0].num_cached_tokens == 128

@@ -81,7 +81,7 @@ def forget(llm):
     while scheduler_of(llm).has_requests():  # a step in flight may hold blocks
         llm.llm_engine.step()
     assert llm.reset_prefix_cache()
-    for layer in runner_of(llm)._kv_caches.by_layer().values():
+    for layer in runner_of(llm).kv_caches.by_layer().values():
         layer.keys.zero_(), layer.values.zero_()
 
 
@@ -105,7 +105,7 @@ def test_each_layer_calls_each_hook_once_and_in_order(model, kind, log):
         assert not hooked.CALLS  # not while graphs are captured
         # Too long for a graph, and then short enough. Each has two decoding steps.
         outputs = [generate(llm, [prompt], SCORED)[0] for prompt in random_prompts([20, 9])]
-        steps = runner_of(llm).graph_manager.steps
+        steps = runner_of(llm).state.graph_manager.steps
         assert {route.mode for route in steps} == {CUDAGraphMode.NONE, CUDAGraphMode.PIECEWISE}
     step = [(hook, layer) for layer in LAYERS for hook in ("load", "save")] + [("end", None)]
     with_tokens = re.sub("e+", "e", "".join(hook[0] for hook, _ in hooked.CALLS))
@@ -267,7 +267,7 @@ def test_a_drafters_cache_is_saved_too(drafted, tmp_path):
     with serving(target, **in_folder(tmp_path), speculative_config=drafts) as llm:
         first, loaded = generate(llm, prompts, greedy(6)), again(llm, prompts, greedy(6))
         assert hits(loaded) == [2 * BLOCK] and tokens_of(loaded) == tokens_of(first)
-        caches = runner_of(llm)._kv_caches.by_layer().values()
+        caches = runner_of(llm).kv_caches.by_layer().values()
         filled = [int(cache.keys.cpu()[1:].flatten(1).any(1).sum()) for cache in caches]
     assert filled == [3] * 3  # two blocks loaded and one computed, also in the drafter's layer
 
@@ -401,7 +401,7 @@ def test_an_int8_cache_is_stored_as_it_is(tmp_path, store, lmcache_alone):
     with serving(checkpoint("c8"), **options, dtype="bfloat16", enforce_eager=True) as llm:
         generate(llm, prompts, SCORED)
         outputs = generate(llm, prompts, SCORED) + again(llm, prompts)  # from either cache
-        assert {c.keys.dtype for c in runner_of(llm)._kv_caches.by_layer().values()} == {torch.int8}
+        assert {c.keys.dtype for c in runner_of(llm).kv_caches.by_layer().values()} == {torch.int8}
     assert hits(outputs) == [BLOCK] * 2
     assert outputs[0].outputs[0].cumulative_logprob == outputs[1].outputs[0].cumulative_logprob
 

@@ -73,7 +73,7 @@ def test_qwen_vl_watches_a_video_beside_a_picture(qwen_vl, options, log):
     ]
     with engine(qwen_vl, **SMALL | {"max_num_seqs": 2}, **options) as llm:
         outputs = llm.generate(prompts, greedy(5, logprobs=5), use_tqdm=False)
-        graphs = runner_of(llm).graph_manager.graphs
+        graphs = runner_of(llm).state.graph_manager.graphs
         assert bool(graphs) == ("additional_config" in options)
         assert type(runner_of(llm).ops).__name__ == "NpugraphBackend" or not graphs
     assert_sees_as_transformers(qwen_vl, DTYPE, prompts, outputs)
@@ -131,7 +131,7 @@ def test_deep_features_of_a_picture_reach_no_later_step(tmp_path):
     prompts = [looking(f"{PICTURE}What?", CAT), {"prompt": "No picture"}]
     with engine(model := save_tiny_qwen3_vl(tmp_path), **SMALL, **options) as llm:
         outputs = [llm.generate(p, greedy(4, logprobs=5), use_tqdm=False)[0] for p in prompts]
-        assert all(route.mode for route in runner_of(llm).graph_manager.steps)
+        assert all(route.mode for route in runner_of(llm).state.graph_manager.steps)
     assert_sees_as_transformers(model, DTYPE, prompts, outputs)
 
 

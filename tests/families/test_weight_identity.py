@@ -122,8 +122,8 @@ class TestOneEngine:
         answer(llm)
         model.load_weights([("lm_head.weight", torch.zeros(500, 128)), *first])  # which is tied
         llm.enqueue([{"prompt_token_ids": PROMPT}], SCORED, use_tqdm=False)
-        steps = runner_of(llm).graph_manager.steps.total()
-        assert not run_steps(llm, 10) and runner_of(llm).graph_manager.steps.total() == steps
+        steps = runner_of(llm).state.graph_manager.steps.total()
+        assert not run_steps(llm, 10) and runner_of(llm).state.graph_manager.steps.total() == steps
         model.load_weights(second)
         assert_matches_transformers(b, DTYPE, llm.wait_for_completion(use_tqdm=False))
 

@@ -76,6 +76,6 @@ def test_layers_with_unlike_caches_share_blocks():
             checkpoint("c8"), **options, disable_hybrid_kv_cache_manager=is_one_group
         ) as llm:
             outputs = generate(llm, random_prompts([150, 9]), greedy(4, logprobs=1))
-            assert len(runner_of(llm).req_states.groups) == (1 if is_one_group else 2)
+            assert len(runner_of(llm).state.req_states.groups) == (1 if is_one_group else 2)
         scores.append([output.outputs[0].cumulative_logprob for output in outputs])
     assert scores[0] == scores[1]

@@ -72,7 +72,7 @@ def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> Non
 
 
 def _graphs(config: VllmConfig, worker: DryWorker) -> Graphs | None:
-    if config.is_mm_encoder_only or not worker.model_runner.graph_manager.graphs:
+    if config.is_mm_encoder_only or not worker.model_runner.state.graph_manager.graphs:
         return None
     routes, pools = worker.routes, config.model_config.runner_type == "pooling"
     return Graphs(

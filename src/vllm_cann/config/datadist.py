@@ -109,7 +109,8 @@ def _entries_of_role(options: TransferOptions) -> tuple[Path, str, list[Entry]]:
     key, entries = (LISTS[0], table.prefill) if options.is_producer else (LISTS[1], table.decode)
     if chip and chip.features.super_pods != (entries[0].super_pod_id is not None):
         raise LaunchError(
-            f"In {path}, {key}[0] has {'no' if chip.features.super_pods else 'a'} super_pod_id, so it "
+            f"In {path}, {key}[0] has {'no' if chip.features.super_pods else 'a'} "
+            "super_pod_id, so it "
             f"is not for the {chip}. Write the table on these hosts, with `vllm-cann ranktable`."
         )
     return path, key, entries

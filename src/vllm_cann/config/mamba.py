@@ -46,9 +46,11 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         if is_given:
             family = architecture_of(model)
             yield f"{option} is not supported with the states of {family}. Remove it."
-    for name in ("mamba_cache_dtype", "mamba_ssm_cache_dtype") if chip else ():
-        if chip and (dtype := getattr(cache, name)) not in ("auto", "float32", *chip.dtypes):
-            yield f"The {chip} has no {dtype}. Set --{name.replace('_', '-')} float32."
+    floats = chip.dtypes if chip else ("bfloat16", "float16")
+    for name in "mamba_cache_dtype", "mamba_ssm_cache_dtype":
+        if (dtype := getattr(cache, name)) not in ("auto", "float32", *floats):
+            flag = f"--{name.replace('_', '-')}"
+            yield f"The {chip or 'cpu'} has no {dtype} states. Set {flag} float32."
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:

@@ -145,7 +145,8 @@ def adopt_vllm_options(config: VllmConfig) -> None:
             "num_redundant_experts": theirs.num_redundant_experts,
             "expert_heat_collection_interval": theirs.step_interval,
         }
-        if ParallelOptions.read(OptionSource(keys, {})).eplb_config.mode == "static":
+        is_static = ParallelOptions.read(OptionSource(keys, {})).eplb_config.mode == "static"
+        if is_static or not theirs.rebalance:
             ours = {"num_redundant_experts": theirs.num_redundant_experts}
         spelt = ParallelOptions.given(OptionSource(keys, {})).keys() - {"eplb_config.dynamic_eplb"}
         ours = {name: ours[name] for name in ours if f"eplb_config.{name}" not in spelt}

@@ -14,9 +14,14 @@ MOST_DRAFTS = 15  # the chips' decode kernels take 16 tokens of a request
 _REFUSED = (
     *("num_speculative_tokens_per_batch_size", "enable_adaptive_verification"),
     *("prefill_context_kv_only", "parallel_drafting", "draft_lm_head_quantization"),
-    "speculator_options",
+    *("speculator_options", "prefill_skip_draft_verification"),
 )
-_WITHOUT_EFFECT = "moe_backend", "attention_backend", "use_local_argmax_reduction"
+_WITHOUT_EFFECT = (
+    "moe_backend",
+    "attention_backend",
+    "use_local_argmax_reduction",
+    "draft_temperature_scale",
+)
 
 
 def drafters_positions(config: VllmConfig) -> int:

@@ -27,6 +27,9 @@ _SIZES = {
 }
 _FEATURES = {
     "--weight-transfer-config": "weight_transfer_config",
+    "--model-share-config": "model_share_config",
+    "--enable-prefill-hold": "scheduler_config.enable_prefill_hold",
+    "--eplb-config.initial_placement": "parallel_config.eplb_config.initial_placement",
     "--checkpoint-prepare-on-startup": "model_config.checkpoint_prepare_on_startup",
     "--enable-cumem-allocator": "model_config.enable_cumem_allocator",
     "--watermark-config": "watermark_config",
@@ -52,6 +55,8 @@ _WITHOUT_EFFECT = {
     "--use-fp64-gumbel": "model_config.use_fp64_gumbel",
     "--enable-nccl-comm-suspend": "model_config.enable_nccl_comm_suspend",
     "--sleep-mode-offload-cudagraph": "model_config.sleep_mode_offload_cudagraph",
+    "--release-weight-page-cache": "load_config.release_weight_page_cache",
+    "--all2all-timeout-seconds": "parallel_config.all2all_timeout_seconds",
     "--enable-hc-sp": "parallel_config.enable_hc_sp",
     "--enable-batch-sharded-sampling": "parallel_config.enable_batch_sharded_sampling",
     "--enable-layerwise-nvtx-tracing": "observability_config.enable_layerwise_nvtx_tracing",
@@ -80,6 +85,8 @@ _MODEL_KINDS = {
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     model, cache = config.model_config, config.cache_config
     kinds = [kind for test, kind in _MODEL_KINDS.items() if getattr(model, test)]
+    if config.kv_transfer_config and config.kv_transfer_config.enable_kv_checksum:
+        yield "--kv-transfer-config enable_kv_checksum is not supported. Remove it."
     if kinds:
         yield (
             f"{architecture_of(model)} is {kinds[0]}, which is not supported yet. "

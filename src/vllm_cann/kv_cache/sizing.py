@@ -59,7 +59,7 @@ def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tupl
     growing = fixed = 0
     for group in groups:
         most = group.max_allocated_blocks_per_request(config)
-        is_state = isinstance(group.distinct_specs[0], MambaSpec)
+        is_state = any(isinstance(spec, MambaSpec) for spec in group.kv_cache_specs.values())
         if is_state or most < cdiv(config.model_config.max_model_len, group.block_size):
             fixed += most
         else:

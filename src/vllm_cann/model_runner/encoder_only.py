@@ -17,6 +17,8 @@ from vllm_cann.scheduler.outputs import StepMetadata, StepReport
 class EncoderOnlyRunner(ModelRunner):
     """vLLM has already tried the tower on its largest picture, to learn the embeddings' width."""
 
+    _multimodal: MultiModalRunner | None = None  # in place of a `StepState`
+
     def load_model(self, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights)
         _ROPE_DICT.clear()  # or this process's next engine would get a table that has no memory
@@ -25,8 +27,18 @@ class EncoderOnlyRunner(ModelRunner):
         return {}
 
     def initialize_kv_cache(self, plan: KVCacheConfig, kv_cache_allocation_context: Any) -> None:
-        self.multimodal = MultiModalRunner(self.config, self.ops, self.model)
-        self.pooling = self.spec_decode = None
+        self._multimodal = MultiModalRunner(self.config, self.ops, self.model)
+
+    @property
+    def multimodal(self) -> MultiModalRunner | None:
+        return self._multimodal
+
+    def take_draft_token_ids(self) -> None:
+        return None
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._multimodal = None
 
     def capture_graphs(self, routes: CaptureSizes) -> int:
         return 0

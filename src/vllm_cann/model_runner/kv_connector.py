@@ -10,6 +10,7 @@ from vllm.distributed.ec_transfer import get_ec_transfer, has_ec_transfer
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import (
     EMPTY_MODEL_RUNNER_OUTPUT,
     AsyncModelRunnerOutput,
@@ -49,16 +50,28 @@ class KVConnectorRunner:
         self._keyed: list[SupportsCacheKeys] = []
 
     def open(
-        self, config: VllmConfig, model: Any, caches: dict[str, Any], media: MultiModalRunner | None
+        self,
+        config: VllmConfig,
+        plan: KVCacheConfig,
+        model: Any,
+        caches: dict[str, Any],
+        media: MultiModalRunner | None,
     ) -> None:
         if has_kv_transfer_group() and isinstance(own := get_kv_transfer_group(), CannConnector):
             own.model = model
-        self._config, self._kv, self._media = config, get_kv_connector(config, caches), media
+        self._config = config
+        self._media = media
+        # The stream is only for KV checksums, which are refused.
+        self._kv = get_kv_connector(config, plan, caches, None)  # type: ignore[arg-type]
         self._keyed = _keyed_connectors()
 
     def set_weights_identity(self, identity: str) -> None:
         for connector in _keyed_connectors():
             connector.set_weights_identity(identity)
+
+    def handle_preemptions(self, step: SchedulerOutput) -> None:
+        """Before anything can overwrite the blocks of the preempted requests."""
+        self._kv.handle_preemptions(step)
 
     def without_forward(self, step: SchedulerOutput) -> ModelRunnerOutput:
         self._discard(step.num_scheduled_tokens)

@@ -134,7 +134,9 @@ class LoRARunner(NoLoRARunner):
 class LoRAModelRunnerMixin:
     """What vLLM's worker asks of a runner."""
 
-    lora: NoLoRARunner
+    @property
+    def lora(self) -> NoLoRARunner:
+        raise NotImplementedError
 
     def add_lora(self, request: LoRARequest) -> bool:
         return self.lora.manager.add_adapter(request)

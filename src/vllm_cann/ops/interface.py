@@ -217,7 +217,7 @@ class Backend(ABC):
 
         The four activations are [tokens, heads, head size]. Storing is part of the operator so
         that a back end may attend to a new prompt without reading the cache back. In a capture,
-        a back end whose graphs are not ragged assumes `batch.decode_query_len` tokens for each request.
+        a back end whose graphs are not ragged assumes `batch.decode_query_len` tokens a request.
         """
 
     @abstractmethod

@@ -172,7 +172,10 @@ class CannPlatform(Platform):
 
     @classmethod
     def import_ir_kernels(cls) -> None:
-        pass
+        """Importing these modules registers their layers with vLLM."""
+        from vllm_cann.layers import fused, mamba, mla, vision  # noqa: F401
+        from vllm_cann.lora import layers  # noqa: F401
+        from vllm_cann.moe import layer  # noqa: F401
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config: VllmConfig) -> IrOpPriorityConfig:

@@ -107,7 +107,7 @@ class CannQuantConfig(QuantizationConfig):
         return QuantizedLinearMethod(scheme) if scheme else UnquantizedLinearMethod()
 
     def _moe_method(self, layer: Any, module: str) -> QuantizeMethodBase | None:
-        """The down projections may have another scheme than the rest, as a recipe often spares them."""
+        """The down projections may have their own scheme, as a recipe often spares them."""
         from vllm_cann.moe.quant_method import PRODUCTS, QuantizedMoEMethod, projection_names
 
         names, experts, schemes = projection_names(layer), layer.moe_config.num_logical_experts, {}

@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
+from vllm.distributed.ec_transfer import get_ec_transfer, has_ec_transfer
 from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
 from vllm.utils.gc_utils import freeze_gc_heap
@@ -48,7 +50,7 @@ logger = init_logger("vllm.cann")
 
 
 class CannWorker(Worker):
-    model_runner: Any  # a Runner, where the base class declares its GPU runner
+    model_runner: Any  # a ModelRunner, where the base class declares its GPU runner
 
     # What differs between devices
 
@@ -105,12 +107,16 @@ class CannWorker(Worker):
         if needs_identity(self.vllm_config) and not load_dummy_weights:
             files = CheckpointDigest(self.vllm_config, self.load_config.load_format)
         try:
-            super().load_model(load_dummy_weights=load_dummy_weights)
+            # Not vLLM's method, which goes on to open NCCL between pipeline stages.
+            with set_current_vllm_config(self.vllm_config), self._sleeper.collecting(WEIGHTS):
+                self.model_runner.load_model(load_dummy_weights)
         except torch.OutOfMemoryError:
             raise LaunchError(
                 f"The weights of {self.model_config.model} do not fit on {current_backend()}. "
                 f"{spreading_hint(self.vllm_config).capitalize()}."
             ) from None
+        if has_ec_transfer():
+            get_ec_transfer().start_worker_services()
         model, digest = self.get_model(), None
         if files:  # at start, DP ranks share the work too
             groups = [get_dp_group(), get_pp_group(), get_tp_group()]
@@ -118,7 +124,7 @@ class CannWorker(Worker):
         self._updates = WeightReloader(
             self.vllm_config,
             model,
-            self.model_runner.weights,
+            self.model_runner.loaded.weights,
             self._sleeper.require_weights,
             digest,
         )
@@ -127,7 +133,7 @@ class CannWorker(Worker):
     @brief_in_a_subprocess()
     def determine_available_memory(self) -> int:
         layers = self.get_kv_cache_layer_configs().values()
-        weights = weight_bytes(self.get_model(), self.model_runner.draft_model)
+        weights = weight_bytes(self.get_model(), self.model_runner.get_draft_model())
         return self.size_kv_cache([layer.spec for layer in layers], weights)
 
     @brief_in_a_subprocess()

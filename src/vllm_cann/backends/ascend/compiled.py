@@ -38,7 +38,7 @@ class CompilingBackend(AscendBackend):
         batch: AttentionMetadata,
         options: AttentionOptions,
     ) -> Tensor:
-        """What the compiler sees of attention, with `batch.decode_query_len` tokens for each request."""
+        """What the compiler sees of attention, where all requests have equally many tokens."""
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
         self._has_paused = False

@@ -38,7 +38,7 @@ def identity_of(config: VllmConfig) -> str:
 
 
 class BlockRows:
-    """A row is a block of each of a layer's cache parts, in order. Both calls wait for the device."""
+    """A row holds one block of each cache part, in order. Both calls wait for the device."""
 
     def __init__(self, caches: Mapping[str, KVCache]) -> None:
         self._pages = current_backend().pages
