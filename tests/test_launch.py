@@ -29,7 +29,6 @@ HUGE = {"hidden_size": 32768, "intermediate_size": 131072, "num_hidden_layers": 
         ({"prefix_match_unit": 16}, "--prefix-match-unit"),
         ({"numa_bind": True}, "--numa-bind"),
         ({"numa_bind": True, "compilation_config": {"ir_enable_torch_wrap": False}}, "numa"),
-        ({"eplb_config": {"initial_placement": "plan.npz"}}, "initial_placement"),
         ({"block_size": 24}, "multiple of 16"),
         ({"sleep_mode_backend": "criu"}, "--sleep-mode-backend criu"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),

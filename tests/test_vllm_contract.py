@@ -60,8 +60,7 @@ def test_every_field_has_been_reviewed(message):
 # The places of docs/upgrading.md that have no hook: a function of vLLM's, and what its source must
 # hold for the plugin's reach to take effect.
 REACHES = [
-    ("v1.executor.multiproc_executor:MultiprocExecutor", "future = FutureWrapper("),
-    ("v1.executor.multiproc_executor:FutureWrapper", "self.get_response()"),
+    ("v1.executor.multiproc_executor:MultiprocExecutor", "if resp_call_id < call_id:"),
     ("v1.engine.core:EngineCore.__init__", ".register_failure_callback("),
     ("v1.engine.core:EngineCore.__init__", "scheduler_config.get_scheduler_cls()"),
     ("v1.engine.core:EngineCoreProc.__init__", "self.process_input_sockets"),

@@ -55,7 +55,7 @@ def table(tmp_path, monkeypatch):
 
 
 def aligned(*shape):
-    pages = AscendPages(torch.npu.current_stream(), is_tiled=False)
+    pages = AscendPages(torch.npu.current_stream(), CHIP)
     pages.alignment = ALIGNMENT
     return pages.zeros(*shape, dtype=torch.int8)
 

@@ -261,7 +261,7 @@ class TestSteadyDecoding:
         graphs = runner_of(llm).state.sampler.graphs
         before, replayed = len(graphs), results(llm)
         assert len(graphs) == before + 1
-        assert list(graphs.values())[-1].plan.requests[0].params.top_p == 0.4
+        assert list(graphs.values())[-1].plan.requests[0].sampling_params.top_p == 0.4
         with engine(tiny("qwen3"), enforce_eager=True) as eager:
             assert results(eager) == replayed
             assert not runner_of(eager).state.sampler.graphs

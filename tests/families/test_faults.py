@@ -95,7 +95,7 @@ def errors_and_slowness(model):
         for problem, method, options in (
             ("planted on 0", "fail_on", {"args": ([0],)}),
             ("planted on 1", "fail_on", {"args": ([1],)}),
-            ("planted on 0.*0, 1", "fail_on", {"args": ([0, 1],)}),
+            ("planted on 0", "fail_on", {"args": ([0, 1],)}),
             ("division by zero", lambda worker: 1 / worker.rank, {}),
             ("no_such_method", "no_such_method", {}),
             ("cannot pickle", "return_a_lock", {}),

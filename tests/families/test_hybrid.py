@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 from vllm.config import CUDAGraphMode
-from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import MambaSpec
 
 from tests.engines import (
     ON_CPU,
@@ -23,7 +23,10 @@ from tests.engines import (
 from tests.families.cases import CHIP, DEVICE, DTYPE, covers
 from tests.families.hybrid_models import save_hybrid
 from vllm_cann import LaunchError
-from vllm_cann.kv_cache.mamba import fitting_block_size, page_bytes
+from vllm_cann.hardware.mla import MLAShape
+from vllm_cann.kv_cache.mamba import fitting_block_size, mamba_parts
+from vllm_cann.ops.kv_cache import attention_parts
+from vllm_cann.ops.mla import mla_parts
 
 GRAPHS = {
     "cudagraph_mode": "FULL_AND_PIECEWISE",
@@ -165,12 +168,9 @@ def test_windows_give_their_blocks_back_when_asked(tiny):
 CONVOLUTION, MATRICES = (3, 2048), (8, 128, 128)
 
 
-def state_spec(*shapes):
-    return MambaSpec(block_size=1, shapes=shapes, dtypes=(torch.bfloat16,) * len(shapes))
-
-
-def attention_spec(block_size, kind=AttentionSpec, head_size=256):
-    return kind(block_size=block_size, num_kv_heads=1, head_size=head_size, dtype=torch.bfloat16)
+def ssm_part(shape):
+    spec = MambaSpec(block_size=1, shapes=(CONVOLUTION, shape), dtypes=(torch.bfloat16,) * 2)
+    return mamba_parts(spec)[-1]
 
 
 @pytest.mark.parametrize(
@@ -178,20 +178,13 @@ def attention_spec(block_size, kind=AttentionSpec, head_size=256):
     [(128, MATRICES, 512), (256, MATRICES, 512), (640, MATRICES, 640), (128, (9, 128, 128), 640)],
 )
 def test_the_block_rises_to_hold_a_state(given, matrices, expected):
-    states = [state_spec(CONVOLUTION, matrices)]
-    assert fitting_block_size(states, attention_spec(given), 128) == expected
-
-
-def test_a_page_is_keys_and_values_and_the_history_if_there_is_one():
-    attention = attention_spec(512)
-    assert page_bytes([state_spec(CONVOLUTION, MATRICES)], [attention]) == 2 * 262144 + 12288
-    assert page_bytes([state_spec(MATRICES)], [attention]) == 2 * 262144
-    assert fitting_block_size([state_spec(MATRICES)], attention_spec(128), 128) == 512
+    _, values = attention_parts(1, 256, torch.bfloat16)
+    assert fitting_block_size(ssm_part(matrices), values, given, 128) == expected
 
 
 def test_beside_latent_attention_a_state_must_fit_the_latents_alone():
-    states, attention = [state_spec((18, 128, 128))], attention_spec(128, MLAAttentionSpec, 576)
-    assert fitting_block_size(states, attention, 128, latent_size=512) == 640  # not 512
+    _, latents = mla_parts(MLAShape(4, 512, 128, 64, 128), torch.bfloat16)
+    assert fitting_block_size(ssm_part((18, 128, 128)), latents, 128, 128) == 640  # not 512
 
 
 # Refusals

@@ -1,11 +1,12 @@
 """The per-layer hooks, and the connectors that keep KV caches in a folder or in LMCache."""
 
+import math
 import multiprocessing
 import re
 import shutil
 import socket
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -234,7 +235,9 @@ def test_a_file_that_goes_after_its_lookup_stops_nothing(tiny, tmp_path, policy)
 
 def test_a_folder_stays_within_its_size_limit(tiny, tmp_path):
     def size():
-        return sum(file.stat().st_size for file in tmp_path.glob("*/*.safetensors"))
+        with suppress(FileNotFoundError):  # an eviction is under way
+            return sum(file.stat().st_size for file in tmp_path.glob("*/*.safetensors"))
+        return math.inf
 
     limit, prompts = 2**19, random_prompts([BLOCK + 5] * 24)
     options = in_folder(tmp_path, max_storage_gib=limit / 2**30)

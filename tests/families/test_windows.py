@@ -70,6 +70,7 @@ def test_layers_with_unlike_caches_share_blocks():
     windows = {"use_sliding_window": True, "sliding_window": WINDOW}
     windows["layer_types"] = ["sliding_attention", "full_attention"]
     options = {"hf_overrides": windows, "enforce_eager": True, "max_num_batched_tokens": 64}
+    options["model_impl"] = "transformers"  # vLLM's own Qwen3 has one window for all layers
     scores = []
     for is_one_group in True, False:
         with engine(

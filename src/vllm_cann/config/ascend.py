@@ -206,7 +206,7 @@ def chip_problems(config: VllmConfig, chip: Chip) -> Iterator[str]:
 
 def _graph_mode(config: VllmConfig) -> CUDAGraphMode:
     mode = config.compilation_config.cudagraph_mode
-    return CUDAGraphMode.NONE if mode is None or config.model_config.enforce_eager else mode
+    return CUDAGraphMode.NONE if config.model_config.enforce_eager else mode
 
 
 def _has_full_graphs(config: VllmConfig) -> bool:

@@ -114,6 +114,10 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
         config.compilation_config.static_forward_context[name] = self
 
     @property
+    def writes_kv_cache(self) -> bool:
+        return True
+
+    @property
     def impl(self) -> Any:  # type: ignore[override]
         return self
 

@@ -375,6 +375,7 @@ class ModelRunner(LoRAModelRunnerMixin):
     def shutdown(self) -> None:
         """Let go of the weights and the cache: vLLM's configuration outlives the engine."""
         self.config.compilation_config.static_forward_context.clear()
+        del self.parallel_state  # its process groups must not outlive the engine
         self.kv_caches.mamba_states = []
         self._connectors = KVConnectorRunner()
         self._loaded = None

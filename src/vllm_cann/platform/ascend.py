@@ -33,6 +33,7 @@ class AscendPlatform(CannPlatform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CUDAGraphMode
+        from vllm.config.utils import is_runtime_default
 
         from vllm_cann.config.ascend import AscendOptions
 
@@ -42,7 +43,10 @@ class AscendPlatform(CannPlatform):
             _refuse_if_float16_overflows(model.hf_config.model_type)
         if model is not None and not (cache.user_specified_block_size or cache.num_gpu_blocks):
             cache.block_size = next(iter(_chip().block_sizes_for(model.get_head_size())), 128)
-        if compilation.cudagraph_mode is None and AscendOptions.of(vllm_config).torchair.enabled:
+        if (
+            is_runtime_default(compilation.cudagraph_mode)
+            and AscendOptions.of(vllm_config).torchair.enabled
+        ):
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         if compilation.cudagraph_mode == CUDAGraphMode.FULL:
             logger.warning(

@@ -80,6 +80,7 @@ class CannPlatform(Platform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
+        from vllm.config.utils import is_runtime_default
 
         from vllm_cann.config import (
             catalog,
@@ -104,12 +105,14 @@ class CannPlatform(Platform):
             compilation.mode = CompilationMode.NONE
             return
         # vLLM comes here again once the weights are loaded and its own defaults are filled in.
-        is_first_pass = parallel.worker_cls == "auto" or compilation.ir_enable_torch_wrap is None
-        if compilation.cudagraph_mode is None and vllm_config.optimization_level > 0:
+        is_first_pass = parallel.worker_cls == "auto" or is_runtime_default(
+            compilation.ir_enable_torch_wrap
+        )
+        if is_runtime_default(compilation.cudagraph_mode):
             pools = vllm_config.model_config.runner_type == "pooling"  # vLLM allows it no other
-            compilation.cudagraph_mode = CUDAGraphMode[
-                "PIECEWISE" if pools else cls.default_graph_mode
-            ]
+            mode = "PIECEWISE" if pools else cls.default_graph_mode
+            is_optimized = vllm_config.optimization_level > 0
+            compilation.cudagraph_mode = CUDAGraphMode[mode if is_optimized else "NONE"]
         settings = Settings.from_environment()
         should_warn = is_first_pass and not network.is_late_server(parallel)
 

@@ -181,6 +181,8 @@ class CannScheduler(Scheduler):
             logger.error("Request %s fails. %s", request.request_id, error.message)
             client = outputs.setdefault(request.client_index, EngineCoreOutputs())
             client.outputs.append(_failure(request, error))
+            if (packed := client.packed_logprobs) and packed.cu_num_generated_tokens is not None:
+                packed.cu_num_generated_tokens.append(len(packed.logprobs))  # it has no rows
         if output.kv_connector_output and output.kv_connector_output.failed_recving:
             self._explain_failed_transfers(outputs)
         return outputs

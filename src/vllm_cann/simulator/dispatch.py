@@ -114,9 +114,9 @@ class Dispatcher:
         dropped_copies, self._runtime.drops_copies = self._runtime.drops_copies, is_skipped
         try:
             if operator is not None:
+                self._check(op, partial(arguments.check, operator, call, self._chip))
                 if operator.chips:
                     self._check(op, partial(operator.chips.check, self._chip))
-                self._check(op, partial(arguments.check, operator, call, self._chip))
                 self._check(op, partial(operator.check, call, self._chip))
                 if isinstance(operator, Collective):
                     self._check(op, partial(self._check_group, operator, call))

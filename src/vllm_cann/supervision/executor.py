@@ -7,8 +7,6 @@ import io
 import os
 import pickle
 import threading
-import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +14,7 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.logger import init_logger
-from vllm.v1.executor.multiproc_executor import FutureWrapper, MultiprocExecutor, WorkerProc
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.serial_utils import run_method
 
 from vllm_cann.config import Settings
@@ -39,47 +37,10 @@ def collective_rpc(
     non_block: bool = False,
     **of_a_step: Any,
 ) -> Any:
-    """vLLM stops reading replies at the first error or at a time-out, and would take the rest for
-    the answers to its next call."""
-    if of_a_step:  # whose error ends the engine
-        return _send_call(executor, method, timeout, args, kwargs, non_block, **of_a_step)
-    future = _send_call(executor, partial(_run, method), None, args, kwargs, non_block=True)
-    future.get_response = _Replies(executor, method, timeout).read
-    return future if non_block else future.result()
-
-
-class _Replies:
-    def __init__(self, executor: MultiprocExecutor, method: object, timeout: float | None) -> None:
-        self._futures = executor.futures_queue
-        self._unread = deque(executor.response_mqs)
-        self._method = method
-        self._deadline = None if timeout is None else time.monotonic() + timeout
-
-    def read(self) -> list[Any]:
-        replies = []
-        while self._unread:
-            left = None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
-            try:
-                replies.append(self._unread[0].dequeue(timeout=left))
-            except TimeoutError:
-                self._discard_the_rest_later()
-                raise TimeoutError(f"RPC call to {self._method} timed out.") from None
-            self._unread.popleft()
-        success = WorkerProc.ResponseStatus.SUCCESS
-        if failed := [rank for rank, (status, _) in enumerate(replies) if status != success]:
-            raise RuntimeError(
-                f"Worker failed with error '{replies[failed[0]][1]}'. The log has the stack trace "
-                f"of each rank that failed: {', '.join(map(str, failed))}."
-            )
-        return [result for _, result in replies]
-
-    def _discard_the_rest_later(self) -> None:
-        self._deadline = None
-        FutureWrapper(self._futures, self.read, response_ready=self._have_come)
-        self._futures.rotate(-1)  # it joined as the newest, and must be read first
-
-    def _have_come(self) -> bool:
-        return all(queue.readable() for queue in self._unread)
+    """Each worker runs the call through `_run`, so that its watchdog knows of it."""
+    if not of_a_step:  # a step is marked by the worker's own methods
+        method = partial(_run, method)
+    return _send_call(executor, method, timeout, args, kwargs, non_block, **of_a_step)
 
 
 def _run(method: str | Callable[..., Any], worker: Any, /, *args: Any, **kwargs: Any) -> Any:
