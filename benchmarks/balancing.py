@@ -1,4 +1,8 @@
-"""Expert load balancing on Zipf loads: our planner beside vLLM's, from the same placement."""
+"""Expert load balancing on Zipf loads: our planner beside vLLM's, from the same placement.
+
+It plans 58 layers of 256 experts on 64 ranks with 64 redundant experts, for loads that follow
+Zipf's law with exponent 0.8. A time is the median of five.
+"""
 
 import argparse
 import os

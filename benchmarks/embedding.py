@@ -1,4 +1,8 @@
-"""all-MiniLM-L6-v2 against sentence-transformers, from text to vectors, on the same cores."""
+"""all-MiniLM-L6-v2 against sentence-transformers, from text to vectors, on the same cores.
+
+The texts are Python's help topics, and the median of seven rounds counts. Ours runs in float16.
+The peer runs in float32, and in bfloat16 where oneDNN can, and the ratio is to the faster.
+"""
 
 import argparse
 import os

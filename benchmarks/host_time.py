@@ -2,6 +2,9 @@
 
 The simulator is hollow here. It checks and computes nothing, and none of its Python runs, so the
 time is that of vLLM, the plugin and torch_npu's real C++. CANN's own share is missing.
+
+The model has the shape of Qwen3-0.6B, with 28 layers. The engine core's whole step is timed. An
+eager engine and one with graphs take turns for seven rounds, and the median counts.
 """
 
 import argparse

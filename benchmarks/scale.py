@@ -2,6 +2,10 @@
 
 A ratio is the growth in time or memory over the growth in work, so 1 is in proportion.
 Each engine has a process of its own. The small case and the large one take turns.
+
+The model is SmolLM2-135M-Instruct, and then random weights in the shapes of SmolLM2-360M and
+Llama-3.2-3B. The plugin's part of a decode step is all of the worker's time outside the native
+kernels, at 256 sequences of up to 35 tokens. Each run takes the median of 15 steps.
 """
 
 import argparse

@@ -2,6 +2,9 @@
 
 Graphs, speculation and quantization are on, and the cache is too small, so that requests are
 preempted. The exit status is 1 if a criterion fails, or if an ingredient did not happen.
+
+Memory is the anonymous and shared memory of all the server's processes. Each period counts by its
+lower quartile, since many samples hold a large step's logits.
 """
 
 import argparse

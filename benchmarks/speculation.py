@@ -2,6 +2,9 @@
 
 The two servers take turns at each prompt. A speed counts the answer's tokens over the whole
 request, its prompt included.
+
+The speculating server drafts 7 tokens from n-grams of 3 to 6. Each task has 20 model-written
+prompts, in prompts.toml, and an answer has up to 128 tokens.
 """
 
 import argparse
