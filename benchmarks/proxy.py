@@ -1,7 +1,7 @@
 """What `vllm-cann proxy` adds to the first chunk and to each later one, with many open streams.
 
-The servers are stand-ins that stamp each chunk with the clock, so that no model's noise hides the
-proxy. The peer is a client that makes the same calls to them itself, in alternate rounds.
+The servers run no model and timestamp each chunk, so that inference noise does not hide the proxy's
+cost. The baseline is a client that makes the same calls to them directly, in alternate rounds.
 """
 
 import argparse
@@ -51,22 +51,22 @@ async def _stand_in(listener: socket.socket) -> None:
         return web.json_response({})
 
     async def complete(request: web.Request) -> web.StreamResponse:
-        body, ticket = await request.json(), request.headers["X-Request-Id"]
+        body, transfer_id = await request.json(), request.headers["X-Request-Id"]
         if body[KV].get("do_remote_decode"):
             if url := body[KV].get("announce_to"):
-                await _post(session, url, ticket, ticket)
+                await _post(session, url, transfer_id, transfer_id)
             return await prefill()
         if "remote_host" in body[KV]:
             return await decode(request)
         # As the connector does, it goes on once the prefiller has announced itself.
-        announced[ticket] = news = asyncio.Future[None]()
-        post = {"do_remote_decode": True, "remote_request_id": ticket}
+        announced[transfer_id] = news = asyncio.Future[None]()
+        post = {"do_remote_decode": True, "remote_request_id": transfer_id}
         post["announce_to"] = f"http://{request.host}/announce"
         if url := body[KV].get("metaserver"):
-            asking = asyncio.create_task(_post(session, url, post, ticket))
+            asking = asyncio.create_task(_post(session, url, post, transfer_id))
         else:
             asking = asyncio.create_task(
-                _post(session, body["prefiller"], BODY | {KV: post}, ticket)
+                _post(session, body["prefiller"], BODY | {KV: post}, transfer_id)
             )
         await news
         stream = await decode(request)
@@ -102,19 +102,21 @@ def _session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, timeout=limit, raise_for_status=True)
 
 
-async def _post(session: aiohttp.ClientSession, url: str, body: Any, ticket: str) -> Any:
-    async with session.post(url, json=body, headers={"X-Request-Id": ticket}) as reply:
+async def _post(session: aiohttp.ClientSession, url: str, body: Any, transfer_id: str) -> Any:
+    async with session.post(url, json=body, headers={"X-Request-Id": transfer_id}) as reply:
         return await reply.json()
 
 
 @asynccontextmanager
 async def _direct(prefiller: str, decoder: str, layerwise: bool, session: Any) -> Any:
-    ticket = str(uuid.uuid4())
+    transfer_id = str(uuid.uuid4())
     if layerwise:
         more = {KV: {"do_remote_prefill": True}, "prefiller": prefiller}
     else:
-        more = await _post(session, prefiller, BODY | {KV: {"do_remote_decode": True}}, ticket)
-    async with session.post(decoder, json=BODY | more, headers={"X-Request-Id": ticket}) as reply:
+        more = await _post(session, prefiller, BODY | {KV: {"do_remote_decode": True}}, transfer_id)
+    async with session.post(
+        decoder, json=BODY | more, headers={"X-Request-Id": transfer_id}
+    ) as reply:
         yield reply
 
 

@@ -35,7 +35,7 @@ class Call:
     is_cancelled: bool = False
 
     @property
-    def ticket(self):
+    def transfer_id(self):
         return self.headers["X-Request-Id"]
 
     @property
@@ -82,7 +82,7 @@ class Backend:
 
     async def post_to_proxy(self, call, **changes):
         body = {"do_remote_decode": True, "remote_host": "127.0.0.1", "remote_port": self.port}
-        body |= {"remote_request_id": call.ticket, "token_ids": []} | changes
+        body |= {"remote_request_id": call.transfer_id, "token_ids": []} | changes
         async with self._world.client.post(call.params["metaserver"], json=body) as reply:
             return reply.status, await reply.json()
 

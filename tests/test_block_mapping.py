@@ -14,7 +14,7 @@ from vllm_cann.transfer.wire import TransferError
 _BLOCKS = 9
 
 
-def cards(ranks, total_heads, rows, part_bytes, identity=None):
+def agents(ranks, total_heads, rows, part_bytes, identity=None):
     heads, parts = (
         max(1, total_heads // ranks),
         tuple(Pages(0, _BLOCKS, rows, n) for n in part_bytes),
@@ -33,15 +33,15 @@ def cards(ranks, total_heads, rows, part_bytes, identity=None):
 @pytest.mark.parametrize(("theirs", "ours"), [(8, 4), (8, 8), (8, 1), (2, 8), (1, 2)])
 def test_each_rank_gets_its_heads(theirs, ours, heads, part_bytes, rows):
     sources, targets = [3, 4, 5, 8, 1], [1, 2, 6, 7, 8]
-    prefiller = cards(theirs, heads, rows, part_bytes)
+    prefiller = agents(theirs, heads, rows, part_bytes)
     for part, size in enumerate(part_bytes):
         whole = np.random.default_rng(0).integers(0, 256, (_BLOCKS, rows, heads, size), np.uint8)
-        for rank, card in enumerate(cards(ours, heads, rows, part_bytes)):
-            layer = card.layers["layer"]
+        for rank, agent in enumerate(agents(ours, heads, rows, part_bytes)):
+            layer = agent.layers["layer"]
             block_bytes = layer.parts[part].rows * layer.heads * layer.parts[part].head_bytes
             cache = np.zeros((_BLOCKS, block_bytes), np.uint8)
             wanted = np.zeros_like(cache)
-            for share in shares_of(card, prefiller, rank)["layer"]:
+            for share in shares_of(agent, prefiller, rank)["layer"]:
                 other = prefiller[share.worker].layers["layer"]
                 held = whole[:, :, other.first_head :][:, :, : other.heads].ravel()
                 piece = Slice("layer", share.their_first_head, share.heads, sources)
@@ -57,14 +57,14 @@ def test_each_rank_gets_its_heads(theirs, ours, heads, part_bytes, rows):
 
 
 def test_blocks_that_follow_on_both_sides_are_one_run():
-    layer = cards(1, 2, 4, (8,))[0].layers["layer"]
+    layer = agents(1, 2, 4, (8,))[0].layers["layer"]
     copy = Copy(Slice("layer", 0, 2, [3, 4, 5, 8, 1]), 0, [1, 2, 6, 7, 8])
     assert paired_runs(layer, layer, 0, copy)[2].tolist() == [128, 64, 64, 64]
 
 
 def test_replicas_share_the_load():
-    prefiller, (card,) = cards(8, 1, 4, (16, 2)), cards(1, 1, 4, (16, 2))
-    workers = Counter(shares_of(card, prefiller, n)["layer"][0].worker for n in range(16))
+    prefiller, (agent,) = agents(8, 1, 4, (16, 2)), agents(1, 1, 4, (16, 2))
+    workers = Counter(shares_of(agent, prefiller, n)["layer"][0].worker for n in range(16))
     assert workers == dict.fromkeys(range(8), 2)
 
 
@@ -79,7 +79,7 @@ def test_replicas_share_the_load():
 def test_a_cache_of_another_kind_is_not_read(other, words):
     usual = {"total_heads": 2, "rows": 4, "part_bytes": (8, 8), "identity": {"--dtype": "bfloat16"}}
     with pytest.raises(TransferError, match=words):
-        shares_of(cards(1, **usual)[0], cards(1, **usual | other), 0)
+        shares_of(agents(1, **usual)[0], agents(1, **usual | other), 0)
 
 
 def test_a_decoders_empty_blocks_take_the_order_of_the_prefillers():

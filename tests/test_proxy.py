@@ -20,6 +20,7 @@ from tests.proxied import CHAT, COMPLETIONS, EVENTS, KV, Backend, World, until
 from vllm_cann import LaunchError, cli
 from vllm_cann.config.api_keys import secrets_for
 from vllm_cann.proxy import uploads
+from vllm_cann.proxy.options import parse_address
 from vllm_cann.proxy.server import bind
 from vllm_cann.transfer.metaserver import ask_for_prefill
 from vllm_cann.transfer.protocol import Release
@@ -57,9 +58,13 @@ async def test_the_prefiller_goes_first_and_the_decoder_gets_its_offer(world):
     headers = {"X-Request-Id": "mine", "Authorization": "Bearer a", "X-Session-Id": "s"}
     assert await world.post(CHAT, body, headers=headers) == (200, b"".join(EVENTS).decode())
     (first,), (second,) = prefiller.calls, decoder.calls
-    ticket = str(uuid.UUID(first.ticket))
+    transfer_id = str(uuid.UUID(first.transfer_id))
     for call in first, second:
-        assert (call.route, call.ticket, call.params["remote_request_id"]) == (CHAT, ticket, ticket)
+        assert (call.route, call.transfer_id, call.params["remote_request_id"]) == (
+            CHAT,
+            transfer_id,
+            transfer_id,
+        )
         assert (call.headers["Authorization"], call.headers["X-Session-Id"]) == ("Bearer a", "s")
     limits = {"max_tokens": 1, "min_tokens": 1, "max_completion_tokens": 1, "stream": False}
     assert first.body == {"messages": ["é"], KV: first.params} | limits
@@ -68,7 +73,7 @@ async def test_the_prefiller_goes_first_and_the_decoder_gets_its_offer(world):
     assert second.params["unknown"] == [1]
     assert second.params["metaserver"].startswith(f"{world.url}/v1/metaserver?secret=")
     assert await world.complete() == (200, {"from": decoder.port})
-    assert decoder.calls[1].ticket != ticket
+    assert decoder.calls[1].transfer_id != transfer_id
     assert await world.metric("requests_total", status="200") == 2
     assert await world.metric("instance_load") == await world.metric("served_alone_total") == 0
 
@@ -81,7 +86,7 @@ async def test_layerwise_prompts_share_one_prefill(world):
     (prefill,), (decode,) = prefiller.calls, decoder.calls
     assert (prefill.body["prompt"], prefill.body["max_tokens"]) == (["a", "b", "c"], 1)
     assert prefill.params["remote_port"] == decoder.port
-    assert prefill.ticket == decode.ticket == decode.params["remote_request_id"]
+    assert prefill.transfer_id == decode.transfer_id == decode.params["remote_request_id"]
     answers = [(status, offer["remote_port"]) for status, offer in decoder.answers]
     assert answers == [(200, prefiller.side_channel.address.port)] * 3
     decoder.posts = 0  # it has the whole prompt in its cache
@@ -100,12 +105,12 @@ async def test_a_preempted_request_is_prefilled_from_its_tokens(world, flow):
     again = prefiller.calls[1]
     wanted = {"prompt": [4, 5], "model": "adapter", "cache_salt": "salt", "max_tokens": 1}
     assert again.body == wanted | {"min_tokens": 1, "stream": False, KV: again.params}
-    assert (again.route, again.ticket) == (COMPLETIONS, "new")
+    assert (again.route, again.transfer_id) == (COMPLETIONS, "new")
     assert (await decoder.post_to_proxy(call, token_ids="x"))[0] == 400
     assert (await world.post("/v1/metaserver?secret=guess", {}))[0] == 403
     decoder.gate.set()
     assert await stream.read() == b"".join(EVENTS[1:])
-    await until(lambda: {*prefiller.released} == {Release(call.ticket), Release("new")})
+    await until(lambda: {*prefiller.released} == {Release(call.transfer_id), Release("new")})
     assert (await decoder.post_to_proxy(call))[0] == 403  # the secret has ended with the request
     assert await world.metric("handed_back_total") == 1
 
@@ -208,7 +213,7 @@ async def test_a_4xx_passes_unchanged(world, side):
         assert (reply.status, await reply.text()) == (429, f"no {backends[side].port}")
         assert (reply.headers["Retry-After"], reply.content_type) == ("7", "text/plain")
     assert (len(prefiller.calls), len(decoder.calls)) == (1, side)
-    await until(lambda: prefiller.released == [Release(prefiller.calls[0].ticket)] * side)
+    await until(lambda: prefiller.released == [Release(prefiller.calls[0].transfer_id)] * side)
 
 
 # Choice
@@ -246,7 +251,7 @@ async def test_a_prefiller_that_dies_is_replaced_avoided_and_taken_back(world, f
     answer = asyncio.create_task(world.complete())
     await until(lambda: dying.calls)
     await dying.kill()
-    assert (await answer)[0] == 200 and spare.calls[0].ticket == dying.calls[0].ticket
+    assert (await answer)[0] == 200 and spare.calls[0].transfer_id == dying.calls[0].transfer_id
     for _ in range(3):
         await world.complete()
     assert len(spare.calls) == 4 and await world.metric("failures_total") == 1
@@ -299,7 +304,9 @@ async def test_a_decoder_that_dies_before_its_answer_is_replaced(world, flow):
     assert status == 503 and "cannot be reached" in reply["error"]["message"]
     assert (await world.get("/health"))[0] == 503
     await until(
-        lambda: {r.ticket for r in prefiller.released} == {c.ticket for c in prefiller.calls}
+        lambda: (
+            {r.transfer_id for r in prefiller.released} == {c.transfer_id for c in prefiller.calls}
+        )
     )
 
 
@@ -339,14 +346,14 @@ async def test_a_client_that_leaves_ends_its_calls_and_frees_the_prefiller(world
         answer.cancel()
         await until(lambda: prefiller.calls[-1].is_cancelled)
         prefiller.gate.set()
-        return prefiller.calls[-1].ticket
+        return prefiller.calls[-1].transfer_id
 
     first = await leave_in_the_prefill()  # before the proxy knows the side channel
     decoder.gate.clear()
     (await world.open_stream()).close()
     assert prefiller.calls[1].params["aborted_request"] == [first]
     await until(lambda: decoder.calls[-1].is_cancelled)
-    await until(lambda: Release(prefiller.calls[1].ticket) in prefiller.released)
+    await until(lambda: Release(prefiller.calls[1].transfer_id) in prefiller.released)
     last = await leave_in_the_prefill()
     await until(lambda: Release(last) in prefiller.released)
     assert await world.metric("requests_total", status="499") == 3
@@ -425,6 +432,21 @@ async def test_the_proxy_proves_itself_with_the_key_of_a_request(world, key):
 
 
 # Operators
+
+
+@pytest.mark.parametrize(
+    ("text", "host"), [("Node-1.:80", "node-1."), ("10.0.0.1:80", "10.0.0.1"), ("[0::A]:80", "::a")]
+)
+def test_an_address_is_a_name_or_an_ip_with_a_port(text, host):
+    assert parse_address(text) == (host, 80)
+
+
+@pytest.mark.parametrize(
+    "text", ["a/b:1", "a:1/b", "user@a:1", "a b:1", "a\n:1", "a..b:1", "a:0", "a:65536", "[::1]x:1"]
+)
+def test_a_malformed_address_is_refused(text):
+    with pytest.raises(ValueError, match="is not host:port"):
+        parse_address(text)
 
 
 @in_a_world

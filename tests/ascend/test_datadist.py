@@ -1,4 +1,4 @@
-"""The LLMDataDist transport between processes, its launch checks, and what its stand-in refuses."""
+"""The LLMDataDist transport between processes, its launch checks, and its simulated library."""
 
 import json
 import multiprocessing
@@ -60,7 +60,7 @@ def aligned(*shape):
     return pages.zeros(*shape, dtype=torch.int8)
 
 
-def site_with(is_producer, heads, widths=(16, 16), blocks=6, names="ab"):
+def regions_with(is_producer, heads, widths=(16, 16), blocks=6, names="ab"):
     """A prefiller's bytes are random. Its forked process may not use torch_npu."""
     tensors = {name: [aligned(blocks, ROWS, heads, width) for width in widths] for name in names}
     layers = {}
@@ -75,11 +75,11 @@ def site_with(is_producer, heads, widths=(16, 16), blocks=6, names="ab"):
     return LocalKVRegions(options, ops, 0, layers, tensors)
 
 
-def _prefill(site, pipe):
+def _prefill(regions, pipe):
     os.environ[VISIBLE_DEVICES] = "0"
-    transport = DataDist(site)
+    transport = DataDist(regions)
     listener = Listener(HOST, 0, 9, ProducerWorker(transport).serve)
-    pipe.send(AgentMetadata(listener.address, {}, transport.endpoint, site.layers))
+    pipe.send(AgentMetadata(listener.address, {}, transport.endpoint, regions.layers))
     time.sleep(60)
 
 
@@ -89,11 +89,11 @@ def prefiller():
     fork, processes = multiprocessing.get_context("fork"), []
 
     def start(*arguments, **options):
-        site, (ours, theirs) = site_with(True, *arguments, **options), fork.Pipe()
-        processes.append(process := fork.Process(target=_prefill, args=(site, theirs)))
+        regions, (ours, theirs) = regions_with(True, *arguments, **options), fork.Pipe()
+        processes.append(process := fork.Process(target=_prefill, args=(regions, theirs)))
         process.start()
         assert ours.poll(20)
-        return SimpleNamespace(card=ours.recv(), tensors=site.tensors, process=process)
+        return SimpleNamespace(agent=ours.recv(), tensors=regions.tensors, process=process)
 
     yield start
     for process in processes:
@@ -106,11 +106,11 @@ def decoder(monkeypatch):
     opened = []
 
     def restart(*arguments, **options):
-        site = site_with(False, *arguments, **options)
+        regions = regions_with(False, *arguments, **options)
         for transport in opened:
             transport.close()
         monkeypatch.setenv(VISIBLE_DEVICES, "2")
-        opened.append(DataDist(site))
+        opened.append(DataDist(regions))
         return opened[-1]
 
     yield restart
@@ -119,10 +119,10 @@ def decoder(monkeypatch):
 
 
 def read(ours, theirs, sources, targets, heads=None, first_head=0):
-    heads = heads or theirs.card.layers["a"].heads
+    heads = heads or theirs.agent.layers["a"].heads
     copies = [Copy(Slice(name, 0, heads, sources), first_head, targets) for name in "ab"]
-    with Channel.connect(theirs.card.address, 1) as channel:
-        ours.read(RemoteKVRegions(theirs.card, channel, ""), copies)
+    with Channel.connect(theirs.agent.address, 1) as channel:
+        ours.read(RemoteKVRegions(theirs.agent, channel, ""), copies)
 
 
 def assert_pulls(ours, theirs, sources, targets, first_head=0):
@@ -174,29 +174,30 @@ def test_a_pair_links_once_and_again_after_each_restart(prefiller, decoder, capl
 def test_a_stalled_prefiller_fails_one_read_and_a_dead_one_all(prefiller, decoder):
     theirs, ours = prefiller(1), decoder(1)
     assert_pulls(ours, theirs, [1], [1])
-    with Channel.connect(theirs.card.address, 1) as channel:
+    with Channel.connect(theirs.agent.address, 1) as channel:
         os.kill(theirs.process.pid, signal.SIGSTOP)
         os.waitpid(theirs.process.pid, os.WUNTRACED)
         with pytest.raises(TransferError, match=r"could not read from device 0 .*timed out"):
             ours.read(
-                RemoteKVRegions(theirs.card, channel, ""), [Copy(Slice("a", 0, 1, [2]), 0, [2])]
+                RemoteKVRegions(theirs.agent, channel, ""), [Copy(Slice("a", 0, 1, [2]), 0, [2])]
             )
     os.kill(theirs.process.pid, signal.SIGCONT)
     assert_pulls(ours, theirs, [3], [3])
     assert not ours.fault
-    with Channel.connect(theirs.card.address, 1) as channel:
+    with Channel.connect(theirs.agent.address, 1) as channel:
         theirs.process.kill()
         theirs.process.join()
         for words in "could not read", "closed|broke":
             with pytest.raises(TransferError, match=words):
                 ours.read(
-                    RemoteKVRegions(theirs.card, channel, ""), [Copy(Slice("a", 0, 1, [1]), 0, [1])]
+                    RemoteKVRegions(theirs.agent, channel, ""),
+                    [Copy(Slice("a", 0, 1, [1]), 0, [1])],
                 )
 
 
 def test_a_failed_pull_whose_link_cannot_be_ended_stops_the_worker(prefiller, decoder):
     theirs, ours = prefiller(1), decoder(1)
-    pulls = ConsumerWorker(ours, theirs.card, ROWS, Tally())
+    pulls = ConsumerWorker(ours, theirs.agent, ROWS, Tally())
     assert_pulls(ours, theirs, [1], [1])
     pulls.results(())
     (link,) = ours._links.values()
@@ -212,14 +213,14 @@ def test_a_stray_greeting_costs_at_most_one_read(prefiller, decoder):
     assert_pulls(ours, theirs, [1], [1])
 
     def greet(endpoint):
-        with Channel.connect(theirs.card.address, 1) as channel:
+        with Channel.connect(theirs.agent.address, 1) as channel:
             channel.ask(Greeting(endpoint), Yes)
 
     for endpoint in "", "7", "[{}, 1]", json.dumps([ENTRIES[2].as_json(), None]):
         with pytest.raises(TransferError, match="malformed"):
             greet(endpoint)
     with pytest.raises(TransferError, match="share a device or a cluster_id"):
-        greet(theirs.card.endpoint)
+        greet(theirs.agent.endpoint)
     assert_pulls(ours, theirs, [2], [2])
     greet(ours.endpoint)
     with pytest.raises(TransferError, match="could not read"):
@@ -231,7 +232,7 @@ def test_a_stray_greeting_costs_at_most_one_read(prefiller, decoder):
 def test_a_link_fails_if_its_ends_disagree(prefiller, decoder):
     theirs, ours = prefiller(1), decoder(1)
     other = json.dumps([ENTRIES[1].as_json(), "token"])  # so that the two ends' tables differ
-    theirs.card = AgentMetadata(theirs.card.address, {}, other, theirs.card.layers)
+    theirs.agent = AgentMetadata(theirs.agent.address, {}, other, theirs.agent.layers)
     with pytest.raises(TransferError, match=r"no link .* reaches 198.18.0.2"):
         read(ours, theirs, [1], [1])
 
@@ -244,7 +245,7 @@ def test_a_cache_beyond_the_librarys_limits_is_refused(layers, blocks, words):
     parts = [tuple(Pages(2 * at + n, blocks, 1, 2**20) for n in (0, 1)) for at in range(layers)]
     cache = {str(at): Layer(0, 0, 1, "", False, pair) for at, pair in enumerate(parts)}
     with pytest.raises(LaunchError, match=words):
-        DataDist(replace(site_with(True, 1), layers=cache))
+        DataDist(replace(regions_with(True, 1), layers=cache))
 
 
 def test_latent_attention_takes_aligned_caches():
@@ -257,7 +258,7 @@ def test_latent_attention_takes_aligned_caches():
     CASES["latent-128-heads"](backend, torch.bfloat16)
 
 
-# The stand-in
+# The simulated library
 
 
 def test_the_stand_in_refuses_what_cann_does(prefiller, decoder):

@@ -1,4 +1,4 @@
-"""The start of a connection to the proxy. A decoder has it prove itself before it sends HTTP."""
+"""The handshake by which a decoder authenticates the proxy before it sends an HTTP request."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,16 +10,18 @@ from vllm_cann.transfer.handshake import MOST_BYTES, Responder
 from vllm_cann.transfer.protocol import Refusal
 from vllm_cann.transfer.wire import framed
 
-_SECONDS = 75  # for a connection's first bytes, or its whole handshake
+_SECONDS = 75  # timeout for a connection's first bytes, or for its whole handshake
 
 
 class HandshakeProtocol(asyncio.Protocol):
-    """Hands the connection to the HTTP server. A handshake starts with a zero byte; HTTP cannot."""
+    """The first protocol of each connection. It answers a handshake, if there is one, and then
+    hands over to the HTTP server. A handshake starts with a zero byte, which HTTP cannot."""
 
     def __init__(
         self, http: Callable[[], asyncio.Protocol], responder: Callable[[], Responder]
     ) -> None:
-        self._new_http, self._new_responder = http, responder
+        self._new_http = http
+        self._new_responder = responder
         self._responder: Responder | None = None
         self._received = bytearray()
 

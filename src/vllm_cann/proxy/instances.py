@@ -1,4 +1,4 @@
-"""The servers of one role: which of them answer, and which is to be called next."""
+"""The prefill or decode servers behind the proxy: health checks, load balancing and retries."""
 
 import asyncio
 import errno
@@ -29,32 +29,38 @@ T = TypeVar("T")
 
 
 class Failure(Exception):
-    """A call has failed that another instance might serve."""
+    """A failed call, which may be retried on another instance."""
 
     def __init__(self, reason: str, answer: web.Response | None = None, was_sent: bool = True):
         super().__init__(reason)
-        self.answer, self.was_sent = answer, was_sent
+        self.answer = answer
+        self.was_sent = was_sent
 
 
 class TooSlow(Failure):
-    """It says nothing about the instance, and another would keep the client as long again."""
+    """A call that exceeded --timeout. The instance is not marked as down and the call is not
+    retried, because another instance would probably take as long."""
 
 
 class Instance:
+    """One vLLM server, with its health and its current load."""
+
     def __init__(self, role: str, address: Address, session: ClientSession) -> None:
-        self.address, self._session = address, session
+        self.address = address
+        self._session = session
         self.name = f"the {role} server at {address}"
         self.is_up = False
-        self.is_silent = False  # so that a call would not fail at once, but take a time-out
+        self.is_silent = False  # a call would time out instead of failing at once
         self._last_heard = time.monotonic()
         self.load = self.last_chosen = 0
         self.calls: set[asyncio.Timeout] = set()
-        # Of a prefiller: one address for each engine, and tickets to give up with its next request.
+        # For a prefiller: each engine's side channel, and the transfer ids to release with its next
+        # request.
         self.side_channels: set[Address] = set()
         self.unreleased = deque[str](maxlen=1024)
 
     @contextmanager
-    def bearing(self, cost: int) -> Iterator[None]:
+    def adding_load(self, cost: int) -> Iterator[None]:
         self.load += cost
         try:
             yield
@@ -65,8 +71,10 @@ class Instance:
     async def call(
         self, method: str, route: str, seconds: float | None = None, **options: Any
     ) -> AsyncIterator[ClientResponse]:
-        """A 5xx is a `Failure`, and so is a connection that breaks within the block."""
-        url, limit = f"http://{self.address}{route}", asyncio.timeout(seconds)
+        """Make an HTTP call. Raises `Failure` on a 5xx, or if the connection breaks in the
+        block."""
+        url = f"http://{self.address}{route}"
+        limit = asyncio.timeout(seconds)
         self.calls.add(limit)
         try:
             async with (
@@ -82,7 +90,8 @@ class Instance:
         except (ClientError, TimeoutError) as error:
             never_met = isinstance(error, ClientConnectorError)
             if isinstance(error, TimeoutError):
-                reason, self.is_silent = f"{self.name} has not answered in time", True
+                reason = f"{self.name} has not answered in time"
+                self.is_silent = True
             elif isinstance(error, ClientConnectorError):
                 reason = f"{self.name} cannot be reached"
                 self.is_silent = error.errno != errno.ECONNREFUSED
@@ -94,6 +103,7 @@ class Instance:
             self.calls.remove(limit)
 
     async def check(self, seconds: float) -> None:
+        """Poll /health, and abort the open calls of a server that has been silent for `seconds`."""
         try:
             async with self.call("GET", "/health", seconds) as reply:
                 await reply.read()
@@ -112,25 +122,32 @@ class Instance:
 
     def _note_down(self, reason: str) -> None:
         if self.is_up:
-            logger.warning("An instance is avoided until it answers again: %s.", reason)
+            logger.warning("Avoiding an instance until it answers again: %s.", reason)
         self.is_up = False
 
 
 class InstancePool:
+    """The instances of one role, prefill or decode."""
+
     def __init__(self, role: str, options: Options, session: ClientSession, metrics: Metrics):
-        self.role, self._options, self._session, self._metrics = role, options, session, metrics
+        self.role = role
+        self._options = options
+        self._session = session
+        self._metrics = metrics
         self.instances: dict[Address, Instance] = {}
-        self._waiting: dict[Address, Instance] = {}  # to join
+        self._waiting: dict[Address, Instance] = {}  # added, but not yet answering
         self._tasks: set[asyncio.Task[None]] = set()
         self._turn = 0
 
     def candidates(self) -> list[Instance]:
-        """One that is down is a last resort: it may be back since it was checked."""
+        """Return the instances worth calling. One that is down but fails fast is included as a last
+        resort, since it may have come back."""
         return [instance for instance in self.instances.values() if not instance.is_silent]
 
     async def attempt(self, call: Callable[[Instance], Awaitable[T]]) -> T:
-        """With the least loaded instance, and after a `Failure` with another if there is one."""
-        tried, last = Counter[Instance](), Failure(f"no {self.role} server answers")
+        """Run `call` on the least loaded instance. After a `Failure`, retry on another if any."""
+        tried = Counter[Instance]()
+        last = Failure(f"no {self.role} server answers")
         for number in range(self._options.max_retries):
             if number:
                 await asyncio.sleep(self._options.retry_delay * 2 ** min(number - 1, 10))
@@ -152,12 +169,13 @@ class InstancePool:
         raise last
 
     def start(self, addresses: list[Address]) -> None:
-        """These belong to it even if they do not answer yet."""
+        """Add the initial instances, whether or not they answer yet."""
         for address in dict.fromkeys(addresses):
             self._enlist(Instance(self.role, address, self._session))
 
     async def add(self, address: Address, headers: dict[str, str]) -> bool:
-        """Whether it has joined. If not, it is tried for a while."""
+        """Add an instance if it answers, and return whether it did. If not, keep trying in the
+        background."""
         if address not in self.instances and address not in self._waiting:
             self._waiting[address] = new = Instance(self.role, address, self._session)
             first_try = self._spawn(self._admit(new, headers))
@@ -166,7 +184,7 @@ class InstancePool:
         return address in self.instances
 
     def remove(self, address: Address) -> bool:
-        """Its open calls go on."""
+        """Stop choosing an instance, and return whether it was known. Its open calls continue."""
         return bool(self.instances.pop(address, None) or self._waiting.pop(address, None))
 
     def close(self) -> None:
@@ -191,7 +209,8 @@ class InstancePool:
         with suppress(Failure):
             seconds = self._options.health_timeout
             async with new.call("GET", "/v1/models", seconds, headers=headers) as reply:
-                new.is_up = reply.status in (200, 401)  # the clients may have its key
+                # On 401, the clients may still have its key.
+                new.is_up = reply.status in (200, 401)
         if new.is_up and self._waiting.get(new.address) is new:
             self._enlist(self._waiting.pop(new.address))
 
@@ -204,5 +223,5 @@ class InstancePool:
                 await asyncio.sleep(self._options.waiting_retry_interval)
                 await self._admit(new, headers)
         if self._waiting.get(new.address) is new:
-            logger.warning("The /v1/models of %s does not answer. It has not been added.", new.name)
+            logger.warning("Cannot add an instance: %s does not answer at /v1/models.", new.name)
             del self._waiting[new.address]

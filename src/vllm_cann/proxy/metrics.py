@@ -1,4 +1,4 @@
-"""What the proxy counts, for Prometheus."""
+"""The proxy's Prometheus metrics."""
 
 from functools import partial
 
@@ -17,9 +17,9 @@ class Metrics:
         self.alone = counter("served_alone", "Prompts that were left to a decoder.", ["reason"])
         self.handed_back = counter("handed_back", "Preempted requests that came back.")
         histogram = partial(Histogram, namespace="cann_proxy", registry=registry, buckets=_BUCKETS)
-        self.prefill = histogram("prefill_seconds", "Until a prefiller has answered.")
-        self.first_chunk = histogram("first_chunk_seconds", "Until a stream has begun.")
-        text = "Of the bodies that are still being uploaded."
+        self.prefill = histogram("prefill_seconds", "Time until a prefiller answers.")
+        self.first_chunk = histogram("first_chunk_seconds", "Time until a stream's first chunk.")
+        text = "Bytes of the request bodies that are still being uploaded."
         self.upload_bytes = Gauge("upload_bytes", text, namespace="cann_proxy", registry=registry)
         labels = "role", "instance"
         gauge = partial(Gauge, namespace="cann_proxy", registry=registry, labelnames=labels)

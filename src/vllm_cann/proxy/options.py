@@ -1,22 +1,26 @@
-"""What the proxy is told at start."""
+"""The proxy's options."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv6Address
+from urllib.parse import urlsplit
 
 from vllm_cann.transfer.protocol import Address
+
+_HOST_NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Options:
-    """`vllm-cann proxy --help` says what each means."""
+    """The parsed flags of `vllm-cann proxy`, whose --help describes each."""
 
     prefillers: list[Address]
     decoders: list[Address]
     layerwise: bool
     advertise_host: str | None
-    client_keys: list[str]  # without any, the servers alone judge a client's key
-    backend_key: str | None  # which the servers get in place of a client's
+    client_keys: list[str]  # if empty, only the servers check a client's key
+    backend_key: str | None  # sent to the servers in place of the client's key
     admin_key: str | None
     max_retries: int
     retry_delay: float
@@ -28,9 +32,12 @@ class Options:
 
 
 def parse_address(text: str) -> Address:
-    match = re.fullmatch(
-        r"(?:((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)|\[(.+)\]):(\d{1,5})", text, re.ASCII
-    )
-    if not match or not 0 < int(match[3]) < 2**16:
-        raise ValueError(f"{text!r} is not host:port")
-    return Address(match[1] or str(IPv6Address(match[2])), int(match[3]))
+    """Parse `host:port` or `[IPv6]:port`."""
+    with suppress(ValueError):
+        parts = urlsplit(f"//{text}")
+        host = parts.hostname or ""
+        # The comparison rejects what else a URL may have, such as a user or a path.
+        if parts.port and str(Address(host, parts.port)).lower() == text.lower():
+            host = host if _HOST_NAME.fullmatch(host) else str(IPv6Address(host))
+            return Address(host, parts.port)
+    raise ValueError(f"{text!r} is not host:port")

@@ -1,4 +1,8 @@
-"""One client's request, on its way through a prefiller and a decoder."""
+"""Routes one client request through a prefiller and a decoder.
+
+By default the proxy calls the prefiller first, and passes its `kv_transfer_params` to the decoder.
+With --layerwise it calls the decoder first, which then asks the proxy for the prefill.
+"""
 
 import asyncio
 import logging
@@ -31,9 +35,10 @@ from vllm_cann.transfer.protocol import Address, Name
 
 logger = logging.getLogger(__name__)
 
-CLIENT_GONE = 499  # as nginx counts it
-_HELD_SHARE = 0.3  # of a prompt's cost, which stays with the prefiller until the decoder has begun
-_NEVER_WAITING_BYTES = 2**12  # below the level at which a paused connection goes on
+CLIENT_GONE = 499  # nginx's status for a client that disconnected
+# Share of a prompt's cost that stays on the prefiller until the decoder streams.
+_HELD_SHARE = 0.3
+_NEVER_WAITING_BYTES = 2**12  # a write that leaves less than this buffered never blocks
 _TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 _TO_DECODE = {"do_remote_decode": False, "do_remote_prefill": True}
 
@@ -42,7 +47,7 @@ Params = dict[str, Any]
 
 @dataclass(frozen=True)
 class ProxyState:
-    """What all trips share."""
+    """The state that all requests share."""
 
     options: Options
     metrics: Metrics
@@ -50,9 +55,8 @@ class ProxyState:
     decoders: InstancePool
     metaserver: str | None
     releases: Releases = field(default_factory=Releases)
-    trips: dict[str, "ProxiedRequest"] = field(
-        default_factory=dict
-    )  # by the secret of their decoder
+    # The requests that are on a decoder, by the secret in the metaserver URL that it was given.
+    requests: dict[str, "ProxiedRequest"] = field(default_factory=dict)
 
 
 class _Post(msgspec.Struct):
@@ -65,73 +69,96 @@ class _Answer(msgspec.Struct):
 
 
 class ProxiedRequest:
+    """One client request, with its prefills, its leases and its response stream."""
+
     def __init__(
-        self, fleet: ProxyState, client: web.Request, order: RequestBody, headers: dict[str, str]
+        self,
+        state: ProxyState,
+        client: web.Request,
+        request_body: RequestBody,
+        headers: dict[str, str],
     ):
-        self._fleet, self._client, self._order, self._headers = fleet, client, order, headers
-        self._ticket, self._started = str(uuid.uuid4()), time.monotonic()
-        # The servers accept this request, so they have its key or none.
+        self._state = state
+        self._client = client
+        self._request_body = request_body
+        self._headers = headers
+        self._ticket = str(uuid.uuid4())
+        self._started = time.monotonic()
+        # Servers that accept this request have either its API key or no key.
         self.secrets = secrets_for({bearer_key(headers.get("authorization", "")), ""})
-        self._offer: Params | None = None  # from a prefiller that went first
-        self._needs_prefill = order.can_be_split and not fleet.options.layerwise
-        self._prefills: dict[str, asyncio.Task[Params | None]] = {}  # that the decoder asked for
-        self._holds: list[Lease] = []
+        self._kv_params: Params | None = (
+            None  # the prefiller's `kv_transfer_params`, if it ran first
+        )
+        self._needs_prefill = request_body.can_be_split and not state.options.layerwise
+        # Started by the decoder, by transfer id.
+        self._prefills: dict[str, asyncio.Task[Params | None]] = {}
+        self._leases: list[Lease] = []
         self._held_load = ExitStack()
         self._stream: web.StreamResponse | None = None
-        self.status: int | None = None  # unless it is the response's
+        self.status: int | None = None  # overrides the response's status in the metrics
 
     async def run(self) -> web.StreamResponse:
-        fleet = self._fleet
+        state = self._state
         try:
-            if not self._order.can_be_split:
-                fleet.metrics.alone.labels("cannot_be_split").inc()
-            if fleet.decoders.candidates():
-                await self._prefill_first()  # before the choice of a decoder, whose load may change
-            return await fleet.decoders.attempt(self._decode)
+            if not self._request_body.can_be_split:
+                state.metrics.alone.labels("cannot_be_split").inc()
+            if state.decoders.candidates():
+                await self._prefill_first()  # first, because decoder loads change meanwhile
+            return await state.decoders.attempt(self._decode)
         except Failure as failure:
             logger.error("Request %s has failed: %s.", self._ticket, failure)
             if failure.answer is not None:
                 return failure.answer
             raise refusal(503, f"The request has failed: {failure}.") from None
         finally:
-            # Even a decoder that has answered well may have recomputed what it could not reach.
+            # Release after a success too: the decoder may have recomputed instead of reading.
             self._held_load.close()
-            for hold in self._holds:
-                fleet.releases.send(hold)
+            for lease in self._leases:
+                state.releases.send(lease)
 
     async def prefill_for_decoder(self, body: bytearray) -> Params:
-        """Its prompts and samples post one by one, and share a prefill."""
-        post, params = decode(body, _Post), decode(body, Params) | {"token_ids": []}
-        ticket = post.remote_request_id if post.token_ids else self._ticket
-        if not (ticket.isascii() and ticket.isprintable()):
+        """Run the prefill that a decoder asks for. The decoder posts once for each prompt and
+        sample of the request, and those posts share one prefill."""
+        post = decode(body, _Post)
+        params = decode(body, Params) | {"token_ids": []}
+        transfer_id = post.remote_request_id if post.token_ids else self._ticket
+        if not (transfer_id.isascii() and transfer_id.isprintable()):
             raise refusal(400, "remote_request_id must be printable ASCII.")
-        if (task := self._prefills.get(ticket)) is None:
-            order = self._order.with_tokens(post.token_ids) if post.token_ids else self._order
-            self._fleet.metrics.handed_back.inc(bool(post.token_ids))
-            prefill = self._prefill(order, ticket, params, may_refuse=False)
-            task = self._prefills[ticket] = asyncio.create_task(prefill)
-        await asyncio.wait([task])  # which outlives this post
+        if (task := self._prefills.get(transfer_id)) is None:
+            request_body = (
+                self._request_body.with_tokens(post.token_ids)
+                if post.token_ids
+                else self._request_body
+            )
+            self._state.metrics.handed_back.inc(bool(post.token_ids))
+            prefill = self._prefill(request_body, transfer_id, params, may_refuse=False)
+            task = self._prefills[transfer_id] = asyncio.create_task(prefill)
+        await asyncio.wait([task])  # cancelling this post does not cancel the task
         if task.cancelled():
             raise refusal(410, "The request has ended.")
-        if (offer := task.result()) is None:
+        if (kv_params := task.result()) is None:
             raise refusal(503, "No prefill server has computed the prompt.")
-        return offer
+        return kv_params
 
     # The prefiller
 
     async def _prefill_first(self) -> None:
         if self._needs_prefill:
-            self._offer = await self._prefill(self._order, self._ticket, _TO_PREFILL, True)
+            self._kv_params = await self._prefill(
+                self._request_body, self._ticket, _TO_PREFILL, True
+            )
             self._needs_prefill = False
 
     async def _prefill(
-        self, order: RequestBody, ticket: str, params: Params, may_refuse: bool
+        self, request_body: RequestBody, transfer_id: str, params: Params, may_refuse: bool
     ) -> Params | None:
-        """None if the decoder has to do it."""
-        call = partial(self._call_prefiller, order, params | {"remote_request_id": ticket})
+        """Return the prefiller's `kv_transfer_params`, or None if the decoder must prefill."""
+        call = partial(
+            self._call_prefiller, request_body, params | {"remote_request_id": transfer_id}
+        )
         try:
-            if offer := await self._fleet.prefillers.attempt(call):
-                return offer
+            if kv_params := await self._state.prefillers.attempt(call):
+                return kv_params
             self._note_alone("no_offer", f"the prefill server gave no {KV}")
         except Failure as failure:
             self._note_alone("no_prefiller", str(failure))
@@ -142,85 +169,99 @@ class ProxiedRequest:
         return None
 
     async def _call_prefiller(
-        self, order: RequestBody, params: Params, to: Instance
+        self, request_body: RequestBody, params: Params, to: Instance
     ) -> Params | None:
-        hold, started = Lease(to, params["remote_request_id"], self.secrets), time.monotonic()
+        lease = Lease(to, params["remote_request_id"], self.secrets)
+        started = time.monotonic()
         given_up = [*to.unreleased]
         to.unreleased.clear()
-        body = order.for_prefiller(params | {"aborted_request": given_up})
-        self._holds.append(hold)
+        body = request_body.for_prefiller(params | {"aborted_request": given_up})
+        self._leases.append(lease)
         try:
-            with to.bearing(order.prefill_cost):
-                async with to.call("POST", order.route, **self._post(body, hold.ticket)) as reply:
+            with to.adding_load(request_body.prefill_cost):
+                async with to.call(
+                    "POST", request_body.route, **self._post(body, lease.transfer_id)
+                ) as reply:
                     if reply.status != 200:
-                        self._holds.remove(hold)
+                        self._leases.remove(lease)
                         raise EarlyReply(await copy_of(reply))
-                    offer = msgspec.json.decode(await reply.read(), type=_Answer).kv_transfer_params
-            hold.is_answered = True
+                    kv_params = msgspec.json.decode(
+                        await reply.read(), type=_Answer
+                    ).kv_transfer_params
+            lease.is_answered = True
         except Failure as failure:
             if not failure.was_sent:
-                self._holds.remove(hold)
+                self._leases.remove(lease)
             raise
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise Failure(f"{to.name} does not answer with a completion") from None
         finally:
-            if not hold.is_answered:
+            if not lease.is_answered:
                 to.unreleased.extend(given_up)
-        self._fleet.metrics.prefill.observe(time.monotonic() - started)
-        if address := _side_channel(offer or {}):
+        self._state.metrics.prefill.observe(time.monotonic() - started)
+        if address := _side_channel(kv_params or {}):
             to.side_channels.add(address)
-            hold.side_channel = address if order.is_single else None
+            lease.side_channel = address if request_body.is_single else None
         if self._stream is None:
-            self._held_load.enter_context(to.bearing(round(_HELD_SHARE * order.prefill_cost)))
-        return offer
+            self._held_load.enter_context(
+                to.adding_load(round(_HELD_SHARE * request_body.prefill_cost))
+            )
+        return kv_params
 
     def _note_alone(self, reason: str, detail: str) -> None:
         logger.warning("The decoder computes the prompt of %s itself: %s.", self._ticket, detail)
-        self._fleet.metrics.alone.labels(reason).inc()
+        self._state.metrics.alone.labels(reason).inc()
 
     # The decoder
 
     async def _decode(self, decoder: Instance) -> web.StreamResponse:
-        secret, order = secrets.token_urlsafe(), self._order
+        secret = secrets.token_urlsafe()
+        request_body = self._request_body
         try:
-            with decoder.bearing(order.size):
+            with decoder.adding_load(request_body.size):
                 await self._prefill_first()
-                self._fleet.trips[secret] = self
-                post = self._post(order.for_decoder(self._decoders_params(secret)), self._ticket)
-                async with decoder.call("POST", order.route, **post) as reply:
+                self._state.requests[secret] = self
+                post = self._post(
+                    request_body.for_decoder(self._decoders_params(secret)), self._ticket
+                )
+                async with decoder.call("POST", request_body.route, **post) as reply:
                     if reply.status == 200 and reply.content_type == "text/event-stream":
                         return await self._relay(reply)
                     return await copy_of(reply)
         except Failure as failure:
             if self._stream is not None:
                 return await self._break_off(self._stream, failure)
-            self._needs_prefill = failure.was_sent and bool(self._offer)  # a cache is read once
+            # A lease can be read only once.
+            self._needs_prefill = failure.was_sent and bool(self._kv_params)
             raise
         finally:
-            self._fleet.trips.pop(secret, None)
+            self._state.requests.pop(secret, None)
             while self._prefills:
                 self._prefills.popitem()[1].cancel()
 
     def _decoders_params(self, secret: str) -> Params | None:
-        fleet, params = self._fleet, self._offer
-        if fleet.options.layerwise and self._order.can_be_split:
-            if fleet.prefillers.candidates():
+        state = self._state
+        params = self._kv_params
+        if state.options.layerwise and self._request_body.can_be_split:
+            if state.prefillers.candidates():
                 params = _TO_DECODE
             else:
                 self._note_alone("no_prefiller", "no prefill server answers")
-        if params and fleet.metaserver:
-            params = params | {"metaserver": f"{fleet.metaserver}?secret={secret}"}
+        if params and state.metaserver:
+            params = params | {"metaserver": f"{state.metaserver}?secret={secret}"}
         return params and {"remote_request_id": self._ticket} | params
 
-    def _post(self, body: bytes, ticket: str) -> dict[str, Any]:
-        headers = self._headers | {"Content-Type": JSON, "X-Request-Id": ticket}
+    def _post(self, body: bytes, transfer_id: str) -> dict[str, Any]:
+        headers = self._headers | {"Content-Type": JSON, "X-Request-Id": transfer_id}
         return {"data": body, "headers": headers}
 
     # The client
 
     async def _relay(self, reply: ClientResponse) -> web.StreamResponse:
-        """Only whole events, so that an error can follow any. Before the first, it is retried."""
-        stream, rest = web.StreamResponse(headers=headers_of(reply)), b""
+        """Forward whole server-sent events only, so that an error event can follow any of them. A
+        failure before the first event is retried."""
+        stream = web.StreamResponse(headers=headers_of(reply))
+        rest = b""
         async for chunk in reply.content.iter_any():
             events, end, rest = (rest + chunk).rpartition(b"\n\n")
             if end:
@@ -231,7 +272,7 @@ class ProxiedRequest:
 
     async def _break_off(self, stream: web.StreamResponse, failure: Failure) -> web.StreamResponse:
         logger.error("The stream of %s is cut short: %s.", self._ticket, failure)
-        self._fleet.metrics.failures.labels(self._fleet.decoders.role).inc()
+        self._state.metrics.failures.labels(self._state.decoders.role).inc()
         self.status = 502
         error = error_body(self.status, f"The answer is incomplete: {failure}. Ask again.")
         await self._write(stream, b"data: %s\n\ndata: [DONE]\n\n" % error)
@@ -242,14 +283,14 @@ class ProxiedRequest:
         # A timer for every chunk would be a tenth of the proxy's work.
         may_wait = link and link.get_write_buffer_size() + len(data) > _NEVER_WAITING_BYTES
         try:
-            async with asyncio.timeout(self._fleet.options.timeout) if may_wait else nullcontext():
+            async with asyncio.timeout(self._state.options.timeout) if may_wait else nullcontext():
                 if self._stream is None:
                     self._stream = stream
                     self._held_load.close()
-                    self._fleet.metrics.first_chunk.observe(time.monotonic() - self._started)
+                    self._state.metrics.first_chunk.observe(time.monotonic() - self._started)
                     await stream.prepare(self._client)
                 await stream.write(data)
-        except OSError:  # time-outs too. The decoder must not be blamed for either.
+        except OSError:  # includes timeouts; neither is the decoder's failure
             if link:
                 link.abort()
             raise EarlyReply(web.Response(status=CLIENT_GONE)) from None
@@ -260,9 +301,9 @@ def bearer_key(authorization: str) -> str:
     return key if scheme.lower() == "bearer" else ""
 
 
-def _side_channel(offer: Params) -> Address | None:
+def _side_channel(kv_params: Params) -> Address | None:
     try:
-        parts = offer.get("remote_host"), offer.get("remote_port")
+        parts = kv_params.get("remote_host"), kv_params.get("remote_port")
         return msgspec.convert(parts, Address, strict=False)
     except msgspec.ValidationError:
         return None

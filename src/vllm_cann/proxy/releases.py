@@ -1,4 +1,4 @@
-"""Telling prefillers that nobody will come for what they may still hold."""
+"""Tells prefillers to free the blocks that no decoder will read."""
 
 import asyncio
 import logging
@@ -14,44 +14,55 @@ from vllm_cann.transfer.wire import TransferError, tell
 logger = logging.getLogger(__name__)
 
 _LINK_SECONDS = 3
-_SETTLING_SECONDS = 1  # for a request that was cut short to reach the engine, or be dropped
+_DELAY_SECONDS = 1  # lets an interrupted request reach the engine, or be dropped
 
 
 @dataclass(eq=False)
 class Lease:
+    """The proxy's record that a prefiller may be keeping blocks for a transfer."""
+
     prefiller: Instance
-    ticket: str
+    transfer_id: str
     secrets: Secrets = field(repr=False)
     is_answered: bool = False
-    side_channel: Address | None = None  # if one engine has all of it
+    side_channel: Address | None = None  # set if a single engine has all the blocks
 
 
 class Releases:
+    """Sends `Release` messages in the background. One that cannot be delivered goes with the
+    prefiller's next request, as `aborted_request`."""
+
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(32)  # the loop's own would hold up name look-ups
+        self._threads = ThreadPoolExecutor(32)  # not the loop's executor, which DNS lookups need
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def send(self, hold: Lease) -> None:
-        """It does no harm to a hold that has been claimed."""
-        task = asyncio.create_task(self._send(hold))
+    def send(self, lease: Lease) -> None:
+        """Release a lease. This has no effect if a decoder has already claimed it."""
+        task = asyncio.create_task(self._send(lease))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     async def close(self) -> None:
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=_SETTLING_SECONDS + _LINK_SECONDS)
+            await asyncio.wait(self._tasks, timeout=_DELAY_SECONDS + _LINK_SECONDS)
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _send(self, hold: Lease) -> None:
-        prefiller, loop = hold.prefiller, asyncio.get_running_loop()
-        if not hold.is_answered:
-            prefiller.unreleased.append(hold.ticket)  # its side channel may not be known
-            await asyncio.sleep(_SETTLING_SECONDS)
-        for address in [hold.side_channel] if hold.side_channel else [*prefiller.side_channels]:
+    async def _send(self, lease: Lease) -> None:
+        prefiller = lease.prefiller
+        loop = asyncio.get_running_loop()
+        if not lease.is_answered:
+            # The prefiller's side channel may be unknown.
+            prefiller.unreleased.append(lease.transfer_id)
+            await asyncio.sleep(_DELAY_SECONDS)
+        for address in [lease.side_channel] if lease.side_channel else [*prefiller.side_channels]:
             try:
-                send = partial(tell, address, Release(hold.ticket), _LINK_SECONDS, hold.secrets)
+                send = partial(
+                    tell, address, Release(lease.transfer_id), _LINK_SECONDS, lease.secrets
+                )
                 await loop.run_in_executor(self._threads, send)
             except TransferError as error:
-                logger.debug("%s will be released with the next prefill: %s.", hold.ticket, error)
+                logger.debug(
+                    "%s will be released with the next prefill: %s.", lease.transfer_id, error
+                )
                 prefiller.side_channels.discard(address)
-                prefiller.unreleased.append(hold.ticket)
+                prefiller.unreleased.append(lease.transfer_id)

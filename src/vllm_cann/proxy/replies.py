@@ -1,4 +1,4 @@
-"""Answers to clients: a server's own, or errors in the same form."""
+"""Responses to clients: copies of a server's response, and errors in vLLM's format."""
 
 from http import HTTPStatus
 
@@ -6,12 +6,12 @@ import msgspec
 from aiohttp import ClientResponse, web
 
 JSON = "application/json"
-_OF_ONE_HOP = {"connection", "keep-alive", "transfer-encoding", "date", "server"}
-_OF_ONE_HOP |= {"content-length", "content-encoding"}
+_HOP_BY_HOP = {"connection", "keep-alive", "transfer-encoding", "date", "server"}
+_HOP_BY_HOP |= {"content-length", "content-encoding"}
 
 
 class EarlyReply(Exception):
-    """Ends a request with this response."""
+    """An exception that ends the request with `response`."""
 
     def __init__(self, response: web.Response) -> None:
         self.response = response
@@ -32,7 +32,7 @@ def refusal(status: int, message: str) -> EarlyReply:
 
 
 def headers_of(reply: ClientResponse) -> dict[str, str]:
-    return {name: text for name, text in reply.headers.items() if name.lower() not in _OF_ONE_HOP}
+    return {name: text for name, text in reply.headers.items() if name.lower() not in _HOP_BY_HOP}
 
 
 async def copy_of(reply: ClientResponse) -> web.Response:

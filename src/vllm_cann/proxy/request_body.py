@@ -1,4 +1,4 @@
-"""A client's request, and the bodies that the servers get for it. Values pass through unparsed."""
+"""Parses a client's request body, and builds the bodies for the prefiller and the decoder."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -27,13 +27,15 @@ def _without_reserved(fields: Fields) -> Fields:
 
 @dataclass(frozen=True)
 class RequestBody:
+    """A JSON request body. Values stay unparsed until they are needed."""
+
     route: str
     fields: Fields
-    size: int  # in bytes, which stand in for tokens
+    size: int  # in bytes, as an estimate of the number of tokens
 
     @classmethod
     def of(cls, route: str, body: bytes | bytearray) -> "RequestBody":
-        """Without the client's own transfer parameters, which vLLM reads from two places."""
+        """Parse a body and drop the client's transfer parameters, also from `vllm_xargs`."""
         fields = _without_reserved(decode(body, Fields))
         if (extra := bytes(fields.get("vllm_xargs", b""))).startswith(b"{"):
             kept = _without_reserved(decode(extra, Fields))
@@ -42,20 +44,21 @@ class RequestBody:
 
     @property
     def can_be_split(self) -> bool:
-        """Only who computes a prompt can score it, and vLLM's beam search uses no connector."""
+        """Whether prefill and decode may run on different servers. Prompt logprobs need the server
+        that computes the prompt, and vLLM's beam search uses no connector."""
         scores_echo = self.route == COMPLETIONS and self._value("echo") and self._has("logprobs")
         return not (scores_echo or self._has("prompt_logprobs") or self._value("use_beam_search"))
 
     @property
     def is_single(self) -> bool:
-        """Whether it is surely one request to one engine."""
+        """Whether the body certainly makes just one engine request."""
         prompt = self._value("prompt")
         is_batch = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
         return not is_batch and self._value("n") in (None, 1)
 
     @property
     def prefill_cost(self) -> int:
-        """vllm-ascend's estimate. It is whole, so that a sum of them returns to exactly 0."""
+        """vllm-ascend's load estimate, as an integer so that an idle server's load is exactly 0."""
         return round(0.0345 * self.size / 4 + 120.0745)
 
     def for_decoder(self, params: dict[str, Any] | None) -> bytes:
@@ -69,7 +72,8 @@ class RequestBody:
         return msgspec.json.encode(body)
 
     def with_tokens(self, token_ids: list[int]) -> "RequestBody":
-        """For the same cache entries: the model may name an adapter."""
+        """Build the body that prefills a preempted request again. It keeps `model`, which may name
+        a LoRA adapter, and `cache_salt`, so that the cache keys stay the same."""
         kept = self.fields.keys() & {"model", "cache_salt", "priority"}
         prompt = msgspec.Raw(msgspec.json.encode(token_ids))
         fields = {name: self.fields[name] for name in kept} | {"prompt": prompt}

@@ -1,4 +1,4 @@
-"""The proxy's routes."""
+"""The proxy's HTTP server and its routes."""
 
 import asyncio
 import logging
@@ -32,9 +32,10 @@ from vllm_cann.transfer.protocol import METASERVER, Address
 
 logger = logging.getLogger(__name__)
 
-_CONNECT_SECONDS, _DRAIN_SECONDS = 5, 2
-_IDLE_SECONDS = 2  # vLLM closes a connection after 5, which must not cross a request
-# The two sides may differ in their DP ranks.
+_CONNECT_SECONDS = 5
+_DRAIN_SECONDS = 2
+_IDLE_SECONDS = 2  # vLLM closes idle connections after 5 s, which could race with a request
+# x-data-parallel-rank is dropped, because prefillers and decoders may differ in DP size.
 _PASSED_HEADER = re.compile(r"authorization|trace\w+|x-(?!request-id|data-parallel-rank).+")
 
 
@@ -59,23 +60,24 @@ def bind(host: str, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def serving(options: Options, listener: socket.socket) -> AsyncIterator[None]:
+    """Run the proxy on `listener` for the duration of the block."""
     address = Address(*listener.getsockname()[:2])
     advertised = Address(options.advertise_host or address.host, address.port)
-    metaserver, metrics = _metaserver(options, advertised), Metrics()
+    metaserver = _metaserver(options, advertised)
+    metrics = Metrics()
     connect_seconds = min(_CONNECT_SECONDS, options.health_timeout)
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
         timeout=aiohttp.ClientTimeout(connect=connect_seconds, sock_read=options.timeout),
         cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
-        prefillers, decoders = (
-            InstancePool(r, options, session, metrics) for r in ("prefill", "decode")
-        )
-        fleet = ProxyState(options, metrics, prefillers, decoders, metaserver)
+        prefillers = InstancePool("prefill", options, session, metrics)
+        decoders = InstancePool("decode", options, session, metrics)
+        state = ProxyState(options, metrics, prefillers, decoders, metaserver)
         runner = web.AppRunner(
-            _Routes(fleet, ip_address(address.host).is_loopback).application(),
+            _Routes(state, ip_address(address.host).is_loopback).application(),
             handler_cancellation=True,
-            access_log=None,  # it would show the secrets
+            access_log=None,  # it would log the secrets in metaserver URLs
             keepalive_timeout=75,
             shutdown_timeout=_DRAIN_SECONDS,
         )
@@ -84,21 +86,23 @@ async def serving(options: Options, listener: socket.socket) -> AsyncIterator[No
             prefillers.start(options.prefillers)
             decoders.start(options.decoders)
             assert runner.server is not None
-            gate = partial(HandshakeProtocol, runner.server, partial(_responder, fleet, advertised))
+            protocol = partial(
+                HandshakeProtocol, runner.server, partial(_responder, state, advertised)
+            )
             loop = asyncio.get_running_loop()
-            with closing(await loop.create_server(gate, sock=listener, backlog=2048)):
+            with closing(await loop.create_server(protocol, sock=listener, backlog=2048)):
                 logger.info("The proxy serves at http://%s.", address)
                 yield
         finally:
             await runner.cleanup()
             prefillers.close()
             decoders.close()
-            await fleet.releases.close()
+            await state.releases.close()
 
 
-def _responder(fleet: ProxyState, address: Address) -> Responder:
-    """The proxy may have no key of its own. It shares those of the running requests."""
-    known = {secret for trip in fleet.trips.values() for secret in trip.secrets}
+def _responder(state: ProxyState, address: Address) -> Responder:
+    """Answer a handshake with the running requests' API keys, as the proxy may have none."""
+    known = {secret for proxied in state.requests.values() for secret in proxied.secrets}
     return Responder((*known, *NO_KEY), address)
 
 
@@ -128,10 +132,11 @@ def _shows_key(request: web.Request, keys: list[str]) -> bool:
 
 
 class _Routes:
-    def __init__(self, fleet: ProxyState, is_on_loopback: bool) -> None:
-        self._fleet, self._is_on_loopback = fleet, is_on_loopback
-        self._pools = {pool.role: pool for pool in (fleet.prefillers, fleet.decoders)}
-        key = fleet.options.backend_key
+    def __init__(self, state: ProxyState, is_on_loopback: bool) -> None:
+        self._state = state
+        self._is_on_loopback = is_on_loopback
+        self._pools = {pool.role: pool for pool in (state.prefillers, state.decoders)}
+        key = state.options.backend_key
         self._own_key = {"authorization": f"Bearer {key}"} if key else {}
         self._uploads = Uploads()
 
@@ -157,10 +162,12 @@ class _Routes:
         return {n: text for n, text in given if _PASSED_HEADER.fullmatch(n)} | self._own_key
 
     def _require_client(self, request: web.Request) -> None:
-        if (keys := self._fleet.options.client_keys) and not _shows_key(request, keys):
-            # The body is vLLM's, so that a client sees one refusal whoever judges its key.
+        if (keys := self._state.options.client_keys) and not _shows_key(request, keys):
+            # Use vLLM's body, so the client sees the same error whichever of the two checks its
+            # key.
             fix = 'Bearer error_description="Send an API key, as Authorization: Bearer KEY"'
-            body, headers = {"error": "Unauthorized"}, {"WWW-Authenticate": fix}
+            body = {"error": "Unauthorized"}
+            headers = {"WWW-Authenticate": fix}
             raise EarlyReply(web.json_response(body, status=401, headers=headers))
 
     # For clients
@@ -169,10 +176,10 @@ class _Routes:
         status = 500
         try:
             self._require_client(request)
-            order = RequestBody.of(request.path, await self._uploads.read(request))
-            trip = ProxiedRequest(self._fleet, request, order, self._headers(request))
-            response = await trip.run()
-            status = trip.status or response.status
+            request_body = RequestBody.of(request.path, await self._uploads.read(request))
+            proxied = ProxiedRequest(self._state, request, request_body, self._headers(request))
+            response = await proxied.run()
+            status = proxied.status or response.status
             return response
         except EarlyReply as reply:
             status = reply.response.status
@@ -181,7 +188,7 @@ class _Routes:
             status = CLIENT_GONE
             raise
         finally:
-            self._fleet.metrics.requests.labels(status).inc()
+            self._state.metrics.requests.labels(status).inc()
 
     async def _models(self, request: web.Request) -> web.Response:
         async def ask(decoder: Instance) -> web.Response:
@@ -190,21 +197,21 @@ class _Routes:
 
         self._require_client(request)
         try:
-            return await self._fleet.decoders.attempt(ask)
+            return await self._state.decoders.attempt(ask)
         except Failure as failure:
             return error_response(503, f"The models are not known: {failure}.")
 
     # For decoders
 
     async def _prefill(self, request: web.Request) -> web.Response:
-        self._trip_of(request)  # before a stranger's body is read
-        body = await self._uploads.read(request)  # during which the trip may end
-        return web.json_response(await self._trip_of(request).prefill_for_decoder(body))
+        self._request_of(request)  # reject an unknown secret before reading the body
+        body = await self._uploads.read(request)  # the request may end meanwhile
+        return web.json_response(await self._request_of(request).prefill_for_decoder(body))
 
-    def _trip_of(self, request: web.Request) -> ProxiedRequest:
-        if (trip := self._fleet.trips.get(request.query.get("secret", ""))) is None:
+    def _request_of(self, request: web.Request) -> ProxiedRequest:
+        if (proxied := self._state.requests.get(request.query.get("secret", ""))) is None:
             raise refusal(403, "No running request has this secret.")
-        return trip
+        return proxied
 
     # For operators
 
@@ -223,7 +230,7 @@ class _Routes:
         return web.json_response({"status": "ok", **counts})
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        metrics = self._fleet.metrics
+        metrics = self._state.metrics
         for gauge in metrics.up, metrics.load, metrics.calls:
             gauge.clear()
         for role, pool in self._pools.items():
@@ -240,16 +247,17 @@ class _Routes:
         change = decode(await self._uploads.read(request), _Change)
         names = [change.instances] if isinstance(change.instances, str) else change.instances
         try:
-            pool, addresses = self._pools[change.type], [*map(parse_address, names)]
+            pool = self._pools[change.type]
+            addresses = [*map(parse_address, names)]
         except ValueError as error:
-            raise refusal(400, f"An instance is wrong: {error}.") from None
+            raise refusal(400, f"Invalid instance address: {error}.") from None
         if request.match_info["change"] == "add":
             joined = await asyncio.gather(*(pool.add(a, self._own_key) for a in addresses))
             news = ["is added" if has else "will be added once it answers" for has in joined]
         else:
             news = ["is removed" if pool.remove(a) else "is not known" for a in addresses]
         message = " ".join(f"{a} {text}." for a, text in zip(addresses, news, strict=True))
-        logger.info("Of the %s servers: %s", pool.role, message)
+        logger.info("Change to the %s servers: %s", pool.role, message)
         reply: dict[str, Any] = {"message": message}
         for role, pool in self._pools.items():
             reply[f"current_{role}_instances"] = [*map(str, pool.instances)]
@@ -260,7 +268,7 @@ class _Routes:
             options: dict[str, Any] = {"params": request.query, "headers": self._own_key}
             try:
                 async with instance.call("POST", request.path, **options) as reply:
-                    # vLLM answers 200 too while blocks are in use.
+                    # vLLM also answers 200 when blocks in use prevent the reset.
                     body = await reply.read()
                     return reply.ok and not re.search(rb'"success":\s*false', body)
             except Failure:
@@ -274,14 +282,15 @@ class _Routes:
         return web.json_response({"success": not failed, "failed": failed}, status=status)
 
     def _require_operator(self, request: web.Request) -> None:
-        options = self._fleet.options
+        options = self._state.options
         if options.admin_key:
             if not _shows_key(request, [options.admin_key]):
                 raise refusal(401, "Send the proxy's admin key, as Authorization: Bearer KEY.")
             return
-        if not self._is_on_loopback or "Origin" in request.headers:  # a web page can reach it
+        # A web page can reach loopback.
+        if not self._is_on_loopback or "Origin" in request.headers:
             raise refusal(403, "This needs a key. Start the proxy with ADMIN_API_KEY set.")
-        # An instance that is added gets the servers' key with each request.
+        # Require the servers' key, because an added instance receives it with each request.
         keys = [options.backend_key] if options.backend_key else options.client_keys
         if keys and not _shows_key(request, keys):
             raise refusal(401, "Send the servers' API key, as Authorization: Bearer KEY.")

@@ -1,4 +1,4 @@
-"""Reading the bodies of requests, within limits on each and on all together."""
+"""Reads request bodies, with limits on each body and on their total size."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -20,8 +20,8 @@ class _Upload:
 
 
 class Uploads:
-    """The bodies that are on their way. When they take too much memory, the one with the most
-    bytes times seconds is dropped, so slow ones cannot keep a new one out."""
+    """The request bodies that are being received. When they exceed the memory limit, the one with
+    the largest size times age is dropped, so slow uploads cannot lock out new ones."""
 
     def __init__(self) -> None:
         self._open: set[_Upload] = set()
@@ -66,7 +66,7 @@ class Uploads:
     def _forget(self, upload: _Upload) -> None:
         self._open.discard(upload)
         self.total_bytes -= len(upload.body)
-        upload.body = bytearray()  # at once: a traceback may keep the upload for long
+        upload.body = bytearray()  # free it now: a traceback may keep the upload alive
 
 
 def _too_large() -> EarlyReply:

@@ -1,1 +1,1 @@
-"""Moving KV caches between servers. Importing this loads neither torch nor vLLM."""
+"""KV transfer between prefill and decode servers. Importing this loads neither torch nor vLLM."""

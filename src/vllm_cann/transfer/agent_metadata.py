@@ -1,4 +1,5 @@
-"""Describing a worker's caches, so that a peer can tell whether it may read them, and where."""
+"""Describes a worker's KV cache, so that another server can check that it is compatible and locate
+its blocks."""
 
 import json
 import math
@@ -20,7 +21,8 @@ from vllm_cann.transfer.transports import LocalKVRegions
 _MAY_DIFFER = {"quantization_config", "dtype", "use_cache"}  # keys of config.json
 
 
-def identity_of(config: VllmConfig, site: LocalKVRegions) -> dict[str, str]:
+def identity_of(config: VllmConfig, regions: LocalKVRegions) -> dict[str, str]:
+    """The settings that a prefiller and a decoder must share, by the name that errors show."""
     model = config.model_config
     shape = {key: value for key, value in model_settings(model).items() if key not in _MAY_DIFFER}
     return {
@@ -29,8 +31,8 @@ def identity_of(config: VllmConfig, site: LocalKVRegions) -> dict[str, str]:
         "--disable-sliding-window": str(model.disable_sliding_window),
         "--dtype": str(model.dtype).removeprefix("torch."),
         "--block-size": str(config.cache_config.block_size),
-        "kind of device": site.ops.pages.layout,
-        "transport": site.options.transport,
+        "kind of device": regions.ops.pages.layout,
+        "transport": regions.options.transport,
     }
 
 
@@ -41,14 +43,16 @@ def local_regions_of(
     model: nn.Module,
     caches: Mapping[str, KVCache],
 ) -> LocalKVRegions:
-    modules, ranks = config.compilation_config.static_forward_context, get_tp_group()
+    """Collect this worker's KV cache tensors, with each layer's layout and range of KV heads."""
+    modules = config.compilation_config.static_forward_context
+    ranks = get_tp_group()
     own_modules = set(model.modules())
     tensors = {name: [*cache.parts.values()] for name, cache in caches.items()}
     layers = {}
     for group, members in enumerate(plan.kv_cache_groups):
         for name, spec in members.kv_cache_specs.items():
             heads = spec.num_kv_heads  # type: ignore[attr-defined]
-            # Ranks that have one head may share it. Latent attention has one in all.
+            # A rank with one KV head may replicate another rank's. MLA has one head in total.
             total = getattr(modules[name].impl, "total_kv_heads", 1)
             total = heads * ranks.world_size if heads > 1 else min(total, ranks.world_size)
             layers[name] = Layer(

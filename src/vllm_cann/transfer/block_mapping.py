@@ -1,4 +1,8 @@
-"""Which bytes of a prefiller's workers go where in a decoder's worker."""
+"""Maps the bytes in a prefiller's KV blocks to those in a decoder worker's.
+
+The two servers may differ in TP and PP size, so a layer's heads can come from several workers.
+"Ours" is the decoder's side and "theirs" the prefiller's. A run is a contiguous range of bytes.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -21,8 +25,11 @@ class Share(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """In each of our blocks, the share's bytes go to one range. Where a block has several rows and
-    several shares, its heads must therefore be interleaved afterwards."""
+    """A slice of a prefiller worker's cache, and the local blocks that it is copied to.
+
+    The slice fills one contiguous range in each local block. If a block has several rows and
+    several shares, its heads must be interleaved afterwards.
+    """
 
     source: Slice
     first_head: int
@@ -32,13 +39,17 @@ class Copy(NamedTuple):
 def shares_of(
     ours: AgentMetadata, theirs: Sequence[AgentMetadata], choice: int
 ) -> dict[str, list[Share]]:
-    """By layer, less those of a drafter that the prefiller lacks. `choice` picks among replicas."""
-    for key in sorted({key for card in (ours, *theirs) for key in card.identity}):
+    """Find the prefiller workers that supply each layer's heads.
+
+    Draft model layers that the prefiller lacks are left out. Where several workers have the same
+    head, `choice` selects one of them.
+    """
+    for key in sorted({key for agent in (ours, *theirs) for key in agent.identity}):
         value = ours.identity.get(key)
-        if others := {card.identity.get(key) for card in theirs} - {value}:
+        if others := {agent.identity.get(key) for agent in theirs} - {value}:
             raise TransferError(
                 f"the prefiller's {key} is {others.pop()}, and this server's is {value}. Launch "
-                "both with the same"
+                "both servers with the same value"
             )
     shares = {}
     for name, layer in ours.layers.items():
@@ -53,7 +64,7 @@ def shares_of(
 def _layer_shares(
     name: str, ours: Layer, theirs: Sequence[AgentMetadata], choice: int
 ) -> Iterator[Share]:
-    layers = [(at, card.layers[name]) for at, card in enumerate(theirs) if name in card.layers]
+    layers = [(at, agent.layers[name]) for at, agent in enumerate(theirs) if name in agent.layers]
     head, end = ours.first_head, ours.first_head + ours.heads
     while head < end:
         holders = [(at, one) for at, one in layers if 0 <= head - one.first_head < one.heads]
@@ -70,16 +81,17 @@ def _form(layer: Layer) -> object:
 
 
 class _Cut(NamedTuple):
-    """Some heads of some blocks of a tensor. Most layers have the same, so runs are cached."""
+    """A range of heads in some blocks of a tensor. Most layers have equal cuts, so a cut is the key
+    under which runs are cached."""
 
     rows: int
     row_bytes: int
-    first_byte: int  # in a row
-    size: int  # likewise
+    first_byte: int  # offset within a row
+    size: int  # bytes within a row
     blocks: tuple[int, ...]
 
     def spans(self) -> tuple[Integers, int]:
-        """Where in the tensor each starts, and how long all are."""
+        """Return each span's offset in the tensor, and the size that all spans have."""
         starts = np.array(self.blocks, np.int64) * self.rows * self.row_bytes + self.first_byte
         if self.size == self.row_bytes:
             return starts, self.rows * self.size
@@ -87,7 +99,8 @@ class _Cut(NamedTuple):
 
 
 def _source_cut(layer: Layer, part: int, source: Slice) -> _Cut:
-    rows, head = layer.parts[part].rows, layer.parts[part].head_bytes
+    rows = layer.parts[part].rows
+    head = layer.parts[part].head_bytes
     first, size = source.first_head * head, source.heads * head
     return _Cut(rows, layer.heads * head, first, size, (*source.blocks,))
 
@@ -99,7 +112,7 @@ def _target_cut(layer: Layer, part: int, copy: Copy) -> _Cut:
 
 
 def source_runs(layer: Layer, part: int, source: Slice) -> Integers:
-    """Two rows: where in the part's tensor each run starts, and its size."""
+    """Return two rows: each run's offset in the tensor of the cache part, and its size."""
     return _runs(_source_cut(layer, part, source))
 
 
@@ -108,7 +121,7 @@ def target_runs(layer: Layer, part: int, copy: Copy) -> Integers:
 
 
 def paired_runs(ours: Layer, theirs: Layer, part: int, copy: Copy) -> Integers:
-    """Three rows: our addresses, theirs, and the sizes."""
+    """Return three rows: each run's local address, remote address and size."""
     runs = _runs(_target_cut(ours, part, copy), _source_cut(theirs, part, copy.source))
     bases: Integers = np.array([[ours.parts[part].address], [theirs.parts[part].address], [0]])
     return runs + bases
@@ -116,7 +129,8 @@ def paired_runs(ours: Layer, theirs: Layer, part: int, copy: Copy) -> Integers:
 
 @lru_cache(16)
 def _runs(*cuts: _Cut) -> Integers:
-    """Joins the spans that follow one another in each cut. A row of starts for each, then sizes."""
+    """Merge spans that are adjacent in every cut. Returns a row of offsets for each cut, then a row
+    of sizes."""
     spans = [cut.spans() for cut in cuts]
     size = min(whole for _, whole in spans)
     starts = np.stack([(at[:, None] + np.arange(0, whole, size)).ravel() for at, whole in spans])

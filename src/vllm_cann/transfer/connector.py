@@ -1,8 +1,10 @@
-"""The connector as vLLM sees it; wiring only. Each of its names only chooses a transport.
+"""The KV connector for disaggregated prefill. The names that it goes by only select a transport.
 
-|           | Scheduler | Worker  |
-| Prefiller | `ProducerScheduler`   | `ProducerWorker` |
-| Decoder   | `ConsumerScheduler`   | `ConsumerWorker` |
+vLLM creates a connector in the scheduler and in each worker. Each delegates to these classes:
+
+|           | Scheduler           | Worker           |
+| Prefiller | `ProducerScheduler` | `ProducerWorker` |
+| Decoder   | `ConsumerScheduler` | `ConsumerWorker` |
 """
 
 import secrets
@@ -48,26 +50,30 @@ from vllm_cann.transfer.wire import Channel, Listener
 logger = init_logger("vllm.cann")
 
 _KEY_FIX = "Give every node the same --api-key or VLLM_API_KEY, the headless ones too."
-_MOST_FAILURES = 4096  # whose reasons are kept
+_MOST_FAILURES = 4096  # recent failures whose reasons are kept
 
 
 @dataclass
-class _Introduction(KVConnectorHandshakeMetadata):
-    card: AgentMetadata
+class _WorkerHandshake(KVConnectorHandshakeMetadata):
+    agent: AgentMetadata
     has_key: bool
 
 
 class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
+    """vLLM's connector interface, delegating to the producer and consumer classes."""
+
     _cache_hit_source = CacheHitSource.P2P
     _discarded: Collection[str] = ()
-    model: Any  # the runner sets it, before it registers the caches
+    model: Any  # set by the model runner before it registers the caches
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._options, self._tally = TransferOptions.of(vllm_config), Tally()
-        self._opened, self._idle_steps = ExitStack(), 0
+        self._options = TransferOptions.of(vllm_config)
+        self._tally = Tally()
+        self._opened = ExitStack()
+        self._idle_steps = 0
         self._has_key = self._options.secrets != NO_KEY
 
     def shutdown(self) -> None:
@@ -84,10 +90,11 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     @brief_in_a_subprocess()
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        options, engine = self._options, secrets.token_hex(16)  # scripts give several one engine_id
-        self._holds = ProducerScheduler(options, kv_cache_manager, engine, self._tally, self)
+        options = self._options
+        engine = secrets.token_hex(16)  # not engine_id, which launch scripts reuse across servers
+        self._producer = ProducerScheduler(options, kv_cache_manager, engine, self._tally, self)
         block_size = self._vllm_config.cache_config.block_size
-        self._wants = ConsumerScheduler(options, engine, block_size, self._tally, self)
+        self._consumer = ConsumerScheduler(options, engine, block_size, self._tally, self)
         self._failures = OrderedDict[str, str]()
         self.address = self._listen(options.port, self._serve)
         logger.info(
@@ -102,11 +109,11 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     def _serve(self, channel: Channel) -> None:
         message = channel.receive(Claim | Release | Announcement)
         if isinstance(message, Claim):
-            return self._holds.serve(message, channel)
+            return self._producer.serve(message, channel)
         if isinstance(message, Release):
-            self._holds.release(message.ticket, message.prompt)
+            self._producer.release(message.transfer_id, message.prompt)
         else:
-            self._wants.note(message)
+            self._consumer.note(message)
         return channel.send(Yes())
 
     @brief_in_a_subprocess()
@@ -115,100 +122,104 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
             if worker.has_key != self._has_key:
                 raise LaunchError(
                     f"Only one of the engine at {self.address.host} and its worker at "
-                    f"{worker.card.address.host} has an API key. {_KEY_FIX}"
+                    f"{worker.agent.address.host} has an API key. {_KEY_FIX}"
                 )
-        self._holds.cards = [metadata[place].card for place in sorted(metadata)]
+        self._producer.agents = [metadata[place].agent for place in sorted(metadata)]
 
     @property
     def requires_kv_delivery(self) -> bool:
-        return False  # a hold outlasts a preemption
+        return False  # a lease survives preemption
 
     def on_new_request(self, request: Request) -> None:
-        wishes, options = KVTransferParams.of(request), self._options
-        if wishes.server_has_key and not self._has_key:
+        params = KVTransferParams.of(request)
+        options = self._options
+        if params.server_has_key and not self._has_key:
             logger.error(
-                "Request %s is served here alone, as this node lacks its API server's key. %s",
+                "Request %s is served without KV transfer, because this node lacks its API "
+                "server's key. %s",
                 request.request_id,
                 _KEY_FIX,
             )
             return
         if options.is_producer:
-            self._holds.add(request, wishes, self.address)
+            self._producer.add(request, params, self.address)
         if options.is_consumer:
-            self._wants.add(request, wishes)
-        if wishes.do_remote_decode and not options.is_producer:
-            logger.warning_once("A request wants a prefill, but this server is a kv_consumer.")
-        if wishes.do_remote_prefill and not options.is_consumer:
-            logger.warning_once("A request wants a decoder, but this server is a kv_producer.")
+            self._consumer.add(request, params)
+        if params.do_remote_decode and not options.is_producer:
+            logger.warning_once("Ignoring do_remote_decode: this server is a kv_consumer.")
+        if params.do_remote_prefill and not options.is_consumer:
+            logger.warning_once("Ignoring do_remote_prefill: this server is a kv_producer.")
 
     def may_load_async(self, request: Request) -> bool:
-        return self._wants.is_due(request)
+        return self._consumer.is_due(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int, bool]:
-        tokens = max(0, request.num_tokens - 1 - num_computed_tokens) * self._wants.is_due(request)
+        tokens = max(0, request.num_tokens - 1 - num_computed_tokens) * self._consumer.is_due(
+            request
+        )
         return tokens, tokens > 0
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._wants.start(request, blocks, num_external_tokens, self.address)
+        self._consumer.start(request, blocks, num_external_tokens, self.address)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> ConnectorMetadata:
-        orders = ConnectorMetadata(scheduler_output.total_num_scheduled_tokens)
-        self._holds.plan(scheduler_output, orders)
-        self._wants.plan(orders)
-        self._idle_steps = self._idle_steps + 1 if orders == ConnectorMetadata() else 0
+        metadata = ConnectorMetadata(scheduler_output.total_num_scheduled_tokens)
+        self._producer.plan(scheduler_output, metadata)
+        self._consumer.plan(metadata)
+        self._idle_steps = self._idle_steps + 1 if metadata == ConnectorMetadata() else 0
         is_idle = self._idle_steps > self._vllm_config.max_concurrent_batches
-        self._holds.make_room(is_idle)
-        # DP ranks may step together.
-        orders.may_rest = is_idle and self._vllm_config.parallel_config.data_parallel_size == 1
-        return orders
+        self._producer.make_room(is_idle)
+        # DP ranks may step in lockstep, so one that slept would delay the others.
+        metadata.may_rest = is_idle and self._vllm_config.parallel_config.data_parallel_size == 1
+        return metadata
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        self._wants.finish(request)
-        return False, self._holds.finish(request, self.address)
+        self._consumer.finish(request)
+        return False, self._producer.finish(request, self.address)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        if isinstance(news := connector_output.kv_connector_worker_meta, FailedRecvs):
-            self._failures.update(news.reasons)
+        if isinstance(report := connector_output.kv_connector_worker_meta, FailedRecvs):
+            self._failures.update(report.reasons)
             while len(self._failures) > _MOST_FAILURES:
                 self._failures.popitem(last=False)
 
     def invalidate_request(self, request: Request) -> None:
-        self._holds.invalidate(request)
+        self._producer.invalidate(request)
 
     def failure_of(self, request_id: str) -> str | None:
         return self._failures.get(request_id)
 
     def has_pending_push_work(self) -> bool:
-        """Blocks are freed only within a step."""
-        return bool(self._holds)
+        """Keep the engine stepping while leases exist, because only a step frees their blocks."""
+        return bool(self._producer)
 
     # In a worker
 
     @brief_in_a_subprocess()
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config = self._vllm_config
-        site = local_regions_of(
+        regions = local_regions_of(
             config, current_backend(), self._kv_cache_config, self.model, kv_caches
         )
-        transport = open_transport(site)
+        transport = open_transport(regions)
         self._opened.callback(transport.close)
-        self._feeds = ProducerWorker(transport)
-        address = self._listen(0, self._feeds.serve)
-        self._card = AgentMetadata(
-            address, identity_of(config, site), transport.endpoint, {**site.layers}
+        self._producer_worker = ProducerWorker(transport)
+        address = self._listen(0, self._producer_worker.serve)
+        self._agent = AgentMetadata(
+            address, identity_of(config, regions), transport.endpoint, {**regions.layers}
         )
-        self._pulls = ConsumerWorker(
-            transport, self._card, config.cache_config.block_size, self._tally
+        self._consumer_worker = ConsumerWorker(
+            transport, self._agent, config.cache_config.block_size, self._tally
         )
 
-    def get_handshake_metadata(self) -> _Introduction:
-        return _Introduction(self._card, self._has_key)
+    def get_handshake_metadata(self) -> _WorkerHandshake:
+        return _WorkerHandshake(self._agent, self._has_key)
 
     def discard_requests(self, request_ids: Collection[str]) -> None:
         self._discarded = request_ids
@@ -216,31 +227,34 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
         super().bind_connector_metadata(connector_metadata)
         chunks = [one for one in connector_metadata.chunks if one.request_id not in self._discarded]
-        self._feeds.begin(replace(connector_metadata, chunks=chunks))
-        for pull in connector_metadata.pulls:  # before the step, so that they run beside it
-            self._pulls.start(pull)
+        self._producer_worker.begin(replace(connector_metadata, chunks=chunks))
+        # Started before the forward pass, to overlap with it.
+        for pull in connector_metadata.pulls:
+            self._consumer_worker.start(pull)
         if connector_metadata.may_rest:
-            self._pulls.rest()
+            self._consumer_worker.rest()
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """They have started."""
+        """Do nothing: `bind_connector_metadata` has already started the loads."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request is not scheduled before its cache is whole."""
+        """Do nothing: a request is scheduled only after all its layers have arrived."""
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        self._feeds.note_layer(layer_name, int(attn_metadata.batch.query_start_loc_np[-1]))
+        self._producer_worker.note_layer(
+            layer_name, int(attn_metadata.batch.query_start_loc_np[-1])
+        )
 
     def wait_for_save(self) -> None:
-        self._feeds.finish()
+        self._producer_worker.finish()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._pulls.results(finished_req_ids)
+        return self._consumer_worker.results(finished_req_ids)
 
     def build_connector_worker_meta(self) -> FailedRecvs | None:
-        return self._pulls.take_failures()
+        return self._consumer_worker.take_failures()
 
     # Metrics
 

@@ -1,4 +1,4 @@
-"""A decoder's call to the proxy, which is made only after the proxy has proved itself a peer."""
+"""A decoder's request to the proxy for a prefill. The proxy must pass the handshake first."""
 
 import json
 from http import HTTPStatus
@@ -15,7 +15,7 @@ from vllm_cann.transfer.wire import MOST_BYTES, Channel, TransferError
 
 
 def ask_for_prefill(url: str, body: dict[str, Any], options: TransferOptions) -> Address | str:
-    """The side channel of the prefiller that has computed the prompt, or why there is none."""
+    """Return the side channel of the prefiller that computed the prompt, or why there is none."""
     try:
         status, answer = _post(url, json.dumps(body).encode(), options)
         if status == HTTPStatus.GONE:
@@ -31,7 +31,7 @@ def ask_for_prefill(url: str, body: dict[str, Any], options: TransferOptions) ->
 
 
 def _post(url: str, body: bytes, options: TransferOptions) -> tuple[int, bytes]:
-    """On the connection of the handshake, so that no redirect or look-up leads elsewhere."""
+    """POST on the authenticated connection, so no redirect or DNS lookup can lead elsewhere."""
     parts = urlsplit(url)
     proxy = Address(parts.hostname or "", parts.port or 80)
     with Channel.connect(proxy, options.link_seconds, options.secrets) as channel:
@@ -39,7 +39,7 @@ def _post(url: str, body: bytes, options: TransferOptions) -> tuple[int, bytes]:
         connection.sock = channel.link
         channel.link.settimeout(options.hold_seconds)
         headers = {"Content-Type": "application/json"}
-        # Not the URL's own path, or a request could reach the proxy's routes for operators.
+        # Ignore the URL's path, or a client could use it to reach the proxy's admin routes.
         connection.request("POST", f"{METASERVER}?{parts.query}", body, headers)
         with connection.getresponse() as reply:
             return reply.status, reply.read(MOST_BYTES)

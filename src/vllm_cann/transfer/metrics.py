@@ -1,4 +1,4 @@
-"""What the connector counts, for vLLM's log and for Prometheus."""
+"""The connector's counters, for vLLM's log and for Prometheus."""
 
 import threading
 from collections import Counter
@@ -36,8 +36,11 @@ class Stats(KVConnectorStats):
 
 
 class Tally:
+    """A thread-safe accumulator of `COUNTERS`, which vLLM drains after each step."""
+
     def __init__(self) -> None:
-        self._lock, self._stats = threading.Lock(), Stats()
+        self._lock = threading.Lock()
+        self._stats = Stats()
 
     def add(self, **amounts: float) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""What a cache depends on beside the weights."""
+"""The model settings that a KV cache depends on, apart from the weights."""
 
 import json
 
@@ -6,7 +6,7 @@ from vllm.config import ModelConfig
 
 
 def model_settings(model: ModelConfig) -> dict[str, object]:
-    """config.json and its overrides, less what says only where the model came from."""
+    """Return config.json with its overrides, without the keys that only record its origin."""
     settings: dict[str, object] = json.loads(model.hf_config.to_json_string(use_diff=False))
     return _without_origin(settings)
 

@@ -1,4 +1,4 @@
-"""What a request asks of the connector, and what a scheduler then asks of its workers."""
+"""A request's `kv_transfer_params`, and the metadata between the scheduler and its workers."""
 
 import hashlib
 import re
@@ -31,7 +31,7 @@ class KVTransferParams(msgspec.Struct, frozen=True):
     remote_host: Name | None = None
     remote_port: int | None = None
     remote_request_id: Name | None = None
-    remote_block_ids: BlockTables | None = None  # only a hint
+    remote_block_ids: BlockTables | None = None  # only a hint for ordering the local blocks
     metaserver: Name | None = None
     aborted_request: Annotated[list[str], msgspec.Meta(max_length=2**16)] | None = None
     server_has_key: bool = False  # set by this engine's API server
@@ -41,7 +41,8 @@ class KVTransferParams(msgspec.Struct, frozen=True):
             raise ValueError("remote_host needs a remote_port from 1 to 65535")
         if self.metaserver and not self.metaserver.startswith("http://"):
             raise ValueError("metaserver must be the http:// URL of a vllm-cann proxy")
-        msgspec.msgpack.encode(self)  # JSON may hold half a surrogate pair, which no message can
+        # Rejects lone surrogates, which JSON allows and msgpack does not.
+        msgspec.msgpack.encode(self)
 
     @classmethod
     def of(cls, request: Request) -> "KVTransferParams":
@@ -49,8 +50,10 @@ class KVTransferParams(msgspec.Struct, frozen=True):
             return msgspec.convert(request.kv_transfer_params or {}, cls, strict=False)
         except (msgspec.ValidationError, UnicodeError) as error:
             logger.warning(
-                "Request %s is served here alone, as its kv_transfer_params are wrong: %.200s",
-                *(request.request_id, error),
+                "Request %s is served without KV transfer, because its kv_transfer_params are "
+                "wrong: %.200s",
+                request.request_id,
+                error,
             )
             return cls()
 
@@ -60,25 +63,25 @@ class KVTransferParams(msgspec.Struct, frozen=True):
 
 
 def public_id(request: Request) -> str:
-    """As the API server named it: vLLM adds a sample's number before, and random letters after."""
+    """Return the API server's request id, without vLLM's sample prefix and random suffix."""
     name = request.request_id
     name = name if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION else name[:-9]
     return re.sub(r"^\d+_", "", name)
 
 
-def ticket_of(name: str) -> str:
-    """The `X-Request-Id` within a public id, which the prompts of one request share."""
+def transfer_id_of(name: str) -> str:
+    """Extract the `X-Request-Id` from a public id. All prompts of one HTTP request share it."""
     match = re.fullmatch(r"chatcmpl-(.+)|cmpl-(.+)-\d+", name)
     return (match[1] or match[2] if match else name)[:1024]
 
 
 def digest_of(request: Request) -> str:
-    """Of its tokens so far."""
+    """Hash the request's tokens so far."""
     return hashlib.sha256(array("i", request.all_token_ids[:])).hexdigest()
 
 
 def origin_of(request: Request, keys: SupportsCacheKeys) -> Origin:
-    """Once it is being scheduled."""
+    """Hash what else the request's KV cache depends on. Valid once it is being scheduled."""
     media = [feature.identifier for feature in request.mm_features]
     return Origin(
         weights=keys.weights_identity,
@@ -88,7 +91,7 @@ def origin_of(request: Request, keys: SupportsCacheKeys) -> Origin:
 
 
 def mismatch_of(prefillers: Origin, decoders: Origin) -> str | None:
-    """As the prefiller answers it."""
+    """Describe how two origins differ, as a refusal in which "it" is the prefiller."""
     if prefillers.weights != decoders.weights:
         return (
             f"it has other weights ({prefillers.weights[:12]}, and the decoder "
@@ -103,46 +106,52 @@ def mismatch_of(prefillers: Origin, decoders: Origin) -> str | None:
 
 @dataclass(frozen=True)
 class PrefillChunk:
-    """After this step, a prefiller's blocks hold so many tokens of a prompt."""
+    """The part of a prompt that a prefiller's blocks contain after this step."""
 
     request_id: str
     feed: str
-    tokens: int
-    blocks: list[list[int]]  # by group
-    is_awaited: bool  # so that each layer is worth offering by itself
+    tokens: int  # counted from the start of the prompt
+    blocks: list[list[int]]  # by KV cache group
+    is_awaited: bool  # a decoder is waiting, so each layer is published as soon as it is written
 
 
 @dataclass(frozen=True)
 class RecvRequest:
+    """The scheduler's instruction to a decoder's workers to read one request's KV cache."""
+
     request_id: str
-    ticket: str
-    prompt: str
+    transfer_id: str
+    prompt: str  # a digest of the tokens
     origin: Origin
     prompt_tokens: int
     claimant: str
-    first_token: int  # those before it are cached here
-    blocks: tuple[list[int], ...]  # by group
-    prefiller: Address | str  # or why there is none
+    first_token: int  # earlier tokens are already cached locally
+    blocks: tuple[list[int], ...]  # by KV cache group
+    prefiller: Address | str  # a string says why no prefiller was found
 
 
 @dataclass
 class ConnectorMetadata(KVConnectorMetadata):
+    """What the scheduler sends to its workers' connectors with each step."""
+
     step_tokens: int = 0
     chunks: list[PrefillChunk] = field(default_factory=list)
     ended_feeds: list[str] = field(default_factory=list)
     pulls: list[RecvRequest] = field(default_factory=list)
-    may_rest: bool = False  # the engine only polls for transfers
+    may_rest: bool = False  # the engine is idle but for transfers, so workers may sleep
 
 
 @dataclass
 class FailedRecvs(KVConnectorWorkerMetadata):
-    reasons: dict[str, str]  # by request
+    """A worker's report of the transfers that failed."""
+
+    reasons: dict[str, str]  # by request id
 
     def aggregate(self, other: Any) -> "FailedRecvs":
         return FailedRecvs(other.reasons | self.reasons)
 
 
-def offer_params(address: Address, ticket: str, engine: str) -> dict[str, Any]:
-    """What both flows send to the other side, through the proxy."""
+def remote_params(address: Address, transfer_id: str, engine: str) -> dict[str, Any]:
+    """Build the `kv_transfer_params` that tell the other server how to reach this one."""
     where = {"remote_host": address.host, "remote_port": address.port}
-    return where | {"remote_request_id": ticket, "remote_engine_id": engine}
+    return where | {"remote_request_id": transfer_id, "remote_engine_id": engine}

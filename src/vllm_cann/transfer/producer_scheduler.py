@@ -1,7 +1,8 @@
-"""A prefiller's scheduler keeps a prompt's blocks until a decoder has read them.
+"""The prefiller's scheduler side: keeps a prompt's blocks until a decoder has read them.
 
-A hold has references of its own to the blocks, so it does not matter when vLLM frees the request's.
-The side channel's threads only mark a hold as over; the scheduler's thread then frees it.
+The blocks are kept by a lease. A lease has its own references to them, so vLLM may free the request
+at any time. Side-channel threads only mark a lease as over; the scheduler's thread frees its
+blocks.
 """
 
 import secrets
@@ -26,10 +27,10 @@ from vllm_cann.transfer.params import (
     PrefillChunk,
     digest_of,
     mismatch_of,
-    offer_params,
     origin_of,
     public_id,
-    ticket_of,
+    remote_params,
+    transfer_id_of,
 )
 from vllm_cann.transfer.protocol import (
     Address,
@@ -49,23 +50,27 @@ _STALL_SECONDS = 2
 
 
 @dataclass(eq=False)
-class _Hold:
-    ticket: str
-    prompt: str
-    is_awaited: bool
-    origin: Origin | None = None  # once it is scheduled, which may be after its claim
-    expiry: float = float("inf")  # while its request runs unclaimed
+class _Lease:
+    """The blocks of one prompt, and the state of the decoder that reads them."""
+
+    transfer_id: str
+    prompt: str  # a digest of the tokens
+    is_awaited: bool  # a decoder has already allocated blocks for this prompt
+    origin: Origin | None = None  # set when the request is scheduled, possibly after the claim
+    expiry: float = float("inf")  # infinite until the request finishes or is claimed
     feed: str = field(default_factory=secrets.token_hex)
     blocks: list[KVCacheBlock] = field(default_factory=list)
-    block_ids: list[list[int]] = field(default_factory=list)  # by group
-    is_whole: bool = False
+    block_ids: list[list[int]] = field(default_factory=list)  # by KV cache group
+    is_complete: bool = False  # the prompt's last chunk has been scheduled
     is_over: bool = False
     claimant: str | None = None
-    reading: set[int] = field(default_factory=set)  # the claimant's ranks
+    reading: set[int] = field(default_factory=set)  # the decoder's ranks that are still reading
     finished: set[int] = field(default_factory=set)
 
 
 class ProducerScheduler:
+    """The table of a prefiller's leases, which also answers decoders' claims on them."""
+
     def __init__(
         self,
         options: TransferOptions,
@@ -75,187 +80,210 @@ class ProducerScheduler:
         keys: SupportsCacheKeys,
     ) -> None:
         self._keys = keys
-        self._options, self._cache, self._engine, self._tally = options, cache, engine, tally
-        self.cards: list[AgentMetadata] = []
+        self._options = options
+        self._cache = cache
+        self._engine = engine
+        self._tally = tally
+        self.agents: list[AgentMetadata] = []
         self._lock = threading.Lock()
-        self._holds: list[_Hold] = []
-        self._running: dict[str, tuple[Request, _Hold]] = {}
-        self._ended_feeds: list[str] = []  # of which the workers have not heard yet
+        self._leases: list[_Lease] = []
+        self._running: dict[str, tuple[Request, _Lease]] = {}
+        self._ended_feeds: list[str] = []  # not yet sent to the workers
         self._stalled_since: float | None = None
 
     def __len__(self) -> int:
-        return len(self._holds)
+        return len(self._leases)
 
     # In the scheduler's thread
 
-    def add(self, request: Request, wishes: KVTransferParams, address: Address) -> None:
-        for name in wishes.aborted_request or ():
-            self.release(ticket_of(name), None)
-        if not wishes.do_remote_decode:
+    def add(self, request: Request, params: KVTransferParams, address: Address) -> None:
+        for name in params.aborted_request or ():
+            self.release(transfer_id_of(name), None)
+        if not params.do_remote_decode:
             return
-        ticket = wishes.remote_request_id or ticket_of(public_id(request))
-        hold = _Hold(ticket, digest_of(request), is_awaited=wishes.peer is not None)
-        self._running[request.request_id] = request, hold
+        transfer_id = params.remote_request_id or transfer_id_of(public_id(request))
+        lease = _Lease(transfer_id, digest_of(request), is_awaited=params.peer is not None)
+        self._running[request.request_id] = request, lease
         with self._lock:
-            self._holds.append(hold)
-        if wishes.peer:
-            arguments = wishes.peer, Announcement(ticket, hold.prompt, address)
+            self._leases.append(lease)
+        if params.peer:
+            arguments = params.peer, Announcement(transfer_id, lease.prompt, address)
             threading.Thread(target=self._announce, args=arguments, daemon=True).start()
 
-    def plan(self, step: SchedulerOutput, orders: ConnectorMetadata) -> None:
+    def plan(self, step: SchedulerOutput, metadata: ConnectorMetadata) -> None:
+        """Extend the leases by this step's chunks, and free those that are over or expired."""
         for name in self._running.keys() & (step.preempted_req_ids or ()):
-            if not (hold := self._running[name][1]).is_whole:
-                self._start_again(hold)
+            if not (lease := self._running[name][1]).is_complete:
+                self._start_again(lease)
         for name in self._running.keys() & step.num_scheduled_tokens.keys():
-            request, hold = self._running[name]
-            if not (hold.is_whole or hold.is_over):
+            request, lease = self._running[name]
+            if not (lease.is_complete or lease.is_over):
                 tokens = request.num_computed_tokens + step.num_scheduled_tokens[name]
-                orders.chunks.append(self._advance(request, hold, tokens))
+                metadata.chunks.append(self._advance(request, lease, tokens))
         now = time.monotonic()
         with self._lock:
-            ended = [hold for hold in self._holds if hold.is_over or hold.expiry < now]
-            for hold in ended:
-                if not hold.is_over:
-                    logger.warning("Nobody has read the blocks of %s in time.", hold.ticket)
+            ended = [lease for lease in self._leases if lease.is_over or lease.expiry < now]
+            for lease in ended:
+                if not lease.is_over:
+                    logger.warning(
+                        "No decoder read transfer %s in time. Freed its blocks.", lease.transfer_id
+                    )
                     self._tally.add(expired=1)
-                hold.is_over = True
-                self._holds.remove(hold)
-                self._keep(hold, [])
-                self._ended_feeds.append(hold.feed)
-        orders.ended_feeds, self._ended_feeds = self._ended_feeds, []
+                lease.is_over = True
+                self._leases.remove(lease)
+                self._keep(lease, [])
+                self._ended_feeds.append(lease.feed)
+        metadata.ended_feeds, self._ended_feeds = self._ended_feeds, []
 
     def invalidate(self, request: Request) -> None:
-        """Its blocks are not what its origin says."""
+        """Restart the request's lease, because its blocks no longer match its origin."""
         if request.request_id in self._running:
             self._start_again(self._running[request.request_id][1])
 
     def make_room(self, is_idle: bool) -> None:
-        """Holds may fill the cache while they wait for a prompt that needs room: another of their
-        own request, or one for which a decoder keeps the blocks that they are to be read into."""
+        """Break a deadlock by ending the newest unread lease.
+
+        Unread leases can fill the cache while their reader waits for a prompt that needs room. That
+        prompt may belong to the same HTTP request, or may occupy the decoder's free blocks.
+        """
         with self._lock:
-            unread = [h for h in self._holds if h.is_whole and not (h.claimant or h.is_over)]
-            tickets = {hold.ticket for hold in unread}
-            waiting = (h for _, h in self._running.values() if not (h.is_whole or h.is_over))
-            if not (unread and any(h.is_awaited or h.ticket in tickets for h in waiting)):
+            unread = [h for h in self._leases if h.is_complete and not (h.claimant or h.is_over)]
+            transfer_ids = {lease.transfer_id for lease in unread}
+            waiting = (h for _, h in self._running.values() if not (h.is_complete or h.is_over))
+            if not (unread and any(h.is_awaited or h.transfer_id in transfer_ids for h in waiting)):
                 self._stalled_since = None
             elif is_idle:
                 self._stalled_since = self._stalled_since or time.monotonic()
                 if time.monotonic() > self._stalled_since + _STALL_SECONDS:
-                    logger.warning("The cache is full, so %s is given up.", unread[-1].ticket)
+                    logger.warning(
+                        "The KV cache is full. Freed the unread blocks of transfer %s, so "
+                        "its decoder cannot load them.",
+                        unread[-1].transfer_id,
+                    )
                     unread[-1].is_over = True
                     self._tally.add(expired=1)
 
     def finish(self, request: Request, address: Address) -> dict[str, Any] | None:
-        """Returns what a decoder needs to claim it."""
+        """Start the lease's timeout, and return the `kv_transfer_params` for the decoder."""
         if request.request_id not in self._running:
             return None
-        _, hold = self._running.pop(request.request_id)
+        _, lease = self._running.pop(request.request_id)
         has_failed = request.status in (
             RequestStatus.FINISHED_ABORTED,
             RequestStatus.FINISHED_ERROR,
         )
         with self._lock:
-            if has_failed or not hold.is_whole:
-                hold.is_over = True
+            if has_failed or not lease.is_complete:
+                lease.is_over = True
                 return None
-            hold.expiry = min(hold.expiry, time.monotonic() + self._options.hold_seconds)
+            lease.expiry = min(lease.expiry, time.monotonic() + self._options.hold_seconds)
         flags = {"do_remote_prefill": True, "do_remote_decode": False}
         return (
             flags
-            | {"remote_block_ids": hold.block_ids}
-            | offer_params(address, hold.ticket, self._engine)
+            | {"remote_block_ids": lease.block_ids}
+            | remote_params(address, lease.transfer_id, self._engine)
         )
 
-    def _advance(self, request: Request, hold: _Hold, tokens: int) -> PrefillChunk:
+    def _advance(self, request: Request, lease: _Lease, tokens: int) -> PrefillChunk:
         groups = self._cache.get_blocks(request.request_id).blocks
-        self._keep(hold, [*chain.from_iterable(groups)])  # a window's earlier blocks go here
-        hold.origin = hold.origin or origin_of(request, self._keys)
-        hold.is_whole = tokens >= request.num_prompt_tokens
-        blocks = hold.block_ids = [[block.block_id for block in group] for group in groups]
+        # Drops blocks that left a sliding window.
+        self._keep(lease, [*chain.from_iterable(groups)])
+        lease.origin = lease.origin or origin_of(request, self._keys)
+        lease.is_complete = tokens >= request.num_prompt_tokens
+        blocks = lease.block_ids = [[block.block_id for block in group] for group in groups]
         tokens = min(tokens, request.num_prompt_tokens)
-        return PrefillChunk(request.request_id, hold.feed, tokens, blocks, hold.is_awaited)
+        return PrefillChunk(request.request_id, lease.feed, tokens, blocks, lease.is_awaited)
 
-    def _start_again(self, hold: _Hold) -> None:
+    def _start_again(self, lease: _Lease) -> None:
         with self._lock:
-            hold.is_over |= hold.claimant is not None  # it has read blocks that are now given up
-            self._ended_feeds.append(hold.feed)
-            hold.feed = secrets.token_hex()
-            hold.origin = None
-            hold.is_whole = False
-            self._keep(hold, [])
+            # Its reader has read blocks that are freed here.
+            lease.is_over |= lease.claimant is not None
+            self._ended_feeds.append(lease.feed)
+            lease.feed = secrets.token_hex()
+            lease.origin = None
+            lease.is_complete = False
+            self._keep(lease, [])
 
-    def _keep(self, hold: _Hold, blocks: list[KVCacheBlock]) -> None:
+    def _keep(self, lease: _Lease, blocks: list[KVCacheBlock]) -> None:
         self._cache.block_pool.touch(blocks)
-        self._cache.block_pool.free_blocks(reversed(hold.blocks))
-        hold.blocks = blocks
+        self._cache.block_pool.free_blocks(reversed(lease.blocks))
+        lease.blocks = blocks
 
     # In other threads
 
-    def _announce(self, decoder: Address, news: Announcement) -> None:
+    def _announce(self, decoder: Address, announcement: Announcement) -> None:
         try:
-            tell(decoder, news, self._options.link_seconds, self._options.secrets)
+            tell(decoder, announcement, self._options.link_seconds, self._options.secrets)
         except TransferError as error:
-            logger.warning("The decoder of %s has not been told: %s.", news.ticket, error)
+            logger.warning(
+                "Could not announce transfer %s to its decoder: %s.",
+                announcement.transfer_id,
+                error,
+            )
 
-    def release(self, ticket: str, prompt: str | None) -> None:
+    def release(self, transfer_id: str, prompt: str | None) -> None:
+        """End one unclaimed lease on `prompt`, or all of the transfer's if it is None."""
         with self._lock:
-            holds = self._with(ticket, prompt, claimant=None)
-            for hold in holds[: 1 if prompt else None]:
-                hold.is_over = True
+            leases = self._find(transfer_id, prompt, claimant=None)
+            for lease in leases[: 1 if prompt else None]:
+                lease.is_over = True
 
     def serve(self, claim: Claim, channel: Channel) -> None:
-        """Until the decoder's worker has finished. If it goes before that, the hold is over."""
-        hold, feed = self._join(claim)
+        """Serve a decoder worker's claim until its last check. An early disconnect ends the
+        lease."""
+        lease, feed = self._join(claim)
         try:
-            cards = None if claim.known_engine == self._engine else self.cards
-            channel.send(Offer(feed, self._engine, cards))
-            channel.be_patient(self._options.hold_seconds)
-            while not self._check(hold, claim, channel.receive(Check)):
+            agents = None if claim.known_engine == self._engine else self.agents
+            channel.send(Offer(feed, self._engine, agents))
+            channel.set_read_timeout(self._options.hold_seconds)
+            while not self._check(lease, claim, channel.receive(Check)):
                 channel.send(Yes())
         except BaseException:
-            hold.is_over = True
+            lease.is_over = True
             raise
         channel.send(Yes())
 
-    def _join(self, claim: Claim) -> tuple[_Hold, str]:
+    def _join(self, claim: Claim) -> tuple[_Lease, str]:
         with self._lock:
-            holds = self._with(claim.ticket, claim.prompt, claim.claimant)
-            if not (holds := holds or self._with(claim.ticket, claim.prompt, None)):
+            leases = self._find(claim.transfer_id, claim.prompt, claim.claimant)
+            if not (leases := leases or self._find(claim.transfer_id, claim.prompt, None)):
                 raise TransferError(
                     "it holds no such prompt: the blocks have expired or been read, or the two "
-                    "servers made different tokens of the request"
+                    "servers tokenized the request differently"
                 )
-            if claim.rank in (hold := holds[0]).reading | hold.finished:
-                raise TransferError("this claim has been made already")
-            _require_same_origin(hold, claim)
-            hold.claimant, self._stalled_since = claim.claimant, None
-            hold.reading.add(claim.rank)
-            hold.expiry = time.monotonic() + self._options.hold_seconds
-            return hold, hold.feed
+            if claim.rank in (lease := leases[0]).reading | lease.finished:
+                raise TransferError("this rank has already claimed the prompt")
+            _require_same_origin(lease, claim)
+            lease.claimant = claim.claimant
+            self._stalled_since = None
+            lease.reading.add(claim.rank)
+            lease.expiry = time.monotonic() + self._options.hold_seconds
+            return lease, lease.feed
 
-    def _check(self, hold: _Hold, claim: Claim, check: Check) -> bool:
+    def _check(self, lease: _Lease, claim: Claim, check: Check) -> bool:
+        """Refuse if the lease has ended. Returns whether this was the rank's last check."""
         with self._lock:
-            if hold.is_over:
-                raise TransferError("it has given the blocks up")
-            _require_same_origin(hold, claim)
+            if lease.is_over:
+                raise TransferError("it has freed the blocks")
+            _require_same_origin(lease, claim)
             if check.is_last:
-                hold.reading.remove(claim.rank)
-                hold.finished.add(claim.rank)
-                hold.is_over = len(hold.finished) >= claim.ranks
-                if not hold.reading:  # the other ranks got their orders at the same time
-                    hold.expiry = min(hold.expiry, time.monotonic() + self._options.link_seconds)
+                lease.reading.remove(claim.rank)
+                lease.finished.add(claim.rank)
+                lease.is_over = len(lease.finished) >= claim.ranks
+                if not lease.reading:  # the other ranks started at the same time, so they are due
+                    lease.expiry = min(lease.expiry, time.monotonic() + self._options.link_seconds)
         return check.is_last
 
-    def _with(self, ticket: str, prompt: str | None, claimant: str | None) -> list[_Hold]:
+    def _find(self, transfer_id: str, prompt: str | None, claimant: str | None) -> list[_Lease]:
         return [
-            hold
-            for hold in self._holds
-            if (hold.ticket, hold.claimant, hold.is_over) == (ticket, claimant, False)
-            and prompt in (None, hold.prompt)
+            lease
+            for lease in self._leases
+            if (lease.transfer_id, lease.claimant, lease.is_over) == (transfer_id, claimant, False)
+            and prompt in (None, lease.prompt)
         ]
 
 
-def _require_same_origin(hold: _Hold, claim: Claim) -> None:
-    if hold.origin and (mismatch := mismatch_of(hold.origin, claim.origin)):
-        hold.is_over = True
+def _require_same_origin(lease: _Lease, claim: Claim) -> None:
+    if lease.origin and (mismatch := mismatch_of(lease.origin, claim.origin)):
+        lease.is_over = True
         raise TransferError(mismatch)

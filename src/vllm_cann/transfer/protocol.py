@@ -1,17 +1,26 @@
-"""What servers say to each other. A decoder asks, and a prefiller's engine or worker answers."""
+"""The messages of the side channel, the TCP connection that coordinates a KV transfer.
+
+Each decoder worker sends a `Claim` to the prefiller's engine and gets an `Offer`. It then sends
+`Poll` to the prefiller's workers and reads the layers that are ready. A last `Check` confirms that
+the blocks were not freed meanwhile.
+
+A transfer id names all prompts and samples of one HTTP request. A lease keeps one prompt's blocks
+on the prefiller. A feed is the progress log of one attempt to compute that prompt.
+"""
 
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-VERSION = 2
+VERSION = 3
 METASERVER = "/v1/metaserver"  # the proxy's route for decoders
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(max_length=1024)]
 Token = Annotated[bytes, Meta(min_length=32, max_length=32)]
-# By group. An empty list takes one byte to send and 56 to hold, so their number is limited.
+# One table for each KV cache group. The number of tables is limited, because an empty list takes
+# one byte on the wire and 56 in memory.
 BlockTables = Annotated[list[Annotated[list[Count], Meta(max_length=2**20)]], Meta(max_length=1024)]
 
 
@@ -23,11 +32,11 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-# What a worker has
+# A worker's KV cache
 
 
 class Pages(Struct, frozen=True):
-    """A tensor of bytes that is shaped [blocks, rows, heads, head_bytes]."""
+    """One cache tensor, viewed as bytes of shape [blocks, rows, heads, head_bytes]."""
 
     address: Size
     blocks: Count
@@ -36,18 +45,22 @@ class Pages(Struct, frozen=True):
 
 
 class Layer(Struct, frozen=True):
-    group: Count  # whose block ids it uses
-    first_head: Count  # among those of all TP ranks
+    """The layout of one layer's KV cache on one worker."""
+
+    group: Count  # the KV cache group, whose block ids the layer uses
+    first_head: Count  # index among the KV heads of all TP ranks
     heads: Count
     dtype: str
-    is_drafters: bool
-    parts: tuple[Pages, ...]  # those of its `KVCache`, in order
+    is_drafters: bool  # the layer belongs to the draft model
+    parts: tuple[Pages, ...]  # the parts of its `KVCache`, in order
 
 
 class AgentMetadata(Struct, frozen=True):
+    """What another server needs in order to read a worker's KV cache."""
+
     address: Address
-    identity: dict[str, str]  # what both sides must have alike
-    endpoint: str  # the transport's own
+    identity: dict[str, str]  # settings that must be equal on both servers
+    endpoint: str  # the transport's address, in its own format
     layers: dict[str, Layer]
 
 
@@ -78,7 +91,7 @@ class Challenge(Message, frozen=True):
 
 class Proof(Message, frozen=True):
     nonce: Token
-    listener: Address  # as it was called
+    listener: Address  # the address that the caller dialled
     macs: list[Token]
 
 
@@ -86,48 +99,50 @@ class Proof(Message, frozen=True):
 
 
 class Origin(Struct, frozen=True):
-    """Digests of what a prompt's KV cache depends on beside its tokens."""
+    """Digests of what a prompt's KV cache depends on, apart from its tokens."""
 
     weights: Name = ""
     media: Name = ""
-    cache_key: Name = ""  # which also covers the adapter's content, the rope and `cache_salt`
+    cache_key: Name = ""  # covers the LoRA adapter's content, the RoPE factors and `cache_salt`
 
 
 class Claim(Message, frozen=True):
-    """Keep a prompt's blocks for as long as this connection is open."""
+    """Asks the prefiller to keep a prompt's blocks while this connection is open."""
 
-    ticket: Name  # of all the prompts and samples of one client's request
-    prompt: Name  # a digest
-    claimant: Name  # the same from each of the decoder's workers
+    transfer_id: Name
+    prompt: Name  # a digest of the tokens
+    claimant: Name  # a random id that all of the decoder's workers share
     rank: Count
     ranks: Count
-    known_engine: Name = ""
+    known_engine: Name = ""  # the engine whose agent metadata the decoder has cached
     origin: Origin = Origin()  # as the decoder would compute it
 
 
 class Offer(Message, frozen=True):
+    """The reply to a `Claim`: the feed to poll, and the workers to read from."""
+
     feed: str
-    engine: str  # new at each start
-    cards: list[AgentMetadata] | None  # unless the engine is known
+    engine: str  # a random id, new at each start
+    agents: list[AgentMetadata] | None  # None if the claim named this engine
 
 
 class Check(Message, frozen=True):
-    """Has the claim held all along? Only then is what was read under it valid."""
+    """Asks whether the lease is still valid. If not, the data read so far must be discarded."""
 
     is_last: bool
 
 
 class Release(Message, frozen=True):
-    """Nobody will claim this prompt, or without one, any more prompts of the ticket."""
+    """Ends the unclaimed lease on `prompt`, or all of the transfer's if that is None."""
 
-    ticket: Name
+    transfer_id: Name
     prompt: Name | None = None
 
 
 class Announcement(Message, frozen=True):
-    """From a prefiller, to a decoder that went first: claim it here."""
+    """Tells a decoder that asked the proxy for a prefill where to claim the prompt."""
 
-    ticket: Name
+    transfer_id: Name
     prompt: Name
     address: Address
 
@@ -136,41 +151,43 @@ class Announcement(Message, frozen=True):
 
 
 class Greeting(Message, frozen=True):
-    """For a transport whose two ends must both connect."""
+    """Asks a worker to open its end of a link, for transports in which both ends must connect."""
 
     endpoint: Annotated[str, Meta(max_length=2**16)]
 
 
 class Poll(Message, frozen=True):
+    """Asks for the entries of a feed after the first `seen`."""
+
     feed: Name
     seen: Count
 
 
 class Progress(Message, frozen=True):
-    """With the same `seen` as the poll's if nothing has happened for a while."""
+    """The reply to a `Poll`. `seen` is unchanged if the poll timed out."""
 
     seen: Count
-    tokens: dict[str, Count]  # that are in the cache, for each layer that has advanced
+    tokens: dict[str, Count]  # tokens now in the cache, for each layer that has advanced
     blocks: BlockTables
-    endpoint: str = ""  # in place of the card's, since a transport may restart
+    endpoint: str = ""  # replaces the agent metadata's, since a transport may restart
 
 
 class Slice(Struct, frozen=True):
-    """Some heads of some blocks, in all parts of a layer."""
+    """A range of heads in some blocks, across all cache parts of a layer."""
 
     layer: str
-    first_head: Count  # among its worker's
+    first_head: Count  # index among the worker's own heads
     heads: Count
     blocks: list[Count]
 
 
 class Read(Message, frozen=True):
-    """After `Yes` come the bytes, with no frame."""
+    """Asks a worker for slices. The reply is `Yes`, followed by the raw bytes."""
 
     feed: Name
     slices: list[Slice]
 
     def __post_init__(self) -> None:
-        # Or a few bytes could make a worker stage any amount of memory.
+        # With repeated blocks, a small message could make a worker stage unbounded memory.
         if any(len({*one.blocks}) < len(one.blocks) for one in self.slices):
             raise ValueError("a slice names a block twice")

@@ -1,6 +1,6 @@
-"""Messages over TCP, each as four bytes of length and then msgpack. Every wait has a limit.
+"""The side channel's framing: four bytes of length, then msgpack, over TCP.
 
-Nothing is said on a connection before both ends have proved themselves peers.
+Every connection starts with the handshake, and every wait has a timeout.
 """
 
 import os
@@ -29,8 +29,8 @@ from vllm_cann.transfer.protocol import (
     Yes,
 )
 
-MOST_BYTES = 2**25  # of one message
-_PIECE = 2**20  # a message gets memory as it arrives, not for the length that it claims
+MOST_BYTES = 2**25  # limit on one message
+_PIECE = 2**20  # memory is allocated as a message arrives, not for its declared length
 _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 
 T = TypeVar("T", bound=Message)
@@ -41,12 +41,15 @@ class TransferError(Exception):
 
 
 class Channel:
+    """A blocking TCP connection that carries messages and raw bytes."""
+
     def __init__(self, link: socket.socket, peer: Address, seconds: float) -> None:
-        """`seconds` is how long the peer may be silent, or out of reach."""
-        self.link, self.peer = link, peer
-        # The kernel's time limits, since Python's would return from each call after a few packets.
+        """`seconds` is how long the peer may be silent or unreachable."""
+        self.link = link
+        self.peer = peer
+        # Use the kernel's timeouts. With Python's, each call would return after a few packets.
         link.setblocking(True)
-        self.be_patient(seconds)
+        self.set_read_timeout(seconds)
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in (
             (socket.TCP_NODELAY, 1),
@@ -70,15 +73,16 @@ class Channel:
         return channel
 
     def shake_hands(self, secrets: Secrets) -> None:
-        """As the caller."""
+        """Run the handshake as the caller."""
         challenge = self.ask(Hello(VERSION), Challenge, handshake.MOST_BYTES)
         caller = handshake.Caller(secrets, self.peer, challenge)
         if not caller.accepts(self.ask(caller.proof, Proof, handshake.MOST_BYTES)):
             raise TransferError("it does not have this server's API key")
 
-    def be_patient(self, seconds: float) -> None:
-        """With a silent peer. One that is out of reach is given up as early as before."""
-        self._seconds, limit = seconds, struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+    def set_read_timeout(self, seconds: float) -> None:
+        """Change how long the peer may be silent. The timeout for an unreachable peer stays."""
+        self._seconds = seconds
+        limit = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
         for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
             self.link.setsockopt(socket.SOL_SOCKET, option, limit)
 
@@ -120,7 +124,8 @@ class Channel:
         self._pump(buffers, lambda some: self.link.recvmsg_into(some, 0, socket.MSG_WAITALL)[0])
 
     def _pump(self, buffers: Sequence[memoryview], move: Callable[[Any], int]) -> None:
-        left, at = list(buffers), 0
+        left = list(buffers)
+        at = 0
         while at < len(left):
             with self._explaining():
                 moved = move(left[at : at + _MOST_BUFFERS])
@@ -152,15 +157,20 @@ def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
 
 
 def tell(peer: Address, message: Message, seconds: float, secrets: Secrets) -> None:
+    """Connect, send one message and wait for `Yes`."""
     with Channel.connect(peer, seconds, secrets) as channel:
         channel.ask(message, Yes)
 
 
 class Listener(socketserver.ThreadingTCPServer):
-    """Calls `serve` in a thread for each peer. A `TransferError` ends it with a refusal."""
+    """A TCP server that calls `serve` in a thread for each authenticated connection.
+
+    A `TransferError` from `serve` is sent to the peer as a `Refusal`, and ends the connection.
+    """
 
     allow_reuse_address = daemon_threads = True
-    block_on_close, request_queue_size = False, 1024
+    block_on_close = False
+    request_queue_size = 1024
 
     def __init__(
         self,
@@ -170,7 +180,9 @@ class Listener(socketserver.ThreadingTCPServer):
         serve: Callable[[Channel], None],
         secrets: Secrets = NO_KEY,
     ) -> None:
-        self._seconds, self._serve, self._secrets = seconds, serve, secrets
+        self._seconds = seconds
+        self._serve = serve
+        self._secrets = secrets
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), socketserver.BaseRequestHandler)
@@ -202,6 +214,6 @@ class Listener(socketserver.ThreadingTCPServer):
 
     def close(self) -> None:
         with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # or the loop would notice only at its next poll
+            self.socket.shutdown(socket.SHUT_RDWR)  # wakes `serve_forever` before its next poll
         self.shutdown()
         self.server_close()

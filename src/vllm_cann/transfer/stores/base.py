@@ -1,4 +1,5 @@
-"""What the connectors of KV stores share: no block is saved that was computed from wrong ones."""
+"""The base of the KV store connectors. It keeps blocks computed from a failed load from being
+saved."""
 
 from collections.abc import Collection
 
@@ -10,7 +11,7 @@ from vllm_cann.scheduler.connector_hooks import SupportsCacheKeys
 
 
 class KVStore(SupportsCacheKeys):
-    """A mixin. Its methods are for the workers."""
+    """A mixin that decides, in a worker, which requests may load and save in this step."""
 
     _vllm_config: VllmConfig
     _discarded: Collection[str] = ()
@@ -27,10 +28,10 @@ class KVStore(SupportsCacheKeys):
         return request_id not in self._discarded and not self._steps_without_saves
 
     def _agree_on_loads(self, has_failed: bool) -> None:
-        """On every rank, before the saves of a step that has had loads.
+        """Pause saves on all ranks if a load failed on any. Every rank calls this before saving.
 
-        One rank's missing blocks spoil what all compute, in this step and in those that the
-        scheduler plans before it hears of it.
+        One rank's missing blocks corrupt what all ranks compute, both in this step and in the steps
+        that the scheduler plans before it learns of the failure.
         """
         for group in get_tp_group(), get_pp_group():
             has_failed = any(gather_texts("failed" if has_failed else "", group))

@@ -1,4 +1,4 @@
-"""A worker's KV caches as rows of bytes, one for each block. So no store needs to know a layout."""
+"""Presents a worker's KV cache as one row of bytes for each block, so stores need no layout."""
 
 import hashlib
 import json
@@ -22,23 +22,35 @@ def digest(*facts: object) -> str:
 
 
 def identity_of(config: VllmConfig) -> str:
-    """Servers that differ in it, or in their weights, do not see one another's blocks."""
-    model, parallel, drafts = config.model_config, config.parallel_config, config.speculative_config
+    """Hash the settings that stored blocks depend on. Servers share blocks only if this hash and
+    their weights are equal."""
+    model = config.model_config
+    parallel = config.parallel_config
+    drafts = config.speculative_config
     chip = Settings.from_environment().chip
     return digest(
-        *(FORMAT, chip and chip.kv_cache_layout, config.cache_config.block_size),
-        *(model.dtype, model.quantization, model.use_mla),
+        FORMAT,
+        chip and chip.kv_cache_layout,
+        config.cache_config.block_size,
+        model.dtype,
+        model.quantization,
+        model.use_mla,
         model_settings(model),
         model.disable_sliding_window,
         config.cache_config.cache_dtype,
-        *(parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
+        parallel.tensor_parallel_size,
+        parallel.pipeline_parallel_size,
         os.environ.get("VLLM_PP_LAYER_PARTITION"),
         drafts and (drafts.method, drafts.model),
     )
 
 
 class BlockRows:
-    """A row holds one block of each cache part, in order. Both calls wait for the device."""
+    """A copier between KV blocks and rows of bytes on the host.
+
+    A row contains one block of each cache part, in order. `widths` gives each layer's row size.
+    `read` and `write` both wait for the device.
+    """
 
     def __init__(self, caches: Mapping[str, KVCache]) -> None:
         self._pages = current_backend().pages
@@ -59,7 +71,8 @@ class BlockRows:
     def _parts(
         self, layer: str, blocks: Sequence[int], rows: Tensor
     ) -> list[tuple[Tensor, np.ndarray, np.ndarray, list[memoryview]]]:
-        parts, at = [], 0
+        parts = []
+        at = 0
         for tensor in self._tensors[layer]:
             width = _width(tensor)
             views = [row.data for row in rows.numpy()[:, at : at + width]]

@@ -1,7 +1,7 @@
-"""vLLM's example connector for the encoder cache: a file for each picture's embeddings.
+"""vLLM's example connector for the encoder cache, with one file for each image's embeddings.
 
-The scheduler reads a file and sends its tensor to the workers. Only the scheduler can still choose
-to encode the picture after all, so no file can go bad between the choice and the load.
+The scheduler reads the file and sends the tensor to the workers. If the workers read it, the file
+could go bad after the scheduler had decided not to encode the image.
 """
 
 import re
@@ -33,10 +33,13 @@ _PLAIN_NAME = re.compile(r"[\w:-]{1,128}", re.ASCII)
 @dataclass
 class _ECMetadata(ECConnectorMetadata):
     loads: dict[str, Tensor] = field(default_factory=dict)
-    lost: set[str] = field(default_factory=set)  # to be saved again, if the worker has them
+    # Items whose file is missing; a worker saves them again.
+    lost: set[str] = field(default_factory=set)
 
 
 class EmbeddingFiles(SupportsCacheKeys, ECExampleConnector):
+    """An encoder cache connector that checks each file against the model and its weights."""
+
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
         model = vllm_config.model_config
@@ -53,9 +56,10 @@ class EmbeddingFiles(SupportsCacheKeys, ECExampleConnector):
             entry_names=r"[\w:-]{1,128}(\.hashed)?",
             file_names=r"encoder_cache\.safetensors",
         )
-        self._orders = _ECMetadata()
+        self._metadata = _ECMetadata()
         self._asking: Request  # the request that is being scheduled
-        # A request may wait for blocks. What it has found is kept while each step asks for it.
+        # Tensors read in this step and the last, so that a request that waits for blocks does not
+        # read its files again at every step.
         self._found: dict[str, Tensor] = {}
         self._found_before: dict[str, Tensor] = {}
 
@@ -64,7 +68,7 @@ class EmbeddingFiles(SupportsCacheKeys, ECExampleConnector):
         return f"{self._identity}/{self.weights_identity}"
 
     def _path(self, item: str) -> Path:
-        # A client may name its picture, and must not choose a path with that.
+        # A client may choose its image's id, which must not let it choose a path.
         name = item if _PLAIN_NAME.fullmatch(item) else f"{digest(item)}.hashed"
         return Path(self._generate_filename_debug(name, create_folder=False))
 
@@ -75,17 +79,19 @@ class EmbeddingFiles(SupportsCacheKeys, ECExampleConnector):
         self._found, self._found_before = {}, {}
 
     def reset(self) -> None:
-        """A consumer leaves the files, which requests that bring no picture depend on."""
+        """Delete this model's files, on a producer only. A consumer keeps them, because requests
+        that carry no image data depend on them."""
         if self.is_producer and self.role == ECConnectorRole.SCHEDULER:
             self._files.clear(self._identity)
 
     def on_new_request(self, request: Request) -> None:
-        """A picture that is still in the encoder cache is not encoded, and so not saved."""
-        if not self.weights_identity:  # then that cache is empty
+        """Mark the request's images that have no file. An image that is still in the encoder cache
+        is not encoded again, so it would otherwise never be saved."""
+        if not self.weights_identity:  # no step has run, so the encoder cache is empty
             return
         for item in {feature.identifier for feature in request.mm_features if self.is_producer}:
             if not tensor_files.shapes_in(self._path(item), self._owner):
-                self._orders.lost.add(item)
+                self._metadata.lost.add(item)
 
     def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
         self._asking = request
@@ -109,30 +115,31 @@ class EmbeddingFiles(SupportsCacheKeys, ECExampleConnector):
 
     def update_state_after_alloc(self, request: Request, index: int) -> None:
         if (item := request.mm_features[index].identifier) in self._found:
-            self._orders.loads[item] = self._found.pop(item)
+            self._metadata.loads[item] = self._found.pop(item)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> ECConnectorMetadata:
-        orders, self._orders = self._orders, _ECMetadata()
+        metadata, self._metadata = self._metadata, _ECMetadata()
         self._found_before, self._found = self._found, {}
         vars(self).pop("_asking", None)
-        return orders
+        return metadata
 
     # In a worker
 
     def start_load_caches(self, encoder_cache: dict[str, Tensor], **kwargs: Any) -> None:
-        orders: Any = self._get_connector_metadata()
+        metadata: Any = self._get_connector_metadata()
         if get_pp_group().is_first_rank:
-            for item in orders.loads.keys() - encoder_cache.keys():
-                encoder_cache[item] = orders.loads[item].to(current_backend().device)
+            for item in metadata.loads.keys() - encoder_cache.keys():
+                encoder_cache[item] = metadata.loads[item].to(current_backend().device)
 
     def start_save_caches(self, **kwargs: Any) -> None:
-        cache, orders = kwargs["encoder_cache"], self._get_connector_metadata()
-        assert isinstance(orders, _ECMetadata)
-        for item in orders.lost & cache.keys():
+        cache = kwargs["encoder_cache"]
+        metadata = self._get_connector_metadata()
+        assert isinstance(metadata, _ECMetadata)
+        for item in metadata.lost & cache.keys():
             self.save_caches(cache, item)
-        self.start_load_caches(cache)  # as the scheduler believes, also of a mere producer
+        self.start_load_caches(cache)  # the scheduler counts on these loads on a producer too
 
     def save_caches(self, encoder_cache: dict[str, Tensor], mm_hash: str, **kwargs: Any) -> None:
-        if get_tp_group().is_first_rank:  # all have the same
+        if get_tp_group().is_first_rank:  # all TP ranks have the same tensor
             tensors = {_TENSOR: encoder_cache[mm_hash].cpu().contiguous()}
             self._files.save(self._path(mm_hash), tensors, self._owner)

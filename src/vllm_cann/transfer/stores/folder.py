@@ -1,7 +1,8 @@
-"""vLLM's shared-storage connector, for our caches: a folder for each prompt, a file for each rank.
+"""vLLM's shared-storage connector, with a folder for each prompt and a file for each rank.
 
-Its folder names and its rule for how much of a prompt counts are kept. It would also save a
-chunked prompt too early, let ranks overwrite one another, and take half a folder for a hit.
+It keeps vLLM's folder names and its rule for how much of a prompt is cached. Unlike vLLM's, it
+saves a chunked prompt only when it is complete, keeps the ranks' files apart, and treats a folder
+with missing files as a miss.
 """
 
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ from vllm_cann.transfer.stores.caches import BlockRows, digest, identity_of
 
 @dataclass(frozen=True)
 class _Copy:
+    """One load or save: a request's blocks, and the file row at which they start."""
+
     request_id: str
     folder: str
     first_row: int
@@ -39,15 +42,18 @@ class _Copies(KVConnectorMetadata):
 
 
 class ExampleConnector(KVStore, example.ExampleConnector):
+    """A KV store in a shared folder. It loads and saves layer by layer within the step."""
+
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         parallel = vllm_config.parallel_config
-        self._identity, self._ranks = identity_of(vllm_config), parallel.world_size
+        self._identity = identity_of(vllm_config)
+        self._ranks = parallel.world_size
         self._rank = parallel.rank % parallel.world_size
         self._copies = _Copies()
-        self._hit = "", 0  # of the request that was looked up last: its folder and first block
+        self._hit = "", 0  # the folder and first block of the latest lookup's hit
         self._unsaved: dict[str, Request] = {}
         self._loads: list[tuple[_Copy, dict[str, Tensor]]] = []
         self._saves: list[tuple[_Copy, dict[str, Tensor]]] = []
@@ -73,7 +79,8 @@ class ExampleConnector(KVStore, example.ExampleConnector):
     ) -> tuple[int, bool]:
         if (tokens := self._length(request, False) - num_computed_tokens) <= 0:
             return 0, False
-        # A prompt that ends with its block is saved whole, though its last token is computed again.
+        # A prompt that ends on a block boundary is saved whole, although its last token is
+        # recomputed. So two lengths may match.
         for length in {self._length(request, True), self._length(request, False)}:
             if self._is_whole(folder := self._folder(request, length)):
                 self._hit = folder, num_computed_tokens // self._block_size
@@ -84,18 +91,16 @@ class ExampleConnector(KVStore, example.ExampleConnector):
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if num_external_tokens:
-            (folder, first), count = self._hit, num_external_tokens // self._block_size
+            folder, first = self._hit
+            count = num_external_tokens // self._block_size
             wanted = blocks.get_block_ids()[0][first : first + count]
             self._copies.loads.append(_Copy(request.request_id, folder, first, wanted))
         if self._kv_transfer_config.is_kv_producer and self._length(request, True):
             self._unsaved[request.request_id] = request
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
-        copies, self._copies, counts = (
-            self._copies,
-            _Copies(),
-            scheduler_output.num_scheduled_tokens,
-        )
+        copies, self._copies = self._copies, _Copies()
+        counts = scheduler_output.num_scheduled_tokens
         assert self._kv_cache_manager is not None
         for name in self._unsaved.keys() & counts.keys():
             request = self._unsaved[name]
@@ -113,11 +118,12 @@ class ExampleConnector(KVStore, example.ExampleConnector):
         return False, None
 
     def reset_cache(self) -> bool:
-        """Other models' entries stay. This one's go, whichever weights have made them."""
+        """Delete this model's entries, for all versions of its weights. Other models' stay."""
         return self._files.clear(self._identity)
 
     def _length(self, request: Request, is_store: bool) -> int:
-        tokens, lookahead = request.num_prompt_tokens, self._num_hash_lookahead_tokens
+        tokens = request.num_prompt_tokens
+        lookahead = self._num_hash_lookahead_tokens
         return example.num_cached_tokens(tokens, self._block_size, lookahead, is_store)
 
     def _folder(self, request: Request, length: int) -> str:
@@ -134,7 +140,7 @@ class ExampleConnector(KVStore, example.ExampleConnector):
         return all(tensor_files.shapes_in(*self._file(folder, n)) for n in range(self._ranks))
 
     def _file(self, folder: str, rank: int) -> tuple[Path, str]:
-        """Its path and its owner, by which a file that was copied here from elsewhere is known."""
+        """Return a file's path and owner tag. The tag exposes a file copied from another entry."""
         path = Path(folder, f"rank-{rank}.safetensors")
         return path, f"{self._identity}/{path.parent.name}/{rank}"
 
@@ -151,7 +157,8 @@ class ExampleConnector(KVStore, example.ExampleConnector):
         self._saves = [(save, {}) for save in saves]
 
     def _fetch(self, load: _Copy) -> dict[str, Tensor]:
-        """The file may have gone since the scheduler saw it."""
+        """Read a load's rows, or mark its blocks as failed: the file may have changed since the
+        scheduler saw it."""
         stored = self._files.load(*self._file(load.folder, self._rank)) or {}
         rows = {name: x[load.first_row :][: len(load.blocks)] for name, x in stored.items()}
         wanted = {name: (len(load.blocks), width) for name, width in self._rows.widths.items()}
@@ -161,11 +168,11 @@ class ExampleConnector(KVStore, example.ExampleConnector):
         return {}
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Each layer is loaded as its turn comes."""
+        """Do nothing: `wait_for_layer_load` loads each layer just before it runs."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         for load, layers in self._loads:
-            if layer_name in layers:  # a drafter's layer comes here once for each draft
+            if layer_name in layers:  # a draft model's layer runs once for each draft token
                 self._rows.write(layer_name, load.blocks, layers.pop(layer_name))
 
     def save_kv_layer(

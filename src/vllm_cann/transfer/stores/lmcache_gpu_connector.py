@@ -6,19 +6,24 @@ from typing import Any
 import torch
 from lmcache.inprocess.v1.gpu_connector.gpu_connectors import VLLMPagedMemLayerwiseGPUConnector
 from torch import Tensor
+from vllm.utils.math_utils import cdiv
 
 from vllm_cann.transfer.stores.caches import BlockRows
 
 
 class CannGPUConnector(VLLMPagedMemLayerwiseGPUConnector):  # type: ignore[misc]
-    """To LMCache a layer's chunk is [tokens, bytes]. Within it lie whole blocks, as they are.
+    """A GPU connector that shows LMCache each layer's chunk as [tokens, bytes]. A chunk contains
+    whole blocks in the device's layout.
 
-    LMCache checks for this base class. Its constructor, which needs CUDA, is not called.
+    LMCache requires this base class. Its constructor needs CUDA and is not called.
     """
 
     def __init__(self, rows: BlockRows, block_size: int, is_layerwise: bool) -> None:
-        self._rows, self._block_size, self._is_layerwise = rows, block_size, is_layerwise
-        self.layers, self.token_bytes = [*rows.widths], -(-max(rows.widths.values()) // block_size)
+        self._rows = rows
+        self._block_size = block_size
+        self._is_layerwise = is_layerwise
+        self.layers = [*rows.widths]
+        self.token_bytes = cdiv(max(rows.widths.values()), block_size)
         self.loaded: dict[str, set[int]] = {layer: set() for layer in self.layers}
 
     def get_shape(self, num_tokens: int) -> torch.Size:
@@ -39,7 +44,7 @@ class CannGPUConnector(VLLMPagedMemLayerwiseGPUConnector):  # type: ignore[misc]
         return None
 
     def batched_to_gpu(self, *arguments: Any, **step: Any) -> Generator[None, Any, None] | None:
-        """The arguments are the chunks, unless layerwise, and then their starts and ends."""
+        """Load chunks. The arguments are (chunks, starts, ends), or (starts, ends) if layerwise."""
         places = self._places(arguments[-2], arguments[-1], step["slot_mapping"])
         if self._is_layerwise:
             return self._loading(places)

@@ -1,6 +1,6 @@
-"""A device plugin for LMCache, under which it sees only host memory: `Mover` does the rest.
+"""A device plugin that shows LMCache only host memory. `CannGPUConnector` reaches the device.
 
-Left to itself it would find the chip, and then insist on the kernels of LMCache-Ascend.
+Without it LMCache would detect the NPU and require the kernels of LMCache-Ascend.
 """
 
 import os
@@ -10,8 +10,8 @@ from lmcache.v1.platform.devices.cpu import CpuDeviceSpec
 
 class Host(CpuDeviceSpec):  # type: ignore[misc]
     backend_name = "cann_host"  # as in the entry point, and in `config/stores.py`
-    # LMCache keeps to the host if this module of torch says that it is not available. `torch.cpu`
-    # says that it is, and gets streams and pinned memory.
+    # LMCache stays on the host if this torch module reports no device. `torch.cpu` reports one, so
+    # LMCache would ask it for streams and pinned memory.
     torch_module_name = "xpu"
 
     def is_available(self) -> bool:

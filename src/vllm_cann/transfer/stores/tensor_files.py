@@ -1,4 +1,9 @@
-"""Safetensors files in a folder that other servers, and their users, may change at any time."""
+"""Safetensors files in a folder that other servers and users may change at any time.
+
+No file is memory-mapped, because reading a mapped file that has shrunk kills the process. That
+rules out `safe_open`, which maps the file to parse its header even with `backend="pread"`. Each
+file's metadata has an owner tag, which names the model and weights that produced it.
+"""
 
 import os
 import re
@@ -20,7 +25,7 @@ from vllm_cann.files import read_json_object
 logger = init_logger("vllm.cann")
 
 _MOST_HEADER_BYTES = 2**20
-_DRAFT_NAMES = r"\.[0-9a-f]{16}"
+_TEMPORARY_NAMES = r"\.[0-9a-f]{16}"
 _DAMAGE = OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError
 
 Shapes = dict[str, list[int]]
@@ -33,7 +38,7 @@ class TensorFolder:
         self._root = Path(extra_config[PATH_KEY])
         self._file_names = re.compile(file_names)
         size = size_limit(extra_config)
-        self._cache = DiskCache(self._root, size, entry_names, f"{file_names}|{_DRAFT_NAMES}")
+        self._cache = DiskCache(self._root, size, entry_names, f"{file_names}|{_TEMPORARY_NAMES}")
 
     def save(self, path: Path, tensors: dict[str, Tensor], owner: str) -> None:
         save(path, tensors, owner)
@@ -45,7 +50,7 @@ class TensorFolder:
         return tensors
 
     def clear(self, owner_prefix: str) -> bool:
-        """Delete the files whose owner starts so. Returns whether all of them are gone."""
+        """Delete the files whose owner tag has this prefix. Returns whether all were deleted."""
         is_clear = True
         for path in self._root.glob("*/*.safetensors"):
             if self._file_names.fullmatch(path.name) and _owner_of(path).startswith(owner_prefix):
@@ -62,21 +67,23 @@ class TensorFolder:
 
 
 def save(path: Path, tensors: dict[str, Tensor], owner: str) -> None:
-    """Atomically. A store is only a cache, so a failure is only logged."""
-    draft = path.with_name(f".{secrets.token_hex(8)}")  # hosts may share process ids
+    """Write the file atomically. A store is only a cache, so a failure is logged, not raised."""
+    temporary = path.with_name(f".{secrets.token_hex(8)}")  # hosts may share process ids
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, draft, {"vllm_cann": owner})
-        draft.chmod(path.parent.stat().st_mode & 0o666)  # whoever may read the folder
-        draft.replace(path)
+        save_file(tensors, temporary, {"vllm_cann": owner})
+        # Accessible to whoever can access the folder.
+        temporary.chmod(path.parent.stat().st_mode & 0o666)
+        temporary.replace(path)
     except (OSError, SafetensorError) as error:
         logger.warning("%s is not saved: %s.", path, error)
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def shapes_in(path: Path, owner: str) -> Shapes | None:
-    """None unless the file is whole, and was saved with this `owner`. Reads only the header."""
+    """Return the tensors' shapes from the header, or None if the file is missing, damaged or has
+    another owner."""
     try:
         with _open(path) as file:
             return _shapes(file, owner)
@@ -86,7 +93,7 @@ def shapes_in(path: Path, owner: str) -> Shapes | None:
 
 
 def tensors_in(path: Path, owner: str) -> dict[str, Tensor] | None:
-    """Read and not mapped: a mapped file that shrinks would kill the process."""
+    """Return the file's tensors, or None if it is missing, damaged or has another owner."""
     try:
         with _open(path) as file:
             _shapes(file, owner)
@@ -104,7 +111,8 @@ def _open(path: Path) -> BinaryIO:
 
 
 def _header(file: BinaryIO) -> dict[str, Any]:
-    size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+    size = os.fstat(file.fileno()).st_size
+    length = int.from_bytes(file.read(8), "little")
     if length > _MOST_HEADER_BYTES:
         raise ValueError("it is not a safetensors file")
     if size <= 8 + length:

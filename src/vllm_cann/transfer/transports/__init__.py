@@ -1,4 +1,4 @@
-"""The ways in which bytes travel. A decoder only ever reads, so no peer can write to its cache."""
+"""The transports that move KV bytes. Decoders pull, so no peer can write to a server's cache."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -18,51 +18,55 @@ _CLASSES = {"tcp": "Tcp", "mooncake": "Mooncake", "datadist": "DataDist"}
 
 @dataclass(frozen=True)
 class LocalKVRegions:
-    """One worker and its caches. Layers of different groups may share tensors."""
+    """This worker's KV cache tensors and their layout. Layers of different groups may share one."""
 
     options: TransferOptions
     ops: Backend
-    rank: int  # in its engine: the pipeline stage times TP, plus the TP rank
+    rank: int  # within the engine: PP rank * TP size + TP rank
     layers: Mapping[str, Layer]
-    tensors: Mapping[str, Sequence[Tensor]]  # each layer's parts
+    tensors: Mapping[str, Sequence[Tensor]]  # each layer's cache parts
 
 
 @dataclass(frozen=True)
 class RemoteKVRegions:
-    """A prefiller's worker, during one request."""
+    """A prefiller worker's KV cache, as one transfer reaches it."""
 
-    card: AgentMetadata
+    agent: AgentMetadata
     channel: Channel
     feed: str
 
 
 class Transport(ABC):
-    """Making one registers the caches, or raises `LaunchError`."""
+    """A way to read another worker's KV cache. The constructor registers the local cache, or raises
+    `LaunchError`."""
 
     endpoint = ""  # what a peer's transport needs to reach this one
-    fault = ""  # why it has not recovered from a failed read, after which the worker must not go on
+    fault = ""  # why a failed read could not be stopped; the worker must then exit
 
-    def __init__(self, site: LocalKVRegions) -> None:
-        self.site = site
+    def __init__(self, regions: LocalKVRegions) -> None:
+        self.site = regions
 
     @abstractmethod
     def read(self, source: RemoteKVRegions, copies: Sequence[Copy]) -> None:
-        """Called from many threads. Within a bounded time it returns or raises `TransferError`.
-        Either way nothing writes to the blocks any longer, unless `fault` has been set."""
+        """Copy slices into local blocks. Many threads may call this at once.
+
+        It returns or raises `TransferError` within a bounded time. After that nothing writes to the
+        blocks, unless `fault` is set.
+        """
 
     def greet(self, endpoint: str) -> None:
         """Start this end of a link to a decoder's worker, without waiting for it."""
         raise TransferError("its transport needs no greeting")
 
     def answer(self, channel: Channel, slices: Sequence[Slice]) -> None:
-        """Serve a `Read`, if the bytes travel on the side channel."""
+        """Serve a `Read`. Only for transports that send the bytes on the side channel."""
         raise TransferError("it does not send blocks over this connection")
 
     def close(self) -> None:
         return
 
 
-def open_transport(site: LocalKVRegions) -> Transport:
-    name = site.options.transport
-    transport: Transport = getattr(import_module(f"{__name__}.{name}"), _CLASSES[name])(site)
+def open_transport(regions: LocalKVRegions) -> Transport:
+    name = regions.options.transport
+    transport: Transport = getattr(import_module(f"{__name__}.{name}"), _CLASSES[name])(regions)
     return transport

@@ -1,7 +1,7 @@
-"""CANN's LLMDataDist, which pulls equal pieces of registered tensors between linked devices.
+"""The transport over CANN's LLMDataDist, which pulls equal-sized pieces between linked devices.
 
-What is registered as a "block" is a piece as large as one head's share of a block. A prefiller's
-whole block is then a run of pieces, which also fits into a decoder's block with more heads.
+The unit that is registered as an LLMDataDist "block" is a piece: one head's share of a KV block. A
+prefiller's block is then a run of pieces, which also fits into a decoder's block with more heads.
 """
 
 import json
@@ -29,13 +29,13 @@ from vllm_cann.transfer.wire import TransferError
 
 logger = init_logger("vllm.cann")
 
-_MOST_TENSORS, _MOST_BYTES = 240, 50 * 2**30  # that may be registered
-_MOST_PIECES = 2048  # in one pull, whose request must fit a buffer of 112 KiB
+_MOST_TENSORS, _MOST_BYTES = 240, 50 * 2**30  # the library's limits on registration
+_MOST_PIECES = 2048  # for each pull, whose request must fit a buffer of 112 KiB
 _POLL_SECONDS = 0.01
 
 
 class _Slot(NamedTuple):
-    """Where a tensor is registered."""
+    """Where a tensor is registered: the library's cache, and the tensor's index in it."""
 
     model_id: int
     place: int
@@ -46,25 +46,29 @@ class _Pull(NamedTuple):
     ours: _Slot
     sources: list[int]
     targets: list[int]
-    tensors: int = 1  # that follow one another on both sides
+    tensors: int = 1  # consecutive tensors on both sides
 
 
 @dataclass
 class _Link:
-    """To one cluster id. The library runs one pull at a time on it."""
+    """A link to one cluster id. The library runs one pull at a time on a link."""
 
-    turn: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.Lock = field(default_factory=threading.Lock)
     comm_id: int | None = None
     endpoint: str = ""  # the peer's, when the link was made
 
 
 class DataDist(Transport):
-    def __init__(self, site: LocalKVRegions) -> None:
-        super().__init__(site)
-        options, index = site.options, site.ops.device.index
+    """The LLMDataDist transport. It links to each peer on the first read."""
+
+    def __init__(self, regions: LocalKVRegions) -> None:
+        super().__init__(regions)
+        options = regions.options
+        index = regions.ops.device.index
         self._entry = own_entry(options, index)
         self.endpoint = _endpoint(self._entry)
-        self._slots, kinds = _slots_of(site.layers), _kinds_of(site.layers)
+        self._slots = _slots_of(regions.layers)
+        kinds = _kinds_of(regions.layers)
         _require_registrable(kinds)
         config = library.LLMConfig()
         config.device_id = index
@@ -72,7 +76,8 @@ class DataDist(Transport):
         config.sync_kv_timeout = math.ceil(1000 * options.link_seconds)
         config.link_total_time = math.ceil(options.link_seconds)
         role = library.LLMRole.PROMPT if options.is_producer else library.LLMRole.DECODER
-        self._engine, self._caches = library.LLMDataDist(role, self._entry.cluster_id), list[Any]()
+        self._engine = library.LLMDataDist(role, self._entry.cluster_id)
+        self._caches = list[Any]()
         try:
             self._engine.init(config.generate_options())
             for model_id, (shape, addresses) in enumerate(kinds.items()):
@@ -86,17 +91,18 @@ class DataDist(Transport):
                 f"LLMDataDist does not start on {self._entry}: {error}. See CANN's log, or "
                 f"{TCP_FIX}."
             ) from None
-        self._links, self._is_closed = dict[int, _Link](), False
-        self._greeter = ThreadPoolExecutor(1, "kv-link", site.ops.pages.enter_thread)
+        self._links = dict[int, _Link]()
+        self._is_closed = False
+        self._greeter = ThreadPoolExecutor(1, "kv-link", regions.ops.pages.enter_thread)
 
     def close(self) -> None:
-        """The library may not be finalized during another call."""
+        """Finalize the library once no other call into it is running, as it requires."""
         self._is_closed = True
         self._greeter.shutdown(cancel_futures=True)
         for link in [*self._links.values()]:
-            if not link.turn.acquire(timeout=self.site.options.link_seconds):
+            if not link.lock.acquire(timeout=self.site.options.link_seconds):
                 return
-            link.turn.release()
+            link.lock.release()
         self._engine.finalize()
 
     # On a prefiller
@@ -107,7 +113,7 @@ class DataDist(Transport):
         self._greeter.submit(self._meet, *self._peer_at(endpoint), endpoint)
 
     def _meet(self, peer: Entry, token: str, endpoint: str) -> None:
-        """A decoder greets only when it has no link, so any that we have to it is dead."""
+        """Link to a decoder, replacing any old link: a decoder greets only when it has none."""
         link = self._links.setdefault(peer.cluster_id, _Link())
         if link.endpoint == endpoint:
             return
@@ -121,30 +127,33 @@ class DataDist(Transport):
     # On a decoder
 
     def read(self, source: RemoteKVRegions, copies: Sequence[Copy]) -> None:
-        peer, _ = self._peer_at(source.card.endpoint)
-        pulls = self._pulls(source.card.layers, copies)
+        peer, _ = self._peer_at(source.agent.endpoint)
+        pulls = self._pulls(source.agent.layers, copies)
         link = self._links.setdefault(peer.cluster_id, _Link())
-        if not link.turn.acquire(timeout=self.site.options.hold_seconds):
+        if not link.lock.acquire(timeout=self.site.options.hold_seconds):
             raise TransferError(f"LLMDataDist is still busy with other reads from {peer}")
         try:
             self._require_open()
-            if link.endpoint != source.card.endpoint:  # it is new at each start
+            # The endpoint changes when the peer restarts.
+            if link.endpoint != source.agent.endpoint:
                 self._connect(link, peer, source)
             for pull in pulls:
                 self._pull(peer, pull)
         except library.LLMException as error:
-            if not self._unlink(link):  # which is what stops a pull that has timed out
+            if not self._unlink(link):  # unlinking is what stops a pull that timed out
                 self.fault = f"LLMDataDist could not end its link to {peer} after a failed pull"
             raise TransferError(f"LLMDataDist could not read from {peer} ({error})") from None
         finally:
-            link.turn.release()
+            link.lock.release()
 
     def _connect(self, link: _Link, peer: Entry, source: RemoteKVRegions) -> None:
         self._unlink(link)
-        token, seconds = secrets.token_hex(16), self.site.options.link_seconds
+        token = secrets.token_hex(16)
+        seconds = self.site.options.link_seconds
         source.channel.ask(Greeting(_endpoint(self._entry, token)), Yes)
         self._link(link, peer, self._entry, token)
-        deadline, states = time.monotonic() + seconds, library.RegisterMemStatus
+        deadline = time.monotonic() + seconds
+        states = library.RegisterMemStatus
         while (state := self._engine.query_register_mem_status(link.comm_id)) != states.OK:
             if state == states.FAILED or time.monotonic() > deadline or self._is_closed:
                 self._unlink(link)
@@ -153,12 +162,14 @@ class DataDist(Transport):
                     f"rank table, and that {self._entry.device_ip} reaches {peer.device_ip}"
                 )
             time.sleep(_POLL_SECONDS)
-        link.endpoint = source.card.endpoint
+        link.endpoint = source.agent.endpoint
         logger.info("LLMDataDist has linked %s to %s.", self._entry, peer)
 
     def _pulls(self, layers: Mapping[str, Layer], copies: Sequence[Copy]) -> list[_Pull]:
-        """As few as the order of the tensors allows: as a rule one, or two for latent attention."""
-        slots, singles = _slots_of(layers), []
+        """Merge the copies into as few pulls as the tensor order allows: usually one, two for
+        MLA."""
+        slots = _slots_of(layers)
+        singles = []
         for copy in copies:
             theirs, ours = layers[copy.source.layer], self.site.layers[copy.source.layer]
             if copy.source.heads != theirs.heads:
@@ -197,7 +208,8 @@ class DataDist(Transport):
     def _peer_at(self, endpoint: str) -> tuple[Entry, str]:
         try:
             given, token = json.loads(endpoint)
-            peer, ours = Entry.of(given, "it"), self._entry
+            peer = Entry.of(given, "it")
+            ours = self._entry
             if not (isinstance(token, str) and token.isascii() and 0 < len(token) <= 64):
                 raise ValueError("it has no token")
         except (ValueError, TypeError, RecursionError) as error:
@@ -214,12 +226,14 @@ class DataDist(Transport):
         link.comm_id = self._engine.link(f"kv_{token}", ranks, pair_table(prefiller, decoder))
 
     def _unlink(self, link: _Link) -> bool:
-        """Whether the link is surely gone."""
-        comm_id, link.comm_id, link.endpoint = link.comm_id, None, ""
+        """End the link. Returns whether the library confirmed it."""
+        comm_id = link.comm_id
+        link.comm_id = None
+        link.endpoint = ""
         if comm_id is not None:
             try:
                 self._engine.unlink(comm_id)
-            except library.LLMException as error:  # it forgets the link all the same
+            except library.LLMException as error:  # the library forgets the link regardless
                 logger.warning("LLMDataDist could not end a link cleanly: %s", error)
                 return False
         return True
@@ -230,7 +244,8 @@ def _endpoint(entry: Entry, token: str = "") -> str:
 
 
 def _kinds_of(layers: Mapping[str, Layer]) -> dict[tuple[int, int], list[int]]:
-    """The tensors' addresses, by their number of pieces and its size. Each kind is one cache."""
+    """Group the tensors' addresses by (number of pieces, piece size). Each group is registered as
+    one cache."""
     kinds = defaultdict[tuple[int, int], list[int]](list)
     for layer in layers.values():
         for part in layer.parts:
@@ -241,7 +256,7 @@ def _kinds_of(layers: Mapping[str, Layer]) -> dict[tuple[int, int], list[int]]:
 
 
 def _slots_of(layers: Mapping[str, Layer]) -> dict[int, _Slot]:
-    """By address. A peer's follow from its card."""
+    """Map each tensor's address to its slot. This also works on a peer's agent metadata."""
     kinds = enumerate(_kinds_of(layers).values())
     return {start: _Slot(kind, at) for kind, starts in kinds for at, start in enumerate(starts)}
 

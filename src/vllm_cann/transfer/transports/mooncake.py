@@ -1,7 +1,7 @@
-"""Mooncake's transfer engine, which reads a peer's registered memory by address.
+"""The transport over Mooncake's transfer engine, which reads registered memory by address.
 
-The library cannot cancel a read, and goes on writing after it has reported a failure. Destroying
-the engine ends its threads and connections, so a failed read returns only after a restart.
+The library cannot cancel a read, and keeps writing after it has reported a failure. Only destroying
+the engine ends its threads and connections, so a failed read restarts the engine before it returns.
 """
 
 import math
@@ -22,17 +22,19 @@ from vllm_cann.transfer.wire import TransferError
 
 logger = init_logger("vllm.cann")
 
-# Of one call. Over TCP, the library fails a batch that overfills its queue for a peer, and it
-# gives up on one that takes longer than its time limit, even if bytes are flowing.
+# Limits on one call. Over TCP, the library fails a batch that overfills its queue for a peer. It
+# also fails a batch that exceeds its timeout, even if bytes are still flowing.
 _MOST_RUNS, _MOST_BYTES = 512, 2**26
-_STOP_SECONDS = 300  # beyond the library's own time limit, for its other calls to return
+_STOP_SECONDS = 300  # how long past the library's timeout to wait for its other calls
 
 
 class Mooncake(Transport):
-    def __init__(self, site: LocalKVRegions) -> None:
-        super().__init__(site)
-        options = site.options
-        seconds = str(max(5, math.ceil(options.link_seconds)))  # the library's least
+    """The Mooncake transport. It reads one batch at a time from each peer."""
+
+    def __init__(self, regions: LocalKVRegions) -> None:
+        super().__init__(regions)
+        options = regions.options
+        seconds = str(max(5, math.ceil(options.link_seconds)))  # 5 is the library's minimum
         for name in "TRANSFER_TIMEOUT", "TCP_PROGRESS_TIMEOUT_SEC", "TCP_STATUS_TIMEOUT_SEC":
             os.environ.setdefault(f"MC_{name}", seconds)
         os.environ.setdefault(LINK_VARIABLE, str(int(1000 * options.link_seconds)))
@@ -45,7 +47,7 @@ class Mooncake(Transport):
             ) from None
         self._new_engine = TransferEngine
         self._start()
-        self._turns = defaultdict[str, threading.Lock](threading.Lock)
+        self._locks = defaultdict[str, threading.Lock](threading.Lock)
         self._failures = Counter[str]()  # by peer
         self._changed = threading.Condition()
         self._calls = self._restarts = 0
@@ -54,35 +56,39 @@ class Mooncake(Transport):
     def _start(self) -> None:
         options = self.site.options
         host = f"[{options.host}]" if ":" in options.host else options.host
-        name, protocol = options.mooncake_name(host, self.site.rank), options.mooncake_protocol
+        name = options.mooncake_name(host, self.site.rank)
+        protocol = options.mooncake_protocol
         self._engine = self._new_engine()
         self._require(self._engine.initialize(name, "P2PHANDSHAKE", protocol, ""), "start")
-        for start, size in _regions(self.site):
+        for start, size in _memory_ranges(self.site):
             self._require(self._engine.register_memory(start, size), "register the KV cache")
         self.endpoint = f"{host}:{self._engine.get_rpc_port()}"
 
     def read(self, source: RemoteKVRegions, copies: Sequence[Copy]) -> None:
-        peer, runs = source.card.endpoint, list[Integers]()
+        peer = source.agent.endpoint
+        runs = list[Integers]()
         for copy in copies:
-            ours, theirs = (s.layers[copy.source.layer] for s in (self.site, source.card))
+            ours, theirs = (s.layers[copy.source.layer] for s in (self.site, source.agent))
             runs += (paired_runs(ours, theirs, at, copy) for at in range(len(ours.parts)))
         table = np.concatenate(runs, 1)
         batches = np.arange(table.shape[1]) // _MOST_RUNS + table[2].cumsum() // _MOST_BYTES
         for batch in np.split(table, np.flatnonzero(np.diff(batches)) + 1, 1):
-            turn, failures = self._turns[peer], self._failures[peer]
-            if not turn.acquire(timeout=self.site.options.link_seconds):
+            lock = self._locks[peer]
+            failures = self._failures[peer]
+            if not lock.acquire(timeout=self.site.options.link_seconds):
                 raise TransferError(f"Mooncake is still busy with other reads from {peer}")
             try:
-                if self._failures[peer] > failures:  # or each that has waited would cost a restart
+                # Otherwise each waiting read would cause another restart.
+                if self._failures[peer] > failures:
                     raise TransferError(f"Mooncake has just failed to read from {peer}")
                 if code := self._read_batch(peer, batch):
                     self._failures[peer] += 1
                     raise TransferError(f"Mooncake could not read from {peer} (error {code})")
             finally:
-                turn.release()
+                lock.release()
 
     def _read_batch(self, peer: str, batch: Integers) -> int:
-        """Returns the library's error code, once the engine that made a failed call is gone."""
+        """Return the library's error code. After a failure, first wait for the engine's restart."""
         seconds = self.site.options.link_seconds
         with self._changed:
             if not self._changed.wait_for(lambda: not self._needs_restart, seconds):
@@ -119,12 +125,12 @@ class Mooncake(Transport):
     def _require(self, code: int, action: str) -> None:
         if code:
             raise LaunchError(
-                f"Mooncake could not {action} (error {code}), for the reason that it has logged. "
-                f"Check that {self.site.options.host} is an address of this host (VLLM_HOST_IP), "
-                "and that its build has the kv_connector_extra_config.mooncake_protocol."
+                f"Mooncake could not {action} (error {code}); see its log above. Check that "
+                f"{self.site.options.host} is an address of this host (VLLM_HOST_IP), and that "
+                "this build of Mooncake supports kv_connector_extra_config.mooncake_protocol."
             )
 
 
-def _regions(site: LocalKVRegions) -> list[tuple[int, int]]:
-    """The library refuses regions that overlap, and layers may share tensors."""
-    return sorted({(x.data_ptr(), x.nbytes) for parts in site.tensors.values() for x in parts})
+def _memory_ranges(regions: LocalKVRegions) -> list[tuple[int, int]]:
+    """List each tensor once: layers may share tensors, and the library refuses overlaps."""
+    return sorted({(x.data_ptr(), x.nbytes) for parts in regions.tensors.values() for x in parts})

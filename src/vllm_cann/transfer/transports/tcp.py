@@ -1,4 +1,4 @@
-"""The default, which needs no package: bytes follow their request on the side channel."""
+"""The default transport, which needs no package: it sends KV bytes on the side channel."""
 
 from collections.abc import Sequence
 
@@ -11,16 +11,16 @@ from vllm_cann.transfer.wire import Channel
 class Tcp(Transport):
     def read(self, source: RemoteKVRegions, copies: Sequence[Copy]) -> None:
         source.channel.ask(Read(source.feed, [copy.source for copy in copies]), Yes)
-        site = self.site
+        regions = self.site
         for copy in copies:
-            for part, tensor in enumerate(site.tensors[name := copy.source.layer]):
-                starts, sizes = target_runs(site.layers[name], part, copy)
-                site.ops.pages.write(tensor, starts, sizes, source.channel.receive_bytes)
+            for part, tensor in enumerate(regions.tensors[name := copy.source.layer]):
+                starts, sizes = target_runs(regions.layers[name], part, copy)
+                regions.ops.pages.write(tensor, starts, sizes, source.channel.receive_bytes)
 
     def answer(self, channel: Channel, slices: Sequence[Slice]) -> None:
         channel.send(Yes())
-        site = self.site
+        regions = self.site
         for wanted in slices:
-            for part, tensor in enumerate(site.tensors[wanted.layer]):
-                starts, sizes = source_runs(site.layers[wanted.layer], part, wanted)
-                channel.send_bytes(site.ops.pages.read(tensor, starts, sizes))
+            for part, tensor in enumerate(regions.tensors[wanted.layer]):
+                starts, sizes = source_runs(regions.layers[wanted.layer], part, wanted)
+                channel.send_bytes(regions.ops.pages.read(tensor, starts, sizes))
