@@ -1,1 +1,1 @@
-"""What a model that is spread over several ranks needs. vLLM's executors start the ranks."""
+"""Process groups, collectives and parallel layers. vLLM's executors start the ranks."""

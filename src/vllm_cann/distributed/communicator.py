@@ -1,4 +1,4 @@
-"""vLLM's collectives, as its layers call them."""
+"""The device communicator through which vLLM's layers call collectives."""
 
 from functools import cached_property
 
@@ -11,19 +11,25 @@ from vllm_cann.distributed.dp_sync import get_forward_metadata
 
 
 class Communicator(DeviceCommunicatorBase):
+    """vLLM's communicator interface, implemented with a `CommGroup`."""
+
     @cached_property
-    def _peers(self) -> CommGroup:
+    def _comm_group(self) -> CommGroup:
         assert self.device_group is not None
         return CommGroup(self.device_group)
 
     def all_reduce(self, input_: Tensor) -> Tensor:
-        if (this := get_forward_metadata()) and this.uses_flashcomm:
-            return input_  # the next norm sums it
-        return self._peers.all_reduce(input_)
+        if (metadata := get_forward_metadata()) and metadata.uses_flashcomm:
+            return input_  # the next norm reduce-scatters it
+        return self._comm_group.all_reduce(input_)
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
-        gathered = self._peers.all_gather(input_)
-        return torch.cat(gathered.chunk(self._peers.size), dim) if dim % input_.dim() else gathered
+        gathered = self._comm_group.all_gather(input_)
+        return (
+            torch.cat(gathered.chunk(self._comm_group.size), dim)
+            if dim % input_.dim()
+            else gathered
+        )
 
     def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Tensor:
-        return self._peers.reduce_scatter(input_.movedim(dim, 0)).movedim(0, dim).contiguous()
+        return self._comm_group.reduce_scatter(input_.movedim(dim, 0)).movedim(0, dim).contiguous()

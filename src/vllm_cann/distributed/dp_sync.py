@@ -1,4 +1,4 @@
-"""What the ranks agree on before a step, and what the layers are told of it."""
+"""The state that DP ranks synchronize before a step, and each forward pass's metadata."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,48 +14,53 @@ from vllm_cann.device import current_backend
 from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.moe.comm_method import MoECommMethod
 
-KEY = "vllm_cann"  # in the forward context
-SCATTER_ABOVE_TOKENS = 1000  # in a dense model; below, two collectives cost more than they save
-LANES = 60  # tokens take an expert's copies in turn, and this many turns divide among 1 to 6
+KEY = "vllm_cann"  # of the `ForwardMetadata` in the forward context
+# For dense models: with fewer tokens, FlashComm1 costs more than it saves.
+_FLASHCOMM_ABOVE_TOKENS = 1000
+# Tokens go to an expert's replicas in turn, with this period, which 1 to 6 replicas all divide.
+LANES = 60
 
 
 class DPSyncState(NamedTuple):
-    """Of one DP rank for one step. Each field's maximum is what all ranks then do."""
+    """One DP rank's needs for one step. All ranks then act on each field's maximum."""
 
     tokens: int
     has_prefill: int = False
-    is_unsplit: int = True  # or else, the tokens of its halves
+    is_unsplit: int = True  # if false, the next two fields give the sizes of the ubatches
     first_ubatch_tokens: int = 0
     second_ubatch_tokens: int = 0
-    sampled_rows: int = 0  # where ranks share the output head
-    scoring_rounds: int = 0
-    drafter_tokens: int = 0  # in a drafter's first pass
-    drafting: int = 0  # requests that get drafts
+    sampled_rows: int = 0  # used when the LM head is sharded across DP ranks
+    scoring_rounds: int = 0  # LM head calls for prompt logprobs
+    drafter_tokens: int = 0  # tokens in the draft model's first forward pass
+    drafting: int = 0  # requests that get draft tokens
     lacks_weights: int = False
     update_tag: int = 0  # equal on ranks that have had the same weight updates
-    negated_update_tag: int = 0  # for the least of them
+    negated_update_tag: int = 0  # its maximum gives the minimum of `update_tag`
 
     def all_reduced(self) -> "DPSyncState":
+        """Return each field's maximum over the DP ranks."""
         if (data := get_dp_group()).world_size == 1:
             return self
-        needs = torch.tensor(self, dtype=torch.int32, device="cpu")
-        dist.all_reduce(needs, dist.ReduceOp.MAX, data.cpu_group)
-        return DPSyncState(*needs.tolist())
+        values = torch.tensor(self, dtype=torch.int32, device="cpu")
+        dist.all_reduce(values, dist.ReduceOp.MAX, data.cpu_group)
+        return DPSyncState(*values.tolist())
 
 
 @dataclass(frozen=True)
 class ForwardMetadata:
-    """One run of the model: on a batch, or on half of it."""
+    """What the layers need to know about one forward pass, over a batch or a ubatch."""
 
-    tokens: int  # with a graph's padding
-    most_tokens: int  # of any DP rank
+    tokens: int  # including a graph's padding
+    most_tokens: int  # the maximum over the DP ranks
     method: MoECommMethod
-    uses_flashcomm: bool  # FlashComm1
-    splits: bool  # each TP rank routes only its share of the tokens
-    is_recorded: bool
-    spreads_evenly: bool  # to measure memory, tokens go to all experts alike
-    lanes: Tensor  # int32, for each row that this rank routes: its row in a layer's table of slots
-    is_real: Tensor  # bool, likewise
+    uses_flashcomm: bool
+    splits: bool  # each TP rank routes only its shard of the tokens
+    is_recorded: bool  # the forward pass runs in a graph
+    spreads_evenly: bool  # in a profile run, tokens go to all experts equally
+    # int32, for each token that this rank routes: its row in a layer's logical-to-physical expert
+    # map, which selects the replica. Row `LANES` is for padding and leads to no expert.
+    lanes: Tensor
+    is_real: Tensor  # bool, for the same tokens: false for padding. Only MC2 reads it
 
 
 def get_forward_metadata() -> ForwardMetadata | None:
@@ -64,50 +69,53 @@ def get_forward_metadata() -> ForwardMetadata | None:
 
 
 class ForwardMetadataBuilder:
-    """Its buffers have fixed addresses, so graphs read each step's."""
+    """The builder of `ForwardMetadata`. Its buffers have fixed addresses, so a replayed graph reads
+    the current step's values."""
 
     spreads_evenly = False
 
-    def __init__(self, layout: ParallelState, may_scatter: bool = True) -> None:
-        self._layout, self._ops, self._may_scatter = layout, current_backend(), may_scatter
-        rows = layout.config.scheduler_config.max_num_batched_tokens * layout.owns_moe_comm
+    def __init__(self, state: ParallelState, allows_flashcomm: bool = True) -> None:
+        self._state = state
+        self._ops = current_backend()
+        self._allows_flashcomm = allows_flashcomm
+        rows = state.config.scheduler_config.max_num_batched_tokens * state.owns_moe_comm
         self._lanes = torch.zeros(rows, dtype=torch.int32, device=self._ops.device)
         self._is_real = torch.zeros(rows, dtype=torch.bool, device=self._ops.device)
-        self._staged: object = None
+        self._uploaded: object = None
 
     def plan(self, real: int, tokens: int, most_tokens: int, is_recorded: bool) -> ForwardMetadata:
-        """For a pass over `tokens`, of which the first `real` are no padding."""
-        layout, tensor = self._layout, self._layout.tp
-        method = layout.moe_comm_selector.method(most_tokens)
-        is_worthwhile = layout.config.model_config.is_moe or tokens > SCATTER_ABOVE_TOKENS
-        uses_flashcomm = layout.uses_flashcomm and self._may_scatter and is_worthwhile
+        """Build the metadata for `tokens` tokens, of which all but the first `real` are padding."""
+        state = self._state
+        tp = state.tp
+        method = state.moe_comm_selector.method(most_tokens)
+        is_worthwhile = state.config.model_config.is_moe or tokens > _FLASHCOMM_ABOVE_TOKENS
+        uses_flashcomm = state.uses_flashcomm and self._allows_flashcomm and is_worthwhile
         splits = uses_flashcomm or method is not MoECommMethod.ALL_GATHER
         rows = most_tokens
         if splits:
-            share = tensor.share_size(tokens)
-            real = max(0, min(share, real - tensor.rank * share))
-            rows = share if method is MoECommMethod.ALL_TO_ALL else tensor.share_size(most_tokens)
-        if layout.owns_moe_comm:
-            self._stage(real, rows, method, layout.ep.rank if splits else layout.dp.rank)
+            share = tp.share_size(tokens)
+            real = max(0, min(share, real - tp.rank * share))
+            rows = share if method is MoECommMethod.ALL_TO_ALL else tp.share_size(most_tokens)
+        if state.owns_moe_comm:
+            self._upload(real, rows, method, state.ep.rank if splits else state.dp.rank)
         return ForwardMetadata(
-            *(
-                tokens,
-                most_tokens,
-                method,
-                uses_flashcomm,
-                splits,
-                is_recorded,
-                self.spreads_evenly,
-            ),
-            *(self._lanes[:rows], self._is_real[:rows]),
+            tokens=tokens,
+            most_tokens=most_tokens,
+            method=method,
+            uses_flashcomm=uses_flashcomm,
+            splits=splits,
+            is_recorded=is_recorded,
+            spreads_evenly=self.spreads_evenly,
+            lanes=self._lanes[:rows],
+            is_real=self._is_real[:rows],
         )
 
-    def _stage(self, real: int, rows: int, method: MoECommMethod, first_lane: int) -> None:
-        if self._staged == (real, rows, method):
+    def _upload(self, real: int, rows: int, method: MoECommMethod, first_replica: int) -> None:
+        if self._uploaded == (real, rows, method):
             return
-        self._staged = real, rows, method
-        lanes = (np.arange(rows, dtype=np.int32) + first_lane) % LANES
-        if method is MoECommMethod.MC2:  # it takes only experts that exist, and a mask
+        self._uploaded = real, rows, method
+        lanes = (np.arange(rows, dtype=np.int32) + first_replica) % LANES
+        if method is MoECommMethod.MC2:  # MC2 needs valid expert ids, and masks the padding
             self._ops.upload(torch.arange(rows, device="cpu") < real, self._is_real[:rows])
         else:
             lanes[real:] = LANES

@@ -1,4 +1,7 @@
-"""vLLM's layers, for layouts in which they are divided otherwise than it would divide them."""
+"""Replacements for vLLM's layers where the plugin shards them differently.
+
+Fine-grained TP shards a layer (o_proj, a dense MLP or the LM head) across adjacent DP ranks.
+"""
 
 import re
 from functools import cache
@@ -27,15 +30,15 @@ _PARTS = {
 _SHARED_EXPERT = re.compile(r"\.shared_experts?\.")
 
 
-def register_layers(layout: ParallelState) -> None:
-    """Only those that it needs: other workers keep vLLM's own."""
-    if layout.tp.size > 1:
+def register_layers(state: ParallelState) -> None:
+    """Register the replacement layers that this launch needs. The others remain vLLM's."""
+    if state.tp.size > 1:
         _register(VocabParallelEmbedding, _Embedding)
-    if layout.owns_moe_comm:
+    if state.owns_moe_comm:
         _register(RoutedExperts, PlacedExperts)
-        if layout.config.model_config.using_transformers_backend():
+        if state.config.model_config.using_transformers_backend():
             _register_for_transformers()
-    if layout.regrouped or layout.replicates_shared_experts:
+    if state.regrouped or state.replicates_shared_experts:
         _register(RowParallelLinear, _RowLinear)
         _register(MergedColumnParallelLinear, _MergedLinear)
         _register(ParallelLMHead, FineGrainedTPLMHead)
@@ -53,34 +56,34 @@ def _register_for_transformers() -> None:
     Theirs.register_oot(type("PlacedTransformersExperts", (PlacedExperts, Theirs), {}))
 
 
-def require_layers(layout: ParallelState, model: torch.nn.Module, is_last_stage: bool) -> None:
-    """An option must not pass a model by because its layers have other names."""
-    mixtures = (layer for layer in model.modules() if isinstance(layer, MoERunner))
-    if layout.owns_moe_comm and not all(
+def require_layers(state: ParallelState, model: torch.nn.Module, is_last_stage: bool) -> None:
+    """Refuse a model that lacks the layers to which the parallel options apply."""
+    moe_layers = (layer for layer in model.modules() if isinstance(layer, MoERunner))
+    if state.owns_moe_comm and not all(
         getattr(layer, "can_mix", False) and isinstance(layer.routed_experts, PlacedExperts)
-        for layer in mixtures
+        for layer in moe_layers
     ):
         raise LaunchError(
             "This model has experts of its own kind, which only tensor and pipeline parallelism "
-            "can divide. Remove --enable-expert-parallel, --data-parallel-size and the options "
+            "can shard. Remove --enable-expert-parallel, --data-parallel-size and the options "
             "for shared experts."
         )
     found = {getattr(layer, "part", None) for layer in model.modules()}
-    wanted = layout.regrouped.keys() - (set() if is_last_stage else {"lmhead"})
-    if layout.config.parallel_config.pipeline_parallel_size > 1:
+    wanted = state.regrouped.keys() - (set() if is_last_stage else {"lmhead"})
+    if state.config.parallel_config.pipeline_parallel_size > 1:
         wanted -= {"mlp"}  # most stages have no dense layer
     if part := min(wanted - found, default=None):
         raise LaunchError(f"This model has no layer for {part}_tensor_parallel_size. Remove it.")
 
 
-def _layout() -> ParallelState:
-    layout = get_parallel_state()
-    assert layout is not None
-    return layout
+def _state() -> ParallelState:
+    state = get_parallel_state()
+    assert state is not None
+    return state
 
 
 class _Embedding(VocabParallelEmbedding):
-    """vLLM's masks the ids through torch.compile, which no graph can record."""
+    """An embedding without the torch.compile call in vLLM's masking, which no graph can capture."""
 
     def forward(self, input_: Tensor) -> Tensor:
         if self.tp_size == 1 or self.parallel_group or self.num_added_embeddings:
@@ -89,62 +92,66 @@ class _Embedding(VocabParallelEmbedding):
         nearest = wanted.clamp(0, self.num_embeddings_per_partition - 1)
         rows = self.quant_method.embedding(self, nearest)
         rows = rows * (wanted == nearest).to(rows.dtype)[..., None]
-        return _layout().tp.all_reduce(rows) if self.reduce_results else rows
+        return _state().tp.all_reduce(rows) if self.reduce_results else rows
 
 
 class FineGrainedTPLinear(torch.nn.Module):
-    """A linear layer that neighbouring DP ranks divide, or that every TP rank holds whole."""
+    """A linear layer that is sharded across adjacent DP ranks, or replicated on every TP rank."""
 
     part: str | None = None
-    peers: CommGroup | None = None
+    comm_group: CommGroup | None = None
 
     def __init__(self, *args: Any, prefix: str = "", **kwargs: Any) -> None:
-        layout = _layout()
-        if layout.replicates_shared_experts and _SHARED_EXPERT.search(prefix):
+        state = _state()
+        if state.replicates_shared_experts and _SHARED_EXPERT.search(prefix):
             kwargs["disable_tp"] = True
-        for part, group in layout.regrouped.items():
+        for part, group in state.regrouped.items():
             if part in _PARTS and _PARTS[part].search(prefix):
-                self.part, self.peers = part, CommGroup(group.device_group)
+                self.part = part
+                self.comm_group = CommGroup(group.device_group)
         super().__init__(*args, prefix=prefix, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """vLLM's constructors take no group, but cut the weights by these."""
-        if self.peers is not None:
-            place = {"tp_rank": self.peers.rank, "tp_size": self.peers.size}
+        """Override the rank and size by which vLLM's constructors, which take no group, shard."""
+        if self.comm_group is not None:
+            place = {"tp_rank": self.comm_group.rank, "tp_size": self.comm_group.size}
             value = (place | {"reduce_results": False}).get(name, value)
         super().__setattr__(name, value)
 
 
 class _MergedLinear(FineGrainedTPLinear, MergedColumnParallelLinear):
     def forward(self, input_: Tensor) -> Any:
-        if self.peers and (this := get_forward_metadata()):
-            input_ = self.peers.all_gather(padded(input_, this.most_tokens))
+        if self.comm_group and (metadata := get_forward_metadata()):
+            input_ = self.comm_group.all_gather(padded(input_, metadata.most_tokens))
         return super().forward(input_)
 
 
 class _RowLinear(FineGrainedTPLinear, RowParallelLinear):
     def forward(self, input_: Tensor) -> Any:
-        if not (self.peers and (this := get_forward_metadata())):
+        if not (self.comm_group and (metadata := get_forward_metadata())):
             return super().forward(input_)
-        if self.part == "oproj":  # from all columns of its own rows, to its columns of all rows
-            columns = padded(input_, this.most_tokens).chunk(self.peers.size, 1)
-            input_ = self.peers.all_to_all(torch.cat(columns))
+        # From all columns of this rank's rows to this rank's columns of all rows.
+        if self.part == "oproj":
+            columns = padded(input_, metadata.most_tokens).chunk(self.comm_group.size, 1)
+            input_ = self.comm_group.all_to_all(torch.cat(columns))
         result: Any = super().forward(input_)
-        out = self.peers.reduce_scatter(result[0] if self.return_bias else result)[: this.tokens]
+        out = self.comm_group.reduce_scatter(result[0] if self.return_bias else result)[
+            : metadata.tokens
+        ]
         return (out, result[1]) if self.return_bias else out
 
 
 class _InHeadGroup(VocabParallelEmbedding):
-    """Comes between `ParallelLMHead`, which takes no group, and its base class, which does."""
+    """A base that passes the LM head's group on, since `ParallelLMHead` takes no group."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs, parallel_group=_layout().regrouped.get("lmhead"))
+        super().__init__(*args, **kwargs, parallel_group=_state().regrouped.get("lmhead"))
 
 
 class FineGrainedTPLMHead(ParallelLMHead, _InHeadGroup):
-    """Neighbouring DP ranks each hold a part of the vocabulary, and must call it together."""
+    """An LM head whose vocabulary is sharded across adjacent DP ranks, which must all call it."""
 
-    rows = 0  # that each of them brings, with padding
+    rows = 0  # rows that each rank contributes, including padding
 
     @property
     def part(self) -> str | None:
@@ -152,6 +159,6 @@ class FineGrainedTPLMHead(ParallelLMHead, _InHeadGroup):
 
     def logits_by(self, multiply: Any, hidden: Tensor) -> Tensor:
         assert self.parallel_group is not None
-        peers = CommGroup(self.parallel_group.device_group)
-        parts = peers.all_to_all(multiply(peers.all_gather(padded(hidden, self.rows))))
-        return torch.cat([part[: len(hidden)] for part in parts.chunk(peers.size)], 1)
+        comm_group = CommGroup(self.parallel_group.device_group)
+        parts = comm_group.all_to_all(multiply(comm_group.all_gather(padded(hidden, self.rows))))
+        return torch.cat([part[: len(hidden)] for part in parts.chunk(comm_group.size)], 1)

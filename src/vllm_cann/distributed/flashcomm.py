@@ -1,7 +1,8 @@
-"""FlashComm1: between a layer's blocks, each TP rank has only its share of the tokens.
+"""FlashComm1 (sequence parallelism): each TP rank keeps a shard of the tokens between blocks.
 
-A block leaves its result unsummed. The norm after it reduce-scatters that, adds its share of the
-residual, and all-gathers what it gives. A mixture of experts takes and gives shares as they are.
+An attention or MLP block skips its all-reduce. The next norm reduce-scatters the block's output,
+adds its shard of the residual, and all-gathers the result. An MoE block takes and returns shards
+directly.
 """
 
 from dataclasses import replace
@@ -15,70 +16,78 @@ from vllm_cann.distributed.comm_group import CommGroup, padded
 from vllm_cann.distributed.dp_sync import get_forward_metadata
 
 
-def enable_flashcomm(model: Any, peers: CommGroup, is_last_stage: bool) -> None:
-    decoder, hooks = model.model, _Hooks(peers)
+def enable_flashcomm(model: Any, comm_group: CommGroup, is_last_stage: bool) -> None:
+    """Add the FlashComm1 hooks to the decoder layers of this pipeline stage."""
+    decoder = model.model
+    hooks = _Hooks(comm_group)
     layers = list(decoder.layers[decoder.start_layer : decoder.end_layer])
     next_norms = [*(layer.input_layernorm for layer in layers[1:]), decoder.norm]
-    # EAGLE-3 reads what some layers are given, and the next stage what the last one gives.
-    whole = {decoder.start_layer, *getattr(decoder, "aux_hidden_state_layers", ())}
-    whole |= set() if is_last_stage else {decoder.end_layer}
+    # These layers need unsharded inputs, because EAGLE-3 or the next pipeline stage reads them.
+    unsharded = {decoder.start_layer, *getattr(decoder, "aux_hidden_state_layers", ())}
+    unsharded |= set() if is_last_stage else {decoder.end_layer}
     for at, (layer, next_norm) in enumerate(
         zip(layers, next_norms, strict=True), decoder.start_layer
     ):
         has_experts = any(isinstance(part, MoERunner) for part in layer.modules())
         norm = layer.post_attention_layernorm
-        norm.register_forward_pre_hook(partial(hooks.scatter, False, at in whole))
+        norm.register_forward_pre_hook(partial(hooks.reduce_scatter_input, False, at in unsharded))
         if not has_experts:
-            norm.register_forward_hook(hooks.gather)
-        if at + 1 in whole:
-            layer.register_forward_hook(partial(hooks.complete, has_experts))
+            norm.register_forward_hook(hooks.all_gather_output)
+        if at + 1 in unsharded:
+            layer.register_forward_hook(partial(hooks.unshard_output, has_experts))
             continue
         if has_experts:
-            layer.register_forward_hook(hooks.lengthen)
-        next_norm.register_forward_pre_hook(partial(hooks.scatter, has_experts, False))
-        next_norm.register_forward_hook(hooks.gather)
+            layer.register_forward_hook(hooks.pad_output)
+        next_norm.register_forward_pre_hook(partial(hooks.reduce_scatter_input, has_experts, False))
+        next_norm.register_forward_hook(hooks.all_gather_output)
 
 
 def _tokens() -> int:
-    """Of a pass that scatters, or else 0."""
-    this = get_forward_metadata()
-    return this.tokens if this and this.uses_flashcomm else 0
+    """Return the forward pass's number of tokens if it uses FlashComm1, and otherwise 0."""
+    metadata = get_forward_metadata()
+    return metadata.tokens if metadata and metadata.uses_flashcomm else 0
 
 
 class _Hooks:
-    def __init__(self, peers: CommGroup) -> None:
-        self._peers = peers
+    """Forward hooks that move activations between the sharded and the unsharded form."""
 
-    def scatter(self, is_share: bool, is_first: bool, _: nn.Module, inputs: Any) -> Any:
+    def __init__(self, comm_group: CommGroup) -> None:
+        self._comm_group = comm_group
+
+    def reduce_scatter_input(
+        self, is_shard: bool, is_first: bool, _: nn.Module, inputs: Any
+    ) -> Any:
         if not (tokens := _tokens()):
             return None
-        (x, residual), peers = inputs, self._peers
-        x = x[: peers.share_size(tokens)] if is_share else peers.reduce_scatter(x)
-        return x, peers.share_of(residual) if is_first else residual
+        x, residual = inputs
+        comm_group = self._comm_group
+        x = x[: comm_group.share_size(tokens)] if is_shard else comm_group.reduce_scatter(x)
+        return x, comm_group.share_of(residual) if is_first else residual
 
-    def gather(self, _: nn.Module, inputs: object, result: Any) -> Any:
+    def all_gather_output(self, _: nn.Module, inputs: object, result: Any) -> Any:
         if not (tokens := _tokens()):
             return None
         normed, residual = result
         if isinstance(normed, Tensor):
-            return self._whole(normed), residual
-        # The norm has rounded it for its reader, so half the bytes travel.
+            return self._unsharded(normed), residual
+        # The norm has quantized its output for the next linear layer, which halves the bytes.
         scale = normed.scale
-        scale = self._whole(scale) if isinstance(scale, Tensor) else scale
+        scale = self._unsharded(scale) if isinstance(scale, Tensor) else scale
         shape = tokens, *normed.orig_shape[1:]
-        return replace(
-            normed, data=self._whole(normed.data), scale=scale, orig_shape=shape
-        ), residual
+        gathered = replace(normed, data=self._unsharded(normed.data), scale=scale, orig_shape=shape)
+        return gathered, residual
 
-    def lengthen(self, _: nn.Module, inputs: object, result: Any) -> Any:
-        """DeepSeek's model gathers a layer's result if that lacks a row for each token."""
+    def pad_output(self, _: nn.Module, inputs: object, result: Any) -> Any:
+        """Pad a shard to full length. DeepSeek's model would all-gather a shorter output."""
         return (padded(result[0], tokens), result[1]) if (tokens := _tokens()) else None
 
-    def complete(self, is_share: bool, _: nn.Module, inputs: object, result: Any) -> Any:
+    def unshard_output(self, is_shard: bool, _: nn.Module, inputs: object, result: Any) -> Any:
         if not _tokens():
             return None
         x, residual = result
-        return self._whole(x) if is_share else self._peers.all_reduce(x), self._whole(residual)
+        return self._unsharded(x) if is_shard else self._comm_group.all_reduce(x), self._unsharded(
+            residual
+        )
 
-    def _whole(self, share: Tensor) -> Tensor:
-        return self._peers.all_gather(share)[: _tokens()]
+    def _unsharded(self, shard: Tensor) -> Tensor:
+        return self._comm_group.all_gather(shard)[: _tokens()]

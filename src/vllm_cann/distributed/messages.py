@@ -1,4 +1,4 @@
-"""Short texts between ranks, and failures that only some of them meet."""
+"""Exchanges short strings between ranks, and raises one rank's failure on all of them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from vllm.distributed import GroupCoordinator, get_pp_group, get_tp_group
 
-_LONGEST = 1024  # bytes; the rest is cut
+_LONGEST = 1024  # bytes; longer strings are truncated
 
 
 def gather_texts(text: str, group: GroupCoordinator) -> list[str]:
-    """Each rank's, in order. torch's own way would unpickle them."""
+    """Return every rank's string, in rank order. Unlike `all_gather_object`, unpickles nothing."""
     if group.world_size == 1:
         return [text]
     own = bytearray(text.encode()[:_LONGEST].ljust(_LONGEST, b"\0"))
@@ -23,12 +23,12 @@ def gather_texts(text: str, group: GroupCoordinator) -> list[str]:
 
 
 class FailedElsewhereError(ValueError):
-    """With the message of the rank that failed."""
+    """An error that carries the message of another rank's failure."""
 
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """A block that fails on one TP or PP rank fails on all. Each must enter it."""
+    """Raise on all TP and PP ranks if the block fails on any. Every rank must enter it."""
     try:
         yield
     except Exception as error:

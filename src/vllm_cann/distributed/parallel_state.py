@@ -1,4 +1,4 @@
-"""This worker's place among the ranks."""
+"""This worker's process groups, and the parallel features that are in effect."""
 
 import zlib
 from functools import cached_property
@@ -27,19 +27,23 @@ _current: "ParallelState | None" = None
 
 
 class ParallelState:
-    """Every rank makes its own at the same time, as that makes process groups."""
+    """A worker's TP, DP and EP groups and parallel options. All ranks must construct it at the same
+    time, because it creates process groups."""
 
     def __init__(self, config: VllmConfig) -> None:
-        self.config, self.options = config, ParallelOptions.of(config)
-        parallel, model, options = config.parallel_config, config.model_config, self.options
+        self.config = config
+        self.options = ParallelOptions.of(config)
+        parallel = config.parallel_config
+        model = config.model_config
+        options = self.options
         self.tp = CommGroup(distributed.get_tp_group().device_group)
         self.dp = CommGroup(distributed.get_dp_group().device_group)
         self.uses_flashcomm = options.enable_flashcomm1 and self.tp.size > 1
         self.replicates_shared_experts = options.enable_shared_expert_dp and self.tp.size > 1
-        has_peers = parallel.enable_expert_parallel or self.dp.size > 1
-        # Otherwise vLLM's own layer serves, which ends in an all-reduce.
+        spans_ranks = parallel.enable_expert_parallel or self.dp.size > 1
+        # If false, vLLM's own MoE layer runs, and ends with an all-reduce.
         self.owns_moe_comm = model.is_moe and (
-            has_peers
+            spans_ranks
             or self.uses_flashcomm
             or self.replicates_shared_experts
             or options.multistream_overlap_shared_expert
@@ -49,21 +53,20 @@ class ParallelState:
         self.moe_layers = moe_layers(model)
         self.placement = first_placement(config, options) if expert_ranks(config) > 1 else None
         self._require_same_options()
-        self.moe_comm_selector = self._rule()
+        self.moe_comm_selector = selector = self._build_comm_selector()
         sizes = options.finegrained_tp_config.sizes
         groups = {size: _neighbours_in_dp(size) for size in sorted({*sizes.values()})}
+        # The group of each layer kind that uses fine-grained TP.
         self.regrouped = {part: groups[size] for part, size in sizes.items()}
         self.fused_dispatcher: FusedDispatcher | None = None
-        if self.moe_comm_selector.mc2_capacity < self.moe_comm_selector.mc2_share * self.tp.size:
+        if selector.mc2_capacity < selector.mc2_share * self.tp.size:
             logger.warning(
                 "With this HCCL_BUFFSIZE, MC2 serves only steps of up to %d tokens, and larger "
                 "graphs are slower. Set it to %d.",
-                *(
-                    self.moe_comm_selector.mc2_capacity,
-                    cdiv(self.moe_comm_selector.mc2_bytes(self.moe_comm_selector.mc2_share), 2**20),
-                ),
+                selector.mc2_capacity,
+                cdiv(selector.mc2_bytes(selector.mc2_share), 2**20),
             )
-        if self.moe_comm_selector.mc2_capacity:
+        if selector.mc2_capacity:
             group = distributed.get_ep_group().make_sibling_device_group("mc2")
             others = [distributed.get_tp_group(), distributed.get_dp_group(), *groups.values()]
             others += distributed.get_ep_group(), distributed.get_pp_group()
@@ -73,11 +76,12 @@ class ParallelState:
 
     @cached_property
     def ep(self) -> CommGroup:
-        """TP and DP together, among which a mixture's experts are divided."""
+        """The expert-parallel group, which spans the TP and DP ranks."""
         return CommGroup(distributed.get_ep_group().device_group)
 
-    def _rule(self) -> MoECommSelector:
-        config, forced = self.config, self.options.moe_comm_method
+    def _build_comm_selector(self) -> MoECommSelector:
+        config = self.config
+        forced = self.options.moe_comm_method
         sizes = [config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)]
         if (compilation := config.compilation_config).cudagraph_mode.mixed_mode():
             sizes += compilation.prefill_cudagraph_capture_token_sizes or []
@@ -96,19 +100,22 @@ class ParallelState:
         )
 
     def _require_same_options(self) -> None:
-        """Nodes are started one by one, and ranks that differ would wait for each other."""
-        world, config = distributed.get_world_group(), self.config
+        """Refuse ranks with different options, which would deadlock in their collectives."""
+        world = distributed.get_world_group()
+        config = self.config
         if world.world_size == 1:
             return
-        compilation, limits = config.compilation_config, config.scheduler_config
-        options, balancing = self.options, self.options.eplb_config
-        facts = {n: getattr(g, n) for g in (options, balancing) for n in type(g).model_fields}
+        compilation = config.compilation_config
+        limits = config.scheduler_config
+        options = self.options
+        eplb = self.options.eplb_config
+        facts = {n: getattr(g, n) for g in (options, eplb) for n in type(g).model_fields}
         del facts["eplb_config"]
         facts |= {
             "finegrained_tp_config": options.finegrained_tp_config.sizes,
             "expert_map_path": self.placement is not None and self.placement.tolist(),
-            "expert_map_record_path": bool(balancing.expert_map_record_path),
-            "expert_placement_path": bool(balancing.expert_placement_path),
+            "expert_map_record_path": bool(eplb.expert_map_record_path),
+            "expert_placement_path": bool(eplb.expert_placement_path),
             "--enable-expert-parallel": config.parallel_config.enable_expert_parallel,
             "HCCL_BUFFSIZE": hccl_buffer_megabytes(),
             "--dtype": config.model_config.dtype,
@@ -153,5 +160,5 @@ def destroy_parallel_state() -> None:
 
 
 def get_parallel_state() -> ParallelState | None:
-    """None outside a worker."""
+    """Return the worker's state, or None outside a worker."""
     return _current

@@ -1,7 +1,7 @@
-"""Which of LongRoPE's factors each request's KV cache has.
+"""Tracks whether each request's KV cache was computed with LongRoPE's short or long factors.
 
-transformers takes the long factors for all of a sequence once it is longer than the model's
-original length, and its `generate` computes the cache anew at that point. So does the scheduler.
+transformers switches a whole sequence to the long factors once it exceeds the model's original
+length, and its `generate` recomputes the cache at that point. The scheduler does the same.
 """
 
 from collections.abc import Mapping
@@ -15,9 +15,11 @@ from vllm_cann.config.rope import long_rope_threshold
 
 
 class LongRopeRequests:
+    """The set of requests that use the long factors."""
+
     def __init__(self, config: ModelConfig) -> None:
         self._threshold = long_rope_threshold(config)
-        # The length does not tell: a request that ends on the token past the threshold is short.
+        # Length is not enough: a request that ends on the first token past the threshold is short.
         self._long: WeakSet[Request] = WeakSet()
 
     def add(self, request: Request) -> None:
@@ -25,11 +27,12 @@ class LongRopeRequests:
             self._long.add(request)
 
     def cache_key(self, request: Request) -> str:
-        """What sets its blocks apart from those of the same tokens under the other factors."""
+        """Return the key that separates long-factor blocks from short-factor blocks."""
         return "long-rope" if request in self._long else ""
 
     def trim(self, output: ModelRunnerOutput, requests: Mapping[str, Request]) -> None:
-        """Drop the tokens that drafts, or a step in flight, gave with factors no longer due."""
+        """Drop the tokens that speculative decoding or an in-flight step produced with the short
+        factors after the request had passed the threshold."""
         if not self._threshold:
             return
         for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
@@ -39,7 +42,7 @@ class LongRopeRequests:
                 del tokens[max(0, room) :]
 
     def take_outgrown(self, requests: Mapping[str, Request]) -> list[Request]:
-        """Those that have become long, and must be recomputed before their next step."""
+        """Mark and return the requests that just became long. They must be recomputed."""
         if not self._threshold:
             return []
         outgrown = [

@@ -1,7 +1,7 @@
-"""The scheduler's view of LoRA adapters: their content, and which of them hold a slot.
+"""The scheduler's view of LoRA adapters: their content, and which of them occupy a slot.
 
-A request is admitted only once a worker has loaded its adapter and reported a digest of it. So a
-bad adapter's requests never run, and cached blocks are keyed by the adapter's content.
+A request is admitted only after a worker has loaded its adapter and reported a digest of it.
+Requests with a bad adapter therefore never run, and cached blocks are keyed by adapter content.
 """
 
 from collections import Counter
@@ -11,20 +11,22 @@ from weakref import WeakKeyDictionary, WeakSet
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
 
-MOST_TIMES_OVERTAKEN = 8  # then no slot is used by a later request, so that one comes free
+MOST_TIMES_OVERTAKEN = 8  # after that, later requests wait so that a slot comes free
 
 
 class LoRATracker:
+    """The admission control for requests that use a LoRA adapter."""
+
     def __init__(self, max_loras: int) -> None:
         self._max_loras = max_loras
         self.pinned: frozenset[int] = frozenset()
         self._digests: dict[int, str] = {}
-        self._generations = Counter[str]()  # by name
-        self._loading: set[int] = set()  # in the steps that are in flight
-        self._reloaded = WeakSet[Request]()  # those with `load_inplace` that have had their load
+        self._generations = Counter[str]()  # by adapter name; see `forget_blocks`
+        self._loading: set[int] = set()  # adapters that in-flight steps are loading
+        self._reloaded = WeakSet[Request]()  # `load_inplace` requests whose reload is done
         self._times_overtaken = WeakKeyDictionary[Request, int]()
-        # Of the step that is being built.
-        self._without_slot: list[Request] = []  # and not yet overtaken
+        # State of the step that is being built.
+        self._without_slot: list[Request] = []  # refused a slot, and not yet overtaken
         self._is_slot_owed = False
         self._in_slots: set[int] = set()
         self.to_load: dict[str, LoRARequest] = {}
@@ -37,13 +39,13 @@ class LoRATracker:
         self._is_slot_owed = False
 
     def admits(self, request: Request) -> bool:
-        """Whether its adapter is known and has a slot. If it is not known, the step loads it."""
+        """Whether the request's adapter is loaded and has a slot. If needed, queue its load."""
         adapter = request.lora_request
         assert adapter is not None
         lora_id = adapter.lora_int_id
         if lora_id in self._loading:
             return False
-        # If no slot can ever come free, the load fails and names the cause.
+        # If pinned adapters fill every slot, let the load run so that it fails with the cause.
         is_hopeless = len(self.pinned - {lora_id}) >= self._max_loras
         if not is_hopeless and not self._take_slot(request, lora_id):
             return False
@@ -80,13 +82,13 @@ class LoRATracker:
         return self._generations[adapter.lora_name]
 
     def note_loaded(self, adapter: LoRARequest, request: Request | None) -> None:
-        """The step that was to load it is over. The request is None if the load did not run."""
+        """Record that the step with this load has ended. `request` is None if it did not run."""
         self._loading.discard(adapter.lora_int_id)
         if request is not None:
             self._reloaded.add(request)
 
     def update_digests(self, reported: dict[int, str | None]) -> set[int]:
-        """Returns the adapters that are not what running requests have assumed."""
+        """Store the workers' digests. Returns the ids of the adapters whose content changed."""
         changed = set()
         for lora_id, digest in reported.items():
             if self._digests.pop(lora_id, digest) != digest:
@@ -96,5 +98,6 @@ class LoRATracker:
         return changed
 
     def forget_blocks(self, names: set[str]) -> None:
-        """Steps in flight have cached blocks under a digest that did not compute them."""
+        """Change these adapters' cache keys. In-flight steps have cached blocks under the digest of
+        content that did not compute them."""
         self._generations.update(names)

@@ -1,7 +1,7 @@
-"""What the scheduler and the workers add to vLLM's messages of a step.
+"""The fields that the plugin adds to vLLM's `SchedulerOutput` and `ModelRunnerOutput`.
 
-Weights and adapters change through calls that go to the workers alone. So each step says what the
-scheduler has assumed of them, and a worker that finds otherwise says so in the step's output.
+Weights and LoRA adapters change through calls that bypass the scheduler. Each step therefore
+carries the scheduler's assumptions about them, and a worker reports any difference in its output.
 """
 
 from dataclasses import dataclass, field, fields
@@ -16,19 +16,25 @@ CLIENT_ERROR = "validation_error"  # the code of a `RequestError` that a server 
 
 
 class WeightsState(NamedTuple):
+    """The version of the model's weights, and whether they are usable."""
+
     version: int = 0  # grows with every change of the weights, or of the fields below
-    identity: str = ""  # of their content; only with a connector, whose caches outlive the engine
+    # A hash of the weights; set only with a connector, whose caches outlive the engine.
+    identity: str = ""
     problem: str | None = None  # why no step may run
     is_updating: bool = False  # the problem is expected to pass, so requests wait
 
 
 @dataclass(frozen=True)
 class StepMetadata:
+    """The scheduler's assumptions about weights and adapters, sent with a step."""
+
     weights: WeightsState = field(default_factory=WeightsState)
-    update_finished_at: float | None = None  # by `time.monotonic`: a call that ends an update
+    # `time.monotonic` of the call that ended a weight update.
+    update_finished_at: float | None = None
     lora_digests: dict[int, str] = field(default_factory=dict)  # of the running adapters, by id
     pinned_loras: frozenset[int] = frozenset()
-    loras_to_load: dict[str, LoRARequest] = field(default_factory=dict)  # by waiting request
+    loras_to_load: dict[str, LoRARequest] = field(default_factory=dict)  # by waiting request's id
 
     def attach_to(self, step: SchedulerOutput) -> None:
         if self != _DEFAULT:  # most launches never send more than vLLM does
@@ -45,16 +51,18 @@ _DEFAULT = StepMetadata()
 
 @dataclass
 class CannModelRunnerOutput(ModelRunnerOutput):
+    """vLLM's output, with per-request errors and corrections to the `StepMetadata`."""
+
     errors: dict[str, RequestError] = field(default_factory=dict)  # these requests fail
-    # The rest is given only where the step has assumed otherwise.
-    weights: WeightsState | None = None  # then the step has not run
-    lora_digests: dict[int, str | None] = field(default_factory=dict)  # None: it is not in a slot
+    # The fields below are set only where the step's metadata was wrong.
+    weights: WeightsState | None = None  # if set, the step did not run
+    lora_digests: dict[int, str | None] = field(default_factory=dict)  # None: not in a slot
     pinned_loras: frozenset[int] | None = None
 
 
 @dataclass
 class StepReport:
-    """Collects those fields while a step is being launched."""
+    """A collector of the `CannModelRunnerOutput` fields, filled while a step is launched."""
 
     errors: dict[str, RequestError] = field(default_factory=dict)
     weights: WeightsState | None = None

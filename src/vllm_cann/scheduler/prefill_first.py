@@ -1,7 +1,7 @@
-"""Steps that are all prefill or all decode.
+"""A scheduler whose steps are either all prefill or all decode.
 
-The class only chooses who takes part. vLLM's `schedule` then builds the step, and passes over
-the others because two of its questions about each request are answered here.
+It only chooses which requests take part. vLLM's `schedule` builds the step, and skips the other
+requests because `_needs_no_more_steps` and `_handle_blocked_waiting_request` are overridden.
 """
 
 from collections.abc import Iterator
@@ -19,18 +19,21 @@ from vllm_cann.scheduler.budget import PrefillBudget
 from vllm_cann.scheduler.scheduler import CannScheduler
 
 MOST_PREFILLS_IN_A_ROW = 4  # while a request waits to decode
-MOST_TIMES_OVERTAKEN = 8  # then nothing behind that prompt is admitted
-MOST_SKIPPED = 16  # in a step, since each costs a look in the prefix cache
+MOST_TIMES_OVERTAKEN = 8  # after that, no prompt behind it is admitted
+MOST_SKIPPED = 16  # for each step, since each skip costs a prefix cache lookup
 
 
 class PrefillFirstScheduler(CannScheduler):
+    """A scheduler that prefers prefill steps, with limits that keep decodes from starving."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.pp_microbatch_cap = None  # it would cut prompts that fit
+        self.pp_microbatch_cap = None  # the cap would chunk prompts that fit
         self._options = SchedulerOptions.of(self.vllm_config)
         self._times_overtaken = WeakKeyDictionary[Request, int]()
-        self._prefills_in_a_row, self._is_decode_due = 0, False
-        # Of the step that is being built.
+        self._prefills_in_a_row = 0
+        self._is_decode_due = False
+        # State of the step that is being built.
         self._is_prefill: bool | None = None
         self._admitted: set[Request] = set()
 
@@ -64,11 +67,13 @@ class PrefillFirstScheduler(CannScheduler):
         admitted: set[Request] = set()
         if not (self.waiting or self.kv_holding_waiting or self.async_kv_waiting):
             return admitted
-        room, skipped, overtaken = PrefillBudget(self, self._options), list[Request](), 0
+        budget = PrefillBudget(self, self._options)
+        skipped = list[Request]()
+        overtaken = 0
         for request in self._candidates():
-            if room.is_full:
+            if budget.is_full:
                 break
-            if room.take(request):
+            if budget.take(request):
                 admitted.add(request)
                 overtaken = len(skipped)
                 continue
@@ -81,7 +86,8 @@ class PrefillFirstScheduler(CannScheduler):
         return admitted
 
     def _candidates(self) -> Iterator[Request]:
-        """In order, less those that await a grammar, input, or tokens from before a preemption."""
+        """Yield waiting requests in order, except those that wait for a grammar, for streaming
+        input or for tokens from before a preemption."""
         queues = [self.kv_holding_waiting] if self.pause_state != PauseState.PAUSED_ALL else []
         if self.pause_state == PauseState.UNPAUSED:
             queues += self.waiting, self.async_kv_waiting
@@ -91,16 +97,21 @@ class PrefillFirstScheduler(CannScheduler):
                 yield request
 
     def _build(self, is_prefill: bool, admitted: set[Request]) -> SchedulerOutput:
-        seats, deferred = self.max_num_active_reqs, set(self.deferred_waiting)
+        max_requests = self.max_num_active_reqs
+        deferred = set(self.deferred_waiting)
         taken = len(self.running) + self.num_waiting_for_streaming_input
-        self._is_prefill, self._admitted = is_prefill, admitted
-        # So that vLLM leaves the queue after the last of them.
+        self._is_prefill = is_prefill
+        self._admitted = admitted
+        # This limit makes vLLM stop scanning the queue after the last admitted request.
         self.max_num_active_reqs = taken + len(admitted) if admitted else 0
         try:
             return super()._schedule(False)
         finally:
-            self.max_num_active_reqs, self._is_prefill, self._admitted = seats, None, set()
-            # In vLLM's metrics, a prompt that was skipped here waits for capacity.
+            self.max_num_active_reqs = max_requests
+            self._is_prefill = None
+            self._admitted = set()
+            # vLLM's metrics should count a prompt skipped here as waiting for capacity, not
+            # deferred.
             self.deferred_waiting &= deferred | admitted
 
     def _needs_no_more_steps(self, request: Request) -> bool:
@@ -112,4 +123,4 @@ class PrefillFirstScheduler(CannScheduler):
 
 
 class AsyncPrefillFirstScheduler(PrefillFirstScheduler, AsyncScheduler):
-    pass
+    """`PrefillFirstScheduler` with async scheduling."""

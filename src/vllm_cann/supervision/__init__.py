@@ -1,4 +1,4 @@
-"""Ending a launch soon and visibly when one of its processes dies, stops or waits for ever.
+"""Ends a launch promptly, with a clear error, when one of its processes dies, stops or hangs.
 
-The watchdogs are programs of their own that import neither torch nor vLLM, so this file is empty.
+Keep this file free of imports: the watchdog programs must load neither torch nor vLLM.
 """

@@ -1,4 +1,4 @@
-"""What a worker is doing, in memory that its watchdog reads even while the GIL is held."""
+"""A worker's current activity, in shared memory that its watchdog reads without the GIL."""
 
 import ctypes
 import mmap
@@ -13,17 +13,19 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 _ERROR_BYTES = 300
-# The host cannot see that a card is at work, so it assumes so for as long as a slow one would be.
+# The host cannot see whether an NPU is busy, so it assumes so for as long as a slow one would be.
 _SLOWEST_TOKENS_A_SECOND = 100
 
 
 class Activity(ctypes.Structure):
+    """The counters and flags that a worker writes and its watchdog reads."""
+
     _fields_ = (
-        ("steps", ctypes.c_int64),  # that have begun
-        ("open_steps", ctypes.c_int64),  # one thread may await a result as another runs the next
-        ("calls", ctypes.c_int64),  # of `collective_rpc`, which are not steps
+        ("steps", ctypes.c_int64),  # steps started
+        ("open_steps", ctypes.c_int64),  # one thread may await a result as another starts a step
+        ("calls", ctypes.c_int64),  # `collective_rpc` calls other than steps
         ("is_in_call", ctypes.c_bool),
-        ("has_call_failed", ctypes.c_bool),  # the latest
+        ("has_call_failed", ctypes.c_bool),  # the latest call
         ("device_busy_until", ctypes.c_double),  # by the monotonic clock
         ("step_error", ctypes.c_char * _ERROR_BYTES),
     )
@@ -33,12 +35,12 @@ class Activity(ctypes.Structure):
         return cls.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(cls)))
 
 
-_own: Activity | None = None  # unless this process has a watchdog
+_own: Activity | None = None  # None if this process has no watchdog
 _lock = threading.Lock()
 
 
 def share() -> int:
-    """Begin to record. Returns a file descriptor for the watchdog, which the caller closes."""
+    """Start recording. Returns a file descriptor for the watchdog, which the caller closes."""
     global _own
     descriptor = os.memfd_create("activity")
     os.ftruncate(descriptor, ctypes.sizeof(Activity))
@@ -47,10 +49,11 @@ def share() -> int:
 
 
 def watched_step(method: Callable[P, T]) -> Callable[P, T]:
-    """For a method that runs a step, or waits for its result.
+    """Decorate a method that runs a step or waits for its result.
 
-    vLLM only logs the error of a rank whose reply it does not read. That rank's next collective
-    would then pair with one of the failed step's, so it runs no more steps.
+    After one step has failed, every later step raises. vLLM only logs the error of a rank whose
+    reply it does not read, and that rank's next collective would pair with one from the failed
+    step.
     """
 
     @wraps(method)
@@ -75,7 +78,7 @@ def watched_step(method: Callable[P, T]) -> Callable[P, T]:
 
 
 def expect_device_work(tokens: int) -> None:
-    """A card has been given a step of so many tokens."""
+    """Record that the device has been given a step of `tokens` tokens."""
     if _own is not None:
         done = time.monotonic() + tokens / _SLOWEST_TOKENS_A_SECOND
         _own.device_busy_until = max(_own.device_busy_until, done)
@@ -83,6 +86,7 @@ def expect_device_work(tokens: int) -> None:
 
 @contextmanager
 def watched_call() -> Iterator[None]:
+    """Record a `collective_rpc` call for the duration of the block."""
     own = _own or Activity()
     own.has_call_failed = False
     own.calls += 1

@@ -1,4 +1,5 @@
-"""`vllm serve` exits with 0 only if it was told to stop. vLLM's does after a fault too."""
+"""Makes `vllm serve` exit with 0 only if it was told to stop. vLLM's exits with 0 after an engine
+fault too."""
 
 import asyncio
 import signal
@@ -26,7 +27,7 @@ _run_multi_api_server = serve.run_multi_api_server
 
 
 async def serve_http(app: Any, *args: Any, **options: Any) -> Coroutine[Any, Any, None]:
-    """As vLLM's does, this returns what is left to do once the engine is shut down."""
+    """Wrap vLLM's `serve_http`, which returns a coroutine to await after the engine's shutdown."""
     check_weights_in_health(app)
     signals = _signals_from_now_on()
     options.setdefault("timeout_graceful_shutdown", _CLOSING_SECONDS)
@@ -56,12 +57,12 @@ def run_headless(args: Namespace) -> None:
 
 def run_multi_api_server(args: Namespace) -> None:
     _watch()
-    _run_multi_api_server(args)  # as above
+    _run_multi_api_server(args)  # a signal makes it raise SystemExit
     _fail()
 
 
 def run_server(args: Namespace, **options: Any) -> Coroutine[Any, Any, None]:
-    _watch()  # from the start, and not only once there is a client
+    _watch()  # vLLM's engine client starts the watchdog too, but later
     return entry.run_server(args, **options)
 
 
@@ -70,7 +71,11 @@ def _watch() -> None:
 
 
 def _signals_from_now_on() -> list[int]:
-    """vLLM's handlers tell nobody that they ran. It sets them before it next yields to the loop."""
+    """Return a list to which each SIGINT and SIGTERM is appended.
+
+    vLLM's handlers do not record that they ran, so this wraps them. vLLM installs them before it
+    next yields to the event loop.
+    """
     signals: list[int] = []
 
     def note(handler: Callable[..., object], number: int, frame: FrameType | None) -> None:

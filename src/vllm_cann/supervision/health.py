@@ -1,4 +1,4 @@
-"""`/health` fails while an engine that is awake has no whole weights, and so fails its requests."""
+"""Makes `/health` fail while an awake engine has incomplete weights and so fails its requests."""
 
 import asyncio
 import multiprocessing
@@ -9,16 +9,16 @@ from fastapi.responses import JSONResponse, Response
 from vllm import envs
 from vllm.entrypoints.serve.instrumentator import health
 
-_ANSWER_SECONDS = 1  # an engine that takes longer is at work, as on a reload
+_ANSWER_SECONDS = 1  # an engine that takes longer is busy, for example with a reload
 
 
 def check_weights_in_health(app: FastAPI) -> None:
-    """Only a server in development mode has routes that change weights."""
-    # vLLM's supervisor of several ports would end all servers at a failure.
+    """Override `/health` in development mode, the only mode with routes that change weights."""
+    # vLLM's multi-port DP supervisor would stop all servers if one failed its health check.
     is_supervised = multiprocessing.current_process().name.startswith("APIServer_DPRank_")
     if envs.VLLM_SERVER_DEV_MODE and not is_supervised:
         app.add_api_route("/health", _health, include_in_schema=False)
-        app.router.routes.insert(0, app.router.routes.pop())  # the first that matches is taken
+        app.router.routes.insert(0, app.router.routes.pop())  # the first matching route wins
 
 
 async def _health(request: Request) -> Response:

@@ -1,7 +1,7 @@
-"""The watchdog of a process that starts engines: a server, a headless node or a user's program.
+"""The watchdog of a launcher: a server, headless node or user's program that starts engines.
 
-It kills a descendant of vLLM's that stays stopped, whose death vLLM then notices. When the launcher
-has ended, it kills those that are left.
+It kills any of vLLM's descendant processes that stays stopped, and vLLM then notices the death.
+When the launcher exits, it kills the vLLM processes that remain.
 """
 
 import os
@@ -15,23 +15,26 @@ from vllm_cann.supervision import watchdogs
 from vllm_cann.supervision.watchdogs import SETTING, TICK_SECONDS, Clock, Watched, report
 
 _SCAN_SECONDS = 2
-_STARTING_SECONDS = 120  # in which processes appear, so that every tick scans
+_STARTING_SECONDS = 120  # processes appear during startup, so scan at every tick
 _GRACE_SECONDS = 5  # for processes that are ending by themselves
-_LAG_SECONDS = 1  # a rank's own watchdog goes first, as it can name the rank to other nodes
+_LAG_SECONDS = 1  # a rank's own watchdog acts first, since it can tell the other nodes
 
 
 def watch_launch(limit: int, title_prefix: str, includes_self: bool = False) -> None:
-    """Processes of vLLM's are known by their titles, so a program's other children are safe."""
+    """Start this process's launch watchdog, once. It recognizes vLLM's processes by their titles,
+    so a program's other children are safe."""
     _start(os.getpid(), limit, title_prefix, includes_self)
 
 
 @cache
 def _start(_process: int, limit: int, title_prefix: str, includes_self: bool) -> object:
-    orders = {"limit": limit, "prefix": f"{title_prefix}::", "includes_self": includes_self}
-    return watchdogs.start(__name__, orders)
+    arguments = {"limit": limit, "prefix": f"{title_prefix}::", "includes_self": includes_self}
+    return watchdogs.start(__name__, arguments)
 
 
 class _Launch:
+    """The launcher and the vLLM processes below it."""
+
     def __init__(self, parent: int, limit: int, prefix: str, includes_self: bool) -> None:
         self._launcher = psutil.Process(parent)
         self._limit = limit
@@ -93,4 +96,4 @@ class _Launch:
 
 if __name__ == "__main__":
     with suppress(psutil.NoSuchProcess):  # the launcher has ended already
-        _Launch(**watchdogs.read_orders()).watch()
+        _Launch(**watchdogs.read_arguments()).watch()

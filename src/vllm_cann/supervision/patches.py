@@ -1,5 +1,5 @@
-"""Every function of vLLM's that the plugin replaces, as it has no hook for faults. Each replacement
-calls the original."""
+"""Installs the supervision wrappers around vLLM's functions, since vLLM has no hook for faults.
+Each wrapper calls the original."""
 
 # mypy: disable-error-code="method-assign, assignment"
 
@@ -7,7 +7,7 @@ import sys
 
 
 def patch_engine() -> None:
-    """In every process that has an engine core or a client of one."""
+    """Patch a process that has an engine core or an engine core's client."""
     from vllm.v1.engine.core import EngineCoreProc
     from vllm.v1.engine.core_client import MPClient
     from vllm.v1.executor.multiproc_executor import MultiprocExecutor
@@ -21,7 +21,7 @@ def patch_engine() -> None:
 
 
 def patch_commands() -> None:
-    """In a process that parses the flags of an engine."""
+    """Patch the server's entry points, in a process that parses an engine's flags."""
     if "vllm.entrypoints.launchers.api_server.entry" not in sys.modules:  # a user's own program
         return
     from vllm.entrypoints.cli import serve

@@ -1,6 +1,6 @@
-"""Telling ranks that are slow from ranks that wait for ever.
+"""Tells slow ranks from deadlocked ranks.
 
-How long a step takes says nothing. A launch has stalled only if no rank does any work at all.
+A step may take any length of time, so a launch counts as stalled only if no rank does any work.
 """
 
 import time
@@ -13,17 +13,19 @@ import psutil
 from vllm_cann.supervision.activity import Activity
 
 _WINDOW_SECONDS = 2
-_LEAST_SHARE = 0.02  # of a core, for one thread. gloo's and ZeroMQ's take less as they poll.
+_LEAST_SHARE = 0.02  # of a core, for one thread; the polling of gloo and ZeroMQ uses less
 
 
 class Status(NamedTuple):
+    """What one rank is doing, as its watchdog reports to rank 0's."""
+
     state: Literal["idle", "step", "call", "failed call"]
     calls: int
     is_working: bool
 
 
 class Threads:
-    """Those of one process."""
+    """A monitor of the CPU time that one process's threads use."""
 
     def __init__(self, process: psutil.Process) -> None:
         self._process = process
@@ -47,6 +49,8 @@ class Threads:
 
 
 class Observer:
+    """The source of a rank's `Status`, from its `Activity` and its use of the CPU."""
+
     def __init__(
         self, activity: Activity, worker: psutil.Process, engine: psutil.Process | None
     ) -> None:
@@ -66,7 +70,7 @@ class Observer:
             return Status("call", activity.calls, has_moved or self._worker.are_working())
         if activity.open_steps:
             return Status("step", activity.calls, has_moved or self._worker.are_working())
-        if self._is_engine or not activity.calls:  # its calls are not marked, or it is loading
+        if self._is_engine or not activity.calls:  # calls go unrecorded, or it is still loading
             return Status("call", -1, has_moved)
         # Other DP ranks wait while this one's engine core is busy.
         is_working = has_moved or (self._engine is not None and self._engine.are_working())
@@ -77,8 +81,11 @@ class Observer:
 
 
 def stall_among(ranks: Mapping[int, Status]) -> str | None:
-    """What the ranks wait for, if they do nothing else. A call may wait as long as it likes, as
-    for a trainer, unless it has failed on another rank."""
+    """Describe what the ranks wait for if all are stalled, or return None.
+
+    A `collective_rpc` call may wait indefinitely, for example for a trainer, unless the same call
+    has failed on another rank.
+    """
     if any(status.is_working for status in ranks.values()):
         return None
     calling = {rank: status.calls for rank, status in ranks.items() if status.state == "call"}

@@ -1,7 +1,7 @@
-"""Starting a worker's watchdog, with a connection to that of rank 0.
+"""Starts a worker's watchdog and connects it to rank 0's.
 
-vLLM watches only the workers that one process has started, and only for their death. Those of other
-nodes and other DP ranks would wait in a collective, or for a step that never comes.
+vLLM watches only the workers that one process started, and only for their death. Workers on other
+nodes or DP ranks would wait forever, in a collective or for the next step.
 """
 
 import multiprocessing
@@ -25,13 +25,13 @@ _CONNECT_SECONDS = 60
 
 
 def needs_rank_watchdog(parallel: ParallelConfig) -> bool:
-    """Not if the only worker is the user's own process."""
+    """Whether the worker needs a watchdog. It does not if it is the user's own process."""
     is_engine_core = multiprocessing.current_process().name.startswith("EngineCore")
     return parallel.distributed_executor_backend != "uni" or is_engine_core
 
 
 class RankWatchdogClient:
-    """Every rank makes its own at the same time."""
+    """A worker's handle on its watchdog process. All ranks must construct it at the same time."""
 
     def __init__(self, parallel: ParallelConfig) -> None:
         self._watchdog = None
@@ -42,7 +42,7 @@ class RankWatchdogClient:
             return
         names, peers = _join(parallel)
         shared = activity.share()
-        orders = {
+        arguments = {
             "starter": os.getppid(),
             "engine": _engine_core(parallel),
             "rank": get_world_group().rank,
@@ -53,7 +53,7 @@ class RankWatchdogClient:
             "is_on_ray": parallel.use_ray,
         }
         descriptors = [shared, *(peer.detach() for peer in peers.values())]
-        self._watchdog = watchdogs.start(rank_watchdog.__name__, orders, descriptors)
+        self._watchdog = watchdogs.start(rank_watchdog.__name__, arguments, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -70,7 +70,7 @@ def _engine_core(parallel: ParallelConfig) -> int | None:
 
 
 def _join(parallel: ParallelConfig) -> tuple[list[str], dict[int, socket.socket]]:
-    """What to call each rank, and this one's connections by the rank at their other end."""
+    """Return every rank's name for messages, and this rank's connections by remote rank."""
     world = get_world_group()
     if world.world_size == 1:
         return [f"Rank 0 (process {os.getpid()})"], {}
@@ -100,7 +100,8 @@ def _connect(rank: int, end: socket.socket, places: list[Any]) -> dict[int, sock
                 peer.close()
     except OSError as error:
         raise LaunchError(
-            f"Not every rank reaches rank 0 at {places[0][0]} ({error}). Let the nodes reach "
-            "each other on all ports, or set VLLM_HOST_IP on each to an address that they can."
+            f"Not every rank reaches rank 0 at {places[0][0]} ({error}). Let the nodes reach each "
+            "other on all ports, or set VLLM_HOST_IP on each node to an address that the others "
+            "can reach."
         ) from None
     return peers

@@ -1,7 +1,7 @@
-"""What the two watchdog programs share.
+"""Code shared by the launch watchdog and the rank watchdog.
 
-A watchdog is a process, not a thread. It therefore runs while what it watches is stopped or holds
-the GIL, and can end a process that is inside a collective.
+A watchdog is a process, not a thread. It therefore runs while its target is stopped or holds the
+GIL, and can kill a process that is inside a collective.
 """
 
 import json
@@ -22,10 +22,10 @@ _IGNORED = signal.SIGINT, signal.SIGTERM, signal.SIGHUP  # sent to a whole group
 
 
 def start(
-    module: str, orders: Mapping[str, Any], descriptors: Sequence[int] = ()
+    module: str, arguments: Mapping[str, Any], descriptors: Sequence[int] = ()
 ) -> "subprocess.Popen[bytes]":
-    """The watchdog of this process. Its input is a pipe."""
-    orders = {"parent": os.getpid(), **orders}
+    """Run `module` as this process's watchdog, and send it `arguments` on its stdin."""
+    arguments = {"parent": os.getpid(), **arguments}
     command = [sys.executable, "-P", "-m", module]
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)  # the child inherits the mask
     try:
@@ -40,19 +40,19 @@ def start(
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     assert watchdog.stdin is not None
-    watchdog.stdin.write(json.dumps(orders).encode() + b"\n")
+    watchdog.stdin.write(json.dumps(arguments).encode() + b"\n")
     return watchdog
 
 
-def read_orders() -> Any:
-    """Unbuffered, since what follows them is awaited with a selector."""
+def read_arguments() -> Any:
+    """Read the arguments from stdin, unbuffered because a selector waits for what follows."""
     with open(0, "rb", buffering=0, closefd=False) as pipe:
         return json.loads(pipe.readline())
 
 
 class Clock:
-    """Counts only the time in which the watchdog itself could run. A launch that is suspended as a
-    whole, or starved of the processor, has not stalled."""
+    """A clock that advances only while the watchdog itself can run. A launch that is suspended as a
+    whole, or starved of CPU time, therefore does not count as stalled."""
 
     def __init__(self) -> None:
         self._seconds = 0.0
@@ -66,11 +66,11 @@ class Clock:
 
 
 class Watched:
-    """A process. psutil sees to it that a later one with the same id is not taken for it."""
+    """A watched process. psutil ensures that a later process with its id is not taken for it."""
 
     def __init__(self, process: psutil.Process) -> None:
         self.process = process
-        self._stop: tuple[float, object] | None = None  # since when, and its CPU time then
+        self._stop: tuple[float, object] | None = None  # when it stopped, and its CPU time then
 
     def is_alive(self) -> bool:
         with suppress(psutil.Error):
@@ -78,7 +78,8 @@ class Watched:
         return False
 
     def seconds_stopped(self, now: float) -> float:
-        """By a signal or a debugger. A profiler's many short stops do not add up."""
+        """Return how long a signal or a debugger has kept the process stopped. A profiler's many
+        short stops do not add up."""
         with suppress(psutil.Error):
             if self.process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 used = self.process.cpu_times()
