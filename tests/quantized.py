@@ -50,7 +50,8 @@ def sample(llm):
 def packed_layers(llm):
     layers = runner_of(llm).model.named_modules()
     methods = {name: vars(layer).get("quant_method") for name, layer in layers}
-    return {name: method.kept for name, method in methods.items() if hasattr(method, "kept")}
+    packed = {name: getattr(method, "packed_weights", ()) for name, method in methods.items()}
+    return {name: each[0] if len(each) == 1 else each for name, each in packed.items() if each}
 
 
 @cache

@@ -9,8 +9,9 @@ from tests.native.builds import ARM_MODELS, ROOT, Build, build_level
 from tests.native.conftest import replayers  # noqa: F401
 from vllm_cann.backends.cpu import CpuBackend, KernelLibrary, runnable_levels
 from vllm_cann.config.env import CPU_LEVELS
-from vllm_cann.ops import UnsupportedError
+from vllm_cann.ops import INT8_PER_TOKEN, INT8_STATIC, QuantSpec, QuantSupport, UnsupportedError
 from vllm_cann.ops.conformance import CASES, REFERENCE_CASES
+from vllm_cann.ops.conformance.quant import FP8_BLOCKS, MXFP4
 from vllm_cann.ops.reference import ReferenceBackend
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -152,3 +153,39 @@ def test_the_reference_has_what_the_back_ends_lack(case):
     REFERENCE_CASES[case](ReferenceBackend(), torch.bfloat16)
     with pytest.raises(UnsupportedError):
         REFERENCE_CASES[case](CpuBackend(KernelLibrary.installed("portable"), 1), torch.bfloat16)
+
+
+class KeepsFloatActivations(ReferenceBackend):
+    def pack_quantized(self, weight, dtype):
+        return super().pack_quantized(replace(weight, input_spec=None), dtype)
+
+
+class ShiftsScales(ReferenceBackend):
+    def pack_quantized(self, weight, dtype):
+        return super().pack_quantized(
+            replace(weight, scales=weight.scales.float().roll(1, 1)), dtype
+        )
+
+
+@pytest.mark.parametrize("faulty", [KeepsFloatActivations, ShiftsScales])
+@pytest.mark.parametrize("case", ["fp8-blocks", "mxfp4", "mxfp4-mxfp8"])
+def test_the_block_cases_catch_a_fault(faulty, case):
+    with pytest.raises(AssertionError, match="not close"):
+        REFERENCE_CASES[case](faulty(), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("weight", "inputs", "support"),
+    [
+        (QuantSpec("int4", (1, 128)), INT8_PER_TOKEN, QuantSupport.NATIVE),
+        (QuantSpec("int8", (1, 64)), INT8_PER_TOKEN, QuantSupport.WEIGHT_ONLY),
+        (QuantSpec("int8", (1, 64)), INT8_STATIC, QuantSupport.REFUSE),
+        (QuantSpec("int4", (1, 16)), INT8_PER_TOKEN, QuantSupport.REFUSE),
+        (QuantSpec("int8", (128, 128)), None, QuantSupport.REFUSE),
+        (FP8_BLOCKS, None, QuantSupport.CONVERT),
+        (MXFP4, None, QuantSupport.REFUSE),
+    ],
+)
+def test_the_cpu_says_what_it_supports(weight, inputs, support):
+    backend = CpuBackend(KernelLibrary.installed("portable"), 1)
+    assert backend.quant_support(weight, inputs) is support

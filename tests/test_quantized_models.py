@@ -112,7 +112,7 @@ def quantize_linears(copy, float_layers):
     def change(tensors):
         for name in [name for name in tensors if re.search(r"(proj|fc|attn)\.weight", name)]:
             if name.removesuffix(".weight") not in float_layers:
-                tensors[name], tensors[f"{name}_scale"], _ = quantize(tensors[name], 8)
+                tensors[name], tensors[f"{name}_scale"] = quantize(tensors[name], "int8")
                 quantized.append(name)
 
     copy.change_tensors(change)
@@ -253,11 +253,11 @@ def test_int4_takes_4_bits_and_leaves_no_float_copy(tiny):
 def test_int4_rounding_beats_scaling_by_the_largest_weight():
     weight = torch.randn(64, 256)
     weight[3] = 0
-    values, scales, bits = quantize(weight, 4)
+    values, scales = quantize(weight, "int4")
     groups = weight.view(-1, 32)
     step = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
     plain = (groups / step).nan_to_num(0).round().clamp(-8, 7) * step
-    assert (bits, int(values.min()), int(values.max())) == (4, -8, 7)
+    assert (int(values.min()), int(values.max())) == (-8, 7)
     assert (values.view(-1, 32) * scales.view(-1, 1) - groups).norm() < 0.96 * (
         plain - groups
     ).norm()

@@ -104,16 +104,13 @@ def test_a_tensor_that_the_scheme_does_not_use_is_named(tmp_path):
     assert f"{copy.weights}: the tensor {KEY}.smooth_scale is no part" in refusal(copy)
 
 
-@pytest.mark.parametrize(
-    ("kept", "words"),
-    [(slice(-9), r"cut short in the tensor model\.\S+: it has"), (slice(99), "before its first")],
-)
-def test_a_truncated_file_is_named(tmp_path, kept, words):
+@pytest.mark.parametrize("kept", [slice(-9), slice(99)], ids=["in a tensor", "in the header"])
+def test_a_truncated_file_is_named(tmp_path, kept):
     copy = Copy(checkpoint("w8a8"), tmp_path)
     copy.weights.write_bytes(copy.weights.read_bytes()[kept])
-    assert re.search(f"{copy.weights} .*{words}", refusal(copy, quantization="ascend"))
+    assert f"{copy.weights} is cut short" in refusal(copy, quantization="ascend")
     copy.change_json("config.json", lambda config: config.update(tie_word_embeddings=False))
-    assert re.search(f"{copy.weights} .*{words}", refusal(copy))
+    assert f"{copy.weights} is cut short" in refusal(copy)
 
 
 def test_a_missing_shard_is_named(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from tests.families.cases import CHIP
 from vllm_cann.backends.ascend import AscendBackend
 from vllm_cann.ops import UnsupportedError
-from vllm_cann.ops.conformance import CASES
+from vllm_cann.ops.conformance import CASES, REFERENCE_CASES
 
 REFUSED = {"ragged-head", "block-16", "block-80", "window-37", "soft-cap", "alibi"}
 REFUSED |= {"latent-other-sizes", "int8-soft-cap-window"}
@@ -19,7 +19,7 @@ REFUSED_BY = {
     | {"block-256", "window-1", "window-128", "window-37-head-80", "replayed-window"}
     | {"int8", "int8-offsets", "replayed-int8", "w8a16-groups", "encoder-attention-window"}
     | {f"drafts{way}-{kind}" for way in ("", "-replayed") for kind in ("window", "int8")}
-    | {"experts-ragged", "w8a16-experts", "w8a16-experts-move"}
+    | {"experts-ragged", "w8a16-experts", "w8a16-experts-move", "w8a16-groups-reload"}
     | {case for case in CASES if case.startswith(("w4a8", "latent"))},
 }
 WEIGHTLESS = "norms", "rope", "swiglu", "attention", "route", "encoder", "argmax", "top", "sample"
@@ -41,3 +41,9 @@ def test_the_back_end_conforms(backends, chip, layout, case):
                 CASES[case](backend, dtype)
         else:
             CASES[case](backend, dtype)
+
+
+@pytest.mark.parametrize("case", REFERENCE_CASES)
+def test_the_back_end_refuses_what_only_the_reference_has(backends, chip, case):
+    with pytest.raises(UnsupportedError):
+        REFERENCE_CASES[case](backends["nz"], getattr(torch, chip.dtypes[0]))

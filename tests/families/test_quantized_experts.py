@@ -29,7 +29,6 @@ from tests.quantized import (
 )
 from tests.test_quantized_refusals import double, fill, refusal, remove, widen
 from vllm_cann import LaunchError
-from vllm_cann.ops import ActivationQuant
 
 W8A8, GROUPED, MIXED = "families/moe-w8a8", "families/moe-w4a8-group", "families/deepseek-w4a8"
 SAMPLED = "graphs", "chunks", "prefix cache"
@@ -47,7 +46,7 @@ def assert_serves(name, layers, **judged):
             short = generate(llm, random_prompts([4] * 9), params)
     assert {name.rpartition(".")[2] for name in packed if ".layers.1." in name} == {*layers.split()}
     gate_up, _ = packed["model.layers.1.mlp.experts.routed_experts"]
-    judged["experts_round"] = gate_up.activation_quant is not ActivationQuant.NONE
+    judged["experts_round"] = gate_up.input_spec is not None
     assert judged["experts_round"] == (ON_CPU or name != GROUPED)
     assert_matches_reference(name, "bfloat16" if ON_CPU else DTYPE, outputs, **judged)
     if is_exact:  # every rounding is the reference's, until one falls across a tie

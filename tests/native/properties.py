@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from vllm_cann.hardware.mla import MLAShape
-from vllm_cann.ops import ActivationQuant
+from vllm_cann.ops import INT8_DYNAMIC
 from vllm_cann.ops.conformance import attention, encoders, layers, lora, mamba, mla, quant
 from vllm_cann.ops.conformance.trial import Trial, assert_equal
 from vllm_cann.ops.moe import Routing
@@ -116,14 +116,14 @@ def _kind_and_depth(draw, kinds):
 
 def _check_quantized(draw, weight, x, counts):
     ops, plain = draw.backend, draw.reference.pack_quantized(weight, draw.dtype)
-    if weight.activation_quant is ActivationQuant.FINE:
+    if weight.input_spec == INT8_DYNAMIC:
         # How it rounds is the level's choice. No step is coarser than 1/30 of the largest input.
         exact = draw.reference.linear(x, plain.matrix, weight.bias, torch.float32)
         step = x.float().abs().amax(1, keepdim=True) / 30
         noise = step * plain.matrix.norm(dim=1) / math.sqrt(12)
     packed, x = ops.pack_quantized(weight, draw.dtype), draw.spaced(x)
     whole = ops.quantized_linear(x, packed, torch.float32)
-    if weight.activation_quant is ActivationQuant.FINE:
+    if weight.input_spec == INT8_DYNAMIC:
         assert ((whole - exact).abs() <= 5 * noise + 1e-5).all()
     else:
         expected = draw.reference.quantized_linear(x, plain, torch.float32)

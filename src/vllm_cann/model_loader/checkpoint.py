@@ -11,11 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.files import read_json_object
 
 FETCH_AGAIN = "Download or export the checkpoint again."
 _UPDATE = "The update"
-_LARGEST_HEADER = 100_000_000  # as in safetensors
 
 
 class Checkpoint:
@@ -27,8 +25,12 @@ class Checkpoint:
         for file in self.files:
             try:  # Not mapped, or the whole float checkpoint would count as this process's memory.
                 reader = safe_open(file, "pt", backend="pread")
-            except (SafetensorError, OSError) as error:
-                raise LaunchError(f"{file} {_damage(file) or error}. {FETCH_AGAIN}") from None
+            except SafetensorError as error:
+                raise LaunchError(
+                    f"{file} is cut short, or is not a safetensors file ({error}). {FETCH_AGAIN}"
+                ) from None
+            except OSError as error:
+                raise LaunchError(f"{file} cannot be read: {error}. {FETCH_AGAIN}") from None
             for name in reader.keys():  # noqa: SIM118
                 if name in self._sources:
                     raise self.error(name, f"is in {file} too", "Remove the stale file.")
@@ -136,21 +138,3 @@ class TorchCheckpoint(InMemoryCheckpoint):
                 reason = str(error).partition(". ")[0]
                 raise LaunchError(f"{file} cannot be read: {reason}. {FETCH_AGAIN}") from None
             self._sources |= {name: (file, tensor) for name, tensor in tensors}
-
-
-def _damage(file: Path) -> str | None:
-    """The library says only that a file is not whole. This says which tensor the cut is in."""
-    try:
-        with file.open("rb") as stream:
-            length, size = int.from_bytes(stream.read(8), "little"), file.stat().st_size
-            if length > min(size - 8, _LARGEST_HEADER):
-                return "is cut short before its first tensor, or is not a safetensors file"
-            header = read_json_object(stream.read(length), _LARGEST_HEADER)
-        header.pop("__metadata__", None)
-        ends = [(8 + length + entry["data_offsets"][1], name) for name, entry in header.items()]
-        _, name = min(entry for entry in ends if entry[0] > size)
-    except OSError as error:
-        return f"cannot be read: {error.strerror}"
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return None
-    return f"is cut short in the tensor {name}: it has {size} of {max(ends)[0]} bytes"

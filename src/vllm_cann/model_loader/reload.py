@@ -86,7 +86,7 @@ class WeightReloader:
         """What an update writes."""
         floats = [p for name, p in self._model.named_parameters() if name not in self._frozen]
         methods = quantized_methods(self._model).values()
-        return floats + [tensor for method in methods for tensor in method.integers]
+        return floats + [tensor for method in methods for tensor in method.matrices]
 
     def note_discarded(self) -> None:
         self._lacking = None

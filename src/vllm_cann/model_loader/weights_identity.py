@@ -100,7 +100,7 @@ class CheckpointDigest:
 def _loaded_digest(model: nn.Module, rank: int) -> int:
     """Of this rank's weights as they lie on the device, so only an equal layout shares it."""
     methods = quantized_methods(model).values()
-    tensors = [*model.parameters(), *(tensor for method in methods for tensor in method.integers)]
+    tensors = [*model.parameters(), *(tensor for method in methods for tensor in method.matrices)]
     return sum_of(tensor_digest(f"{rank}/{at}", tensor) for at, tensor in enumerate(tensors))
 
 

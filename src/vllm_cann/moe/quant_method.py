@@ -10,10 +10,11 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_cann.device import current_backend
 from vllm_cann.moe.method import MoEMethod, held_experts
-from vllm_cann.ops import ActivationQuant, QuantizedWeight
+from vllm_cann.ops import QuantizedWeight
 from vllm_cann.ops.moe import PackedExperts
+from vllm_cann.ops.quant import row_spec
 from vllm_cann.quantization.method import QuantizedMethod, staging_device
-from vllm_cann.quantization.quantize import online_quant_bits, quantize
+from vllm_cann.quantization.quantize import online_quant_dtype, quantize
 from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
 
 # vLLM's names for the two products, and for the projections in each: gate and up, and down.
@@ -30,14 +31,12 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
         self._loaded: dict[tuple[int, str, str], Tensor] = {}  # by expert, projection and kind
 
     def packed(self, layer: RoutedExperts) -> tuple[PackedExperts, PackedExperts]:
-        gate_up, down = self.kept
+        gate_up, down = self.packed_weights
         return gate_up, down
 
     def create_weights(self, layer: nn.Module, *sizes: Any, **attributes: Any) -> None:
         for product, scheme in self.schemes.items():
-            for kind in kinds_of(scheme) + (
-                [OFFSETS] if scheme.activation_quant is ActivationQuant.NONE else []
-            ):
+            for kind in kinds_of(scheme) + ([OFFSETS] if scheme.input_spec is None else []):
                 is_integer = kind == WEIGHT and not scheme.is_online
                 data = torch.empty(0, dtype=torch.int8 if is_integer else None, device="cpu")
                 layer.register_parameter(f"{product}_{kind}", nn.Parameter(data, False))
@@ -65,8 +64,8 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
                 raise ValueError(f"its groups do not divide among {ranks} ranks")
             share = share.chunk(ranks, side)[rank]
         if scheme.is_online:
-            rounded = quantize(share.to("cpu", layer.params_dtype), scheme.bits)
-            share, self._loaded[expert, shard_id, SCALES], _ = rounded
+            floats = share.to("cpu", layer.params_dtype)
+            share, self._loaded[expert, shard_id, SCALES] = quantize(floats, scheme.dtype)
         alike = (t for (_, s, k), t in self._loaded.items() if (s[1] == "2", k) == (side, kind))
         if next(alike, share).shape != share.shape:
             raise ValueError("its groups are not those of the other experts")
@@ -86,7 +85,7 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
                 weights = [_made_up(scheme, outputs, inputs)] * len(held)
             with self.refusing(layer.layer_name, scheme):
                 packed.append(ops.pack_quantized(weights, layer.params_dtype))
-        self.keep(layer.layer_name, tuple(packed))
+        self.store(layer.layer_name, *packed)
 
     def _weight(self, layer: Any, product: str, expert: int) -> QuantizedWeight:
         scheme, shards = self.schemes[product], PRODUCTS[product]
@@ -97,27 +96,30 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
 
         blank = torch.zeros_like(self._loaded[expert, shards[0], SCALES])
         values, scales = joined(WEIGHT), joined(SCALES)
-        offsets = joined(OFFSETS) if scheme.activation_quant is ActivationQuant.NONE else None
-        bits = online_quant_bits(values.shape[1], scheme.bits) if scheme.is_online else scheme.bits
-        return QuantizedWeight(values, scales, bits, scheme.activation_quant, offsets=offsets)
+        offsets = joined(OFFSETS) if scheme.input_spec is None else None
+        return _quantized_weight(scheme, values, scales, offsets)
 
     def close(self, layer: Any) -> None:
         super().close(layer)
         self._loaded.clear()
 
-    @property
-    def nbytes(self) -> int:
-        return sum(product.nbytes for product in self.kept)
+
+def _quantized_weight(
+    scheme: Scheme, values: Tensor, scales: Tensor, offsets: Tensor | None = None
+) -> QuantizedWeight:
+    dtype = online_quant_dtype(values.shape[1], scheme.dtype) if scheme.is_online else scheme.dtype
+    spec = row_spec(dtype, values, scales)
+    return QuantizedWeight(values, scales, spec, scheme.input_spec, offsets=offsets)
 
 
 def _made_up(scheme: Scheme, outputs: int, inputs: int) -> QuantizedWeight:
     device = staging_device()
     if scheme.is_online:
         floats = torch.full((outputs, inputs), 1e-4, device=device)
-        return QuantizedWeight(*quantize(floats, scheme.bits), scheme.activation_quant)
+        return _quantized_weight(scheme, *quantize(floats, scheme.dtype))
     values = torch.ones(outputs, inputs, dtype=torch.int8, device=device)
     scales = torch.full((outputs, scheme.groups(inputs)), 1e-4, dtype=torch.float32, device=device)
-    return QuantizedWeight(values, scales, scheme.bits, scheme.activation_quant)
+    return _quantized_weight(scheme, values, scales)
 
 
 def kinds_of(scheme: Scheme | None) -> list[str]:

@@ -4,10 +4,14 @@ from vllm_cann.ops.interface import Backend, Graph
 from vllm_cann.ops.kv_cache import KVCache
 from vllm_cann.ops.quant import (
     GROUP,
-    ActivationQuant,
+    INT8_DYNAMIC,
+    INT8_PER_TOKEN,
+    INT8_STATIC,
     QuantizedActivation,
     QuantizedLinear,
     QuantizedWeight,
+    QuantSpec,
+    QuantSupport,
 )
 from vllm_cann.ops.types import (
     AttentionMetadata,
@@ -19,7 +23,9 @@ from vllm_cann.ops.types import (
 
 __all__ = [
     "GROUP",
-    "ActivationQuant",
+    "INT8_DYNAMIC",
+    "INT8_PER_TOKEN",
+    "INT8_STATIC",
     "AttentionMetadata",
     "AttentionOptions",
     "Backend",
@@ -27,6 +33,8 @@ __all__ = [
     "KVCache",
     "MambaMetadata",
     "NotRecordableError",
+    "QuantSpec",
+    "QuantSupport",
     "QuantizedActivation",
     "QuantizedLinear",
     "QuantizedWeight",

@@ -21,7 +21,13 @@ from vllm_cann.ops.mamba import MambaOps
 from vllm_cann.ops.mla import MLAOps
 from vllm_cann.ops.moe import MoEOps
 from vllm_cann.ops.pages import PageAccess
-from vllm_cann.ops.quant import QuantizedActivation, QuantizedLinear, QuantizedWeight
+from vllm_cann.ops.quant import (
+    QuantizedActivation,
+    QuantizedLinear,
+    QuantizedWeight,
+    QuantSpec,
+    QuantSupport,
+)
 from vllm_cann.ops.types import AttentionMetadata, AttentionOptions
 
 
@@ -145,6 +151,13 @@ class Backend(ABC):
     # Quantized layers
 
     @abstractmethod
+    def quant_support(self, weight: QuantSpec, inputs: QuantSpec | None) -> QuantSupport:
+        """What the back end can do with a linear layer of these specs.
+
+        `pack_quantized` accepts NATIVE and WEIGHT_ONLY layers, within the device's limits on shape.
+        """
+
+    @abstractmethod
     def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
         """Move it to the device, for activations of `dtype`. Raises `UnsupportedError`."""
 
@@ -159,7 +172,7 @@ class Backend(ABC):
         packed: QuantizedLinear,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """As `linear`, after rounding x as `packed.activation_quant` says."""
+        """As `linear`, after quantizing x to `packed.input_spec`."""
 
     def add_rms_norm_quant(
         self,

@@ -15,10 +15,13 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from vllm_cann.ops.quant import (
-    ActivationQuant,
+    INT8_DYNAMIC,
+    INT8_PER_TOKEN,
     QuantizedActivation,
     QuantizedLinear,
     QuantizedWeight,
+    QuantSpec,
+    fake_quantize,
 )
 from vllm_cann.ops.types import UnsupportedError
 
@@ -171,13 +174,13 @@ class MoEOps(ABC):
 
 
 @dataclass(frozen=True)
-class _Dequantized:
+class _Dequantized(QuantizedLinear):
     matrices: Tensor
-    activation_quant: ActivationQuant
+    input_spec: QuantSpec | None
 
     @property
-    def nbytes(self) -> int:
-        return self.matrices.nbytes
+    def tensors(self) -> dict[str, Tensor]:
+        return {"matrices": self.matrices}
 
 
 class ReferenceMoE(MoEOps):
@@ -193,14 +196,9 @@ class ReferenceMoE(MoEOps):
     def pack_quantized(
         self, weights: Sequence[QuantizedWeight], dtype: torch.dtype
     ) -> QuantizedLinear:
-        def widen(weight: QuantizedWeight) -> Tensor:
-            groups = weight.values.unflatten(1, (-1, weight.group_size)).float()
-            if weight.offsets is not None:
-                groups = groups - weight.offsets[..., None]
-            return torch.flatten(groups * weight.scales[..., None], 1)
-
-        rounding = min(weights[0].activation_quant, ActivationQuant.PER_TOKEN)
-        return _Dequantized(torch.stack([widen(weight) for weight in weights]), rounding)
+        requested = weights[0].input_spec
+        input_spec = INT8_PER_TOKEN if requested == INT8_DYNAMIC else requested
+        return _Dequantized(torch.stack([weight.dequantize() for weight in weights]), input_spec)
 
     def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
         assert isinstance(packed, Tensor | _Dequantized)
@@ -251,15 +249,12 @@ class ReferenceMoE(MoEOps):
 
     def multiply(self, rows: Rows, packed: PackedExperts, counts: Tensor) -> Tensor:
         assert isinstance(rows, Tensor) and isinstance(packed, Tensor | _Dequantized)
-        seen, matrices = rows.float(), packed if isinstance(packed, Tensor) else packed.matrices
-        if (
-            isinstance(packed, _Dequantized)
-            and packed.activation_quant is ActivationQuant.PER_TOKEN
-        ):
-            step = seen.abs().amax(1, keepdim=True).clamp(1e-30) / 127
-            seen = (seen / step).round() * step
+        inputs = rows.float()
+        matrices = packed if isinstance(packed, Tensor) else packed.matrices
+        if isinstance(packed, _Dequantized) and packed.input_spec is not None:
+            inputs = fake_quantize(inputs, packed.input_spec)
         parts = zip(
-            torch.split(seen[: counts.sum()], counts.tolist()), matrices.float(), strict=True
+            torch.split(inputs[: counts.sum()], counts.tolist()), matrices.float(), strict=True
         )
         products = torch.cat([part @ matrix.T for part, matrix in parts]).to(rows.dtype)
         return functional.pad(products, (0, 0, 0, len(rows) - len(products)))

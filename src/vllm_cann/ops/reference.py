@@ -17,26 +17,33 @@ from vllm_cann.ops.mamba import ReferenceMamba
 from vllm_cann.ops.mla import ReferenceMLA
 from vllm_cann.ops.moe import ReferenceMoE
 from vllm_cann.ops.quant import (
-    ActivationQuant,
+    INT8_DYNAMIC,
+    INT8_PER_TOKEN,
+    INT8_STATIC,
     QuantizedActivation,
     QuantizedLinear,
     QuantizedWeight,
+    QuantSpec,
+    QuantSupport,
+    fake_quantize,
 )
-from vllm_cann.ops.types import AttentionMetadata, AttentionOptions
+from vllm_cann.ops.types import AttentionMetadata, AttentionOptions, UnsupportedError
 
 
 @dataclass(frozen=True)
-class _Dequantized:
+class _Dequantized(QuantizedLinear):
     weight: QuantizedWeight
     matrix: Tensor
+    input_spec: QuantSpec | None
 
     @property
-    def nbytes(self) -> int:
-        return self.matrix.nbytes
+    def tensors(self) -> dict[str, Tensor]:
+        bias = {} if self.weight.bias is None else {"bias": self.weight.bias}
+        return {"matrix": self.matrix, **bias}
 
     @property
-    def activation_quant(self) -> ActivationQuant:
-        return min(self.weight.activation_quant, ActivationQuant.PER_TOKEN)
+    def constants(self) -> tuple[object, ...]:
+        return self.weight.input_scale, self.weight.input_offset
 
 
 @dataclass(frozen=True)
@@ -115,11 +122,20 @@ class ReferenceBackend(Backend):
         gate, up = x.float().chunk(2, -1)
         return (functional.silu(gate) * up).to(x.dtype)
 
+    def quant_support(self, weight: QuantSpec, inputs: QuantSpec | None) -> QuantSupport:
+        if (
+            inputs is None
+            or inputs == INT8_STATIC
+            or (not inputs.is_static and inputs.block[0] == 1)
+        ):
+            return QuantSupport.NATIVE
+        return QuantSupport.REFUSE
+
     def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
-        groups = weight.values.unflatten(1, (-1, weight.group_size)).float()
-        if weight.offsets is not None:
-            groups = groups - weight.offsets[..., None]
-        return _Dequantized(weight, (groups * weight.scales[..., None]).flatten(1))
+        if self.quant_support(weight.spec, weight.input_spec) is QuantSupport.REFUSE:
+            raise UnsupportedError(f"the reference has no activations of {weight.input_spec}")
+        input_spec = INT8_PER_TOKEN if weight.input_spec == INT8_DYNAMIC else weight.input_spec
+        return _Dequantized(weight, weight.dequantize(), input_spec)
 
     def quantized_linear(
         self,
@@ -128,12 +144,13 @@ class ReferenceBackend(Backend):
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         assert isinstance(x, Tensor) and isinstance(packed, _Dequantized)
-        seen, weight = x.float(), packed.weight
-        if packed.activation_quant is ActivationQuant.STATIC:
-            seen = _through_8_bits(seen, weight.input_scale, weight.input_offset)
-        elif packed.activation_quant is ActivationQuant.PER_TOKEN:
-            seen = _through_8_bits(seen, seen.abs().amax(-1, keepdim=True).clamp(1e-30) / 127, 0)
-        return self.linear(seen, packed.matrix, weight.bias, dtype or x.dtype)
+        weight = packed.weight
+        inputs = x.float()
+        if packed.input_spec == INT8_STATIC:
+            inputs = _fake_quantize_static(inputs, weight.input_scale, weight.input_offset)
+        elif packed.input_spec is not None:
+            inputs = fake_quantize(inputs, packed.input_spec)
+        return self.linear(inputs, packed.matrix, weight.bias, dtype or x.dtype)
 
     def allocate_part(self, part: CachePart, blocks: int, block_size: int) -> Tensor:
         return torch.zeros(blocks, *part.block_shape(block_size), dtype=part.dtype)
@@ -153,8 +170,8 @@ class ReferenceBackend(Backend):
         out: Tensor,
     ) -> None:
         if isinstance(cache, _QuantizedCache):
-            key = _through_8_bits(key.float(), *cache.scales[0])
-            value = _through_8_bits(value.float(), *cache.scales[1])
+            key = _fake_quantize_static(key.float(), *cache.scales[0])
+            value = _fake_quantize_static(value.float(), *cache.scales[1])
         cache.keys.flatten(0, 1)[batch.slot_mapping] = key
         cache.values.flatten(0, 1)[batch.slot_mapping] = value
         out.zero_()
@@ -212,7 +229,7 @@ class ReferenceBackend(Backend):
         callback(*tensors)
 
 
-def _through_8_bits(x: Tensor, scale: Tensor | float, offset: Tensor | int) -> Tensor:
+def _fake_quantize_static(x: Tensor, scale: Tensor | float, offset: Tensor | int) -> Tensor:
     return ((x / scale + offset).round().clamp(-128, 127) - offset) * scale
 
 

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
-from vllm_cann.ops import ActivationQuant
+from vllm_cann.ops import INT8_PER_TOKEN, INT8_STATIC
 from vllm_cann.quantization import config as common
 from vllm_cann.quantization.config import CannQuantConfig, Tensors
 from vllm_cann.quantization.scheme import BIAS, INPUT, SCALES, WEIGHT, Scheme
 
-_STATIC = Scheme("static W8A8", 8, ActivationQuant.STATIC)
-_STATIC_WITH_OFFSET = Scheme("asymmetric static W8A8", 8, ActivationQuant.STATIC)
-_DYNAMIC = Scheme("dynamic W8A8", 8, ActivationQuant.PER_TOKEN)
-_WEIGHTS_ONLY = Scheme("W8A16", 8, ActivationQuant.NONE)
+_STATIC = Scheme("static W8A8", "int8", INT8_STATIC)
+_STATIC_WITH_OFFSET = Scheme("asymmetric static W8A8", "int8", INT8_STATIC)
+_DYNAMIC = Scheme("dynamic W8A8", "int8", INT8_PER_TOKEN)
+_WEIGHTS_ONLY = Scheme("W8A16", "int8", None)
 _LINEAR_TENSORS = {"weight", "weight_scale", "weight_zero_point", "bias"}
 _LINEAR_TENSORS |= {"input_scale", "input_zero_point"}
 _AN_EXPERT = r"\.experts\.\d+\."
@@ -25,9 +25,9 @@ class _Rule(NamedTuple):
     has_one_scale: bool = False
 
     def matches(self, module: str) -> bool:
-        if self.target.startswith("re:"):
-            return re.match(self.target[3:], module) is not None
-        return self.target in ("Linear", module)
+        from compressed_tensors.utils.match import match_name
+
+        return self.target == "Linear" or bool(match_name(module, self.target))
 
 
 class CompressedTensorsConfig(CannQuantConfig):
@@ -115,7 +115,7 @@ class CompressedTensorsConfig(CannQuantConfig):
             raise checkpoint.error(name, "is not zero", "Export symmetric weights.")
         if (name := f"{module}.bias") in checkpoint:
             yield BIAS, checkpoint.read_numbers(name, len(weight))
-        if scheme.activation_quant is ActivationQuant.STATIC:
+        if scheme.input_spec == INT8_STATIC:
             name = f"{module}.input_zero_point"
             offset = name if name in checkpoint or scheme == _STATIC_WITH_OFFSET else None
             rounding = common.read_input_rounding(checkpoint, f"{module}.input_scale", offset)

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
-from vllm_cann.ops import GROUP, ActivationQuant
+from vllm_cann.ops import GROUP, INT8_STATIC
 from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
 
 Tensors = Iterator[tuple[str, Tensor]]
@@ -117,7 +117,7 @@ class CannQuantConfig(QuantizationConfig):
             ]
             if scheme := self.shared_scheme(module, parts):
                 schemes[product] = scheme
-            if scheme and scheme.activation_quant is ActivationQuant.STATIC:
+            if scheme and scheme.input_spec == INT8_STATIC:
                 raise LaunchError(
                     f"{self.source} gives {parts[0]}.weight the scheme {scheme.name}, and experts "
                     "take no static input scales. Export them with activations rounded per token."

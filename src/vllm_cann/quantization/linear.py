@@ -10,9 +10,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_cann.device import current_backend
-from vllm_cann.ops import ActivationQuant, QuantizedActivation, QuantizedLinear, QuantizedWeight
+from vllm_cann.ops import INT8_STATIC, QuantizedActivation, QuantizedLinear, QuantizedWeight
+from vllm_cann.ops.quant import row_spec
 from vllm_cann.quantization.method import QuantizedMethod, quantized_methods, staging_device
-from vllm_cann.quantization.quantize import quantize
+from vllm_cann.quantization.quantize import online_quant_dtype, quantize
 from vllm_cann.quantization.scheme import BIAS, INPUT, OFFSETS, SCALES, WEIGHT, Scheme
 
 
@@ -28,8 +29,7 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
 
     @property
     def packed(self) -> QuantizedLinear | None:
-        packed: QuantizedLinear | None = self.kept
-        return packed
+        return self.packed_weights[0] if self.packed_weights else None
 
     def create_weights(
         self,
@@ -41,12 +41,10 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        self._dtype, outputs = params_dtype, sum(output_partition_sizes)
+        self._dtype = params_dtype
         self._input_shards = input_size // input_size_per_partition
-        is_online, is_static = (
-            self.scheme.is_online,
-            self.scheme.activation_quant is ActivationQuant.STATIC,
-        )
+        outputs = sum(output_partition_sizes)
+        is_static = self.scheme.input_spec == INT8_STATIC
 
         def add(name: str, columns: int, dtype: torch.dtype, **more: Any) -> None:
             device = staging_device() if name == WEIGHT else "cpu"
@@ -55,7 +53,7 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
             set_weight_attrs(parameter, {"output_dim": 0, **attributes, **more})
             self._shapes[name] = parameter, data.shape
 
-        if is_online:
+        if self.scheme.is_online:
             add(WEIGHT, input_size_per_partition, params_dtype, input_dim=1)
             return
         add(WEIGHT, input_size_per_partition, torch.int8, input_dim=1, dummy_weight_value=1)
@@ -79,11 +77,11 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
             raise ValueError("its groups are not those of the layers that it is fused with")
 
     def pack(self, layer: Any) -> None:
-        weight = self._rounded(layer) if self.scheme.is_online else self._as_loaded(layer)
+        weight = self._quantize(layer) if self.scheme.is_online else self._as_loaded(layer)
         ops = current_backend()
         pack = ops.pack_quantized_head if isinstance(layer, ParallelLMHead) else ops.pack_quantized
         with self.refusing(layer.prefix, self.scheme):
-            self.keep(layer.prefix, pack(weight, self._dtype))
+            self.store(layer.prefix, pack(weight, self._dtype))
         self._packed_bias = layer.bias
 
     def open(self, layer: Any) -> None:
@@ -100,23 +98,27 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
         for parameter, _ in self._shapes.values():  # in place, as a model's loader may hold them
             parameter.data = parameter.new_empty(0)
 
-    def _rounded(self, layer: Any) -> QuantizedWeight:
-        values, scales, bits = quantize(layer.weight.data.to(staging_device()), self.scheme.bits)
+    def _quantize(self, layer: Any) -> QuantizedWeight:
+        values, scales = quantize(layer.weight.data.to(staging_device()), self.scheme.dtype)
+        spec = row_spec(online_quant_dtype(values.shape[1], self.scheme.dtype), values, scales)
         adds_bias = layer.bias is not None and not getattr(layer, "skip_bias_add", False)
         bias = self._on_one_rank(layer, layer.bias.data.cpu().float()) if adds_bias else None
-        return QuantizedWeight(values, scales, bits, self.scheme.activation_quant, bias)
+        return QuantizedWeight(values, scales, spec, self.scheme.input_spec, bias)
 
     def _as_loaded(self, layer: Any) -> QuantizedWeight:
-        values, scales, offsets, bias, rounding = (
+        values, scales, offsets, bias, input_quant = (
             getattr(layer, name).data for name in (WEIGHT, SCALES, OFFSETS, BIAS, INPUT)
         )
         if layer.bias is not None:  # for models that add it themselves; the product has added it
             layer.bias.data.zero_()
         if values.is_meta:
             scales = values.new_empty(len(values), self.scheme.groups(values.shape[1])).float()
-        input_scale, input_offset = rounding[0].tolist() or (1.0, 0)
+        input_scale, input_offset = input_quant[0].tolist() or (1.0, 0)
         return QuantizedWeight(
-            *(values, scales, self.scheme.bits, self.scheme.activation_quant),
+            values,
+            scales,
+            row_spec(self.scheme.dtype, values, scales),
+            self.scheme.input_spec,
             bias=self._on_one_rank(layer, bias[:, 0]) if bias.any() else None,
             offsets=offsets if offsets.any() else None,
             input_scale=input_scale,
@@ -134,13 +136,11 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
         bias: Tensor | None = None,
     ) -> Tensor:
         """The packed layer holds the bias."""
-        assert self.packed is not None
         rows = x if isinstance(x, Tensor) else QuantizedActivation(x.data, x.scale)
-        return current_backend().quantized_linear(rows, self.packed)
+        return current_backend().quantized_linear(rows, self.packed_weights[0])
 
     def logits(self, layer: nn.Module, hidden: Tensor, bias: Tensor | None) -> Tensor:
-        assert self.packed is not None
-        logits = current_backend().quantized_linear(hidden, self.packed, torch.float32)
+        logits = current_backend().quantized_linear(hidden, self.packed_weights[0], torch.float32)
         # Transformers' models give a head its bias only when that is loaded, after its weight.
         return logits if bias is None or bias is self._packed_bias else logits + bias
 

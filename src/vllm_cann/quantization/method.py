@@ -1,5 +1,4 @@
-"""What linear layers and experts on integer weights share: they are packed once all their tensors
-are in, and packed again, at the same addresses, when new ones come."""
+"""The base of the vLLM quantization methods for linear layers and for experts."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -11,35 +10,44 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 
 from vllm_cann.config import Settings
 from vllm_cann.errors import LaunchError
-from vllm_cann.ops import UnsupportedError
+from vllm_cann.ops import QuantizedLinear, UnsupportedError
 from vllm_cann.quantization.scheme import Scheme
 
 
 class QuantizedMethod(QuantizeMethodBase):
+    """Packs a layer's weights for the device once all its tensors have been loaded.
+
+    A reload opens the layer again and copies the new packed weights over the old ones. Addresses do
+    not change, so captured graphs stay valid.
+    """
+
     requires_device_loading = False
     scheme: Scheme
-    kept: Any = None  # what the back end has packed
-    is_open = True  # its layer takes tensors
-    is_tied = False  # it is a head that is made from the embedding
+    packed_weights: tuple[QuantizedLinear, ...] = ()  # one for each matmul of the layer
+    is_open = True  # the layer accepts tensors
+    is_tied = False  # the layer is an LM head that is quantized from the embedding
 
     @property
     def nbytes(self) -> int:
-        return int(self.kept.nbytes)
+        return sum(packed.nbytes for packed in self.packed_weights)
 
     @property
-    def integers(self) -> list[Tensor]:
-        """Nearly all of its memory."""
-        return [x for x in _tensors(self.kept) if x.dim() > 1 and not x.is_floating_point()]
+    def matrices(self) -> list[Tensor]:
+        """The packed tensors of quantized elements, which take nearly all of the layer's memory."""
+        tensors = (x for packed in self.packed_weights for x in packed.tensors.values())
+        return [
+            x for x in tensors if x.dim() > 1 and (x.itemsize == 1 or not x.is_floating_point())
+        ]
 
     @abstractmethod
     def pack(self, layer: Any) -> None:
-        """Ends in `keep`."""
+        """Pack the loaded tensors, and pass the result to `store`."""
 
     def open(self, layer: Any) -> None:
         self.is_open = True
 
     def close(self, layer: Any) -> None:
-        """Drop what was loaded."""
+        """Free the tensors that were loaded, and accept no more."""
         self.is_open = False
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -47,18 +55,22 @@ class QuantizedMethod(QuantizeMethodBase):
             self.pack(layer)
             self.close(layer)
 
-    def keep(self, name: str, packed: Any) -> None:
-        if self.kept is None:
-            self.kept = packed
+    def store(self, name: str, *weights: QuantizedLinear) -> None:
+        """Keep the first packed weights of the layer `name`, and copy later ones into them."""
+        if not self.packed_weights:
+            self.packed_weights = weights
             return
-        if _outline(self.kept) != _outline(packed):
+        if [*map(_layout, self.packed_weights)] != [*map(_layout, weights)]:
             raise LaunchError(
                 f"The new tensors of {name} have other groups, offsets, biases or input scales "
                 "than those that the engine started with. Start a new engine for them."
             )
-        for old, new in zip(_tensors(self.kept), _tensors(packed), strict=True):
-            is_turned = old.dim() == 2 and not old.is_contiguous()  # NZ is copied only as stored
-            old.T.copy_(new.T) if is_turned else old.copy_(new)
+        for current, update in zip(self.packed_weights, weights, strict=True):
+            for old, new in zip(current.tensors.values(), update.tensors.values(), strict=True):
+                if old.dim() == 2 and not old.is_contiguous():
+                    old.T.copy_(new.T)  # an NZ matrix can be copied only as it is stored
+                else:
+                    old.copy_(new)
 
     @contextmanager
     def refusing(self, name: str, scheme: Scheme) -> Iterator[None]:
@@ -77,29 +89,13 @@ def staging_device() -> str:
 
 
 def quantized_methods(model: nn.Module) -> dict[nn.Module, QuantizedMethod]:
-    """By the layer that each belongs to. Its wrappers show its method too, and come first."""
+    """Each quantized layer's method. A wrapper exposes its layer's method too, and is skipped."""
     methods = ((layer, vars(layer).get("quant_method")) for layer in model.modules())
     owners = {method: layer for layer, method in methods if isinstance(method, QuantizedMethod)}
     return {layer: method for method, layer in owners.items()}
 
 
-def _leaves(packed: Any) -> Iterator[Any]:
-    """The tensors and the plain values of a packed layer."""
-    if isinstance(packed, dict):
-        packed = list(packed.items())
-    elif hasattr(packed, "__dict__") and not isinstance(packed, Tensor | int | str):
-        packed = type(packed).__name__, vars(packed)
-    if isinstance(packed, list | tuple):
-        for part in packed:
-            yield from _leaves(part)
-    else:
-        yield packed
-
-
-def _outline(packed: Any) -> list[Any]:
-    """What graphs have recorded of a packed layer by value."""
-    return [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in _leaves(packed)]
-
-
-def _tensors(packed: Any) -> list[Tensor]:
-    return [leaf for leaf in _leaves(packed) if isinstance(leaf, Tensor)]
+def _layout(packed: QuantizedLinear) -> tuple[object, ...]:
+    """Everything about a packed weight but its tensors' contents."""
+    tensors = [(name, tensor.shape, tensor.dtype) for name, tensor in packed.tensors.items()]
+    return type(packed), packed.input_spec, packed.constants, tensors

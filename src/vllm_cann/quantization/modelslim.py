@@ -18,7 +18,7 @@ from vllm.transformers_utils.repo_utils import (
 from vllm_cann.errors import LaunchError
 from vllm_cann.files import read_json_object, shown
 from vllm_cann.model_loader.checkpoint import FETCH_AGAIN, Checkpoint
-from vllm_cann.ops import ActivationQuant
+from vllm_cann.ops import INT8_PER_TOKEN, INT8_STATIC
 from vllm_cann.quantization import config as common
 from vllm_cann.quantization.config import CannQuantConfig, Tensors
 from vllm_cann.quantization.scheme import BIAS, INPUT, OFFSETS, SCALES, WEIGHT, Scheme
@@ -28,11 +28,11 @@ MOST_BYTES = 2**28  # of a description or an index; a tensor takes about 100
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        Scheme("W8A8", 8, ActivationQuant.STATIC),
-        Scheme("W8A8_DYNAMIC", 8, ActivationQuant.PER_TOKEN),
-        Scheme("W8A8_MIX", 8, ActivationQuant.PER_TOKEN),  # it has the tensors of both
-        Scheme("W8A16", 8, ActivationQuant.NONE),
-        Scheme("W4A8_DYNAMIC", 4, ActivationQuant.PER_TOKEN),
+        Scheme("W8A8", "int8", INT8_STATIC),
+        Scheme("W8A8_DYNAMIC", "int8", INT8_PER_TOKEN),
+        Scheme("W8A8_MIX", "int8", INT8_PER_TOKEN),  # it has the tensors of both
+        Scheme("W8A16", "int8", None),
+        Scheme("W4A8_DYNAMIC", "int4", INT8_PER_TOKEN),
     )
 }
 _GROUPED = "W8A16", "W4A8_DYNAMIC"
@@ -191,16 +191,16 @@ class ModelSlimConfig(CannQuantConfig):
         if scheme.bits == 4:
             weight = self._int4_values(checkpoint, module, weight)
         yield WEIGHT, weight
-        if scheme.activation_quant is ActivationQuant.STATIC:
+        if scheme.input_spec == INT8_STATIC:
             yield from _static_layer(checkpoint, module, weight)
             return
         if self._has(checkpoint, bias := f"{module}.bias"):
             yield BIAS, checkpoint.read_numbers(bias, len(weight))
         scales = common.read_scales(checkpoint, f"{module}.weight_scale", weight)
         name = f"{module}.weight_offset"
-        if scheme.activation_quant is ActivationQuant.NONE and self._has(checkpoint, name):
+        if scheme.input_spec is None and self._has(checkpoint, name):
             yield OFFSETS, common.read_offsets(checkpoint, name, scales)
-        elif scheme.activation_quant is not ActivationQuant.NONE:
+        elif scheme.input_spec is not None:
             for offsets in (name, f"{name}_second"):
                 if offsets in checkpoint and checkpoint.read(offsets).any():
                     raise checkpoint.error(offsets, "is not zero", "Export symmetric weights.")
@@ -219,7 +219,7 @@ class ModelSlimConfig(CannQuantConfig):
     ) -> None:
         """Any number of groups would load, so it is held to what else tells that number."""
         groups = math.prod(checkpoint.shape(name)[1:])
-        if groups > 1 and scheme.bits == 8 and scheme.activation_quant is ActivationQuant.PER_TOKEN:
+        if groups > 1 and scheme.bits == 8 and scheme.input_spec == INT8_PER_TOKEN:
             raise checkpoint.error(name, "has groups", "Export per channel.")
         offsets = name.replace(".weight_scale", ".weight_offset")
         if offsets in checkpoint:

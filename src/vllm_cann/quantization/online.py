@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from vllm_cann.config import Settings
 from vllm_cann.errors import LaunchError
-from vllm_cann.ops import ActivationQuant
+from vllm_cann.ops import INT8_DYNAMIC
 from vllm_cann.quantization.fp8 import (
     FloatCheckpointConfig,
     Fp8Config,
@@ -12,7 +12,7 @@ from vllm_cann.quantization.fp8 import (
 )
 from vllm_cann.quantization.scheme import Scheme
 
-_W8A8 = Scheme("w8a8", 8, ActivationQuant.FINE, is_online=True)
+_W8A8 = Scheme("w8a8", "int8", INT8_DYNAMIC, is_online=True)
 # They run once for a picture, so their weights cost no time, and their activations have outliers.
 _TOWERS = {"visual", "vision_model", "vision_tower", "connector", "multi_modal_projector"}
 
@@ -58,4 +58,4 @@ class OnlineW8A8Config(OnlineQuantConfig):
 
 
 class OnlineW4A8Config(OnlineQuantConfig):
-    name, scheme = "w4a8", Scheme("w4a8", 4, ActivationQuant.FINE, is_online=True)
+    name, scheme = "w4a8", Scheme("w4a8", "int4", INT8_DYNAMIC, is_online=True)

@@ -1,24 +1,36 @@
-"""What a quantized layer does, and the tensors that it loads, whatever the format."""
+"""A layer's quantization scheme, and the names of the tensors that a quantized layer loads."""
 
 from dataclasses import dataclass
 
-from vllm_cann.ops import ActivationQuant
+from vllm_cann.ops.quant import BITS, GROUP, QuantDtype, QuantSpec
 
-# Each is a matrix with a row for each output, so all are fused and sharded alike.
-WEIGHT = "weight"  # int8, one value to a byte; it comes first
-OFFSETS = "weight_offset"  # [outputs, groups], if the weights are not symmetric
-BIAS = "inner_bias"  # [outputs, 1]; a checkpoint may have one where the model has none
-INPUT = "input_rounding"  # [outputs, 2]: a static input's scale and offset, alike in every row
-SCALES = "weight_scale"  # [outputs, groups]; it comes last
+# Every format converts its tensors to these. Each has one row for each output, so vLLM's weight
+# loaders fuse and shard them all in the same way.
+WEIGHT = "weight"  # one element to a byte; a format yields it first
+OFFSETS = "weight_offset"  # [outputs, groups], for asymmetric weights
+BIAS = "inner_bias"  # [outputs, 1]; a checkpoint may have a bias where the model has none
+INPUT = "input_quant"  # [outputs, 2]: a static input's scale and offset, the same in every row
+SCALES = "weight_scale"  # [outputs, groups]; a format yields it last
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """How a layer is quantized, as far as is known before its tensors are read.
+
+    The weight's `QuantSpec` is made later, because only the scales' shape gives its blocks.
+    """
+
     name: str
-    bits: int
-    activation_quant: ActivationQuant
-    is_online: bool = False  # the checkpoint holds floats, and only `WEIGHT`
-    group_size: int = 0  # as described, for weights that are made up; a real one's scales tell
+    dtype: QuantDtype  # of the weight
+    input_spec: QuantSpec | None  # None if activations stay floats
+    is_online: bool = False  # the checkpoint has only a float `WEIGHT`, which is quantized on load
+    group_size: int = 0  # from the checkpoint's description; used only for dummy weights
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.dtype]
 
     def groups(self, inputs: int) -> int:
-        return max(1, inputs // (self.group_size or inputs))
+        """The number of scales in each row of a dummy weight."""
+        size = self.group_size
+        return inputs // size if size and size % GROUP == 0 and inputs % size == 0 else 1

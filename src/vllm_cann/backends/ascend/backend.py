@@ -24,7 +24,7 @@ from vllm_cann.backends.ascend.attention import (
 from vllm_cann.backends.ascend.attention_metadata import AscendAttentionMetadata
 from vllm_cann.backends.ascend.context import AscendContext
 from vllm_cann.backends.ascend.graphs import AclGraphPieces, Capture, GraphResources
-from vllm_cann.backends.ascend.logits import QuantizedHead, float32_product, pack_head
+from vllm_cann.backends.ascend.logits import QuantizedHead, float32_matmul, pack_head
 from vllm_cann.backends.ascend.lora import AscendLoRA
 from vllm_cann.backends.ascend.mamba import AscendMamba
 from vllm_cann.backends.ascend.mla import AscendMLA
@@ -43,6 +43,8 @@ from vllm_cann.ops import (
     QuantizedActivation,
     QuantizedLinear,
     QuantizedWeight,
+    QuantSpec,
+    QuantSupport,
     UnsupportedError,
 )
 from vllm_cann.ops.kv_cache import CachePart
@@ -117,7 +119,7 @@ class AscendBackend(AscendContext):
         self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
     ) -> Tensor:
         if dtype == torch.float32 and x.dtype != dtype:
-            wide = float32_product(self.chip, x, packed)
+            wide = float32_matmul(self.chip, x, packed)
             return wide if bias is None else wide.add_(bias)
         product = functional.linear(x, packed, bias)
         return product if dtype is None else product.to(dtype)
@@ -170,6 +172,9 @@ class AscendBackend(AscendContext):
 
     # Quantized layers
 
+    def quant_support(self, weight: QuantSpec, inputs: QuantSpec | None) -> QuantSupport:
+        return quant.kernels(self.chip).support(weight, inputs)
+
     def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
         return quant.pack(weight, dtype, self.device, self.chip, in_nz=self.nz_mode > 0)
 
@@ -202,7 +207,7 @@ class AscendBackend(AscendContext):
     ) -> tuple[Tensor | QuantizedActivation, Tensor]:
         can_fuse = x.dtype == residual.dtype == weight.dtype and self.chip.operators.norm_quant
         if can_fuse and isinstance(reader, quant.W8A8Linear):
-            return reader.round_norm_of_sum(x, residual, weight, bias, epsilon)
+            return reader.add_rms_norm_quant(x, residual, weight, bias, epsilon)
         return super().add_rms_norm_quant(reader, x, residual, weight, bias, epsilon)
 
     # Attention

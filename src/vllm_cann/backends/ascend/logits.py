@@ -1,6 +1,6 @@
-"""Products whose result is float32, and never passes through 16 bits: logits and router scores."""
+"""Matmuls whose float32 result is never rounded to 16 bits, for logits and router scores."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 import torch
 import torch_npu
@@ -10,25 +10,37 @@ from torch.nn import functional
 from vllm_cann.backends.ascend import formats
 from vllm_cann.backends.ascend.formats import LONGEST_SIDE, MOST_COLUMNS, TILE
 from vllm_cann.hardware import Chip
-from vllm_cann.ops import ActivationQuant, QuantizedWeight
+from vllm_cann.ops.quant import (
+    INT4_PER_CHANNEL,
+    INT4_PER_GROUP,
+    INT8_DYNAMIC,
+    INT8_PER_CHANNEL,
+    INT8_PER_GROUP,
+    INT8_PER_TOKEN,
+    INT8_STATIC,
+    KernelTable,
+    QuantizedLinear,
+    QuantizedWeight,
+    SpecPair,
+)
 
 
-def float32_product(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
+def float32_matmul(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, for 16-bit operands. The weight is ND: with NZ the 310P rounds the result."""
     rows = x.reshape(-1, x.shape[-1])
     count = len(rows)
-    if (
-        chip.features.needs_aligned_shapes and count % TILE
-    ):  # or CANN copies the weight to NZ in each call
+    if chip.features.needs_aligned_shapes and count % TILE:
+        # Without this padding, CANN copies the weight to NZ in every call.
         rows = functional.pad(rows, (0, 0, 0, -count % TILE))
-    product = torch.mm(rows, weight.T, out_dtype=torch.float32)
-    return product[:count].view(*x.shape[:-1], len(weight))
+    result = torch.mm(rows, weight.T, out_dtype=torch.float32)
+    return result[:count].view(*x.shape[:-1], len(weight))
 
 
-class QuantizedHead(ABC):
-    """The quantized products scale their sums into 16 bits. Here the scales are applied after."""
+class QuantizedHead(QuantizedLinear):
+    """A quantized LM head with float32 logits.
 
-    activation_quant: ActivationQuant
+    The quantized matmuls round their scaled result to 16 bits, so a head applies the scales itself.
+    """
 
     def __init__(self, scales: Tensor, bias: Tensor | None, device: torch.device) -> None:
         self._scales = scales.contiguous().to(device)
@@ -36,12 +48,16 @@ class QuantizedHead(ABC):
         self._matrices: list[Tensor] = []
 
     @property
-    def nbytes(self) -> int:
-        return sum(x.nbytes for x in (*self._matrices, self._scales, self._bias) if x is not None)
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = {f"{index}.matrix": matrix for index, matrix in enumerate(self._matrices)}
+        tensors["scales"] = self._scales
+        if self._bias is not None:
+            tensors["bias"] = self._bias
+        return tensors
 
     @abstractmethod
     def _sums(self, x: Tensor) -> Tensor:
-        """In float32, lacking only each output's scale and bias."""
+        """The float32 matmul, before each output's scale and bias are applied."""
 
     def __call__(self, x: Tensor) -> Tensor:
         """For x of [tokens, inputs]."""
@@ -50,16 +66,27 @@ class QuantizedHead(ABC):
 
 
 class W8A8Head(QuantizedHead):
-    """8-bit weights and activations, summed in int32, which only the A2 and A3 hand out."""
+    """A head with int8 weights and activations. Only the A2 and A3 return its int32 sums."""
 
-    activation_quant = ActivationQuant.PER_TOKEN
+    input_spec = INT8_PER_TOKEN
 
-    def __init__(self, weight: QuantizedWeight, device: torch.device, in_nz: bool) -> None:
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        dtype: torch.dtype,
+        device: torch.device,
+        chip: Chip,
+        in_nz: bool,
+    ) -> None:
         super().__init__(weight.scales[:, 0], weight.bias, device)
         for part in weight.values.split(MOST_COLUMNS):
             matrix = part.T.contiguous().to(device)
             self._matrices.append(formats.cast(matrix, formats.NZ) if in_nz else matrix)
         self._one = torch.ones(1, dtype=torch.float32, device=device)  # a scale is required
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return super().tensors | {"unit_scale": self._one}
 
     def _sums(self, x: Tensor) -> Tensor:
         values, token_scales = torch_npu.npu_dynamic_quant(x)
@@ -72,40 +99,53 @@ class W8A8Head(QuantizedHead):
 
 
 class DequantizedHead(QuantizedHead):
-    """The integers are kept as 16-bit floats, which hold them exactly."""
+    """A head that stores its integers as 16-bit floats, which represent them exactly."""
 
     def __init__(
-        self, weight: QuantizedWeight, dtype: torch.dtype, device: torch.device, chip: Chip
+        self,
+        weight: QuantizedWeight,
+        dtype: torch.dtype,
+        device: torch.device,
+        chip: Chip,
+        in_nz: bool,
     ) -> None:
         largest = weight.scales.abs().amax(1)
         super().__init__(largest * weight.input_scale, weight.bias, device)
         self._chip = chip
-        self._input_scale, self._input_offset = weight.input_scale, weight.input_offset
-        self.activation_quant = (
-            ActivationQuant.STATIC
-            if weight.activation_quant is ActivationQuant.STATIC
-            else ActivationQuant.NONE
-        )
+        self._input_scale = weight.input_scale
+        self._input_offset = weight.input_offset
+        self._is_static = weight.input_spec == INT8_STATIC
+        self.input_spec = INT8_STATIC if self._is_static else None
         matrix = weight.values.contiguous().to(device).to(dtype)
         groups = matrix.view(len(matrix), -1, weight.group_size)
         if weight.offsets is not None:
             groups -= weight.offsets.to(device).to(dtype)[..., None]
-        shares = (weight.scales / largest[:, None]).nan_to_num(0)  # 1, unless there are groups
-        groups *= shares.to(device).to(dtype)[..., None]
+        ratios = (weight.scales / largest[:, None]).nan_to_num(0)  # 1, unless there are groups
+        groups *= ratios.to(device).to(dtype)[..., None]
         self._matrices.append(matrix)
 
+    @property
+    def constants(self) -> tuple[object, ...]:
+        return self._input_scale, self._input_offset
+
     def _sums(self, x: Tensor) -> Tensor:
-        if self.activation_quant is ActivationQuant.STATIC:
+        if self._is_static:
             steps = (x.float() / self._input_scale).round()
             x = steps.clamp(-128 - self._input_offset, 127 - self._input_offset).to(x.dtype)
-        return float32_product(self._chip, x, self._matrices[0])
+        return float32_matmul(self._chip, x, self._matrices[0])
 
 
 def pack_head(
     weight: QuantizedWeight, dtype: torch.dtype, device: torch.device, chip: Chip, in_nz: bool
 ) -> QuantizedHead:
-    is_dynamic = weight.activation_quant in (ActivationQuant.PER_TOKEN, ActivationQuant.FINE)
-    fits = weight.bits == 8 and weight.values.shape[1] <= LONGEST_SIDE
-    if is_dynamic and fits and chip.operators.quant_matmul_int32_result:
-        return W8A8Head(weight, device, in_nz)
-    return DequantizedHead(weight, dtype, device, chip)
+    table: dict[SpecPair, type[W8A8Head | DequantizedHead]] = {
+        (INT8_PER_CHANNEL, INT8_STATIC): DequantizedHead,
+        (INT8_PER_CHANNEL, None): DequantizedHead,
+        (INT8_PER_GROUP, None): DequantizedHead,
+        (INT4_PER_CHANNEL, None): DequantizedHead,
+        (INT4_PER_GROUP, None): DequantizedHead,
+    }
+    if chip.operators.quant_matmul_int32_result and weight.values.shape[1] <= LONGEST_SIDE:
+        table[INT8_PER_CHANNEL, INT8_PER_TOKEN] = table[INT8_PER_CHANNEL, INT8_DYNAMIC] = W8A8Head
+    head = KernelTable(f"the {chip}", table).select(weight.spec, weight.input_spec)
+    return head(weight, dtype, device, chip, in_nz)

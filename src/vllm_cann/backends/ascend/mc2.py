@@ -45,19 +45,24 @@ class Mc2:
         reader: PackedExperts,
         run: Callable[[Rows, Tensor], Tensor],
     ) -> Tensor:
-        rounds, weights = moe_quant.takes_rounded_rows(reader), weights.float().contiguous()
+        quantizes = moe_quant.takes_quantized_rows(reader)
+        weights = weights.float().contiguous()
         options = self._options | {"expert_ids": slots, "moe_expert_num": slot_count}
         options |= {"x_active_mask": is_real} if self._takes_mask else {}
         # The A2 needs the weights on the way out if HCCL works in two levels.
         early = {} if self._takes_mask else {"expert_scales": weights}
-        rows, steps, origins, counts, from_ranks, from_tp, scales = (
+        rows, token_scales, origins, counts, from_ranks, from_tp, scales = (
             torch_npu.npu_moe_distribute_dispatch_v2(
-                x.contiguous(), quant_mode=2 * rounds, expert_token_nums_type=1, **early, **options
+                x.contiguous(),
+                quant_mode=2 * quantizes,
+                expert_token_nums_type=1,
+                **early,
+                **options,
             )
         )
         options |= {"tp_send_counts": from_tp} if self._takes_mask else {}
         total: Tensor = torch_npu.npu_moe_distribute_combine_v2(
-            expand_x=run(QuantizedActivation(rows, steps) if rounds else rows, counts),
+            expand_x=run(QuantizedActivation(rows, token_scales) if quantizes else rows, counts),
             assist_info_for_combine=origins,
             ep_send_counts=from_ranks,
             expert_scales=weights,

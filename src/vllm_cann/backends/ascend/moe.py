@@ -47,7 +47,7 @@ class AscendMoE(MoEOps):
 
     def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
         assert isinstance(packed, Tensor | moe_quant.QuantizedExperts)
-        tensors = [packed.data] if isinstance(packed, Tensor) else packed.tensors
+        tensors = [packed.data] if isinstance(packed, Tensor) else [*packed.tensors.values()]
         if any(map(formats.is_padded, tensors)):
             raise UnsupportedError("their sides are no multiples of 32, so NZ pads them")
         return [self._backend.plain_alias(x).view(len(x), -1).view(torch.int8) for x in tensors]
@@ -112,7 +112,7 @@ class AscendMoE(MoEOps):
             return x.index_select(0, choices.int() // chosen.shape[1]), TokenPermutation(
                 counts, places
             )
-        rounds = moe_quant.takes_rounded_rows(reader)
+        quantizes = moe_quant.takes_quantized_rows(reader)
         rows, places, counts, scales = torch_npu.npu_moe_init_routing_v2(
             x.contiguous(),
             chosen,
@@ -121,9 +121,9 @@ class AscendMoE(MoEOps):
             expert_tokens_num_type=1,
             expert_tokens_num_flag=True,
             active_expert_range=[first, end],
-            quant_mode=1 if rounds else -1,
+            quant_mode=1 if quantizes else -1,
         )
-        return QuantizedActivation(rows, scales) if rounds else rows, TokenPermutation(
+        return QuantizedActivation(rows, scales) if quantizes else rows, TokenPermutation(
             counts, places
         )
 

@@ -1,6 +1,6 @@
-"""Grouped products: one launch multiplies each expert's rows by that expert's matrix."""
+"""Grouped matmuls: one launch multiplies each expert's rows by that expert's matrix."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +11,26 @@ from torch import Tensor
 from vllm_cann.backends.ascend import formats
 from vllm_cann.backends.ascend.formats import LONGEST_SIDE
 from vllm_cann.hardware import Chip
-from vllm_cann.ops import ActivationQuant, QuantizedActivation, QuantizedWeight, UnsupportedError
+from vllm_cann.ops import UnsupportedError
 from vllm_cann.ops.moe import Rows
+from vllm_cann.ops.quant import (
+    INT4_PER_CHANNEL,
+    INT4_PER_GROUP,
+    INT8_DYNAMIC,
+    INT8_PER_CHANNEL,
+    INT8_PER_TOKEN,
+    KernelTable,
+    QuantizedActivation,
+    QuantizedLinear,
+    QuantizedWeight,
+    QuantSpec,
+    SpecPair,
+)
 
 _MOST_EXPERTS = 1024
 _MOST_FUSED_COLUMNS = 10240
-_NIBBLE_GROUP, _NIBBLE_DEPTH = 256, 18432  # of 4-bit weights that meet 8-bit activations
+_W4A8_GROUP = 256  # the only group size of the W4A8 operator
+_W4A8_MOST_INPUTS = 18432
 
 
 def check_shape(chip: Chip, experts: int, columns: int, depth: int) -> None:
@@ -32,32 +46,30 @@ def check_shape(chip: Chip, experts: int, columns: int, depth: int) -> None:
 
 def matmul(rows: Tensor, matrices: Tensor, counts: Tensor, **options: Any) -> Tensor:
     """`matrices` is [experts, inputs, outputs]."""
-    is_counts = int(len(counts) > 1)  # it takes one expert only by a running total, which is equal
+    is_counts = int(len(counts) > 1)  # one expert must be given as a cumulative sum, which is equal
     layout = {"group_list": counts, "group_list_type": is_counts, "group_type": 0, "split_item": 2}
-    products: list[Tensor] = torch_npu.npu_grouped_matmul(
+    results: list[Tensor] = torch_npu.npu_grouped_matmul(
         [rows.contiguous()], [matrices], **layout, **options
     )
-    return products[0]
+    return results[0]
 
 
-class QuantizedExperts(ABC):
-    activation_quant = ActivationQuant.PER_TOKEN
+class QuantizedExperts(QuantizedLinear):
+    """One packed matrix for each expert. Every tensor's first dimension is the expert."""
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        """The first dimension of each counts experts."""
-        return [*{id(x): x for x in vars(self).values() if isinstance(x, Tensor)}.values()]
+    input_spec: QuantSpec | None = INT8_PER_TOKEN
 
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+    @abstractmethod
+    def __init__(
+        self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, to: torch.device, in_nz: bool
+    ) -> None: ...
 
     @abstractmethod
     def multiply(self, rows: Rows, counts: Tensor) -> Tensor: ...
 
 
 class W8A8Experts(QuantizedExperts):
-    """8-bit weights and activations, on the A2 and A3."""
+    """Experts with int8 weights and activations, on the A2 and A3."""
 
     def __init__(
         self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, to: torch.device, in_nz: bool
@@ -66,31 +78,40 @@ class W8A8Experts(QuantizedExperts):
         matrices = torch.stack([weight.values.T for weight in weights]).to(to)
         self._matrices = formats.cast(matrices, formats.NZ) if in_nz else matrices
         self._scales = torch.stack([weight.scales[:, 0] for weight in weights]).to(to)
-        # For a bfloat16 result, the plain product takes only bfloat16 scales.
+        # For a bfloat16 result, the unfused matmul takes only bfloat16 scales.
         self._plain_scales = self._scales.to(dtype) if dtype == torch.bfloat16 else self._scales
         _, depth, columns = matrices.shape
         is_tiled = in_nz and depth % formats.TILE == 0 and columns % 32 == 0
         self.fuses_swiglu = is_tiled and columns <= _MOST_FUSED_COLUMNS
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = {"matrices": self._matrices, "scales": self._scales}
+        if self._plain_scales is not self._scales:
+            tensors["plain_scales"] = self._plain_scales
+        return tensors
+
     def multiply(self, rows: Rows, counts: Tensor) -> Tensor:
-        values, steps = _rounded(rows)
-        scales = {"scale": [self._plain_scales], "per_token_scale": [steps]}
+        values, token_scales = _quantized(rows)
+        scales = {"scale": [self._plain_scales], "per_token_scale": [token_scales]}
         return matmul(values, self._matrices, counts, **scales, output_dtype=self._dtype)
 
     def multiply_swiglu(self, rows: Rows, counts: Tensor) -> QuantizedActivation:
-        values, steps = _rounded(rows)
-        inner, inner_steps, _ = torch_npu.npu_grouped_matmul_swiglu_quant(
-            values, self._matrices, counts.cumsum(0), self._scales, steps
+        values, token_scales = _quantized(rows)
+        inner, inner_scales, _ = torch_npu.npu_grouped_matmul_swiglu_quant(
+            values, self._matrices, counts.cumsum(0), self._scales, token_scales
         )
-        return QuantizedActivation(inner, inner_steps)
+        return QuantizedActivation(inner, inner_scales)
 
 
 class W4A8Experts(QuantizedExperts):
-    """4-bit weights and 8-bit activations, on the A2 and A3."""
+    """Experts with int4 weights and int8 activations, on the A2 and A3."""
 
-    def __init__(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, to: torch.device):
+    def __init__(
+        self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, to: torch.device, in_nz: bool
+    ) -> None:
         def correction(weight: QuantizedWeight) -> Tensor:
-            """The operator takes 8 from each activation, to split it into two of 4 bits."""
+            """The operator subtracts 8 from each activation, to split it into 4-bit halves."""
             sums = weight.values.unflatten(1, (-1, weight.group_size)).sum(2, dtype=torch.int32)
             return torch.sum(8 * sums * weight.scales, 1)
 
@@ -100,34 +121,54 @@ class W4A8Experts(QuantizedExperts):
         self._scales = (scales.view(torch.int32).long() & 0xFFFFFFFF).to(to)
         self._corrections = torch.stack([correction(weight) for weight in weights]).to(to)
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            "matrices": self._matrices,
+            "scales": self._scales,
+            "corrections": self._corrections,
+        }
+
     def multiply(self, rows: Rows, counts: Tensor) -> Tensor:
-        values, steps = _rounded(rows)
-        extras = {"scale": [self._scales], "bias": [self._corrections], "per_token_scale": [steps]}
+        values, token_scales = _quantized(rows)
+        extras = {
+            "scale": [self._scales],
+            "bias": [self._corrections],
+            "per_token_scale": [token_scales],
+        }
         return matmul(values, self._matrices, counts, **extras, output_dtype=self._dtype)
 
 
 class FusedQuantW8A8Experts(QuantizedExperts):
-    """The same on the 310P, whose operator rounds the activations itself."""
+    """Experts with int8 weights on the 310P, whose operator quantizes the activations itself."""
 
-    def __init__(self, weights: Sequence[QuantizedWeight], to: torch.device) -> None:
+    def __init__(
+        self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, to: torch.device, in_nz: bool
+    ) -> None:
         matrices = torch.stack([weight.values for weight in weights]).to(to)
         self._matrices = formats.cast(matrices, formats.NZ)
         self._scales = torch.stack([weight.scales[:, 0] for weight in weights]).to(to)
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {"matrices": self._matrices, "scales": self._scales}
+
     def multiply(self, rows: Rows, counts: Tensor) -> Tensor:
         assert isinstance(rows, Tensor)
-        product: Tensor = torch_npu.npu_quant_grouped_matmul_dequant(
+        result: Tensor = torch_npu.npu_quant_grouped_matmul_dequant(
             rows.contiguous(), self._matrices, self._scales, counts.cumsum(0), quant_mode="pertoken"
         )
-        return product
+        return result
 
 
 class WeightOnlyExperts(QuantizedExperts):
-    """The operator widens the weights, and the activations stay floats."""
+    """Experts with float activations. The operator dequantizes the weights."""
 
-    activation_quant = ActivationQuant.NONE
+    input_spec = None
 
-    def __init__(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, to: torch.device):
+    def __init__(
+        self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, to: torch.device, in_nz: bool
+    ) -> None:
         def by_column(tensors: list[Tensor]) -> Tensor:
             return torch.stack([tensor.T for tensor in tensors]).squeeze(1).to(dtype).to(to)
 
@@ -137,10 +178,33 @@ class WeightOnlyExperts(QuantizedExperts):
             [torch.zeros_like(w.scales) if w.offsets is None else -w.offsets for w in weights]
         )
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {"matrices": self._matrices, "scales": self._scales, "offsets": self._offsets}
+
     def multiply(self, rows: Rows, counts: Tensor) -> Tensor:
         assert isinstance(rows, Tensor)
-        widening = {"antiquant_scale": [self._scales], "antiquant_offset": [self._offsets]}
-        return matmul(rows, self._matrices, counts, **widening)
+        dequantization = {"antiquant_scale": [self._scales], "antiquant_offset": [self._offsets]}
+        return matmul(rows, self._matrices, counts, **dequantization)
+
+
+def kernels(chip: Chip) -> KernelTable[type[QuantizedExperts]]:
+    """The chip's kernels for experts."""
+    w8a8 = W8A8Experts if chip.operators.grouped_matmul_swiglu_quant else FusedQuantW8A8Experts
+    table: dict[SpecPair, type[QuantizedExperts]] = {
+        (INT8_PER_CHANNEL, INT8_PER_TOKEN): w8a8,
+        (INT8_PER_CHANNEL, INT8_DYNAMIC): w8a8,
+    }
+    if chip.operators.weight_only_grouped_matmul:
+        table |= {
+            (INT8_PER_CHANNEL, None): WeightOnlyExperts,
+            (INT4_PER_CHANNEL, None): WeightOnlyExperts,
+            (INT4_PER_GROUP, None): WeightOnlyExperts,
+        }
+        for weight in INT4_PER_CHANNEL, QuantSpec("int4", (1, _W4A8_GROUP)):
+            table[weight, INT8_PER_TOKEN] = table[weight, INT8_DYNAMIC] = W4A8Experts
+    available = {key: kernel for key, kernel in table.items() if key[0].bits in chip.weight_bits}
+    return KernelTable(f"the {chip}", available, "experts")
 
 
 def pack(
@@ -153,34 +217,27 @@ def pack(
     first = weights[0]
     columns, depth = first.values.shape
     check_shape(chip, len(weights), columns, depth)
-    if first.bits not in chip.weight_bits:
-        raise UnsupportedError(f"the {chip} has no {first.bits}-bit weights")
-    if first.bits == 8 and first.activation_quant is not ActivationQuant.NONE:
-        if not chip.operators.grouped_matmul_swiglu_quant:
-            return FusedQuantW8A8Experts(weights, to)
-        return W8A8Experts(weights, dtype, to, in_nz)
-    if not chip.operators.weight_only_grouped_matmul:
-        raise UnsupportedError(f"the {chip} has no integer experts with float activations")
-    if first.bits == 8 and first.scales.shape[1] > 1:
-        raise UnsupportedError(f"the {chip} has no 8-bit experts that are scaled in groups")
-    if first.bits == 4 and columns % 8:
-        raise UnsupportedError(f"the {chip} takes the outputs of 4-bit experts in eights")
-    if first.bits == 4 and first.group_size in (depth, _NIBBLE_GROUP) and depth <= _NIBBLE_DEPTH:
-        return W4A8Experts(weights, dtype, to)
-    return WeightOnlyExperts(weights, dtype, to)
+    is_int4 = first.spec.dtype == "int4"
+    inputs = None if is_int4 and depth > _W4A8_MOST_INPUTS else first.input_spec
+    kernel = kernels(chip).select(first.spec, inputs)
+    if is_int4 and columns % 8:
+        raise UnsupportedError(
+            f"the {chip} takes 4-bit experts with outputs in multiples of 8, not {columns}"
+        )
+    return kernel(weights, dtype, to, in_nz)
 
 
-def takes_rounded_rows(packed: object) -> bool:
+def takes_quantized_rows(packed: object) -> bool:
     return isinstance(packed, W8A8Experts | W4A8Experts)
 
 
 def _by_input(weight: QuantizedWeight) -> Tensor:
     """[inputs, outputs], with eight 4-bit outputs in each int32."""
     values = weight.values.T
-    return values.contiguous() if weight.bits == 8 else formats.packed_int4(values)
+    return values.contiguous() if weight.spec.bits == 8 else formats.packed_int4(values)
 
 
-def _rounded(rows: Rows) -> QuantizedActivation:
+def _quantized(rows: Rows) -> QuantizedActivation:
     return (
         QuantizedActivation(*torch_npu.npu_dynamic_quant(rows))
         if isinstance(rows, Tensor)

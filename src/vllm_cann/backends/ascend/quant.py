@@ -1,6 +1,6 @@
-"""Linear layers on integer weights, through torch_npu's two quantized products."""
+"""Quantized linear layers, on torch_npu's W8A8 matmul and its weight-only matmul."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
@@ -12,48 +12,30 @@ from torch.nn.functional import pad
 from vllm_cann.backends.ascend import formats
 from vllm_cann.backends.ascend.formats import LONGEST_SIDE, MOST_COLUMNS
 from vllm_cann.hardware import Chip
-from vllm_cann.ops import ActivationQuant, QuantizedActivation, QuantizedWeight, UnsupportedError
+from vllm_cann.ops import UnsupportedError
+from vllm_cann.ops.quant import (
+    INT4_PER_CHANNEL,
+    INT4_PER_GROUP,
+    INT8_DYNAMIC,
+    INT8_PER_CHANNEL,
+    INT8_PER_GROUP,
+    INT8_PER_TOKEN,
+    INT8_STATIC,
+    KernelTable,
+    QuantizedActivation,
+    QuantizedLinear,
+    QuantizedWeight,
+    SpecPair,
+)
 
 _INT4_IN_INT32 = 8
 
 
-class AscendQuantizedLinear(ABC):
-    """A layer as the arguments of one call, or of several if it has more outputs than one takes."""
+class AscendQuantizedLinear(QuantizedLinear):
+    """A packed layer, kept as the arguments of its matmul call.
 
-    activation_quant: ActivationQuant
-
-    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self._device = dtype, device
-        self._columns, depth = weight.values.shape
-        if depth > LONGEST_SIDE:
-            raise UnsupportedError(f"a quantized layer takes {LONGEST_SIDE} inputs, not {depth}")
-        self._calls = [
-            self._arguments(_columns_of(weight, slice(first, first + MOST_COLUMNS)))
-            for first in range(0, self._columns, MOST_COLUMNS)
-        ]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(v.nbytes for call in self._calls for v in call.values() if isinstance(v, Tensor))
-
-    @abstractmethod
-    def _arguments(self, weight: QuantizedWeight) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _products(self, x: Tensor | QuantizedActivation) -> list[Tensor]: ...
-
-    def __call__(self, x: Tensor | QuantizedActivation) -> Tensor:
-        """For x of [tokens, inputs]."""
-        products = self._products(x)
-        whole = products[0] if len(products) == 1 else torch.cat(products, 1)
-        return whole if whole.shape[1] == self._columns else whole[:, : self._columns].contiguous()
-
-    def _upload(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return tensor.to(dtype or tensor.dtype).contiguous().to(self._device)
-
-
-class W8A8Linear(AscendQuantizedLinear):
-    """8-bit weights and activations."""
+    A layer with more outputs than the operator accepts is split into several calls.
+    """
 
     def __init__(
         self,
@@ -63,27 +45,92 @@ class W8A8Linear(AscendQuantizedLinear):
         chip: Chip,
         in_nz: bool,
     ) -> None:
-        self._chip, self._in_nz, self._later_bias = chip, in_nz, None
-        self.activation_quant = min(weight.activation_quant, ActivationQuant.PER_TOKEN)
-        if self.activation_quant is ActivationQuant.STATIC:
-            # The operators multiply, by a number of the activations' type. So the scale becomes
-            # the nearest that has such a reciprocal, for the weights' side too.
+        self.dtype = dtype
+        self._device = device
+        self._chip = chip
+        self._in_nz = in_nz
+        self._columns, depth = weight.values.shape
+        if depth > LONGEST_SIDE:
+            raise UnsupportedError(f"a quantized layer takes {LONGEST_SIDE} inputs, not {depth}")
+        self._calls = [
+            self._arguments(_columns_of(weight, slice(first, first + MOST_COLUMNS)))
+            for first in range(0, self._columns, MOST_COLUMNS)
+        ]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{index}.{name}": argument
+            for index, call in enumerate(self._calls)
+            for name, argument in call.items()
+            if isinstance(argument, Tensor)
+        }
+
+    @property
+    def constants(self) -> tuple[object, ...]:
+        arguments = (argument for call in self._calls for argument in call.values())
+        return self._columns, *(one for one in arguments if not isinstance(one, Tensor))
+
+    @abstractmethod
+    def _arguments(self, weight: QuantizedWeight) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _matmuls(self, x: Tensor | QuantizedActivation) -> list[Tensor]: ...
+
+    def __call__(self, x: Tensor | QuantizedActivation) -> Tensor:
+        """For x of [tokens, inputs]."""
+        results = self._matmuls(x)
+        whole = results[0] if len(results) == 1 else torch.cat(results, 1)
+        return whole if whole.shape[1] == self._columns else whole[:, : self._columns].contiguous()
+
+    def _upload(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return tensor.to(dtype or tensor.dtype).contiguous().to(self._device)
+
+
+class W8A8Linear(AscendQuantizedLinear):
+    """A layer with int8 weights and int8 activations, static or per token."""
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        dtype: torch.dtype,
+        device: torch.device,
+        chip: Chip,
+        in_nz: bool,
+    ) -> None:
+        self._is_static = weight.input_spec == INT8_STATIC
+        self.input_spec = INT8_STATIC if self._is_static else INT8_PER_TOKEN
+        self._later_bias = None
+        if self._is_static:
+            # The operators multiply by the scale's reciprocal, held in the activations' dtype. So
+            # use the nearest scale that has such a reciprocal, also when dequantizing the result.
             factor = torch.tensor(min(1 / weight.input_scale, 65504), dtype=dtype, device="cpu")
             weight = replace(weight, input_scale=1 / float(factor))
             pair = torch.stack([factor, factor.new_tensor(weight.input_offset)])
             factors, offsets = pair[:, None].expand(2, weight.values.shape[1]).contiguous()
-            self._alone = self._fused = factors.to(device), offsets.to(device)
-            if dtype == torch.float16:
-                self._fused = factors.float().to(device), offsets.int().to(device)
-        elif (
-            not chip.operators.quant_matmul_float_bias and weight.bias is not None
-        ):  # it adds only integers
-            self._later_bias, weight = weight.bias.to(dtype).to(device), replace(weight, bias=None)
-        super().__init__(weight, dtype, device)
+            self._input_quant = factors.to(device), offsets.to(device)
+            self._norm_quant = self._input_quant
+            if dtype == torch.float16:  # the fused norm then needs wider types
+                self._norm_quant = factors.float().to(device), offsets.int().to(device)
+        elif weight.bias is not None and not chip.operators.quant_matmul_float_bias:
+            self._later_bias = weight.bias.to(dtype).to(device)
+            weight = replace(weight, bias=None)
+        super().__init__(weight, dtype, device, chip, in_nz)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = super().tensors
+        if self._later_bias is not None:
+            tensors["bias"] = self._later_bias
+        if self._is_static:
+            tensors["input_factors"], tensors["input_offsets"] = self._input_quant
+            if self._norm_quant is not self._input_quant:
+                tensors["norm_factors"], tensors["norm_offsets"] = self._norm_quant
+        return tensors
 
     def __call__(self, x: Tensor | QuantizedActivation) -> Tensor:
-        product = super().__call__(x)
-        return product if self._later_bias is None else product + self._later_bias
+        result = super().__call__(x)
+        return result if self._later_bias is None else result + self._later_bias
 
     def _arguments(self, weight: QuantizedWeight) -> dict[str, Any]:
         if self._chip.features.nz_weights_only:
@@ -91,8 +138,9 @@ class W8A8Linear(AscendQuantizedLinear):
         else:
             matrix = self._upload(weight.values.T)
             matrix = formats.cast(matrix, formats.NZ) if self._in_nz else matrix
-        scale, bias = weight.scales[:, 0] * weight.input_scale, weight.bias
-        if self.activation_quant is ActivationQuant.STATIC:
+        scale = weight.scales[:, 0] * weight.input_scale
+        bias = weight.bias
+        if self._is_static:
             steps = 0 if bias is None else (bias / scale).nan_to_num(0, 0, 0).round().int()
             bias = weight.offset_correction() + steps
             if self.dtype == torch.float16:  # or torch_npu converts them in every call
@@ -104,24 +152,24 @@ class W8A8Linear(AscendQuantizedLinear):
             "output_dtype": self.dtype,
         }
 
-    def _products(self, x: Tensor | QuantizedActivation) -> list[Tensor]:
-        values, scales = self._round(x) if isinstance(x, Tensor) else x
+    def _matmuls(self, x: Tensor | QuantizedActivation) -> list[Tensor]:
+        values, scales = self._quantize(x) if isinstance(x, Tensor) else x
         multiply = torch_npu.npu_quant_matmul
         return [multiply(values, **call, pertoken_scale=scales) for call in self._calls]
 
-    def _round(self, x: Tensor) -> QuantizedActivation:
-        if self.activation_quant is ActivationQuant.PER_TOKEN:
+    def _quantize(self, x: Tensor) -> QuantizedActivation:
+        if not self._is_static:
             return QuantizedActivation(*torch_npu.npu_dynamic_quant(x))
         return QuantizedActivation(
-            torch_npu.npu_quantize(x, *self._alone, torch.qint8, -1, False), None
+            torch_npu.npu_quantize(x, *self._input_quant, torch.qint8, -1, False), None
         )
 
-    def round_norm_of_sum(
+    def add_rms_norm_quant(
         self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float
     ) -> tuple[QuantizedActivation, Tensor]:
-        if self.activation_quant is ActivationQuant.STATIC:
+        if self._is_static:
             values, _, total = torch_npu.npu_add_rms_norm_quant(
-                x, residual, weight, *self._fused, bias, epsilon=epsilon, div_mode=False
+                x, residual, weight, *self._norm_quant, bias, epsilon=epsilon, div_mode=False
             )
             return QuantizedActivation(values, None), total
         values, _, total, scales, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
@@ -131,61 +179,78 @@ class W8A8Linear(AscendQuantizedLinear):
 
 
 class WeightOnlyLinear(AscendQuantizedLinear):
-    """The operator widens the weights, and the activations stay floats.
+    """A layer with float activations. The operator dequantizes the weights.
 
     The weights stay ND, as torch_npu documents NZ for this operator only inside GE graphs.
     """
 
-    activation_quant = ActivationQuant.NONE
+    input_spec = None
 
     def _arguments(self, weight: QuantizedWeight) -> dict[str, Any]:
-        spare = -len(weight.values) % _INT4_IN_INT32 if weight.bits == 4 else 0
+        padding = -len(weight.values) % _INT4_IN_INT32 if weight.spec.bits == 4 else 0
 
         def by_column(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-            return self._upload(pad(tensor.T, (0, spare)), dtype)
+            return self._upload(pad(tensor.T, (0, padding)), dtype)
 
-        if weight.bits == 4:
-            matrix = self._upload(formats.packed_int4(pad(weight.values.T, (0, spare))))
-        elif weight.scales.shape[1] > 1:
+        if weight.spec.bits == 4:
+            matrix = self._upload(formats.packed_int4(pad(weight.values.T, (0, padding))))
+        elif weight.spec.is_grouped:
             matrix = self._upload(weight.values.T)
         else:  # without groups, it reads a transposed matrix faster
             matrix = self._upload(weight.values).T
-        offsets, bias = weight.offsets, weight.bias
+        offsets = weight.offsets
+        bias = weight.bias
         bias_type = torch.float32 if self.dtype == torch.bfloat16 else self.dtype
         return {
             "weight": matrix,
             "antiquant_scale": by_column(weight.scales, self.dtype),
             "antiquant_offset": None if offsets is None else by_column(-offsets, self.dtype),
             "bias": None if bias is None else by_column(bias[:, None], bias_type),
-            "antiquant_group_size": weight.group_size if weight.scales.shape[1] > 1 else 0,
+            "antiquant_group_size": weight.group_size if weight.spec.is_grouped else 0,
         }
 
-    def _products(self, x: Tensor | QuantizedActivation) -> list[Tensor]:
+    def _matmuls(self, x: Tensor | QuantizedActivation) -> list[Tensor]:
         assert isinstance(x, Tensor)
         x = x.contiguous()
         return [torch_npu.npu_weight_quant_batchmatmul(x, **call) for call in self._calls]
 
 
+def kernels(chip: Chip) -> KernelTable[type[AscendQuantizedLinear]]:
+    """The chip's kernels for linear layers. 4-bit weights have only a weight-only kernel."""
+    table: dict[SpecPair, type[AscendQuantizedLinear]] = {
+        (INT8_PER_CHANNEL, INT8_STATIC): W8A8Linear,
+        (INT8_PER_CHANNEL, INT8_PER_TOKEN): W8A8Linear,
+        (INT8_PER_CHANNEL, INT8_DYNAMIC): W8A8Linear,
+        (INT8_PER_CHANNEL, None): WeightOnlyLinear,
+        (INT8_PER_GROUP, None): WeightOnlyLinear,
+        (INT4_PER_CHANNEL, None): WeightOnlyLinear,
+        (INT4_PER_GROUP, None): WeightOnlyLinear,
+    }
+    available = {
+        (weight, inputs): kernel
+        for (weight, inputs), kernel in table.items()
+        if weight.bits in chip.weight_bits
+        and (chip.operators.quant_matmul_group_scales or not weight.is_grouped)
+    }
+    return KernelTable(f"the {chip}", available)
+
+
 def pack(
     weight: QuantizedWeight, dtype: torch.dtype, device: torch.device, chip: Chip, in_nz: bool
 ) -> AscendQuantizedLinear:
-    if weight.bits not in chip.weight_bits:
-        raise UnsupportedError(f"the {chip} has no {weight.bits}-bit weights")
-    if not chip.operators.quant_matmul_group_scales and weight.scales.shape[1] > 1:
-        raise UnsupportedError(f"the {chip} has no weights that are scaled in groups")
-    is_ragged = (
-        chip.features.needs_aligned_shapes and weight.values.shape[1] % 32
-    )  # for dynamic rounding
-    is_dynamic = (
-        weight.activation_quant in (ActivationQuant.PER_TOKEN, ActivationQuant.FINE)
-        and not is_ragged
-    )
-    if weight.bits == 8 and (weight.activation_quant is ActivationQuant.STATIC or is_dynamic):
-        return W8A8Linear(weight, dtype, device, chip, in_nz)
-    return WeightOnlyLinear(weight, dtype, device)
+    inputs = weight.input_spec
+    is_unaligned = chip.features.needs_aligned_shapes and weight.values.shape[1] % 32
+    if is_unaligned and inputs is not None and not inputs.is_static:
+        inputs = None  # the chip's dynamic quantization needs rows in multiples of 32
+    return kernels(chip).select(weight.spec, inputs)(weight, dtype, device, chip, in_nz)
 
 
 def _columns_of(weight: QuantizedWeight, columns: slice) -> QuantizedWeight:
-    tensors = {name: v for name, v in vars(weight).items() if isinstance(v, Tensor)}
-    parts: dict[str, Any] = {name: tensor[columns] for name, tensor in tensors.items()}
-    return replace(weight, **parts)
+    """The layer that computes these outputs."""
+    return replace(
+        weight,
+        values=weight.values[columns],
+        scales=weight.scales[columns],
+        bias=None if weight.bias is None else weight.bias[columns],
+        offsets=None if weight.offsets is None else weight.offsets[columns],
+    )

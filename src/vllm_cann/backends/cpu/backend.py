@@ -22,15 +22,16 @@ from vllm_cann.backends.cpu.memory import (
 )
 from vllm_cann.backends.cpu.mla import CpuMLA
 from vllm_cann.backends.cpu.moe import CpuMoE
-from vllm_cann.backends.cpu.quant import PANEL_ROWS, CpuQuantizedLinear
+from vllm_cann.backends.cpu.quant import KERNELS, PANEL_ROWS, CpuQuantizedLinear
 from vllm_cann.ops import (
-    ActivationQuant,
     AttentionMetadata,
     AttentionOptions,
     KVCache,
     QuantizedActivation,
     QuantizedLinear,
     QuantizedWeight,
+    QuantSpec,
+    QuantSupport,
     UnsupportedError,
 )
 from vllm_cann.ops.kv_cache import CachePart
@@ -131,6 +132,9 @@ class CpuBackend(CpuContext):
         self.launch("swiglu", *typed(out), *typed(rows), len(rows), rows.stride(0), size)
         return out
 
+    def quant_support(self, weight: QuantSpec, inputs: QuantSpec | None) -> QuantSupport:
+        return KERNELS.support(weight, inputs)
+
     def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
         return_freed_memory()
         return CpuQuantizedLinear.of(weight, self.arena)
@@ -145,11 +149,7 @@ class CpuBackend(CpuContext):
         calls.require(x.shape[-1] == packed.depth, "x does not fit the weight")
         rows = calls.as_rows(x)
         out = self._product_of(x, packed.columns, dtype)
-        kernel = (
-            "widening_linear"
-            if packed.activation_quant is ActivationQuant.NONE
-            else "integer_linear"
-        )
+        kernel = packed.kernel.linear
         self.launch(kernel, *typed(out), *typed(rows), len(rows), rows.stride(0), *packed.arguments)
         return out
 

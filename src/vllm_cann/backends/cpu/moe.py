@@ -11,7 +11,7 @@ from vllm_cann.backends.cpu.library import typed
 from vllm_cann.backends.cpu.memory import return_freed_memory
 from vllm_cann.backends.cpu.quant import CpuQuantizedLinear
 from vllm_cann.ops.moe import ExpertOwners, MoEOps, PackedExperts, Routing, Rows, TokenPermutation
-from vllm_cann.ops.quant import ActivationQuant, QuantizedLinear, QuantizedWeight
+from vllm_cann.ops.quant import QuantizedLinear, QuantizedWeight
 
 
 class CpuMoE(MoEOps):
@@ -41,7 +41,7 @@ class CpuMoE(MoEOps):
         if isinstance(packed, Tensor):
             return [packed.data.view(len(packed), -1).view(torch.int8)]
         assert isinstance(packed, CpuQuantizedLinear)
-        arrays = (field for field in packed.arguments if isinstance(field, Tensor))
+        arrays = packed.tensors.values()
         return [array.view(packed.matrices, -1).view(torch.int8) for array in arrays]
 
     def place(self, chosen: Tensor, lanes: Tensor, table: Tensor) -> Tensor:
@@ -100,8 +100,7 @@ class CpuMoE(MoEOps):
             kernel, (experts, columns, depth) = "grouped_linear", packed.shape
             arguments = packed, *typed(None), len(rows), rows.stride(0), columns, depth
         else:
-            is_widened = packed.activation_quant is ActivationQuant.NONE
-            kernel = "grouped_widening_linear" if is_widened else "grouped_integer_linear"
+            kernel = packed.kernel.grouped
             experts, columns, depth = packed.matrices, packed.columns, packed.depth
             arguments = len(rows), rows.stride(0), *packed.arguments  # type: ignore[assignment]
         calls.require((len(counts), rows.shape[1]) == (experts, depth), "rows do not fit weights")

@@ -49,5 +49,6 @@ CASES: dict[str, Callable[[Backend, torch.dtype], None]] = {
 }
 # What the interface can express, and only the reference computes so far.
 REFERENCE_CASES: dict[str, Callable[[Backend, torch.dtype], None]] = {
-    name: partial(_run, check) for name, check in mla.REFERENCE_CHECKS.items()
+    name: partial(_run, check)
+    for name, check in (mla.REFERENCE_CHECKS | quant.REFERENCE_CHECKS).items()
 }

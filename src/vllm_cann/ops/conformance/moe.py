@@ -11,7 +11,7 @@ from vllm_cann.ops.conformance.quant import Kind
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, guarded, require
 from vllm_cann.ops.interface import Backend
 from vllm_cann.ops.moe import PackedExperts, Routing
-from vllm_cann.ops.quant import ActivationQuant, QuantizedWeight
+from vllm_cann.ops.quant import INT8_PER_TOKEN, QuantizedWeight
 
 # Each has an expert without rows. The last is more rows than a kernel takes at once.
 _COUNTS = [0, 1, 0, 0, 1], [3, 0, 9, 2, 7], [130, 1, 0, 900, 40]
@@ -127,10 +127,10 @@ def _pack_both(
     ]
     packed = trial.backend.moe.pack_quantized(weights, trial.dtype)
     require(
-        packed.activation_quant in (kind.activation_quant, ActivationQuant.NONE),
+        packed.input_spec in (kind.input_spec, None),
         "it rounds in another way",
     )
-    weights = [replace(weight, activation_quant=packed.activation_quant) for weight in weights]
+    weights = [replace(weight, input_spec=packed.input_spec) for weight in weights]
     return packed, trial.reference.moe.pack_quantized(weights, trial.dtype)
 
 
@@ -188,11 +188,11 @@ _ROUTINGS = {
     "one-per-group": (64, Routing(8, one_per_group=True, factors=_SET)),
 }
 _KINDS = {
-    "w8a8": Kind(8, ActivationQuant.PER_TOKEN),
-    "w8a16": Kind(8, ActivationQuant.NONE, has_offsets=True),
-    "w4a8": Kind(4, ActivationQuant.PER_TOKEN),
-    "w4a8-groups-64": Kind(4, ActivationQuant.PER_TOKEN, 64),
-    "w4a8-groups-256": Kind(4, ActivationQuant.PER_TOKEN, 256),
+    "w8a8": Kind("int8", INT8_PER_TOKEN),
+    "w8a16": Kind("int8", None, has_offsets=True),
+    "w4a8": Kind("int4", INT8_PER_TOKEN),
+    "w4a8-groups-64": Kind("int4", INT8_PER_TOKEN, 64),
+    "w4a8-groups-256": Kind("int4", INT8_PER_TOKEN, 256),
 }
 CHECKS: dict[str, Callable[[Trial], None]] = {
     **{f"route-{name}": partial(route, *rule) for name, rule in _ROUTINGS.items()},

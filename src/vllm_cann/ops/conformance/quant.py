@@ -7,17 +7,34 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vllm_cann.ops.conformance.trial import Trial, assert_unrounded, guarded, require
+from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded, guarded, require
 from vllm_cann.ops.interface import Backend
-from vllm_cann.ops.quant import GROUP, ActivationQuant, QuantizedWeight
+from vllm_cann.ops.quant import (
+    BITS,
+    GROUP,
+    INT8_DYNAMIC,
+    INT8_PER_TOKEN,
+    INT8_STATIC,
+    QuantDtype,
+    QuantizedWeight,
+    QuantSpec,
+    QuantSupport,
+    row_spec,
+)
 
 
 @dataclass(frozen=True)
 class Kind:
-    bits: int
-    activation_quant: ActivationQuant
+    """A kind of integer layer, from which a case draws random weights."""
+
+    dtype: QuantDtype
+    input_spec: QuantSpec | None
     group_size: int | None = None
     has_offsets: bool = False
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.dtype]
 
     def weight(self, trial: Trial, columns: int, depth: int) -> QuantizedWeight:
         """Its scales are exact in every float type, so that the comparison can be close."""
@@ -28,13 +45,14 @@ class Kind:
 
         unit = 2.0 ** -(depth.bit_length() // 2 + self.bits + 3)
         scales = 2.0 ** integers(0, 3, *shape) * integers(4, 8, columns, 1) * unit
-        is_static = self.activation_quant is ActivationQuant.STATIC
+        is_static = self.input_spec == INT8_STATIC
         input_scale, input_offset = (2**-6, -19) if is_static else (1.0, 0)
+        values = integers(-half, half, columns, depth).to(torch.int8)
         return QuantizedWeight(
-            integers(-half, half, columns, depth).to(torch.int8),
+            values,
             scales,
-            self.bits,
-            self.activation_quant,
+            row_spec(self.dtype, values, scales),
+            self.input_spec,
             bias=integers(-4000, 4000, columns) * scales[:, 0] * 2.0 ** (self.bits - 14),
             offsets=integers(-9, 9, *shape).float() if self.has_offsets else None,
             input_scale=input_scale,
@@ -45,25 +63,27 @@ class Kind:
 def _assert_matches(trial: Trial, weight: QuantizedWeight, x: Tensor, counts: list[int]) -> None:
     ops, reference = trial.backend, trial.reference
     packed, inputs = ops.pack_quantized(weight, trial.dtype), guarded(ops, x)
-    allowed = {weight.activation_quant}
-    if weight.activation_quant in (ActivationQuant.PER_TOKEN, ActivationQuant.FINE):
-        allowed |= {ActivationQuant.PER_TOKEN, ActivationQuant.NONE}
-    require(
-        packed.activation_quant in allowed, f"it rounds its input as {packed.activation_quant.name}"
-    )
+    allowed = {weight.input_spec}
+    if weight.input_spec in (INT8_PER_TOKEN, INT8_DYNAMIC):
+        allowed |= {INT8_PER_TOKEN, None}
+    require(packed.input_spec in allowed, f"the layer quantizes its input to {packed.input_spec}")
+    support = ops.quant_support(weight.spec, weight.input_spec)
+    # A kernel's limits on shape may leave a native layer with float activations, too.
+    is_weight_only = support is QuantSupport.WEIGHT_ONLY and packed.input_spec is None
+    require(support is QuantSupport.NATIVE or is_weight_only, f"quant_support says {support.name}")
 
-    def expected(rounding: ActivationQuant) -> Tensor:
-        plain = reference.pack_quantized(replace(weight, activation_quant=rounding), trial.dtype)
+    def expected(input_spec: QuantSpec | None) -> Tensor:
+        plain = reference.pack_quantized(replace(weight, input_spec=input_spec), trial.dtype)
         return reference.quantized_linear(x, plain, torch.float32)
 
     results = [ops.quantized_linear(inputs[:count], packed) for count in counts]
     whole = ops.quantized_linear(inputs[None], packed, torch.float32)[0].cpu()
-    if packed.activation_quant is ActivationQuant.FINE:
-        wanted, exact = whole, expected(ActivationQuant.NONE)
-        per_token = (expected(ActivationQuant.PER_TOKEN) - exact).norm()
+    if packed.input_spec == INT8_DYNAMIC:
+        wanted, exact = whole, expected(None)
+        per_token = (expected(INT8_PER_TOKEN) - exact).norm()
         require((whole - exact).norm() <= per_token, "it is coarser than rounding per token")
     else:
-        wanted = expected(packed.activation_quant)
+        wanted = expected(packed.input_spec)
         trial.assert_close(whole, wanted, roundings=2)
     trial.assert_close(results, [wanted[:count].to(trial.dtype) for count in counts], roundings=2)
 
@@ -104,7 +124,7 @@ def head(kind: Kind, columns: int, depth: int, trial: Trial) -> None:
     ops, reference, weight = trial.backend, trial.reference, kind.weight(trial, columns, depth)
     steps = torch.randint(-100, 100, (19, depth), generator=trial.generator)
     steps[:, ::GROUP] = 127
-    if kind.activation_quant is ActivationQuant.STATIC:
+    if kind.input_spec == INT8_STATIC:
         steps[:, 1:3] = torch.tensor([-200, 200])  # which its range clips
     x = (steps * 2**-6).to(trial.dtype)
     packed = ops.pack_quantized_head(weight, trial.dtype)
@@ -136,28 +156,105 @@ def after_norm(kind: Kind, trial: Trial) -> None:
     )
 
 
+def reload(kind: Kind, is_head: bool, trial: Trial) -> None:
+    """`tensors` is complete: copying them from another packed layer gives that layer's results."""
+    ops = trial.backend
+    pack = ops.pack_quantized_head if is_head else ops.pack_quantized
+    old, new = (pack(kind.weight(trial, 64, 192), trial.dtype) for _ in range(2))
+    require(old.constants == new.constants, "the constants depend on the weight's values")
+    for name, target in old.tensors.items():
+        if target.dim() == 2 and not target.is_contiguous():  # NZ is copied only as stored
+            target.T.copy_(new.tensors[name].T)
+        else:
+            target.copy_(new.tensors[name])
+    x = trial.random(3, 192).to(ops.device)
+    assert_equal(ops.quantized_linear(x, old), ops.quantized_linear(x, new))
+
+
+def _decode(codes: Tensor, spec: QuantSpec) -> Tensor:
+    """The values of FP8 or FP4 codes, computed from their sign, exponent and mantissa bits."""
+    mantissa_bits, bias = (3, 7) if spec.dtype == "fp8_e4m3" else (1, 1)
+    sign_bit = 1 << (spec.bits - 1)
+    exponent = codes % sign_bit >> mantissa_bits
+    significand = codes % (1 << mantissa_bits) / (1 << mantissa_bits) + (exponent > 0)
+    magnitude = significand * 2.0 ** (exponent.clamp(min=1) - bias)
+    return torch.where(codes >= sign_bit, -magnitude, magnitude)
+
+
+def float_blocks(spec: QuantSpec, input_spec: QuantSpec | None, trial: Trial) -> None:
+    """FP8 or FP4 with a scale for each block, and smaller blocks at the edges.
+
+    The expected result is built from the elements' bits, without the reference.
+    """
+
+    def draw(spec: QuantSpec, rows: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Codes, scales, and the matrix that they stand for."""
+        height, width = spec.block
+        largest = 126 if spec.dtype == "fp8_e4m3" else 7  # the largest finite value's code
+        codes = torch.randint(largest + 1, (rows, columns), generator=trial.generator)
+        codes[:, ::width] = largest  # so that dynamic quantization finds the same scales
+        codes += torch.randint(2, codes.shape, generator=trial.generator) << (spec.bits - 1)
+        blocks = -(-rows // height), -(-columns // width)
+        scales = 2.0 ** (torch.randint(4, blocks, generator=trial.generator) - 3 * spec.bits // 2)
+        own_scale = scales[torch.arange(rows)[:, None] // height, torch.arange(columns) // width]
+        return codes, scales, _decode(codes, spec) * own_scale
+
+    ops = trial.backend
+    codes, scales, matrix = draw(spec, 200, 304)
+    values = codes.to(torch.uint8)
+    weight = QuantizedWeight(
+        values.view(torch.float8_e4m3fn) if spec.dtype == "fp8_e4m3" else values,
+        scales.to(torch.float8_e8m0fnu) if spec.scale_dtype == "e8m0" else scales,
+        spec,
+        input_spec,
+    )
+    if input_spec is None:
+        x = trial.random(5, 304)
+        exact = x.float()
+    else:  # inputs lie 2% off the grid, except each block's largest, and must snap back to it
+        exact = draw(input_spec, 5, 304)[2]
+        is_largest = torch.arange(304) % input_spec.block[1] == 0
+        x = torch.where(is_largest, exact, exact * 0.98).to(trial.dtype)
+    packed = ops.pack_quantized(weight, trial.dtype)
+    support = ops.quant_support(spec, input_spec)
+    require(support is QuantSupport.NATIVE, f"quant_support says {support.name}")
+    result = ops.quantized_linear(guarded(ops, x), packed, torch.float32)
+    assert_unrounded(result, (exact.double() @ matrix.double().T).float())
+
+
 KINDS = {
-    "w8a8-static": Kind(8, ActivationQuant.STATIC),
-    "w8a8": Kind(8, ActivationQuant.PER_TOKEN),
-    "w8a8-fine": Kind(8, ActivationQuant.FINE),
-    "w8a16": Kind(8, ActivationQuant.NONE),
-    "w8a16-offsets": Kind(8, ActivationQuant.NONE, has_offsets=True),
-    "w8a16-groups": Kind(8, ActivationQuant.NONE, 64, has_offsets=True),
-    "w4a8": Kind(4, ActivationQuant.PER_TOKEN),
-    "w4a8-groups": Kind(4, ActivationQuant.PER_TOKEN, 96),
-    "w4a8-fine": Kind(4, ActivationQuant.FINE, 32),
+    "w8a8-static": Kind("int8", INT8_STATIC),
+    "w8a8": Kind("int8", INT8_PER_TOKEN),
+    "w8a8-fine": Kind("int8", INT8_DYNAMIC),
+    "w8a16": Kind("int8", None),
+    "w8a16-offsets": Kind("int8", None, has_offsets=True),
+    "w8a16-groups": Kind("int8", None, 64, has_offsets=True),
+    "w4a8": Kind("int4", INT8_PER_TOKEN),
+    "w4a8-groups": Kind("int4", INT8_PER_TOKEN, 96),
+    "w4a8-fine": Kind("int4", INT8_DYNAMIC, 32),
 }
-_ROUNDED = [
-    name for name, kind in KINDS.items() if kind.activation_quant is not ActivationQuant.NONE
-]
-_EXACTLY_ROUNDED = [
-    name for name, kind in KINDS.items() if kind.activation_quant is not ActivationQuant.FINE
-]
+_QUANTIZED_INPUTS = [name for name, kind in KINDS.items() if kind.input_spec is not None]
+_EXACT_INPUTS = [name for name, kind in KINDS.items() if kind.input_spec != INT8_DYNAMIC]
 CHECKS: dict[str, Callable[[Trial], None]] = {
     **{name: partial(linear, kind) for name, kind in KINDS.items()},
-    **{f"{name}-extremes": partial(extremes, KINDS[name]) for name in _ROUNDED},
+    **{f"{name}-extremes": partial(extremes, KINDS[name]) for name in _QUANTIZED_INPUTS},
     **{f"{name}-vocabulary": partial(huge_vocabulary, KINDS[name]) for name in ("w8a8", "w8a16")},
-    **{f"head-{name}": partial(head, KINDS[name], 37, 384) for name in _EXACTLY_ROUNDED},
+    **{f"head-{name}": partial(head, KINDS[name], 37, 384) for name in _EXACT_INPUTS},
     "head-vocabulary": partial(head, KINDS["w8a8"], 66000, 64),
     **{f"{name}-norm": partial(after_norm, KINDS[name]) for name in ("w8a8-static", "w8a8")},
+    **{f"{name}-reload": partial(reload, kind, False) for name, kind in KINDS.items()},
+    **{f"head-{name}-reload": partial(reload, KINDS[name], True) for name in _EXACT_INPUTS},
+}
+
+FP8_BLOCKS = QuantSpec("fp8_e4m3", (128, 128))
+MXFP4 = QuantSpec("fp4_e2m1", (1, 32), "e8m0")
+REFERENCE_CHECKS: dict[str, Callable[[Trial], None]] = {
+    "fp8-blocks": partial(
+        float_blocks, FP8_BLOCKS, QuantSpec("fp8_e4m3", (1, 128), is_static=False)
+    ),
+    "mxfp4": partial(float_blocks, MXFP4, MXFP4._replace(is_static=False)),
+    "mxfp4-mxfp8": partial(
+        float_blocks, MXFP4, QuantSpec("fp8_e4m3", (1, 32), "e8m0", is_static=False)
+    ),
+    "mxfp4-weight-only": partial(float_blocks, MXFP4, None),
 }
