@@ -13,6 +13,7 @@ from vllm_cann.eplb.expert_map import (
     default_placement,
     read_map,
     read_recording,
+    write_placement,
     write_recording,
 )
 from vllm_cann.eplb.policy import is_sound, plan, rank_loads
@@ -85,23 +86,27 @@ def test_a_recording_reads_back_and_loads_as_a_map(recording):
 @pytest.mark.parametrize(
     ("keys", "value", "cause"),
     [
-        (("layer_list",), GONE, 'has no "layer_list"'),
-        (("layer_list",), [], "is empty"),
+        (("layer_list",), GONE, "has no layer_list"),
+        (("layer_list",), [], "layer_list is [], but should not be empty"),
         (("moe_layer_count",), 3, 'is 3, but "layer_list" has 2'),
-        (("moe_layer_count",), "2", 'is "2", not an integer'),
-        (LAYER, None, "is null, not an object"),
+        (("moe_layer_count",), "2", 'moe_layer_count is "2", but should be a valid integer'),
+        (LAYER, None, "layer_list[1] is null, not an object"),
         (LAYER, layer_entry(1, [[0, 1, 2]] * 3), "layer 1 has 3 devices"),
         ((*LAYER, "layer_id"), 0, "lists layer 0 twice"),
         ((*LAYER, "layer_id"), 2, "Number the layers from 0 to 1"),
         ((*LAYER, "device_count"), 1, "of layer 1 is 1, but"),
         ((*DEVICE, "device_id"), 0, "layer 1 lists device 0 twice"),
-        ((*DEVICE, "device_id"), True, "of layer 1 is true, not an integer"),
-        ((*DEVICE, "device_expert"), 3, "layer 1, device 1 is 3, not a list"),
+        ((*DEVICE, "device_id"), True, "layer_list[1].device_list[1].device_id is true"),
+        ((*DEVICE, "device_expert"), 3, "layer_list[1].device_list[1].device_expert is 3"),
         ((*DEVICE, "device_expert"), [3, 0], "layer 1, device 1 holds 2 experts"),
         ((*DEVICE, "device_expert", 0), 2, "layer 1 has no device with expert 3"),
         *(
             ((*DEVICE, "device_expert", 2), bad, f"layer 1, device 1 holds {json.dumps(bad)},")
-            for bad in (4, -1, True, 1.5, [1], 10**30)
+            for bad in (4, -1, 10**30)
+        ),
+        *(
+            ((*DEVICE, "device_expert", 2), bad, f"_list[1].device_expert[2] is {json.dumps(bad)},")
+            for bad in (True, 1.5, [1], "1")
         ),
         ((RECORDING_KEY, "version"), 2, "Upgrade vllm-cann"),
     ],
@@ -110,6 +115,24 @@ def test_a_bad_map_is_refused_with_its_place(recording, keys, value, cause):
     edit(recording, keys, value)
     with pytest.raises(LaunchError, match=f"map.json: .*{re.escape(cause)}"):
         read_map(recording, 4, 2)
+
+
+@pytest.mark.parametrize(
+    ("keys", "value", "cause"),
+    [
+        (("version",), 2, "only 1 is known"),
+        (("ep_size",), 4, "6 slots do not divide"),
+        (("target", "num_logical_experts"), GONE, "target has no num_logical_experts"),
+        (("target", "physical_to_logical_map", 1), [0, 1], "layer 1 of"),
+        (("target", "physical_to_logical_map", 1, 4), "0", 'logical_map[1][4] is "0"'),
+    ],
+)
+def test_a_placement_file_reads_back_and_a_fault_is_named(tmp_path, keys, value, cause):
+    write_placement(path := tmp_path / "placement.json", AFTER)
+    assert read_map(path, 4, 2).tolist() == AFTER.tolist()
+    edit(path, keys, value)
+    with pytest.raises(LaunchError, match=re.escape(cause)):
+        read_map(path, 4, 2)
 
 
 def test_a_map_from_numpy_or_windows_is_read(recording):
@@ -155,7 +178,7 @@ def test_a_map_for_another_launch_is_refused(recording, sizes, cause):
     [
         ((), GONE, "plain map"),
         (("loads", 1), [1], '"loads" is not 2 lists'),
-        *((("loads", 1, 2), bad, "layer 1, expert 2") for bad in (-1, float("nan"), True, "1")),
+        *((("loads", 1, 2), bad, r"loads\[1\]\[2\]") for bad in (-1, float("nan"), True, "1")),
         (("before", 1), GONE, "shape"),
         (("before", 1, 0, 0), 9, '"before", layer 1, device 0'),
     ],

@@ -1,4 +1,4 @@
-"""Reading rank tables, and `vllm-cann ranktable` over stand-ins for the driver's two tools."""
+"""Reading rank tables, and `vllm-cann ranktable` with scripts for the driver's two tools."""
 
 import json
 import os
@@ -56,7 +56,7 @@ def test_a_table_may_have_plain_numbers_and_other_keys(tmp_path, encoding):
         ('{"version": "1.2", "server_list": []}', "has no prefill_device_list"),
         (table(decode_device_list=[]), r"decode_device_list is \[\]"),
         (table("npu2"), r'decode_device_list\[1\] is "npu2"'),
-        (table(entry(2, device_ip=None)), r"list\[1\] has no device_ip"),
+        (table(entry(2, device_ip=None)), r"list\[1\].device_ip is null"),
         (table(entry(2, device_ip="0.0.0.0")), r'\[1\].device_ip is "0.0.0.0"'),
         (table(entry(2, "node-b")), r'\[1\].server_id is "node-b", not an IP'),
         (table(entry(2, server_id=7)), r"\[1\].server_id is 7, not an IP"),

@@ -33,7 +33,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def write_for_user(path: Path, text: str, option: str) -> None:
-    """To a place that the user has named with the option."""
+    """Writes to a path that the user gave with `option`. An error names that option."""
     try:
         write_atomically(path, text)
     except OSError as error:
@@ -49,7 +49,10 @@ def read_json_object(source: Path | bytes, most_bytes: int) -> dict[str, Any]:
 
 
 def read_json(source: Path | bytes, most_bytes: int) -> Any:
-    """A `ValueError` says what is wrong, as a clause. 2.0 is read as 2, as NumPy may write it."""
+    """Parses a JSON file or bytes.
+
+    A `ValueError` says what is wrong, as a clause. 2.0 is read as 2, since NumPy may write it so.
+    """
     try:
         if isinstance(source, Path) and not source.is_file():  # a pipe might never end
             raise ValueError("it is not a file" if source.exists() else "there is no such file")
@@ -76,12 +79,30 @@ def faults_of(error: ValidationError) -> str:
     """What is wrong with the values of a JSON object, as a clause. The first fault of each key."""
     faults: dict[object, str] = {}
     for problem in error.errors():
-        key, reason = problem["loc"][0], problem["msg"].replace("Input should", "it should")
+        key = problem["loc"][0]
+        reason = problem["msg"].replace("Input should", "it should")
         fault = f"has {shown(problem['input'])} ({reason})"
         faults.setdefault(
             key, f"{shown(key)} {'is missing' if problem['type'] == 'missing' else fault}"
         )
     return ", and ".join(faults.values())
+
+
+def first_fault(error: ValidationError, root: str = "") -> str:
+    """The first fault in a nested JSON value that is called `root`, as a clause with its path."""
+    problem = error.errors(include_url=False)[0]
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"]]
+    is_missing = problem["type"] == "missing"
+    path = "".join([root, *(steps[:-1] if is_missing else steps)]).lstrip(".") or "it"
+    if is_missing:
+        return f"{path} has no {problem['loc'][-1]}"
+    if problem["type"] in ("model_type", "dataclass_type"):  # pydantic would name our class
+        reason = "not an object"
+    elif problem["type"] == "too_short":
+        reason = "but should not be empty"
+    else:
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "but should")
+    return f"{path} is {shown(problem['input'])}, {reason}"
 
 
 def shown(value: object, most: int = 70) -> str:

@@ -1,17 +1,22 @@
-"""The default placement, and the files that hold others: vllm-ascend's maps and our recordings."""
+"""The default placement of experts, and the files that hold other placements.
+
+A placement gives the logical expert in each slot (physical expert) of each rank. The files are
+vllm-ascend's expert map and placement file, and a recording, which is a map with expert loads.
+"""
 
 import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.files import read_json_object, shown, write_for_user
+from vllm_cann.files import first_fault, read_json_object, shown, write_for_user
 
 Placement = NDArray[np.int64]
 Loads = NDArray[np.integer[Any] | np.floating[Any]]
@@ -25,6 +30,8 @@ _REPAIR = "Correct the file, or record a new one."
 
 
 class ExpertLoadRecord(NamedTuple):
+    """The measured load of each expert, and the placements before and after rebalancing."""
+
     loads: NDArray[np.float64]  # [layers, experts]
     before: Placement  # [layers, ranks, slots]
     after: Placement
@@ -37,9 +44,70 @@ class _Fault(Exception):
         super().__init__(f"{cause}. {fix}")
 
 
+_T = TypeVar("_T")
+_List = Annotated[list[_T], Field(min_length=1, fail_fast=True)]
+_Rows = list[list[list[int]]]  # [layers][devices][slots]
+
+
+class _Schema(BaseModel):
+    """A JSON object in one of the files. Other keys are ignored, and "2" or true is no integer."""
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    @classmethod
+    def read(cls, value: object, name: str = "") -> Self:
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            raise _Fault(first_fault(error, name)) from None
+
+
+class _Device(_Schema):
+    id: int = Field(alias="device_id")
+    device_expert: _List[int]
+
+
+class _Layer(_Schema):
+    id: int = Field(alias="layer_id")
+    device_count: int
+    device_list: _List[_Device]
+
+
+class _Map(_Schema):
+    moe_layer_count: int
+    layer_list: _List[_Layer]
+
+
+class _Target(_Schema):
+    num_logical_experts: int
+    num_redundant_experts: int
+    physical_to_logical_map: _List[_List[int]]
+
+
+class _PlacementFile(_Schema):
+    ep_size: int
+    target: _Target
+
+
+class _Versioned(_Schema):
+    """Read first, since a later version may change the other keys."""
+
+    version: PositiveInt
+
+
+class _Recording(_Schema):
+    loads: _List[_List[Annotated[float, Field(ge=0, le=sys.maxsize)]]]
+    before: _List[_List[_List[int]]]
+
+
+_Entry = TypeVar("_Entry", _Layer, _Device)
+
+
 def default_placement(experts: int, ranks: int, redundant: int = 0) -> Placement:
     """[ranks, slots]: all experts in order, then copies of 0, 1, and so on."""
-    total, fewest, most = experts + redundant, -experts % ranks, experts * (ranks - 1)
+    total = experts + redundant
+    fewest = -experts % ranks
+    most = experts * (ranks - 1)
     if redundant < 0:
         raise LaunchError(
             f"The number of redundant experts is {redundant}. Set it to {fewest} or more."
@@ -78,7 +146,7 @@ def read_map(path: str | Path, experts: int, ranks: int, layers: int | None = No
 
 
 def write_recording(path: str | Path, loads: Loads, before: Placement, after: Placement) -> None:
-    """A map of `after`. Its one extra key holds what `after` was planned from."""
+    """Writes `after` as an expert map, with an extra key for the loads and `before`."""
     layers = [
         {
             "layer_id": layer,
@@ -96,7 +164,7 @@ def write_recording(path: str | Path, loads: Loads, before: Placement, after: Pl
 
 
 def write_placement(path: Path, placement: Placement) -> None:
-    """vllm-ascend refuses a key that it does not know here, so the loads are left out."""
+    """Writes a placement file. It has no loads, as vllm-ascend refuses unknown keys in it."""
     layers, ranks, slots = placement.shape
     experts = int(placement.max()) + 1
     target = {
@@ -117,132 +185,119 @@ def read_recording(path: str | Path) -> ExpertLoadRecord:
                 "it is a plain map, which holds no loads",
                 "Give a file that vllm-cann recorded while it balanced experts.",
             )
-        extra, name = document[RECORDING_KEY], f'"{RECORDING_KEY}"'
-        loads = _loads(_field(extra, "loads", list, name), len(rows))
-        after = _placement(rows, loads.shape[1])
-        before = _field(extra, "before", list, name)
-        if not _has_shape(before, after.shape):
+        record = _Recording.read(document[RECORDING_KEY], RECORDING_KEY)
+        layers = len(rows)
+        experts = len(record.loads[0])
+        if not _has_shape(record.loads, (layers, experts)):
+            raise _Fault(
+                f'"loads" is not {layers} lists, one a layer, of one number for each expert'
+            )
+        after = _placement(rows, experts)
+        if not _has_shape(record.before, after.shape):
             raise _Fault(
                 f'"before" lacks the map\'s shape, {list(after.shape)} (layers, devices, slots)'
             )
-        return ExpertLoadRecord(loads, _placement(before, loads.shape[1], '"before", '), after)
+        before = _placement(record.before, experts, '"before", ')
+        return ExpertLoadRecord(np.array(record.loads, dtype=np.float64), before, after)
 
 
 @contextmanager
-def _document(path: str | Path) -> Iterator[Any]:
+def _document(path: str | Path) -> Iterator[dict[str, Any]]:
     try:
         yield _parse(Path(path))
     except _Fault as fault:
         raise LaunchError(f"Cannot use the expert map {path}: {fault}") from None
 
 
-def _parse(path: Path) -> Any:
+def _parse(path: Path) -> dict[str, Any]:
     try:
         document = read_json_object(path, MOST_BYTES)
     except ValueError as error:
         raise _Fault(str(error), "Give the path of a map or a recording, in JSON.") from None
     if RECORDING_KEY in document:
-        version = _field(document[RECORDING_KEY], "version", int, f'"{RECORDING_KEY}"')
+        version = _Versioned.read(document[RECORDING_KEY], RECORDING_KEY).version
         if version > RECORDING_VERSION:
             raise _Fault(
                 f"it is a recording of version {shown(version)}, and this vllm-cann reads "
                 f"version {RECORDING_VERSION}",
                 "Upgrade vllm-cann, or record a new one.",
             )
-        if version < 1:
-            raise _Fault(f"its recording version is {shown(version)}, but versions start at 1")
     return document
 
 
-def _field(parent: Any, key: str, kind: type, where: str) -> Any:
-    if not isinstance(parent, dict):
-        raise _Fault(f'{where} is {shown(parent)}, not an object with "{key}"')
-    if key not in parent:
-        raise _Fault(f'{where} has no "{key}"')
-    if type(parent[key]) is not kind:  # `isinstance` would take true for an integer
-        wanted = {int: "an integer", list: "a list", dict: "an object"}[kind]
-        raise _Fault(f'"{key}" of {where} is {shown(parent[key])}, not {wanted}')
-    return parent[key]
-
-
-def _entries(parent: Any, count_key: str, noun: str, where: str) -> list[Any]:
-    """The layers of a map or the devices of a layer, in the order of their ids."""
-    count = _field(parent, count_key, int, where)
-    entries = _field(parent, f"{noun}_list", list, where)
-    if not entries:
-        raise _Fault(f'"{noun}_list" of {where} is empty')
-    if count != len(entries):
-        raise _Fault(
-            f'"{count_key}" of {where} is {shown(count)}, but "{noun}_list" has {len(entries)}'
-        )
-    by_id, fix = {}, f"Number the {noun}s from 0 to {count - 1}, each once."
-    for position, entry in enumerate(entries):
-        number = _field(entry, f"{noun}_id", int, f'"{noun}_list"[{position}] of {where}')
-        if number in by_id:
-            raise _Fault(f"{where} lists {noun} {number} twice", fix)
-        if not 0 <= number < count:
-            raise _Fault(f"{where} lists {noun} {shown(number)}, but has {count} {noun}s", fix)
-        by_id[number] = entry
-    return [by_id[number] for number in range(count)]
-
-
-def _rows(document: Any) -> list[list[list[Any]]]:
-    """[layers][devices][slots], with the ids not yet checked."""
+def _rows(document: dict[str, Any]) -> _Rows:
+    """The experts of either format. Their ids are not yet checked against the model."""
     is_placement_file = "layer_list" not in document and {"ep_size", "target"} & document.keys()
     return _rows_of_placement_file(document) if is_placement_file else _rows_of_map(document)
 
 
-def _rows_of_placement_file(document: Any) -> list[list[list[Any]]]:
-    if (version := _field(document, "version", int, "the file")) != PLACEMENT_VERSION:
+def _rows_of_placement_file(document: dict[str, Any]) -> _Rows:
+    if (version := _Versioned.read(document).version) != PLACEMENT_VERSION:
         raise _Fault(f"its version is {shown(version)}, and only {PLACEMENT_VERSION} is known")
-    ranks = _field(document, "ep_size", int, "the file")
-    target = _field(document, "target", dict, "the file")
-    total = _field(target, "num_logical_experts", int, '"target"')
-    total += _field(target, "num_redundant_experts", int, '"target"')
+    file = _PlacementFile.read(document)
+    ranks = file.ep_size
+    total = file.target.num_logical_experts + file.target.num_redundant_experts
     if not 0 < ranks <= total or total % ranks:
         raise _Fault(f'its {shown(total)} slots do not divide among "ep_size" {shown(ranks)} ranks')
-    if not (rows := _field(target, _SLOTS, list, '"target"')):
-        raise _Fault(f'"{_SLOTS}" is empty')
+    rows = file.target.physical_to_logical_map
     for layer, row in enumerate(rows):
-        if not _has_shape(row, (total,)):
+        if len(row) != total:
             raise _Fault(f'layer {layer} of "{_SLOTS}" is not a list of {shown(total)} experts')
     slots = total // ranks
     return [[row[start : start + slots] for start in range(0, total, slots)] for row in rows]
 
 
-def _rows_of_map(document: Any) -> list[list[list[Any]]]:
-    rows = [
-        [
-            _field(entry, "device_expert", list, f"layer {layer}, device {device}")
-            for device, entry in enumerate(
-                _entries(devices, "device_count", "device", f"layer {layer}")
-            )
-        ]
-        for layer, devices in enumerate(_entries(document, "moe_layer_count", "layer", "the file"))
-    ]
-    ranks, slots = len(rows[0]), len(rows[0][0])
+def _rows_of_map(document: dict[str, Any]) -> _Rows:
+    file = _Map.read(document)
+    rows = []
+    for layer in _by_id(file.layer_list, file.moe_layer_count, "layer", "the file"):
+        devices = _by_id(layer.device_list, layer.device_count, "device", f"layer {layer.id}")
+        rows.append([device.device_expert for device in devices])
+    _require_equal_sizes(rows)
+    return rows
+
+
+def _by_id(entries: list[_Entry], count: int, noun: str, where: str) -> list[_Entry]:
+    """The layers of a map, or the devices of a layer, in the order of their ids."""
+    if count != len(entries):
+        raise _Fault(
+            f'the {noun} count of {where} is {shown(count)}, but "{noun}_list" has {len(entries)}'
+        )
+    by_id = {}
+    fix = f"Number the {noun}s from 0 to {count - 1}, each once."
+    for entry in entries:
+        if entry.id in by_id:
+            raise _Fault(f"{where} lists {noun} {entry.id} twice", fix)
+        if not 0 <= entry.id < count:
+            raise _Fault(f"{where} lists {noun} {shown(entry.id)}, but has {count} {noun}s", fix)
+        by_id[entry.id] = entry
+    return [by_id[number] for number in range(count)]
+
+
+def _require_equal_sizes(rows: _Rows) -> None:
+    ranks = len(rows[0])
+    slots = len(rows[0][0])
     for layer, devices in enumerate(rows):
         if len(devices) != ranks:
             raise _Fault(
                 f"layer {layer} has {len(devices)} devices, but layer 0 has {ranks}",
                 "Give every layer the same devices.",
             )
-        for device, held in enumerate(devices):
-            if len(held) != slots:
+        for device, experts in enumerate(devices):
+            if len(experts) != slots:
                 raise _Fault(
-                    f"layer {layer}, device {device} holds {len(held)} experts, "
+                    f"layer {layer}, device {device} holds {len(experts)} experts, "
                     f"but layer 0, device 0 holds {slots}",
                     "Give every device equally many.",
                 )
-    return rows
 
 
-def _placement(rows: list[list[list[Any]]], experts: int, part: str = "") -> Placement:
+def _placement(rows: _Rows, experts: int, part: str = "") -> Placement:
     fix = f"Place each of the model's experts, 0 to {experts - 1}, at least once in every layer."
     for layer, devices in enumerate(rows):
-        for device, held in enumerate(devices):
-            for expert in held:
-                if type(expert) is not int or not 0 <= expert < experts:
+        for device, ids in enumerate(devices):
+            for expert in ids:
+                if not 0 <= expert < experts:
                     where = f"{part}layer {layer}, device {device}"
                     raise _Fault(f"{where} holds {shown(expert)}, which is no expert's id", fix)
         if lost := set(range(experts)).difference(*devices):
@@ -251,21 +306,7 @@ def _placement(rows: list[list[list[Any]]], experts: int, part: str = "") -> Pla
     return np.array(rows, dtype=np.int64)
 
 
-def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:
-    if not isinstance(value, list) or len(value) != shape[0]:
+def _has_shape(rows: list[Any], shape: tuple[int, ...]) -> bool:
+    if len(rows) != shape[0]:
         return False
-    return len(shape) == 1 or all(_has_shape(item, shape[1:]) for item in value)
-
-
-def _loads(rows: list[Any], layers: int) -> NDArray[np.float64]:
-    experts = len(rows[0]) if rows and isinstance(rows[0], list) else 0
-    if not experts or not _has_shape(rows, (layers, experts)):
-        raise _Fault(f'"loads" is not {layers} lists, one a layer, of one number for each expert')
-    for layer, row in enumerate(rows):
-        for expert, load in enumerate(row):
-            if type(load) not in (int, float) or not 0 <= load <= sys.maxsize:
-                raise _Fault(
-                    f"the load of layer {layer}, expert {expert} is {shown(load)}, "
-                    "not a count of tokens"
-                )
-    return np.array(rows, dtype=np.float64)
+    return len(shape) == 1 or all(_has_shape(row, shape[1:]) for row in rows)

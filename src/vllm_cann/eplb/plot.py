@@ -1,4 +1,4 @@
-"""Pictures of each rank's load before and after balancing. Both arrays are [layers, ranks]."""
+"""Charts of each rank's load before and after balancing. Both arrays are [layers, ranks]."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +19,17 @@ def as_text(before: _Floats, after: _Floats, layer: int | None) -> str:
 
 def as_svg(before: _Floats, after: _Floats, layer: int | None) -> str:
     title, axis, old, new = _series(before, after, layer)
-    left, width, height = 60, 800, 160
-    step, top = width / len(old), max(old.max(), new.max(), 1)
+    left = 60
+    width = 800
+    height = 160
+    step = width / len(old)
+    top = max(old.max(), new.max(), 1)
     parts = [_label(left, 24 + 18 * row, line) for row, line in enumerate(title)]
     for name, values, colour, base in ("before", old, "#c55", 250), ("after", new, "#37a", 470):
         parts.append(_label(left, base - height - 10, f"{name}, by {axis}"))
         for index, value in enumerate(values):
-            x, tall = left + index * step, height * value / top
+            x = left + index * step
+            tall = height * value / top
             parts.append(
                 f'<rect x="{x:.1f}" y="{base - tall:.1f}" width="{step * 0.8:.1f}" '
                 f'height="{tall:.1f}" fill="{colour}">'
@@ -65,8 +69,8 @@ def _series(
     else:
         subject = f"Each rank's load in layer {layer}, over the mean of {means[layer]:.1f} tokens"
         axis, old, new, chosen = "rank", old[layer], new[layer], slice(layer, layer + 1)
-    verdict = "No tokens were counted"
+    summary = "No tokens were counted"
     if mean := means[chosen].sum():
         was, now = (totals[chosen].max(axis=1).sum() / mean for totals in (before, after))
-        verdict = f"peak/mean {was:.2f} before, {now:.2f} after"
-    return [subject, verdict], axis, old, new
+        summary = f"peak/mean {was:.2f} before, {now:.2f} after"
+    return [subject, summary], axis, old, new

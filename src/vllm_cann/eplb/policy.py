@@ -1,7 +1,7 @@
 """Planning where experts go.
 
 A plan starts from the current placement, because every expert that moves is a transfer of weights.
-It gives the spare slots to the hottest experts, then swaps experts off the busiest rank.
+It gives the redundant slots to the hottest experts, then swaps experts off the busiest rank.
 """
 
 import heapq
@@ -20,7 +20,7 @@ _FREE = -1
 
 
 def rank_loads(loads: Loads, placement: Placement) -> _Floats:
-    """[layers, ranks]. An expert's replicas share its load equally."""
+    """Each rank's load, as [layers, ranks]. An expert's replicas share its load equally."""
     result = np.empty(placement.shape[:2])
     for layer, (load, held) in enumerate(zip(loads, placement, strict=True)):
         result[layer] = (load[held] / np.bincount(held.ravel())[held]).sum(axis=1)
@@ -28,9 +28,13 @@ def rank_loads(loads: Loads, placement: Placement) -> _Floats:
 
 
 def plan(loads: Loads, current: Placement) -> Placement:
-    """[layers, ranks, slots]. A layer stays as it is unless its plan is sound and worthwhile."""
+    """The new placement, as [layers, ranks, slots].
+
+    A layer is left as it is unless its plan is valid and lowers the peak load enough.
+    """
     loads, planned = loads.astype(np.float64), current.copy()
-    experts, before = loads.shape[1], rank_loads(loads, current)
+    experts = loads.shape[1]
+    before = rank_loads(loads, current)
     if current.shape[2] > experts:  # only a static map can: every plan would repeat an expert
         return planned
     peaks = before.max(axis=1)
@@ -66,8 +70,13 @@ def _propose(load: _Floats, old: Placement) -> Placement:
 
 
 def _count_copies(load: _Floats, old: Placement) -> Placement:
-    """Each spare slot goes to the expert whose replicas carry most, up to one replica a rank."""
-    weights, copies = load.tolist(), [1] * len(load)
+    """Counts each expert's replicas.
+
+    Each redundant slot goes to the expert with the most load on a replica, up to one replica a
+    rank.
+    """
+    weights = load.tolist()
+    copies = [1] * len(load)
     present = np.bincount(old.ravel(), minlength=len(load)).tolist()
     # Of equals, an expert that already has the copy comes first.
     queue = [(-weight, present[expert] <= 1, expert) for expert, weight in enumerate(weights)]
@@ -82,9 +91,11 @@ def _count_copies(load: _Floats, old: Placement) -> Placement:
 
 def _free_surplus(old: Placement, copies: Placement, share: _Floats) -> Placement:
     """Keep the copies that are still wanted, on the lightest ranks and one to a rank."""
-    rows, wanted = old.tolist(), copies.tolist()
+    rows = old.tolist()
+    wanted = copies.tolist()
     for rank in np.argsort(share[old].sum(axis=1), kind="stable"):
-        row, seen = rows[rank], set()
+        row = rows[rank]
+        seen = set()
         for slot, expert in enumerate(row):
             if wanted[expert] and expert not in seen:
                 wanted[expert] -= 1
@@ -96,7 +107,9 @@ def _free_surplus(old: Placement, copies: Placement, share: _Floats) -> Placemen
 
 def _fill(new: Placement, copies: Placement, share: _Floats) -> None:
     """Put the missing copies, heaviest first, on the lightest ranks that have room."""
-    taken, rows, shares = new != _FREE, new.tolist(), share.tolist()
+    taken = new != _FREE
+    rows = new.tolist()
+    shares = share.tolist()
     totals = (share[new] * taken).sum(axis=1).tolist()
     experts = np.arange(len(copies))
     missing = np.repeat(experts, copies - np.bincount(new[taken], minlength=len(copies)))
@@ -121,11 +134,14 @@ def _fill(new: Placement, copies: Placement, share: _Floats) -> None:
 def _swap_until_even(start: Placement, share: _Floats) -> Placement:
     """Make the swap that helps the busiest rank most, for as long as one helps."""
     ranks, slots = start.shape
-    new, weight = start.copy(), share[start]
+    new = start.copy()
+    weight = share[start]
     holds = np.zeros((len(share), ranks), dtype=bool)
     holds[new, np.arange(ranks)[:, None]] = True
     totals = weight.sum(axis=1)
-    best, best_peak, goal = start, totals.max(), totals.mean() * _EVEN_ENOUGH
+    best = start
+    best_peak = totals.max()
+    goal = totals.mean() * _EVEN_ENOUGH
     while best_peak > goal:
         top = totals.argmax()
         # [slot of the busiest rank, other rank, slot of that one]
@@ -136,14 +152,16 @@ def _swap_until_even(start: Placement, share: _Floats) -> Placement:
         other, other_slot = divmod(place, slots)
         if gain[slot, other, other_slot] <= _SMALLEST_GAIN * totals[top]:
             break
-        leaves, comes = new[top, slot], new[other, other_slot]
+        leaves = new[top, slot]
+        comes = new[other, other_slot]
         for rank, at, out, into in (top, slot, leaves, comes), (other, other_slot, comes, leaves):
             new[rank, at], weight[rank, at] = into, share[into]
             holds[out, rank], holds[into, rank] = False, True
             totals[rank] += share[into] - share[out]
         # Last swaps that leave the peak where it was would move weights for nothing.
         if (peak := totals.max()) < best_peak:
-            best, best_peak = new.copy(), peak
+            best = new.copy()
+            best_peak = peak
     return best
 
 

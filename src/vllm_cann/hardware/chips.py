@@ -8,7 +8,7 @@ GIB = 2**30
 
 @dataclass(frozen=True, kw_only=True)
 class Operators:
-    """Which of the operators that only some chips have this one has."""
+    """The operators that only some chips have. A field is true if this chip has the operator."""
 
     mla: bool  # latent attention, with its cache and rope operators
     moe_routing: bool  # top-k gating, and the permutation of tokens
@@ -32,9 +32,8 @@ class Features:
     ge: bool  # CANN's graph engine can convert its attention
     fusion_patterns: bool  # npugraph_ex's patterns use only operators that it has
     nz_weights_only: bool  # its matmuls read weights in NZ, and quantized ones as [outputs, inputs]
-    needs_aligned_shapes: (
-        bool  # matmuls need sides of 16, and SwiGLU and dynamic quantization rows of 32
-    )
+    # Matmuls need multiples of 16, and SwiGLU and dynamic quantization rows of multiples of 32.
+    needs_aligned_shapes: bool
     two_chips_per_card: bool  # behind one PCI function
     fast_all_to_all: bool  # it beats sending every token to every rank
     super_pods: bool  # hosts share one HCCS network
@@ -72,13 +71,17 @@ class Chip:
     block_sizes: tuple[int, ...]  # the preferred one first
     largest_head: int  # head sizes are multiples of 16 up to this
     block_elements: int  # the most that block size * head size may be
-    most_requests: int  # in one call to attention; likewise the next two, where they are limited
+    # The limits of one call to attention. None means no limit.
+    most_requests: int
     most_tokens: int | None
     most_heads_per_kv_head: int | None
     streams: int
 
     def block_sizes_for(self, head_size: int) -> list[int]:
-        """Empty if attention cannot take the head size at all."""
+        """The block sizes that attention takes with this head size.
+
+        Empty if it cannot take the head size at all.
+        """
         if head_size % 16 or head_size > self.largest_head:
             return []
         return [size for size in self.block_sizes if size * head_size <= self.block_elements]

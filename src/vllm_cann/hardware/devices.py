@@ -28,7 +28,8 @@ def chip_on_bus(root: Path = Path("/")) -> Chip | None:
 
 
 def installed_chip(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Chip:
-    """Asking torch_npu would tie this process to a device before vLLM has chosen one."""
+    """This host's chip, found without torch_npu, which would bind the process to a device before
+    vLLM has chosen one."""
     soc = environment.get("SOC_VERSION", "").strip().lower()
     named = (chip for chip in CHIPS.values() if soc.startswith(chip.soc_names[-1].lower()))
     if found := next(named, None) if soc else chip_on_bus(root):
@@ -42,7 +43,10 @@ def installed_chip(environment: Mapping[str, str] = os.environ, root: Path = Pat
 
 
 def visible_devices(count: int, environment: Mapping[str, str] = os.environ) -> list[int]:
-    """Of a host's `count` devices. CANN drops what follows a bad entry without a word."""
+    """The visible ones among a host's `count` devices.
+
+    A bad entry is refused, since CANN silently drops all that follows it.
+    """
     text = environment.get(VISIBLE_DEVICES)
     if text is None:
         return list(range(count))
@@ -68,7 +72,8 @@ def cores_near(
     `device` counts the device files, of which a container may have only some. The driver is taken
     to number devices in the order of their PCI addresses.
     """
-    numbers, functions = device_numbers(root), _bus_functions(chip, root)
+    numbers = device_numbers(root)
+    functions = _bus_functions(chip, root)
     homes = [(function / "local_cpulist").read_text().strip() for function in functions]
     if chip.features.two_chips_per_card:
         # A 300I Duo has two chips behind one function. Only a whole host's files show that.
@@ -81,7 +86,8 @@ def cores_near(
     own = numbers[device]
     cores = [core for core in _parse_cores(homes[own]) if core in allowed]
     neighbours = [number for number, home in enumerate(homes) if home == homes[own]]
-    share, place = len(cores) // len(neighbours), neighbours.index(own)
+    share = len(cores) // len(neighbours)
+    place = neighbours.index(own)
     if share >= _FEWEST_CORES:
         return cores[place * share : (place + 1) * share]
     return cores if len(cores) >= _FEWEST_CORES else []

@@ -24,7 +24,8 @@ def host_memory(root: Path = Path("/")) -> Memory:
     File cache counts as free: a checkpoint that was just downloaded fills it.
     """
     machine = psutil.virtual_memory()
-    total, free = machine.total, machine.available
+    total = machine.total
+    free = machine.available
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controller, group = line.split(":", 2)

@@ -11,7 +11,7 @@ SIZE_KEYS = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
 
 
 class MLAShape(NamedTuple):
-    """After `heads`, in the order of `SIZE_KEYS`, their names in a model's configuration."""
+    """The sizes of an MLA layer. The fields after `heads` are in the order of `SIZE_KEYS`."""
 
     heads: int
     kv_lora_rank: int  # of a latent
@@ -20,7 +20,7 @@ class MLAShape(NamedTuple):
     v_head_dim: int
 
     def problem_on(self, chip: Chip | None) -> str | None:
-        """Why the chip, or without one the cpu, has no attention for it."""
+        """Why the chip cannot run MLA of this shape, or None if it can. No chip means the cpu."""
         if chip is not None and not chip.operators.mla:
             return f"the {chip} has no latent attention (MLA)"
         for key, size, fixed in zip(SIZE_KEYS, self[1:], _ASCEND_SIZES, strict=True):

@@ -3,42 +3,65 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any
+
+from pydantic import PlainValidator, TypeAdapter, ValidationError
 
 from vllm_cann.errors import LaunchError
-from vllm_cann.files import read_json_object, shown
+from vllm_cann.files import first_fault, read_json_object, shown
 
 VERSION = "1.2"
 LISTS = "prefill_device_list", "decode_device_list"
-MOST_BYTES = 2**23  # an entry takes about 250
+MOST_BYTES = 2**23  # an entry takes about 250 bytes
+
+
+def _text(value: object) -> str:
+    return str(value).strip() if isinstance(value, str | int) else ""
+
+
+def _address(value: object) -> str:
+    with suppress(ValueError):
+        if not (address := ip_address(_text(value))).is_unspecified:
+            return str(address)
+    raise ValueError("not an IP address")
+
+
+def _number(value: object) -> int:
+    """Tables usually quote their numbers. Unlike pydantic's `int`, this refuses `true`."""
+    if (text := _text(value)).isdecimal() and len(text) <= 20 and int(text) < 2**64:
+        return int(text)
+    raise ValueError("not a whole number from 0 up")
+
+
+_Address = Annotated[str, PlainValidator(_address)]
+_Number = Annotated[int, PlainValidator(_number)]
 
 
 @dataclass(frozen=True)
 class Entry:
-    server_id: str  # the host's address
-    device_id: int
-    device_ip: str
-    cluster_id: int
-    super_pod_id: int | None = None  # these two on the A3
-    super_device_id: int | None = None
+    """One device of a rank table."""
+
+    server_id: _Address  # the host's address
+    device_id: _Number
+    device_ip: _Address
+    cluster_id: _Number
+    super_pod_id: _Number | None = None  # only the A3 has these two
+    super_device_id: _Number | None = None
 
     @classmethod
-    def of(cls, given: object, name: str) -> Self:
-        """Raises `ValueError`, naming the field."""
-        if not isinstance(given, dict):
-            raise ValueError(f"{name} is {shown(given)}, not an object")
-        values: dict[str, Any] = {}
-        has_pod = any(given.get(key) is not None for key in ("super_pod_id", "super_device_id"))
-        for key in (field.name for field in fields(cls)):
-            if given.get(key) is not None:
-                parse = _address if key in ("server_id", "device_ip") else _number
-                values[key] = parse(given[key], f"{name}.{key}")
-            elif has_pod or not key.startswith("super_"):
-                raise ValueError(f"{name} has no {key}")
-        return cls(**values)
+    def of(cls, given: object, name: str) -> "Entry":
+        """Reads the JSON value called `name`. A `ValueError` names the field at fault."""
+        try:
+            entry = _ENTRY.validate_python(given)
+        except ValidationError as error:
+            raise ValueError(first_fault(error, name)) from None
+        if (entry.super_pod_id is None) != (entry.super_device_id is None):
+            missing = "super_pod_id" if entry.super_pod_id is None else "super_device_id"
+            raise ValueError(f"{name} has no {missing}")
+        return entry
 
     def as_json(self) -> dict[str, str]:
         return {key: str(value) for key, value in asdict(self).items() if value is not None}
@@ -47,22 +70,29 @@ class Entry:
         return f"device {self.device_id} of {self.server_id}"
 
 
+_ENTRY = TypeAdapter(Entry)
+
+
 @dataclass(frozen=True)
 class RankTable:
+    """The devices of the prefill and decode servers. No two may share an id or an address."""
+
     prefill: list[Entry]
     decode: list[Entry]
 
     def __post_init__(self) -> None:
-        first, seen = self.prefill[0], dict[object, str]()
+        first = self.prefill[0]
+        seen: dict[object, str] = {}
         for key, entries in zip(LISTS, (self.prefill, self.decode), strict=True):
             for at, entry in enumerate(entries):
-                name, has_pod = f"{key}[{at}]", entry.super_pod_id is not None
+                name = f"{key}[{at}]"
+                has_pod = entry.super_pod_id is not None
                 if has_pod != (first.super_pod_id is not None):
                     raise ValueError(f"only one of {name} and {LISTS[0]}[0] has a super_pod_id")
                 for field, scope in (
                     ("cluster_id", ""),
                     ("device_id", entry.server_id),
-                    ("device_ip", entry.server_id * has_pod),  # an A3's are its host's own
+                    ("device_ip", entry.server_id * has_pod),  # on the A3, unique only on a host
                 ):
                     value = getattr(entry, field)
                     if (other := seen.setdefault((field, scope, value), name)) != name:
@@ -106,8 +136,9 @@ def entries_in(document: dict[str, Any], key: str) -> list[Entry]:
 
 
 def pair_table(prefiller: Entry, decoder: Entry) -> str:
-    """HCCL's own kind of table, for the communicator of one link."""
-    servers, pods = dict[str, list[object]](), dict[int | None, list[object]]()
+    """A rank table in HCCL's format, for the communicator that links these two devices."""
+    servers: dict[str, list[object]] = {}
+    pods: dict[int | None, list[object]] = {}
     for rank, entry in enumerate((prefiller, decoder)):
         if entry.server_id not in servers:
             pods.setdefault(entry.super_pod_id, []).append({"server_id": entry.server_id})
@@ -124,20 +155,3 @@ def pair_table(prefiller: Entry, decoder: Entry) -> str:
             {"super_pod_id": str(pod), "server_list": hosts} for pod, hosts in pods.items()
         ]
     return json.dumps(table)
-
-
-def _text(value: object) -> str:
-    return str(value).strip() if isinstance(value, str | int) else ""
-
-
-def _address(value: object, name: str) -> str:
-    with suppress(ValueError):
-        if not (address := ip_address(_text(value))).is_unspecified:
-            return str(address)
-    raise ValueError(f"{name} is {shown(value)}, not an IP address")
-
-
-def _number(value: object, name: str) -> int:
-    if (text := _text(value)).isdecimal() and len(text) <= 20 and int(text) < 2**64:
-        return int(text)
-    raise ValueError(f"{name} is {shown(value)}, not a whole number from 0 up")
