@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from vllm_cann.config import env, flags, ignored
+from vllm_cann.config import env, ignored
 from vllm_cann.config import options as groups
 from vllm_cann.config.ascend import AscendOptions
 from vllm_cann.config.kv_transfer import ExtraOptions, TransferVariables
@@ -41,19 +41,6 @@ def options(group):
         return code([name]), type_of(field.annotation), default and code([default]), meaning
 
     return table(("Name", "Type", "Default", "Meaning"), map(row, group.options()))
-
-
-def removed_flags():
-    samples = {"--task": [[task] for task in flags.TASKS]}
-    samples |= {"--cuda-graph-sizes": [["N"], ["A", "B"]]}
-    for name, (count, read) in flags.RENAMED.items():
-        for words in samples.get(name, [["JSON"] if count else []]):
-            yield code([flags.as_line({name: words})]), code([flags.as_line(read(words))])
-    yield code(flags.REFUSED), f"Refused. Give all rope parameters in `{flags.ROPE_FLAG}`"
-    yield (
-        "YaRN in `--hf-overrides`, without `max_position_embeddings`",
-        "That is set to `factor` times `original_max_position_embeddings`",
-    )
 
 
 def page():
@@ -115,9 +102,8 @@ These describe one node, so set them on each, before `ray start` if Ray is used:
 
 ## Flags that vLLM has removed
 
-A server still takes them, each with one warning. More are in the last table.
-
-{table(("Flag", "Read as"), removed_flags())}
+vLLM refuses them. [Moving from vllm-ascend](migrating.md#what-vllm-has-removed) lists their
+replacements.
 
 ## Without effect
 

@@ -1,7 +1,6 @@
 """vllm-ascend's keys, variables and flags, as its users spell them. No engine starts."""
 
 import json
-import os
 import random
 import re
 from functools import partial, reduce
@@ -9,9 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 
 import pytest
-from vllm import AsyncEngineArgs
 from vllm.ray.ray_env import get_env_vars_to_copy
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests import options_page
 from tests.engines import config_only, configure
@@ -27,6 +24,7 @@ from vllm_cann.config.scheduler import SchedulingKeys
 from vllm_cann.hardware import CHIPS
 
 TRANSFER = {"kv_connector": "CannConnector", "kv_role": "kv_consumer"}
+ALSO_IGNORED = " The closest known option is {}, which this plugin also ignores."
 
 
 @pytest.fixture(scope="module")
@@ -182,14 +180,14 @@ def test_the_oldest_key_for_the_head_gives_way_to_tp(serve, said):
     assert warning.startswith("lmhead_tp_size has no effect") and "TP ranks divide" in warning
 
 
-IDLE_KEYS = """
+IGNORED_KEYS = """
 finegrained_tp_config.embedding_tensor_parallel_size
-finegrained_tp_config.olora_tensor_parallel_size
-eplb_config.eplb_policy_type eplb_policy_type eplb_config.eplb_heat_collection_stage
-eplb_config.load_collection_phase enable_kv_nz torchair_graph_config.enable_kv_nz
-scheduler_config.enable_balance_scheduling enable_balance_scheduling profiling_chunk_config
-scheduler_config.profiling_chunk_config scheduler_config.short_request_first_config
-scheduler_config.batch_job_sched_config scheduler_config.dyntra_lb_config short_request_first_config
+finegrained_tp_config.olora_tensor_parallel_size eplb_config.eplb_policy_type eplb_policy_type
+eplb_config.eplb_heat_collection_stage eplb_config.load_collection_phase enable_kv_nz
+torchair_graph_config.enable_kv_nz scheduler_config.enable_balance_scheduling
+enable_balance_scheduling profiling_chunk_config scheduler_config.profiling_chunk_config
+scheduler_config.short_request_first_config scheduler_config.batch_job_sched_config
+scheduler_config.dyntra_lb_config short_request_first_config
 ascend_compilation_config.fuse_norm_quant ascend_compilation_config.fuse_qknorm_rope
 ascend_compilation_config.fuse_muls_add ascend_compilation_config.enable_static_kernel
 ascend_fusion_config pa_shape_list enable_mlapo enable_fused_mc2 mega_moe_max_tokens rl_config
@@ -197,31 +195,24 @@ enable_prefill_mc2 enable_mc2_hierarchy_comm kv_cache_dtype xlite_graph_config d
 torchair_graph_config.enable_multistream_mla torchair_graph_config.enable_super_kernel
 dump_config_path msmonitor_use_daemon enable_dsa_cp enable_sparse_sfa_c8 enable_sparse_li_c8
 c8_enable_reshape_optim enable_transpose_kv_cache_by_block enable_reduce_sample mix_placement
-rejection_sampler_config dynamic_spec_config multistream_dsv4_dsa_overlap weight_prefetch_config
-enable_npu_graph_ex chunked_prefill_for_mla expert_tensor_parallel_size layer_sharding
-enable_prefill_optimizations enable_async_exponential multistream_overlap_gate
-SLO_limits_for_dynamic_batch enable_sleep_mode_extra_cleanup
+rejection_sampler_config dynamic_spec_config multistream_dsv4_dsa_overlap
 """
-IDLE_VARIABLES = """
-VLLM_ASCEND_ENABLE_DENSE_OPTIMIZE VLLM_ASCEND_MLA_PA VLLM_ASCEND_ENABLE_MLAPO USE_OPTIMIZED_MODEL
-VLLM_ASCEND_ENABLE_FUSED_MC2 VLLM_ASCEND_BALANCE_SCHEDULING VLLM_ASCEND_ENABLE_MATMUL_ALLREDUCE
-VLLM_ASCEND_ENABLE_PREFETCH_MLP HCCL_SO_PATH COMPILE_CUSTOM_KERNELS VLLM_VERSION VLLM_USE_V1
-VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE VLLM_ASCEND_ENABLE_TOPK_TOPP_OPTIMIZATION NPU_MEMORY_FRACTION
-VLLM_ENABLE_MC2 USING_LCCL_COM VLLM_DP_SIZE_LOCAL VLLM_RPC_TIMEOUT
+IGNORED_VARIABLES = """
+VLLM_ASCEND_ENABLE_MLAPO VLLM_ASCEND_ENABLE_FUSED_MC2 VLLM_ASCEND_BALANCE_SCHEDULING HCCL_SO_PATH
+COMPILE_CUSTOM_KERNELS VLLM_VERSION
 """
 
 
-def test_each_niche_or_dead_name_gets_one_warning_with_a_reason(serve, said):
+def test_each_ignored_name_gets_one_warning_with_a_reason(serve, said):
     given = {}
-    for path in IDLE_KEYS.split():
+    for path in IGNORED_KEYS.split():
         group, _, key = path.rpartition(".")
         (given.setdefault(group, {}) if group else given)[key] = {"enabled": True, "ratio": 1}
-    variables = " ".join(f"{name}=1" for name in IDLE_VARIABLES.split())
+    variables = " ".join(f"{name}=1" for name in IGNORED_VARIABLES.split())
     serve(f"{variables} {keys(given)} --fail-on-environ-validation")
-    pattern = r"(?:--additional-config )?(\S+) has no effect on cpu\. (?!Did you|Nor has)\w.*"
+    pattern = r"(?:--additional-config )?(\S+) has no effect on cpu\. (?!Did you|The closest)\w.*"
     named = [re.fullmatch(pattern, line)[1] for line in said()]
-    assert sorted(named) == sorted((IDLE_KEYS + IDLE_VARIABLES).split())
-    assert os.environ["VLLM_USE_V1"] == "1"
+    assert sorted(named) == sorted((IGNORED_KEYS + IGNORED_VARIABLES).split())
 
 
 def test_honoured_variables_get_no_warning(serve, said):
@@ -236,7 +227,7 @@ def test_honoured_variables_get_no_warning(serve, said):
         ("VLLM_ASCEND_ENABLE_FLASHCOM1", " Did you mean VLLM_ASCEND_ENABLE_FLASHCOMM1?"),
         ("VLLM_ASCNED_ENABLE_NZ", " Did you mean VLLM_ASCEND_ENABLE_NZ?"),
         ("VLLM_CANN_DEVISE", " Did you mean VLLM_CANN_DEVICE?"),
-        ("VLLM_ASCEND_MLAPA", " Nor has the nearest name, VLLM_ASCEND_MLA_PA."),
+        ("VLLM_ASCEND_ENABLE_MLAP", ALSO_IGNORED.format("VLLM_ASCEND_ENABLE_MLAPO")),
         ("VLLM_ASCEND_SOMETHING_ELSE", ""),
         ("enable_cpu_bindng", " Did you mean enable_cpu_binding?"),
         ("torchair_config", " Did you mean torchair_graph_config?"),
@@ -246,7 +237,7 @@ def test_honoured_variables_get_no_warning(serve, said):
         ("use_cached_graph", " Did you mean torchair_graph_config.use_cached_graph?"),
         ("num_redundant_expert", " Did you mean eplb_config.num_redundant_experts?"),
         ("eplb_config.enable_dbo", " Did you mean enable_dbo, at the top level?"),
-        ("enable_mlap", " Nor has the nearest name, enable_mlapo."),
+        ("enable_mlap", ALSO_IGNORED.format("enable_mlapo")),
         ("mlp_over_all_ranks", ""),
     ],
 )
@@ -262,7 +253,7 @@ def test_a_dotted_key_is_not_taken_for_a_nested_one(serve, said):
 
 
 def test_only_the_launcher_of_several_servers_warns(serve, said):
-    line = f"VLLM_USE_V1=1 VLLM_ASCEND_ENABLE_NZZ=1 {keys({'enable_mlapo': 1, 'enable_dbo': 1})}"
+    line = f"VLLM_VERSION=1 VLLM_ASCEND_ENABLE_NZZ=1 {keys({'enable_mlapo': 1, 'enable_dbo': 1})}"
     for rank in -1, 0, 1:  # as `vllm serve --api-server-count 2` does
         config = serve(line, _api_process_count=2, _api_process_rank=rank)
         config.__post_init__()  # as its engine does
@@ -281,8 +272,6 @@ def test_only_the_launcher_of_several_servers_warns(serve, said):
         (spelt("expert_map_path", "a\0b"), "expert_map_path cannot be .* No file can have"),
         (spelt("dump_config", "x" * 2**16), "may have 65536 characters and 16 levels"),
         (spelt("a." * 16 + "a", 1), "16 levels"),
-        ("""--additional-config '{"a": %s}'""" % ("[" * 5000 + "]" * 5000), "16 levels"),
-        ("""--rope-scaling '{"factor": 4}'""", "removed --rope-scaling. Use --hf-overrides"),
     ],
     ids=lambda text: text[:60],
 )
@@ -291,70 +280,30 @@ def test_a_mistake_is_refused_by_name(serve, line, words):
         serve(line)
 
 
-@pytest.mark.parametrize(
-    ("line", "field", "value"),
-    [
-        ("--task embed", "model_config.convert_type", "embed"),
-        ("--task=classify", "model_config.convert_type", "classify"),
-        ("--task score", "model_config.runner_type", "pooling"),
-        ("--task generate", "model_config.runner_type", "generate"),
-        ("--cuda_graph_sizes 2 4", "compilation_config.cudagraph_capture_sizes", [2, 4]),
-        ("--cuda-graph-sizes 8", "compilation_config.max_cudagraph_capture_size", 8),
-        (
-            """--override-pooler-config '{"pooling_type": "MEAN"}' --runner pooling""",
-            *("model_config.pooler_config.seq_pooling_type", "MEAN"),
-        ),
-        ("--swap-space 4 --disable-log-requests -tp 2", "parallel_config.world_size", 2),
-        ("--enable-reasoning --seed 3", "model_config.seed", 3),
-        ("--device npu", "parallel_config.assigned_physical_gpu_ids", None),
-    ],
-)
-def test_a_removed_flag_is_read_with_one_warning(serve, said, line, field, value):
-    assert attrgetter(field)(serve(line)) == value
-    (warning,) = said()
-    assert re.match("[-a-z_]+", line)[0].replace("_", "-") in warning
-
-
-def test_yarn_lengthens_the_context_unless_the_length_is_given(serve):
-    rope = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
-    for given, length in ({}, 2048), ({"max_position_embeddings": 1024}, 1024):
-        overrides = json.dumps({"rope_parameters": rope | {"rope_theta": 1e4}} | given)
-        assert serve(f"--hf-overrides '{overrides}'").model_config.max_model_len == length
-
-
-def test_a_program_may_have_a_task_flag_of_its_own():
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
-    parser.add_argument("--task")
-    assert parser.parse_args(["--task", "gsm8k"]).task == "gsm8k"
-
-
-def test_a_misspelt_executor_is_refused_with_the_choices(capsys):
-    parse = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args
-    for name in "mp", "package.Executor":
-        assert parse(["--distributed-executor-backend", name]).distributed_executor_backend == name
+@pytest.mark.parametrize("line", ["--task embed", "--swap-space 4", "--rope-scaling {}"])
+def test_a_flag_that_vllm_has_removed_gets_vllms_error(serve, capsys, line):
     with pytest.raises(SystemExit):
-        parse(["--distributed-executor-backend", "rya"])
-    assert "--distributed-executor-backend: rya is not ray, mp" in capsys.readouterr().err
+        serve(line)
+    assert f"unrecognized arguments: {line.split()[0]}" in capsys.readouterr().err
 
 
-def test_an_old_transfer_config_is_read_as_meant(serve, said):
-    old = {"kv_port": "30000", "kv_parallel_size": "1", "engine_id": 0}
-    old |= {"kv_connector_extra_config": {"decode": {"tp_size": "1", "dp_sise": 1}}}
-    config = serve(keys(TRANSFER | old, "--kv-transfer-config"))
-    assert (TransferOptions.of(config).port, config.kv_transfer_config.engine_id) == (30000, "0")
-    removed, misspelt = said()
-    assert "kv_parallel_size has no effect" in removed and misspelt.endswith("mean dp_size?")
+def test_a_transfer_config_may_quote_numbers_and_its_typos_are_named(serve, said):
+    given = {"kv_port": "30000"}
+    given |= {"kv_connector_extra_config": {"decode": {"tp_size": "1", "dp_sise": 1}}}
+    config = serve(keys(TRANSFER | given, "--kv-transfer-config"))
+    assert TransferOptions.of(config).port == 30000
+    (misspelt,) = said()
+    assert misspelt.endswith("mean dp_size?")
 
 
-def test_dp_variables_are_for_programs_and_a_server_is_told_its_flags(serve, said, model):
-    line = "VLLM_DP_SIZE=4 VLLM_DP_RANK=3 VLLM_DP_RANK_LOCAL=1 VLLM_DP_MASTER_IP=127.0.0.1"
-    flags = "--data-parallel-size 4 --data-parallel-rank 3 --data-parallel-address 127.0.0.1"
-    flags += " --data-parallel-rpc-port 13395"
-    with pytest.raises(LaunchError, match=f"add {flags}, with ASCEND_RT_VISIBLE_DEVICES=2,3"):
-        serve(f"{line} VLLM_DP_MASTER_PORT=13395 -tp 2")
-    for parallel in configure(model).parallel_config, serve(flags).parallel_config:
-        assert (parallel.data_parallel_size, parallel.data_parallel_rank) == (4, 3)
-    assert said() == ["VLLM_DP_SIZE has no effect. --data-parallel-size goes before it."]
+def test_each_change_to_vllms_settings_is_logged(serve, log, caplog):
+    caplog.set_level("INFO", "vllm.cann")
+    serve(f"-tp 2 --enable-expert-parallel --enable-eplb {keys(TRANSFER, '--kv-transfer-config')}")
+    (line,) = (line for line in log().splitlines() if "changed these settings" in line)
+    assert "parallel_config.enable_eplb=False (was True)" in line
+    assert "kv_transfer_config.kv_load_failure_policy=recompute (was fail)" in line
+    assert "compilation_config.cudagraph_mode=FULL_DECODE_ONLY (was unset)" in line
+    assert "tensor_parallel_size" not in line
 
 
 def test_engines_that_ray_places_get_the_variables_but_not_a_nodes_own(serve):

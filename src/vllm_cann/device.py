@@ -19,7 +19,7 @@ _current: Backend | None = None
 
 
 def load_torch_npu(settings: Settings) -> None:
-    """Over the simulator or over CANN. This opens no device."""
+    """Imports torch_npu, over the simulator or over CANN. This opens no device."""
     assert settings.chip is not None
     if settings.is_simulated:
         from vllm_cann import simulator

@@ -46,12 +46,12 @@ class DiskCache:
         self._is_scanning = False
 
     def mark_used(self, entry: Path) -> None:
-        """Call it on a hit. Writing a file into the entry has the same effect."""
+        """Records a cache hit on the entry. Writing a file into the entry has the same effect."""
         with suppress(OSError):  # it has gone, or this user may only read it
             os.utime(entry, follow_symlinks=False)
 
     def note_saved(self, size: int) -> None:
-        """Call it after saving so many bytes. Now and then it starts `evict` in a thread."""
+        """Records that `size` bytes were saved. Now and then this starts `evict` in a thread."""
         with self._lock:
             self._bytes_until_scan -= max(size, _LEAST_FILE_BYTES)
             if self._bytes_until_scan > 0 or self._is_scanning:
@@ -127,7 +127,8 @@ class DiskCache:
 
 @contextmanager
 def _opened(path: Path | str, parent: int | None = None) -> Iterator[int]:
-    """By descriptor, so that a folder that is swapped for a link meanwhile leads nowhere else."""
+    """Opens a folder as a descriptor, so that replacing the folder with a link cannot redirect
+    later calls."""
     no_link = 0 if parent is None else os.O_NOFOLLOW  # the user may name the root by a link
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | no_link, dir_fd=parent)
     try:

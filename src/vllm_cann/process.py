@@ -4,7 +4,6 @@ import ctypes
 import logging
 import multiprocessing
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -16,11 +15,13 @@ from pydantic import ValidationError
 
 from vllm_cann.errors import LaunchError
 
-GPU_KERNELS = re.compile(
-    r"cuda|nvidia|triton|flashinfer|flash_attn|cutlass|tilelang|deep_?gemm", re.IGNORECASE
-)
-_PR_SET_PDEATHSIG, _prctl = 1, ctypes.CDLL(None).prctl
+logger = logging.getLogger("vllm.cann")
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
 _HEADING = "vllm-cann cannot start:"
+# The functions in which vLLM finds that an engine core or a worker did not start.
+_WAITING_FOR_A_CHILD = "wait_for_engine_startup", "wait_for_ready"
 _LOGGERS_THAT_MISS_TRITON = (
     "vllm.model_executor.layers.fused_moe.config",
     "vllm.model_executor.layers.fused_moe.oracle.mxfp4",
@@ -35,7 +36,6 @@ def prepare_process(may_fork: bool) -> None:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     for name in _LOGGERS_THAT_MISS_TRITON:
         logging.getLogger(name).addFilter(_is_not_about_triton)
-    logging.getLogger("vllm.model_executor.models.registry").addFilter(_name_the_lacking_import)
 
 
 def end_with_parent(signal: int) -> None:
@@ -44,61 +44,43 @@ def end_with_parent(signal: int) -> None:
 
 
 def report_launch_errors_briefly() -> None:
-    """For vLLM's commands only: a program that calls `LLM(...)` keeps its tracebacks."""
+    """Prints a refused launch's reasons, and logs its traceback only at debug level.
+
+    Only vLLM's commands call this. A program that calls `LLM(...)` keeps its tracebacks.
+    """
     if getattr(sys.excepthook, "func", None) is not _report:
         sys.excepthook = partial(_report, sys.excepthook)  # torch_npu sets one of its own
 
 
 @contextmanager
 def brief_in_a_subprocess() -> Iterator[None]:
-    """End a process of vLLM's with the reason for a refusal, in place of three tracebacks."""
+    """Ends an engine core or worker process with a `LaunchError`'s message, and no traceback."""
     try:
         yield
     except LaunchError as error:
         if multiprocessing.parent_process() is None:
             raise
+        logger.debug("The launch was refused here.", exc_info=error)
         raise SystemExit(f"{_HEADING}\n{error}") from None
 
 
 def _is_not_about_triton(record: logging.LogRecord) -> bool:
-    """vLLM calls it an error that its GPU kernels lack Triton, and tells users to install it."""
+    """Drops vLLM's advice to install Triton, which only its GPU kernels need."""
     return not str(record.msg).startswith("Failed to import Triton kernels")
 
 
-def _name_the_lacking_import(record: logging.LogRecord) -> bool:
-    """Some of vLLM's models import GPU kernels. It logs that as it inspects them, before any hook
-    is called, and then refuses the launch with a pointer to its log."""
-    if record.exc_info and record.args and isinstance(record.args, tuple):
-        cause = str(record.exc_info[1]).strip().rpartition("\n")[2]
-        if GPU_KERNELS.search(cause):
-            record.msg = "%s needs GPU kernels, which this device lacks (%s). Serve another model."
-            record.args, record.exc_info = (record.args[0], cause), None
-    return True
-
-
-def _file_with_a_broken_header(error: BaseException) -> object:
-    """vLLM reads a tied model's headers before it calls any hook, and names no file."""
-    if isinstance(error, ValidationError):
-        error = error.errors()[0].get("ctx", {}).get("error", error)
-    for frame, _ in traceback.walk_tb(getattr(error, "__traceback__", None)):
-        if frame.f_code.co_name == "parse_safetensors_file_metadata":
-            return frame.f_locals.get("path")
-    return None
-
-
 def reasons_for(error: BaseException) -> list[str]:
-    """Empty unless the error is the refusal of a launch."""
+    """The lines that say why a launch was refused. Empty for any other kind of error."""
     if isinstance(error, LaunchError):
         return [str(error)]
-    if file := _file_with_a_broken_header(error):
-        return [f"{file} is cut short, or is not a safetensors file. Download it again."]
     if isinstance(error, ValidationError) and error.title.endswith("Config"):  # vLLM's checks
         return [
             ": ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
             for problem in error.errors()
         ]
-    if str(error).startswith(("Engine core initialization", "WorkerProc initialization")):
-        return ["The engine stopped, for the reason above."]
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames and frames[-1].name in _WAITING_FOR_A_CHILD:  # the child has logged the cause
+        return [str(error)]
     return []
 
 
@@ -109,6 +91,7 @@ def _report(
     trace: TracebackType | None,
 ) -> None:
     if reasons := reasons_for(error):
+        logger.debug("The launch was refused here.", exc_info=error)
         print(_HEADING, *reasons, sep="\n", file=sys.stderr)
     else:
         otherwise(kind, error, trace)

@@ -1,11 +1,11 @@
-"""An architecture that needs a GPU's kernels is refused at start, by name."""
+"""An architecture that needs a GPU's kernels fails at start, and the error names it."""
 
 import pytest
-from transformers import AutoConfig
 
-from tests.engines import config_only, engine, refusal_of
+from tests.engines import config_only, engine
 from tests.families.cases import DTYPE, covers
 from vllm_cann import LaunchError
+from vllm_cann.model_runner.unsupported import refusing_unsupported_operators
 
 
 @covers("Models with Triton kernels", on="cpu a2", quick="cpu", refused=True)
@@ -13,7 +13,7 @@ def test_a_triton_kernel_is_named(tmp_path):
     model = config_only(tmp_path, "beam", head_dim=64, moe_intermediate_size=64)
     with (
         pytest.raises(
-            LaunchError, match="BeamForCausalLM needs the Triton kernel _rms_norm_kernel"
+            TypeError, match="BeamForCausalLM seems to need the Triton kernel _rms_norm_kernel"
         ),
         engine(model, load_format="dummy", dtype=DTYPE),
     ):
@@ -28,10 +28,7 @@ def test_a_layer_that_refuses_names_its_model(tmp_path):
         pass
 
 
-@pytest.mark.long
-@pytest.mark.rare
-def test_a_model_that_imports_gpu_kernels_gives_no_traceback(tmp_path):
-    config = AutoConfig.for_model("dots3_note_text")
-    config.architectures = [name := "Dots3NoteForCausalLM"]
-    config.save_pretrained(tmp_path)
-    assert name in refusal_of(tmp_path, "--skip-tokenizer-init")[-1]
+def test_an_error_that_only_mentions_cuda_keeps_its_type_and_traceback(tmp_path):
+    with pytest.raises(FileNotFoundError) as caught, refusing_unsupported_operators("Model"):
+        (tmp_path / "cuda").read_text()
+    assert "read_text" in [entry.name for entry in caught.traceback]

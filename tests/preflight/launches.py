@@ -1,4 +1,7 @@
-"""Launches that vllm-ascend's tutorials publish: the chip, the devices, and the command."""
+"""Launches that vllm-ascend's tutorials publish: the chip, the devices, and the command.
+
+What vLLM has removed since then is rewritten as docs/migrating.md says.
+"""
 
 import json
 import shlex
@@ -26,6 +29,13 @@ def _limits(length, tokens, requests, share):
     return " ".join(f"--{flag} {value}" for flag, value in flags.items() if value)
 
 
+def _yarn(original):
+    rope = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4}
+    rope["original_max_position_embeddings"] = original
+    overrides = {"rope_parameters": rope, "max_position_embeddings": 4 * original}
+    return f"--hf-overrides {shlex.quote(json.dumps(overrides))}"
+
+
 def _mooncake(role, port, name="MooncakeConnectorV1", prefill=(2, 8), decode=(32, 1)):
     sizes = {"prefill": prefill, "decode": decode}
     extra = {side: {"dp_size": dp, "tp_size": tp} for side, (dp, tp) in sizes.items()}
@@ -33,9 +43,9 @@ def _mooncake(role, port, name="MooncakeConnectorV1", prefill=(2, 8), decode=(32
     return _json("kv-transfer", kv_connector=name, **keys)
 
 
-def _datadist(role, size="1"):
+def _datadist(role):
     keys = {"kv_connector": "LLMDataDistCMgrConnector", "kv_buffer_device": "npu"}
-    keys |= {"kv_role": f"kv_{role}", "kv_parallel_size": size, "kv_port": "20001"}
+    keys |= {"kv_role": f"kv_{role}", "kv_port": "20001"}
     module = "vllm_ascend.distributed.llmdatadist_c_mgr_connector"
     return _json("kv-transfer", **keys, engine_id="0", kv_connector_module_path=module)
 
@@ -75,9 +85,6 @@ _QWEN3_32B = (
     f"{_COMMON} ASCEND_RT_VISIBLE_DEVICES=0,1,2,3 Qwen3-32B-W8A8 --quantization ascend "
     "--tensor-parallel-size 4 --distributed-executor-backend mp"
 )
-_YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4}
-_YARN = {"rope_parameters": _YARN | {"original_max_position_embeddings": 32768}}
-_YARN = f"--hf-overrides {shlex.quote(json.dumps(_YARN))}"
 _VL = (
     "PYTORCH_NPU_ALLOC_CONF=max_split_size_mb:256 Qwen2.5-VL-7B-Instruct --dtype bfloat16 "
     "--max_model_len {0} --max-num-batched-tokens {0}"
@@ -99,10 +106,6 @@ _OLD_DECODER = f"{_OLD_R1} -tp 1 {_limits(17000, 256, 28, 0.9)} {_datadist('cons
         },
         enable_weight_nz_layout=True,
     )
-)
-_DP_VARIABLES = (
-    "VLLM_DP_SIZE=64 VLLM_DP_RANK=3 VLLM_DP_RANK_LOCAL=3 VLLM_DP_SIZE_LOCAL=16 "
-    "VLLM_DP_MASTER_IP=127.0.0.1 VLLM_DP_MASTER_PORT=13395"
 )
 _QWEN3_30B = (
     f"{_TABLE} Qwen3-30B-A3B --tensor-parallel-size 2 --enable-expert-parallel {_NO_PREFIXES} "
@@ -150,12 +153,12 @@ LAUNCHES = {
     "qwen3-32b-long": (
         *("a2", 4),
         f"{_QWEN3_32B} {_limits(135000, 40960, None, 0.9)} {_graphs()} "
-        f"{_drafts('eagle3', 3, model='Qwen3-32B-eagle3')} {_YARN.replace('32768', '40960')}",
+        f"{_drafts('eagle3', 3, model='Qwen3-32B-eagle3')} {_yarn(40960)}",
     ),
     "qwen3-235b": (
         *("a2", 8),
         f"{_SEGMENTS} TASK_QUEUE_ENABLE=1 HCCL_BUFFSIZE=512 Qwen3-235B-A22B-W8A8 {_EP} -tp 8 "
-        f"--data-parallel-size 1 {_limits(131072, 8096, 32, 0.95)} {_YARN} {_graphs()}",
+        f"--data-parallel-size 1 {_limits(131072, 8096, 32, 0.95)} {_yarn(32768)} {_graphs()}",
     ),
     "qwen3-235b-ray": (
         *("a2", 16),
@@ -190,7 +193,7 @@ LAUNCHES = {
     "qwen3-next": ("a2", 4, _NEXT),
     "qwen3-next-a3": ("a3", 4, _NEXT),
     "embedding": ("a2", 1, f"{_EMBEDDING} --runner pooling"),
-    "embedding-task": ("a3", 1, f"{_EMBEDDING} --task embed"),
+    "embedding-converted": ("a3", 1, f"{_EMBEDDING} --runner pooling --convert embed"),
     "embedding-310p": (
         *("310p", 1),
         f"{_EMBEDDING} --runner pooling --dtype float16 "
@@ -228,7 +231,6 @@ LAUNCHES = {
             ascend_scheduler_config={"enabled": True}, torchair_graph_config={"enabled": True}
         ),
     ),
-    "datadist-variables": ("a3", 64, f"{_DP_VARIABLES} {_OLD_DECODER}"),
     "datadist-decoder": ("a3", 64, f"{_OLD_DECODER} -dp 64 --data-parallel-rank 3"),
     "datadist-prefiller": (
         *("a3", 16),
@@ -236,8 +238,8 @@ LAUNCHES = {
         f"{_limits(17000, 16384, 4, 0.9)} {_datadist('producer')} "
         + _additional(torchair_graph_config={"enabled": False}, enable_prefill_optimizations=True),
     ),
-    "qwen3-30b-decoder": ("a2", 2, f"{_QWEN3_30B} {_datadist('consumer', 1)}"),
-    "qwen3-30b-prefiller": ("a2", 2, f"{_QWEN3_30B} {_datadist('producer', 1)} --enforce-eager"),
+    "qwen3-30b-decoder": ("a2", 2, f"{_QWEN3_30B} {_datadist('consumer')}"),
+    "qwen3-30b-prefiller": ("a2", 2, f"{_QWEN3_30B} {_datadist('producer')} --enforce-eager"),
     "w4a8": (
         *("a2", 2),
         "--model Qwen3-8B-W4A8 --quantization ascend --tensor_parallel_size 2 --enforce-eager",
@@ -247,6 +249,4 @@ LAUNCHES = {
 }
 REFUSED = {
     "310p-sparse": "the scheme W8A8SC, which is not supported",
-    "datadist-variables": "add --data-parallel-size 64 --data-parallel-rank 3 "
-    "--data-parallel-address 127.0.0.1 --data-parallel-rpc-port 13395, with ASCEND",
 }

@@ -26,7 +26,7 @@ def parameters(name, is_counted=lambda name: True):
 
 
 def test_a_report_adds_up_and_carries_the_engines_warnings(check):
-    code, report = check("a2", 1, f"VLLM_USE_V1=1 {SMALL} --port 8123")
+    code, report = check("a2", 1, f"VLLM_VERSION=1 {SMALL} --port 8123")
     assert (code, report["fits"], report["problems"]) == (0, True, [])
     (memory,), cache, bound = report["memory"], report["kv_cache"], report["bound"]
     assert memory["weights"] == 2 * parameters("Qwen3-0.6B")
@@ -36,7 +36,7 @@ def test_a_report_adds_up_and_carries_the_engines_warnings(check):
     assert report["graphs"]["decode_sizes"] == [1, 2, 4, 8]
     assert bound["one_request"] == pytest.approx(1.6e12 / memory["weights"], rel=0.001)
     assert [port["number"] for port in report["ports"]] == [8123]
-    assert [warning.split()[0] for warning in report["warnings"]] == ["VLLM_USE_V1"]
+    assert [warning.split()[0] for warning in report["warnings"]] == ["VLLM_VERSION"]
 
 
 def test_the_text_has_each_part_and_calls_the_bound_a_bound(check):

@@ -12,17 +12,23 @@ _ROOT_INFO_BYTES = 4108  # HCCL's
 
 
 def stand_for_all(rank: int, ranks: int) -> None:
-    """Device groups are torch_npu's own, over the dry simulator. vLLM asks for gloo by name for
-    the hosts' groups, so that name gets a back end that waits for nobody."""
+    """Starts torch.distributed with only this rank running.
+
+    Device groups are torch_npu's own, over the dry simulator. vLLM asks for gloo by name for CPU
+    groups, so that name gets a back end that never waits.
+    """
     dist.Backend.register_backend("gloo", _LoneHost, devices=["cpu"])
     dist.init_process_group("hccl", store=_STORE, rank=rank, world_size=ranks)
 
 
 class _AnsweringStore(dist.Store):
-    """What another rank should have put there, which is only ever HCCL's root, is blank."""
+    """A store that answers every read with zeros.
+
+    The only thing that a rank reads from it is HCCL's root info.
+    """
 
     def set(self, key: str, value: Any) -> None:
-        """Nobody reads it."""
+        """Drops the value, since no other rank runs."""
 
     def get(self, key: str) -> bytes:
         return bytes(_ROOT_INFO_BYTES)
@@ -38,7 +44,10 @@ _STORE = _AnsweringStore()  # torch keeps only the C++ half alive
 
 
 class _LoneHost(dist.ProcessGroup):
-    """It claims a size of 1, so vLLM awaits no reader for its queues. Others think as we do."""
+    """A CPU process group that assumes every rank sends what this one does.
+
+    It reports a size of 1, so that vLLM waits for no readers of its queues.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(0, 1)  # type: ignore[call-arg]

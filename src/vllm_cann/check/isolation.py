@@ -2,7 +2,6 @@
 
 import logging
 import multiprocessing
-import os
 import re
 import signal
 import sys
@@ -47,16 +46,22 @@ def noting(problems: list[str], warnings: list[str]) -> Iterator[None]:
     except Exception as error:
         traceback.print_exc()  # for --verbose
         problems += map(_with_flag, _problems(error))
+        problems += getattr(error, "__notes__", ())
+    except SystemExit as ending:  # how a worker in a child process reports a `LaunchError`
+        if not isinstance(ending.__context__, LaunchError):
+            raise
+        traceback.print_exception(ending.__context__)
+        problems += map(_with_flag, _problems(ending.__context__))
     finally:
         logging.setLogRecordFactory(make_record)
 
 
 def in_a_fork(function: Callable[[T], None], value: T) -> Outcome[T]:
-    """The function fills the value in, and may fail half way."""
-    reader, writer = multiprocessing.Pipe(duplex=False)
-    sys.stdout.flush()
-    if not (child := os.fork()):
-        _run(function, value, writer)
+    """Calls `function(value)` in a child process, and returns `value` as far as it was filled."""
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=_run, args=(function, value, writer))
+    child.start()
     writer.close()
     try:
         if not reader.poll(LIMIT_SECONDS):
@@ -65,20 +70,17 @@ def in_a_fork(function: Callable[[T], None], value: T) -> Outcome[T]:
     except EOFError:
         return Outcome(value, ["The check's process died. See why with --verbose, or in dmesg."])
     finally:
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+        child.kill()
+        child.join()
 
 
 def _run(function: Callable[[T], None], value: T, writer: Connection) -> None:
-    try:
-        end_with_parent(signal.SIGKILL)
-        outcome = Outcome(value)
-        with noting(outcome.problems, outcome.warnings):
-            function(value)
-        sys.stdout.flush()
-        writer.send_bytes(msgspec.json.encode(outcome))
-    finally:
-        os._exit(0)
+    end_with_parent(signal.SIGKILL)
+    outcome = Outcome(value)
+    with noting(outcome.problems, outcome.warnings):
+        function(value)
+    sys.stdout.flush()
+    writer.send_bytes(msgspec.json.encode(outcome))
 
 
 def _with_flag(problem: str) -> str:

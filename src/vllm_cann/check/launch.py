@@ -35,7 +35,10 @@ class _Parser(FlexibleArgumentParser):
 
 
 class _InspectedHere(_LazyRegisteredModel):
-    """vLLM imports each model in a new Python first, which takes longer than the whole check."""
+    """A registry entry that inspects its model in this process.
+
+    vLLM's starts a new Python, which takes longer than the whole check.
+    """
 
     def inspect_model_cls(self) -> _ModelInfo:
         return _ModelInfo.from_model_cls(self.load_model_cls())
@@ -43,7 +46,8 @@ class _InspectedHere(_LazyRegisteredModel):
 
 def parse(words: list[str]) -> argparse.Namespace:
     words = words[1:] if words[0] == "--model" else words  # as vLLM's api_server module takes it
-    parser, command = _Parser(prog="vllm"), ServeSubcommand()
+    parser = _Parser(prog="vllm")
+    command = ServeSubcommand()
     flags = command.subparser_init(parser.add_subparsers(dest="subparser"))._option_string_actions
     try:
         arguments: argparse.Namespace = parser.parse_args(["serve", *words])
@@ -79,7 +83,8 @@ def _check_parsers(arguments: argparse.Namespace) -> None:
 
 
 def _check_classes(config: VllmConfig) -> None:
-    """Those that the dry start replaces, or does without."""
+    """Checks that the loader, worker and scheduler classes exist, since the dry run does not use
+    them."""
     get_model_loader(config.load_config)
     worker = config.parallel_config.worker_cls
     names = {"--worker-cls": worker, "--scheduler-cls": config.scheduler_config.scheduler_cls}
@@ -106,8 +111,8 @@ def configure(arguments: argparse.Namespace) -> VllmConfig:
         if engine.skip_tokenizer_init or not has_processor:
             media.skip_mm_profiling = True
             logger.warning(
-                "Without the model's tokenizer and processor, its tower is not run, and the memory "
-                "for that is estimated."
+                "Without the model's tokenizer and processor, its encoder is not run, and the "
+                "memory for that is estimated."
             )
     if speculation := config.speculative_config:
         speculation.draft_load_config = None

@@ -13,7 +13,8 @@ from vllm_cann.config.expert_placement import expert_ranks
 from vllm_cann.hardware import Chip
 from vllm_cann.hardware.devices import VISIBLE_DEVICES, visible_devices
 
-_MOONCAKES_FIRST_PORT, _MOONCAKES_PORTS_A_DEVICE = 20000, 1000
+_MOONCAKES_FIRST_PORT = 20000
+_MOONCAKES_PORTS_A_DEVICE = 1000
 
 
 def layout_of(config: VllmConfig) -> Layout:
@@ -23,8 +24,9 @@ def layout_of(config: VllmConfig) -> Layout:
 
 
 def ports_of(config: VllmConfig, arguments: argparse.Namespace) -> list[Port]:
-    """The fixed ones, on all of the launch's nodes."""
-    parallel, ports = config.parallel_config, []
+    """The fixed ports that the launch listens on, over all its nodes."""
+    parallel = config.parallel_config
+    ports = []
     if not (arguments.headless or arguments.uds):
         ports.append(Port(arguments.port, "API", "--port"))
     if parallel.data_parallel_size_local < parallel.data_parallel_size:
@@ -43,7 +45,8 @@ def problems(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) ->
             f"The launch has {needed} ranks, and --devices is {devices}. Lower "
             "--tensor-parallel-size, --data-parallel-size or --pipeline-parallel-size."
         )
-    visible, local = visible_devices(chip.devices_per_node), _ranks_on_node(config)
+    visible = visible_devices(chip.devices_per_node)
+    local = _ranks_on_node(config)
     if len(visible) < min(local, chip.devices_per_node):
         yield f"A node has {local} ranks, and {VISIBLE_DEVICES} names {len(visible)} devices."
     ids = config.parallel_config.assigned_physical_gpu_ids or []
@@ -62,8 +65,13 @@ def problems(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) ->
 def placement_problems(
     config: VllmConfig, chip: Chip, arguments: argparse.Namespace
 ) -> Iterator[str]:
-    """Of a launch that says how its ranks lie on nodes. One that does not gets a warning."""
-    parallel, local, each = config.parallel_config, _ranks_on_node(config), chip.devices_per_node
+    """The problems with a launch's placement of ranks on nodes.
+
+    A launch that gives no placement gets a warning.
+    """
+    parallel = config.parallel_config
+    local = _ranks_on_node(config)
+    each = chip.devices_per_node
     if local > each and (arguments.data_parallel_size_local or arguments.nnodes > 1):
         flag = _spanning(config, each)
         yield f"A node has {each} devices, and would get {local} ranks. Use {flag}."
@@ -99,7 +107,7 @@ def warnings(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) ->
 
 
 def _spanning(config: VllmConfig, each: int) -> str:
-    """The flag that puts at most so many ranks on each node."""
+    """The flag that puts at most `each` ranks on a node."""
     if (size := config.parallel_config.world_size) > each:
         return f"--nnodes {cdiv(layout_of(config).devices, each)}"
     return f"--data-parallel-size-local {each // size}"

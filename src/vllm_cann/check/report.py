@@ -17,7 +17,7 @@ class Layout(Struct):
 
 
 class DeviceMemory(Struct):
-    """In bytes, on each device of one pipeline stage."""
+    """The memory use of each device of one pipeline stage, in bytes."""
 
     total: int
     weights: int
@@ -28,7 +28,7 @@ class DeviceMemory(Struct):
 
 
 class Capacity(Struct):
-    """Of one DP rank's KV cache."""
+    """The capacity of one DP rank's KV cache."""
 
     blocks: int
     block_size: int
@@ -46,7 +46,7 @@ class Graphs(Struct):
 
 
 class Methods(Struct):
-    """How tokens reach experts in the largest step of each phase."""
+    """The MoE communication method in the largest step of each phase."""
 
     prefill: str
     decode: str
@@ -60,7 +60,8 @@ class Port(Struct):
 
 
 class Bound(Struct):
-    """Tokens a second that decoding cannot pass, as each step reads the weights."""
+    """An upper bound on decode tokens a second, from the time that a step takes to read the
+    weights."""
 
     bandwidth: float  # of one device, in bytes a second
     one_request: float
@@ -76,7 +77,10 @@ class Suggestion(Struct):
 
 
 class Report(Struct):
-    """A part stays empty if the launch has none, or is refused before that is known."""
+    """The result of a check.
+
+    A part is empty if it does not apply, or if the launch was refused before it was known.
+    """
 
     format_version: int = FORMAT_VERSION
     simulated: bool = True

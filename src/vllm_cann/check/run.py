@@ -51,8 +51,10 @@ def _fill(arguments: argparse.Namespace, chip: Chip, report: Report) -> None:
 
 
 def _bound(config: VllmConfig, chip: Chip, stages: list[DryStage], requests: int) -> Bound:
-    """With experts chosen at random, every draft accepted, and nothing to read but weights."""
-    parallel, model = config.parallel_config, config.model_config
+    """Assumes that experts are chosen at random, every draft token is accepted, and only weights
+    are read."""
+    parallel = config.parallel_config
+    model = config.model_config
     chosen = getattr(model.hf_text_config, "num_experts_per_tok", None) or 1
     missed = 1 - chosen / (model.get_num_experts() or chosen)
 
@@ -60,7 +62,8 @@ def _bound(config: VllmConfig, chip: Chip, stages: list[DryStage], requests: int
         read = sum(s.dense_bytes + s.expert_bytes * (1 - missed**tokens) for s in stages)
         return float(chip.bandwidth / read)
 
-    width, limits = 1 + config.num_speculative_tokens, config.scheduler_config
+    width = 1 + config.num_speculative_tokens
+    limits = config.scheduler_config
     requests = min(requests, limits.max_num_seqs, limits.max_num_batched_tokens // width)
     requests = max(1, requests) * parallel.data_parallel_size
     together = max(1, requests / len(stages))  # a pipeline has a part of the batch in each stage

@@ -22,7 +22,7 @@ from vllm_cann.model_runner.capture_sizes import stream_budget
 
 
 class DryStage(Struct):
-    """Filled in as far as the start gets."""
+    """The measurements of one pipeline stage, filled in as far as its start gets."""
 
     memory: DeviceMemory | None = None
     kv_cache: Capacity | None = None
@@ -36,7 +36,8 @@ def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> Non
     simulator.install(chip).go_dry()
     parallel = config.parallel_config
     parallel.data_parallel_rank = parallel.data_parallel_index = 0
-    parallel.data_parallel_rank_local, parallel.assigned_physical_gpu_ids = 0, None
+    parallel.data_parallel_rank_local = 0
+    parallel.assigned_physical_gpu_ids = None
     if not config.model_config.is_moe:
         parallel.reconfigure_for_independent_dp_rank()
     executor = StageExecutor(config, number)
@@ -74,7 +75,8 @@ def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> Non
 def _graphs(config: VllmConfig, worker: DryWorker) -> Graphs | None:
     if config.is_mm_encoder_only or not worker.model_runner.state.graph_manager.graphs:
         return None
-    routes, pools = worker.routes, config.model_config.runner_type == "pooling"
+    routes = worker.routes
+    pools = config.model_config.runner_type == "pooling"
     return Graphs(
         mode=config.compilation_config.cudagraph_mode.name,
         decode_sizes=[] if pools else [route.tokens for route in routes.decode],
@@ -87,7 +89,8 @@ def _graphs(config: VllmConfig, worker: DryWorker) -> Graphs | None:
 def _methods(config: VllmConfig, worker: DryWorker) -> Methods | None:
     if not config.model_config.is_moe:
         return None
-    limits, rule = config.scheduler_config, worker.model_runner.parallel_state.moe_comm_selector
+    limits = config.scheduler_config
+    rule = worker.model_runner.parallel_state.moe_comm_selector
     most = limits.max_num_batched_tokens
     decode = min(most, limits.max_num_seqs * (1 + config.num_speculative_tokens))
     return Methods(rule.method(most).value, rule.method(decode).value, rule.mc2_capacity)

@@ -1,4 +1,4 @@
-"""Steps at the longest context, which the engine's own rehearsal does not reach."""
+"""Runs steps at the longest context, which the engine's profile run does not reach."""
 
 from typing import Any
 
@@ -12,10 +12,13 @@ from vllm_cann.model_runner.profile_run import add_request, drafters_slots, pool
 
 
 def take_steps(config: VllmConfig, plan: KVCacheConfig, worker: Any) -> None:
-    """The last chunk of the longest prompt, and then a full batch of decodes."""
-    model, limits = config.model_config, config.scheduler_config
-    drafts, extra = config.num_speculative_tokens, drafters_slots(config)
-    length, budget = model.max_model_len - drafts - extra, limits.max_num_batched_tokens
+    """Runs the last chunk of the longest prompt, and then a full batch of decodes."""
+    model = config.model_config
+    limits = config.scheduler_config
+    drafts = config.num_speculative_tokens
+    extra = drafters_slots(config)
+    length = model.max_model_len - drafts - extra
+    budget = limits.max_num_batched_tokens
     if pooling := pooling_params(config, worker.get_supported_tasks()):
         length = min(length, budget)
     requests = min(limits.max_num_seqs, budget // (1 + drafts + extra))
@@ -23,7 +26,8 @@ def take_steps(config: VllmConfig, plan: KVCacheConfig, worker: Any) -> None:
         [1 + n % (plan.num_blocks - 1) for n in range(cdiv(model.max_model_len, group.block_size))]
         for group in plan.kv_cache_groups
     )
-    prompt, finished = [0] * length, set[str]()
+    prompt = [0] * length
+    finished = set[str]()
     phases = [("prefill", 1, min(length, budget - extra), 0), ("decode", requests, 1, drafts)]
     for phase, count, tokens, guesses in phases[: 1 if pooling else 2]:
         step = SchedulerOutput.make_empty()

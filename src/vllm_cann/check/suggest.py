@@ -20,7 +20,8 @@ _PLACING = {
 
 
 def suggest(given: argparse.Namespace, chip: Chip, devices: int) -> list[Suggestion]:
-    """Those that use all the devices, with TP within a node, and the fewest stages that fit."""
+    """The layouts that use all the devices, with TP within a node and the fewest pipeline stages
+    that fit."""
     is_moe = AsyncEngineArgs.from_cli_args(copy.deepcopy(given)).create_model_config().is_moe
     for stages in _divisors(devices, _MOST_STAGES):
         found = []
@@ -43,7 +44,10 @@ def suggest(given: argparse.Namespace, chip: Chip, devices: int) -> list[Suggest
 
 
 def _merit(suggestion: Suggestion) -> tuple[float, int]:
-    """Fewer TP ranks settle a tie, as the bound leaves out their traffic."""
+    """The sort key of a layout.
+
+    Fewer TP ranks win a tie, since the bound leaves out their traffic.
+    """
     speed = suggestion.bound.all_requests if suggestion.bound else 0
     return speed, -suggestion.layout.tensor_parallel_size
 

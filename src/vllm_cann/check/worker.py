@@ -35,13 +35,16 @@ class DryWorker(AscendWorker):
             self.vllm_config.kv_transfer_config = given
 
     def graph_routes(self) -> CaptureSizes:
-        """The smaller graphs would fit in the memory of the largest."""
+        """Captures only the largest graphs, since the smaller ones would reuse their memory."""
         self.routes = routes = super().graph_routes()
         return replace(routes, decode=routes.decode[-1:], mixed=routes.mixed[-1:])
 
 
 class _UploadingShapes(TorchDispatchMode):
-    """Quantized weights are packed as tensors without data, which torch would not copy."""
+    """A dispatch mode that lets tensors without data be copied to the device.
+
+    A dry run packs quantized weights as such tensors.
+    """
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -70,7 +70,8 @@ def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Repor
     from vllm_cann.check.suggest import suggest
 
     os.environ.update(variables)  # the simulator has overruled TASK_QUEUE_ENABLE
-    problems, warnings = list[str](), list[str]()
+    problems = list[str]()
+    warnings = list[str]()
     with noting(problems, warnings):
         launch = parse(words)
     if not problems:
@@ -84,7 +85,7 @@ def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Repor
 
 
 def _obstacles() -> list[str]:
-    """What would stop vLLM or the plugin from being imported, with an error that hides why."""
+    """The problems that would make importing vLLM or the plugin fail with a misleading error."""
     checks = ascend.settings, packages.plugins, packages.modelscope
     findings = (finding for check in checks for finding in check(Host()))
     return [f"{f.problem} {f.fix}".strip() for f in findings if f.severity == "error"]
@@ -92,7 +93,7 @@ def _obstacles() -> list[str]:
 
 @contextmanager
 def _output_to(target: int | None) -> Iterator[None]:
-    """By descriptor, as torch_npu and CANN print too."""
+    """Redirects output at the level of file descriptors, since torch_npu and CANN print too."""
     saved = {number: os.dup(number) for number in (1, 2)}
     with Path(os.devnull).open("w") as nowhere:
         for number in saved:

@@ -34,7 +34,8 @@ def checks(settings: Settings, model: str) -> Iterator[tuple[str, Callable[[], o
 
 
 def generation(model: str, eager: bool) -> None:
-    """Through chunked prefill, a prefix hit and decoding, against transformers on the host."""
+    """Compares generation with transformers on the host, through chunked prefill, a prefix cache
+    hit and decoding."""
     from transformers import AutoModelForCausalLM
     from vllm import LLM, SamplingParams
     from vllm.inputs import TokensPrompt
@@ -75,7 +76,8 @@ def _largest_errors(
     exact: list[float] = []
     rounded: list[float] = []
     for output in outputs:
-        tokens, reports = output.outputs[0].token_ids, output.outputs[0].logprobs
+        tokens = output.outputs[0].token_ids
+        reports = output.outputs[0].logprobs
         ours += [report[token].logprob for token, report in zip(tokens, reports, strict=True)]
         ids = torch.tensor([[*output.prompt_token_ids, *tokens[:-1]]])
         for values, judge in (exact, exact_model), (rounded, rounded_model):

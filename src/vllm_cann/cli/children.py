@@ -21,7 +21,9 @@ _GRACE_SECONDS = 15
 
 class Child:
     def __init__(self, name: str, words: list[str], address: Address, variables: dict[str, str]):
-        self.name, self._address, self.is_ready = name, address, False
+        self.name = name
+        self._address = address
+        self.is_ready = False
         command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", *words]
         self.process = subprocess.Popen(
             [*command, "--host", address.host, "--port", str(address.port)],

@@ -30,7 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
     from vllm_cann.eplb.expert_map import read_recording
     from vllm_cann.eplb.policy import rank_loads
 
-    recording, layer, output = arguments.recording, arguments.layer, arguments.output
+    recording = arguments.recording
+    layer = arguments.layer
+    output = arguments.output
     if output is not None and output.suffix.lower() != ".svg":
         raise LaunchError(f"Cannot write {output}: the plot is an SVG. End --output with .svg.")
     loads, before, after = read_recording(recording)

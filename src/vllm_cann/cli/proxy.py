@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_front_arguments(parser)
     for role, default in ("prefiller", 8001), ("decoder", 8002):
-        hosts, ports = f"--{role}-hosts", f"--{role}-ports"
+        hosts = f"--{role}-hosts"
+        ports = f"--{role}-ports"
         text = f"one for each of {ports} (default: localhost)"
         parser.add_argument(hosts, nargs="+", default=["localhost"], metavar="HOST", help=text)
         text = f"(default: {default})"
@@ -56,7 +57,8 @@ def add_front_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_tuning_arguments(parser: argparse.ArgumentParser) -> None:
-    count, tries = number(int, 0, 10**6, "a count"), number(int, 1, 100, "a count")
+    count = number(int, 0, 10**6, "a count")
+    tries = number(int, 1, 100, "a count")
     delay = number(float, 0.0, 60.0, "a number of seconds")
     for flag, kind, default, text in (
         ("--max-retries", tries, 3, "tries at each side of a request, with the first"),

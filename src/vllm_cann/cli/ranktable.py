@@ -36,7 +36,8 @@ _count = values.number(int, 1, 2**15, "a number of devices")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    job, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
+    job = parser.add_mutually_exclusive_group(required=True)
+    add = parser.add_argument
     job.add_argument("--check", type=Path, metavar="FILE", help="check this table, and show it")
     job.add_argument(
         "--ips",
@@ -62,8 +63,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.check:
         return _show(read_table(arguments.check))
-    hosts, output = [str(address) for address in arguments.ips], arguments.output
-    prefill, decode = arguments.prefill_device_cnt, arguments.decode_device_cnt
+    hosts = [str(address) for address in arguments.ips]
+    output = arguments.output
+    prefill = arguments.prefill_device_cnt
+    decode = arguments.decode_device_cnt
     if not (prefill and decode):
         raise LaunchError("--ips needs --prefill-device-cnt and --decode-device-cnt.")
     if len({*hosts}) < len(hosts):
@@ -144,7 +147,8 @@ def _own_entries(host: str, place: int, arguments: argparse.Namespace) -> list[E
         )
     every = dict.fromkeys(range(chip.devices_per_node), ("", ""))
     devices = every if settings.is_simulated else _installed_devices()
-    wanted, most = arguments.local_device_ids or [*devices], arguments.npus_per_node
+    wanted = arguments.local_device_ids or [*devices]
+    most = arguments.npus_per_node
     if {*wanted} - devices.keys() or len(wanted) < (most or 0):
         raise LaunchError(
             f"This host has devices {[*devices]}. Correct --local-device-ids or --npus-per-node."
@@ -164,13 +168,13 @@ def _own_entries(host: str, place: int, arguments: argparse.Namespace) -> list[E
 
 
 def _made_up(chip: Chip, serial: int) -> dict[str, object]:
-    """A simulated device has no network card. This range is set aside for tests."""
+    """Invents addresses for a simulated device, from a range that is reserved for tests."""
     pod = {"super_pod_id": 0, "super_device_id": serial} if chip.features.super_pods else {}
     return {"device_ip": str(ip_address("198.18.0.1") + serial), **pod}
 
 
 def _installed_devices() -> dict[int, tuple[str, str]]:
-    """The card and chip of each."""
+    """The card id and chip id of each installed device."""
     cards, counts = _ask(["npu-smi", "info", "-l"], "NPU ID", "Chip Count")
     if len(cards) != len(counts) or not all(text.isdecimal() for text in cards + counts):
         raise LaunchError("`npu-smi info -l` does not give each NPU ID a Chip Count. Check it.")
@@ -195,7 +199,7 @@ def _ask_driver(chip: Chip, number: int, card: str, place: str) -> dict[str, obj
 
 
 def _ask(command: list[str], *labels: str) -> list[list[str]]:
-    """For each label, what follows it and a colon, wherever it is printed."""
+    """Runs the command, and returns for each label the values that it printed as `label: value`."""
     fix = "Check the Ascend driver, and that PATH has npu-smi and HCCN_TOOL_PATH names hccn_tool."
     try:
         result = subprocess.run(

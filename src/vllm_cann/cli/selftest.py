@@ -28,9 +28,15 @@ REPORT_FORMAT = 1
 _PACKAGES = "vllm-cann", "vllm", "torch", "torch-npu", "transformers"
 # By name, so that no token or password gets into a file that is meant to be shared.
 _VARIABLES = (
-    *("VLLM_CANN_DEVICE", "VLLM_CANN_CPU_LEVEL", "VLLM_CANN_CPU_THREADS", "SOC_VERSION"),
-    *("ASCEND_RT_VISIBLE_DEVICES", "ASCEND_LAUNCH_BLOCKING", "TASK_QUEUE_ENABLE"),
-    *("PYTORCH_NPU_ALLOC_CONF", "VLLM_ASCEND_ENABLE_NZ"),
+    "VLLM_CANN_DEVICE",
+    "VLLM_CANN_CPU_LEVEL",
+    "VLLM_CANN_CPU_THREADS",
+    "SOC_VERSION",
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "ASCEND_LAUNCH_BLOCKING",
+    "TASK_QUEUE_ENABLE",
+    "PYTORCH_NPU_ALLOC_CONF",
+    "VLLM_ASCEND_ENABLE_NZ",
 )
 _LOG_TAIL_BYTES = 6000
 
@@ -56,7 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report_path, model, timeout = arguments.report, arguments.model, arguments.timeout
+    report_path = arguments.report
+    model = arguments.model
+    timeout = arguments.timeout
     settings = Settings.from_environment()
     if settings.chip:
         settings.visible_devices()
@@ -95,7 +103,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _child(first: int, model: str | None, timeout: int) -> Iterator[Message]:
-    """Its results and facts, and a failure of its own for a check that it did not survive."""
+    """Runs a child process and yields its messages.
+
+    If the child dies or hangs, yields a failure for the running check.
+    """
     read, write = os.pipe()
     command = [sys.executable, "-X", "faulthandler", "-m", "vllm_cann.cli.checks"]
     command += str(write), str(first), model or ""

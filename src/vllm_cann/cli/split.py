@@ -75,7 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
                 f"With {word} the proxy could not reach the servers. Remove it, or start them "
                 "yourself and use `vllm-cann proxy`."
             )
-    shares, listener = _shares(words), bind(arguments.host, arguments.port)
+    shares = _shares(words)
+    listener = bind(arguments.host, arguments.port)
     with bind("127.0.0.1", 0) as one, bind("127.0.0.1", 0) as other:
         prefiller, decoder = (Address(*probe.getsockname()) for probe in (one, other))
     proxy.prepare_process(arguments)
@@ -140,12 +141,12 @@ def _shares(words: dict[str, list[str]]) -> dict[str, dict[str, str]]:
             logger.warning("Only one side has --device-ids. The other takes the first devices.")
         return {side: {} for side in _ROLES}
     devices = settings.visible_devices()
-    if (spare := len(devices) - prefill - decode) < 0:
+    if (unused := len(devices) - prefill - decode) < 0:
         raise LaunchError(
             f"The prefill server needs {prefill} devices and the decode server {decode}, and "
             f"{len(devices)} are visible. Use fewer ranks, or check {cards.VISIBLE_DEVICES}."
         )
-    parts = devices[: prefill + spare // 2], devices[prefill + spare // 2 :]
+    parts = devices[: prefill + unused // 2], devices[prefill + unused // 2 :]
     return {
         side: {cards.VISIBLE_DEVICES: ",".join(map(str, part))}
         for side, part in zip(_ROLES, parts, strict=True)
@@ -153,7 +154,10 @@ def _shares(words: dict[str, list[str]]) -> dict[str, dict[str, str]]:
 
 
 def _api_keys(words: list[str]) -> list[str]:
-    """Those of a server, as vLLM finds them. Where a file may hold them, only the server knows."""
+    """A server's API keys, found as vLLM finds them.
+
+    Keys in a `--config` file are known only to the server.
+    """
     parser = argparse.ArgumentParser("vllm-cann split", add_help=False, allow_abbrev=False)
     parser.add_argument("--api-key", "--api_key", nargs="+")
     parser.add_argument("--config")
@@ -163,7 +167,7 @@ def _api_keys(words: list[str]) -> list[str]:
 
 
 def _devices_needed(words: list[str]) -> int | None:
-    """None if the flags choose the devices themselves."""
+    """The number of devices that a server's flags need. None if the flags name the devices."""
     parser = argparse.ArgumentParser("vllm-cann split", add_help=False, allow_abbrev=False)
     size = number(int, 1, 10**6, "a size")
     for kind in "tensor", "pipeline", "data":

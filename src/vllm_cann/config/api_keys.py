@@ -16,7 +16,7 @@ Secrets = tuple[bytes, ...]
 
 
 def secrets_for(keys: Iterable[str]) -> Secrets:
-    """One for each key. A secret does not open the API."""
+    """Derives one secret from each API key. A secret cannot be used to call the API."""
     texts = (f"vllm-cann side channel {key}" for key in keys)
     return tuple(hashlib.sha256(text.encode(errors="surrogateescape")).digest() for text in texts)
 
@@ -25,7 +25,10 @@ NO_KEY = secrets_for([""])
 
 
 def own_secrets() -> Secrets:
-    """Of this server. As in vLLM, the flag goes before the variable and an empty key is none."""
+    """This server's secrets.
+
+    As in vLLM, `--api-key` overrides `VLLM_API_KEY`, and an empty key counts as no key.
+    """
     if (given := os.environ.get(VARIABLE)) is not None:
         return tuple(map(bytes.fromhex, given.split())) or NO_KEY
     return secrets_for([os.environ.get("VLLM_API_KEY", "")])
@@ -45,7 +48,10 @@ class _RecordKeys(argparse.Action):
 
 
 def mark_request(params: Any) -> None:
-    """In an API server. A headless engine learns only from this that its server has a key."""
-    wishes = (getattr(params, "extra_args", None) or {}).get("kv_transfer_params")
-    if isinstance(wishes, dict) and own_secrets() != NO_KEY:
-        wishes["server_has_key"] = True
+    """Marks a request as coming from a server that has an API key.
+
+    A headless engine has no other way to know.
+    """
+    transfer_params = (getattr(params, "extra_args", None) or {}).get("kv_transfer_params")
+    if isinstance(transfer_params, dict) and own_secrets() != NO_KEY:
+        transfer_params["server_has_key"] = True

@@ -24,8 +24,11 @@ from vllm_cann.hardware import Chip
 TOLERANCE_VARIABLE = "VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE"
 _GE_SWITCHES = "enable_view_optimize", "enable_frozen_parameter"
 _NEED_ENABLED = (
-    *("mode", "graph_batch_sizes", "graph_batch_sizes_init"),
-    *("use_cached_graph", "use_cached_kv_cache_bytes"),
+    "mode",
+    "graph_batch_sizes",
+    "graph_batch_sizes_init",
+    "use_cached_graph",
+    "use_cached_kv_cache_bytes",
 )
 _OR_A_SWITCH = BeforeValidator(lambda given: {"true": 1, "false": 0}.get(str(given).lower(), given))
 
@@ -38,10 +41,10 @@ class TorchairOptions(OptionGroup):
     """`max-autotune` compiles for GE. Otherwise the compiler is `npugraph_ex`, which succeeds
     torchair's `reduce-overhead`."""
     graph_batch_sizes: tuple[PositiveCount, ...] = ()
-    """The request counts to compile, or else 1. Those above `--max-num-seqs` are dropped, and that
-    is added."""
+    """The batch sizes, in requests, to compile graphs for. Unset: 1. Sizes above `--max-num-seqs`
+    are dropped, and `--max-num-seqs` itself is added."""
     graph_batch_sizes_init: bool = False
-    """Uses 4, 8, 16 and so on instead."""
+    """Compiles the batch sizes 4, 8, 16 and so on, in place of `graph_batch_sizes`."""
     use_cached_graph: bool = False
     """Compiles through the [disk cache](torchair.md#the-disk-cache)."""
     use_cached_kv_cache_bytes: bool = False
@@ -49,13 +52,15 @@ class TorchairOptions(OptionGroup):
     enable_view_optimize: bool = True
     """GE only: lets torchair merge chains of views."""
     enable_frozen_parameter: bool = True
-    """GE only: tells it that the weights' addresses never change."""
+    """GE only: tells the compiler that the weights' addresses never change."""
     cache_home: Annotated[FileName | None, Only("TORCHAIR_CACHE_HOME")] = None
-    """Holds `.torchair_cache/`. Unset: `VLLM_CACHE_ROOT`, which defaults to `~/.cache/vllm`."""
+    """The folder that contains `.torchair_cache/`. Unset: `VLLM_CACHE_ROOT`, which defaults to
+    `~/.cache/vllm`."""
     max_cache_mib: PositiveCount = 4096
     """The disk cache's size limit. The least recently used graphs are deleted."""
     tolerance: Annotated[Count, Only(TOLERANCE_VARIABLE)] = 64
-    """MiB held back from a newly recorded KV cache size, so that it fits at the next start."""
+    """MiB subtracted from a newly recorded KV cache size, so that the size still fits at the next
+    start."""
 
     @property
     def uses_ge(self) -> bool:
@@ -63,7 +68,7 @@ class TorchairOptions(OptionGroup):
 
     @property
     def cache_folder(self) -> Path:
-        """Ours alone, as torchair's own tools write beside it. The number is the layout's."""
+        """The plugin's own subfolder of `.torchair_cache`, numbered by its format's version."""
         home = Path(self.cache_home or envs.VLLM_CACHE_ROOT or envs.get_default_cache_root())
         return (home / ".torchair_cache" / "vllm-cann-1" / "graphs").absolute()
 
@@ -106,9 +111,12 @@ class AscendOptions(OptionGroup):
         return self.torchair.enabled or self.enable_npugraph_ex
 
     def without_effect(self, config: VllmConfig, chip: Chip | None) -> Iterator[tuple[str, str]]:
-        """Each as it was spelt, with a sentence that says more."""
-        source, torchair, group = source_of(config), self.torchair, "torchair_graph_config"
-        given, remarks = self.given(source), {}
+        """The given options that have no effect, each as the user spelt it and with the reason."""
+        source = source_of(config)
+        torchair = self.torchair
+        group = "torchair_graph_config"
+        given = self.given(source)
+        remarks = {}
         if chip and chip.features.nz_weights_only and self.weight_nz_mode == 0:
             remarks["weight_nz_mode"] = "Its weights are always NZ."
         if self.compiles and not torchair.enabled and not _has_full_graphs(config):
@@ -126,8 +134,9 @@ class AscendOptions(OptionGroup):
                 yield source.label(name), f" {remarks[path]}"
 
     def contradictions(self) -> Iterator[str]:
-        """Among the keys themselves, so on every device."""
-        torchair, group = self.torchair, "torchair_graph_config"
+        """Conflicts between the keys. These are refused on every device."""
+        torchair = self.torchair
+        group = "torchair_graph_config"
         if not torchair.enabled:
             for key in filter(dict(torchair).get, _NEED_ENABLED):
                 yield f'{group}.{key} needs "enabled": true. Add that, or remove it.'
@@ -138,8 +147,9 @@ class AscendOptions(OptionGroup):
             yield f'{group}.use_cached_kv_cache_bytes needs "use_cached_graph": true. Add that.'
 
     def problems(self, config: VllmConfig) -> Iterator[str]:
-        """On a chip."""
-        torchair, group = self.torchair, "torchair_graph_config"
+        """The reasons to refuse these options on an Ascend chip."""
+        torchair = self.torchair
+        group = "torchair_graph_config"
         for name in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE") if self.compiles else ():
             if os.environ.get(name) == "1":
                 yield f"{name}=1 rules out {group} and enable_npugraph_ex. Unset it."
@@ -153,7 +163,7 @@ class AscendOptions(OptionGroup):
 
 
 def kv_cache_tolerance() -> int:
-    """In bytes."""
+    """The bytes to subtract from a newly recorded KV cache size."""
     return TorchairOptions.from_environment().tolerance * 2**20
 
 
@@ -166,13 +176,14 @@ def _obstacle_to_ge(settings: Settings) -> str | None:
 
 
 def chip_problems(config: VllmConfig, chip: Chip) -> Iterator[str]:
-    """What the chip or CANN cannot do, as far as the configuration shows."""
-    model, block_size = config.model_config, config.cache_config.block_size
+    """The reasons why the chip or CANN cannot run this configuration."""
+    model = config.model_config
+    block_size = config.cache_config.block_size
     if (dtype := str(model.dtype).removeprefix("torch.")) not in chip.dtypes:
         yield f"The {chip} has no attention in {dtype}. Use --dtype {' or '.join(chip.dtypes)}."
     head_size = model.get_head_size()
     if model.use_mla:
-        pass  # `latent.py` has its limits
+        pass  # `config/mla.py` checks these models
     elif not (block_sizes := chip.block_sizes_for(head_size)):
         yield (
             f"The model's heads have size {head_size}, and the {chip} takes multiples of 16 up to "
@@ -185,7 +196,8 @@ def chip_problems(config: VllmConfig, chip: Chip) -> Iterator[str]:
             f"--block-size {block_size} does not fit the {chip} at head size {head_size}. "
             f"Remove it, or use {' or '.join(map(str, block_sizes))}."
         )
-    limits, parallel = config.scheduler_config, config.parallel_config
+    limits = config.scheduler_config
+    parallel = config.parallel_config
     for flag, given, most in (
         ("--max-num-seqs", limits.max_num_seqs, chip.most_requests),
         ("--max-num-batched-tokens", limits.max_num_batched_tokens, chip.most_tokens),

@@ -1,4 +1,4 @@
-"""All the keys of `--additional-config` and all variables, and those of a launch that are none."""
+"""Lists every key of `--additional-config` and every variable, and finds the unknown ones."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from vllm_cann.config.kv_transfer import TransferVariables
 from vllm_cann.config.options import OptionGroup, source_of
 from vllm_cann.config.parallel import RANKS_ON_HOST, ParallelOptions
 from vllm_cann.config.scheduler import VLLM_KEYS, SchedulingKeys
-from vllm_cann.config.unknown import hint_for, stray_keys
+from vllm_cann.config.unknown import hint_for, unknown_keys
 
 _WITH_KEYS: tuple[type[OptionGroup], ...] = AscendOptions, ParallelOptions, SchedulingKeys
 _GROUPS: tuple[type[OptionGroup], ...] = DeviceVariables, *_WITH_KEYS, TransferVariables
@@ -24,8 +24,9 @@ KEYS = [*(name for name in _NAMES if not name.isupper()), *VLLM_KEYS]
 
 
 def unknown_variables() -> dict[str, str]:
-    """Those that seem meant for the plugin, each with the nearest name, or nothing."""
-    known, hints = [*VARIABLES, *ignored.VARIABLES], {}
+    """The unknown variables that seem meant for the plugin, each with a hint that may be empty."""
+    known = [*VARIABLES, *ignored.VARIABLES]
+    hints = {}
     for name in sorted(os.environ.keys() - {*known, *envs.environment_variables}):
         is_ours = name.startswith(("VLLM_CANN_", "VLLM_ASCEND_"))
         if not name.startswith("VLLM_"):
@@ -38,12 +39,12 @@ def unknown_variables() -> dict[str, str]:
 
 
 def names_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
-    """Whatever the model, the layout and the device are."""
+    """The given names that have no effect with any model, parallel layout or device."""
     source = source_of(config)
     yield from (
         (name, f" {reason}") for name, reason in ignored.VARIABLES.items() if source.get(name)
     )
     yield from unknown_variables().items()
-    yield from stray_keys(source, [*KEYS, RANKS_ON_HOST], ignored.KEYS)
+    yield from unknown_keys(source, [*KEYS, RANKS_ON_HOST], ignored.KEYS)
     for group in _WITH_KEYS:
         yield from group.overridden(source)

@@ -1,4 +1,4 @@
-"""The YAML file of vLLM's `--config`, and the file of `--chat-template`."""
+"""Reads the YAML file of vLLM's `--config`, and checks the file of `--chat-template`."""
 
 import argparse
 import json
@@ -38,7 +38,7 @@ def _template(parse: Any, text: str) -> Any:
 
 
 def _refuse_unread(path: str) -> str:
-    """vLLM takes the flag out of the line when it reads the file."""
+    """vLLM removes `--config` when it reads the file, so a flag that is left was not read."""
     raise LaunchError(f"vLLM would not read {path}. Write --config {path}, with a space.")
 
 
@@ -59,7 +59,7 @@ def _words_of(parser: argparse.ArgumentParser, file_path: str) -> list[str]:
 
 
 def _flags_of(parser: argparse.ArgumentParser) -> Flags:
-    """With those of its commands, among which `serve` goes first."""
+    """The flags of the parser and of its subcommands. On a clash, those of `serve` win."""
     flags = dict(parser._option_string_actions)
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):

@@ -1,4 +1,4 @@
-"""What the LLMDataDist transport needs of a launch: its module, and a rank table's entries."""
+"""Checks that a launch with the LLMDataDist transport has its module and its rank table entries."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -28,9 +28,10 @@ def is_used(config: VllmConfig) -> bool:
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if (
         not is_used(config) or chip is None or not chip.features.datadist
-    ):  # `transfer` refuses those
+    ):  # `kv_transfer.problems` refuses those
         return
-    options, parallel = TransferOptions.of(config), config.parallel_config
+    options = TransferOptions.of(config)
+    parallel = config.parallel_config
     is_dry_run = Settings.from_environment().is_dry_run
     if not is_dry_run and find_spec("llm_datadist") is None:
         yield f"CANN's llm_datadist module is missing. Source CANN's set_env.sh, or {TCP_FIX}."
@@ -69,7 +70,7 @@ def _table_is_elsewhere() -> bool:
 
 
 def own_entry(options: TransferOptions, index: int) -> Entry:
-    """Of the worker that has this one of the visible devices."""
+    """The rank table entry of the visible device with this index."""
     return _entries_for(options, [cards.visible_devices(len(_device_numbers()))[index]], 1)[0]
 
 
@@ -105,7 +106,8 @@ def _entries_of_role(options: TransferOptions) -> tuple[Path, str, list[Entry]]:
             f"LLMDataDist needs a rank table. Write one with `vllm-cann ranktable` and set "
             f"{TABLE_VARIABLE} to it, or {TCP_FIX}."
         )
-    table, chip = read_table(path), Settings.from_environment().chip
+    table = read_table(path)
+    chip = Settings.from_environment().chip
     key, entries = (LISTS[0], table.prefill) if options.is_producer else (LISTS[1], table.decode)
     if chip and chip.features.super_pods != (entries[0].super_pod_id is not None):
         raise LaunchError(
@@ -117,7 +119,10 @@ def _entries_of_role(options: TransferOptions) -> tuple[Path, str, list[Entry]]:
 
 
 def _device_numbers() -> list[int]:
-    """The driver's, which tables use. A container may have only some, and counts them from 0."""
+    """The driver's device numbers, which rank tables use.
+
+    A container may see only some devices, and counts those from 0.
+    """
     settings = Settings.from_environment()
     assert settings.chip is not None
     files = [] if settings.is_simulated else cards.device_numbers()

@@ -1,4 +1,4 @@
-"""The VLLM_CANN_* variables, and the names of CANN's."""
+"""The plugin's VLLM_CANN_* variables, and the names of the variables that CANN reads."""
 
 import os
 from collections.abc import Mapping
@@ -28,19 +28,33 @@ SERVERS_ON_HOST = "_VLLM_CANN_SERVERS_ON_HOST"  # from `vllm-cann split`, to its
 DRY_RUN = "_VLLM_CANN_DRY_RUN"  # from `vllm-cann check`
 _Device = Literal["cpu", "npu", "sim-310p", "sim-a2", "sim-a3"]
 _Level = Literal["avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "neon", "portable"]
-DEVICES, CPU_LEVELS = get_args(_Device), get_args(_Level)
+DEVICES = get_args(_Device)
+CPU_LEVELS = get_args(_Level)
 _ANY_CASE = BeforeValidator(str.lower)
 
 # Read below the plugin, by CANN, torch_npu and gloo. The first describe one node.
 NODE_VARIABLES = (
-    *(VISIBLE_DEVICES, "SOC_VERSION", "HCCL_IF_IP"),
-    *("HCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"),
+    VISIBLE_DEVICES,
+    "SOC_VERSION",
+    "HCCL_IF_IP",
+    "HCCL_SOCKET_IFNAME",
+    "GLOO_SOCKET_IFNAME",
+    "TP_SOCKET_IFNAME",
 )
 CLUSTER_VARIABLES = (
-    *("PYTORCH_NPU_ALLOC_CONF", "TASK_QUEUE_ENABLE", "CPU_AFFINITY_CONF", "ACL_OP_INIT_MODE"),
-    *("ASCEND_LAUNCH_BLOCKING", "ASCEND_CONNECT_TIMEOUT", "HCCL_OP_EXPANSION_MODE"),
-    *("HCCL_BUFFSIZE", "HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT", "HCCL_DETERMINISTIC"),
-    *("HCCL_INTRA_PCIE_ENABLE", "HCCL_INTRA_ROCE_ENABLE"),
+    "PYTORCH_NPU_ALLOC_CONF",
+    "TASK_QUEUE_ENABLE",
+    "CPU_AFFINITY_CONF",
+    "ACL_OP_INIT_MODE",
+    "ASCEND_LAUNCH_BLOCKING",
+    "ASCEND_CONNECT_TIMEOUT",
+    "HCCL_OP_EXPANSION_MODE",
+    "HCCL_BUFFSIZE",
+    "HCCL_CONNECT_TIMEOUT",
+    "HCCL_EXEC_TIMEOUT",
+    "HCCL_DETERMINISTIC",
+    "HCCL_INTRA_PCIE_ENABLE",
+    "HCCL_INTRA_ROCE_ENABLE",
 )
 
 
@@ -50,10 +64,11 @@ class DeviceVariables(OptionGroup):
     cpu_level: Annotated[_Level | None, _ANY_CASE, Only(CPU_LEVEL)] = None
     """The SIMD kernels of `cpu`. Unset: the best that the processor runs."""
     cpu_threads: Annotated[PositiveCount | None, Only(CPU_THREADS)] = None
-    """Unset, and at most: the cores that the affinity and the cgroup's quota allow."""
+    """The number of kernel threads on `cpu`. The default and the maximum is the number of cores
+    that the affinity and the cgroup's quota allow."""
     stall_timeout: Annotated[Count, Only(STALL_TIMEOUT)] = 45
-    """The engine ends once a process has been stopped, a node silent, or every rank without
-    progress in a step for so many seconds. 0 turns that off, as for a debugger."""
+    """The engine ends after this many seconds in which a process is stopped, a node is silent, or
+    no rank makes progress in a step. 0 turns the check off, as for a debugger."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Where a model's experts lie at the start, from its configuration alone."""
+"""The initial placement of a model's experts on ranks, computed from the configuration."""
 
 import numpy as np
 from vllm.config import ModelConfig, VllmConfig
@@ -9,14 +9,14 @@ from vllm_cann.errors import LaunchError
 
 
 def expert_ranks(config: VllmConfig) -> int:
-    """1 without expert parallelism."""
+    """The number of ranks that share the experts. It is 1 without expert parallelism."""
     parallel = config.parallel_config
     is_on = parallel.enable_expert_parallel and config.model_config.is_moe
     return parallel.tensor_parallel_size * parallel.data_parallel_size if is_on else 1
 
 
 def moe_layers(model: ModelConfig) -> list[int]:
-    """The layers that have experts, in DeepSeek's and in Qwen's terms."""
+    """The indices of the MoE layers, from the keys that DeepSeek's and Qwen's configs use."""
     text = model.hf_text_config
     first, every, step, dense = (
         getattr(text, name, None) if model.is_moe else None
@@ -37,9 +37,11 @@ def moe_layers(model: ModelConfig) -> list[int]:
 
 
 def first_placement(config: VllmConfig, options: ParallelOptions) -> Placement:
-    """[layers with experts, ranks, slots]: the expert in each."""
-    experts, ranks = config.model_config.get_num_experts(), expert_ranks(config)
-    layers, balancing = len(moe_layers(config.model_config)), options.eplb_config
+    """The logical expert in each slot, as [MoE layers, ranks, slots]."""
+    experts = config.model_config.get_num_experts()
+    ranks = expert_ranks(config)
+    layers = len(moe_layers(config.model_config))
+    balancing = options.eplb_config
     redundant = balancing.num_redundant_experts
     if (path := balancing.expert_map_path) is None:
         one = default_placement(experts, ranks, redundant or -experts % ranks)
@@ -54,7 +56,7 @@ def first_placement(config: VllmConfig, options: ParallelOptions) -> Placement:
 
 
 def sharded_state_problem(config: VllmConfig) -> str | None:
-    """Why a file for each TP rank cannot hold this model, if it cannot."""
+    """Why this model cannot be stored as one file for each TP rank, or None if it can."""
     is_spread = config.model_config.is_moe and config.parallel_config.data_parallel_size > 1
     is_mapped = ParallelOptions.of(config).eplb_config.has_placement_by_layer
     if not (is_spread or (is_mapped and expert_ranks(config) > 1)):

@@ -30,7 +30,10 @@ def is_policy_given(config: KVTransferConfig) -> bool:
 
 
 def mark_default_policy() -> None:
-    """vLLM loads its platform in the middle of its own imports, so the mark may have to wait."""
+    """Marks the default now, or once vLLM imports its module.
+
+    vLLM loads the platform in the middle of its own imports.
+    """
     if _MODULE in sys.modules:
         _mark(sys.modules[_MODULE])
     elif _FINDER not in sys.meta_path:

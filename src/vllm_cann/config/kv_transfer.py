@@ -23,8 +23,8 @@ from vllm_cann.config.options import (
     PositiveCount,
     source_of,
 )
-from vllm_cann.config.scheduler import HAND_BACK_KEY, SchedulingKeys
-from vllm_cann.config.unknown import stray_keys
+from vllm_cann.config.scheduler import RECOMPUTE_KEY, SchedulingKeys
+from vllm_cann.config.unknown import unknown_keys
 from vllm_cann.hardware import Chip
 
 ALIGNMENT = 2 * 2**20  # of registered tensors, or a link over HCCS may fail
@@ -37,10 +37,13 @@ TRANSPORTS = {  # by the connector's name
     "MooncakeLayerwiseConnector": "mooncake",
     "LLMDataDistCMgrConnector": "datadist",
 }
-LINK_VARIABLE, TABLE_VARIABLE = "ASCEND_TRANSFER_TIMEOUT", "DISAGGREGATED_PREFILL_RANK_TABLE_PATH"
-_PORT, _DEVICES = "VLLM_ASCEND_LLMDD_RPC_PORT", "PHYSICAL_DEVICES"
+LINK_VARIABLE = "ASCEND_TRANSFER_TIMEOUT"
+TABLE_VARIABLE = "DISAGGREGATED_PREFILL_RANK_TABLE_PATH"
+_PORT = "VLLM_ASCEND_LLMDD_RPC_PORT"
+_DEVICES = "PHYSICAL_DEVICES"
 _MOONCAKE = "mooncake-transfer-engine"
-_FLAG, _EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
+_FLAG = "--kv-transfer-config"
+_EXTRA = "kv_connector_extra_config"
 TCP_FIX = f'add "transport": "tcp" to {_EXTRA}'
 _Duration = Annotated[int, Field(ge=1, lt=10**8)]
 
@@ -51,30 +54,34 @@ class TransferVariables(OptionGroup):
     hold_seconds: Annotated[
         _Duration,
         Only(
-            *("VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", "VLLM_NIXL_ABORT_REQUEST_TIMEOUT"),
-            *("VLLM_ASCEND_KVCACHE_DELAY_FREE_TIMEOUT", "VLLM_LLMDD_ABORT_REQUEST_TIMEOUT"),
+            "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT",
+            "VLLM_NIXL_ABORT_REQUEST_TIMEOUT",
+            "VLLM_ASCEND_KVCACHE_DELAY_FREE_TIMEOUT",
+            "VLLM_LLMDD_ABORT_REQUEST_TIMEOUT",
         ),
     ] = 480
-    """Seconds for which a prefiller keeps unread blocks, and a decoder waits for a prefill."""
+    """Seconds for which a prefill server keeps unread blocks, and a decode server waits for a
+    prefill."""
     link_milliseconds: Annotated[_Duration | None, Only(LINK_VARIABLE)] = None
-    """Milliseconds for which a peer may be silent. Unset: 3 s more than HCCL keeps trying, which
-    makes 33,064."""
+    """Milliseconds for which a peer may be silent. Unset: 3 s more than all of HCCL's retries take,
+    which is 33,064 by default."""
     rdma_exponent: Annotated[Count, Only("HCCL_RDMA_TIMEOUT")] = 20
-    """HCCL's: a try lasts 4.096 µs times 2 to this power."""
+    """HCCL's timeout for one RDMA attempt is 4.096 µs times 2 to this power."""
     rdma_tries: Annotated[PositiveCount, Only("HCCL_RDMA_RETRY_CNT")] = 7
-    """HCCL's: the number of tries."""
+    """The number of RDMA attempts that HCCL makes."""
     physical_devices: Annotated[
         tuple[Count, ...], BeforeValidator(lambda text: text.split(",")), Only(_DEVICES)
     ] = ()
-    """A device id for each rank on the host, as in `4,5,6,7`, for a Mooncake that was built before
-    its wheel for cards."""
+    """A device id for each rank on the host, as in `4,5,6,7`. Only Mooncake builds older than its
+    NPU wheel need it."""
     rank_table: Annotated[FileName | None, Only(TABLE_VARIABLE)] = None
     """The rank table, which [LLMDataDist](datadist.md) needs."""
     port: Annotated[int, Field(ge=1, lt=2**16), Only(_PORT, "VLLM_LLMDD_RPC_PORT")] = 5557
     """LLMDataDist: a prefiller's side channel is at this port plus its DP rank times its number of
     workers."""
     is_external: Annotated[bool, Only("VLLM_ASCEND_EXTERNAL_DP_LB_ENABLED")] = False
-    """LLMDataDist: that is the DP rank among all hosts, not on this one."""
+    """LLMDataDist: the DP rank in the side channel's port is counted over all hosts, not only this
+    one."""
 
     @property
     def link_seconds(self) -> float:
@@ -84,23 +91,24 @@ class TransferVariables(OptionGroup):
 
 class _Side(OptionGroup):
     dp_size: PositiveCount | None = None
-    """Not needed, as servers tell each other their layouts. A wrong size is warned about."""
+    """The side's DP size. Not needed, as servers tell each other their layouts. A wrong size gets a
+    warning."""
     tp_size: PositiveCount | None = None
-    """Likewise."""
+    """The side's TP size. Not needed."""
     pp_size: PositiveCount | None = None
-    """Likewise."""
+    """The side's PP size. Not needed."""
     pp_layer_partition: str | None = None
     """Not needed."""
 
 
 class ExtraOptions(OptionGroup):
     transport: Literal["tcp", "mooncake", "datadist"] | None = None
-    """Unset: by the connector's name."""
+    """How KV blocks travel. Unset: chosen by the connector's name."""
     mooncake_protocol: Literal["ascend", "tcp", "rdma"] | None = None
     """Unset: `ascend` with cards, else `tcp`."""
     kv_load_failure_policy: Literal["recompute", "fail"] | None = None
-    """Stands in for vLLM's key of this name, if that is unset. With `fail`, a failed transfer ends
-    its request with status 500. If neither is set, the decoder recomputes the prompt."""
+    """Applies if vLLM's own key of this name is unset. With `fail`, a failed transfer ends its
+    request with status 500. If neither key is set, the decode server recomputes the prompt."""
     prefill: _Side = _Side()
     decode: _Side = _Side()
     tls_config: dict[str, Any] | None = None
@@ -134,19 +142,28 @@ class TransferOptions:
 
     @classmethod
     def of(cls, config: VllmConfig) -> "TransferOptions":
-        given, parallel = config.kv_transfer_config, config.parallel_config
+        given = config.kv_transfer_config
+        parallel = config.parallel_config
         assert given is not None
-        extra, name, ranks = ExtraOptions.of(given), str(given.kv_connector), parallel.world_size
+        extra = ExtraOptions.of(given)
+        name = str(given.kv_connector)
+        ranks = parallel.world_size
         first = parallel.data_parallel_index * ranks
         local = (parallel.data_parallel_rank_local or 0) * ranks
         variables = TransferVariables.from_environment()
         # A port travels with each request, so a fixed one matters only to a firewall.
-        port_flag, is_fixed = "kv_port", given.kv_port != KVTransferConfig.kv_port
-        start, offset, engines = given.kv_port, first, parallel.data_parallel_size
+        port_flag = "kv_port"
+        is_fixed = given.kv_port != KVTransferConfig.kv_port
+        start = given.kv_port
+        offset = first
+        engines = parallel.data_parallel_size
         if name == "LLMDataDistCMgrConnector":
-            port_flag, is_fixed, start = _PORT, given.is_kv_producer, variables.port
+            port_flag = _PORT
+            is_fixed = given.is_kv_producer
+            start = variables.port
             if not variables.is_external:
-                offset, engines = local, parallel.data_parallel_size_local
+                offset = local
+                engines = parallel.data_parallel_size_local
         has_cards = Settings.from_environment().device == "npu"
         hosts = variables.host, os.getenv("VLLM_HOST_IP"), os.getenv("HCCL_IF_IP")
         return cls(
@@ -163,12 +180,16 @@ class TransferOptions:
             ranks=ranks,
             hold_seconds=variables.hold_seconds,
             link_seconds=variables.link_seconds,
-            returns_preempted=_hands_back(config),
+            returns_preempted=_returns_preempted(config),
             secrets=api_keys.own_secrets(),
         )
 
     def mooncake_name(self, host: str, rank: int) -> str:
-        """Builds from before the wheel for cards take no notice of ASCEND_RT_VISIBLE_DEVICES."""
+        """A rank's name in Mooncake.
+
+        Builds older than the NPU wheel ignore ASCEND_RT_VISIBLE_DEVICES, so for those it names the
+        device.
+        """
         ids = TransferVariables.from_environment().physical_devices
         if not (ids and self.has_an_old_mooncake):
             return host
@@ -180,7 +201,7 @@ class TransferOptions:
         return (self.transport, self.mooncake_protocol) == ("mooncake", "ascend") and not is_wheel
 
 
-def _hands_back(config: VllmConfig) -> bool:
+def _returns_preempted(config: VllmConfig) -> bool:
     return SchedulingKeys.read(source_of(config)).returns_preempted
 
 
@@ -190,12 +211,15 @@ def is_ours(config: VllmConfig) -> bool:
 
 
 def cache_alignment(config: VllmConfig) -> int:
-    """On a chip."""
+    """The alignment, in bytes, that the transport needs of KV cache tensors on a chip."""
     return ALIGNMENT if is_ours(config) and TransferOptions.of(config).transport != "tcp" else 1
 
 
 def apply_defaults(config: VllmConfig) -> None:
-    """Before vLLM imports the connector."""
+    """Points the connector at the plugin's module.
+
+    This must run before vLLM imports the connector.
+    """
     if (given := config.kv_transfer_config) is None or given.kv_connector not in TRANSPORTS:
         return
     if (given.kv_connector_module_path or "vllm.").startswith(("vllm.", "vllm_ascend.", MODULE)):
@@ -209,8 +233,11 @@ def apply_defaults(config: VllmConfig) -> None:
 
 
 def _keep_media_hashes(config: VllmConfig) -> None:
-    """Peers compare images by their hashes. vLLM makes none if both its caches are off, which for
-    that purpose means a size of exactly 0. A negative size keeps the processor's cache off."""
+    """Makes vLLM hash images, since peers compare those hashes.
+
+    vLLM skips hashing if prefix caching is off and the processor cache's size is exactly 0. A
+    negative size also turns that cache off.
+    """
     media = config.model_config.multimodal_config
     if media and media.mm_processor_cache_gb == 0:
         media.mm_processor_cache_gb = -1
@@ -219,7 +246,8 @@ def _keep_media_hashes(config: VllmConfig) -> None:
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if (given := config.kv_transfer_config) is None or not is_ours(config):
         return
-    options, model = TransferOptions.of(config), config.model_config
+    options = TransferOptions.of(config)
+    model = config.model_config
     if model.runner_type == "pooling" or has_mamba_layers(model):
         reason = "its states are not transferred" if has_mamba_layers(model) else "it only pools"
         yield f"{architecture_of(model)} cannot be split: {reason}. Remove {_FLAG}."
@@ -236,7 +264,8 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
 
 
 def _mooncake_problems(config: VllmConfig, options: TransferOptions) -> Iterator[str]:
-    settings, package = Settings.from_environment(), _MOONCAKE
+    settings = Settings.from_environment()
+    package = _MOONCAKE
     device = settings.device
     if settings.is_dry_run:
         pass
@@ -263,13 +292,14 @@ def _mooncake_problems(config: VllmConfig, options: TransferOptions) -> Iterator
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     given = config.kv_transfer_config
-    if _hands_back(config) and not (given and is_ours(config) and given.is_kv_consumer):
-        yield f"--additional-config {HAND_BACK_KEY}", " It is for a decoder."
+    if _returns_preempted(config) and not (given and is_ours(config) and given.is_kv_consumer):
+        yield f"--additional-config {RECOMPUTE_KEY}", " It is for a decoder."
     if given is None or not is_ours(config):
         return
-    extra, parallel = ExtraOptions.of(given), config.parallel_config
+    extra = ExtraOptions.of(given)
+    parallel = config.parallel_config
     known = [option.path for option in extra.options()]
-    yield from stray_keys(_extra_keys(given), known, ignored.under(ignored.EXTRA))
+    yield from unknown_keys(_extra_keys(given), known, ignored.EXTRA_KEYS)
     yield from TransferVariables.overridden(source_of(config))
     name, side = ("prefill", extra.prefill) if given.is_kv_producer else ("decode", extra.decode)
     for key, size in (

@@ -1,4 +1,4 @@
-"""The options that concern models whose layers keep a state."""
+"""Checks the options of models that have Mamba or gated delta net layers."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,10 @@ def has_mamba_layers(model: ModelConfig) -> bool:
 
 
 def apply_defaults(config: VllmConfig) -> None:
-    """Windows stay in full attention's group unless asked: there, any prefix can be a hit."""
+    """Turns the hybrid KV cache manager off by default for models without Mamba layers.
+
+    Sliding-window layers then keep all their blocks, so that any prefix can be a cache hit.
+    """
     if config.scheduler_config.disable_hybrid_kv_cache_manager is None:
         config.scheduler_config.disable_hybrid_kv_cache_manager = not has_mamba_layers(
             config.model_config
@@ -24,7 +27,8 @@ def apply_defaults(config: VllmConfig) -> None:
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
-    model, cache = config.model_config, config.cache_config
+    model = config.model_config
+    cache = config.cache_config
     if not has_mamba_layers(model):
         text = model.hf_text_config
         if model.using_transformers_backend() and any(hasattr(text, key) for key in _MAMBA_KEYS):

@@ -1,4 +1,4 @@
-"""What a model's configuration shows that latent attention (MLA) cannot serve."""
+"""Refuses the MLA models that the device cannot serve, from their configuration."""
 
 from collections.abc import Iterator
 
@@ -10,8 +10,10 @@ from vllm_cann.hardware.mla import SIZE_KEYS, MLAShape
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
-    model, block_size = config.model_config, config.cache_config.block_size
-    text, name = model.hf_text_config, architecture_of(model)
+    model = config.model_config
+    block_size = config.cache_config.block_size
+    text = model.hf_text_config
+    name = architecture_of(model)
     if not model.is_deepseek_mla:
         return
     if hasattr(text, "index_topk"):

@@ -7,6 +7,7 @@ import codecs
 import hashlib
 import json
 import os
+import struct
 import sys
 import traceback
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, FiniteFloat, NonNegativeInt, Validat
 from vllm import envs
 from vllm.config import ModelConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
+from vllm.transformers_utils.utils import parse_safetensors_file_metadata
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.files import faults_of, read_json, read_json_object, shown, write_atomically
@@ -44,8 +46,11 @@ _SAVE_AS_UTF8 = "Save it as UTF-8 without a byte-order mark."
 
 
 def check_before_vllm_reads() -> None:
-    """Of the engine that is being configured. vLLM has no hook that is given its arguments before
-    it reads config.json, so this looks up the stack."""
+    """Checks the model's files.
+
+    vLLM calls no hook with the engine's arguments before it reads config.json, so this finds them
+    on the stack.
+    """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "create_engine_config":
             _check_folders(frame.f_locals["self"])
@@ -54,11 +59,12 @@ def check_before_vllm_reads() -> None:
 
 
 def _check_folders(arguments: Any) -> None:
-    """A name on the hub matches no file, and nobody has edited those."""
+    """Checks local folders only. A model from the hub has no edited files."""
     draft = (arguments.speculative_config or {}).get("model")
     for folder in arguments.hf_config_path or arguments.model, draft:
         for path in _files(folder, _MODEL_FILES):
             _check_json(path)
+    _check_headers_of_tied_model(arguments.model)
     if arguments.skip_tokenizer_init:
         return
     folder = arguments.tokenizer or arguments.model
@@ -68,6 +74,23 @@ def _check_folders(arguments: Any) -> None:
         check_template(path)
 
 
+def _check_headers_of_tied_model(folder: str) -> None:
+    """vLLM looks for a tied model's LM head in every file, and names no file if one is damaged."""
+    configs = (_check_json(path) for path in _files(folder, ("config.json",)))
+    if not any(config.get("tie_word_embeddings") for config in configs):
+        return
+    for path in _files(folder, ("*.safetensors",)):
+        try:
+            parse_safetensors_file_metadata(path)
+        except OSError as error:
+            raise LaunchError(f"{path} cannot be read: {error.strerror}. Restore it.") from error
+        except (ValueError, struct.error, MemoryError, OverflowError) as error:  # any length
+            raise LaunchError(
+                f"{path} is cut short before its first tensor, or is not a safetensors file. "
+                "Download it again."
+            ) from error
+
+
 def _files(folder: str | Path | None, patterns: tuple[str, ...]) -> Iterator[Path]:
     if folder and os.path.isdir(folder):  # noqa: PTH112, as any text may be given
         for pattern in patterns:
@@ -75,7 +98,10 @@ def _files(folder: str | Path | None, patterns: tuple[str, ...]) -> Iterator[Pat
 
 
 def check_template(template: str | Path | None) -> None:
-    """Unless it is the template itself. A byte-order mark would begin every prompt."""
+    """Checks a chat template that is given as a file.
+
+    A byte-order mark would begin every prompt.
+    """
     is_file = template and os.path.isfile(template)  # noqa: PTH113, as any text may be given
     if template and is_file and not _plain_utf8(Path(template)).strip():
         raise LaunchError(f"The chat template {template} is empty. Restore it.")
@@ -94,7 +120,7 @@ def _plain_utf8(path: Path) -> bytes:
     return content
 
 
-def _check_json(path: Path) -> None:
+def _check_json(path: Path) -> Any:
     read = read_json if path.name == "modules.json" else read_json_object
     try:
         document = read(_plain_utf8(path), _MOST_BYTES)
@@ -105,10 +131,14 @@ def _check_json(path: Path) -> None:
             f"In {path}, {shown(key)} has the text {shown(text)}, which would be misread. Write "
             f"{text.strip().lower()} without quotes."
         )
+    return document
 
 
 def _quoted_booleans(document: Any) -> Iterator[tuple[str, str]]:
-    """Python takes any text for true, but for the pooling modes, which vLLM compares with True."""
+    """Finds quoted booleans that would be misread.
+
+    Any string is true in Python, except for the pooling modes, which vLLM compares with True.
+    """
     for key, value in document.items() if isinstance(document, dict) else ():
         misread = ("false", "true") if key.startswith("pooling_mode_") else ("false",)
         if key in _WORDS:
@@ -119,7 +149,10 @@ def _quoted_booleans(document: Any) -> Iterator[tuple[str, str]]:
 
 
 class _GenerationConfig(BaseModel):
-    """What vLLM takes from it. It would never meet the stop token "2"."""
+    """The keys of generation_config.json that vLLM reads, with their types.
+
+    vLLM would never match a quoted stop token such as "2".
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -138,11 +171,16 @@ class _GenerationConfig(BaseModel):
     skip_special_tokens: bool | None = None
 
 
-def settle_generation_config(model: ModelConfig) -> None:
-    """Refuse a damaged one. If vLLM would skip or misread a sound one, give it a plain copy."""
-    source, revision = model.generation_config, None
+def check_generation_config(model: ModelConfig) -> None:
+    """Refuses a damaged generation_config.json.
+
+    If vLLM would skip or misread a valid one, points vLLM at a normalized copy.
+    """
+    source = model.generation_config
+    revision = None
     if source in ("auto", "vllm"):
-        source, revision = model.hf_config_path or model.model, model.revision
+        source = model.hf_config_path or model.model
+        revision = model.revision
     if (content := get_hf_file_bytes(GENERATION_CONFIG, source, revision)) is None:
         return
     path = f"{source}/{GENERATION_CONFIG}"
@@ -161,7 +199,10 @@ def settle_generation_config(model: ModelConfig) -> None:
 
 
 def _is_read_as(content: bytes, values: dict[str, Any]) -> bool:
-    """By transformers. 1 serves for 1.0, but 2.0 is no token."""
+    """Whether transformers reads these values from the file.
+
+    1 may stand for 1.0, but 2.0 is not a token id.
+    """
     try:
         theirs = json.loads(content.decode())
     except ValueError:

@@ -1,8 +1,11 @@
-"""How a refusal names the model."""
+"""The name of a model in error messages."""
 
 from vllm.config import ModelConfig
 
 
 def architecture_of(model: ModelConfig) -> str:
-    """As its config.json has it. vLLM's own answer may be `TransformersForCausalLM`."""
+    """The architecture in the model's config.json.
+
+    vLLM's own name for it may be `TransformersForCausalLM`.
+    """
     return (model.architectures or [model.architecture])[0]

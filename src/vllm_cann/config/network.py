@@ -18,7 +18,8 @@ from vllm_cann.errors import LaunchError
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig
 
-GLOO_INTERFACE, _HOST_IP = "GLOO_SOCKET_IFNAME", "VLLM_HOST_IP"
+GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+_HOST_IP = "VLLM_HOST_IP"
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 3, socket.TCP_KEEPCNT: 5}
 
 
@@ -27,12 +28,14 @@ def is_placed_by_ray(parallel: ParallelConfig) -> bool:
 
 
 def is_late_server(parallel: ParallelConfig) -> bool:
-    """One of several API servers. Each configures again what its launcher has."""
+    """Whether this is one of several API servers, which each repeat their launcher's
+    configuration."""
     return parallel._api_process_count > 1 and parallel._api_process_rank >= 0
 
 
 def choose_interface(parallel: ParallelConfig) -> None:
-    """For this process and its children. What a user has set is left alone."""
+    """Sets the network variables of this process and its children, except those that the user has
+    set."""
     address = own_address(parallel)
     if GLOO_INTERFACE not in os.environ:
         os.environ[GLOO_INTERFACE] = _interface_with(address)
@@ -43,23 +46,26 @@ def choose_interface(parallel: ParallelConfig) -> None:
 
 
 def own_address(parallel: ParallelConfig) -> str:
-    """Loopback, unless the launch names another host or leaves the hosts to Ray."""
+    """This node's address. It is loopback, unless the launch names another host or uses Ray."""
     given = os.environ.get(_HOST_IP)
     if is_placed_by_ray(parallel):
         from ray.util import get_node_ip_address
 
         return _address_towards(given or get_node_ip_address(), _HOST_IP)
-    head, flag = parallel.data_parallel_master_ip, "--data-parallel-address"
+    head = parallel.data_parallel_master_ip
+    flag = "--data-parallel-address"
     if parallel.nnodes > 1:
-        head, flag = parallel.master_addr, "--master-addr"
+        head = parallel.master_addr
+        flag = "--master-addr"
     if given and head not in ("127.0.0.1", "::1", "localhost"):
-        head, flag = given, _HOST_IP
+        head = given
+        flag = _HOST_IP
     return _address_towards(head, flag)
 
 
 def keep_alive(connection: socket.socket) -> None:
-    """A host that loses power or its cable closes nothing. This notices in 20 s, if no data is
-    under way."""
+    """Turns on TCP keepalive, which notices within 20 s that an idle connection's peer has lost
+    power or its network."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
         connection.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -23,7 +23,9 @@ if TYPE_CHECKING:  # vLLM imports this to find its platform
     from vllm.config import VllmConfig
 
 FLAG = "--additional-config"
-MOST_CHARACTERS, MOST_LEVELS = 2**16, 16  # of that flag's value
+# The limits of that flag's value.
+MOST_CHARACTERS = 2**16
+MOST_LEVELS = 16
 
 
 def _shown(value: object) -> str:
@@ -43,17 +45,22 @@ FileName = Annotated[Path, AfterValidator(_check_name)]
 
 
 class Also:
-    """Spellings beside a field's own path. The first that is given counts."""
+    """Marks a field with more spellings, after its own path.
+
+    The first that the user gives counts.
+    """
 
     def __init__(self, *names: str) -> None:
         self.names = names
 
 
 class Only(Also):
-    """Spellings in place of it."""
+    """Marks a field with spellings that replace its own path."""
 
 
 class Option(NamedTuple):
+    """One option, with its spellings in order of precedence."""
+
     path: str
     names: tuple[str, ...]
     field: FieldInfo
@@ -62,7 +69,7 @@ class Option(NamedTuple):
 
 @dataclass(frozen=True)
 class OptionSource:
-    """What a user has given. Null and empty strings count as not given."""
+    """The keys and variables that a user has given. Null and empty strings count as not given."""
 
     keys: Mapping[str, Any]
     environment: Mapping[str, str]
@@ -85,12 +92,14 @@ class OptionSource:
 
 
 class OptionGroup(BaseModel):
+    """A set of options. Each field is an option or a nested group, described by its docstring."""
+
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
 
     @classmethod
     @cache
     def options(cls, prefix: str = "") -> tuple[Option, ...]:
-        """Those of inner groups too."""
+        """The options of this group and of its nested groups."""
         options: list[Option] = []
         for name, field in cls.model_fields.items():
             path = prefix + name
@@ -104,7 +113,7 @@ class OptionGroup(BaseModel):
 
     @classmethod
     def given(cls, source: OptionSource) -> dict[str, dict[str, Any]]:
-        """By each given option's path, its value in each spelling that it was given in."""
+        """Maps the path of each given option to its value under each spelling that was used."""
         found: dict[str, dict[str, Any]] = {}
         problems: list[str] = []
         for option in cls.options():
@@ -139,7 +148,7 @@ class OptionGroup(BaseModel):
 
     @classmethod
     def overridden(cls, source: OptionSource) -> Iterator[tuple[str, str]]:
-        """The spellings that lose to one with another value, each with a sentence that says so."""
+        """The spellings that another one overrides with a different value, each with a remark."""
         for values in cls.given(source).values():
             first, *others = values
             for name in others:
@@ -162,7 +171,7 @@ def explain(error: ValidationError, name: str) -> Iterator[str]:
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
+    """A sentence that suggests the closest known word. It is empty if none is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
@@ -175,14 +184,10 @@ def given_keys(config: VllmConfig) -> dict[str, Any]:
 def source_of(config: VllmConfig, environment: Mapping[str, str] = os.environ) -> OptionSource:
     keys = given_keys(config)
     if _is_deeper(keys, MOST_LEVELS) or len(str(keys)) > MOST_CHARACTERS:
-        raise too_large()
+        raise LaunchError(
+            f"{FLAG} may have {MOST_CHARACTERS} characters and {MOST_LEVELS} levels. Shorten it."
+        )
     return OptionSource(keys, environment)
-
-
-def too_large() -> LaunchError:
-    return LaunchError(
-        f"{FLAG} may have {MOST_CHARACTERS} characters and {MOST_LEVELS} levels. Shorten it."
-    )
 
 
 def _is_deeper(value: object, levels: int) -> bool:

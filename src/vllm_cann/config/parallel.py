@@ -1,5 +1,4 @@
-"""The options for several ranks, in every spelling that vllm-ascend has had. They hold on all
-devices."""
+"""The options for parallelism and EPLB, in every spelling that vllm-ascend has had."""
 
 import os
 from collections.abc import Mapping
@@ -21,8 +20,9 @@ from vllm_cann.config.options import (
     source_of,
 )
 
-RECORD_VARIABLE, MLP_VARIABLE = "EXPERT_MAP_RECORD", "VLLM_ASCEND_ENABLE_MLP_OPTIMIZE"
-OLDEST_HEAD_KEY = "lmhead_tp_size"  # it gives way to TP, where the newer spellings are refused
+RECORD_VARIABLE = "EXPERT_MAP_RECORD"
+MLP_VARIABLE = "VLLM_ASCEND_ENABLE_MLP_OPTIMIZE"
+OLDEST_HEAD_KEY = "lmhead_tp_size"  # ignored with TP, where the newer spellings are refused
 RANKS_ON_HOST = "_ranks_on_host"  # noted in the configuration, as a dense DP rank forgets its peers
 
 _Size = Annotated[int, Field(ge=-1, lt=2**31)]  # off below 2
@@ -32,15 +32,16 @@ class FineGrainedOptions(OptionGroup):
     lmhead_tensor_parallel_size: Annotated[
         _Size, Also("lmhead_tensor_parallel_size", OLDEST_HEAD_KEY)
     ] = 0
-    """So many DP ranks divide the output head. Off below 2. `lmhead_tp_size` gives way to TP."""
+    """The number of DP ranks that the LM head is sharded across. 0 or 1 turns sharding off.
+    `lmhead_tp_size` is ignored with TP."""
     oproj_tensor_parallel_size: Annotated[_Size, Also("oproj_tensor_parallel_size")] = 0
-    """Likewise for attention's `o_proj`."""
+    """The number of DP ranks that attention's `o_proj` is sharded across."""
     mlp_tensor_parallel_size: _Size = 0
-    """Likewise for dense layers' MLPs."""
+    """The number of DP ranks that the dense layers' MLPs are sharded across."""
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Of the parts that are divided."""
+        """The number of ranks for each part that is sharded."""
         sizes = {name.partition("_")[0]: getattr(self, name) for name in type(self).model_fields}
         return {part: size for part, size in sizes.items() if size > 1}
 
@@ -49,7 +50,7 @@ class EPLBOptions(OptionGroup):
     dynamic_eplb: Annotated[bool, Also("dynamic_eplb", "DYNAMIC_EPLB")] = False
     """Moves experts while serving. vLLM's `--enable-eplb` turns it on too."""
     mode: Literal["dynamic", "static"] = "dynamic"
-    """Under `static`, experts lie as `expert_placement_path` says, and never move."""
+    """With `static`, experts are placed as `expert_placement_path` says, and never move."""
     expert_placement_path: FileName | None = None
     """A [placement file](balancing.md#the-placement-file). It is read under `static`, on every
     node. Otherwise rank 0 writes each plan to it."""
@@ -58,13 +59,14 @@ class EPLBOptions(OptionGroup):
     expert_map_record_path: Annotated[FileName | None, Also("expert_map_record_path")] = None
     """Where rank 0 writes each plan. Without `dynamic_eplb` nothing moves."""
     num_redundant_experts: Annotated[Count, Also("init_redundancy_expert")] = 0
-    """Extra slots, over all ranks. With 0, the fewest that fill every rank alike."""
+    """The number of expert replicas to add, over all ranks. With 0, the fewest that give every rank
+    equally many experts."""
     expert_heat_collection_interval: Annotated[
         PositiveCount, Also("num_iterations_eplb_update")
     ] = 600
-    """Steps over which load is counted."""
+    """The number of steps over which expert load is counted."""
     algorithm_execution_interval: Annotated[Count, Also("num_wait_worker_iterations")] = 50
-    """Steps that are served while the plan is made."""
+    """The number of steps that are served while the new placement is computed."""
     gate_eplb: Annotated[bool, Also("gate_eplb")] = False
     """Balances only once."""
 
@@ -77,7 +79,8 @@ class EPLBOptions(OptionGroup):
         return self.counts_load or self.expert_map_path is not None
 
     def under_mode(self) -> "EPLBOptions":
-        """Afterwards `expert_map_path` is the file to read, and the other paths are to write."""
+        """These options with `mode` applied: `expert_map_path` is the file to read, and the other
+        paths are files to write."""
         if self.mode != "static":
             return self
         static = {
@@ -90,8 +93,8 @@ class EPLBOptions(OptionGroup):
 
 class ParallelOptions(OptionGroup):
     moe_comm_method: Literal["auto", "all_gather", "all_to_all", "mc2"] = "auto"
-    """[How tokens reach experts](parallelism.md#how-tokens-reach-experts). A forced `mc2` gives way
-    beyond its capacity."""
+    """[How tokens reach experts](parallelism.md#how-tokens-reach-experts). With `mc2`, a step that
+    is too large for MC2 uses another method."""
     enable_shared_expert_dp: bool = False
     """Every TP rank holds the shared experts whole, and runs them on its share of the tokens. It
     trades memory for traffic."""
@@ -121,7 +124,8 @@ class ParallelOptions(OptionGroup):
     def of(
         cls, config: VllmConfig, environment: Mapping[str, str] = os.environ
     ) -> "ParallelOptions":
-        parallel, keys = config.parallel_config, {**source_of(config).keys}
+        parallel = config.parallel_config
+        keys = {**source_of(config).keys}
         if parallel.tensor_parallel_size > 1:
             keys.pop(OLDEST_HEAD_KEY, None)
         options = cls.read(OptionSource(keys, environment))
@@ -134,8 +138,10 @@ class ParallelOptions(OptionGroup):
 
 
 def adopt_vllm_options(config: VllmConfig) -> None:
-    """Turn vLLM's own switches into ours, and off: what they start is made for CUDA."""
-    parallel, keys = config.parallel_config, given_keys(config)
+    """Moves vLLM's DBO and EPLB settings to the plugin's options, and turns vLLM's off, since its
+    implementations need CUDA."""
+    parallel = config.parallel_config
+    keys = given_keys(config)
     if parallel.enable_dbo:
         parallel.enable_dbo, keys["enable_dbo"] = False, True
     if parallel.enable_eplb:
@@ -152,7 +158,8 @@ def adopt_vllm_options(config: VllmConfig) -> None:
         ours = {name: ours[name] for name in ours if f"eplb_config.{name}" not in spelt}
         given = keys.get("eplb_config", {})
         keys["eplb_config"] = ours | given if isinstance(given, dict) else given
-        parallel.enable_eplb, theirs.num_redundant_experts = False, 0
+        parallel.enable_eplb = False
+        theirs.num_redundant_experts = 0
     ranks = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
     if parallel.distributed_executor_backend == "external_launcher":
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", parallel.world_size))
@@ -169,5 +176,5 @@ def can_use_dbo(model: ModelConfig) -> bool:
 
 
 def ranks_on_host(config: VllmConfig) -> int:
-    """Under Ray, as if there were one host."""
+    """The number of ranks on this host. Under Ray, all ranks are assumed to share one host."""
     return int(given_keys(config).get(RANKS_ON_HOST, 1)) * int(os.environ.get(SERVERS_ON_HOST, 1))

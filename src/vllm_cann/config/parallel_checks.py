@@ -1,4 +1,4 @@
-"""The layouts that are refused, and the options that a layout gives no effect."""
+"""Refuses unsupported parallel layouts, and finds the options that have no effect in a layout."""
 
 import os
 from collections.abc import Iterator
@@ -39,7 +39,8 @@ _NO_EP = "It needs --enable-expert-parallel, a mixture of experts and several ra
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
-    options, parallel = ParallelOptions.of(config), config.parallel_config
+    options = ParallelOptions.of(config)
+    parallel = config.parallel_config
     has_peers = parallel.world_size_across_dp > 1
     backends = parallel.distributed_executor_backend, parallel.data_parallel_backend
     if (
@@ -81,9 +82,14 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
 
 
 def _division_problems(config: VllmConfig) -> Iterator[str]:
-    """vLLM checks the query heads, and leaves the rest to assertions in the workers."""
-    model, parallel = config.model_config, config.parallel_config
-    text, ranks = model.hf_text_config, parallel.tensor_parallel_size
+    """Finds sizes that do not divide among the ranks.
+
+    vLLM checks only the query heads, and leaves the rest to assertions in the workers.
+    """
+    model = config.model_config
+    parallel = config.parallel_config
+    text = model.hf_text_config
+    ranks = parallel.tensor_parallel_size
     if 0 < (layers := model.get_total_num_hidden_layers()) < parallel.pipeline_parallel_size:
         yield f"The model has {layers} layers. Lower --pipeline-parallel-size to that."
     heads = 1 if model.use_mla else model.get_total_num_kv_heads()
@@ -101,7 +107,8 @@ def _division_problems(config: VllmConfig) -> Iterator[str]:
 def _experts_problems(
     config: VllmConfig, options: ParallelOptions, chip: Chip | None
 ) -> Iterator[str]:
-    ranks, balancing = expert_ranks(config), options.eplb_config
+    ranks = expert_ranks(config)
+    balancing = options.eplb_config
     if balancing.mode == "static" and balancing.expert_map_path is None:
         yield 'eplb_config.mode "static" needs a file. Name one in expert_placement_path.'
     if ranks == 1:
@@ -132,7 +139,8 @@ def _is_writable(path: Path, folder: Path) -> bool:
 
 
 def _fine_grained_problems(config: VllmConfig, options: ParallelOptions) -> Iterator[str]:
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
+    parallel = config.parallel_config
     text = model.hf_text_config
     head_size = getattr(text, "v_head_dim", None) or model.get_head_size()
     widths = {
@@ -163,7 +171,8 @@ def options_without_effect(config: VllmConfig, chip: Chip | None) -> Iterator[tu
     for name, value in _CUDA_TUNING.items():
         if attrgetter(name)(parallel) != value:
             yield f"--{name.replace('_', '-', 1 if '.' in name else -1)}", ""
-    balancing, has_tp = options.eplb_config, parallel.tensor_parallel_size > 1
+    balancing = options.eplb_config
+    has_tp = parallel.tensor_parallel_size > 1
     has_peers = has_tp or (model.is_moe and parallel.data_parallel_size > 1)
     names = "n_shared_experts", "shared_expert_intermediate_size"
     shares = model.is_moe and any(getattr(model.hf_text_config, name, 0) for name in names)
@@ -171,7 +180,7 @@ def options_without_effect(config: VllmConfig, chip: Chip | None) -> Iterator[tu
     asks_to_balance = balancing.has_placement_by_layer or balancing.num_redundant_experts
     timing = {"expert_heat_collection_interval", "algorithm_execution_interval", "gate_eplb"}
     given = ParallelOptions.read(source_of(config)).eplb_config
-    idle = {
+    ignored = {
         ("dynamic_eplb", 'Experts do not move under eplb_config.mode "static".'): (
             given.dynamic_eplb and not balancing.dynamic_eplb
         ),
@@ -212,4 +221,6 @@ def options_without_effect(config: VllmConfig, chip: Chip | None) -> Iterator[tu
             parallel.expert_placement_strategy != "linear"
         ),
     }
-    yield from ((option, f" {remark}") for (option, remark), is_idle in idle.items() if is_idle)
+    yield from (
+        (option, f" {remark}") for (option, remark), is_ignored in ignored.items() if is_ignored
+    )

@@ -34,7 +34,10 @@ _UNSET_ON_NODE = {VISIBLE_DEVICES, "HCCL_IF_IP"} - os.environ.keys()
 
 
 def pass_on_device(parallel: ParallelConfig) -> None:
-    """vLLM copies variables to a worker only after that has chosen its platform."""
+    """Gives Ray's workers the device variable from their start.
+
+    vLLM copies variables to a worker only after the worker has chosen its platform.
+    """
     from ray.runtime_env import RuntimeEnv
 
     if device := os.environ.get(DEVICE):
@@ -44,20 +47,23 @@ def pass_on_device(parallel: ParallelConfig) -> None:
 
 
 def pass_on_to_engines(ours: Iterable[str]) -> None:
-    """vLLM gives a worker all variables, but an engine that Ray places only those on a list."""
+    """Adds these variables to the list that vLLM copies to the engines that Ray places."""
     extra = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
     names = {*ours, *CLUSTER_VARIABLES} & os.environ.keys()
     os.environ[extra] = ",".join(sorted({*os.environ.get(extra, "").split(","), *names} - {""}))
 
 
 def drop_servers_variables() -> None:
-    """In a worker: those that describe the server's node, and may be wrong for this one."""
+    """Removes from a worker's environment the variables that describe the server's node."""
     for name in _UNSET_ON_NODE:
         os.environ.pop(name, None)
 
 
 def require_devices(parallel: ParallelConfig, cards: int) -> None:
-    """vLLM would wait half an hour for them. `cards` are the real ones of this host."""
+    """Refuses a launch that Ray has too few devices for, where vLLM would wait half an hour.
+
+    `cards` is the number of real devices on this host.
+    """
     import ray
 
     if ray.is_initialized() or is_late_server(parallel):  # this very engine may hold the devices
@@ -80,7 +86,10 @@ def require_devices(parallel: ParallelConfig, cards: int) -> None:
 
 
 def _count_devices() -> tuple[int, int] | None:
-    """Those that are free, and all. None without a cluster: vLLM then starts one on this host."""
+    """The numbers of free and of all devices in the Ray cluster.
+
+    None if there is no cluster, in which case vLLM starts one on this host.
+    """
     fix = "Check RAY_ADDRESS and `ray status`."
     command = [sys.executable, "-c", _COUNT]
     try:

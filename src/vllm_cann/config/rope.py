@@ -10,7 +10,7 @@ from vllm_cann.hardware import Chip
 
 
 def long_rope_threshold(model: ModelConfig) -> int | None:
-    """The most tokens that take LongRoPE's short factors, if a request may have more."""
+    """The longest sequence that uses LongRoPE's short factors. None if no request can be longer."""
     originals = [
         int(parameters["original_max_position_embeddings"])
         for parameters in iter_rope_parameters(model.hf_text_config)
@@ -22,7 +22,11 @@ def long_rope_threshold(model: ModelConfig) -> int | None:
 
 
 def drafters_long_rope_threshold(config: VllmConfig) -> int | None:
-    """A drafter changes factors only where its target does, since only there is it recomputed."""
+    """The draft model's threshold, if it equals the target's.
+
+    A request is recomputed only at the target's threshold, so the draft model can change factors
+    only there.
+    """
     assert config.speculative_config is not None
     own = long_rope_threshold(config.speculative_config.draft_model_config)
     return own if own == long_rope_threshold(config.model_config) else None

@@ -1,4 +1,4 @@
-"""`ascend_scheduler_config`, which holds on all devices, and the choice of a scheduler."""
+"""The options in `ascend_scheduler_config`, and the choice of the scheduler class."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,13 +11,14 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm_cann.config.options import Count, Only, OptionGroup, PositiveCount, explain, source_of
 from vllm_cann.errors import LaunchError
 
-KEY, HAND_BACK_KEY = "ascend_scheduler_config", "recompute_scheduler_enable"
+KEY = "ascend_scheduler_config"
+RECOMPUTE_KEY = "recompute_scheduler_enable"
 WATERMARK = 0.01
 _LONG_SHARE = 0.04  # of the longest sequence
 _NAME = f"--additional-config {KEY}"
 _VLLM_FIELDS = {field.name for field in dataclasses.fields(SchedulerConfig) if field.init}
 # vLLM has acted on these by the time that a platform is asked.
-_SETTLED = "async_scheduling", "disable_hybrid_kv_cache_manager", "scheduler_cls"
+_READ_EARLIER = "async_scheduling", "disable_hybrid_kv_cache_manager", "scheduler_cls"
 _FROM_THE_MODEL = "runner_type", "is_multimodal_model"
 _SCHEDULER = "vllm_cann.scheduler.scheduler.CannScheduler"
 _PREFILL_FIRST = [
@@ -34,13 +35,13 @@ class SchedulerOptions(OptionGroup):
     enable_chunked_prefill: bool = False
     """Keeps vLLM's scheduler, as in vllm-ascend."""
     chunked_prefill_enabled: bool = False
-    """The same. Either is enough."""
+    """Another name for `enable_chunked_prefill`. Either is enough."""
     enable_pd_transfer: bool = False
     """For offline batches: nothing decodes while a prompt can be admitted."""
     decode_max_num_seqs: Count = 0
     """With `enable_pd_transfer`, raises `--max-num-seqs` to this."""
     max_long_partial_prefills: PositiveCount | None = None
-    """How many long prompts a step takes. Unset: any number."""
+    """The most long prompts in one step. Unset: no limit."""
     long_prefill_token_threshold: Count = 0
     """A prompt is long above this many tokens. With 0, above 4% of `--max-model-len`."""
 
@@ -58,10 +59,10 @@ class SchedulerOptions(OptionGroup):
 
 class SchedulingKeys(OptionGroup):
     ascend_scheduler_config: SchedulerOptions = SchedulerOptions()
-    returns_preempted: Annotated[bool, Only(f"scheduler_config.{HAND_BACK_KEY}", HAND_BACK_KEY)] = (
+    returns_preempted: Annotated[bool, Only(f"scheduler_config.{RECOMPUTE_KEY}", RECOMPUTE_KEY)] = (
         False
     )
-    """A [decoder](disaggregation.md) hands a preempted request back to the proxy."""
+    """A [decode server](disaggregation.md) returns a preempted request to the proxy."""
 
 
 _OVERRIDABLE = sorted(_VLLM_FIELDS - {*_FROM_THE_MODEL, *SchedulerOptions.model_fields})
@@ -74,11 +75,14 @@ def _vllm_fields(config: VllmConfig) -> dict[str, Any]:
 
 
 def apply_defaults(config: VllmConfig) -> None:
-    """Write the keys into vLLM's own configuration."""
-    options, limits = SchedulerOptions.of(config), config.scheduler_config
+    """Writes `ascend_scheduler_config` into vLLM's `SchedulerConfig`."""
+    options = SchedulerOptions.of(config)
+    limits = config.scheduler_config
     if not options.enabled:
         return
-    changes = {key: value for key, value in _vllm_fields(config).items() if key not in _SETTLED}
+    changes = {
+        key: value for key, value in _vllm_fields(config).items() if key not in _READ_EARLIER
+    }
     if options.is_prefill_first:
         changes.setdefault("watermark", limits.watermark or WATERMARK)
     else:
@@ -111,8 +115,9 @@ def _change(config: VllmConfig, changes: dict[str, Any]) -> None:
 
 
 def problems(config: VllmConfig, chip: object) -> Iterator[str]:
-    options, limits = SchedulerOptions.of(config), config.scheduler_config
-    for key in _SETTLED if options.enabled else ():
+    options = SchedulerOptions.of(config)
+    limits = config.scheduler_config
+    for key in _READ_EARLIER if options.enabled else ():
         if key in _vllm_fields(config):
             yield f"{_NAME}.{key} is read too late. Use vLLM's --{key.replace('_', '-')} instead."
     if not options.is_prefill_first:
@@ -158,12 +163,14 @@ def has_foreign_scheduler(config: VllmConfig) -> bool:
 
 
 class CannSchedulerConfig(SchedulerConfig):
-    """Puts the plugin's scheduler over whichever class vLLM, the model or the user has chosen."""
+    """A `SchedulerConfig` that mixes the plugin's scheduler into whichever class vLLM, the model or
+    the user has chosen."""
 
     def get_scheduler_cls(self) -> Any:
         if self.scheduler_cls in _PREFILL_FIRST:
             return resolve_obj_by_qualname(str(self.scheduler_cls))
-        chosen, ours = super().get_scheduler_cls(), resolve_obj_by_qualname(_SCHEDULER)
+        chosen = super().get_scheduler_cls()
+        ours = resolve_obj_by_qualname(_SCHEDULER)
         if issubclass(chosen, ours):
             return chosen
         if not issubclass(chosen, ours.__base__):

@@ -1,4 +1,4 @@
-"""Which parts of --speculative-config are honoured."""
+"""Checks `--speculative-config`, and finds its keys that have no effect."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +12,13 @@ from vllm_cann.hardware import Chip
 METHODS = "ngram", "ngram_gpu", "draft_model", "eagle", "eagle3", "mtp"
 MOST_DRAFTS = 15  # the chips' decode kernels take 16 tokens of a request
 _REFUSED = (
-    *("num_speculative_tokens_per_batch_size", "enable_adaptive_verification"),
-    *("prefill_context_kv_only", "parallel_drafting", "draft_lm_head_quantization"),
-    *("speculator_options", "prefill_skip_draft_verification"),
+    "num_speculative_tokens_per_batch_size",
+    "enable_adaptive_verification",
+    "prefill_context_kv_only",
+    "parallel_drafting",
+    "draft_lm_head_quantization",
+    "speculator_options",
+    "prefill_skip_draft_verification",
 )
 _WITHOUT_EFFECT = (
     "moe_backend",
@@ -25,7 +29,10 @@ _WITHOUT_EFFECT = (
 
 
 def drafters_positions(config: VllmConfig) -> int:
-    """How many the drafter can encode. Later tokens all get its last one."""
+    """The number of positions that the draft model can encode.
+
+    Later tokens all get its last position.
+    """
     assert config.speculative_config is not None
     length = config.model_config.max_model_len
     return min(length, config.speculative_config.speculator_config.max_model_len or length)
@@ -34,7 +41,8 @@ def drafters_positions(config: VllmConfig) -> int:
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if (options := config.speculative_config) is None:
         return
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
+    parallel = config.parallel_config
     if options.method not in METHODS:
         yield (
             f"--speculative-config method {options.method} is not supported. Use one of "
@@ -50,7 +58,8 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         yield f"{architecture_of(model)} cannot take drafts: {reason}. Remove --speculative-config."
     if parallel.pipeline_parallel_size > 1 and config.scheduler_config.async_scheduling is False:
         yield "--speculative-config in a pipeline needs async scheduling. Add --async-scheduling."
-    scheduler, width = config.scheduler_config, 1 + options.num_speculative_tokens
+    scheduler = config.scheduler_config
+    width = 1 + options.num_speculative_tokens
     for flag, budget, least in (  # vLLM would never schedule a prompt's last token, which it pads
         (
             "batched",

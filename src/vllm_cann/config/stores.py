@@ -1,4 +1,4 @@
-"""Connectors that keep caches in a store: vLLM's, LMCache's and other parties'."""
+"""Configures the connectors that keep KV caches or embeddings in a store."""
 
 import math
 import os
@@ -26,8 +26,10 @@ from vllm_cann.hardware import Chip
 
 logger = init_logger("vllm.cann")
 
-_KV, _EC = "--kv-transfer-config", "--ec-transfer-config"
-PATH_KEY, _SIZE_KEY = "shared_storage_path", "max_storage_gib"
+_KV = "--kv-transfer-config"
+_EC = "--ec-transfer-config"
+PATH_KEY = "shared_storage_path"
+_SIZE_KEY = "max_storage_gib"
 _FOLDER_KEYS = PATH_KEY, _SIZE_KEY
 _SHARE_OF_DISK = 0.1  # a folder's size limit, unless one is given
 _FOLDER, _LMCACHE, _EMBEDDINGS = (
@@ -46,10 +48,11 @@ _LMCACHE_KEYS = "use_layerwise", "skip_last_n_tokens", "discard_partial_chunks"
 
 
 def apply_defaults(config: VllmConfig) -> None:
-    """Before vLLM imports the connectors."""
+    """Points store connectors at the plugin's modules. This must run before vLLM imports them."""
     # vLLM looks an encoder cache's name up before its module, so the name changes too.
     if (ec := config.ec_transfer_config) and ec.ec_connector == "ECExampleConnector":
-        ec.ec_connector, ec.ec_connector_module_path = "EmbeddingFiles", _EMBEDDINGS
+        ec.ec_connector = "EmbeddingFiles"
+        ec.ec_connector_module_path = _EMBEDDINGS
     if config.is_mm_encoder_only:
         config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
     if (kv := config.kv_transfer_config) is None:
@@ -69,7 +72,8 @@ def apply_defaults(config: VllmConfig) -> None:
             logger.warning(
                 "cudagraph_mode is PIECEWISE and not %s, as full graphs would skip the per-layer "
                 "hooks of %s.",
-                *(mode.name, kv.kv_connector),
+                mode.name,
+                kv.kv_connector,
             )
 
 
@@ -78,7 +82,11 @@ def _compiles(config: VllmConfig) -> bool:
 
 
 def _needs_hooks(config: VllmConfig) -> bool:
-    """Unless its class says otherwise: vLLM's default of False tells nothing."""
+    """Whether the connector needs per-layer hooks.
+
+    It is assumed to unless its own class says otherwise, since vLLM's default of False tells
+    nothing.
+    """
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
     kv = config.kv_transfer_config
@@ -103,7 +111,8 @@ def _class(flag: str, module: str | None, name: str | None) -> Any:
 
 
 def _unusable(kv: KVTransferConfig) -> str | None:
-    name, module = kv.kv_connector, kv.kv_connector_module_path
+    name = kv.kv_connector
+    module = kv.kv_connector_module_path
     if (module or "vllm.").startswith(_VLLMS):
         hint = suggestion(str(name), [*_MODULES, *transfer.TRANSPORTS], 0.85)
         return (
@@ -130,7 +139,9 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
 
 
 def _kv_problems(config: VllmConfig, kv: KVTransferConfig) -> Iterator[str]:
-    name, module, model = kv.kv_connector, kv.kv_connector_module_path, config.model_config
+    name = kv.kv_connector
+    module = kv.kv_connector_module_path
+    model = config.model_config
     if _needs_hooks(config):
         hooks = f"the per-layer hooks of {name}. Remove it, or {_KV}."
         if _compiles(config):
@@ -152,7 +163,9 @@ def _kv_problems(config: VllmConfig, kv: KVTransferConfig) -> Iterator[str]:
 
 
 def _ec_problems(config: VllmConfig, ec: ECTransferConfig) -> Iterator[str]:
-    name, module, model = ec.ec_connector, ec.ec_connector_module_path, config.model_config
+    name = ec.ec_connector
+    module = ec.ec_connector_module_path
+    model = config.model_config
     if module == _EMBEDDINGS:
         yield from _folder_problems(_EC, "ec", ec.ec_connector_extra_config)
     elif name in _VLLMS_EC_NAMES or (module or "vllm.").startswith(_VLLMS):
@@ -174,7 +187,7 @@ def _ec_problems(config: VllmConfig, ec: ECTransferConfig) -> Iterator[str]:
 
 
 def size_limit(extra: dict[str, Any]) -> int:
-    """Of a store's folder, in bytes."""
+    """The size limit of a store's folder, in bytes."""
     if _SIZE_KEY in extra:
         return int(extra[_SIZE_KEY] * 2**30)
     Path(extra[PATH_KEY]).mkdir(parents=True, exist_ok=True)  # on another node it may be missing
@@ -198,7 +211,8 @@ def _folder_problems(flag: str, kind: str, extra: dict[str, Any]) -> Iterator[st
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
-    kv, ec = config.kv_transfer_config, config.ec_transfer_config
+    kv = config.kv_transfer_config
+    ec = config.ec_transfer_config
     if kv and (module := kv.kv_connector_module_path) in (_FOLDER, _LMCACHE):
         known = _FOLDER_KEYS if module == _FOLDER else _LMCACHE_KEYS
         for key in sorted(kv.kv_connector_extra_config.keys() - {*known}):

@@ -1,4 +1,4 @@
-"""The sampling parameters that forbid tokens, and the client errors when they leave none."""
+"""Error messages for requests whose sampling parameters forbid every token."""
 
 from collections.abc import Collection
 
@@ -10,7 +10,7 @@ _LARGEST_HARMLESS_PENALTY = 1e30  # a larger one may take a negative logit to mi
 
 
 def first_token_problem(params: SamplingParams, masked: Collection[int] = ()) -> str | None:
-    """Why no output can begin, as far as that is known without a grammar or a step."""
+    """Why the request can have no first token, if its parameters alone show that."""
     if not params.allowed_token_ids:
         return None
     left = set(params.allowed_token_ids)
@@ -25,7 +25,10 @@ def first_token_problem(params: SamplingParams, masked: Collection[int] = ()) ->
 
 
 def no_token_problem(params: SamplingParams, masked: Collection[int]) -> str | None:
-    """For a step in which the rules left no token. None if the request has no such rules."""
+    """The error for a step in which every token was forbidden.
+
+    None if the request forbids no tokens.
+    """
     is_used = {
         "allowed_token_ids": params.allowed_token_ids,
         "structured_outputs (or response_format, or tool_choice)": params.structured_outputs,
@@ -40,7 +43,8 @@ def no_token_problem(params: SamplingParams, masked: Collection[int]) -> str | N
 
 
 def overflow_problem(params: SamplingParams) -> str:
-    """For a step in which the rules made a finite logit infinite or NaN."""
+    """The error for a step in which the request's parameters made a finite logit infinite or
+    NaN."""
     is_used = {
         "logit_bias": params.logit_bias,
         "repetition_penalty": params.repetition_penalty != 1,
@@ -66,7 +70,10 @@ def _forbidden_by_bias(params: SamplingParams) -> list[int]:
 
 
 def _forbidden_stops(params: SamplingParams) -> Collection[int]:
-    """With a grammar, `min_tokens` gives way rather than leave no token, as it does in vLLM."""
+    """The stop tokens that `min_tokens` forbids.
+
+    With a grammar there are none, since vLLM then drops `min_tokens` if no token would be left.
+    """
     is_binding = params.min_tokens > 0 and params.structured_outputs is None
     return params.all_stop_token_ids if is_binding else ()
 

@@ -48,8 +48,10 @@ _FEATURES = {
     "--enable-fault-tolerance": "parallel_config.enable_fault_tolerance",
 }
 _MEDIA_FEATURES = (
-    *("mm_encoder_attn_backend", "mm_encoder_attn_dtype"),
-    *("video_pruning_rate", "mm_ipc_gpu_memory_gb"),
+    "mm_encoder_attn_backend",
+    "mm_encoder_attn_dtype",
+    "video_pruning_rate",
+    "mm_ipc_gpu_memory_gb",
 )
 _WITHOUT_EFFECT = {
     "--use-fp64-gumbel": "model_config.use_fp64_gumbel",
@@ -68,22 +70,29 @@ _CUDA_GROUPS = {
     "kernel_config": ("ir_op_priority", "enable_jit_warmup"),
     "mamba_config": (),
     "compilation_config": (
-        *("mode", "custom_ops", "cudagraph_mode", "use_breakable_cudagraph"),
+        "mode",
+        "custom_ops",
+        "cudagraph_mode",
+        "use_breakable_cudagraph",
         "cudagraph_specialize_lora",
-        *("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
-        *("decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_requests"),
-        *("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens"),
+        "cudagraph_capture_sizes",
+        "max_cudagraph_capture_size",
+        "decode_cudagraph_capture_request_sizes",
+        "max_decode_cudagraph_capture_requests",
+        "prefill_cudagraph_capture_token_sizes",
+        "max_prefill_cudagraph_capture_tokens",
     ),
 }
 _MODEL_KINDS = {
     "is_encoder_decoder": "an encoder-decoder model",
     "is_diffusion": "a diffusion model",
-    "is_mm_prefix_lm": "a model whose pictures attend in both directions",
+    "is_mm_prefix_lm": "a model whose image tokens attend in both directions",
 }
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
-    model, cache = config.model_config, config.cache_config
+    model = config.model_config
+    cache = config.cache_config
     kinds = [kind for test, kind in _MODEL_KINDS.items() if getattr(model, test)]
     if config.kv_transfer_config and config.kv_transfer_config.enable_kv_checksum:
         yield "--kv-transfer-config enable_kv_checksum is not supported. Remove it."

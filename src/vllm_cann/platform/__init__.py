@@ -1,1 +1,1 @@
-"""What vLLM asks of a platform. Wiring only; vLLM imports these while it is half loaded itself."""
+"""vLLM's platform classes. vLLM imports them while it is half loaded, so they import lazily."""

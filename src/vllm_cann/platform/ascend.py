@@ -27,21 +27,25 @@ class AscendPlatform(CannPlatform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        """With float32, or vLLM would crash choosing for a model that rules the others out."""
+        """The chip's types, and float32.
+
+        Without float32, vLLM crashes on a model that rules out the others.
+        """
         return [getattr(torch, name) for name in (*_chip().dtypes, "float32")]
 
     @classmethod
-    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+    def apply_device_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CUDAGraphMode
         from vllm.config.utils import is_runtime_default
 
         from vllm_cann.config.ascend import AscendOptions
 
-        model, cache = vllm_config.model_config, vllm_config.cache_config
+        model = vllm_config.model_config
+        cache = vllm_config.cache_config
         compilation = vllm_config.compilation_config
-        if model is not None and "bfloat16" not in _chip().dtypes:
+        if "bfloat16" not in _chip().dtypes:
             _refuse_if_float16_overflows(model.hf_config.model_type)
-        if model is not None and not (cache.user_specified_block_size or cache.num_gpu_blocks):
+        if not (cache.user_specified_block_size or cache.num_gpu_blocks):
             cache.block_size = next(iter(_chip().block_sizes_for(model.get_head_size())), 128)
         if (
             is_runtime_default(compilation.cudagraph_mode)
@@ -54,7 +58,6 @@ class AscendPlatform(CannPlatform):
                 "one token for each request."
             )
             compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
-        super().apply_config_platform_defaults(vllm_config)
 
     @classmethod
     def check_memory(cls, vllm_config: VllmConfig) -> None:
@@ -64,7 +67,8 @@ class AscendPlatform(CannPlatform):
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
-        """Few sizes: streams are scarce, and the matrix unit works on 16 rows at once anyway."""
+        """Captures few sizes, since streams are scarce and the matrix unit works on 16 rows at
+        once."""
         sizes = [1]
         while (size := sizes[-1]) < max_requests:
             sizes.append(2 * size if size < 32 else size + 2 ** size.bit_length() // 4)

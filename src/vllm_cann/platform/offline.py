@@ -1,4 +1,4 @@
-"""Errors for the calls of `LLM` that would wait for ever, or return nothing without a word."""
+"""Raises errors in calls of `LLM` that would otherwise hang, or silently return nothing."""
 
 import sys
 import traceback
@@ -12,7 +12,10 @@ _GUARDED = "_vllm_cann_has_guarded_it"
 
 
 def guard_offline_call() -> None:
-    """vLLM's one hook for requests does not say who calls, so this looks up the stack."""
+    """Checks the engine if a blocking method of `LLM` is adding this request.
+
+    vLLM's hook for requests does not say who calls, so this looks up the stack.
+    """
     if (module := sys.modules.get("vllm.entrypoints.llm")) is None:
         return
     for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -37,7 +40,10 @@ def _guard(engine: Any) -> None:
 
 
 class _RaisingOutputProcessor(OutputProcessor):
-    """A pooled result has no `finish_reason`, so a failed one would only be empty."""
+    """An output processor that raises a failed pooling request's error.
+
+    A pooling result has no `finish_reason`, so it would only be empty.
+    """
 
     def process_outputs(
         self, engine_core_outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any

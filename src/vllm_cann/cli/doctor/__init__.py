@@ -25,7 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
 
         facts, findings = examine(Host())
     except ImportError as cause:  # of psutil or packaging, which come with vLLM
-        facts, findings = {}, [_broken_package(cause)]
+        facts = {}
+        findings = [_broken_package(cause)]
     errors = sum(finding.severity == "error" for finding in findings)
     if arguments.json:
         report = {"format": REPORT_FORMAT, "ok": not errors, "found": facts}

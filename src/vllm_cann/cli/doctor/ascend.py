@@ -12,7 +12,8 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import CHIPS, Chip, devices
 
 # No metadata holds these. They are Huawei's match for the pinned torch-npu, and for that CANN.
-CANN, DRIVER = "9.2", "26.0"
+CANN = "9.2"
+DRIVER = "26.0"
 _PREFIX = "/usr/local/Ascend"
 _OPS_PACKAGES = {"310p": "310p", "a2": "910b", "a3": "A3"}
 _SHARED_FILES = "/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc"
@@ -71,7 +72,8 @@ def _devices(host: Host) -> Iterator[Finding]:
 def _driver(host: Host) -> Iterator[Finding]:
     if host.device != "npu":
         return
-    folder, library = _driver_folder(host), host.library("libascend_hal.so")
+    folder = _driver_folder(host)
+    library = host.library("libascend_hal.so")
     fix = f"Put {folder}/lib64/driver and {folder}/lib64/common first in LD_LIBRARY_PATH."
     if not library and not host.has(f"{folder}/lib64"):
         fix = "Install it; or mount the host's in the container, with /etc/ascend_install.info."
@@ -92,7 +94,8 @@ def _driver(host: Host) -> Iterator[Finding]:
 def _cann(host: Host) -> Iterator[Finding]:
     if not host.loads_cann:
         return
-    home, script = host.variable("ASCEND_HOME_PATH"), _set_env(host, "cann", "ascend-toolkit")
+    home = host.variable("ASCEND_HOME_PATH")
+    script = _set_env(host, "cann", "ascend-toolkit")
     fix = (
         f"Run `source {script}`." if script else f"Install CANN {CANN}, and source its set_env.sh."
     )
@@ -101,7 +104,8 @@ def _cann(host: Host) -> Iterator[Finding]:
             state = f"is {folder}, which does not exist" if folder else "is not set"
             yield error("cann", f"{name} {state}, so torch_npu will not load.", fix)
             return
-    version, ops = _cann_record(host, "toolkit").get("version"), _cann_record(host, "ops")
+    version = _cann_record(host, "toolkit").get("version")
+    ops = _cann_record(host, "ops")
     if not version:
         yield warning("cann", f"{home} has no record of the toolkit's version.", fix)
     elif _series(version) != _series(CANN):
@@ -116,7 +120,8 @@ def _cann(host: Host) -> Iterator[Finding]:
         yield error("cann", "The loader does not find libascendcl.so.", fix)
     elif not host.library("libhccl.so"):
         yield error("cann", "The loader does not find libhccl.so, of the ops package.", install)
-    name, ops_version = ops.get("package_name", wanted), ops.get("version", version)
+    name = ops.get("package_name", wanted)
+    ops_version = ops.get("version", version)
     if chip and name.lower() != wanted.lower():
         yield error("cann", f"{name} has no kernels for the {chip}.", install)
     elif version and ops_version != version:
@@ -126,7 +131,9 @@ def _cann(host: Host) -> Iterator[Finding]:
 def _nnal(host: Host) -> Iterator[Finding]:
     if host.device != "npu":
         return
-    chip, library, version = _chip(host), host.library("libatb.so"), _nnal_version(host)
+    chip = _chip(host)
+    library = host.library("libatb.so")
+    version = _nnal_version(host)
     is_needed = chip is not None and chip.attention == "atb"
     report, use = (error, "Attention") if is_needed else (warning, "Latent attention")
     script = _set_env(host, "nnal/atb")

@@ -12,4 +12,5 @@ class Finding:
     fix: str
 
 
-error, warning = partial(Finding, "error"), partial(Finding, "warning")
+error = partial(Finding, "error")
+warning = partial(Finding, "warning")

@@ -21,12 +21,15 @@ class Host:
 
     @property
     def device(self) -> str:
-        """As asked for, even if the settings would refuse it."""
+        """The device that the user asked for, even if it is invalid."""
         return self.variable(DEVICE).lower() or ("npu" if has_ascend_card(self.root) else "cpu")
 
     @property
     def loads_cann(self) -> bool:
-        """On cpu too, where vllm_cann_no_cann.pth leaves torch free to import torch_npu."""
+        """Whether importing torch loads CANN.
+
+        It may on cpu too, if vllm_cann_no_cann.pth does not hide torch_npu.
+        """
         is_there = "ASCEND_HOME_PATH" in self.environment or self.has("/dev/davinci_manager")
         return self.device == "npu" or (self.device == "cpu" and is_there)
 
@@ -51,7 +54,8 @@ class Host:
         return {key.strip().lower(): value.strip() for key, value in lines}
 
     def library(self, name: str) -> str | None:
-        """Where the dynamic loader would find it; only its name, if that is in the cache."""
+        """The path at which the dynamic loader would find a library, or only its name if it is in
+        the loader's cache."""
         for folder in filter(None, self.variable("LD_LIBRARY_PATH").split(":")):
             if self.has(f"{folder}/{name}"):
                 return f"{folder}/{name}"

@@ -63,7 +63,10 @@ def _hccl_numbers(host: Host) -> Iterator[Finding]:
 
 
 def _proxies(host: Host) -> Iterator[Finding]:
-    """A proxy's URL is never shown, since it may hold a password."""
+    """Checks the HTTP proxy variables.
+
+    A proxy's URL is never shown, since it may contain a password.
+    """
     names = "http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"
     name = next(filter(host.variable, names), None)
     exempt = {"no": host.variable("no_proxy") or host.variable("NO_PROXY")}
@@ -88,7 +91,10 @@ def _own_addresses() -> dict[str, list[str]]:
 
 
 def _hccl_takes(interface: str, rule: str) -> bool:
-    """A rule lists prefixes, or after `=` whole names. A leading `^` turns it round."""
+    """Whether HCCL_SOCKET_IFNAME selects the interface.
+
+    A rule lists prefixes, or whole names after `=`. A leading `^` negates it.
+    """
     listed = rule.removeprefix("^")
     names = tuple(listed.removeprefix("=").split(","))
     is_listed = interface in names if listed.startswith("=") else interface.startswith(names)

@@ -23,14 +23,16 @@ def versions(host: Host) -> dict[str, str | None]:
 
 
 def _requirements(host: Host) -> Iterator[Finding]:
-    """Our pins, and what the packages that meet them ask of torch and of one another."""
+    """Checks the plugin's pinned packages, and their requirements on torch and on one another."""
     if not (ours := host.package(_OURS)):
         yield error(_OURS, f"{_OURS} is not installed, so vLLM cannot find it.", _install(host))
         return
-    askers, seen = [ours], set[str]()
+    askers = [ours]
+    seen = set[str]()
     for asker in askers:
         for wanted in map(Requirement, asker.requires or ()):
-            name, package = wanted.name, host.package(wanted.name)
+            name = wanted.name
+            package = host.package(wanted.name)
             applies = not wanted.marker or wanted.marker.evaluate({"extra": ""})
             # The install leaves out many of vLLM's requirements. An extra counts once it is there.
             is_needed = applies and (asker is ours or name == "torch")
