@@ -96,9 +96,9 @@ def test_thinning_fills_the_stream_budget_and_keeps_the_largest_sizes(layers, de
 
 
 def test_a_model_too_deep_for_one_piecewise_graph_is_refused():
-    routes = [BatchExecutionDescriptor(CUDAGraphMode.PIECEWISE, 8)]
+    descs = [BatchExecutionDescriptor(CUDAGraphMode.PIECEWISE, 8)]
     with pytest.raises(LaunchError, match="FULL_DECODE_ONLY"):
-        CaptureSizes(routes, routes).within_budget(2000)
+        CaptureSizes(descs, descs).within_budget(2000)
 
 
 def test_npu_without_cann_is_an_error_and_not_a_fall_to_cpu(tiny, monkeypatch):

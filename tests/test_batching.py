@@ -50,9 +50,7 @@ def preemptions(llm):
 
 def replays(llm):
     return {
-        route: count
-        for route, count in runner_of(llm).state.graph_manager.steps.items()
-        if route.mode
+        desc: count for desc, count in runner_of(llm).state.graph_manager.steps.items() if desc.mode
     }
 
 
@@ -107,7 +105,7 @@ def test_a_request_gets_the_same_bits_in_any_batch(tiny, alone, mode):
         outputs = generate(llm, prompts, params)
         assert preemptions(llm) > 0
         wanted = CUDAGraphMode[mode]
-        used = {route.mode for route in runner_of(llm).state.graph_manager.steps}
+        used = {desc.mode for desc in runner_of(llm).state.graph_manager.steps}
         assert used == {wanted.decode_mode(), wanted.mixed_mode()}
     assert tokens_of(outputs) == tokens_of(expected)
     totals = [[o.outputs[0].cumulative_logprob for o in run] for run in (outputs, expected)]
@@ -141,7 +139,7 @@ def test_aborts_free_everything_and_disturb_nobody(tiny, alone):
 def test_a_full_batch_replays(tiny, requests):
     with engine(tiny("qwen2"), max_num_seqs=requests) as llm:
         generate(llm, random_prompts([4] * requests), greedy(6))
-        assert [(route.tokens, count) for route, count in replays(llm).items()] == [(requests, 5)]
+        assert [(desc.tokens, count) for desc, count in replays(llm).items()] == [(requests, 5)]
 
 
 def test_given_sizes_are_padded_to_and_larger_batches_run_eagerly(tiny):
@@ -150,7 +148,7 @@ def test_given_sizes_are_padded_to_and_larger_batches_run_eagerly(tiny):
         params = [greedy(n + 2, logprobs=1) for n in range(10)]
         outputs = generate(llm, random_prompts([5] * 10), params)
         steps = {
-            route.tokens: count for route, count in runner_of(llm).state.graph_manager.steps.items()
+            desc.tokens: count for desc, count in runner_of(llm).state.graph_manager.steps.items()
         }
         assert steps == {0: 3, 8: 6, 2: 2}
     assert_matches_transformers(model, "float32", outputs)

@@ -76,10 +76,10 @@ def test_a_plain_step_is_launched_without_a_sync(simulator, tmp_path):
         pytest.param("eagle", 2, marks=runs("a2")),
     ],
 )
-def test_a_step_with_drafts_is_staged_before_the_last_verdict_is_known(
+def test_a_step_with_drafts_is_staged_before_the_previous_one_is_verified(
     simulator, tmp_path, method, waits
 ):
-    """Attention takes its lengths from the host, so each later wait is for that one verdict."""
+    """Attention takes its lengths from the host, so each later wait is for that verification."""
     target, config = save_drafted(method, tmp_path)
     with engine(target, speculative_config=config, **SMALL) as llm:
         for options in {"temperature": 0}, PENALTIES:

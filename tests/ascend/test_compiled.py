@@ -109,9 +109,7 @@ def test_compiled_graphs_match_transformers_and_cost_no_more(tiny, simulator, re
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     with compiling(2), engine(model, **SMALL, **torchair()) as llm:  # and never again
         assert_is_right(llm, model)
-        assert {
-            route.tokens for route in runner_of(llm).state.graph_manager.steps if route.mode
-        } == {
+        assert {desc.tokens for desc in runner_of(llm).state.graph_manager.steps if desc.mode} == {
             1,
             4,
         }
@@ -151,7 +149,7 @@ def test_other_families_compile_with_nz_weights_beside_piecewise_graphs(tiny, ch
         engine(model, additional_config=config, compilation_config=sizes, **SMALL) as llm,
     ):
         assert_is_right(llm, model)
-        modes = {route.mode for route in runner_of(llm).state.graph_manager.steps}
+        modes = {desc.mode for desc in runner_of(llm).state.graph_manager.steps}
     assert modes == {CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE}
     assert_second_engine_has_no_more_kernels(recorded)
 

@@ -36,7 +36,7 @@ def sample(llm):
 
 
 def modes_run(llm):
-    return {route.mode for route in runner_of(llm).state.graph_manager.steps}
+    return {desc.mode for desc in runner_of(llm).state.graph_manager.steps}
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ class TestSteadyDecoding:
     def test_the_sampler_keeps_the_graphs_that_it_used_last(self, simulator, llm, monkeypatch):
         graphs = runner_of(llm).state.sampler.graphs
         graphs.clear()
-        monkeypatch.setattr("vllm_cann.model_runner.sample.sampler.MOST_GRAPHS", 2)
+        monkeypatch.setattr("vllm_cann.model_runner.sample.sampler.MAX_GRAPHS", 2)
         for requests, top_k in (2, 3), (3, 3), (2, 4), (4, 3):
             assert self.count_a_step(simulator, llm, requests, top_k=top_k).replays == 2
         assert [len(recorded.hidden) for recorded in graphs.values()] == [2, 4]
@@ -261,7 +261,7 @@ class TestSteadyDecoding:
         graphs = runner_of(llm).state.sampler.graphs
         before, replayed = len(graphs), results(llm)
         assert len(graphs) == before + 1
-        assert list(graphs.values())[-1].plan.requests[0].sampling_params.top_p == 0.4
+        assert list(graphs.values())[-1].metadata.requests[0].sampling_params.top_p == 0.4
         with engine(tiny("qwen3"), enforce_eager=True) as eager:
             assert results(eager) == replayed
             assert not runner_of(eager).state.sampler.graphs

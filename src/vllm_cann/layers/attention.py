@@ -34,31 +34,33 @@ from vllm_cann.ops.kv_cache import CachePart, attention_parts
 
 @dataclass(frozen=True)
 class CannAttentionMetadata:
-    """What the runner hands an attention layer, through vLLM's forward context."""
+    """What the runner passes to an attention layer, through vLLM's forward context."""
 
     batch: AttentionMetadata
-    # While a piecewise graph is captured: leave attention out, and run it eagerly at each replay.
-    pause: bool = False
+    # Set during piecewise capture: attention is left out, and runs eagerly at each replay.
+    has_graph_break: bool = False
 
 
 @dataclass(frozen=True)
 class CannMambaMetadata:
-    """Likewise for a layer that keeps a state."""
+    """What the runner passes to a Mamba layer. The fields are as in `CannAttentionMetadata`."""
 
     batch: MambaMetadata
-    pause: bool = False
+    has_graph_break: bool = False
 
 
 @dataclass(frozen=True)
 class EncoderMetadata:
-    """Likewise for attention in both directions, which has no cache."""
+    """What the runner passes to a bidirectional attention layer, which has no KV cache."""
 
     query_start_loc_np: NDArray[np.int32]
-    pause: bool = False
+    has_graph_break: bool = False
 
 
 class CannAttention(AttentionImpl[Any]):
-    kv_cache_scales: Tensor | None = None  # the loader sets it, for an 8-bit cache
+    """vLLM's attention implementation, on the back end's attention operators."""
+
+    kv_cache_scales: Tensor | None = None  # set by the loader for an 8-bit KV cache
 
     def __init__(
         self,
@@ -74,22 +76,25 @@ class CannAttention(AttentionImpl[Any]):
         kv_sharing_target_layer_name: str | None = None,
         **variants: Any,
     ) -> None:
-        lacking = [name for name, value in variants.items() if value is not None]
+        unsupported = [name for name, value in variants.items() if value is not None]
         is_causal = attn_type == AttentionType.DECODER
-        lacking += [] if is_causal or attn_type == AttentionType.ENCODER_ONLY else [attn_type]
-        lacking += ["a KV cache shared between layers"] if kv_sharing_target_layer_name else []
-        if lacking:
+        unsupported += [] if is_causal or attn_type == AttentionType.ENCODER_ONLY else [attn_type]
+        unsupported += ["a KV cache shared between layers"] if kv_sharing_target_layer_name else []
+        if unsupported:
             raise LaunchError(
-                f"This model's attention uses {', '.join(lacking)}, which is not supported yet. "
-                "Serve another model."
+                f"This model's attention uses {', '.join(unsupported)}, which is not supported "
+                "yet. Serve another model."
             )
-        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
-        self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, kv_cache_dtype
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.kv_cache_dtype = kv_cache_dtype
         model = get_current_vllm_config().model_config
         self._dtype: Any = model.dtype
-        self.total_kv_heads = model.get_total_num_kv_heads()  # of all TP ranks
+        self.total_kv_heads = model.get_total_num_kv_heads()  # summed over TP ranks
         if (sliding_window or 0) >= model.max_model_len:
-            sliding_window = None  # no request outgrows it
+            sliding_window = None  # no request is longer than the window
         self.options = AttentionOptions(scale, sliding_window, logits_soft_cap, is_causal=is_causal)
         if alibi_slopes is not None:
             slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
@@ -106,7 +111,10 @@ class CannAttention(AttentionImpl[Any]):
         return attention_parts(spec.num_kv_heads, spec.head_size, spec.dtype)
 
     def bind_cache(self, cache: KVCache, block_size: int) -> KVCache:
-        """The cache as this layer reads it. Layers of other groups may share its tensors."""
+        """The cache as this layer reads it.
+
+        Layers of other KV cache groups may share its tensors.
+        """
         if self.kv_cache_scales is None:
             return cache
         return current_backend().with_kv_scales(cache, self.kv_cache_scales, self._dtype)
@@ -124,8 +132,8 @@ class CannAttention(AttentionImpl[Any]):
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
         ops = current_backend()
-        if attn_metadata.pause:
-            # vLLM's own entry point, because it calls a connector's hooks around each layer.
+        if attn_metadata.has_graph_break:
+            # Go through vLLM's entry point, which calls the KV connector's hooks around each layer.
             attend = partial(_through_vllm, layer.layer_name)
             ops.graph_break(attend, query, key, value, output)
         elif isinstance(attn_metadata, EncoderMetadata):
@@ -153,7 +161,7 @@ class CannAttentionBackend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> type[AttentionMetadataBuilder[Any]]:
-        return AttentionMetadataBuilder  # never built: the runner makes the metadata itself
+        return AttentionMetadataBuilder  # never instantiated: the runner builds the metadata
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int | MultipleOf]:

@@ -1,4 +1,4 @@
-"""Mamba-2 and the gated delta net. Importing this registers them with vLLM."""
+"""Mamba-2 and gated delta net (GDN) layers. Importing this module registers them with vLLM."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,50 +25,55 @@ from vllm_cann.ops import MambaMetadata
 from vllm_cann.ops.mamba import MambaHeads
 
 
-class _TapsMethod(UnquantizedLinearMethod):
-    """vLLM keeps a convolution's taps in a linear layer. With this method, they are not packed."""
+class _ConvWeightMethod(UnquantizedLinearMethod):
+    """The method of the linear layer in which vLLM stores convolution weights. It packs nothing."""
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         pass
 
 
 class Mixer:
-    """A convolution and then a recurrence, each with a state."""
+    """The base of both layers: a causal convolution and then a recurrence, each with a state."""
 
     prefix: str
     conv1d: Any
-    kv_cache: Any  # a `StateCache`
+    kv_cache: Any  # a `KVCache` with the parts "conv" and "ssm"
     tp_size: int
 
     def get_cache_checkpoint_alignment(self) -> None:
-        """A state is stored only at a step's end, so the scheduler must cut prompts at blocks."""
+        """None: a state is saved only at a step's end, so prompts must be chunked at blocks."""
 
-    def _adapt(self, lacking: dict[str, bool], *vectors: Tensor) -> None:
-        if names := [name for name, is_used in lacking.items() if is_used]:
+    def _adapt(self, unsupported: dict[str, bool], *vectors: Tensor) -> None:
+        if names := [name for name, is_used in unsupported.items() if is_used]:
             raise LaunchError(
                 f"This model's layer {self.prefix} uses {' and '.join(names)}, which is not "
                 "supported. Serve another model."
             )
-        self.conv1d.quant_method = _TapsMethod()
+        self.conv1d.quant_method = _ConvWeightMethod()
         for weight in (*self.conv1d.parameters(), *vectors):
             weight.data = weight.data.float()
 
-    def _own(self, *sizes: int) -> list[int]:
-        """This TP rank's part of each."""
+    def _per_rank(self, *sizes: int) -> list[int]:
+        """Each size divided among the TP ranks."""
         return [size // self.tp_size for size in sizes]
 
     def _recur(self, x: Tensor, steps: Tensor, batch: MambaMetadata) -> Tensor:
         raise NotImplementedError
 
     def _mix(self, x: Tensor, steps: Tensor, width: int) -> Tensor:
-        """[tokens, width]. A piecewise graph leaves this part out, as it does attention."""
+        """Run the convolution and the recurrence, giving [tokens, width].
+
+        In a piecewise graph this is a graph break, like attention.
+        """
         contexts: Any = get_forward_context().attn_metadata
         metadata: CannMambaMetadata = contexts[self.prefix]
-        ops, batch = current_backend(), metadata.batch
-        if metadata.pause:
+        ops = current_backend()
+        batch = metadata.batch
+        if metadata.has_graph_break:
             ops.graph_break(self._mix_into, x, steps, out := x.new_empty(len(x), width))
             return out
-        taps, bias = self.conv1d.weight.data[:, 0], self.conv1d.bias
+        taps = self.conv1d.weight.data[:, 0]
+        bias = self.conv1d.bias
         x = ops.mamba.convolve(x, taps, bias, self.kv_cache.parts["conv"], batch)
         return self._recur(x, steps, batch).flatten(1)
 
@@ -80,7 +85,7 @@ class Mixer:
 class CannMambaMixer2(Mixer, MambaMixer2):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        del self.conv_weights  # a view of the taps as they were
+        del self.conv_weights  # a view of the weights before their conversion to float32
         is_other = self.activation not in ("silu", "swish")
         self._adapt({f"the activation {self.activation}": is_other}, self.D, self.dt_bias)
 
@@ -88,18 +93,19 @@ class CannMambaMixer2(Mixer, MambaMixer2):
         projected = self.in_proj(hidden_states)[0]
         if mup_vector is not None:
             projected = projected * mup_vector
-        widths = self._own(self.intermediate_size, self.conv_dim, self.num_heads)
+        widths = self._per_rank(self.intermediate_size, self.conv_dim, self.num_heads)
         gate, x, steps = projected.split(widths, 1)
         x = self._mix(x, steps, widths[0])
         if self.use_rms_norm:
             x = self._normed(x, gate)
-        else:  # one operator, which rounds once
+        else:  # one operator, so the result is rounded only once
             x = current_backend().swiglu(torch.cat([gate, x], 1))
         out: Tensor = self.out_proj(x)[0]
         return out
 
     def _normed(self, x: Tensor, gate: Tensor) -> Tensor:
-        norm, operands = self.norm, [x, gate, self.norm.weight.data]
+        norm = self.norm
+        operands = [x, gate, self.norm.weight.data]
         if spans_ranks := norm.n_groups % self.tp_size:
             operands = [tensor_model_parallel_all_gather(v) for v in operands]
         x, gate, weight = (v.unflatten(-1, (-1, norm.group_size)) for v in operands)
@@ -108,7 +114,7 @@ class CannMambaMixer2(Mixer, MambaMixer2):
 
     def _recur(self, x: Tensor, steps: Tensor, batch: MambaMetadata) -> Tensor:
         value, *shared = x.split(
-            self._own(self.intermediate_size, *[self.groups_ssm_state_size] * 2), 1
+            self._per_rank(self.intermediate_size, *[self.groups_ssm_state_size] * 2), 1
         )
         key, query = (v.unflatten(1, (-1, self.ssm_state_size)) for v in shared)
         value = value.unflatten(1, (-1, self.head_dim))
@@ -122,41 +128,45 @@ class CannGatedDeltaNet(Mixer, QwenGatedDeltaNetAttention):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        lacking = {
+        unsupported = {
             f"the activation {self.activation}": self.activation not in ("silu", "swish"),
             f"a {self.norm.activation} output gate": self.norm.activation != "silu",
             "linear_allow_neg_eigval": self.beta_scale != 1,
         }
-        self._adapt(lacking, self.A_log, self.dt_bias)
+        self._adapt(unsupported, self.A_log, self.dt_bias)
         self.register_buffer("rates", torch.zeros_like(self.A_log.data), persistent=False)
 
     def derive_weights(self) -> None:
         self.rates.copy_(-self.A_log.data.exp())
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        x, steps = self.in_proj_qkvz(hidden_states)[0], self.in_proj_ba(hidden_states)[0]
-        if self.gqa_interleaved_layout:  # each key head's outputs lie together
+        x = self.in_proj_qkvz(hidden_states)[0]
+        steps = self.in_proj_ba(hidden_states)[0]
+        if self.gqa_interleaved_layout:  # the outputs are grouped by key head
             *parts, gate, gains, steps = self.fix_query_key_value_ordering(x, steps)
-            x, steps = torch.cat([v.flatten(1) for v in parts], 1), torch.cat([gains, steps], 1)
+            x = torch.cat([v.flatten(1) for v in parts], 1)
+            steps = torch.cat([gains, steps], 1)
         else:
-            x, gate = x.split(self._own(self.conv_dim, self.value_dim), 1)
+            x, gate = x.split(self._per_rank(self.conv_dim, self.value_dim), 1)
         shape = len(x), -1, self.head_v_dim
-        x, gate = self._mix(x, steps, *self._own(self.value_dim)).view(shape), gate.view(shape)
+        x = self._mix(x, steps, *self._per_rank(self.value_dim)).view(shape)
+        gate = gate.view(shape)
         x = current_backend().mamba.gated_norm(x, gate, self.norm.weight, self.norm.eps, False)
         out: Tensor = self.out_proj(x.flatten(1))[0]
         return out
 
     def _recur(self, x: Tensor, steps: Tensor, batch: MambaMetadata) -> Tensor:
-        *shared, value = x.split(self._own(self.key_dim, self.key_dim, self.value_dim), 1)
+        *shared, value = x.split(self._per_rank(self.key_dim, self.key_dim, self.value_dim), 1)
         query, key = (v.unflatten(1, (-1, self.head_k_dim)) for v in shared)
-        value, (gains, steps) = value.unflatten(1, (-1, self.head_v_dim)), steps.chunk(2, 1)
+        value = value.unflatten(1, (-1, self.head_v_dim))
+        (gains, steps) = steps.chunk(2, 1)
         heads = MambaHeads(query, key, value, steps, self.dt_bias, self.rates)
         return current_backend().mamba.delta_rule(heads, gains, self.kv_cache.parts["ssm"], batch)
 
 
 @ChunkGatedDeltaRule.register_oot
 class _NoChunkKernel(ChunkGatedDeltaRule):
-    """Never called. vLLM's own would log that Triton is in use."""
+    """A replacement that is never called. vLLM's constructor would log that Triton is in use."""
 
     def __init__(self) -> None:
         CustomOp.__init__(self)
@@ -165,7 +175,7 @@ class _NoChunkKernel(ChunkGatedDeltaRule):
 
 @contextmanager
 def refusing_unsupported_mamba(architecture: str) -> Iterator[None]:
-    """Refuse a layer that we lack as the model is built, before any weight is read."""
+    """Refuse an unsupported state-space layer as the model is built, before weights are read."""
 
     def check(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
         if isinstance(layer, MambaBase) and not isinstance(layer, Mixer):

@@ -29,7 +29,7 @@ _PROJECTIONS = "fused_qkv_a_proj kv_a_proj_with_mqa q_a_layernorm q_b_proj q_pro
 
 @MultiHeadLatentAttentionWrapper.register_oot
 class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
-    """The projections around attention. vLLM's constructor would build its layer for GPUs."""
+    """The projections around MLA. It skips vLLM's constructor, which builds a GPU layer."""
 
     mla_attn: Any
 
@@ -53,12 +53,12 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
         nn.Module.__init__(self)
         shape = MLAShape(num_heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim)
         rope = mla_modules.rotary_emb
-        lacking = {
+        unsupported = {
             "sparse attention": mla_modules.is_sparse,
             "decoding that is not causal": non_causal_multi_token_decode,
-            "a rope other than DeepSeek's": not _turns_neighbours(rope, shape.qk_rope_head_dim),
+            "a rope other than DeepSeek's": not _is_interleaved_rope(rope, shape.qk_rope_head_dim),
         }
-        if names := [name for name, is_used in lacking.items() if is_used]:
+        if names := [name for name, is_used in unsupported.items() if is_used]:
             raise LaunchError(
                 f"This model's latent attention uses {' and '.join(names)}, which is not "
                 "supported. Serve another model."
@@ -76,13 +76,12 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
         skip_o_proj: bool = False,
     ) -> Tensor:
         if (rank := self.q_lora_rank) is None:
-            query, compressed = (
-                self.q_proj(hidden_states)[0],
-                self.kv_a_proj_with_mqa(hidden_states)[0],
-            )
+            query = self.q_proj(hidden_states)[0]
+            compressed = self.kv_a_proj_with_mqa(hidden_states)[0]
         else:
             both = self.fused_qkv_a_proj(hidden_states)[0]
-            query, compressed = self.q_b_proj(self.q_a_layernorm(both[:, :rank]))[0], both[:, rank:]
+            query = self.q_b_proj(self.q_a_layernorm(both[:, :rank]))[0]
+            compressed = both[:, rank:]
         query = query.view(len(query), self.mla_attn.shape.heads, -1)
         if llama_4_scaling is not None:
             query *= llama_4_scaling
@@ -92,13 +91,13 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
         return out if skip_o_proj else self.o_proj(out)[0]
 
 
-def _turns_neighbours(rope: object, size: int) -> bool:
+def _is_interleaved_rope(rope: object, size: int) -> bool:
     is_table = isinstance(rope, RotaryEmbedding | CannDeepseekRope)
     return is_table and (rope.is_neox_style, rope.rotary_dim) == (False, size)  # type: ignore[attr-defined]
 
 
 class CannMLAAttention(nn.Module, AttentionLayerBase):
-    """What the runner, and vLLM's entry point for MLA, know as the attention layer."""
+    """The MLA attention layer, as the runner and vLLM's MLA entry point see it."""
 
     kv_cache: Any = None
     hisparse_cache = kv_sharing_target_layer_name = None
@@ -106,10 +105,13 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
     def __init__(self, name: str, shape: MLAShape, scale: float, modules: Any) -> None:
         super().__init__()
         config = get_current_vllm_config()
-        self.layer_name, self.shape, self._scale = name, shape, scale
-        self.kv_a_layernorm, self.kv_b_proj = modules.kv_a_layernorm, modules.kv_b_proj
+        self.layer_name = name
+        self.shape = shape
+        self._scale = scale
+        self.kv_a_layernorm = modules.kv_a_layernorm
+        self.kv_b_proj = modules.kv_b_proj
         self.rotary_emb = modules.rotary_emb
-        # No more than a step's own tokens, for which the memory is measured at start.
+        # Up-project at most a step's worth of cached tokens at once, which the profile run covers.
         self._context_tokens = config.scheduler_config.max_num_batched_tokens
         config.compilation_config.static_forward_context[name] = self
 
@@ -142,7 +144,7 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
         return cache
 
     def process_weights_after_loading(self) -> None:
-        """vLLM's hook. The first time, the up-projection is not packed yet."""
+        """Derive the absorbed weights. At vLLM's first call the up-projection is not yet packed."""
         for name in "kv_a_layernorm", "kv_b_proj":
             if (
                 bias := getattr(getattr(self, name), "bias", None)
@@ -157,7 +159,7 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
                 self.register_buffer(f"absorbed_{at}", part, persistent=False)
 
     def derive_weights(self) -> None:
-        """Follow a new, packed up-projection, at the addresses that graphs have recorded."""
+        """Recompute the absorbed weights after a reload, in place, so that graphs stay valid."""
         ops = current_backend()
         weight = ops.unpack_weight(self.kv_b_proj.weight.data)
         ops.mla.absorb(self.shape, weight, into=self._absorbed())
@@ -167,25 +169,34 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
 
     @cached_property
     def _layer(self) -> MLALayer:
-        norm, rope, up = self.kv_a_layernorm, self.rotary_emb, self.kv_b_proj
+        norm = self.kv_a_layernorm
+        rope = self.rotary_emb
+        up = self.kv_b_proj
         return MLALayer(
-            *(self.shape, self._scale, norm.weight.data, norm.variance_epsilon),
-            *(rope.cos_sin_cache, up.weight.data, self._absorbed(), self._context_tokens),
+            self.shape,
+            self._scale,
+            norm.weight.data,
+            norm.variance_epsilon,
+            rope.cos_sin_cache,
+            up.weight.data,
+            self._absorbed(),
+            self._context_tokens,
         )
 
     def forward(self, query: Tensor, compressed: Tensor, positions: Tensor) -> Tensor:
         ops = current_backend()
-        metadata, cache = get_attention_context(self.layer_name)[0], self.kv_cache
+        metadata = get_attention_context(self.layer_name)[0]
+        cache = self.kv_cache
         new = ops.mla.store(query, compressed, positions, self._layer, cache, metadata.batch)
         out = query.new_empty(len(query), self.shape.heads, self.shape.v_head_dim)
-        if metadata.pause:
+        if metadata.has_graph_break:
             ops.graph_break(self._through_vllm, *new, out)
         else:
             self._through_vllm(*new, out)
         return out.flatten(1)
 
     def _through_vllm(self, query: Tensor, query_rope: Tensor, *others: Tensor) -> None:
-        """vLLM's entry point calls a connector's hooks around `forward_impl`."""
+        """Call `forward_impl` through vLLM's entry point, which runs the KV connector's hooks."""
         unified_mla_attention_with_output(
             query, *others, self.layer_name, mqa_q_prepared=query_rope
         )
@@ -207,7 +218,7 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
 
 @DeepseekScalingRotaryEmbedding.register_oot
 class CannDeepseekRope(DeepseekScalingRotaryEmbedding):
-    """YaRN, for ordinary attention. Unlike other ropes, vLLM's does not call the IR operator."""
+    """DeepSeek's YaRN rope, for ordinary attention. vLLM's class bypasses the rope IR operator."""
 
     def forward_oot(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         operands = positions, query.flatten(1), key.flatten(1), self.head_size, self.cos_sin_cache

@@ -1,7 +1,8 @@
 """LoRA on vLLM's layers.
 
-vLLM's own wrappers fix a layout for their Triton kernels, need its modular kernel for experts, and
-rename the parameters of what they wrap. These hook into a layer, and leave the model as it is.
+vLLM's own wrappers fix a layout for their Triton kernels, need its modular kernel for MoE, and
+rename the parameters that they wrap. These classes use forward hooks instead, so the model's
+modules and parameter names stay unchanged.
 """
 
 from collections.abc import Sequence
@@ -31,19 +32,20 @@ from vllm_cann.ops.lora import LoRAMapping, LoRAWeights, StackedLoRAShape, Stack
 from vllm_cann.ops.moe import ExpertOwners
 from vllm_cann.quantization.norm_quant import RMSNormQuant
 
-Factors = tuple[Tensor, Tensor]  # a and b as in an adapter's file, with the scaling in b
+Factors = tuple[Tensor, Tensor]  # lora_A and lora_B, with the scaling folded into lora_B
 Terms = dict[StackedLoRAWeights, list[LoRAWeights]]
 
 
 class SlotBuffer:
-    """The slot of each row of a step, at a fixed address. It is sent only when it changes."""
+    """The LoRA slot of each row of a step, at a fixed address. It is uploaded only on change."""
 
     def __init__(self, rows: int, slot_count: int) -> None:
-        self._ops, self._slot_count = current_backend(), slot_count
+        self._ops = current_backend()
+        self._slot_count = slot_count
         self._host = np.full(rows, -1, np.int32)
         self._device = self._ops.to_device(self._host.copy(), torch.int32)
         self._views: dict[int, LoRAMapping] = {}
-        self.lora_rows = 0  # all of the step's, or 0 if none has an adapter
+        self.lora_rows = 0  # the step's number of rows, or 0 if no row uses an adapter
 
     def put(self, slots: NDArray[np.int32]) -> None:
         self.lora_rows = len(slots) if slots.max(initial=-1) >= 0 else 0
@@ -54,7 +56,10 @@ class SlotBuffer:
             self._ops.upload(torch.from_numpy(self._host), self._device)
 
     def first(self, rows: int) -> LoRAMapping:
-        """The same object for each layer, so that a back end can share what it derives."""
+        """The mapping of the first `rows` rows.
+
+        Every layer gets the same object, so that a back end can cache what it derives from it.
+        """
         if rows not in self._views:
             self._views[rows] = LoRAMapping(
                 self._device[:rows], self._host[:rows], self._slot_count
@@ -63,43 +68,45 @@ class SlotBuffer:
 
 
 class PunicaWrapper:
-    """What vLLM's manager hands to every layer: which adapter each row of the step has."""
+    """The row-to-slot mappings that vLLM's LoRA manager gives to every layer."""
 
     def __init__(self, tokens: int, max_batches: int, device: object, lora_config: LoRAConfig):
         self.tokens = SlotBuffer(tokens, lora_config.max_loras)
-        self.samples = SlotBuffer(tokens, lora_config.max_loras)  # drafts are sampled after too
+        # With drafts, any token may be sampled.
+        self.samples = SlotBuffer(tokens, lora_config.max_loras)
 
 
-def _current_pass() -> BatchDescriptor | None:
+def _current_batch_desc() -> BatchDescriptor | None:
     return get_forward_context().batch_descriptor if is_forward_context_available() else None
 
 
-def _adapted_tokens() -> int:
-    """All the tokens of the current pass, or 0 if it is one for the base model alone."""
-    batch = _current_pass()
+def _num_lora_tokens() -> int:
+    """The forward pass's number of tokens, or 0 if the pass runs without LoRA."""
+    batch = _current_batch_desc()
     return batch.num_tokens if batch and batch.num_active_loras else 0
 
 
 @dataclass(frozen=True)
 class LoRATarget:
-    """The outputs of a layer that one pair of factors changes."""
+    """The range of a layer's outputs that one pair of LoRA matrices changes."""
 
-    bank: StackedLoRAWeights
+    stack: StackedLoRAWeights
     start: int
-    width: int  # in the adapter's file
-    # What this rank keeps of the factors: one of so many equal runs of inputs, and these outputs.
+    width: int  # the number of outputs in the adapter's file
+    # This TP rank's shard: (index, count) of equal parts of the inputs, and the outputs to keep.
     input_part: tuple[int, int] = (0, 1)
     kept_outputs: Tensor | slice = field(default_factory=lambda: slice(None))
 
     @property
     def inputs(self) -> int:
-        return self.bank.shape.inputs * self.input_part[1]
+        return self.stack.shape.inputs * self.input_part[1]
 
     def fits(self, a: Tensor, b: Tensor) -> bool:
         return a.shape[-1] == self.inputs and b.shape[-2:] == (self.width, a.shape[-2])
 
     def check(self, name: str, a: Tensor, b: Tensor) -> None:
-        shape, rank = self.bank.shape, a.shape[-2]
+        shape = self.stack.shape
+        rank = a.shape[-2]
         if not self.fits(a, b):
             raise ValueError(
                 f"{name} has factors of {[*a.shape[-2:]]} and {[*b.shape[-2:]]}, where the model "
@@ -111,46 +118,55 @@ class LoRATarget:
             raise ValueError(f"{name} has rank {rank}, and {flag} is {shape.rank}.")
 
     def put(self, terms: Terms, name: str, a: Tensor, b: Tensor) -> None:
-        """Of factors that have a first dimension for groups."""
+        """Add this rank's shard of `a` and `b` to `terms`. Their first dimension is the group."""
         self.check(name, a, b)
         part, parts = self.input_part
         term = LoRAWeights(a.chunk(parts, -1)[part], b[:, self.kept_outputs], self.start)
-        terms.setdefault(self.bank, []).append(term)
+        terms.setdefault(self.stack, []).append(term)
 
 
-def _kept_rows(wholes: Sequence[int], owns: Sequence[int], rank: int, ranks: int) -> Tensor:
-    """Of projections that lie end to end. Ranks that outnumber the KV heads keep the same."""
-    runs = zip(accumulate(wholes, initial=0), wholes, owns, strict=False)
+def _kept_rows(
+    full_sizes: Sequence[int], local_sizes: Sequence[int], rank: int, ranks: int
+) -> Tensor:
+    """The rows that a TP rank keeps of fused projections.
+
+    If there are more ranks than KV heads, several ranks keep the same rows.
+    """
+    runs = zip(accumulate(full_sizes, initial=0), full_sizes, local_sizes, strict=False)
     return torch.cat(
         [
-            torch.arange(own, device="cpu") + start + rank * (whole // own) // ranks * own
-            for start, whole, own in runs
+            torch.arange(local, device="cpu") + start + rank * (full // local) // ranks * local
+            for start, full, local in runs
         ]
     )
 
 
 class LayerWithLoRA(BaseLayerWithLoRA):
-    """Holds a layer's banks for vLLM's manager. It is no part of the model."""
+    """The stacked LoRA weights of one layer, as vLLM's manager sees them.
 
-    punica_wrapper: Any  # ours
+    It is not a submodule of the model.
+    """
+
+    punica_wrapper: Any  # this module's `PunicaWrapper`, not vLLM's
     is_reached = True
 
     def __init__(self, config: LoRAConfig) -> None:
         super().__init__()
         self._config = config
-        self.banks: list[StackedLoRAWeights] = []
+        self.stacks: list[StackedLoRAWeights] = []
 
     def _allocate(
         self, inputs: int, outputs: int, terms: int = 1, groups: int = 1, rank: int | None = None
     ) -> LoRATarget:
-        config, dtype = self._config, self._config.lora_dtype
+        config = self._config
+        dtype = self._config.lora_dtype
         assert isinstance(dtype, torch.dtype)
         sizes = config.max_loras, inputs, outputs, terms, rank or config.max_lora_rank
-        self.banks.append(current_backend().lora.allocate(StackedLoRAShape(*sizes, dtype, groups)))
-        return LoRATarget(self.banks[-1], 0, outputs)
+        self.stacks.append(current_backend().lora.allocate(StackedLoRAShape(*sizes, dtype, groups)))
+        return LoRATarget(self.stacks[-1], 0, outputs)
 
     def take(self, name: str, factors: dict[str, Factors]) -> Terms:
-        """Remove from an adapter's `factors` those of this layer, were it called `name`."""
+        """Remove from `factors` this layer's matrices under `name`, and return them sharded."""
         terms: Terms = {}
         for key, target in self._targets(name, name in factors).items():
             if key in factors:
@@ -159,13 +175,13 @@ class LayerWithLoRA(BaseLayerWithLoRA):
         return terms
 
     def _targets(self, name: str, is_whole: bool) -> dict[str, LoRATarget]:
-        return {name: LoRATarget(self.banks[0], 0, self.banks[0].shape.outputs)}
+        return {name: LoRATarget(self.stacks[0], 0, self.stacks[0].shape.outputs)}
 
     def store(self, slot: int, terms: Terms) -> None:
-        for bank in self.banks:
-            bank.store(slot, terms.get(bank, ()))
+        for stack in self.stacks:
+            stack.store(slot, terms.get(stack, ()))
 
-    # What vLLM's manager calls
+    # Methods that vLLM's manager calls
 
     def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
         self.store(index, lora_a)
@@ -175,50 +191,66 @@ class LayerWithLoRA(BaseLayerWithLoRA):
 
 
 class LinearWithLoRA(LayerWithLoRA):
-    """The pass at start shows whether the model calls it with a row for each token. Some are only
-    read for their weights, such as MLA's kv_b_proj and Mamba's conv1d."""
+    """LoRA on a linear layer.
+
+    `is_reached` becomes true when a forward pass at start calls the layer with one row per token.
+    Some layers are never called and only have their weights read, such as MLA's kv_b_proj and
+    Mamba's conv1d.
+    """
 
     is_reached = False
 
     def __init__(self, config: LoRAConfig, layer: Any, parts: Sequence[str]) -> None:
         """`parts` names the projections that the layer fuses."""
         super().__init__(config)
-        is_fused = len(wholes := [*outputs_by_shard(layer).values()]) > 1
-        owns = getattr(layer, "output_partition_sizes", wholes) if layer.tp_size > 1 else wholes
-        wholes, owns = (sizes if is_fused else [sum(sizes)] for sizes in (wholes, owns))
-        self._parts = parts if len(parts) <= len(wholes) else ()
+        is_fused = len(full_sizes := [*outputs_by_shard(layer).values()]) > 1
+        local_sizes = (
+            getattr(layer, "output_partition_sizes", full_sizes)
+            if layer.tp_size > 1
+            else full_sizes
+        )
+        full_sizes, local_sizes = (
+            sizes if is_fused else [sum(sizes)] for sizes in (full_sizes, local_sizes)
+        )
+        self._parts = parts if len(parts) <= len(full_sizes) else ()
         splits_inputs = isinstance(layer, RowParallelLinear)
         input_part = (layer.tp_rank, layer.tp_size) if splits_inputs else (0, 1)
         inputs = layer.input_size // input_part[1]
-        bank = self._allocate(inputs, sum(owns), max(1, len(self._parts))).bank
+        stack = self._allocate(inputs, sum(local_sizes), max(1, len(self._parts))).stack
 
         def target(start: int, end: int) -> LoRATarget:
-            kept = _kept_rows(wholes[start:end], owns[start:end], layer.tp_rank, layer.tp_size)
-            return LoRATarget(bank, sum(owns[:start]), sum(wholes[start:end]), input_part, kept)
+            kept = _kept_rows(
+                full_sizes[start:end], local_sizes[start:end], layer.tp_rank, layer.tp_size
+            )
+            return LoRATarget(
+                stack, sum(local_sizes[:start]), sum(full_sizes[start:end]), input_part, kept
+            )
 
-        # With fewer names than projections, the first name spans several.
-        edges = [0, *range(len(wholes) + 1 - len(self._parts), len(wholes) + 1)]
-        self._whole, self._by_part = target(0, len(wholes)), [*starmap(target, pairwise(edges))]
-        layer.register_forward_hook(self._after)
+        # If there are fewer names than projections, the first name covers several.
+        edges = [0, *range(len(full_sizes) + 1 - len(self._parts), len(full_sizes) + 1)]
+        self._fused_target = target(0, len(full_sizes))
+        self._by_part = [*starmap(target, pairwise(edges))]
+        layer.register_forward_hook(self._forward_hook)
         if layer.tp_size > 1 and getattr(layer, "reduce_results", False):
-            layer.reduce_results = False  # until this rank's part of the adapter is in
+            layer.reduce_results = False  # reduce only after this rank's LoRA term is added
             layer.register_forward_hook(_sum_over_ranks)
 
     def _targets(self, name: str, is_whole: bool) -> dict[str, LoRATarget]:
         if is_whole:
-            return {name: self._whole}
+            return {name: self._fused_target}
         parent = name.removesuffix(name.rpartition(".")[2])
         return {parent + part: t for part, t in zip(self._parts, self._by_part, strict=True)}
 
-    def _after(self, layer: nn.Module, inputs: tuple[Any, ...], result: Any) -> None:
-        batch, (bank,) = _current_pass(), self.banks
+    def _forward_hook(self, layer: nn.Module, inputs: tuple[Any, ...], result: Any) -> None:
+        batch = _current_batch_desc()
+        (stack,) = self.stacks
         out: Tensor = result[0] if isinstance(result, tuple) else result
-        if not (batch and inputs and out.numel() == batch.num_tokens * bank.shape.outputs):
+        if not (batch and inputs and out.numel() == batch.num_tokens * stack.shape.outputs):
             return
         self.is_reached = True
-        if tokens := _adapted_tokens():
-            rows = inputs[0].reshape(tokens, -1).to(bank.shape.dtype)
-            bank.add(out.view(tokens, -1), rows, self.punica_wrapper.tokens.first(tokens))
+        if tokens := _num_lora_tokens():
+            rows = inputs[0].reshape(tokens, -1).to(stack.shape.dtype)
+            stack.add(out.view(tokens, -1), rows, self.punica_wrapper.tokens.first(tokens))
 
 
 def _sum_over_ranks(layer: nn.Module, inputs: object, result: Any) -> Any:
@@ -231,58 +263,65 @@ class EmbeddingWithLoRA(LayerWithLoRA):
     def __init__(self, config: LoRAConfig, layer: Any) -> None:
         super().__init__(config)
         self._allocate(layer.org_vocab_size, layer.embedding_dim)
-        layer.register_forward_hook(self._after)
+        layer.register_forward_hook(self._forward_hook)
 
-    def _after(self, layer: nn.Module, inputs: tuple[Tensor], out: Tensor) -> None:
+    def _forward_hook(self, layer: nn.Module, inputs: tuple[Tensor], out: Tensor) -> None:
         slots = self.punica_wrapper.tokens
-        # A model that takes pictures looks its tokens up before the pass.
-        tokens = _adapted_tokens() if _current_pass() else slots.lora_rows
+        # A multimodal model embeds its tokens before the forward pass.
+        tokens = _num_lora_tokens() if _current_batch_desc() else slots.lora_rows
         if tokens and inputs[0].numel() == tokens:
-            self.banks[0].add(out.view(tokens, -1), inputs[0].reshape(tokens), slots.first(tokens))
+            self.stacks[0].add(out.view(tokens, -1), inputs[0].reshape(tokens), slots.first(tokens))
 
 
 class LMHeadWithLoRA(LayerWithLoRA):
-    """Its rows are the sampled tokens: vLLM refuses to score prompts when the head is adapted."""
+    """LoRA on the LM head.
+
+    Its rows are always the samples, because vLLM refuses prompt logprobs with an adapted head.
+    """
 
     def __init__(self, config: LoRAConfig, layer: Any) -> None:
         super().__init__(config)
-        whole = self._allocate(layer.embedding_dim, layer.num_embeddings_per_partition)
-        own = slice(
+        full = self._allocate(layer.embedding_dim, layer.num_embeddings_per_partition)
+        local = slice(
             layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
         )
-        self._target = replace(whole, width=layer.org_vocab_size, kept_outputs=own)
+        self._target = replace(full, width=layer.org_vocab_size, kept_outputs=local)
         layer.adapt_logits = self._add
 
     def _targets(self, name: str, is_whole: bool) -> dict[str, LoRATarget]:
         return {name: self._target}
 
     def _add(self, logits: Tensor, hidden: Tensor) -> None:
-        self.banks[0].add(logits, hidden, self.punica_wrapper.samples.first(len(hidden)))
+        self.stacks[0].add(logits, hidden, self.punica_wrapper.samples.first(len(hidden)))
 
 
 class MoEWithLoRA(LayerWithLoRA):
-    """It takes factors for each expert, or PEFT's stacked ones for the whole layer."""
+    """LoRA on routed experts, from per-expert matrices or from PEFT's stacked ones."""
 
     def __init__(self, config: LoRAConfig, layer: Any) -> None:
         super().__init__(config)
         experts = layer.routed_experts
-        hidden, inner = experts.hidden_size, experts.intermediate_size_per_partition
-        moe, rank = experts.moe_config, config.max_expert_lora_rank
-        self._count, self._held = moe.num_logical_experts, held_experts(experts)
-        whole, place = inner * moe.tp_size, (moe.tp_rank, moe.tp_size)
-        both = self._allocate(hidden, 2 * inner, 2, len(self._held), rank)
-        kept = _kept_rows([whole] * 2, [inner] * 2, *place)
-        self._gate_up = replace(both, width=2 * whole, kept_outputs=kept)
-        gate = replace(both, width=whole, kept_outputs=kept[:inner])
+        hidden = experts.hidden_size
+        inner = experts.intermediate_size_per_partition
+        moe = experts.moe_config
+        rank = config.max_expert_lora_rank
+        self._count = moe.num_logical_experts
+        self._local_experts = held_experts(experts)
+        full = inner * moe.tp_size
+        tp_shard = (moe.tp_rank, moe.tp_size)
+        both = self._allocate(hidden, 2 * inner, 2, len(self._local_experts), rank)
+        kept = _kept_rows([full] * 2, [inner] * 2, *tp_shard)
+        self._gate_up = replace(both, width=2 * full, kept_outputs=kept)
+        gate = replace(both, width=full, kept_outputs=kept[:inner])
         self._down = replace(
-            self._allocate(inner, hidden, 1, len(self._held), rank), input_part=place
+            self._allocate(inner, hidden, 1, len(self._local_experts), rank), input_part=tp_shard
         )
-        self._parts = {  # each by its usual name, and by the checkpoint's
+        self._parts = {  # keyed by the usual name and by the checkpoint's name
             ("gate_proj", experts.ckpt_gate_proj_name): gate,
             ("up_proj", experts.ckpt_up_proj_name): replace(gate, start=inner),
             ("down_proj", experts.ckpt_down_proj_name): self._down,
         }
-        layer.register_forward_pre_hook(partial(self._before, experts.quant_method))
+        layer.register_forward_pre_hook(partial(self._forward_pre_hook, experts.quant_method))
 
     def take(self, name: str, factors: dict[str, Factors]) -> Terms:
         terms: Terms = {}
@@ -303,28 +342,32 @@ class MoEWithLoRA(LayerWithLoRA):
                 if pair:
                     target.check(key, *pair)
             if any(pairs):
-                target.put(terms, name, *(factor[self._held] for factor in _stack(pairs)))
+                target.put(
+                    terms, name, *(factor[self._local_experts] for factor in _stack_experts(pairs))
+                )
         return terms
 
     def _unstack(self, name: str, a: Tensor, b: Tensor) -> Factors:
         if len(a) % self._count or b.shape[1] != len(a):
-            raise ValueError(f"{name} does not have factors for each of {self._count} experts.")
-        a, b = a.unflatten(0, (self._count, -1)), b.unflatten(1, (-1, self._count)).permute(2, 0, 1)
-        return a[self._held], b[self._held]
+            raise ValueError(f"{name} lacks LoRA matrices for some of {self._count} experts.")
+        a = a.unflatten(0, (self._count, -1))
+        b = b.unflatten(1, (-1, self._count)).permute(2, 0, 1)
+        return a[self._local_experts], b[self._local_experts]
 
-    def _before(self, method: Any, *_: object) -> None:
-        method.hook = self._add if _adapted_tokens() else None  # without one, it fuses more
+    def _forward_pre_hook(self, method: Any, *_: object) -> None:
+        method.hook = self._add if _num_lora_tokens() else None  # without a hook, kernels fuse more
 
     def _add(
-        self, product: str, rows: Tensor, result: Tensor, owners: ExpertOwners, counts: Tensor
+        self, weight_name: str, rows: Tensor, result: Tensor, owners: ExpertOwners, counts: Tensor
     ) -> Tensor:
-        bank, slots = self.banks[product == "w2"], self.punica_wrapper.tokens
-        bank.add_grouped(result, rows, slots.first(_adapted_tokens()), owners.tokens, counts)
+        stack = self.stacks[weight_name == "w2"]
+        slots = self.punica_wrapper.tokens
+        stack.add_grouped(result, rows, slots.first(_num_lora_tokens()), owners.tokens, counts)
         return result
 
 
-def _stack(pairs: Sequence[Factors | None]) -> Factors:
-    """Zeros stand for the experts that have none, and for the ranks that some lack."""
+def _stack_experts(pairs: Sequence[Factors | None]) -> Factors:
+    """Stack the experts' matrices, with zeros for missing experts and for smaller ranks."""
     widest = max(filter(None, pairs), key=lambda pair: len(pair[0]))
     a, b = (factor.new_zeros(len(pairs), *factor.shape) for factor in widest)
     for expert, pair in enumerate(pairs):
@@ -333,12 +376,12 @@ def _stack(pairs: Sequence[Factors | None]) -> Factors:
     return a, b
 
 
-def keep_norms_from_rounding(model: nn.Module) -> None:
-    """In a pass with adapters, that is: they read a norm's floats, not its rounded result."""
+def disable_norm_quant_fusion(model: nn.Module) -> None:
+    """Turn off norm and quant fusion in passes with LoRA, which needs the norm's float output."""
     for norm in model.modules():
         if isinstance(norm, RMSNormQuant) and norm.next_linear is not None:
 
-            def choose(norm: Any, _: object, reader: object = norm.next_linear) -> None:
-                norm.next_linear = None if _adapted_tokens() else reader
+            def choose(norm: Any, _: object, next_linear: object = norm.next_linear) -> None:
+                norm.next_linear = None if _num_lora_tokens() else next_linear
 
             norm.register_forward_pre_hook(choose)

@@ -1,4 +1,4 @@
-"""vLLM's LoRA managers, which read adapters and keep the latest used, on the plugin's layers."""
+"""vLLM's LRU LoRA managers, adapted to this plugin's LoRA layers."""
 
 import hashlib
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ from vllm_cann.lora.layers import (
     LinearWithLoRA,
     LMHeadWithLoRA,
     MoEWithLoRA,
-    keep_norms_from_rounding,
+    disable_norm_quant_fusion,
 )
 from vllm_cann.lora.peft import PEFTAdapter, read_adapter
 
@@ -36,41 +36,45 @@ logger = init_logger("vllm.cann")
 
 
 class LoadedLoRA(LoRAModel):
-    digest: str  # of its factors, with their scaling
+    digest: str  # a hash of its matrices, scaling included
 
 
 class CannLoRAModelManager(LRUCacheLoRAModelManager):
-    modules: dict[str, Any]  # of `LayerWithLoRA`, each under its first name
+    """The manager of a model's LoRA layers and of the adapters in their slots."""
+
+    modules: dict[str, Any]  # each `LayerWithLoRA`, under the first name of its layer
 
     @property
     def pinned(self) -> set[int]:
         return set(self._active_adapters.pinned_items)
 
     def peek(self, adapter_id: int) -> LoRAModel | None:
-        """Unlike `get_adapter`, it does not count as a use."""
+        """Like `get_adapter`, without marking the adapter as recently used."""
         return self._registered_adapters.peek(adapter_id)
 
     def _create_lora_modules(self) -> None:
-        self._names: dict[str, list[str]] = {}  # all that an adapter may call each of `modules`
-        self._left_out: set[str] = set()  # the last parts of names that flags exclude
-        self._tables: dict[str, nn.Module] = {}  # embeddings and heads, adapted or not
+        # Every name that an adapter may use for each of `modules`.
+        self._names: dict[str, list[str]] = {}
+        self._excluded: set[str] = set()  # final name components that the launch flags exclude
+        self._tables: dict[str, nn.Module] = {}  # embeddings and LM heads, with or without LoRA
         first_names: dict[object, str] = {}
         for name, layer in list(self.model.named_modules(remove_duplicate=False)):
-            leaf, wrapper = name.rpartition(".")[2], self._get_punica_wrapper(name)
+            leaf = name.rpartition(".")[2]
+            wrapper = self._get_punica_wrapper(name)
             if isinstance(layer, VocabParallelEmbedding):
-                self._tables |= dict.fromkeys(self._spellings(name), layer)
+                self._tables |= dict.fromkeys(self._aliases(name), layer)
             if wrapper is None or leaf not in self.supported_lora_modules:
                 continue
             parts = self.packed_modules_mapping.get(leaf, [])
             if not self._is_wanted(name, layer):
-                self._left_out |= {leaf, *parts}
+                self._excluded |= {leaf, *parts}
                 continue
             first = first_names.setdefault((id(layer), leaf == "lm_head"), name)
             if first == name and (adapted := self._adapt(leaf, layer, parts)):
                 adapted.set_mapping(wrapper)
                 self.modules[name] = adapted
-            self._names.setdefault(first, []).extend(self._spellings(name))
-        keep_norms_from_rounding(self.model)
+            self._names.setdefault(first, []).extend(self._aliases(name))
+        disable_norm_quant_fusion(self.model)
 
     def _is_wanted(self, name: str, layer: nn.Module) -> bool:
         config = self.lora_config
@@ -80,21 +84,22 @@ class CannLoRAModelManager(LRUCacheLoRAModelManager):
 
     def _adapt(self, leaf: str, layer: nn.Module, parts: list[str]) -> LayerWithLoRA | None:
         if isinstance(layer, VocabParallelEmbedding):
-            kind = LMHeadWithLoRA if leaf == "lm_head" else EmbeddingWithLoRA
-            return kind(self.lora_config, layer)
+            layer_class = LMHeadWithLoRA if leaf == "lm_head" else EmbeddingWithLoRA
+            return layer_class(self.lora_config, layer)
         if isinstance(layer, LinearBase):
             return LinearWithLoRA(self.lora_config, layer, parts)
-        # Experts serve the tokens of other DP ranks too, whose adapters this rank does not have.
+        # Under DP, experts also process other ranks' tokens, whose adapters this rank has not
+        # loaded.
         is_adaptable = isinstance(layer, MoERunner) and layer.moe_config.dp_size == 1
         return MoEWithLoRA(self.lora_config, layer) if is_adaptable else None
 
-    def _spellings(self, name: str) -> Iterator[str]:
+    def _aliases(self, name: str) -> Iterator[str]:
         yield from (name, *self._get_text_lora_names(name))
         if self.is_pooling_model:
             yield name.removeprefix("model.")
 
     def fit(self, adapter_id: int, contents: PEFTAdapter) -> LoadedLoRA:
-        """Check every tensor, and file them by layer. Storing them in a slot then cannot fail."""
+        """Check every tensor and group them by layer, so that filling a slot cannot fail."""
         factors = self._factors_of(contents)
         if not factors:
             raise ValueError("it has no LoRA weights.")
@@ -105,15 +110,18 @@ class CannLoRAModelManager(LRUCacheLoRAModelManager):
             found = [terms for name in names if (terms := layer.take(name, factors))]
             if len(found) > 1:
                 raise ValueError(f"it adapts {first} under two names. Keep one of them.")
-            for terms in found:  # vLLM hands `lora_a` to the layer, whatever it is
+            for terms in found:  # vLLM passes `lora_a` to the layer without reading it
                 adapter.loras[first] = LoRALayerWeights(first, 1, 1, terms, None)  # type: ignore[arg-type]
-        self._refuse_leftovers([name for name in factors if not self._is_on_another_stage(name)])
+        self._refuse_unused([name for name in factors if not self._is_on_another_stage(name)])
         for (module, parameter), saved in contents.base_weights.items():
-            self._require_as_in_model(module, parameter, saved)
+            self._check_base_weight(module, parameter, saved)
         return adapter
 
     def _factors_of(self, contents: PEFTAdapter) -> dict[str, Factors]:
-        """By the model's names. Prefixes that a model skips are of its drafter."""
+        """The adapter's matrices by module name.
+
+        The prefixes skipped are those of a draft model.
+        """
         parsed = LoRAModel.from_lora_tensors(
             lora_model_id=1,
             tensors=contents.factors,
@@ -136,29 +144,32 @@ class CannLoRAModelManager(LRUCacheLoRAModelManager):
         mapper = getattr(self.model, "hf_to_vllm_mapper", None)
         return mapper and mapper.get_rename_mapper()
 
-    def _refuse_leftovers(self, names: list[str]) -> None:
-        if unknown := [name for name in names if self._kind(name) not in self._left_out]:
+    def _refuse_unused(self, names: list[str]) -> None:
+        if unknown := [name for name in names if self._module_type(name) not in self._excluded]:
             more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             raise ValueError(
                 f"it adapts {unknown[0]}{more}, which this model lacks or cannot adapt. Train it "
                 "without them, or merge it into the model."
             )
         if names:
-            kinds = ", ".join(sorted({self._kind(name) for name in names}))
+            kinds = ", ".join(sorted({self._module_type(name) for name in names}))
             fix = "Add them to --lora-target-modules"
             if self.lora_config.target_modules is None:
                 fix = "Start the engine with --enable-lora-embedding-modules"
             raise ValueError(f"it adapts {kinds}, which this launch leaves out. {fix}.")
 
-    def _require_as_in_model(self, module: str, parameter: str, saved: Tensor) -> None:
-        """PEFT saves a copy of an embedding or head that it adapts, whether that changed or not."""
+    def _check_base_weight(self, module: str, parameter: str, saved: Tensor) -> None:
+        """Refuse a saved base weight that differs from the model's.
+
+        PEFT saves a copy of every embedding or LM head that it adapts, changed or not.
+        """
         name, _ = parse_fine_tuned_lora_name(f"{module}.lora_A.weight", self._renaming)
         if self._is_on_another_stage(name) and name not in self._tables:
             return
         if name not in self._tables:
             part = "head" if name.rpartition(".")[2] in ("score", "classifier") else parameter
             raise ValueError(
-                f"it has its own {name} {part}, which is no factor of plain LoRA. Merge it into "
+                f"it has its own {name} {part}, which is not a plain LoRA matrix. Merge it into "
                 "the model."
             )
         if not holds(self._tables[name], parameter, saved):
@@ -172,26 +183,27 @@ class CannLoRAModelManager(LRUCacheLoRAModelManager):
         return is_pp_missing_parameter(f"{name}.", self.model)
 
     @staticmethod
-    def _kind(name: str) -> str:
+    def _module_type(name: str) -> str:
         return "experts" if ".experts" in name else name.rpartition(".")[2]
 
     def _create_merged_loras_inplace(self, lora_model: LoRAModel) -> None:
-        """`fit` has done it, before anything was evicted to make room."""
+        """Do nothing: `fit` has merged the matrices already, before any adapter was evicted."""
 
 
 def _factors(name: str, weights: LoRALayerWeights) -> Factors:
     pair = weights.lora_a, weights.lora_b
     if any(factor is None or factor.dim() != 2 for factor in pair):
         raise ValueError(f"{name} needs two matrices, lora_A and lora_B.")
-    # Copies, as what was read may still be mapped from a file that is later overwritten.
-    a, b = weights.lora_a.clone(), weights.lora_b * weights.scaling
+    # Copy them, because they may be memory-mapped from a file that is later overwritten.
+    a = weights.lora_a.clone()
+    b = weights.lora_b * weights.scaling
     if not (a.isfinite().all() and b.isfinite().all()):
         raise ValueError(f"{name} has values that are not finite in {a.dtype}.")
     return a, b
 
 
 def _digest(factors: dict[str, Factors]) -> str:
-    """Of the whole adapter, before a rank takes its part. The scaling is in the second factors."""
+    """A hash of the whole adapter before sharding. The scaling is included, in lora_B."""
     digest = hashlib.sha256()
     for name in sorted(factors):
         for factor in factors[name]:
@@ -201,6 +213,8 @@ def _digest(factors: dict[str, Factors]) -> str:
 
 
 class CannWorkerLoRAManager(LRUCacheWorkerLoRAManager):
+    """The worker's LoRA manager, which reads adapters from disk and checks them."""
+
     _manager_cls = CannLoRAModelManager
     _adapter_manager: CannLoRAModelManager
 
@@ -209,12 +223,14 @@ class CannWorkerLoRAManager(LRUCacheWorkerLoRAManager):
         return self._adapter_manager
 
     def digest(self, adapter_id: int) -> str | None:
-        """Of the content of an adapter as it is loaded now, or None if it is not loaded."""
+        """The content hash of a loaded adapter, or None if it is not loaded."""
         adapter = self.slots.peek(adapter_id)
         return adapter.digest if isinstance(adapter, LoadedLoRA) else None
 
     def _load_adapter(self, lora_request: LoRARequest) -> LoRAModel:
-        with failing_together():  # a stage checks only its own layers, and a node may lack the file
+        # It can fail on one rank alone: a pipeline stage checks only its own layers, and a node may
+        # lack the file.
+        with failing_together():
             return self._read(lora_request)
 
     def _read(self, lora_request: LoRARequest) -> LoRAModel:
@@ -223,8 +239,9 @@ class CannWorkerLoRAManager(LRUCacheWorkerLoRAManager):
             return self.slots.fit(lora_request.lora_int_id, contents)
         except LoRAAdapterNotFoundError:
             raise
-        except Exception as error:  # each reader has its own ways to fail
-            name, path = lora_request.name, lora_request.path
+        except Exception as error:  # each reader raises its own exception types
+            name = lora_request.name
+            path = lora_request.path
             raise ValueError(f"The LoRA adapter {name} in {path} cannot be used: {error}") from None
 
     @torch.inference_mode()

@@ -1,4 +1,7 @@
-"""Reading a LoRA adapter in PEFT's format. What would change its result is kept or refused."""
+"""Reading a LoRA adapter in PEFT's format.
+
+Any option that would change the adapter's result is either applied or refused, never ignored.
+"""
 
 import re
 from dataclasses import dataclass
@@ -17,12 +20,13 @@ from vllm.lora.utils import get_adapter_absolute_path
 
 from vllm_cann.files import faults_of, read_json_object, shown
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_MOST_CONFIG_BYTES = 2**24
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+_MAX_CONFIG_BYTES = 2**24
 _FACTOR = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
 _BASE_WEIGHT = re.compile(r"(.+?)(?:\.base_layer)?\.(weight|bias)")
 _MORE_WEIGHTS = "new_embeddings.safetensors", "new_embeddings.bin", "non_lora_trainables.bin"
-# PEFT names its variants of LoRA use_* and *_config. These act only while it trains.
+# PEFT names its LoRA variants use_* and *_config. The ones below affect only training.
 _FOR_TRAINING = {
     "astra_config",
     "corda_config",
@@ -36,7 +40,7 @@ _FOR_TRAINING = {
 
 
 class _Config(BaseModel):
-    """The keys whose types matter. vLLM would take the text "false" for true."""
+    """The keys whose types are checked. vLLM would read the string "false" as true."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -61,21 +65,23 @@ class _Config(BaseModel):
 class PEFTAdapter:
     config: PEFTHelper
     factors: dict[str, Tensor]  # by their names in the file
-    base_weights: dict[tuple[str, str], Tensor]  # by module, and "weight" or "bias"
+    base_weights: dict[tuple[str, str], Tensor]  # keyed by (module, "weight" or "bias")
 
 
 def read_adapter(request: LoRARequest, limits: LoRAConfig) -> PEFTAdapter:
-    """A `ValueError` says what is wrong, as a clause, and what to do."""
+    """Read and check an adapter. A `ValueError` has a clause for the caller's message."""
     if isinstance(request, _TensorLoRARequest):
-        return _sort(_checked(request._peft_config or {}, limits), request._lora_tensors or {})
+        return _classify_tensors(
+            _checked(request._peft_config or {}, limits), request._lora_tensors or {}
+        )
     folder = Path(get_adapter_absolute_path(request.path))
     if not (folder / CONFIG).exists():
         raise LoRAAdapterNotFoundError(request.name, request.path)
     try:
-        keys = read_json_object(folder / CONFIG, _MOST_CONFIG_BYTES)
+        keys = read_json_object(folder / CONFIG, _MAX_CONFIG_BYTES)
     except ValueError as error:
         raise ValueError(f"{CONFIG} is damaged: {error}. Correct it.") from None
-    return _sort(_checked(keys, limits), _tensors(folder))
+    return _classify_tensors(_checked(keys, limits), _tensors(folder))
 
 
 def _checked(keys: dict[str, Any], limits: LoRAConfig) -> _Config:
@@ -112,10 +118,10 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
         raise ValueError(f"its weights file is damaged ({error}). Copy it again.") from None
 
 
-def _sort(config: _Config, tensors: dict[str, Tensor]) -> PEFTAdapter:
+def _classify_tensors(config: _Config, tensors: dict[str, Tensor]) -> PEFTAdapter:
     contents = PEFTAdapter(config.for_vllm(), {}, {})
-    # Stacked factors that are alone in their layer have one name, whichever parameter they adapt.
-    # vLLM would look the scaling of down_proj up for them.
+    # If only one expert parameter is adapted, PEFT gives its stacked matrices the same name
+    # whichever parameter it is. vLLM would then use down_proj's scaling for gate_up_proj.
     parameters = {name.rpartition(".")[2] for name in config.target_parameters}
     is_gate_up_alone = "gate_up_proj" in parameters and "down_proj" not in parameters
     for name, tensor in tensors.items():
@@ -125,5 +131,5 @@ def _sort(config: _Config, tensors: dict[str, Tensor]) -> PEFTAdapter:
         elif parts := _BASE_WEIGHT.fullmatch(name):
             contents.base_weights[parts[1], parts[2]] = tensor
         else:
-            raise ValueError(f"its {name} is no factor of plain LoRA. Merge it into the model.")
+            raise ValueError(f"its {name} is not a plain LoRA matrix. Merge it into the model.")
     return contents

@@ -1,4 +1,4 @@
-"""Which batch sizes get a graph."""
+"""Choosing the batch sizes for which graphs are captured."""
 
 import os
 from collections.abc import Mapping
@@ -11,104 +11,124 @@ from vllm_cann.config.expert_placement import expert_ranks
 from vllm_cann.config.parallel import ParallelOptions
 from vllm_cann.errors import LaunchError
 
-# Of a device's 2,048. The rest are for the sampler's graphs, torch_npu's pool and CANN itself.
+# A device has 2,048 streams. The rest are left for sampler graphs, torch_npu's pool and CANN.
 STREAM_BUDGET = 1800
 
 
 @dataclass(frozen=True)
 class BatchExecutionDescriptor:
-    """How a step runs. `mode` is NONE for eager, FULL, or PIECEWISE to pause at attention."""
+    """How a step runs: eagerly (mode NONE), as one graph (FULL), or in pieces (PIECEWISE).
+
+    A piecewise graph has a graph break at each attention layer: that layer runs eagerly between two
+    captured pieces.
+    """
 
     mode: CUDAGraphMode
-    tokens: int  # with padding
-    has_lora: bool = False  # with LoRA's products
+    tokens: int  # including padding
+    has_lora: bool = False  # whether the LoRA matmuls run
 
 
 @dataclass(frozen=True)
 class CaptureSizes:
-    """Each in rising order of size."""
+    """The graphs to capture for decode and for mixed batches, each list in ascending size."""
 
     decode: list[BatchExecutionDescriptor]
     mixed: list[BatchExecutionDescriptor]
-    variants: tuple[bool, ...] = (False,)  # each is captured with these values of `has_lora`
-    exchanges: Mapping[int, int] = field(default_factory=dict)  # by size: all-to-all's pauses
-    requests: Mapping[int, int] = field(
-        default_factory=dict
-    )  # by size: of a drafter's later passes
-    drafter_layers: int = 0  # if a drafter has graphs too
+    variants: tuple[bool, ...] = (False,)  # every size is captured once for each `has_lora` here
+    # Batch size -> number of graph breaks that MoE all-to-all adds.
+    exchanges: Mapping[int, int] = field(default_factory=dict)
+    # Decode batch size -> number of requests, which is the size of a draft model's later passes.
+    requests: Mapping[int, int] = field(default_factory=dict)
+    drafter_layers: int = 0  # the draft model's attention layers, if it has graphs too
 
     @classmethod
     def configured(
         cls, config: VllmConfig, decode_sizes: list[int] | None = None, is_ragged: bool = True
     ) -> "CaptureSizes":
-        """`decode_sizes` count requests."""
-        compilation = config.compilation_config
-        most = config.scheduler_config.max_num_batched_tokens
+        """Read the sizes from the compilation config.
 
-        def routes(mode: CUDAGraphMode, sizes: list[int] | None) -> list[BatchExecutionDescriptor]:
+        `decode_sizes` counts requests, not tokens.
+        """
+        compilation = config.compilation_config
+        limit = config.scheduler_config.max_num_batched_tokens
+
+        def descs(mode: CUDAGraphMode, sizes: list[int] | None) -> list[BatchExecutionDescriptor]:
             return [
                 BatchExecutionDescriptor(mode, n)
-                for n in sorted({min(n, most) for n in sizes or ()})
+                for n in sorted({min(n, limit) for n in sizes or ()})
                 if mode
             ]
 
         mode = compilation.cudagraph_mode
         decode_sizes = decode_sizes or compilation.decode_cudagraph_capture_request_sizes
-        mixed = routes(mode.mixed_mode(), compilation.prefill_cudagraph_capture_token_sizes)
+        mixed = descs(mode.mixed_mode(), compilation.prefill_cudagraph_capture_token_sizes)
         with_lora = (False, True) if compilation.cudagraph_specialize_lora else (True,)
         variants = with_lora if config.lora_config else (False,)
-        if config.model_config.runner_type == "pooling":  # it has only prompts
+        if config.model_config.runner_type == "pooling":  # a pooling model never decodes
             return cls(mixed, mixed, variants)
         requests = _requests_by_tokens(decode_sizes or [], config, is_ragged)
-        return cls(routes(mode.decode_mode(), [*requests]), mixed, variants, requests=requests)
+        return cls(descs(mode.decode_mode(), [*requests]), mixed, variants, requests=requests)
 
     def of_single_tokens(self) -> "CaptureSizes":
-        """For as many requests as the decode routes take, with one token each."""
-        routes = {replace(route, tokens=self.requests[route.tokens]) for route in self.decode}
-        return CaptureSizes(sorted(routes, key=lambda route: route.tokens), [])
+        """The decode graphs for the same numbers of requests, with one token per request."""
+        descs = {replace(desc, tokens=self.requests[desc.tokens]) for desc in self.decode}
+        return CaptureSizes(sorted(descs, key=lambda desc: desc.tokens), [])
 
     @property
     def distinct(self) -> set[BatchExecutionDescriptor]:
         return {replace(r, has_lora=v) for r in self.decode + self.mixed for v in self.variants}
 
     def streams(self, layers: int) -> int:
-        """Each captured piece takes one."""
-        own = sum(1 + self._pauses(route, layers) for route in self.distinct)
-        if not (drafter := self.drafter_layers):
-            return own
-        # A drafter has graphs of the same sizes, and of those for decoding a second set.
+        """The number of device streams that these graphs need: one for each captured piece."""
+        target_streams = sum(1 + self._graph_breaks(desc, layers) for desc in self.distinct)
+        if not (draft_layers := self.drafter_layers):
+            return target_streams
+        # A draft model captures the same sizes, and the decode sizes again for its later passes.
         passes = [*{*self.decode, *self.mixed}, *self.decode]
-        return own + sum(1 + min(2 * drafter, self._pauses(route, drafter)) for route in passes)
+        return target_streams + sum(
+            1 + min(2 * draft_layers, self._graph_breaks(desc, draft_layers)) for desc in passes
+        )
 
-    def _pauses(self, route: BatchExecutionDescriptor, layers: int) -> int:
-        at_attention = layers if route.mode == CUDAGraphMode.PIECEWISE else 0
-        return at_attention + self.exchanges.get(route.tokens, 0)
+    def _graph_breaks(self, desc: BatchExecutionDescriptor, layers: int) -> int:
+        at_attention = layers if desc.mode == CUDAGraphMode.PIECEWISE else 0
+        return at_attention + self.exchanges.get(desc.tokens, 0)
 
     def within_budget(self, layers: int, budget: int = STREAM_BUDGET) -> "CaptureSizes":
-        """Thinned evenly, the sizes that pause first. The largest sizes stay."""
-        whole = [route for route in self.decode if not self._pauses(route, layers)]
-        paused = [route for route in self.decode if route not in whole]
-        routes, kept_whole, kept_paused, mixed = self, len(whole), len(paused), len(self.mixed)
-        while routes.streams(layers) > budget:
-            if mixed > 1 and mixed >= kept_paused:
+        """Drop sizes until the graphs need at most `budget` streams.
+
+        Sizes with graph breaks are dropped first. The remaining sizes are evenly spaced and include
+        the largest.
+        """
+        unbroken = [desc for desc in self.decode if not self._graph_breaks(desc, layers)]
+        broken = [desc for desc in self.decode if desc not in unbroken]
+        kept = self
+        kept_unbroken = len(unbroken)
+        kept_broken = len(broken)
+        mixed = len(self.mixed)
+        while kept.streams(layers) > budget:
+            if mixed > 1 and mixed >= kept_broken:
                 mixed -= 1
-            elif kept_paused > 1:
-                kept_paused -= 1
-            elif kept_whole > 1:
-                kept_whole -= 1
+            elif kept_broken > 1:
+                kept_broken -= 1
+            elif kept_unbroken > 1:
+                kept_unbroken -= 1
             else:
                 raise LaunchError(
                     f"Piecewise graphs of {layers} layers need more than {budget} streams. "
                     """Use --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}'."""
                 )
-            decode = _evenly(whole, kept_whole) + _evenly(paused, kept_paused)
-            routes = replace(self, decode=decode, mixed=_evenly(self.mixed, mixed))
-        return routes
+            decode = _evenly_spaced(unbroken, kept_unbroken) + _evenly_spaced(broken, kept_broken)
+            kept = replace(self, decode=decode, mixed=_evenly_spaced(self.mixed, mixed))
+        return kept
 
 
 def stream_budget(config: VllmConfig) -> int:
-    """For the pieces themselves. Each takes more streams for the groups that it talks to."""
-    parallel, options = config.parallel_config, ParallelOptions.of(config)
+    """How many graph pieces fit in the device's streams.
+
+    A piece takes extra streams for each communication group that it uses.
+    """
+    parallel = config.parallel_config
+    options = ParallelOptions.of(config)
     groups = (parallel.tensor_parallel_size > 1) + (parallel.data_parallel_size > 1)
     others = options.multistream_overlap_shared_expert + bool(options.finegrained_tp_config.sizes)
     if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV":
@@ -117,33 +137,39 @@ def stream_budget(config: VllmConfig) -> int:
 
 
 def ascend_decode_sizes(config: VllmConfig, torchair: TorchairOptions) -> list[int]:
-    """An eager step is so much slower there that the full batch always gets a graph."""
-    most = config.scheduler_config.max_num_seqs
+    """The request counts that get a decode graph on Ascend.
+
+    `max_num_seqs` is always included, because an eager step is far slower on Ascend.
+    """
+    limit = config.scheduler_config.max_num_seqs
     if not torchair.enabled:
         sizes = config.compilation_config.decode_cudagraph_capture_request_sizes or []
     elif torchair.graph_batch_sizes_init:
-        sizes = [2**power for power in range(2, most.bit_length())]
+        sizes = [2**power for power in range(2, limit.bit_length())]
     else:
         sizes = list(torchair.graph_batch_sizes or [1])
-    return [size for size in sizes if size < most] + [most]
+    return [size for size in sizes if size < limit] + [limit]
 
 
 def _requests_by_tokens(sizes: list[int], config: VllmConfig, is_ragged: bool) -> dict[int, int]:
-    """The sizes of decode graphs, each with the most requests that it is meant for."""
-    width, most = 1 + config.num_speculative_tokens, config.scheduler_config.max_num_batched_tokens
+    """Map the token count of each decode graph to the most requests that it serves."""
+    query_len = 1 + config.num_speculative_tokens
+    limit = config.scheduler_config.max_num_batched_tokens
     if not is_ragged:
-        return {n * width: n for n in (min(size, most // width) for size in sizes) if n}
+        return {n * query_len: n for n in (min(size, limit // query_len) for size in sizes) if n}
     top = max(sizes, default=0)
-    # Requests may have any number of drafts, so small sizes keep their fine steps.
+    # A request may have any number of draft tokens, so keep the small sizes closely spaced.
     tokens = {
         *sizes,
-        *range(2, width * bool(sizes)),
-        *(n * width for n in sizes if n * width > top),
+        *range(2, query_len * bool(sizes)),
+        *(n * query_len for n in sizes if n * query_len > top),
     }
-    return {min(n, most): min(n, most, top) for n in tokens}
+    return {min(n, limit): min(n, limit, top) for n in tokens}
 
 
-def _evenly(routes: list[BatchExecutionDescriptor], count: int) -> list[BatchExecutionDescriptor]:
+def _evenly_spaced(
+    descs: list[BatchExecutionDescriptor], count: int
+) -> list[BatchExecutionDescriptor]:
     if count <= 1:
-        return routes[-1:]
-    return [routes[round(at * (len(routes) - 1) / (count - 1))] for at in range(count)]
+        return descs[-1:]
+    return [descs[round(at * (len(descs) - 1) / (count - 1))] for at in range(count)]

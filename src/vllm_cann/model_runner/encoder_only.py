@@ -1,4 +1,4 @@
-"""The runner of an `ec_producer`, which has a tower and no language model."""
+"""The model runner of an `ec_producer`, which has a multimodal encoder and no language model."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,13 +15,18 @@ from vllm_cann.scheduler.outputs import StepMetadata, StepReport
 
 
 class EncoderOnlyRunner(ModelRunner):
-    """vLLM has already tried the tower on its largest picture, to learn the embeddings' width."""
+    """A runner that only encodes multimodal inputs.
 
-    _multimodal: MultiModalRunner | None = None  # in place of a `StepState`
+    It needs no trial run: vLLM has already encoded the largest image, to learn the embedding size.
+    """
+
+    _multimodal: MultiModalRunner | None = None  # this runner has no `StepState` to own it
 
     def load_model(self, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights)
-        _ROPE_DICT.clear()  # or this process's next engine would get a table that has no memory
+        # vLLM caches rope layers for the whole process. The next engine must not get this model's,
+        # whose tables have no memory.
+        _ROPE_DICT.clear()
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return {}
@@ -40,7 +45,7 @@ class EncoderOnlyRunner(ModelRunner):
         super().shutdown()
         self._multimodal = None
 
-    def capture_graphs(self, routes: CaptureSizes) -> int:
+    def capture_graphs(self, sizes: CaptureSizes) -> int:
         return 0
 
     def execute_model(self, step: SchedulerOutput) -> ModelRunnerOutput:

@@ -1,4 +1,4 @@
-"""Running the model on a staged batch: by replaying a graph of the next size up, or eagerly."""
+"""Running the model on a staged batch, by replaying the smallest graph that fits, or eagerly."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -29,55 +29,71 @@ logger = init_logger("vllm.cann")
 
 
 class GraphManager:
+    """The captured graphs of one model, and the choice between replay and eager execution."""
+
     def __init__(
         self,
-        layout: ParallelState,
+        parallel_state: ParallelState,
         ops: Backend,
         forward: Callable[[dict[str, Any], int], Tensor],
         buffers: Sequence[InputBuffers],
         is_drafter: bool = False,
     ) -> None:
-        """`forward` takes the model's arguments, and where their tokens start in the step.
-        `buffers` are for the batch, and with dual-batch overlap for its halves too."""
-        self._config, self._ops, self._call = layout.config, ops, forward
+        """`forward` takes the model's arguments and the index of their first token in the step.
+
+        `buffers` has one entry for the whole batch, then one for each ubatch under dual-batch
+        overlap.
+        """
+        self._config = parallel_state.config
+        self._ops = ops
+        self._model_forward = forward
         self._name = "drafter" if is_drafter else "model"
-        self.buffers, *self._half_buffers = buffers
+        self.buffers, *self._ubatch_buffers = buffers
         self.buffers.stage(InputBatch.empty(), len(self.buffers.token_ids))
-        self.metadata_builder, *self._half_planners = (
-            ForwardMetadataBuilder(layout, not is_drafter) for _ in buffers
+        self.metadata_builder, *self._ubatch_builders = (
+            ForwardMetadataBuilder(parallel_state, not is_drafter) for _ in buffers
         )
         self._encoder_layers = [
             name
             for name, layer in self._config.compilation_config.static_forward_context.items()
             if getattr(layer, "attn_type", None) == AttentionType.ENCODER_ONLY
         ]
-        self._routes = CaptureSizes([], [])
+        self._capture_sizes = CaptureSizes([], [])
         self._inputs: dict[BatchExecutionDescriptor, ModelInputs] = {}
         self.graphs: dict[BatchExecutionDescriptor, Graph] = {}
-        self.steps: Counter[BatchExecutionDescriptor] = (
-            Counter()
-        )  # replays; eager steps count under 0 tokens
+        # Step counts by graph. Eager steps are counted under a descriptor with 0 tokens.
+        self.steps: Counter[BatchExecutionDescriptor] = Counter()
         self.overlapped_steps = 0
 
-    def capture(self, routes: CaptureSizes) -> None:
-        """It stages empty batches, so that no request's blocks are written."""
-        self.check_positions()  # also warms up: what a model sets up lazily must not be recorded
+    def capture(self, sizes: CaptureSizes) -> None:
+        """Capture a graph for each size.
+
+        The batches are empty, so no request's blocks are written.
+        """
+        # This also warms the model up, so that its lazy initialization is not captured.
+        self.check_positions()
         try:
-            # The largest first, so that the others fit in its memory.
-            for route in sorted(
-                routes.distinct, key=lambda r: (-r.tokens, r.mode.value, -r.has_lora)
+            # Capture the largest first, so that the others reuse its memory.
+            for desc in sorted(
+                sizes.distinct, key=lambda r: (-r.tokens, r.mode.value, -r.has_lora)
             ):
-                self.buffers.stage(InputBatch.empty(), route.tokens, width=self._width(route))
-                inputs = self.buffers.for_model(route.tokens, self._width(route))
-                self._inputs[route] = inputs
-                this = self.metadata_builder.plan(route.tokens, route.tokens, route.tokens, True)
-                with self._context(route, inputs, this, route.mode == CUDAGraphMode.PIECEWISE):
-                    self.graphs[route] = self._ops.capture(partial(self._forward, inputs))
+                self.buffers.stage(
+                    InputBatch.empty(), desc.tokens, width=self._uniform_query_len(desc)
+                )
+                inputs = self.buffers.for_model(desc.tokens, self._uniform_query_len(desc))
+                self._inputs[desc] = inputs
+                forward_metadata = self.metadata_builder.plan(
+                    desc.tokens, desc.tokens, desc.tokens, True
+                )
+                with self._context(
+                    desc, inputs, forward_metadata, desc.mode == CUDAGraphMode.PIECEWISE
+                ):
+                    self.graphs[desc] = self._ops.capture(partial(self._forward, inputs))
         except NotRecordableError as reason:
             logger.warning("This %s runs eagerly, and slower, because %s.", self._name, reason)
             self.graphs.clear()
         else:
-            self._routes = routes
+            self._capture_sizes = sizes
         self.steps.clear()
 
     def stage(
@@ -87,106 +103,123 @@ class GraphManager:
         has_lora: bool = False,
         draws: np.ndarray | None = None,
     ) -> BatchExecutionDescriptor:
-        route = self._route(batch.num_tokens, dp_state, has_lora)
-        self.buffers.stage(batch, route.tokens, draws, self._width(route))
-        return route
+        """Choose the graph for `batch`, and upload its inputs padded to that graph's size."""
+        desc = self._dispatch(batch.num_tokens, dp_state, has_lora)
+        self.buffers.stage(batch, desc.tokens, draws, self._uniform_query_len(desc))
+        return desc
 
-    def _width(self, route: BatchExecutionDescriptor) -> int:
-        """The tokens that each request must have, or 1 if the route asks for nothing more."""
-        is_uniform = route.mode == CUDAGraphMode.FULL and not self._ops.graphs_are_ragged
+    def _uniform_query_len(self, desc: BatchExecutionDescriptor) -> int:
+        """The tokens that the graph requires of every request, or 1 if any number will do."""
+        is_uniform = desc.mode == CUDAGraphMode.FULL and not self._ops.graphs_are_ragged
         return self.buffers.extras.decode_query_len if is_uniform else 1
 
-    def _route(
+    def _dispatch(
         self, tokens: int, dp_state: DPSyncState, has_lora: bool
     ) -> BatchExecutionDescriptor:
-        """All DP ranks replay graphs of one size, or else each runs its own tokens eagerly."""
-        routes = self._routes.mixed if dp_state.has_prefill else self._routes.decode
-        at = bisect_left(routes, dp_state.tokens, key=lambda route: route.tokens)
-        if at == len(routes) or not dp_state.is_unsplit:
+        """Choose the smallest graph that fits every DP rank.
+
+        If none does, all ranks run eagerly.
+        """
+        sizes = self._capture_sizes.mixed if dp_state.has_prefill else self._capture_sizes.decode
+        at = bisect_left(sizes, dp_state.tokens, key=lambda desc: desc.tokens)
+        if at == len(sizes) or not dp_state.is_unsplit:
             return BatchExecutionDescriptor(CUDAGraphMode.NONE, max(1, tokens), has_lora)
         return BatchExecutionDescriptor(
-            routes[at].mode, routes[at].tokens, has_lora or self._routes.variants[0]
+            sizes[at].mode, sizes[at].tokens, has_lora or self._capture_sizes.variants[0]
         )
 
-    def run(self, route: BatchExecutionDescriptor, real: int = 1, most_tokens: int = 1) -> Tensor:
-        """The hidden states, padding included, valid until the next run."""
-        self.steps[route if route.mode else BatchExecutionDescriptor(route.mode, 0)] += 1
-        most_tokens = max(most_tokens, route.tokens)
-        this = self.metadata_builder.plan(real, route.tokens, most_tokens, bool(route.mode))
-        if route.mode == CUDAGraphMode.FULL:
-            return self.graphs[route].replay()
-        inputs = self._inputs.get(route) or self.buffers.for_model(route.tokens)
-        with self._context(route, inputs, this):
-            return self.graphs[route].replay() if route.mode else self._forward(inputs)
+    def run(
+        self, desc: BatchExecutionDescriptor, num_real_tokens: int = 1, max_tokens: int = 1
+    ) -> Tensor:
+        """Run the staged batch.
 
-    def run_ubatches(self, halves: Sequence[InputBatch], dp_state: DPSyncState) -> Tensor:
+        The hidden states include padding and are valid until the next run.
+        """
+        self.steps[desc if desc.mode else BatchExecutionDescriptor(desc.mode, 0)] += 1
+        max_tokens = max(max_tokens, desc.tokens)
+        forward_metadata = self.metadata_builder.plan(
+            num_real_tokens, desc.tokens, max_tokens, bool(desc.mode)
+        )
+        if desc.mode == CUDAGraphMode.FULL:
+            return self.graphs[desc].replay()
+        inputs = self._inputs.get(desc) or self.buffers.for_model(desc.tokens)
+        with self._context(desc, inputs, forward_metadata):
+            return self.graphs[desc].replay() if desc.mode else self._forward(inputs)
+
+    def run_ubatches(self, ubatches: Sequence[InputBatch], dp_state: DPSyncState) -> Tensor:
+        """Run two ubatches eagerly, with dual-batch overlap. Their `seq_lens` must be exact."""
         self.overlapped_steps += 1
-        self.buffers.sync_seq_lens()  # the halves are staged from the host
-        turns, first_token, longest = (
-            [],
-            0,
-            (dp_state.first_ubatch_tokens, dp_state.second_ubatch_tokens),
-        )
-        for half, buffers, planner, most in zip(
-            halves, self._half_buffers, self._half_planners, longest, strict=True
+        calls = []
+        first_token = 0
+        max_ubatch_tokens = (dp_state.first_ubatch_tokens, dp_state.second_ubatch_tokens)
+        for ubatch, buffers, builder, max_tokens in zip(
+            ubatches, self._ubatch_buffers, self._ubatch_builders, max_ubatch_tokens, strict=True
         ):
-            buffers.stage(half, tokens := half.num_tokens)
-            inputs, this = buffers.for_model(tokens), planner.plan(tokens, tokens, most, False)
-            with self._context(BatchExecutionDescriptor(CUDAGraphMode.NONE, tokens), inputs, this):
-                turns.append((get_forward_context(), partial(self._forward, inputs, first_token)))
+            buffers.stage(ubatch, tokens := ubatch.num_tokens)
+            inputs = buffers.for_model(tokens)
+            forward_metadata = builder.plan(tokens, tokens, max_tokens, False)
+            with self._context(
+                BatchExecutionDescriptor(CUDAGraphMode.NONE, tokens), inputs, forward_metadata
+            ):
+                calls.append((get_forward_context(), partial(self._forward, inputs, first_token)))
             first_token += tokens
         with self._ops.forward_pass():
-            return torch.cat(run_ubatches(turns))
+            return torch.cat(run_ubatches(calls))
 
     def check_positions(self) -> None:
-        """vLLM may allow a length beyond the model's table of positions, and the first request to
-        get there would stop the engine."""
+        """Refuse the launch if the model cannot encode the last position of the longest request.
 
-        def lacks(position: int) -> bool:
+        vLLM may allow a `max_model_len` beyond the model's position table, and the first request to
+        get that far would crash the engine.
+        """
+
+        def is_out_of_range(position: int) -> bool:
             positions: Any = self.buffers.for_model(1).arguments["positions"]
             positions.fill_(position)
             try:
                 with self._ops.checking_indices():
                     self.run(BatchExecutionDescriptor(CUDAGraphMode.NONE, 1))
             except IndexError:
-                if position == 0:  # so something else is at fault
+                if position == 0:  # position 0 always exists, so the error has another cause
                     raise
                 return True
             return False
 
         length = self.buffers.extras.positions or self._config.model_config.max_model_len
-        if lacks(length - 1):
-            limit = bisect_left(range(length), True, key=lacks)
+        if is_out_of_range(length - 1):
+            limit = bisect_left(range(length), True, key=is_out_of_range)
             raise LaunchError(
                 f"The {self._name} can encode {limit} positions, and requests may have {length} "
                 f"tokens. Set --max-model-len {limit}."
             )
 
     def _forward(self, inputs: ModelInputs, first_token: int = 0) -> Tensor:
-        return self._call(inputs.arguments, first_token)
+        return self._model_forward(inputs.arguments, first_token)
 
     @contextmanager
     def _context(
         self,
-        route: BatchExecutionDescriptor,
+        desc: BatchExecutionDescriptor,
         inputs: ModelInputs,
-        this: ForwardMetadata,
-        pause: bool = False,
+        forward_metadata: ForwardMetadata,
+        has_graph_break: bool = False,
     ) -> Iterator[None]:
-        config, encoding = self._config, EncoderMetadata(inputs.query_start_loc_np, pause)
+        config = self._config
+        encoding = EncoderMetadata(inputs.query_start_loc_np, has_graph_break)
         metadata: dict[str, object] = dict.fromkeys(self._encoder_layers, encoding)
         for layer, batch in inputs.batches.items():
             if isinstance(batch, MambaMetadata):
-                metadata[layer] = CannMambaMetadata(batch, pause)
+                metadata[layer] = CannMambaMetadata(batch, has_graph_break)
             else:
-                metadata[layer] = CannAttentionMetadata(batch, pause)
-        kind = BatchDescriptor(route.tokens, num_active_loras=route.has_lora)
-        # Without these vLLM would ask the DP ranks again. Only its own kernels read them.
+                metadata[layer] = CannAttentionMetadata(batch, has_graph_break)
+        descriptor = BatchDescriptor(desc.tokens, num_active_loras=desc.has_lora)
+        # Without token counts vLLM would all-reduce them across DP ranks again. Only vLLM's own
+        # kernels read them, so the values need not be exact.
         ranks = config.parallel_config.data_parallel_size
-        counts = torch.full((ranks,), route.tokens, device="cpu") if ranks > 1 else None
+        counts = torch.full((ranks,), desc.tokens, device="cpu") if ranks > 1 else None
         with (
-            set_forward_context(metadata, config, route.tokens, counts, route.mode, kind),
+            set_forward_context(metadata, config, desc.tokens, counts, desc.mode, descriptor),
             self._ops.forward_pass(),
         ):
-            get_forward_context().additional_kwargs[KEY] = this
+            get_forward_context().additional_kwargs[KEY] = forward_metadata
             yield

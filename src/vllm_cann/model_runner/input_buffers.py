@@ -1,4 +1,4 @@
-"""A step's inputs, in buffers at fixed addresses, sent to the device in one copy."""
+"""A step's input tensors, kept at fixed addresses for graphs and uploaded in one copy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from vllm.utils.math_utils import cdiv
 
 from vllm_cann.model_runner.request_state import InputBatch, Integers, RequestState
 from vllm_cann.ops import AttentionMetadata, Backend, MambaMetadata
@@ -17,43 +18,54 @@ _ALIGNMENT = 512
 
 @dataclass(frozen=True)
 class ModelInputs:
-    arguments: dict[str, Tensor | None]  # of the model's `forward`
+    """Views of the input buffers for one padded batch size."""
+
+    arguments: dict[str, Tensor | None]  # keyword arguments of the model's `forward`
     query_start_loc_np: NDArray[np.int32]
-    batches: dict[str, AttentionMetadata | MambaMetadata]  # by layer; those of a group share one
+    # By layer name. The layers of a KV cache group share one object.
+    batches: dict[str, AttentionMetadata | MambaMetadata]
 
 
 @dataclass(frozen=True)
 class ExtraInputs:
-    """What some models take beside ids and positions."""
+    """The inputs that some models take in addition to token ids and positions."""
 
-    rope_axes: int = 0  # so many positions for each token
+    rope_axes: int = 0  # M-RoPE: the number of positions per token
     token_types: bool = False
-    embeddings: Tensor | None = None  # a buffer of them, which others fill
+    embeddings: Tensor | None = None  # the `inputs_embeds` buffer, filled by `MultiModalRunner`
     ids_beside_embeddings: bool = False
-    decode_query_len: int = 1  # the most tokens of a decoding request
-    id_shift: int = 0  # a position gets the id of the token so much later
-    positions: int | None = None  # that the model can encode, if requests may be longer
-    long_rope_threshold: int | None = None  # a longer request's positions start there
+    decode_query_len: int = 1  # the most tokens that a decoding request has in a step
+    id_shift: int = 0  # position p gets the id of token p + id_shift
+    positions: int | None = None  # positions are clipped to this many, if requests may be longer
+    # LongRoPE: the positions of a request longer than this are offset by it, which selects the
+    # table of long factors.
+    long_rope_threshold: int | None = None
 
 
 class InputBuffers:
+    """One host buffer and one device buffer, each divided into the same named input tensors."""
+
     def __init__(
         self, ops: Backend, requests: RequestState, max_tokens: int, extras: ExtraInputs
     ) -> None:
-        self._ops, self._requests, self.extras = ops, requests, extras
-        self._spare_slots = [
+        self._ops = ops
+        self._requests = requests
+        self.extras = extras
+        self._padding_slots = [
             np.arange(max_tokens) % group.page_size // (group.tokens_per_entry or 1)
             for group in requests.groups
         ]
         self._max_requests = requests.capacity
         samples = min(max_tokens, self._max_requests * extras.decode_query_len)
-        self._late: tuple[InputBatch, Callable[[], Integers]] | None = None
-        layout: dict[object, tuple[int, torch.dtype]] = {
-            "token_sources": (max_tokens, torch.int64),  # places in the flattened `token_ids`
+        # Both are None while the lengths that the staged batch was planned with are exact.
+        self._wait_for_seq_lens: Callable[[], Integers] | None = None
+        self._exact_seq_lens: Integers | None = None
+        fields: dict[object, tuple[int, torch.dtype]] = {
+            "token_sources": (max_tokens, torch.int64),  # indices into the flattened `token_ids`
             "positions": (max_tokens * max(1, extras.rope_axes), torch.int64),
             "token_types": (max_tokens * extras.token_types, torch.int32),
             "query_start_loc": (self._max_requests + 1, torch.int32),
-            "lengths": (self._max_requests, torch.int32),
+            "seq_lens": (self._max_requests, torch.int32),
             "sampled_tokens": (samples, torch.int64),
             "sampled_targets": (samples, torch.int64),
             "draws": (samples, torch.float32),
@@ -61,13 +73,15 @@ class InputBuffers:
         tables = {}
         for at, group in enumerate(requests.groups):
             if group.is_mamba:
-                layout["blocks", at] = self._max_requests, torch.int32
+                fields["blocks", at] = self._max_requests, torch.int32
             else:
-                layout["slots", at] = max_tokens, torch.int32
+                fields["slots", at] = max_tokens, torch.int32
                 tables["block_table", at] = requests.block_tables[at].size, torch.int32
-        layout.update(tables.items())  # last, so that the last one's spare rows stay behind
-        spans, end = {}, 0
-        for name, (count, dtype) in layout.items():
+        # The block tables come last, so that the upload can omit the last table's unused rows.
+        fields.update(tables.items())
+        spans = {}
+        end = 0
+        for name, (count, dtype) in fields.items():
             start = end + -end % _ALIGNMENT
             end = start + count * dtype.itemsize
             spans[name] = slice(start, end), dtype
@@ -78,17 +92,25 @@ class InputBuffers:
         self._device_bytes = torch.zeros_like(self._host_bytes, device=requests.token_ids.device)
         self._host = {n: self._host_bytes[at].view(t).numpy() for n, (at, t) in spans.items()}
         self._device = {n: self._device_bytes[at].view(t) for n, (at, t) in spans.items()}
-        if self._device_bytes.is_cpu and tables:  # megabytes at long limits, so written in place
+        # Block tables take megabytes at long context lengths, so on the CPU they are written in
+        # place.
+        if self._device_bytes.is_cpu and tables:
             self._host |= {name: self._device[name].numpy() for name in tables}
-            self._sent_bytes, self._row_bytes = min(spans[name][0].start for name in tables), 0
+            self._sent_bytes = min(spans[name][0].start for name in tables)
+            self._row_bytes = 0
         self.token_ids = requests.token_ids.new_zeros(max_tokens)
 
     def stage(
         self, batch: InputBatch, padded_tokens: int, draws: np.ndarray | None = None, width: int = 1
     ) -> None:
-        """With a `width` above 1, the padding consists of requests of so many tokens."""
-        requests, self._late = self._requests, None
-        counts, row_length = np.diff(batch.query_start_loc), requests.token_ids.shape[1]
+        """Fill the buffers for `batch`, pad them to `padded_tokens`, and upload them.
+
+        If `width` is above 1, the padding is made of dummy requests of `width` tokens each.
+        """
+        requests = self._requests
+        self._wait_for_seq_lens = self._exact_seq_lens = None
+        counts = np.diff(batch.query_start_loc)
+        row_length = requests.token_ids.shape[1]
         rows = batch.req_indices.repeat(counts)
         first_positions = batch.seq_lens - batch.query_start_loc[1:]
         positions = np.arange(batch.num_tokens) + first_positions.repeat(counts)
@@ -99,79 +121,103 @@ class InputBuffers:
         if axes := self.extras.rope_axes:
             self._put("positions", _by_axis(batch, positions, axes).ravel(), padded_tokens * axes)
         else:
-            self._put("positions", self._rope_rows(batch, positions), padded_tokens, 0)
+            self._put("positions", self._rope_indices(batch, positions), padded_tokens, 0)
         if self.extras.token_types:
             spans = np.array([request.second_text for request in batch.requests]).reshape(-1, 2)
             start, end = spans.repeat(counts, 0).T
             self._put("token_types", (start <= positions) & (positions < end), padded_tokens)
         starts = batch.query_start_loc if width == 1 else np.arange(padded_requests + 1) * width
         self._put("query_start_loc", starts, padded_requests + 1, batch.num_tokens)
-        self._put("lengths", batch.seq_lens, padded_requests, width)
+        self._put("seq_lens", batch.seq_lens, padded_requests, width)
         self._put_sampling(batch, draws)
         longest = int(batch.seq_lens.max(initial=width))
         for at, group in enumerate(requests.groups):
-            table, size = requests.block_tables[at], group.page_size
-            if (
-                group.tokens_per_entry is None
-            ):  # a state lies in the block of the last token that it has seen
+            table = requests.block_tables[at]
+            size = group.page_size
+            # A Mamba state is stored in the block of the last token that it has processed.
+            if group.tokens_per_entry is None:
                 blocks = table[batch.req_indices, (batch.seq_lens - 1) // size]
                 self._put(("blocks", at), blocks, padded_requests)
                 continue
             blocks = table[rows, positions // size]
             slots = slot_mapping(blocks, positions, size, group.tokens_per_entry)
-            spare_slots = self._spare_slots[at][batch.num_tokens : padded_tokens]
-            self._put(("slots", at), slots, padded_tokens, spare_slots)
-            columns = -(-longest // size)
+            padding_slots = self._padding_slots[at][batch.num_tokens : padded_tokens]
+            self._put(("slots", at), slots, padded_tokens, padding_slots)
+            columns = cdiv(longest, size)
             staged = self._host["block_table", at].reshape(table.shape)[:, :columns]
             staged[: len(batch.req_indices)] = table[batch.req_indices, :columns]
-            # A stale row may name a block that a transfer is filling, or that now holds a state.
+            # Clear the padding rows. A stale row may name a block that a KV transfer is filling, or
+            # that now stores a Mamba state.
             staged[len(batch.req_indices) : padded_requests] = 0
 
         end = self._sent_bytes - (self._max_requests - padded_requests) * self._row_bytes
         self._ops.upload(self._host_bytes[:end], self._device_bytes[:end])
         self.read_ids(padded_tokens)
 
-    def _rope_rows(self, batch: InputBatch, positions: np.ndarray) -> np.ndarray:
+    def _rope_indices(self, batch: InputBatch, positions: np.ndarray) -> np.ndarray:
         if limit := self.extras.positions:
             positions = positions.clip(max=limit - 1)
         if threshold := self.extras.long_rope_threshold:
-            # A request that outgrows the short factors comes back as a new one, with its tokens.
+            # A request that outgrows the short factors is rescheduled as a new request, so
+            # `prefill_len` decides.
             is_long = np.array([r.prefill_len > threshold for r in batch.requests], dtype=bool)
             positions = positions + threshold * is_long.repeat(np.diff(batch.query_start_loc))
         return positions
 
     def read_ids(self, tokens: int) -> None:
-        places, ids = self._device["token_sources"][:tokens], self.token_ids[:tokens]
-        torch.index_select(self._requests.token_ids.view(-1), 0, places, out=ids)
+        """Gather the first `tokens` input ids from the requests' tokens, on the device."""
+        indices = self._device["token_sources"][:tokens]
+        ids = self.token_ids[:tokens]
+        torch.index_select(self._requests.token_ids.view(-1), 0, indices, out=ids)
 
-    def move_back(self, batch: InputBatch, lags: Tensor, lengths: Callable[[], Integers]) -> None:
-        """Move each staged request back by its lag, on the device. `lengths` waits until the host
-        knows the result, and is left to `settle`."""
-        device, tokens, self._late = self._device, batch.num_tokens, (batch, lengths)
+    def move_back(
+        self, batch: InputBatch, lags: Tensor, exact_seq_lens: Callable[[], Integers]
+    ) -> None:
+        """Move each staged request back by its lag, on the device.
+
+        The lag is the number of draft tokens that the scheduler assumed accepted and that were
+        rejected. `exact_seq_lens` blocks until the host knows the corrected lengths, so it is not
+        called before `sync_seq_lens`.
+        """
+        device = self._device
+        tokens = batch.num_tokens
+        self._wait_for_seq_lens = exact_seq_lens
         counts = np.diff(batch.query_start_loc)
         planned = np.arange(tokens) + (batch.seq_lens - batch.query_start_loc[1:]).repeat(counts)
-        facts = np.stack([np.arange(len(counts)).repeat(counts), planned])
-        owners, positions = self._ops.to_device(facts, torch.int64)
-        by_token, axes = lags[owners], max(1, self.extras.rope_axes)
+        host_values = np.stack([np.arange(len(counts)).repeat(counts), planned])
+        token_to_request, positions = self._ops.to_device(host_values, torch.int64)
+        by_token = lags[token_to_request]
+        axes = max(1, self.extras.rope_axes)
         positions = positions - by_token
         device["token_sources"][:tokens].sub_(by_token)
         device["positions"].view(-1, axes)[:tokens].sub_(by_token[:, None])
-        device["lengths"][: len(counts)].sub_(lags.int())
+        device["seq_lens"][: len(counts)].sub_(lags.int())
         for at, group in enumerate(self._requests.groups):
-            table, size = device["block_table", at].view(self._max_requests, -1), group.page_size
-            blocks = table[owners, positions // size]
+            table = device["block_table", at].view(self._max_requests, -1)
+            size = group.page_size
+            blocks = table[token_to_request, positions // size]
             slots = slot_mapping(blocks, positions.int(), size, group.tokens_per_entry or 1)
             device["slots", at][:tokens].copy_(slots)
 
     def sync_seq_lens(self) -> None:
-        """Make the lengths on the host exact, here and in the batch."""
-        if self._late is not None:
-            (batch, lengths), self._late = self._late, None
-            batch.seq_lens[:] = lengths()
-            self._put("lengths", batch.seq_lens)
+        """Replace the planned lengths in the host buffer by the exact ones.
+
+        Blocks until the previous step's draft tokens are verified.
+        """
+        if self._wait_for_seq_lens is not None:
+            self._exact_seq_lens = self._wait_for_seq_lens()
+            self._wait_for_seq_lens = None
+            self._put("seq_lens", self._exact_seq_lens)
+
+    def exact_batch(self, planned: InputBatch) -> InputBatch:
+        """The staged batch, `planned`, with its exact lengths. Blocks like `sync_seq_lens`."""
+        self.sync_seq_lens()
+        if self._exact_seq_lens is None:
+            return planned
+        return planned.with_seq_lens(self._exact_seq_lens)
 
     def stage_sampling(self, batch: InputBatch, draws: np.ndarray | None) -> None:
-        """Again, for a batch that has settled since."""
+        """Upload only the sampler's inputs again, for a batch whose lengths are now exact."""
         self._put_sampling(batch, draws)
         span = self._sampling_bytes
         self._ops.upload(self._host_bytes[span], self._device_bytes[span])
@@ -188,7 +234,8 @@ class InputBuffers:
         requests = min(padded_tokens // width, self._max_requests)
         for at, group in enumerate(self._requests.groups):
             batches |= dict.fromkeys(group.layers, self._for_group(at, padded_tokens, requests))
-        extras, positions = self.extras, self._device["positions"]
+        extras = self.extras
+        positions = self._device["positions"]
         arguments: dict[str, Tensor | None] = {
             "input_ids": self.token_ids[:padded_tokens],
             "positions": positions[:padded_tokens],
@@ -206,28 +253,29 @@ class InputBuffers:
     def _for_group(
         self, at: int, padded_tokens: int, requests: int
     ) -> AttentionMetadata | MambaMetadata:
-        device, host = self._device, self._host
-        starts, host_starts = (
-            device["query_start_loc"][: requests + 1],
-            host["query_start_loc"][: requests + 1],
-        )
+        device = self._device
+        host = self._host
+        starts = device["query_start_loc"][: requests + 1]
+        host_starts = host["query_start_loc"][: requests + 1]
         if self._requests.groups[at].is_mamba:
-            blocks, host_blocks = device["blocks", at][:requests], host["blocks", at][:requests]
+            blocks = device["blocks", at][:requests]
+            host_blocks = host["blocks", at][:requests]
             return MambaMetadata(starts, blocks, host_starts, host_blocks)
         return AttentionMetadata(
             slot_mapping=device["slots", at][:padded_tokens],
             query_start_loc=starts,
-            seq_lens=device["lengths"][:requests],
+            seq_lens=device["seq_lens"][:requests],
             block_table=device["block_table", at].view(self._max_requests, -1)[:requests],
             query_start_loc_np=host_starts,
-            seq_lens_np=host["lengths"][:requests],
+            seq_lens_np=host["seq_lens"][:requests],
             decode_query_len=self.extras.decode_query_len,
             sync_seq_lens=self.sync_seq_lens,
         )
 
     def for_sampler(self, count: int) -> list[Tensor]:
-        """Which of the step's tokens to sample from, where in `token_ids` each result goes, and
-        the random draw for each."""
+        """The sampler's inputs: the step's tokens to sample from, the index in `token_ids` at which
+        each result is stored, and each sample's random draw.
+        """
         return [self._device[n][:count] for n in ("sampled_tokens", "sampled_targets", "draws")]
 
     def _put(
@@ -238,7 +286,7 @@ class InputBuffers:
 
 
 def _by_axis(batch: InputBatch, positions: np.ndarray, axes: int) -> np.ndarray:
-    """[tokens, axes]. The axes differ only within media."""
+    """The M-RoPE positions, [tokens, axes]. The axes differ only within images and videos."""
     shifts = np.array([request.rope_shift for request in batch.requests], dtype=np.int64)
     shifted = positions + shifts.repeat(np.diff(batch.query_start_loc))
     result = np.repeat(shifted[:, None], axes, 1)

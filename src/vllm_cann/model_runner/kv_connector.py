@@ -1,4 +1,4 @@
-"""A step's part for connectors, through vLLM's own driver of them."""
+"""Calling the KV and encoder cache connectors around each step, through vLLM's own wrapper."""
 
 from collections.abc import Callable, Collection
 from copy import copy
@@ -26,15 +26,19 @@ from vllm_cann.transfer.connector import CannConnector
 
 
 @dataclass
-class _Reported(AsyncModelRunnerOutput):
-    output: AsyncModelRunnerOutput | None  # an early pipeline stage has none
+class _OutputWithTransfers(AsyncModelRunnerOutput):
+    """A step's output together with what the connectors report for that step."""
+
+    output: AsyncModelRunnerOutput | None  # None on pipeline stages before the last
     transfers: KVConnectorOutput | None
     embeddings: ECConnectorOutput | None
-    add_held_results: Callable[[ModelRunnerOutput], None] | None  # of a connector that polls
+    # Set if the connector polls for results.
+    add_held_results: Callable[[ModelRunnerOutput], None] | None
 
     def get_output(self) -> ModelRunnerOutput:
         output = self.output.get_output() if self.output else copy(EMPTY_MODEL_RUNNER_OUTPUT)
-        output.kv_connector_output, output.ec_connector_output = self.transfers, self.embeddings
+        output.kv_connector_output = self.transfers
+        output.ec_connector_output = self.embeddings
         if self.add_held_results:
             self.add_held_results(output)
         return output
@@ -44,25 +48,30 @@ class _Reported(AsyncModelRunnerOutput):
 
 
 class KVConnectorRunner:
+    """The runner's side of the connectors. It does nothing until `open` is called."""
+
     def __init__(self) -> None:
-        self._kv, self._finished = NO_OP_KV_CONNECTOR, set[str]()
-        self._media: MultiModalRunner | None = None
+        self._kv = NO_OP_KV_CONNECTOR
+        self._finished = set[str]()
+        self._multimodal: MultiModalRunner | None = None
         self._keyed: list[SupportsCacheKeys] = []
 
     def open(
         self,
         config: VllmConfig,
-        plan: KVCacheConfig,
+        kv_cache_config: KVCacheConfig,
         model: Any,
         caches: dict[str, Any],
-        media: MultiModalRunner | None,
+        multimodal: MultiModalRunner | None,
     ) -> None:
-        if has_kv_transfer_group() and isinstance(own := get_kv_transfer_group(), CannConnector):
-            own.model = model
+        if has_kv_transfer_group() and isinstance(
+            connector := get_kv_transfer_group(), CannConnector
+        ):
+            connector.model = model
         self._config = config
-        self._media = media
-        # The stream is only for KV checksums, which are refused.
-        self._kv = get_kv_connector(config, plan, caches, None)  # type: ignore[arg-type]
+        self._multimodal = multimodal
+        # The last argument is a stream that only KV checksums use, and those are unsupported.
+        self._kv = get_kv_connector(config, kv_cache_config, caches, None)  # type: ignore[arg-type]
         self._keyed = _keyed_connectors()
 
     def set_weights_identity(self, identity: str) -> None:
@@ -70,7 +79,7 @@ class KVConnectorRunner:
             connector.set_weights_identity(identity)
 
     def handle_preemptions(self, step: SchedulerOutput) -> None:
-        """Before anything can overwrite the blocks of the preempted requests."""
+        """Call this before anything can overwrite the preempted requests' blocks."""
         self._kv.handle_preemptions(step)
 
     def without_forward(self, step: SchedulerOutput) -> ModelRunnerOutput:
@@ -82,21 +91,26 @@ class KVConnectorRunner:
         self._finished = step.finished_req_ids
         if not step.has_sync_kv_loads:
             return self._kv.pre_forward(step)
-        # Connectors take metadata of None to mean that no model will run, and then load nothing.
+        # A connector loads nothing if the attention metadata is None, so give it an empty dict.
         with override_forward_context(create_forward_context({}, self._config)):
             return self._kv.pre_forward(step)
 
     def report(self, output: AsyncModelRunnerOutput | None) -> AsyncModelRunnerOutput | None:
-        """Once the model and the drafter have been launched."""
+        """Attach the connectors' results.
+
+        Call this after the model and the drafter are launched.
+        """
         self._kv.finish_forward()
         transfers = self._kv.post_forward(self._finished)
         if transfers is None and self._embeddings is None:
             return output
-        return _Reported(output, transfers, self._embeddings, self._kv.transfer_results_taker())
+        return _OutputWithTransfers(
+            output, transfers, self._embeddings, self._kv.transfer_results_taker()
+        )
 
     def report_alone(self) -> AsyncModelRunnerOutput:
-        """For a step that has run, and whose tokens are not sampled."""
-        return self.report(None) or _Reported(None, None, None, None)
+        """The connectors' results alone, for a step that has run but will not be sampled."""
+        return self.report(None) or _OutputWithTransfers(None, None, None, None)
 
     def _discard(self, request_ids: Collection[str]) -> None:
         for connector in self._keyed:
@@ -104,7 +118,7 @@ class KVConnectorRunner:
 
     @property
     def _embeddings(self) -> ECConnectorOutput | None:
-        return self._media.transfers if self._media else None
+        return self._multimodal.transfers if self._multimodal else None
 
 
 def _keyed_connectors() -> list[SupportsCacheKeys]:

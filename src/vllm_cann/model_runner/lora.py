@@ -1,4 +1,4 @@
-"""LoRA in the runner: each step's adapters in their slots, and each token told its slot."""
+"""The runner's side of LoRA: loading a step's adapters into slots, and mapping tokens to slots."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,28 +21,36 @@ from vllm_cann.scheduler.outputs import CLIENT_ERROR, StepMetadata, StepReport
 
 
 class NoLoRARunner:
+    """The LoRA interface of the runner, and its behaviour when LoRA is disabled."""
+
     @property
     def manager(self) -> CannWorkerLoRAManager:
         raise ValueError("LoRA is not enabled. Start the engine with --enable-lora.")
 
     def load(self, metadata: StepMetadata, report: StepReport) -> None:
-        """Load the adapters of the requests that wait for one."""
+        """Load the adapters that waiting requests need."""
 
     def activate(self, batch: InputBatch, metadata: StepMetadata, report: StepReport) -> list[str]:
-        """Returns the requests whose adapter is not the one that the scheduler has assumed."""
+        """Put the batch's adapters into slots.
+
+        Returns the ids of requests whose adapter is missing or differs from what the scheduler
+        assumed.
+        """
         return []
 
     def stage(self, batch: InputBatch) -> bool:
-        """Whether the step needs the pass with adapters."""
+        """Upload the token-to-slot mapping, and return whether any token uses an adapter."""
         return False
 
     @contextmanager
     def assuming_the_worst(self) -> Iterator[None]:
-        """To measure memory: every token has another slot than the one before."""
+        """For the profile run: give adjacent tokens different slots, which takes most memory."""
         yield
 
 
 class LoRARunner(NoLoRARunner):
+    """The LoRA interface of the runner when LoRA is enabled."""
+
     def __init__(self, config: VllmConfig, ops: Backend, model: Any) -> None:
         self._manager = CannWorkerLoRAManager(config, ops.device, {}, LoadedLoRA)
         try:
@@ -61,8 +69,8 @@ class LoRARunner(NoLoRARunner):
         if not self._slots.modules:
             raise LaunchError("--lora-target-modules names no layer of this model. Correct it.")
         (wrapper,) = self._slots.punica_wrapper_mapping.values()
-        self._rows: Any = wrapper
-        self._is_rehearsing = False
+        self._punica: Any = wrapper
+        self._is_profiling = False
 
     @property
     def manager(self) -> CannWorkerLoRAManager:
@@ -74,7 +82,7 @@ class LoRARunner(NoLoRARunner):
         for request_id, adapter in metadata.loras_to_load.items():
             try:
                 self._manager.add_adapter(adapter)
-            except Exception as error:  # it fails this request, and not the engine
+            except Exception as error:  # fail this request, not the engine
                 report.errors[request_id] = RequestError(CLIENT_ERROR, str(error))
             else:
                 report.lora_digests[adapter.adapter_id] = self._manager.digest(adapter.adapter_id)
@@ -83,15 +91,16 @@ class LoRARunner(NoLoRARunner):
         wanted = {
             r.lora_request.adapter_id: r.lora_request for r in batch.requests if r.lora_request
         }
-        placed, ready = set(self._slots.lora_index_to_id), self._slots.pinned
+        loaded = set(self._slots.lora_index_to_id)
+        ready = self._slots.pinned
         changed = set()
-        # Those that have a slot come first, so that none loses it to another of the step.
-        for lora_id in sorted(wanted, key=lambda lora_id: lora_id not in placed):
+        # Activate adapters that already have a slot first, so that the others cannot evict them.
+        for lora_id in sorted(wanted, key=lambda lora_id: lora_id not in loaded):
             adapter = _without_reloading(wanted[lora_id])
             try:
                 self._manager.require_room(ready | {lora_id}, adapter.name)
                 self._manager.add_adapter(adapter)
-            except Exception:  # the scheduler has its requests wait, and then asks for a load
+            except Exception:  # the scheduler makes the requests wait, then asks for a load
                 digest = None
             else:
                 digest = self._manager.digest(lora_id)
@@ -104,35 +113,35 @@ class LoRARunner(NoLoRARunner):
         ]
 
     def stage(self, batch: InputBatch) -> bool:
-        places = {adapter: slot for slot, adapter in enumerate(self._slots.lora_index_to_id)}
+        slot_by_id = {adapter: slot for slot, adapter in enumerate(self._slots.lora_index_to_id)}
         slots = np.full(len(batch.requests), -1, np.int32)
         for at, request in enumerate(batch.requests):
             if request.lora_request:
-                slots[at] = places.get(request.lora_request.lora_int_id, -1)
+                slots[at] = slot_by_id.get(request.lora_request.lora_int_id, -1)
         by_token = slots.repeat(np.diff(batch.query_start_loc))
-        if self._is_rehearsing:
+        if self._is_profiling:
             by_token = np.arange(len(by_token), dtype=np.int32) % 2 - 1
             slots = by_token[: len(slots)]
-        self._rows.tokens.put(by_token)
-        self._rows.samples.put(slots[batch.sampled_requests])
-        return bool(self._rows.tokens.lora_rows)
+        self._punica.tokens.put(by_token)
+        self._punica.samples.put(slots[batch.sampled_requests])
+        return bool(self._punica.tokens.lora_rows)
 
     @contextmanager
     def assuming_the_worst(self) -> Iterator[None]:
-        self._is_rehearsing = True
-        banks = [bank for layer in self._slots.modules.values() for bank in layer.banks]
-        for bank in banks:  # an empty one would be skipped
-            a = torch.zeros(bank.shape.groups, 1, bank.shape.inputs, dtype=bank.shape.dtype)
-            bank.store(0, [LoRAWeights(a, a[..., :1])])
+        self._is_profiling = True
+        stacks = [stack for layer in self._slots.modules.values() for stack in layer.stacks]
+        for stack in stacks:  # an empty stack would be skipped
+            a = torch.zeros(stack.shape.groups, 1, stack.shape.inputs, dtype=stack.shape.dtype)
+            stack.store(0, [LoRAWeights(a, a[..., :1])])
         yield
-        for bank in banks:
-            bank.store(0, ())
-        self._is_rehearsing = False
+        for stack in stacks:
+            stack.store(0, ())
+        self._is_profiling = False
         self.stage(InputBatch.empty())
 
 
 class LoRAModelRunnerMixin:
-    """What vLLM's worker asks of a runner."""
+    """The LoRA methods that vLLM's worker calls on a model runner."""
 
     @property
     def lora(self) -> NoLoRARunner:

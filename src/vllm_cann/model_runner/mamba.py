@@ -12,19 +12,20 @@ from vllm_cann.model_runner.request_state import InputBatch, RequestState
 def move_mamba_states(
     states: list[Tensor], step: SchedulerOutput, batch: InputBatch, requests: RequestState
 ) -> None:
-    """Put each request's state in the block of its last token, where operators update it.
+    """Copy each request's state to the block of its last token, where the kernels update it.
 
-    The block that it comes from stays as it is, since the prefix cache may keep it.
+    The source block is left unchanged, because the prefix cache may keep it.
     """
     if not states:
         return
-    computed, moves = batch.seq_lens - np.diff(batch.query_start_loc), []
+    computed = batch.seq_lens - np.diff(batch.query_start_loc)
+    moves = []
     for group, table in zip(requests.groups, requests.block_tables, strict=True):
         if group.is_mamba:
-            places = np.stack([computed - 1, batch.seq_lens - 1]) // group.block_size
-            moves.append(table[batch.req_indices, places] * (places >= 0))
+            block_indices = np.stack([computed - 1, batch.seq_lens - 1]) // group.block_size
+            moves.append(table[batch.req_indices, block_indices] * (block_indices >= 0))
     sources, targets = np.concatenate(moves, 1)
-    # Attention's new blocks too: what a state has left there may read as NaN.
+    # Also clear new attention blocks: bytes that a Mamba state left there may read as NaN.
     cleared = [*targets[sources == 0].tolist(), *(step.new_block_ids_to_zero or ())]
     moved = (sources != 0) & (sources != targets)
     clear_and_copy(current_backend(), states, cleared, sources[moved], targets[moved])

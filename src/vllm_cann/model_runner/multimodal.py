@@ -1,4 +1,4 @@
-"""Pictures and video: encoding them, and putting them among a step's token embeddings."""
+"""Encoding images and video, and merging the results into a step's token embeddings."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,7 +27,7 @@ from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
 from vllm_cann.model_runner.request_state import CachedRequest, InputBatch, RequestState
 from vllm_cann.ops import Backend
 
-_TESTED_TOWERS = "Qwen2_5_VL", "Qwen3VL", "Idefics3", "SmolVLM"
+_TESTED_ENCODERS = "Qwen2_5_VL", "Qwen3VL", "Idefics3", "SmolVLM"
 _SMALL_ITEMS = MultiModalDummyOptions(
     image=ImageDummyOptions(width=224, height=224),
     video=VideoDummyOptions(width=224, height=224, num_frames=2),
@@ -36,20 +36,22 @@ _SMALL_ITEMS = MultiModalDummyOptions(
 
 
 class MultiModalRunner:
+    """The multimodal encoder, its cache, and the `inputs_embeds` buffer that they fill."""
+
     def __init__(self, config: VllmConfig, ops: Backend, model: Any) -> None:
-        self._config, self._model, self.cache = config, model, EncoderCache()
-        tokens, size = (
-            config.scheduler_config.max_num_batched_tokens,
-            config.model_config.get_inputs_embeds_size(),
-        )
+        self._config = config
+        self._model = model
+        self.cache = EncoderCache()
+        tokens = config.scheduler_config.max_num_batched_tokens
+        size = config.model_config.get_inputs_embeds_size()
         dtype: Any = config.model_config.dtype
         is_timed = config.observability_config.enable_mm_processor_stats
         self.encoder = EncoderRunner(model, tokens, size, self.cache, dtype, ops.device, is_timed)
-        # This one marks the places of media on the host, so that no step waits for the device.
-        self._finder = EncoderRunner(model, 0, size, self.cache, dtype, torch.device("cpu"))
-        self.embeddings: Tensor = self.encoder.inputs_embeds  # at one address, for graphs
+        # A second runner builds the mask of multimodal tokens on the host, to avoid a device sync.
+        self._host_encoder = EncoderRunner(model, 0, size, self.cache, dtype, torch.device("cpu"))
+        self.embeddings: Tensor = self.encoder.inputs_embeds  # a fixed address, for graphs
         self.connector = get_ec_connector(config, self.cache)
-        self.transfers: ECConnectorOutput | None = None  # of the last step
+        self.transfers: ECConnectorOutput | None = None  # the connector's output for the last step
         ropes = (layer for layer in model.modules() if isinstance(layer, MRotaryEmbedding))
         self._table_rows = min((len(rope.cos_sin_cache) for rope in ropes), default=2**31)
         self._refusals: WeakKeyDictionary[CachedRequest, str] = WeakKeyDictionary()
@@ -57,7 +59,7 @@ class MultiModalRunner:
     def update(self, step: SchedulerOutput, requests: RequestState) -> None:
         for new in step.scheduled_new_reqs:
             if new.mm_features and self._config.model_config.uses_mrope:
-                self._place(new, requests[new.req_id])
+                self._assign_mrope_positions(new, requests[new.req_id])
         self.encode(step)
 
     def encode(self, step: SchedulerOutput) -> None:
@@ -70,10 +72,10 @@ class MultiModalRunner:
         for request_id, updates in step.encoder_input_updates.items():
             self.cache.update_encoder_inputs(request_id, updates)
         with self.connector.maybe_get_output(step) as self.transfers:
-            if get_pp_group().is_first_rank:  # the others need only the positions
-                self._run_tower(step)
+            if get_pp_group().is_first_rank:  # later stages need only the positions
+                self._run_encoder(step)
 
-    def _run_tower(self, step: SchedulerOutput) -> None:
+    def _run_encoder(self, step: SchedulerOutput) -> None:
         names, items = self.encoder.prepare_mm_inputs(step.scheduled_encoder_inputs)
         if items:
             with self.encoder.timed_encoder_operation(step.scheduled_encoder_inputs):
@@ -81,34 +83,44 @@ class MultiModalRunner:
             self.cache.encoder_outputs.update(zip(names, encoded, strict=True))
 
     def embed(self, batch: InputBatch, token_ids: Tensor) -> None:
-        """Rows past the batch keep an earlier step's embeddings, which no real token sees."""
-        # Qwen3-VL's forward clears a picture's deeper features only if it has some: no graph does.
+        """Fill `embeddings` for the batch.
+
+        Padding rows keep stale values that no real token reads.
+        """
+        # Qwen3-VL clears its deepstack features in `forward` only if it has some, which it never
+        # has during capture. A replayed graph therefore does not clear them.
         if clear := getattr(self._model, "_clear_deepstack_input_embeds", None):
             clear(len(self.embeddings))
         counts = np.diff(batch.query_start_loc)
-        media, is_media = self._finder.gather_mm_embeddings(
+        mm_embeddings, is_multimodal = self._host_encoder.gather_mm_embeddings(
             batch.req_ids,
-            *(batch.num_tokens, counts, batch.query_start_loc),
+            batch.num_tokens,
+            counts,
+            batch.query_start_loc,
             np.array([request.prefill_len for request in batch.requests]),
             batch.seq_lens - counts,
         )
-        self.encoder.get_inputs_embeds(token_ids[: batch.num_tokens], media, is_media)
+        self.encoder.get_inputs_embeds(token_ids[: batch.num_tokens], mm_embeddings, is_multimodal)
 
     def profile_run(self) -> None:
-        """Encode as many of the largest items as a step may, and leave the cache full."""
+        """Encode as many of the largest items as a step may have, and fill the encoder cache."""
         if budget := self._budget():
             self.encoder.profile_encoder_cache(budget.get_dummy_encoder_profile_inputs(), budget)
 
     def try_encoder(self) -> None:
-        """Encode one small item of each kind, or the first real one might stop the engine."""
+        """Encode one small item of each modality, so that an unsupported encoder fails at start."""
         name = self._config.model_config.architecture.removesuffix("ForConditionalGeneration")
-        if name in _TESTED_TOWERS or not (budget := self._budget()):
+        if name in _TESTED_ENCODERS or not (budget := self._budget()):
             return
-        for kind in budget.mm_max_toks_per_item:
-            given = budget.processor.get_dummy_inputs(budget.max_model_len, {kind: 1}, _SMALL_ITEMS)
-            item = budget.processor.apply(given, TimingContext(enabled=False))["mm_kwargs"][kind][0]
+        for modality in budget.mm_max_toks_per_item:
+            given = budget.processor.get_dummy_inputs(
+                budget.max_model_len, {modality: 1}, _SMALL_ITEMS
+            )
+            item = budget.processor.apply(given, TimingContext(enabled=False))["mm_kwargs"][
+                modality
+            ][0]
             assert item is not None
-            self.encoder.execute_mm_encoder([(kind, item)])
+            self.encoder.execute_mm_encoder([(modality, item)])
 
     def _budget(self) -> MultiModalBudget | None:
         skips = self._config.model_config.get_multimodal_config().skip_mm_profiling
@@ -117,21 +129,27 @@ class MultiModalRunner:
         return MultiModalBudget(self._config, MULTIMODAL_REGISTRY, enable_cache=False)
 
     def refusals(self, batch: InputBatch) -> dict[str, str]:
-        """The client's errors, by request id."""
+        """Error messages for the batch's invalid requests, by request id."""
         if not self._refusals:
             return {}
         return {r.req_id: self._refusals[r] for r in batch.requests if r in self._refusals}
 
-    def _place(self, new: NewRequestData, request: CachedRequest) -> None:
-        """A video's positions follow its clock, so a request can put them anywhere."""
+    def _assign_mrope_positions(self, new: NewRequestData, request: CachedRequest) -> None:
+        """Compute a request's M-RoPE positions, and refuse the request if they exceed the rope
+        table.
+
+        A video's positions follow its timestamps, so a client can make them arbitrarily large.
+        """
         given, shift = self._model.get_mrope_input_positions(new.prefill_token_ids, new.mm_features)
-        positions, rows = given.numpy(), self._table_rows
+        positions = given.numpy()
+        rows = self._table_rows
         last = max(int(positions.max()), int(shift) + self._config.model_config.max_model_len - 1)
         if positions.min() >= 0 and last < rows:
             request.rope_positions = positions
             request.rope_shift = int(shift)
             return
-        # It still takes part in this step, and the blocks before the video stay in the cache.
+        # Clip the positions: the request still runs in this step, and its blocks before the video
+        # stay in the prefix cache.
         request.rope_positions = positions.clip(0, rows - 1)
         self._refusals[request] = (
             f"The video's frames lie too far apart in time: this model has positions 0 to "

@@ -1,4 +1,4 @@
-"""A step's results: on their way to the host until the scheduler asks for them."""
+"""A step's results, copied to the host asynchronously until the scheduler asks for them."""
 
 import math
 from collections.abc import Callable
@@ -22,23 +22,29 @@ from vllm_cann.supervision.activity import watched_step
 
 
 class AsyncOutput(AsyncModelRunnerOutput):
+    """A generation step's output.
+
+    The constructor starts the copies; `get_output` waits for them.
+    """
+
     def __init__(
         self,
         config: ModelConfig,
         ops: Backend,
         batch: InputBatch,
         samples: SamplerOutput | None,
-        verdict: VerifyResult | None,
+        verify_result: VerifyResult | None,
         prompts: PromptLogprobsOutput,
         graph_statistics: CUDAGraphStat | None,
     ) -> None:
         self._config = config
-        self._batch, self._graph_statistics = batch, graph_statistics
-        results = samples, verdict and verdict[1:], prompts
+        self._batch = batch
+        self._graph_statistics = graph_statistics
+        results = samples, verify_result and verify_result[1:], prompts
         if samples is None or samples.logprobs is not None or any(prompts):
             self._on_host = _download(ops, results)
-        else:  # as in most steps, which need not pay for walking a tree
-            wait = ops.download([samples.packed, *(verdict or ())[1:]])
+        else:  # the common case, which skips the cost of flattening a tree
+            wait = ops.download([samples.packed, *(verify_result or ())[1:]])
 
             def on_host() -> Any:
                 packed, *counts = wait()
@@ -48,7 +54,8 @@ class AsyncOutput(AsyncModelRunnerOutput):
 
     @watched_step
     def get_output(self) -> ModelRunnerOutput:
-        batch, (samples, counts, prompts) = self._batch, self._on_host()
+        batch = self._batch
+        (samples, counts, prompts) = self._on_host()
         output = ModelRunnerOutput(
             req_ids=batch.req_ids,
             sampled_token_ids=_new_tokens(batch, samples, counts),
@@ -74,12 +81,16 @@ class AsyncOutput(AsyncModelRunnerOutput):
         peaks = samples.peaks.numpy()
         if np.isfinite(peaks).all():
             return {}
-        # Verification stops before a later sample that has failed, so only the first ones count.
-        errors, batch = {}, self._batch
+        # Only a request's first sample can fail it: verification stops before a later failed one.
+        errors = {}
+        batch = self._batch
         for at in batch.sampling.tolist():
-            request, own = batch.requests[at], peaks[:, batch.first_samples[at]]
-            if not np.isfinite(own).all():
-                errors[request.req_id] = sampling_error(self._config, request.sampling_params, own)
+            request = batch.requests[at]
+            first_peaks = peaks[:, batch.first_samples[at]]
+            if not np.isfinite(first_peaks).all():
+                errors[request.req_id] = sampling_error(
+                    self._config, request.sampling_params, first_peaks
+                )
         return errors
 
     def _prompt_errors(self, prompts: PromptLogprobsOutput) -> dict[str, RequestError]:
@@ -87,7 +98,7 @@ class AsyncOutput(AsyncModelRunnerOutput):
         return {
             request_id: non_finite_error(self._config, "logits")
             for request_id, scores in (*top, *prompts.chosen.items())
-            if not (scores < math.inf).all()  # minus infinity is a score
+            if not (scores < math.inf).all()  # -inf is a valid logprob
         }
 
     def get_kv_connector_output(self) -> None:
@@ -95,7 +106,7 @@ class AsyncOutput(AsyncModelRunnerOutput):
 
 
 def _download(ops: Backend, tree: Any) -> Callable[[], Any]:
-    """As `Backend.download`, for the tensors in nested containers."""
+    """Like `Backend.download`, for tensors in nested containers."""
     leaves, structure = tree_flatten(tree)
     wait = ops.download([leaf for leaf in leaves if isinstance(leaf, Tensor)])
 
@@ -109,12 +120,13 @@ def _download(ops: Backend, tree: Any) -> Callable[[], Any]:
 
 
 def _new_tokens(batch: InputBatch, samples: SamplerOutput | None, counts: Any) -> list[list[int]]:
-    """Of each request: none in a prefill, else one, and one more for each draft that stood."""
+    """Each request's new tokens: none during prefill, else one plus its accepted draft tokens."""
     if samples is None:
         return [[] for _ in batch.requests]
     if counts is None and len(batch.sampling) == len(batch.requests):
         return samples.tokens.unsqueeze(1).tolist()
-    tokens, starts = samples.tokens.tolist(), batch.first_samples[:-1]
+    tokens = samples.tokens.tolist()
+    starts = batch.first_samples[:-1]
     ends = starts.copy()
     ends[batch.sampling] += 1 if counts is None else 1 + counts[1].numpy()
     return [tokens[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]

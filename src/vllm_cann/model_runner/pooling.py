@@ -1,4 +1,4 @@
-"""Embeddings, classes and scores, from a step's hidden states."""
+"""Pooling: computing embeddings, classes and scores from a step's hidden states."""
 
 import inspect
 from types import SimpleNamespace
@@ -20,34 +20,40 @@ from vllm_cann.supervision.activity import watched_step
 
 
 def takes_token_types(config: ModelConfig, model: Any) -> bool:
-    """A graph takes the same inputs each time, so such a model gets them with every request."""
+    """Whether the model takes `token_type_ids`. If so it always gets them, as graphs require."""
     if config.using_transformers_backend():
         return getattr(config.hf_config, "type_vocab_size", 0) > 1
     return "token_type_ids" in inspect.signature(model.forward).parameters
 
 
 class PoolerRunner:
+    """An adapter between this runner's batches and vLLM's `PoolingRunner`."""
+
     def __init__(self, config: VllmConfig, ops: Backend, model: Any) -> None:
-        self._ops, self.pooler = ops, PoolingRunner(model, config)
+        self._ops = ops
+        self.pooler = PoolingRunner(model, config)
         self._config = config.model_config
         self._prompt_lengths = torch.zeros(config.scheduler_config.max_num_seqs, dtype=torch.int64)
-        self._rows: dict[str, int] = {}
+        self._req_indices: dict[str, int] = {}
 
     def update(self, step: SchedulerOutput, requests: RequestState) -> None:
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
-            if request_id in self._rows:
-                self.pooler.remove_request(self._rows.pop(request_id))
+            if request_id in self._req_indices:
+                self.pooler.remove_request(self._req_indices.pop(request_id))
         self.pooler.on_requests_finished(step.finished_req_ids)
         lengths = self._prompt_lengths.numpy()
         for new in step.scheduled_new_reqs:
             assert new.pooling_params is not None
-            self._rows[new.req_id] = row = requests[new.req_id].req_index
+            self._req_indices[new.req_id] = row = requests[new.req_id].req_index
             self.pooler.add_request(new.req_id, row, new.pooling_params, new.prompt_token_ids)
             lengths[row] = new.prompt_len
 
     def pool(self, hidden: Tensor, batch: InputBatch) -> "AsyncPoolingOutput":
-        """A result may be a view of `hidden`, so that must not be a graph's memory."""
-        # What vLLM's pooling reads of its own runner's batch and requests.
+        """Pool the batch.
+
+        A result may be a view of `hidden`, so `hidden` must not be graph memory.
+        """
+        # These are the attributes that vLLM's pooling reads from its own batch and request state.
         step: Any = SimpleNamespace(
             req_ids=batch.req_ids,
             num_reqs=len(batch.requests),
@@ -64,11 +70,14 @@ class PoolerRunner:
 
 
 class AsyncPoolingOutput(AsyncModelRunnerOutput):
+    """A pooling step's output. The constructor starts the copies; `get_output` waits for them."""
+
     def __init__(
         self, config: ModelConfig, ops: Backend, ids: list[str], results: Any, finished: list[bool]
     ) -> None:
         self._config = config
-        self._ids, self._is_stacked = ids, isinstance(results, Tensor)
+        self._ids = ids
+        self._is_stacked = isinstance(results, Tensor)
         self._ready = [
             at
             for at, is_finished in enumerate(finished)
@@ -80,7 +89,7 @@ class AsyncPoolingOutput(AsyncModelRunnerOutput):
 
     @watched_step
     def get_output(self) -> ModelRunnerOutput:
-        """A request whose prompt has more chunks to come gets None."""
+        """The results. A request whose prompt has more chunks to come gets None."""
         copies = self._wait()
         ready = copies[0][self._ready].unbind() if self._is_stacked else copies
         results = dict(zip(self._ready, ready, strict=True))

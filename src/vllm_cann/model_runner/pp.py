@@ -1,4 +1,4 @@
-"""A pipeline stage: activations go on to the next, and sampled tokens back to the first."""
+"""Pipeline parallelism: sending activations to the next stage, and sampled tokens back."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -18,28 +18,37 @@ from vllm_cann.model_runner.request_state import CachedRequest, InputBatch, Requ
 from vllm_cann.model_runner.spec_decode.state import SpecDecodeState
 from vllm_cann.ops import Backend
 
-_FOR_EAGLE = EagleModelMixin.AUX_HIDDEN_STATE_KEY
+_AUX_PREFIX = EagleModelMixin.AUX_HIDDEN_STATE_KEY
 
 
-class _Awaited(NamedTuple):
+class _PendingRecv(NamedTuple):
+    """A receive of one step's sampled tokens that has been posted and not yet waited for."""
+
     work: Any
     requests: list[CachedRequest]
-    store: Callable[[list[int]], None]  # takes the indices of the requests that are still there
+    store: Callable[[list[int]], None]  # takes the indices of the requests that are still running
 
 
 class PPHandler:
-    """The only stage, if there is no pipeline."""
+    """This rank's pipeline stage.
+
+    Without pipeline parallelism it is both the first and the last.
+    """
 
     def __init__(self, config: VllmConfig, ops: Backend, model: Any) -> None:
-        self._ops, self._group, self._model = ops, get_pp_group(), model
-        self.is_first, self.is_last = self._group.is_first_rank, self._group.is_last_rank
-        self.received: Tensor | None = None  # at one address, for graphs
+        self._ops = ops
+        self._group = get_pp_group()
+        self._model = model
+        self.is_first = self._group.is_first_rank
+        self.is_last = self._group.is_last_rank
+        self.received: Tensor | None = None  # a fixed address, for graphs
         self._sending: deque[tuple[Any, Tensor]] = deque()
-        self._awaited: deque[_Awaited] = deque()
+        self._pending_recvs: deque[_PendingRecv] = deque()
         if self._group.world_size == 1:
             return
-        # A group of its own, or a token that is awaited would hold up the next activations.
-        self._way_back = self._group.make_sibling_device_group("tokens")
+        # Tokens have their own process group, or a pending receive would block the next
+        # activations.
+        self._token_group = self._group.make_sibling_device_group("tokens")
         self._row = model.make_empty_intermediate_tensors(1, config.model_config.dtype, ops.device)
         self._widths = [row.numel() for row in self._row.tensors.values()]
         self._dtype = reduce(torch.promote_types, (r.dtype for r in self._row.tensors.values()))
@@ -47,25 +56,31 @@ class PPHandler:
             shape = config.scheduler_config.max_num_batched_tokens, sum(self._widths)
             self.received = torch.zeros(shape, dtype=self._dtype, device=ops.device)
 
-    # Activations: all that a model hands on, side by side in one tensor
+    # Activations. A model's intermediate tensors are sent concatenated into one tensor.
 
     def forward(self, arguments: dict[str, Any], first_token: int) -> Tensor:
-        """The last stage gives the hidden states, and after them any that EAGLE-3 reads."""
+        """Run this stage's layers.
+
+        The last stage returns the hidden states, concatenated with any auxiliary hidden states for
+        EAGLE-3.
+        """
         earlier: list[Tensor] = []
         if self.received is not None:
-            handed = self._parted(self.received[first_token:][: arguments["positions"].shape[-1]])
-            arguments = arguments | {"intermediate_tensors": handed, "input_ids": None}
-            earlier = _for_eagle(handed)
+            intermediate = self._split(
+                self.received[first_token:][: arguments["positions"].shape[-1]]
+            )
+            arguments = arguments | {"intermediate_tensors": intermediate, "input_ids": None}
+            earlier = _aux_hidden_states(intermediate)
         result = self._model(**arguments)
         if self.is_last:
             hidden, others = (result, []) if isinstance(result, Tensor) else result
             return torch.cat([hidden, *earlier, *others], 1) if earlier or others else hidden
-        parts = [result[name] for name in self._row.tensors if not name.startswith(_FOR_EAGLE)]
-        parts += *earlier, *_for_eagle(result)
+        parts = [result[name] for name in self._row.tensors if not name.startswith(_AUX_PREFIX)]
+        parts += *earlier, *_aux_hidden_states(result)
         return torch.cat([part.flatten(1).to(self._dtype) for part in parts], 1)
 
-    def _parted(self, joined: Tensor) -> IntermediateTensors:
-        """Copies, which the model may overwrite."""
+    def _split(self, joined: Tensor) -> IntermediateTensors:
+        """Split received activations into copies, which the model may overwrite."""
         parts = zip(self._row.tensors.items(), joined.split(self._widths, 1), strict=True)
         dense = {"copy": True, "memory_format": torch.contiguous_format}
         return IntermediateTensors(
@@ -80,17 +95,18 @@ class PPHandler:
         if tokens and not self.is_last:
             self._send(joined[:tokens], self._group.next_rank, self._group.device_group)
 
-    # Tokens. Under speculation every stage needs to know where a request stands.
+    # Sampled tokens go to the first stage. With speculative decoding every stage gets them, along
+    # with each request's progress and draft tokens.
 
     def return_tokens(self, tokens: Tensor) -> None:
         if not self.is_first:
-            self._send(tokens.int(), self._group.first_rank, self._way_back)
+            self._send(tokens.int(), self._group.first_rank, self._token_group)
 
     def return_entries(self, spec_state: SpecDecodeState, rows: Tensor) -> None:
         if not self.is_first:
             entries = spec_state.entries(rows)
             for rank in self._group.ranks[:-1]:
-                self._send(entries, rank, self._way_back)
+                self._send(entries, rank, self._token_group)
 
     def await_tokens(
         self, batch: InputBatch, requests: RequestState, spec_state: SpecDecodeState | None
@@ -104,41 +120,44 @@ class PPHandler:
             store = partial(self._store_entries, spec_state, owners, message)
         else:
             store = partial(self._store_tokens, requests, batch, message)
-        work = dist.irecv(message, self._group.last_rank, self._way_back)
-        self._awaited.append(_Awaited(work, owners, store))
+        work = dist.irecv(message, self._group.last_rank, self._token_group)
+        self._pending_recvs.append(_PendingRecv(work, owners, store))
 
     def collect_tokens(self, request_ids: Iterable[str], requests: RequestState) -> None:
-        """Those that a step reads. Others are left under way, so the pipeline stays full."""
-        if not self._awaited:
+        """Wait for the tokens that these requests need.
+
+        Others stay in flight, to keep stages busy.
+        """
+        if not self._pending_recvs:
             return
         needed = {requests[request_id] for request_id in request_ids}
-        due = len(self._awaited) - 2 * self._group.world_size
-        for at, awaited in enumerate(self._awaited):
-            if not needed.isdisjoint(awaited.requests):
+        due = len(self._pending_recvs) - 2 * self._group.world_size
+        for at, pending in enumerate(self._pending_recvs):
+            if not needed.isdisjoint(pending.requests):
                 due = max(due, at + 1)
         self._collect(due, requests)
 
     def finish(self, requests: RequestState) -> None:
-        """Leave nothing under way."""
-        self._collect(len(self._awaited), requests)
+        """Wait for all pending sends and receives."""
+        self._collect(len(self._pending_recvs), requests)
         while self._sending:
             self._sending.popleft()[0].wait()
 
     def _collect(self, steps: int, requests: RequestState) -> None:
         for _ in range(steps):
-            work, owners, store = self._awaited.popleft()
+            work, owners, store = self._pending_recvs.popleft()
             work.wait()
-            # A request that has ended may have left its row to another.
-            if live := [at for at, request in enumerate(owners) if requests.holds(request)]:
+            # Skip finished requests: their rows may belong to other requests by now.
+            if live := [at for at, request in enumerate(owners) if requests.is_running(request)]:
                 store(live)
 
     def _store_tokens(
         self, requests: RequestState, batch: InputBatch, tokens: Tensor, live: list[int]
     ) -> None:
-        places = (batch.req_indices * requests.token_ids.shape[1] + batch.seq_lens)[
+        offsets = (batch.req_indices * requests.token_ids.shape[1] + batch.seq_lens)[
             batch.sampling[live]
         ]
-        indices = self._ops.to_device(np.stack([places, live]), torch.int64)
+        indices = self._ops.to_device(np.stack([offsets, live]), torch.int64)
         requests.token_ids.view(-1).index_copy_(0, indices[0], tokens.index_select(0, indices[1]))
 
     def _store_entries(
@@ -152,11 +171,11 @@ class PPHandler:
         spec_state.enter([owners[at] for at in live], kept)
 
     def _send(self, x: Tensor, rank: int, group: dist.ProcessGroup) -> None:
-        copy = x.clone()  # a graph's result does not last
+        copy = x.clone()  # the next replay overwrites a graph's output
         self._sending.append((dist.isend(copy, rank, group), copy))
         if len(self._sending) > 2 * self._group.world_size**2:
             self._sending.popleft()[0].wait()
 
 
-def _for_eagle(handed: IntermediateTensors) -> list[Tensor]:
-    return [states for name, states in handed.tensors.items() if name.startswith(_FOR_EAGLE)]
+def _aux_hidden_states(intermediate: IntermediateTensors) -> list[Tensor]:
+    return [states for name, states in intermediate.tensors.items() if name.startswith(_AUX_PREFIX)]

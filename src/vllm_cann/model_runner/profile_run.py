@@ -1,4 +1,7 @@
-"""Made-up steps, of which the largest takes as much memory as any real one."""
+"""Dummy scheduler outputs for the profile run.
+
+The largest takes as much memory as any real step.
+"""
 
 from collections.abc import Sequence
 from itertools import count, islice
@@ -23,7 +26,7 @@ def add_request(
     computed: int = 0,
     drafts: int = 0,
 ) -> None:
-    """The step takes the rest of its prompt, and the drafts."""
+    """Add a new request to `step`, scheduling the rest of its prompt and `drafts` draft tokens."""
     step.num_scheduled_tokens[name] = tokens = len(prompt) - computed + drafts
     step.total_num_scheduled_tokens += tokens
     step.scheduled_spec_decode_tokens[name] = [0] * drafts
@@ -50,32 +53,42 @@ def pooling_params(config: VllmConfig, tasks: Sequence[Any]) -> PoolingParams | 
 
 
 def drafters_slots(config: VllmConfig) -> int:
-    """The scheduler leaves room for the token that a draft model adds to a request."""
-    speculation = config.speculative_config
-    return speculation.max_num_new_slots_for_drafting if speculation else 0
+    """The tokens per request that the scheduler reserves for a draft model's extra input."""
+    spec_config = config.speculative_config
+    return spec_config.max_num_new_slots_for_drafting if spec_config else 0
 
 
 def largest_step(config: VllmConfig, tasks: Sequence[Any]) -> tuple[SchedulerOutput, int]:
-    """The most tokens and requests, with every sampling option; and the blocks that it needs."""
-    limits, model, extra = config.scheduler_config, config.model_config, drafters_slots(config)
+    """A step with the most tokens and requests and every sampling option, and its block count."""
+    limits = config.scheduler_config
+    model = config.model_config
+    extra = drafters_slots(config)
     longest = model.max_model_len - extra
     requests = min(limits.max_num_seqs, limits.max_num_batched_tokens // (1 + extra))
     tokens = min(limits.max_num_batched_tokens - requests * extra, requests * longest)
-    rules: dict[str, Any] = {"allowed_token_ids": [0], "logit_bias": {0: 1}, "presence_penalty": 1}
-    rules |= {"_bad_words_token_ids": [[1, 1]], "min_tokens": 1, "stop_token_ids": [1]}
+    processors: dict[str, Any] = {
+        "allowed_token_ids": [0],
+        "logit_bias": {0: 1},
+        "presence_penalty": 1,
+    }
+    processors |= {"_bad_words_token_ids": [[1, 1]], "min_tokens": 1, "stop_token_ids": [1]}
     params = SamplingParams(
-        top_k=model.get_vocab_size() - 1, top_p=0.9, min_p=0.01, logprobs=1, **rules
+        top_k=model.get_vocab_size() - 1, top_p=0.9, min_p=0.01, logprobs=1, **processors
     )
     scoring = params.clone()
     scoring.prompt_logprobs = 1
-    # One request is long enough to fill a slice of prompt scores, and the others are even.
+    # The first request is long enough to fill one slice of prompt logprobs. The others share the
+    # remaining tokens evenly.
     first = max(cdiv(tokens, requests), min(ROWS_AT_ONCE + 1, longest, tokens - requests + 1))
     share, larger = divmod(tokens - first, max(1, requests - 1))
-    step, blocks, pooling = SchedulerOutput.make_empty(), count(1), pooling_params(config, tasks)
+    step = SchedulerOutput.make_empty()
+    blocks = count(1)
+    pooling = pooling_params(config, tasks)
     for number in range(requests):
         length = share + (number <= larger) if number else first
         drafts = min(config.num_speculative_tokens, length - 1)
-        own = list(islice(blocks, cdiv(length, config.cache_config.block_size)))
-        asked, prompt = pooling or (params if number else scoring), [0] * (length - drafts)
-        add_request(step, str(number), asked, (own,), prompt, drafts=drafts)
+        block_ids = list(islice(blocks, cdiv(length, config.cache_config.block_size)))
+        request_params = pooling or (params if number else scoring)
+        prompt = [0] * (length - drafts)
+        add_request(step, str(number), request_params, (block_ids,), prompt, drafts=drafts)
     return step, next(blocks)

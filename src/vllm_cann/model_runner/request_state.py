@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from vllm_cann.kv_cache.allocator import CacheGroup
@@ -25,31 +26,41 @@ _NO_SAMPLING = SamplingParams()
 
 @dataclass(eq=False)
 class CachedRequest:
+    """What the runner keeps of a request between steps."""
+
     req_id: str
-    req_index: int  # in the tables of `RequestState`
+    req_index: int  # its row in the tables of `RequestState`
     sampling_params: SamplingParams
     prompt_len: int
-    prefill_len: int  # the prompt, and after a preemption the tokens generated before it
-    num_computed_tokens: int  # tokens in the cache before this step
-    block_counts: list[int]  # in each cache group
+    prefill_len: int  # the prompt, plus the tokens generated before a preemption
+    num_computed_tokens: int  # tokens in the KV cache before this step
+    block_counts: list[int]  # block table entries in use, for each KV cache group
     lora_request: LoRARequest | None = None
-    second_text: Sequence[int] = (0, 0)  # where a cross-encoder's tokens of type 1 start and end
-    # M-rope with media: [axes, prefill length], and how far later positions lie from their index.
+    second_text: Sequence[int] = (0, 0)  # start and end of a cross-encoder's tokens of type 1
+    # M-RoPE: the prefill's positions, [axes, prefill_len], and the offset added to later ones.
     rope_positions: Integers | None = None
     rope_shift: int = 0
-    has_spec_decode_state: bool = False  # under speculation, once it has sampled
-    sampling_record: bytes = b""  # the sampler's digest of `params`, once it has read them
+    has_spec_decode_state: bool = False  # whether its row of `SpecDecodeState` has been written
+    sampling_record: bytes = b""  # `sampling_params` packed by the sampler, on first use
 
 
 @dataclass(frozen=True)
 class InputBatch:
+    """The requests of one step, as host arrays that are never modified.
+
+    With async scheduling and speculative decoding, a batch is first built with planned `seq_lens`,
+    which assume that all of the previous step's draft tokens were accepted.
+    `InputBuffers.exact_batch` returns a second batch with the exact lengths.
+    """
+
     requests: list[CachedRequest]
     req_indices: Integers
-    query_start_loc: Integers  # each request's first token in the step, then the total
-    seq_lens: Integers  # tokens in the cache after the step
-    sampling: Integers  # indices of the requests that get a new token: not those still in prefill
-    num_draft_tokens: Integers  # for each of those, how many of its last tokens are drafts
-    # Known when the batch is made, and slow to gather once the model has emptied the caches.
+    query_start_loc: Integers  # the index of each request's first token, then the total
+    seq_lens: Integers  # tokens in the KV cache after the step
+    sampling: Integers  # indices of the requests that sample, which are those past their prefill
+    num_draft_tokens: Integers  # for each request that samples, how many of its tokens are drafts
+    # These two are gathered up front. It is slower after the forward pass has evicted the CPU
+    # caches.
     req_ids: list[str] = field(default_factory=list)
     prefilling: Sequence[int] = ()  # indices of the requests that have prompt tokens in the step
 
@@ -59,9 +70,18 @@ class InputBatch:
 
     @classmethod
     def of_single_tokens(cls, requests: list[CachedRequest]) -> "InputBatch":
-        """Its lengths are to be filled in, and nothing is sampled from it."""
+        """A batch with one token per request and no samples.
+
+        Set its lengths with `with_seq_lens`.
+        """
         rows = np.array([request.req_index for request in requests], dtype=np.int64)
         return cls(requests, rows, np.arange(len(rows) + 1), np.ones_like(rows), rows[:0], rows[:0])
+
+    def with_seq_lens(self, seq_lens: Integers) -> "InputBatch":
+        """A copy with other lengths. It keeps the cached properties, as none depends on them."""
+        batch = object.__new__(InputBatch)
+        vars(batch).update(vars(self), seq_lens=seq_lens)
+        return batch
 
     def unsampled(self) -> "InputBatch":
         return replace(self, sampling=self.sampling[:0], num_draft_tokens=self.num_draft_tokens[:0])
@@ -71,16 +91,17 @@ class InputBatch:
         return int(self.query_start_loc[-1])
 
     def is_decode(self, width: int, is_ragged: bool) -> bool:
-        """Whether each request has `width` tokens, or if ragged at most so many."""
+        """Whether every request has exactly `width` tokens, or at most `width` if `is_ragged`."""
         if width == 1:
             return self.num_tokens == len(self.requests)
         counts = np.diff(self.query_start_loc)
         return bool((counts <= width if is_ragged else counts == width).all())
 
-    # A request has a sample for its newest token, and one for each draft.
+    # A request that samples has one sample for its newest token, and one for each draft token.
 
     @cached_property
     def sampled_requests(self) -> Integers:
+        """For each sample, the index of its request."""
         return (
             self.sampling.repeat(self.num_draft_tokens + 1)
             if self.num_draft_tokens.any()
@@ -89,17 +110,17 @@ class InputBatch:
 
     @cached_property
     def first_samples(self) -> Integers:
-        """Of each request, then the total."""
+        """The index of each request's first sample, then the number of samples."""
         return np.searchsorted(self.sampled_requests, np.arange(len(self.requests) + 1))
 
     @cached_property
     def sampled_tokens(self) -> Integers:
-        """Among the step's."""
+        """For each sample, the index in the step of the token whose hidden state it reads."""
         return self.query_start_loc[1:][self.sampled_requests] - 1 - self._later_samples
 
     @property
     def sampled_positions(self) -> Integers:
-        """Of the tokens that the samples give."""
+        """For each sample, the position in its request of the token that it produces."""
         return self.seq_lens[self.sampled_requests] - self._later_samples
 
     @cached_property
@@ -110,18 +131,23 @@ class InputBatch:
         return ends - 1 - np.arange(len(ends))
 
     def split_ubatches(self, cut: int) -> list["InputBatch"]:
-        """The requests before the cut, and the rest. Nothing is sampled from either."""
+        """Split into the requests before index `cut` and the rest. Neither ubatch has samples."""
         return [
             InputBatch(
-                *(self.requests[start:end], self.req_indices[start:end]),
+                self.requests[start:end],
+                self.req_indices[start:end],
                 self.query_start_loc[start : end + 1] - self.query_start_loc[start],
-                *(self.seq_lens[start:end], self.sampling[:0], self.num_draft_tokens[:0]),
+                self.seq_lens[start:end],
+                self.sampling[:0],
+                self.num_draft_tokens[:0],
             )
             for start, end in ((0, cut), (cut, len(self.requests)))
         ]
 
 
 class RequestState:
+    """The tokens and block tables of the running requests, with one row per request."""
+
     def __init__(
         self,
         ops: Backend,
@@ -130,16 +156,19 @@ class RequestState:
         groups: Sequence[CacheGroup],
         drafts: int = 0,
     ) -> None:
-        self._ops, self.groups, self.capacity = ops, groups, capacity
-        # One more column, for the token that is sampled at the last position, and then its drafts.
-        allocate = torch.zeros if drafts else torch.empty  # a draft that is lacking is read too
+        self._ops = ops
+        self.groups = groups
+        self.capacity = capacity
+        # The extra columns are for the token sampled at the last position, and for its draft
+        # tokens.
+        allocate = torch.zeros if drafts else torch.empty  # unused draft columns are read too
         self.token_ids = allocate(
             (capacity, max_length + 1 + drafts), dtype=torch.int32, device=ops.device
         )
-        self.token_ids[0, 0] = 0  # what padding reads
+        self.token_ids[0, 0] = 0  # padding tokens read this id
         self.block_tables = [
             np.zeros(
-                (capacity, -(-max_length // group.block_size) * group.pages_per_block), np.int32
+                (capacity, cdiv(max_length, group.block_size) * group.pages_per_block), np.int32
             )
             for group in groups
         ]
@@ -152,11 +181,11 @@ class RequestState:
     def __getitem__(self, request_id: str) -> CachedRequest:
         return self._by_id[request_id]
 
-    def holds(self, request: CachedRequest) -> bool:
+    def is_running(self, request: CachedRequest) -> bool:
         return self._by_id.get(request.req_id) is request
 
     def update(self, step: SchedulerOutput) -> None:
-        # A preempted request comes back as a new one, with all its tokens so far.
+        # A preempted request is later rescheduled as a new request, with all its tokens so far.
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self._remove(request_id)
         for new in step.scheduled_new_reqs:
@@ -183,16 +212,14 @@ class RequestState:
         drafts = np.zeros_like(sampling)
         if draft_counts:
             drafts[:] = [draft_counts.get(requests[at].req_id, 0) for at in sampling.tolist()]
-        ids, prefilling = (
-            list(num_scheduled_tokens),
-            np.flatnonzero(computed < prefill_lens).tolist(),
-        )
+        ids = list(num_scheduled_tokens)
+        prefilling = np.flatnonzero(computed < prefill_lens).tolist()
         return InputBatch(
             requests, rows, counts.cumsum(), lengths, sampling, drafts, ids, prefilling
         )
 
     def _add(self, new: NewRequestData) -> None:
-        self._remove(new.req_id)  # a request with streamed input returns under the same id
+        self._remove(new.req_id)  # a request with streaming input is added again under its id
         pooling_options = getattr(new.pooling_params, "extra_kwargs", None) or {}
         tokens = torch.tensor(new.prefill_token_ids, dtype=torch.int32)
         self._by_id[new.req_id] = request = CachedRequest(
@@ -215,7 +242,8 @@ class RequestState:
 
     def _append_blocks(self, request: CachedRequest, groups: tuple[list[int], ...]) -> None:
         for at, (group, blocks) in enumerate(zip(self.groups, groups, strict=False)):
-            parts, start = group.pages_per_block, request.block_counts[at]
+            parts = group.pages_per_block
+            start = request.block_counts[at]
             pages = [block * parts + part for block in blocks for part in range(parts)]
             request.block_counts[at] += len(pages)
             self.block_tables[at][request.req_index, start : start + len(pages)] = pages

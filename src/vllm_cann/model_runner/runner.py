@@ -1,4 +1,4 @@
-"""One step: update the requests, stage a batch, run the model, sample."""
+"""The model runner. A step updates the requests, stages a batch, runs the model and samples."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -43,25 +43,31 @@ from vllm_cann.scheduler.outputs import CLIENT_ERROR, StepMetadata, StepReport, 
 
 @dataclass(frozen=True)
 class ExecuteModelState:
-    """A step between `execute_model` and `sample_tokens`, while vLLM builds its grammar masks."""
+    """What `execute_model` leaves for `sample_tokens`.
 
-    batch: InputBatch
+    vLLM builds grammar masks between the two.
+    """
+
+    batch: InputBatch  # its lengths may be the planned ones: see `InputBuffers.exact_batch`
     batch_desc: BatchExecutionDescriptor
     hidden: Tensor
-    rows: LMHeadOutput | None  # if the head has had to run already
-    dp_state: DPSyncState | None  # None once the drafter has had its turn
+    lm_head_output: LMHeadOutput | None  # set if the LM head had to run right after the model
+    dp_state: DPSyncState | None  # None once the drafter has run for this step
     weights: WeightsState
 
 
 class ModelRunner(LoRAModelRunnerMixin):
-    """vLLM builds a runner, then has it load the model, and then gives it a KV cache. So it has two
-    parts that come later, each of which is built whole: `loaded` and `state`."""
+    """The model runner of both back ends.
+
+    vLLM constructs a runner, has it load the model, and then gives it a KV cache. The last two
+    calls each build one part: `loaded` and `state`.
+    """
 
     def __init__(self, parallel_state: ParallelState, ops: Backend) -> None:
         self.parallel_state = parallel_state
         self.config = config = parallel_state.config
         self.ops = ops
-        self.device = ops.device  # vLLM reads these two, to measure an encoder's results
+        self.device = ops.device  # vLLM reads this and the next attribute to profile an encoder
         self.supports_mm_inputs = config.model_config.supports_multimodal_inputs
         self.is_pooling_model = config.model_config.runner_type == "pooling"
         self.kv_caches = KVCacheAllocator(config)
@@ -70,11 +76,11 @@ class ModelRunner(LoRAModelRunnerMixin):
         self._loaded: LoadedModel | None = None
         self._state: StepState | None = None
         self._is_profiled = False
-        # Never replayed. They keep the memory in which later sampling graphs will fit.
+        # These graphs are never replayed. They reserve the memory that later sampler graphs use.
         self._profiled_sampler_graphs: object = None
-        # Of the step that is under way.
+        # State of the current step.
         self._execute_model_state: ExecuteModelState | None = None
-        self._skipped: ModelRunnerOutput | None = None  # in place of `_execute_model_state`
+        self._skipped: ModelRunnerOutput | None = None  # set instead, if the step was skipped
         self._report = StepReport()
 
     @property
@@ -99,7 +105,7 @@ class ModelRunner(LoRAModelRunnerMixin):
     def multimodal(self) -> MultiModalRunner | None:
         return self.state.multimodal
 
-    # Starting
+    # Start-up
 
     def load_model(self, load_dummy_weights: bool = False) -> None:
         if load_dummy_weights:
@@ -121,23 +127,28 @@ class ModelRunner(LoRAModelRunnerMixin):
         return self.kv_caches.layer_configs()
 
     def update_max_model_len(self, max_model_len: int) -> None:
-        """What is sized by it is made anew in `initialize_kv_cache`, which comes later."""
+        """Do nothing: `initialize_kv_cache` runs later, and rebuilds all that depends on the
+        length.
+        """
 
-    def initialize_kv_cache(self, plan: KVCacheConfig, kv_cache_allocation_context: Any) -> None:
+    def initialize_kv_cache(
+        self, kv_cache_config: KVCacheConfig, kv_cache_allocation_context: Any
+    ) -> None:
         with kv_cache_allocation_context:
-            groups = self.kv_caches.allocate(plan)
+            groups = self.kv_caches.allocate(kv_cache_config)
         self._reset_state(groups)
         caches = self.kv_caches.by_layer()
-        self._connectors.open(self.config, plan, self.model, caches, self.multimodal)
+        self._connectors.open(self.config, kv_cache_config, self.model, caches, self.multimodal)
 
     @torch.inference_mode()
     def capture_graphs(self, sizes: CaptureSizes) -> int:
-        """Returns how many it has captured."""
-        state, speculator = self.state, self.state.draft_model_speculator
+        """Capture the graphs of the model and of the draft model, and return their number."""
+        state = self.state
+        speculator = self.state.draft_model_speculator
         with self._refusing():
             if state.multimodal and not self._is_profiled:
                 state.multimodal.try_encoder()
-            if state.pooling:  # or its first request might stop the engine
+            if state.pooling:  # try the pooler now, so that an unsupported one fails at start
                 hidden = state.graph_manager.run(BatchExecutionDescriptor(CUDAGraphMode.NONE, 1))
                 state.pooling.pooler.dummy_pooler_run(hidden)
             state.graph_manager.capture(sizes)
@@ -162,7 +173,8 @@ class ModelRunner(LoRAModelRunnerMixin):
         return size
 
     def _run_worst_case(self, step: SchedulerOutput) -> None:
-        state, speculator = self.state, self.state.draft_model_speculator
+        state = self.state
+        speculator = self.state.draft_model_speculator
         managers = [state.graph_manager]
         if speculator:
             managers += speculator.graph_manager, speculator.stepping
@@ -190,18 +202,20 @@ class ModelRunner(LoRAModelRunnerMixin):
         self._state = None  # frees the old buffers before the new ones are allocated
         self._state = StepState(self.parallel_state, self.ops, self.loaded, groups)
 
-    # Stepping
+    # Steps
 
     def execute_model(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
         state = self.state
-        metadata, counts = StepMetadata.of(step), step.num_scheduled_tokens
+        metadata = StepMetadata.of(step)
+        counts = step.num_scheduled_tokens
         self._report = StepReport()
         self._connectors.handle_preemptions(step)
         state.req_states.update(step)
         if state.pooling:
             state.pooling.update(step, state.req_states)
         if not self._has_assumed_weights(metadata):
-            if counts and self.parallel_state.dp.size > 1:  # the engine runs no dummy batch now
+            # The other DP ranks still need this one, and the engine sends no dummy batch here.
+            if counts and self.parallel_state.dp.size > 1:
                 self.dummy_run()
             return self._skip(step)
         self.lora.load(metadata, self._report)
@@ -212,21 +226,21 @@ class ModelRunner(LoRAModelRunnerMixin):
         batch = (
             state.spec_decode.batch(step) if state.spec_decode else state.req_states.batch(counts)
         )
-        dp_state, halves = self._sync_dp(batch)
+        dp_state, ubatches = self._sync_dp(batch)
         if not self.gate.admits(dp_state):
             return self._skip(step)
         self._update_multimodal(step, batch)
         discarded = self.lora.activate(batch, metadata, self._report)
         self._connectors.before_step(step, discarded)
         move_mamba_states(self.kv_caches.mamba_states, step, batch, state.req_states)
-        self._execute_model_state = self._run(batch, dp_state, halves, self.lora.stage(batch))
+        self._execute_model_state = self._run(batch, dp_state, ubatches, self.lora.stage(batch))
         return None
 
     def _has_assumed_weights(self, metadata: StepMetadata) -> bool:
         return metadata.weights == self.gate.state and self.gate.state.problem is None
 
     def _skip(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
-        """Keep only the books. The scheduler plans the step's requests again, or fails them."""
+        """Update state without running the model. The scheduler retries or fails the requests."""
         self._update_multimodal(
             replace(step, scheduled_encoder_inputs={}, ec_connector_metadata=None)
         )
@@ -245,50 +259,68 @@ class ModelRunner(LoRAModelRunnerMixin):
             self._report.errors[request_id] = RequestError(CLIENT_ERROR, problem)
 
     def _on_new_weights(self, state: WeightsState) -> None:
-        """The scheduler drops its own side of the caches when it hears of it."""
+        """Invalidate the worker's caches.
+
+        The scheduler resets its own when it gets the new state.
+        """
         if self.multimodal:
             self.multimodal.cache.reset_encoder_cache()
         self._connectors.set_weights_identity(state.identity)
 
     def dummy_run(self) -> None:
-        """Take part in the step of the other DP ranks, with no token of its own."""
-        if waiting := self._execute_model_state:  # for a grammar; it must outlast the next replay
-            self._draft(replace(waiting, batch=InputBatch.empty()), None)  # the others have, by now
+        """Join the other DP ranks' step with an empty batch."""
+        # A step is waiting for its grammar mask. Save what the dummy run would overwrite.
+        if waiting := self._execute_model_state:
+            # The other ranks have drafted by now.
+            self._draft(InputBatch.empty(), None, waiting.dp_state)
             self._execute_model_state = replace(
-                waiting, hidden=waiting.hidden.clone(), dp_state=None
+                waiting,
+                batch=self.state.buffers.exact_batch(waiting.batch),
+                hidden=waiting.hidden.clone(),
+                dp_state=None,
             )
-            self.state.buffers.sync_seq_lens()
         batch = InputBatch.empty()
-        dp_state, halves = self._sync_dp(batch)
+        dp_state, ubatches = self._sync_dp(batch)
         if self.gate.admits(dp_state):
-            self._draft(self._run(batch, dp_state, halves, has_lora=False), None)
+            self._run(batch, dp_state, ubatches, has_lora=False)
+            self._draft(batch, None, dp_state)
 
     def _run(
-        self, batch: InputBatch, dp_state: DPSyncState, halves: list[InputBatch], has_lora: bool
+        self, batch: InputBatch, dp_state: DPSyncState, ubatches: list[InputBatch], has_lora: bool
     ) -> ExecuteModelState:
         state = self.state
         if self.loaded.eplb:
             self.loaded.eplb.before_step()
-        stage, tokens, speculation = self.loaded.pp, batch.num_tokens, state.spec_decode
-        draws = state.sampler.prepare(batch) if state.sampler and not speculation else None
-        route = state.graph_manager.stage(batch, dp_state, has_lora, draws)
-        if speculation:
-            speculation.complete_inputs(batch, state.buffers)
-        if tokens and self.multimodal and stage.is_first:
+        pp = self.loaded.pp
+        tokens = batch.num_tokens
+        spec_decode = state.spec_decode
+        draws = state.sampler.prepare(batch) if state.sampler and not spec_decode else None
+        batch_desc = state.graph_manager.stage(batch, dp_state, has_lora, draws)
+        if spec_decode:
+            spec_decode.complete_inputs(batch, state.buffers)
+        if tokens and self.multimodal and pp.is_first:
             self.multimodal.embed(batch, state.buffers.token_ids)
-        stage.receive(tokens)
+        pp.receive(tokens)
         if dp_state.is_unsplit:
-            hidden = state.graph_manager.run(route, tokens, dp_state.tokens)
+            hidden = state.graph_manager.run(batch_desc, tokens, dp_state.tokens)
         else:
-            hidden = state.graph_manager.run_ubatches(halves, dp_state)
-        stage.send(hidden, tokens)
-        if speculation and speculation.speculator:
-            hidden = speculation.speculator.observe(hidden)
-        rows = state.lm_head.early(batch, hidden, dp_state) if state.lm_head else None
-        return ExecuteModelState(batch, route, hidden, rows, dp_state, self.gate.state)
+            # Ubatches are staged from the host, so they need the exact lengths now.
+            if (exact := state.buffers.exact_batch(batch)) is not batch:
+                ubatches = exact.split_ubatches(len(ubatches[0].requests))
+            hidden = state.graph_manager.run_ubatches(ubatches, dp_state)
+        pp.send(hidden, tokens)
+        if spec_decode and spec_decode.speculator:
+            hidden = spec_decode.speculator.observe(hidden)
+        lm_head_output = state.lm_head.early(batch, hidden, dp_state) if state.lm_head else None
+        return ExecuteModelState(
+            batch, batch_desc, hidden, lm_head_output, dp_state, self.gate.state
+        )
 
     def _sync_dp(self, batch: InputBatch) -> tuple[DPSyncState, list[InputBatch]]:
-        """What all DP ranks will do, and this one's halves in case they overlap."""
+        """Agree on the step with all DP ranks.
+
+        Also returns this rank's ubatches, in case of DBO.
+        """
         state = self.state
         is_decode = batch.is_decode(
             state.buffers.extras.decode_query_len, self.ops.graphs_are_ragged
@@ -298,64 +330,76 @@ class ModelRunner(LoRAModelRunnerMixin):
             if self.parallel_state.uses_dbo and not is_decode
             else None
         )
-        halves = batch.split_ubatches(cut) if cut else []
-        needs = DPSyncState(
-            batch.num_tokens, not is_decode, not cut, *(h.num_tokens for h in halves)
+        ubatches = batch.split_ubatches(cut) if cut else []
+        local_state = DPSyncState(
+            batch.num_tokens, not is_decode, not cut, *(u.num_tokens for u in ubatches)
         )
         for feature in (state.lm_head, state.spec_decode):
-            needs = feature.extend_dp_state(needs, batch) if feature else needs
-        return self.gate.extend_dp_state(needs).all_reduced(), halves
+            local_state = feature.extend_dp_state(local_state, batch) if feature else local_state
+        return self.gate.extend_dp_state(local_state).all_reduced(), ubatches
 
     def sample_tokens(
         self, grammar: GrammarOutput | None
     ) -> AsyncModelRunnerOutput | ModelRunnerOutput | None:
         state = self.state
-        forward, self._execute_model_state = self._execute_model_state, None
-        if forward is None:  # it was skipped; or `execute_model` failed, and vLLM reports that
-            skipped, self._skipped = self._skipped, None
+        executed = self._execute_model_state
+        self._execute_model_state = None
+        # The step was skipped, or `execute_model` failed and vLLM reports that.
+        if executed is None:
+            skipped = self._skipped
+            self._skipped = None
             return skipped
-        if forward.weights != self.gate.state:  # an update came while it awaited a grammar
-            self._draft(replace(forward, batch=InputBatch.empty()), None)
+        # The weights changed while the step waited for a grammar.
+        if executed.weights != self.gate.state:
+            self._draft(InputBatch.empty(), None, executed.dp_state)
             self._report.weights = self.gate.state
             return self._report.added_later(self._connectors.report_alone())
-        batch, speculation, samples, verdict = forward.batch, state.spec_decode, None, None
+        batch = executed.batch
+        spec_decode = state.spec_decode
+        samples = None
+        verify_result = None
         if state.lm_head is None or state.sampler is None:
             self.loaded.pp.await_tokens(
-                batch, state.req_states, speculation.spec_state if speculation else None
+                batch, state.req_states, spec_decode.spec_state if spec_decode else None
             )
             return self._connectors.report(None)
-        prompts, rows = forward.rows or state.lm_head.rows(batch, forward.hidden)
-        if speculation:  # where a sample goes, and a seed's draw, depend on the last verdict
-            state.buffers.sync_seq_lens()
+        prompts, rows = executed.lm_head_output or state.lm_head.rows(batch, executed.hidden)
+        # A sample's position, and so a seeded draw, depend on how many drafts the previous step
+        # accepted.
+        if spec_decode:
+            batch = state.buffers.exact_batch(batch)
             state.buffers.stage_sampling(batch, state.sampler.prepare(batch))
         if count := len(batch.sampled_tokens):
             _, targets, draws = state.buffers.for_sampler(count)
             samples = state.sampler.sample(rows, batch, targets, draws, grammar)
-            if speculation:
-                verdict = speculation.verify(samples)
+            if spec_decode:
+                verify_result = spec_decode.verify(samples, batch)
             else:
                 self.loaded.pp.return_tokens(samples.tokens)
-        statistics = self._graph_statistics(forward)
+        statistics = self._graph_statistics(executed)
         model = self.config.model_config
-        output = AsyncOutput(model, self.ops, batch, samples, verdict, prompts, statistics)
-        self._draft(forward, verdict)
-        if speculation and verdict:
-            self.loaded.pp.return_entries(speculation.spec_state, verdict.rows)
+        output = AsyncOutput(model, self.ops, batch, samples, verify_result, prompts, statistics)
+        self._draft(batch, verify_result, executed.dp_state)
+        if spec_decode and verify_result:
+            self.loaded.pp.return_entries(spec_decode.spec_state, verify_result.rows)
         return self._connectors.report(self._report.added_later(output))
 
-    def _draft(self, forward: ExecuteModelState, verdict: VerifyResult | None) -> None:
-        if self.state.spec_decode and forward.dp_state:
-            self.state.spec_decode.draft(forward.batch, verdict, forward.dp_state)
+    def _draft(
+        self, batch: InputBatch, verify_result: VerifyResult | None, dp_state: DPSyncState | None
+    ) -> None:
+        if self.state.spec_decode and dp_state:
+            self.state.spec_decode.draft(batch, verify_result, dp_state)
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         return self.state.spec_decode.take_drafts() if self.state.spec_decode else None
 
     def pool(self) -> AsyncModelRunnerOutput | None:
-        forward, self._execute_model_state = self._execute_model_state, None
-        if not (forward and self.state.pooling):  # only the last stage pools
-            return self._connectors.report(None) if forward else None
-        hidden = forward.hidden.clone() if forward.batch_desc.mode else forward.hidden
-        output = self._report.added_later(self.state.pooling.pool(hidden, forward.batch))
+        executed = self._execute_model_state
+        self._execute_model_state = None
+        if not (executed and self.state.pooling):  # only the last pipeline stage pools
+            return self._connectors.report(None) if executed else None
+        hidden = executed.hidden.clone() if executed.batch_desc.mode else executed.hidden
+        output = self._report.added_later(self.state.pooling.pool(hidden, executed.batch))
         return self._connectors.report(output)
 
     def reset_encoder_cache(self) -> None:
@@ -373,7 +417,7 @@ class ModelRunner(LoRAModelRunnerMixin):
             self.state.pooling.pooler.release_late_interaction_query_cache(query_keys)
 
     def shutdown(self) -> None:
-        """Let go of the weights and the cache: vLLM's configuration outlives the engine."""
+        """Release the weights and the KV cache, which vLLM's config would otherwise keep alive."""
         self.config.compilation_config.static_forward_context.clear()
         del self.parallel_state  # its process groups must not outlive the engine
         self.kv_caches.mamba_states = []
@@ -383,8 +427,9 @@ class ModelRunner(LoRAModelRunnerMixin):
         self._execute_model_state = None
         self._profiled_sampler_graphs = None
 
-    def _graph_statistics(self, forward: ExecuteModelState) -> CUDAGraphStat | None:
+    def _graph_statistics(self, executed: ExecuteModelState) -> CUDAGraphStat | None:
         if not self.config.observability_config.cudagraph_metrics:
             return None
-        real, padded = forward.batch.num_tokens, forward.batch_desc.tokens
-        return CUDAGraphStat(real, padded, padded - real, str(forward.batch_desc.mode))
+        real = executed.batch.num_tokens
+        padded = executed.batch_desc.tokens
+        return CUDAGraphStat(real, padded, padded - real, str(executed.batch_desc.mode))

@@ -29,8 +29,10 @@ class StepState:
         groups: list[CacheGroup],
     ) -> None:
         config = parallel_state.config
-        model_config, limits = config.model_config, config.scheduler_config
-        model, pp = loaded.model, loaded.pp
+        model_config = config.model_config
+        limits = config.scheduler_config
+        model = loaded.model
+        pp = loaded.pp
         num_drafts = config.num_speculative_tokens
         is_pooling_model = model_config.runner_type == "pooling"
         self.req_states = RequestState(

@@ -1,1 +1,1 @@
-"""The worker and its runner: from a scheduler's output to sampled tokens."""
+"""The workers: vLLM's `Worker` adapted to each device."""

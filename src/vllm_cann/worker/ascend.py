@@ -26,11 +26,11 @@ from vllm_cann.moe.comm_method import MoECommMethod
 from vllm_cann.ops import Backend
 from vllm_cann.worker.base import CannWorker, logger
 
-_MOST_CACHE_ELEMENTS = 2**31 - 1  # of one layer's keys: attention indexes them in 32 bits
+_MAX_CACHE_ELEMENTS = 2**31 - 1  # in one layer's keys, which attention indexes with int32
 
 
 class AscendWorker(CannWorker):
-    memory_use: Use | None = None  # once it is measured
+    memory_use: Use | None = None  # set by the profile run
 
     def open_backend(self) -> Backend:
         settings = Settings.from_environment()
@@ -40,7 +40,7 @@ class AscendWorker(CannWorker):
         self.local_rank = self._device_index(settings)
         self._is_dry = settings.is_dry_run
         if not self._is_dry:
-            self._bind_to_cores(settings)  # first, so that CANN's threads inherit it
+            self._bind_to_cores(settings)  # first, so that CANN's threads inherit the affinity
         compiling = options.torchair if options.compiles and not self._is_dry else None
         ops = open_backend(settings, self.local_rank, options.weight_nz_mode, compiling)
         ops.pages.alignment = kv_transfer.cache_alignment(self.vllm_config)
@@ -54,12 +54,13 @@ class AscendWorker(CannWorker):
         return ops
 
     def _device_index(self, settings: Settings) -> int:
-        """Among the visible devices."""
-        parallel, visible = self.parallel_config, settings.visible_devices()
+        """The index of this rank's device among the visible devices."""
+        parallel = self.parallel_config
+        visible = settings.visible_devices()
         index = parallel.get_local_gpu_index(self.local_rank)
         assigned = parallel.assigned_physical_gpu_ids or visible
         if parallel.assigned_physical_gpu_ids and len(assigned) <= parallel.world_size:
-            index = self.local_rank  # vLLM has cut out this DP rank's devices already
+            index = self.local_rank  # vLLM has already narrowed the list to this DP rank's devices
         if index >= len(assigned) or assigned[index] not in visible:
             raise LaunchError(
                 f"This node's ranks need at least {index + 1} devices, and may use {assigned} of "
@@ -75,14 +76,14 @@ class AscendWorker(CannWorker):
         if cores := cores_near(self._chip, device, os.sched_getaffinity(0)):
             for thread in psutil.Process().threads():
                 os.sched_setaffinity(thread.id, cores)
-            logger.info("Bound to cores %s, beside device %d.", cores, device)
+            logger.info("Bound to cores %s, which are near device %d.", cores, device)
         elif asked:
             logger.warning(
                 "enable_cpu_binding has no effect: no cores are known to be near device %d.", device
             )
 
     def size_kv_cache(self, layers: list[Any], weights: int) -> int:
-        """From the memory that the largest step really takes."""
+        """Run the largest possible step, and give the KV cache the memory that remains."""
         config = self.vllm_config
         block_bytes, use = block_use(config, self.get_kv_cache_layer_configs())
         if not block_bytes:
@@ -90,92 +91,101 @@ class AscendWorker(CannWorker):
         npu.empty_cache()
         npu.reset_peak_memory_stats()
         try:
-            stand_in_cache = self.model_runner.profile_run()
+            dummy_cache = self.model_runner.profile_run()
         except torch.OutOfMemoryError:
             raise LaunchError(
                 f"A step of {config.scheduler_config.max_num_batched_tokens} tokens does not fit "
                 "beside the weights. Lower --max-num-batched-tokens or --max-num-seqs."
             ) from None
-        peak = npu.max_memory_reserved() - stand_in_cache
+        peak = npu.max_memory_reserved() - dummy_cache
         npu.empty_cache()
         step = max(0, peak - npu.memory_reserved())
         tokens = config.scheduler_config.max_num_batched_tokens
-        # Graphs keep their activations in a pool of their own.
-        graphs = step * max((r.tokens for r in self._routes().distinct), default=0) // tokens
-        states = [prod(layer.shapes[-1]) for layer in layers if isinstance(layer, MambaSpec)]
-        # A decode graph may work on three float32 copies of one layer's states.
-        graphs += (
-            12 * max(states, default=0) * max((r.tokens for r in self._routes().decode), default=0)
+        # Graphs keep their activations in a separate memory pool.
+        graphs = (
+            step * max((r.tokens for r in self._configured_sizes().distinct), default=0) // tokens
         )
-        if (media := config.model_config.multimodal_config) and media.skip_mm_profiling:
-            step += multimodal_bytes(config)  # the rehearsal had no pictures
-        if self._chip.attention == "atb":  # the splitfuse mask: as flags, in ND and in NZ
+        states = [prod(layer.shapes[-1]) for layer in layers if isinstance(layer, MambaSpec)]
+        # A decode graph may need three float32 copies of one layer's Mamba states.
+        graphs += (
+            12
+            * max(states, default=0)
+            * max((r.tokens for r in self._configured_sizes().decode), default=0)
+        )
+        if (mm_config := config.model_config.multimodal_config) and mm_config.skip_mm_profiling:
+            step += multimodal_bytes(config)  # the profile run encoded no images
+        # The splitfuse mask, as booleans and in the ND and NZ formats.
+        if self._chip.attention == "atb":
             step += 5 * tokens * config.model_config.max_model_len
-        # What stays taken beside the weights: masks, tables, and CANN's own, which torch misses.
+        # Memory that stays in use besides the weights: masks, tables, and CANN's own allocations,
+        # which torch does not count.
         free, total = npu.mem_get_info()
-        held = max(0, self._free_at_start - free - weights)
+        resident = max(0, self._free_at_start - free - weights)
 
         layers = [layer for layer in layers if isinstance(layer, AttentionSpec)]
         widest = max((layer.num_kv_heads * layer.head_size for layer in layers), default=1)
-        most_blocks = _MOST_CACHE_ELEMENTS // (widest * config.cache_config.block_size)
+        max_blocks = _MAX_CACHE_ELEMENTS // (widest * config.cache_config.block_size)
         if any(layer.dtype == torch.int8 for layer in layers):
-            # A chunk widens its request's keys and values: two results, and two steps towards one.
+            # A prefill chunk dequantizes its request's keys and values: two outputs, two
+            # temporaries.
             step += 8 * widest * config.model_config.max_model_len
-        self.memory_use = Use(weights, step, graphs, held)
-        memory, activations = Memory(total, free + held), step + graphs + held
+        self.memory_use = Use(weights, step, graphs, resident)
+        memory = Memory(total, free + resident)
+        activations = step + graphs + resident
         size = kv_cache_bytes(
             config, block_bytes, weights, memory, activations, is_dedicated=True, use=use
         )
         logger.info(
             "Of %.1f GiB, weights take %.2f, a step %.2f, graphs about %.2f and the rest %.2f.",
-            *(amount / 2**30 for amount in (total, weights, step, graphs, held)),
+            *(amount / 2**30 for amount in (total, weights, step, graphs, resident)),
         )
         if self._options.torchair.use_cached_kv_cache_bytes and not self._is_dry:
             size = steady_kv_cache_bytes(config, self.rank, block_bytes, use, size)
-        if size // block_bytes > most_blocks:
+        if size // block_bytes > max_blocks:
             log = logger.warning if config.cache_config.kv_cache_memory_bytes else logger.info
-            log("The KV cache is cut to %d blocks, the most that attention indexes.", most_blocks)
-        return min(size, most_blocks * block_bytes)
+            log("The KV cache is cut to %d blocks, the most that attention indexes.", max_blocks)
+        return min(size, max_blocks * block_bytes)
 
     def graph_routes(self) -> CaptureSizes:
         layers, drafts = self.attention_layers()
-        wanted = replace(self._routes(), drafter_layers=drafts)
+        wanted = replace(self._configured_sizes(), drafter_layers=drafts)
         budget = stream_budget(self.vllm_config)
-        routes = wanted.within_budget(layers, budget)
-        if routes != wanted:
+        sizes = wanted.within_budget(layers, budget)
+        if sizes != wanted:
             logger.warning(
                 "These graphs would take %d streams, and the budget is %d. Keeping sizes %s for "
                 "decoding and %s for prompts.",
-                *(wanted.streams(layers), budget),
-                *([route.tokens for route in kept] for kept in (routes.decode, routes.mixed)),
+                wanted.streams(layers),
+                budget,
+                *([desc.tokens for desc in kept] for kept in (sizes.decode, sizes.mixed)),
             )
-        paused = [route.tokens for route in routes.decode if route.tokens in routes.exchanges]
-        if paused and self._options.compiles:
+        with_breaks = [desc.tokens for desc in sizes.decode if desc.tokens in sizes.exchanges]
+        if with_breaks and self._options.compiles:
             logger.warning(
-                "Decode graphs of sizes %s are not compiled, as all-to-all pauses them. Only those "
-                "with MC2 or all-gather can be.",
-                paused,
+                "Decode graphs of sizes %s are not compiled, because all-to-all breaks the graph. "
+                "Only graphs that use MC2 or all-gather can be compiled.",
+                with_breaks,
             )
-        return routes
+        return sizes
 
     def attention_layers(self) -> tuple[int, int]:
-        """Of the model, and of its drafter."""
+        """The number of attention layers in the model, and in its draft model."""
         modules = self.vllm_config.compilation_config.static_forward_context.values()
         drafter = self.get_draft_model()
         drafts = _attention_layers(drafter.modules()) if drafter else 0
         return _attention_layers(modules) - drafts, drafts
 
-    def _routes(self) -> CaptureSizes:
-        sizes = ascend_decode_sizes(self.vllm_config, self._options.torchair)
-        routes, rule = (
-            CaptureSizes.configured(self.vllm_config, sizes, is_ragged=False),
-            self._layout.moe_comm_selector,
+    def _configured_sizes(self) -> CaptureSizes:
+        decode_sizes = ascend_decode_sizes(self.vllm_config, self._options.torchair)
+        sizes = CaptureSizes.configured(self.vllm_config, decode_sizes, is_ragged=False)
+        selector = self._layout.moe_comm_selector
+        moe_layers = len(self.vllm_config.compilation_config.static_all_moe_layers)
+        with_breaks = (
+            r.tokens
+            for r in sizes.distinct
+            if selector.method(r.tokens) is MoECommMethod.ALL_TO_ALL
         )
-        mixtures = len(self.vllm_config.compilation_config.static_all_moe_layers)
-        paused = (
-            r.tokens for r in routes.distinct if rule.method(r.tokens) is MoECommMethod.ALL_TO_ALL
-        )
-        return replace(routes, exchanges=dict.fromkeys(paused, mixtures))
+        return replace(sizes, exchanges=dict.fromkeys(with_breaks, moe_layers))
 
 
 def _attention_layers(modules: Iterable[object]) -> int:

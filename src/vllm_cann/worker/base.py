@@ -1,4 +1,4 @@
-"""vLLM's worker, with what it does for CUDA replaced."""
+"""The base worker: vLLM's GPU worker with its CUDA-specific parts replaced."""
 
 import gc
 import time
@@ -50,47 +50,55 @@ logger = init_logger("vllm.cann")
 
 
 class CannWorker(Worker):
-    model_runner: Any  # a ModelRunner, where the base class declares its GPU runner
+    """The worker logic that all devices share.
 
-    # What differs between devices
+    A subclass opens the device and sizes the KV cache.
+    """
+
+    model_runner: Any  # a `ModelRunner`; the base class declares vLLM's GPU runner
+
+    # Methods that differ between devices
 
     def open_backend(self) -> Backend:
         raise NotImplementedError
 
     def size_kv_cache(self, layers: list[Any], weights: int) -> int:
-        """Given each layer's `AttentionSpec`, and the bytes of the weights."""
+        """The size of the KV cache in bytes, given the layers' cache specs and the weight bytes."""
         raise NotImplementedError
 
     def graph_routes(self) -> CaptureSizes:
+        """The batch sizes to capture graphs for."""
         raise NotImplementedError
 
     def join_ranks(self) -> None:
         self._open_groups(choose_backend(self.parallel_config))
         if needs_rank_watchdog(self.parallel_config):
-            self._lifeline = RankWatchdogClient(self.parallel_config)
+            self._watchdog = RankWatchdogClient(self.parallel_config)
 
     def _open_groups(self, backend: str) -> None:
-        place = self.rank, self.distributed_init_method, self.local_rank
-        init_worker_distributed_environment(self.vllm_config, *place, backend)
+        rank_args = self.rank, self.distributed_init_method, self.local_rank
+        init_worker_distributed_environment(self.vllm_config, *rank_args, backend)
         self._layout = init_parallel_state(self.vllm_config)
 
-    # What vLLM calls
+    # Methods that vLLM calls
 
     def _validate_triton(self) -> None:
-        """Nothing here runs Triton."""
+        """Skip vLLM's check, because this plugin runs no Triton kernels."""
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return self._sleeper.collecting(tag)
 
     def _make_model_runner(self) -> Any:
-        kind = EncoderOnlyRunner if self.vllm_config.is_mm_encoder_only else ModelRunner
-        return kind(self._layout, current_backend())
+        runner_class = EncoderOnlyRunner if self.vllm_config.is_mm_encoder_only else ModelRunner
+        return runner_class(self._layout, current_backend())
 
     @brief_in_a_subprocess()
     def init_device(self) -> None:
-        # Before any torch call: its threads would spin against ours, and hang in a forked process.
+        # Do this before any torch call. Torch's threads would compete with the CPU kernels'
+        # threads, and hang in a forked process.
         set_torch_threads_for_runtime()
-        gc.freeze()  # or each collection during loading walks, and so copies, the forked heap
+        # Otherwise each collection during loading touches, and so copies, the forked heap.
+        gc.freeze()
         if self.parallel_config.use_ray:
             drop_servers_variables()
         self.device = self.open_backend().device
@@ -107,7 +115,7 @@ class CannWorker(Worker):
         if needs_identity(self.vllm_config) and not load_dummy_weights:
             files = CheckpointDigest(self.vllm_config, self.load_config.load_format)
         try:
-            # Not vLLM's method, which goes on to open NCCL between pipeline stages.
+            # `super().load_model` is not used, because it opens NCCL between pipeline stages.
             with set_current_vllm_config(self.vllm_config), self._sleeper.collecting(WEIGHTS):
                 self.model_runner.load_model(load_dummy_weights)
         except torch.OutOfMemoryError:
@@ -117,8 +125,9 @@ class CannWorker(Worker):
             ) from None
         if has_ec_transfer():
             get_ec_transfer().start_worker_services()
-        model, digest = self.get_model(), None
-        if files:  # at start, DP ranks share the work too
+        model = self.get_model()
+        digest = None
+        if files:  # at start, DP ranks share the hashing too
             groups = [get_dp_group(), get_pp_group(), get_tp_group()]
             digest = UpdateDigest(files.compute(model, groups))
         self._updates = WeightReloader(
@@ -128,7 +137,7 @@ class CannWorker(Worker):
             self._sleeper.require_weights,
             digest,
         )
-        self._update_sync = ReloadSync(self.vllm_config, self._updates, self.model_runner.gate)
+        self._reload_sync = ReloadSync(self.vllm_config, self._updates, self.model_runner.gate)
 
     @brief_in_a_subprocess()
     def determine_available_memory(self) -> int:
@@ -149,13 +158,17 @@ class CannWorker(Worker):
     @torch.inference_mode()
     @start_iteration_timing
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
-        """The runner passes activations on itself, into buffers that graphs read."""
+        """Run a step.
+
+        Unlike in vLLM, the runner transfers pipeline activations itself, so that they arrive in the
+        buffers that graphs read.
+        """
         if self.model_runner.device.type != "cpu":
             expect_device_work(scheduler_output.total_num_scheduled_tokens)
         metadata = StepMetadata.of(scheduler_output)
         if scheduler_output.total_num_scheduled_tokens or metadata.loras_to_load:
             self._wake_by_itself()
-        self._update_sync.run(metadata.update_finished_at)
+        self._reload_sync.run(metadata.update_finished_at)
         with self.annotate_profile(scheduler_output):
             output = self.model_runner.execute_model(scheduler_output)
             is_pooled = output is None and self.model_runner.is_pooling_model
@@ -164,7 +177,7 @@ class CannWorker(Worker):
     @watched_step
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
-        self._update_sync.run(None)
+        self._reload_sync.run(None)
         return self.model_runner.sample_tokens(grammar_output)
 
     @watched_step
@@ -172,12 +185,12 @@ class CannWorker(Worker):
     @time_dummy_batch
     def execute_dummy_batch(self) -> None:
         self._wake_by_itself()
-        self._update_sync.run(None)
+        self._reload_sync.run(None)
         self.model_runner.dummy_run()
 
     def probe_forward(self) -> str | None:
-        """For /health_generate, which asks an idle engine."""
-        self._update_sync.run(None)
+        """Why requests would fail, or None. /health_generate calls this on an idle engine."""
+        self._reload_sync.run(None)
         self.synchronize_device()
         problem: str | None = self.model_runner.gate.state.problem
         return problem
@@ -188,17 +201,17 @@ class CannWorker(Worker):
             self._sleeper.wake((WEIGHTS, CACHE))
 
     def shutdown(self) -> None:
-        if hasattr(self, "_lifeline"):
-            self._lifeline.close()
+        if hasattr(self, "_watchdog"):
+            self._watchdog.close()
         if updates := vars(self).pop("_updates", None):
             updates.close()
         del updates
-        vars(self).pop("_update_sync", None)
+        vars(self).pop("_reload_sync", None)
         super().shutdown()
-        # A forked engine that freed a group of this one would wait for ever for its threads.
+        # Destroy the groups now. A forked engine that freed one would wait forever for its threads.
         destroy_parallel_state()
         vars(self).pop("_layout", None)
-        reset_workspace_manager()  # which holds this worker
+        reset_workspace_manager()  # the manager refers to this worker
         if hasattr(self, "_sleeper"):
             self._sleeper.close()
 
@@ -227,7 +240,7 @@ class CannWorker(Worker):
         self._sleeper.wake(tags or (WEIGHTS, CACHE))
 
     def _can_free_memory(self) -> bool:
-        # Not an error: vLLM has paused its scheduler by now, and would leave it so.
+        # Warn instead of raising: vLLM has paused its scheduler by now, and would leave it paused.
         if not self.model_config.enable_sleep_mode:
             logger.warning("Without --enable-sleep-mode the engine pauses, but frees no memory.")
         return self.model_config.enable_sleep_mode
@@ -235,7 +248,9 @@ class CannWorker(Worker):
     @failing_together()
     def add_lora(self, lora_request: LoRARequest) -> bool:
         self._sleeper.require_weights()
-        if not self._updates.awaits_buckets:  # a saved base_layer is compared with the weights
+        # An adapter's saved `base_layer` is compared with the model's weights, so those must be
+        # final.
+        if not self._updates.awaits_buckets:
             self._updates.finish_reload()
         return super().add_lora(lora_request)
 
@@ -264,12 +279,12 @@ class CannWorker(Worker):
         return self._updates.problem is not None or self._updates.awaits_buckets
 
     def weights_problem(self) -> str | None:
-        """For /health: why requests would fail now. They wait for an update that is under way."""
+        """For /health: why requests would fail now, or None. During an update they only wait."""
         return None if self._updates.awaits_buckets else self._updates.problem
 
     @failing_together()
     def finish_weight_update(self) -> None:
-        """After the last bucket of an update that replaces only some tensors."""
+        """End an update that replaces only some tensors. Call this after its last bucket."""
         self._updates.finish_reload()
 
     def _check_weight_transfer_engine(self) -> None:
@@ -308,17 +323,17 @@ class CannWorker(Worker):
         return self.plain_weights("saved")
 
     def plain_weights(self, purpose: str = "unpacked") -> AbstractContextManager[None]:
-        """Within, the model's parameters are in checkpoint layout, to be read or overwritten."""
+        """A context in which the parameters are in checkpoint layout, to be read or overwritten."""
         if self.vllm_config.quant_config is not None:
             raise ValueError(
                 f"A quantized model cannot be {purpose}. Keep the checkpoint it came from."
             )
         return self._updates.plain_weights()
 
-    # What has nothing to do here
+    # Methods of vLLM's worker that have no work here
 
     def next_kv_transfer_poll_time(self) -> None:
         """There are no transfers to poll."""
 
     def reset_mm_cache(self) -> None:
-        """The runner keeps no inputs of media."""
+        """The runner caches no multimodal inputs."""

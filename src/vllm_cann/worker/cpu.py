@@ -16,7 +16,8 @@ from vllm_cann.worker.base import CannWorker
 
 class CpuWorker(CannWorker):
     def open_backend(self) -> Backend:
-        settings, ranks = Settings.from_environment(), ranks_on_host(self.vllm_config)
+        settings = Settings.from_environment()
+        ranks = ranks_on_host(self.vllm_config)
         if ranks > 1 and settings.cpu_threads is None:
             settings = replace(settings, cpu_threads=max(1, available_cpu_count() // ranks))
         return open_backend(settings)

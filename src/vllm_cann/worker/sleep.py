@@ -1,4 +1,4 @@
-"""Which memory is asleep, by vLLM's tags."""
+"""Sleep mode: releasing and restoring device memory by vLLM's tags."""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -11,11 +11,15 @@ from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm_cann.ops import Backend, KVCache
 from vllm_cann.ops.sleep import SleepPool
 
-WEIGHTS, CACHE = "weights", "kv_cache"
+WEIGHTS = "weights"
+CACHE = "kv_cache"
 
 
 class Sleeper:
-    """Each call leaves alone what is already as asked, so one that has failed can be repeated."""
+    """The memory pools of the weights and the KV cache, and which of them are asleep.
+
+    A call skips pools that are already in the requested state, so a failed call can be repeated.
+    """
 
     def __init__(self, config: VllmConfig, ops: Backend) -> None:
         self._layers = config.compilation_config.static_forward_context
@@ -30,7 +34,9 @@ class Sleeper:
             return
         with self._pools[tag].collecting():
             yield
-        _ROPE_DICT.clear()  # or a later engine in this process would share tables that can sleep
+        # Otherwise a later engine in this process would share rope tables that this one can
+        # release.
+        _ROPE_DICT.clear()
 
     def release_weights(self, discarded: Iterable[Tensor]) -> int:
         return self._release(WEIGHTS, discarded)
@@ -57,7 +63,7 @@ class Sleeper:
 
     def close(self) -> None:
         if self._pools:
-            gc.collect()  # a pool gives back only what no tensor holds
+            gc.collect()  # a pool frees only memory that no tensor refers to
         while self._pools:
             self._pools.popitem()[1].close()
 
@@ -68,8 +74,8 @@ class Sleeper:
             size = self._pools[tag].release(discarded)
         except (OSError, MemoryError) as error:
             raise RuntimeError(
-                f"Cannot set {tag} aside: {error}. Make room, or sleep at level 2. The engine is "
-                "paused until wake_up."
+                f"Cannot back up {tag} for sleep: {error}. Make room, or sleep at level 2. The "
+                "engine is paused until wake_up."
             ) from None
         self.asleep.add(tag)
         return size

@@ -1,4 +1,4 @@
-"""The errors of requests whose logits gave no token, or whose results are no numbers."""
+"""Errors for requests whose logits allow no token, or whose results are NaN or infinite."""
 
 import math
 
@@ -17,7 +17,7 @@ from vllm_cann.scheduler.outputs import CLIENT_ERROR
 def sampling_error(
     config: ModelConfig, params: SamplingParams, peaks: NDArray[np.float32]
 ) -> RequestError:
-    """`peaks` is a column of `Samples.peaks` that is not finite."""
+    """The error for a failed sample. `peaks` is the sample's column of `SamplerOutput.peaks`."""
     problem = None
     if math.isfinite(peaks[0]):
         is_empty = peaks[-1] == -math.inf

@@ -1,4 +1,4 @@
-"""From a step's hidden states to its prompts' scores, and to the rows that are sampled."""
+"""Running the LM head: computing prompt logprobs, and selecting the rows to sample from."""
 
 from typing import Any, NamedTuple
 
@@ -18,45 +18,55 @@ from vllm_cann.model_runner.sample.prompt_logprobs import (
 
 class LMHeadOutput(NamedTuple):
     prompts: PromptLogprobsOutput
-    sampled: Tensor  # what `LMHeadRunner.logits` takes
+    sampled: Tensor  # the argument for `LMHeadRunner.logits`
 
 
 class LMHeadRunner:
-    """The sampler computes the logits, so that its graphs hold the product too."""
+    """The LM head's part in a step.
+
+    The sampler calls `logits` itself, so that sampler graphs include the LM head's matmul.
+    """
 
     def __init__(
         self, config: ModelConfig, model: Any, token_ids: Tensor, buffers: InputBuffers
     ) -> None:
-        self._model, self._buffers = model, buffers
+        self._model = model
+        self._buffers = buffers
         self._prompts = PromptLogprobs(config, model.compute_logits, token_ids)
         self.logits = model.compute_logits
 
-    def extend_dp_state(self, needs: DPSyncState, batch: InputBatch) -> DPSyncState:
-        return needs
+    def extend_dp_state(self, dp_state: DPSyncState, batch: InputBatch) -> DPSyncState:
+        return dp_state
 
     def early(
         self, batch: InputBatch, hidden: Tensor, dp_state: DPSyncState
     ) -> LMHeadOutput | None:
-        """The rows, if they must be made straight after the model has run."""
+        """Like `rows`, if the LM head must run right after the model. Otherwise None."""
         return None
 
     def rows(self, batch: InputBatch, hidden: Tensor) -> LMHeadOutput:
-        prompts, count = self._prompts.score(hidden, batch), len(batch.sampled_tokens)
+        """Compute the prompt logprobs, and gather the hidden states to sample from."""
+        prompts = self._prompts.score(hidden, batch)
+        count = len(batch.sampled_tokens)
         if count in (0, batch.num_tokens):
             return LMHeadOutput(prompts, hidden[:count])
         return LMHeadOutput(prompts, hidden.index_select(0, self._buffers.for_sampler(count)[0]))
 
 
-class _HeadOfSeveralRanks(LMHeadRunner):
-    """Each call is a collective of DP ranks, which idle ones must join but never sample."""
+class _FineGrainedTPLMHeadRunner(LMHeadRunner):
+    """The runner of an LM head that is sharded across DP ranks.
+
+    Every call of the head is a collective. Idle ranks must join it but never sample, so the head
+    runs in `early`.
+    """
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self.logits = lambda logits: logits
 
-    def extend_dp_state(self, needs: DPSyncState, batch: InputBatch) -> DPSyncState:
+    def extend_dp_state(self, dp_state: DPSyncState, batch: InputBatch) -> DPSyncState:
         rounds = self._prompts.rounds(batch)
-        return needs._replace(sampled_rows=len(batch.sampled_tokens), scoring_rounds=rounds)
+        return dp_state._replace(sampled_rows=len(batch.sampled_tokens), scoring_rounds=rounds)
 
     def early(self, batch: InputBatch, hidden: Tensor, dp_state: DPSyncState) -> LMHeadOutput:
         self._model.lm_head.rows = ROWS_AT_ONCE
@@ -72,7 +82,9 @@ class _HeadOfSeveralRanks(LMHeadRunner):
 def create_lm_head_runner(
     config: ModelConfig, model: Any, token_ids: Tensor, buffers: InputBuffers
 ) -> LMHeadRunner:
-    is_shared = (
+    is_sharded = (
         isinstance(head := getattr(model, "lm_head", None), FineGrainedTPLMHead) and head.part
     )
-    return (_HeadOfSeveralRanks if is_shared else LMHeadRunner)(config, model, token_ids, buffers)
+    return (_FineGrainedTPLMHeadRunner if is_sharded else LMHeadRunner)(
+        config, model, token_ids, buffers
+    )

@@ -1,7 +1,7 @@
-"""What requests may do to their logits before sampling.
+"""Logits processors: the changes that requests may ask for before sampling.
 
-A rule is built for the rows that ask for it, and works on them all at once. It reads earlier
-tokens on the device, because under async scheduling the host has not yet seen the latest.
+A processor is built for the rows of logits that use it, and handles them all at once. It reads
+earlier tokens on the device, because under async scheduling the host has not yet seen the latest.
 """
 
 from abc import ABC, abstractmethod
@@ -20,24 +20,29 @@ from vllm_cann.ops import Backend
 
 @dataclass(frozen=True)
 class TokenHistory:
-    """The tokens so far of the requests that the rows of logits belong to."""
+    """The tokens so far of each row's request."""
 
-    token_ids: Tensor  # `Requests.token_ids`
-    ends: Tensor  # for each row, the place of its next token in the flattened `token_ids`
+    token_ids: Tensor  # `RequestState.token_ids`
+    ends: Tensor  # for each row, the index of its next token in the flattened `token_ids`
     longest: int
 
     def lengths(self, rows: Tensor) -> Tensor:
         return self.ends[rows] % self.token_ids.shape[1]
 
     def last(self, rows: Tensor, count: int) -> Tensor:
-        """[rows, count], the newest token first. Arbitrary past the start of a request."""
+        """The last tokens, [rows, count], newest first.
+
+        Values before a request's start are junk.
+        """
         back = torch.arange(1, count + 1, device=rows.device)
         return self.token_ids.view(-1)[(self.ends[rows, None] - back).clamp(min=0)].long()
 
 
 class LogitsProcessor(ABC):
+    """An in-place change to the logits. Add new subclasses to `LOGITS_PROCESSORS`."""
+
     def __init__(self, requests: dict[int, CachedRequest], ops: Backend) -> None:
-        """`requests` are those that ask for the rule, by their row of logits."""
+        """`requests` maps each row of logits that uses this processor to its request."""
         self._ops = ops
         self._rows = self._tensor(list(requests))
         self._prepare(requests)
@@ -62,18 +67,18 @@ class AllowedTokens(LogitsProcessor):
         return bool(params.allowed_token_ids)
 
     def _prepare(self, requests: dict[int, CachedRequest]) -> None:
-        places = [
+        indices = [
             (row, token)
             for row, r in requests.items()
             for token in r.sampling_params.allowed_token_ids or ()
         ]
-        self._places = self._tensor(places).unbind(1)
+        self._indices = self._tensor(indices).unbind(1)
 
     def __call__(self, logits: Tensor, history: TokenHistory) -> None:
-        kept = logits[self._places]
+        kept = logits[self._indices]
         nothing = logits.new_full((len(self._rows), logits.shape[1]), -torch.inf)
         logits.index_copy_(0, self._rows, nothing)  # the 310P has no index_fill_
-        logits[self._places] = kept
+        logits[self._indices] = kept
 
 
 class LogitBias(LogitsProcessor):
@@ -87,15 +92,15 @@ class LogitBias(LogitsProcessor):
             for row, request in requests.items()
             for token, bias in (request.sampling_params.logit_bias or {}).items()
         }
-        self._places = self._tensor(list(biases)).unbind(1)
+        self._indices = self._tensor(list(biases)).unbind(1)
         self._biases = self._tensor(list(biases.values()), torch.float32)
 
     def __call__(self, logits: Tensor, history: TokenHistory) -> None:
-        logits[self._places] += self._biases
+        logits[self._indices] += self._biases
 
 
 class Penalties(LogitsProcessor):
-    """Repetition counts the prompt and the output; frequency and presence count the output."""
+    """The repetition, frequency and presence penalties. Only the first counts prompt tokens."""
 
     @staticmethod
     def is_asked_for(params: SamplingParams) -> bool:
@@ -115,18 +120,21 @@ class Penalties(LogitsProcessor):
         age = torch.arange(history.longest, device=logits.device)
         lengths = history.lengths(self._rows)[:, None]
         tokens = history.last(self._rows, history.longest)
-        # A shorter request repeats its newest token, which is then only penalised alike twice.
+        # Pad a shorter history with its newest token. The duplicates write the same value again.
         tokens = tokens.where(age < lengths, tokens[:, :1])
         is_output = (age < lengths - self._prompt_lengths[:, None]).float()
         counts = logits.new_zeros(len(tokens), logits.shape[1]).scatter_add_(1, tokens, is_output)
-        counts, places = counts.gather(1, tokens), (self._rows[:, None], tokens)
-        seen = logits[places]
+        counts = counts.gather(1, tokens)
+        indices = (self._rows[:, None], tokens)
+        seen = logits[indices]
         seen = torch.where(seen > 0, seen / repetition, seen * repetition)
-        logits[places] = seen - frequency * counts - presence * (counts > 0)
+        logits[indices] = seen - frequency * counts - presence * (counts > 0)
 
 
 class BadWords(LogitsProcessor):
-    """Forbids a word's last token where the output ends with its others."""
+    """A processor that forbids a bad word's last token if the output ends with the rest of the
+    word.
+    """
 
     @staticmethod
     def is_asked_for(params: SamplingParams) -> bool:
@@ -143,19 +151,23 @@ class BadWords(LogitsProcessor):
             [word[::-1] + [-1] * (longest - len(word)) for _, word, _ in words]
         )
         self._word_rows = self._tensor([row for row, _, _ in words])
-        self._endings, self._beginnings = backwards[:, 0], backwards[:, 1:]
-        self._least_lengths = self._tensor([r.prompt_len + len(word) - 1 for _, word, r in words])
+        self._endings = backwards[:, 0]
+        self._beginnings = backwards[:, 1:]
+        self._min_lengths = self._tensor([r.prompt_len + len(word) - 1 for _, word, r in words])
 
     def __call__(self, logits: Tensor, history: TokenHistory) -> None:
-        rows, beginnings = self._word_rows, self._beginnings
+        rows = self._word_rows
+        beginnings = self._beginnings
         matches = (history.last(rows, beginnings.shape[1]) == beginnings) | (beginnings < 0)
-        begun = matches.all(1) & (history.lengths(rows) >= self._least_lengths)
+        begun = matches.all(1) & (history.lengths(rows) >= self._min_lengths)
         _forbid(logits, rows, self._endings, where=begun)
 
 
 class MinTokens(LogitsProcessor):
-    """Forbids stop tokens until the output is long enough. As in vLLM, it gives way to a grammar
-    that allows nothing else, since that output is complete."""
+    """A processor that forbids stop tokens until the output has `min_tokens` tokens.
+
+    As in vLLM, a stop token stays allowed if the grammar allows nothing else.
+    """
 
     @staticmethod
     def is_asked_for(params: SamplingParams) -> bool:
@@ -172,8 +184,8 @@ class MinTokens(LogitsProcessor):
         self._grammar_rows = self._tensor(with_grammar) if with_grammar else None
 
     def __call__(self, logits: Tensor, history: TokenHistory) -> None:
-        rows, tokens, least_lengths = self._stops
-        is_short = history.lengths(rows) < least_lengths
+        rows, tokens, min_lengths = self._stops
+        is_short = history.lengths(rows) < min_lengths
         if self._grammar_rows is None:
             _forbid(logits, rows, tokens, where=is_short)
             return
@@ -193,22 +205,27 @@ LOGITS_PROCESSORS: tuple[type[LogitsProcessor], ...] = (
 )
 
 
-def rules_for(requests: dict[int, CachedRequest], ops: Backend) -> list[LogitsProcessor]:
-    """`requests` are by their row of logits."""
-    rules: list[LogitsProcessor] = []
-    for kind in LOGITS_PROCESSORS:
+def build_logits_processors(
+    requests: dict[int, CachedRequest], ops: Backend
+) -> list[LogitsProcessor]:
+    """Build the processors that the requests use. `requests` maps rows of logits to requests."""
+    processors: list[LogitsProcessor] = []
+    for processor_class in LOGITS_PROCESSORS:
         if asking := {
-            row: r for row, r in requests.items() if kind.is_asked_for(r.sampling_params)
+            row: r for row, r in requests.items() if processor_class.is_asked_for(r.sampling_params)
         }:
-            rules.append(kind(asking, ops))
-    return rules
+            processors.append(processor_class(asking, ops))
+    return processors
 
 
 def apply_grammar(
     ops: Backend, logits: Tensor, requests: Sequence[CachedRequest], grammar: GrammarOutput
 ) -> None:
-    """vLLM's masks hold one bit for each token, set if the grammar allows it. A request has one
-    for its newest token, and one for each draft that it may have."""
+    """Mask the tokens that each request's grammar forbids.
+
+    vLLM's bitmask has a set bit for each allowed token. A request has one mask for its newest
+    token, and one for each possible draft token.
+    """
     names = grammar.structured_output_request_ids
     by_request = grammar.grammar_bitmask.reshape(len(names), -1, grammar.grammar_bitmask.shape[1])
     masks = dict(zip(names, map(iter, by_request), strict=True))
@@ -216,13 +233,14 @@ def apply_grammar(
     if rows:
         packed = np.stack([next(masks[requests[row].req_id]) for row in rows]).view(np.uint8)
         allowed = np.unpackbits(packed, axis=1, count=logits.shape[1], bitorder="little")
-        at, forbidden = ops.to_device(rows, torch.int64), ops.to_device(allowed == 0, torch.bool)
+        at = ops.to_device(rows, torch.int64)
+        forbidden = ops.to_device(allowed == 0, torch.bool)
         logits[at] = logits[at].masked_fill_(forbidden, -torch.inf)
 
 
 def _forbid(logits: Tensor, rows: Tensor, tokens: Tensor, where: Tensor) -> None:
-    # A tokenizer may have tokens that the model lacks, and vLLM lets those through.
+    # A tokenizer may have more tokens than the model has logits, and vLLM accepts their ids.
     last = logits.shape[1] - 1
     change = torch.where(where & (tokens <= last), -torch.inf, 0.0).float()
-    # Added, not assigned: a token may be listed twice.
+    # Accumulate instead of assigning, because a token may be listed twice.
     logits.index_put_((rows, tokens.clamp(max=last)), change, accumulate=True)

@@ -13,22 +13,24 @@ from vllm_cann.ops import Backend
 
 
 def scores_of(logits: Tensor, tokens: Tensor, config: ModelConfig) -> Tensor:
-    """What `--logprobs-mode` reports for these columns of each row."""
+    """The logits or logprobs of `tokens` in each row, as `--logprobs-mode` selects."""
     scores = logits.gather(1, tokens)
     if config.logprobs_mode.endswith("logits"):
         return scores
     total = logits.logsumexp(1, keepdim=True)
-    # An infinite logit must show as NaN, and not as other tokens' being impossible.
+    # Report NaN for a row with an infinite logit, instead of -inf for its other tokens.
     return scores - total.masked_fill_(total == torch.inf, torch.nan)
 
 
 def top_count(asked: int | None, config: ModelConfig) -> int:
-    vocabulary = config.get_vocab_size()
-    return vocabulary if asked == -1 else min(asked or 0, vocabulary)
+    vocab_size = config.get_vocab_size()
+    return vocab_size if asked == -1 else min(asked or 0, vocab_size)
 
 
 @dataclass(frozen=True)
 class LogprobColumns:
+    """The tokens whose logprobs are reported in addition to the chosen token's."""
+
     config: ModelConfig
     top: int
     named: Tensor | None = None  # [rows, top]: `logprob_token_ids`, or -1 to take the top token

@@ -1,4 +1,4 @@
-"""What a set of requests asks of the sampler."""
+"""The sampling parameters of a batch, on the device."""
 
 from collections.abc import Hashable, Iterator
 from functools import cached_property
@@ -10,21 +10,26 @@ from torch.utils._pytree import tree_leaves
 from vllm.config import ModelConfig
 
 from vllm_cann.model_runner.request_state import CachedRequest
-from vllm_cann.model_runner.sample.logits_processors import rules_for
+from vllm_cann.model_runner.sample.logits_processors import build_logits_processors
 from vllm_cann.model_runner.sample.logprobs import LogprobColumns
 from vllm_cann.model_runner.sample.param_arrays import records_of
 from vllm_cann.ops import Backend
 
 
 class SamplingMetadata:
-    """The parameters of a set of requests as device tensors. It is kept while the set stays the
-    same, so a steady decode step sends nothing to the device for sampling."""
+    """The sampling parameters of a list of requests, as device tensors.
+
+    The sampler reuses it until the list changes, so a steady decode step uploads no parameters.
+    """
 
     def __init__(self, requests: list[CachedRequest], config: ModelConfig, ops: Backend) -> None:
-        self.requests, self._ops = requests, ops
-        records = records_of(requests, vocabulary := config.get_vocab_size())
-        ruled = np.flatnonzero(records["has_rules"]).tolist()
-        self.rules = rules_for({row: requests[row] for row in ruled}, ops)
+        self.requests = requests
+        self._ops = ops
+        records = records_of(requests, vocab_size := config.get_vocab_size())
+        processed_rows = np.flatnonzero(records["has_processors"]).tolist()
+        self.processors = build_logits_processors(
+            {row: requests[row] for row in processed_rows}, ops
+        )
         self.columns: LogprobColumns | None = None
         if records["has_logprobs"].any():
             self.columns = LogprobColumns.for_samples(
@@ -32,33 +37,37 @@ class SamplingMetadata:
             )
 
         def unless_all(neutral: float, name: str, dtype: torch.dtype) -> Tensor | None:
-            values = records[name].copy()  # torch takes no odd strides
+            values = records[name].copy()  # torch rejects a record array's strides
             return None if (values == neutral).all() else ops.to_device(values, dtype)
 
         self._all_greedy = bool(records["is_greedy"].all())
         self._greedy = unless_all(False, "is_greedy", torch.bool)
         self._temperature = unless_all(1, "temperature", torch.float32)
         self._min_p = unless_all(0, "min_p", torch.float32)
-        self._top_k = unless_all(vocabulary, "top_k", torch.int32)
-        # Rounded up, for fewer forms.
+        self._top_k = unless_all(vocab_size, "top_k", torch.int32)
+        # Round up to a power of two, so that more batches share a sampler graph.
         self._largest_k = 2 ** (int(records["top_k"].max()) - 1).bit_length()
         self._seeded = np.flatnonzero(records["is_seeded"])
         self._seeds = records["seed"][self._seeded]
         self._top_p = unless_all(1, "top_p", torch.float32)
 
     @property
-    def is_elaborate(self) -> bool:
-        """Whether it takes more than a handful of operators."""
+    def is_worth_a_graph(self) -> bool:
+        """Whether sampling launches enough operators to be worth a graph."""
         limits = self._min_p, self._top_k, self._top_p
-        return bool(self.rules or self.columns) or any(limit is not None for limit in limits)
+        return bool(self.processors or self.columns) or any(limit is not None for limit in limits)
 
     @cached_property
     def tensors(self) -> list[Tensor]:
         return [leaf for _, leaf in self._leaves() if isinstance(leaf, Tensor)]
 
     @cached_property
-    def form(self) -> Hashable:
-        """Plans of one form make the same calls, and differ only in what their tensors hold."""
+    def graph_key(self) -> Hashable:
+        """The key of a sampler graph.
+
+        Two objects with the same key launch the same operators, and differ only in the values of
+        their tensors.
+        """
         return len(self.requests), *(
             (place, leaf.shape if isinstance(leaf, Tensor) else leaf)
             for place, leaf in self._leaves()
@@ -66,9 +75,9 @@ class SamplingMetadata:
         )
 
     def _leaves(self) -> Iterator[tuple[object, object]]:
-        for part in filter(None, (self, self.columns, *self.rules)):
+        for part in filter(None, (self, self.columns, *self.processors)):
             for name, value in list(vars(part).items()):
-                if name not in ("requests", "tensors", "form"):
+                if name not in ("requests", "tensors", "graph_key"):
                     yield from (((type(part), name), leaf) for leaf in tree_leaves(value))
 
     def apply_temperature(self, logits: Tensor) -> None:
@@ -76,7 +85,7 @@ class SamplingMetadata:
             logits /= self._temperature[:, None]
 
     def narrow(self, logits: Tensor) -> Tensor:
-        """Each row keeps at least its highest token."""
+        """Apply min-p, top-k and top-p. Each row keeps at least its most likely token."""
         if self._min_p is not None:
             floor = logits.amax(1) + self._min_p.log()
             logits.masked_fill_(logits < floor[:, None], -torch.inf)
@@ -85,6 +94,7 @@ class SamplingMetadata:
         return logits
 
     def draws(self, lengths: np.ndarray, random: np.random.Generator) -> np.ndarray | None:
+        """One uniform random number in (0, 1] for each sample, or None if all are greedy."""
         if self._all_greedy:
             return None
         draws = random.random(len(lengths), np.float32)
@@ -103,7 +113,10 @@ class SamplingMetadata:
 
 
 def _seeded_draws(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """In [0, 1). With no generator to keep, a seeded request ignores how it is scheduled."""
+    """Hash each seed and position to a number in [0, 1).
+
+    There is no generator state, so a seeded request's draws do not depend on how it is scheduled.
+    """
     bits = seeds * 0x9E3779B97F4A7C15 + positions.astype(np.uint64) * 0xD1B54A32D192ED03
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # SplitMix64
         bits = (bits ^ bits >> shift) * factor

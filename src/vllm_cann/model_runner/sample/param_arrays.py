@@ -1,5 +1,8 @@
-"""Sampling parameters as arrays. Each request's are read once, since the set of requests changes
-often, and reading hundreds of `SamplingParams` takes a millisecond."""
+"""Sampling parameters as NumPy records.
+
+Each request's parameters are read only once, because batches change often and reading hundreds of
+`SamplingParams` takes a millisecond.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,29 +19,32 @@ _RECORD = np.dtype(
         *((name, np.float64) for name in ("temperature", "min_p", "top_p")),
         ("top_k", np.int64),
         ("seed", np.uint64),
-        *((name, np.bool_) for name in ("is_greedy", "is_seeded", "has_rules", "has_logprobs")),
+        *(
+            (name, np.bool_)
+            for name in ("is_greedy", "is_seeded", "has_processors", "has_logprobs")
+        ),
     ]
 )
 
 
-def records_of(requests: Sequence[CachedRequest], vocabulary: int) -> NDArray[Any]:
-    records = [request.sampling_record or _record(request, vocabulary) for request in requests]
+def records_of(requests: Sequence[CachedRequest], vocab_size: int) -> NDArray[Any]:
+    records = [request.sampling_record or _record(request, vocab_size) for request in requests]
     return np.frombuffer(b"".join(records), _RECORD)
 
 
-def _record(request: CachedRequest, vocabulary: int) -> bytes:
-    """Made, and kept with the request."""
+def _record(request: CachedRequest, vocab_size: int) -> bytes:
+    """Pack the request's parameters, and cache the result on the request."""
     params = request.sampling_params
     is_greedy = params.sampling_type == SamplingType.GREEDY
     fields = {
         "temperature": 1 if is_greedy else params.temperature,
         "min_p": params.min_p,
         "top_p": params.top_p,
-        "top_k": min(params.top_k, vocabulary) if params.top_k > 0 else vocabulary,
+        "top_k": min(params.top_k, vocab_size) if params.top_k > 0 else vocab_size,
         "seed": (params.seed or 0) % 2**64,
         "is_greedy": is_greedy,
         "is_seeded": params.seed is not None,
-        "has_rules": any(rule.is_asked_for(params) for rule in LOGITS_PROCESSORS),
+        "has_processors": any(processor.is_asked_for(params) for processor in LOGITS_PROCESSORS),
         "has_logprobs": params.logprobs is not None or bool(params.logprob_token_ids),
     }
     values = tuple(fields[name] for name in _RECORD.names or ())

@@ -18,7 +18,7 @@ ROWS_AT_ONCE = 192  # a whole prompt's logits could take gigabytes
 
 
 class PromptLogprobsOutput(NamedTuple):
-    """By request id, for the prompts that this step completed."""
+    """Results by request id, for the prompts that this step completed."""
 
     top: dict[str, LogprobsTensors]  # `prompt_logprobs`
     chosen: dict[str, Tensor]  # `prompt_logprob_token_ids`
@@ -31,10 +31,14 @@ class _Pieces:
 
 
 class PromptLogprobs:
+    """The prompt logprobs of requests in prefill, kept until each prompt's last chunk."""
+
     def __init__(
         self, config: ModelConfig, compute_logits: Callable[[Tensor], Tensor], token_ids: Tensor
     ) -> None:
-        self._config, self._compute_logits, self._token_ids = config, compute_logits, token_ids
+        self._config = config
+        self._compute_logits = compute_logits
+        self._token_ids = token_ids
         self._unfinished: WeakKeyDictionary[CachedRequest, _Pieces] = WeakKeyDictionary()
 
     def score(self, hidden: Tensor, batch: InputBatch) -> PromptLogprobsOutput:
@@ -56,14 +60,15 @@ class PromptLogprobs:
 
     @staticmethod
     def rounds(batch: InputBatch) -> int:
-        """How often `score` will compute logits."""
+        """How many times `score` will call the LM head for this batch."""
         chunks = zip(batch.requests, np.diff(batch.query_start_loc).tolist(), strict=True)
         return sum(
             len(_starts(request, count)) for request, count in chunks if _is_scoring(request)
         )
 
     def _score_chunk(self, request: CachedRequest, hidden: Tensor, pieces: _Pieces) -> None:
-        params, offset = request.sampling_params, request.num_computed_tokens
+        params = request.sampling_params
+        offset = request.num_computed_tokens
         first_wanted = params.prompt_logprob_start or 0
         for start in (starts := _starts(request, len(hidden))):
             stop = min(start + ROWS_AT_ONCE, starts.stop)
@@ -79,11 +84,11 @@ class PromptLogprobs:
                 tokens = torch.tensor(rows, dtype=torch.int64, device=logits.device)
                 chosen = scores_of(logits, tokens.clamp(min=0), self._config)
                 pieces.chosen.append(chosen.masked_fill_(tokens < 0, -torch.inf))  # -1 pads a row
-            del logits  # before the next slice's are computed
+            del logits  # free them before the next slice is computed
 
 
 def _starts(request: CachedRequest, tokens: int) -> range:
-    """The first position of each slice that is scored, in a chunk of so many tokens."""
+    """The first position of each slice of `ROWS_AT_ONCE` rows, in a chunk of `tokens` tokens."""
     # Position p predicts token p + 1, so the prompt's last position scores nothing.
     end = min(request.num_computed_tokens + tokens, request.prompt_len - 1)
     return range(
@@ -97,5 +102,5 @@ def _is_scoring(request: CachedRequest) -> bool:
     params = request.sampling_params
     if params.prompt_logprobs is None and params.prompt_logprob_token_ids is None:
         return False
-    # A request that was preempted after its prompt has reported already.
+    # A request that was preempted after its prefill has already returned its prompt logprobs.
     return request.num_computed_tokens < request.prompt_len == request.prefill_len

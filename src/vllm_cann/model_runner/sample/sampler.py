@@ -18,39 +18,50 @@ from vllm_cann.model_runner.sample.logits_processors import TokenHistory, apply_
 from vllm_cann.model_runner.sample.metadata import SamplingMetadata
 from vllm_cann.ops import Backend, Graph
 
-STEADY_STEPS = 16  # recording costs about what replaying saves in this many
-MOST_GRAPHS = 128  # each takes a stream
-MOST_RECORDED_LOGPROBS = 32  # a graph keeps its results' memory
+STEADY_STEPS = 16  # a capture costs about as much as replaying saves in this many steps
+MAX_GRAPHS = 128  # each graph takes a device stream
+MAX_CAPTURED_LOGPROBS = 32  # a graph keeps its outputs allocated
 
 
 class SamplerOutput(NamedTuple):
-    packed: Tensor  # int32: the tokens, and then the bits of the peaks, so that one copy takes all
+    """The sampled tokens and their logprobs, on the device."""
+
+    packed: Tensor  # int32 rows: the tokens, then the bits of `peaks`, downloaded in one copy
     logprobs: LogprobsTensors | None
 
     @property
     def tokens(self) -> Tensor:
-        """Valid ids even where a peak is not finite, as the next step may read them."""
+        """The token ids.
+
+        They are valid even for a failed sample, as the next step may read them.
+        """
         return self.packed[0]
 
     @property
     def peaks(self) -> Tensor:
-        """[1 or 2, samples]: the highest logit from the model, and after the rules if there are
-        any. A token counts only if its peaks are finite. A NaN anywhere makes its peak NaN."""
+        """The maximum logit of each sample, [1 or 2, samples].
+
+        The first row is of the model's logits. The second, if present, is after masks and logits
+        processors. A sample has failed unless its peaks are finite; any NaN logit makes its peak
+        NaN.
+        """
         return self.packed[1:].view(torch.float32)
 
 
 @dataclass
-class _Recorded:
+class _SamplerGraph:
+    """A captured sampler graph, with its input and output tensors."""
+
     graph: Graph
     hidden: Tensor
     samples: SamplerOutput
-    tensors: list[Tensor]  # of the plan that it was recorded with
-    plan: SamplingMetadata  # whose values those hold now
+    tensors: list[Tensor]  # the parameter tensors that the graph reads
+    metadata: SamplingMetadata  # the metadata whose values are in `tensors` now
 
-    def replay(self, plan: SamplingMetadata, hidden: Tensor) -> SamplerOutput:
-        if plan is not self.plan:
-            self.plan = plan
-            for target, source in zip(self.tensors, plan.tensors, strict=True):
+    def replay(self, metadata: SamplingMetadata, hidden: Tensor) -> SamplerOutput:
+        if metadata is not self.metadata:
+            self.metadata = metadata
+            for target, source in zip(self.tensors, metadata.tensors, strict=True):
                 target.copy_(source)
         self.hidden.copy_(hidden)
         self.graph.replay()
@@ -58,8 +69,12 @@ class _Recorded:
 
 
 class Sampler:
-    """Penalties, log-probabilities and sorting take dozens of small operators. Where launches are
-    costly, a form of plan that has been used for a while is recorded."""
+    """The sampler, which turns hidden states into token ids on the device.
+
+    Penalties, logprobs and sorting take dozens of small operators. On a device where launches are
+    costly, the sampler captures a graph for each `SamplingMetadata.graph_key` that has been used
+    for `STEADY_STEPS` steps.
+    """
 
     def __init__(
         self,
@@ -67,36 +82,40 @@ class Sampler:
         ops: Backend,
         compute_logits: Callable[[Tensor], Tensor],
         token_ids: Tensor,
-        may_record: bool,
-        data_rank: int,
+        may_capture: bool,
+        dp_rank: int,
     ) -> None:
-        # Its own, as TP ranks must draw alike whatever else runs in their processes.
-        self._random = np.random.default_rng([config.seed % 2**64, data_rank])
-        self._config, self._ops, self._token_ids = config, ops, token_ids
-        self._compute_logits, self._may_record = compute_logits, may_record
+        # A private generator, so that TP ranks draw the same numbers whatever else their processes
+        # do.
+        self._random = np.random.default_rng([config.seed % 2**64, dp_rank])
+        self._config = config
+        self._ops = ops
+        self._token_ids = token_ids
+        self._compute_logits = compute_logits
+        self._may_capture = may_capture
         self._is_masked: Tensor | None = None
         if config.masked_token_ids:
             is_masked = np.isin(np.arange(config.get_vocab_size()), config.masked_token_ids)
             self._is_masked = ops.to_device(is_masked, torch.bool)
-        self._plan: SamplingMetadata | None = None
-        self._eager_steps: Counter[Hashable] = Counter()  # by form
+        self._metadata: SamplingMetadata | None = None
+        self._eager_steps: Counter[Hashable] = Counter()  # by graph key
         self._assumes_the_worst = False
-        self.graphs: dict[Hashable, _Recorded] = {}  # by form, the last used last
+        self.graphs: dict[Hashable, _SamplerGraph] = {}  # least recently used first
 
     def assume_the_worst(self) -> None:
-        """To measure memory: read histories of full length, and record at once."""
+        """For the profile run: read token histories of full length, and capture on first use."""
         self._assumes_the_worst = True
 
     def prepare(self, batch: InputBatch) -> np.ndarray | None:
-        """Plan for the batch, and return any random draws, to travel with the step's inputs."""
+        """Update the sampling metadata, and return the random draws to upload with the inputs."""
         if not len(batch.sampling):
             return None
         requests = batch.requests
         if not len(batch.sampled_requests) == len(batch.sampling) == len(requests):
             requests = [requests[at] for at in batch.sampled_requests.tolist()]
-        if self._plan is None or self._plan.requests != requests:
-            self._plan = SamplingMetadata(requests, self._config, self._ops)
-        return self._plan.draws(batch.sampled_positions, self._random)
+        if self._metadata is None or self._metadata.requests != requests:
+            self._metadata = SamplingMetadata(requests, self._config, self._ops)
+        return self._metadata.draws(batch.sampled_positions, self._random)
 
     def sample(
         self,
@@ -106,56 +125,64 @@ class Sampler:
         draws: Tensor,
         grammar: GrammarOutput | None,
     ) -> SamplerOutput:
-        """Sample from rows of hidden states, and store the ids at `targets`.
+        """Sample from rows of hidden states, and store the ids at `targets` in `token_ids`.
 
-        It may replay a graph, which ends the life of other graphs' results.
+        This may replay a graph, which invalidates the outputs of other graphs.
         """
-        plan, most = self._plan, self._config.max_model_len
-        assert plan is not None
-        reads_lengths = plan.rules and not self._assumes_the_worst  # only rules read histories
-        longest = int(batch.seq_lens[batch.sampling].max()) if reads_lengths else most
-        is_small = plan.columns is None or plan.columns.top <= MOST_RECORDED_LOGPROBS
-        if not (self._may_record and plan.is_elaborate and is_small and grammar is None):
+        metadata = self._metadata
+        max_model_len = self._config.max_model_len
+        assert metadata is not None
+        # Only logits processors read the token history.
+        reads_lengths = metadata.processors and not self._assumes_the_worst
+        longest = int(batch.seq_lens[batch.sampling].max()) if reads_lengths else max_model_len
+        is_small = metadata.columns is None or metadata.columns.top <= MAX_CAPTURED_LOGPROBS
+        if not (self._may_capture and metadata.is_worth_a_graph and is_small and grammar is None):
             return self._run(
-                plan, TokenHistory(self._token_ids, targets, longest), draws, grammar, hidden
+                metadata, TokenHistory(self._token_ids, targets, longest), draws, grammar, hidden
             )
 
-        longest = min(most, max(256, 2 ** longest.bit_length()))  # so that a graph serves for long
-        run = partial(self._run, plan, TokenHistory(self._token_ids, targets, longest), draws, None)
-        form = plan.form, longest if plan.rules else None
-        recorded = self.graphs.pop(form, None)
-        if recorded is None:
-            if not self._has_earned_a_graph(form):
+        # Round the length up, so that one graph serves many steps.
+        longest = min(max_model_len, max(256, 2 ** longest.bit_length()))
+        run = partial(
+            self._run, metadata, TokenHistory(self._token_ids, targets, longest), draws, None
+        )
+        key = metadata.graph_key, longest if metadata.processors else None
+        captured = self.graphs.pop(key, None)
+        if captured is None:
+            if not self._should_capture(key):
                 return run(hidden)
-            recorded = self._record(plan, run, hidden.clone())
-            if len(self.graphs) >= MOST_GRAPHS:  # now, as recording has left the device idle
+            captured = self._capture(metadata, run, hidden.clone())
+            # Evict now, while the capture has left the device idle.
+            if len(self.graphs) >= MAX_GRAPHS:
                 del self.graphs[next(iter(self.graphs))]
-        self.graphs[form] = recorded
-        return recorded.replay(plan, hidden)
+        self.graphs[key] = captured
+        return captured.replay(metadata, hidden)
 
-    def _has_earned_a_graph(self, form: Hashable) -> bool:
-        if len(self._eager_steps) > 32 * MOST_GRAPHS:  # clients choose the forms
+    def _should_capture(self, key: Hashable) -> bool:
+        if len(self._eager_steps) > 32 * MAX_GRAPHS:  # clients can create any number of keys
             self._eager_steps.clear()
-        self._eager_steps[form] += 1
-        if self._eager_steps[form] <= STEADY_STEPS and not self._assumes_the_worst:
+        self._eager_steps[key] += 1
+        if self._eager_steps[key] <= STEADY_STEPS and not self._assumes_the_worst:
             return False
-        del self._eager_steps[form]
+        del self._eager_steps[key]
         return True
 
-    def _record(
-        self, plan: SamplingMetadata, run: Callable[[Tensor], SamplerOutput], hidden: Tensor
-    ) -> _Recorded:
+    def _capture(
+        self, metadata: SamplingMetadata, run: Callable[[Tensor], SamplerOutput], hidden: Tensor
+    ) -> _SamplerGraph:
         runs = []
 
         def tokens() -> Tensor:
             runs.append(run(hidden))
             return runs[-1].tokens
 
-        return _Recorded(self._ops.capture_quickly(tokens), hidden, runs[-1], plan.tensors, plan)
+        return _SamplerGraph(
+            self._ops.capture_quickly(tokens), hidden, runs[-1], metadata.tensors, metadata
+        )
 
     def _run(
         self,
-        plan: SamplingMetadata,
+        metadata: SamplingMetadata,
         history: TokenHistory,
         draws: Tensor,
         grammar: GrammarOutput | None,
@@ -166,19 +193,21 @@ class Sampler:
         if self._is_masked is not None:
             logits.masked_fill_(self._is_masked[: logits.shape[1]], -torch.inf)
         if grammar is not None:
-            apply_grammar(self._ops, logits, plan.requests, grammar)
-        wants_raw = plan.columns is not None and self._config.logprobs_mode.startswith("raw")
+            apply_grammar(self._ops, logits, metadata.requests, grammar)
+        wants_raw = metadata.columns is not None and self._config.logprobs_mode.startswith("raw")
         raw = logits.clone() if wants_raw else None
-        for rule in plan.rules:
-            rule(logits, history)
-        plan.apply_temperature(logits)
-        if plan.rules or grammar is not None or self._is_masked is not None:
+        for processor in metadata.processors:
+            processor(logits, history)
+        metadata.apply_temperature(logits)
+        if metadata.processors or grammar is not None or self._is_masked is not None:
             peaks.append(logits.amax(1))
-        logits = plan.narrow(logits)
-        tokens = plan.choose(logits, draws).int()
+        logits = metadata.narrow(logits)
+        tokens = metadata.choose(logits, draws).int()
         self._token_ids.view(-1).index_copy_(0, history.ends, tokens)
         packed = torch.stack([tokens, *(peak.view(torch.int32) for peak in peaks)])
 
-        if plan.columns is None:
+        if metadata.columns is None:
             return SamplerOutput(packed, None)
-        return SamplerOutput(packed, plan.columns.gather(logits if raw is None else raw, tokens))
+        return SamplerOutput(
+            packed, metadata.columns.gather(logits if raw is None else raw, tokens)
+        )

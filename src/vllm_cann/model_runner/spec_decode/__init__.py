@@ -1,1 +1,1 @@
-"""Speculative decoding: a drafter guesses the next tokens, and the model checks them at once."""
+"""Speculative decoding: a speculator drafts tokens, and the model verifies them in one step."""

@@ -1,9 +1,10 @@
-"""Drafts from a model: a small one of its own, or a head on the target's hidden states.
+"""Drafting with a model: either an independent small model, or an EAGLE or MTP head.
 
-Its first pass goes over the step's tokens, each replaced by the next, which fills its cache and
-gives the first draft. Each further draft takes a pass of one token. A head (EAGLE, MTP) pairs the
-hidden state of position p with token p + 1, at position p. A model of its own puts that token at
-p + 1, so a new request brings it one token more.
+The first pass runs over the step's tokens, shifted by one. It fills the drafter's KV cache and
+gives the first draft token. Each further draft token takes a pass with one token per request.
+
+A head pairs the target's hidden state at position p with token p + 1, at position p. An independent
+model puts that token at position p + 1, so it runs one extra token for a new request.
 """
 
 from collections.abc import Callable
@@ -32,42 +33,56 @@ from vllm_cann.ops import Backend
 
 
 @dataclass(frozen=True)
-class _Begun:
+class _FirstPass:
+    """The results of the first draft pass, which `start` leaves for `finish`."""
+
     requests: list[CachedRequest]
-    output: Tensor  # of the first pass, at each request's newest token
-    drafts: Tensor  # the first of each
+    output: Tensor  # the model's output at each request's newest token
+    drafts: Tensor  # each request's first draft token
     progress: Callable[[], Integers]
-    most_requests: int  # of any DP rank
+    most_requests: int  # the maximum over DP ranks
 
 
 class DraftModelSpeculator(Speculator):
+    """A speculator that drafts greedily with a model.
+
+    Its first and later passes have separate graphs.
+    """
+
     def __init__(
         self,
-        layout: ParallelState,
+        parallel_state: ParallelState,
         ops: Backend,
         model: Any,
         requests: RequestState,
         spec_state: SpecDecodeState,
     ) -> None:
-        self._ops, self._model, self._requests, self._spec_state = ops, model, requests, spec_state
-        config, self._has_peers = layout.config, layout.dp.size > 1
+        self._ops = ops
+        self._model = model
+        self._requests = requests
+        self._spec_state = spec_state
+        config = parallel_state.config
+        self._has_peers = parallel_state.dp.size > 1
         options: Any = config.speculative_config
-        self._options, self._max_length = options, config.model_config.max_model_len
-        self._is_head = options.uses_target_hidden_states
+        self._options = options
+        self._max_length = config.model_config.max_model_len
+        self._uses_target_states = options.uses_target_hidden_states
         self._target_size = config.model_config.get_hidden_size()
         self._size = options.draft_model_config.get_hidden_size()
-        self._shared_heads = [
+        self._sharded_lm_heads = [
             part for part in model.modules() if isinstance(part, FineGrainedTPLMHead)
         ]
         self._seen: WeakSet[CachedRequest] = WeakSet()
-        self._begun: _Begun | None = None
+        self._first_pass: _FirstPass | None = None
 
         def graph_manager(tokens: int, extras: ExtraInputs) -> tuple[GraphManager, Tensor]:
             dtype: Any = config.model_config.dtype
-            states = torch.zeros(tokens * self._is_head, self._size, dtype=dtype, device=ops.device)
+            states = torch.zeros(
+                tokens * self._uses_target_states, self._size, dtype=dtype, device=ops.device
+            )
             buffers = InputBuffers(ops, requests, tokens, extras)
             forward = partial(self._forward, states)
-            return GraphManager(layout, ops, forward, [buffers], is_drafter=True), states
+            return GraphManager(parallel_state, ops, forward, [buffers], is_drafter=True), states
 
         limits = config.scheduler_config
         extras = ExtraInputs(
@@ -75,28 +90,30 @@ class DraftModelSpeculator(Speculator):
             long_rope_threshold=drafters_long_rope_threshold(config),
         )
         first = replace(
-            extras, decode_query_len=len(spec_state.offsets) + 1, id_shift=int(self._is_head)
+            extras,
+            decode_query_len=len(spec_state.offsets) + 1,
+            id_shift=int(self._uses_target_states),
         )
         self.graph_manager, self._first_states = graph_manager(limits.max_num_batched_tokens, first)
         most = min(limits.max_num_seqs, limits.max_num_batched_tokens)
         self.stepping, self._later_states = graph_manager(most, extras)
 
-    def capture(self, routes: CaptureSizes) -> int:
-        routes = replace(
-            CaptureSizes([], []) if self._options.enforce_eager else routes, variants=(False,)
+    def capture(self, sizes: CaptureSizes) -> int:
+        sizes = replace(
+            CaptureSizes([], []) if self._options.enforce_eager else sizes, variants=(False,)
         )
-        self.graph_manager.capture(routes)
+        self.graph_manager.capture(sizes)
         if len(self._spec_state.offsets) > 1:
-            self.stepping.capture(routes.of_single_tokens())
+            self.stepping.capture(sizes.of_single_tokens())
         return len(self.graph_manager.graphs) + len(self.stepping.graphs)
 
-    def extend_dp_state(self, needs: DPSyncState, batch: InputBatch) -> DPSyncState:
+    def extend_dp_state(self, dp_state: DPSyncState, batch: InputBatch) -> DPSyncState:
         extra = int(self._extra_tokens(batch).sum())
-        has_prefill = needs.has_prefill or extra > 0
-        return needs._replace(drafter_tokens=batch.num_tokens + extra, has_prefill=has_prefill)
+        has_prefill = dp_state.has_prefill or extra > 0
+        return dp_state._replace(drafter_tokens=batch.num_tokens + extra, has_prefill=has_prefill)
 
     def observe(self, output: Tensor) -> Tensor:
-        if not self._is_head:
+        if not self._uses_target_states:
             return output
         states = output
         if self._options.uses_aux_hidden_states:
@@ -105,65 +122,82 @@ class DraftModelSpeculator(Speculator):
         self._first_states[: len(states)].copy_(states)
         return output
 
-    def start(self, batch: InputBatch, verdict: VerifyResult | None, dp_state: DPSyncState) -> None:
-        if not self._is_head:
+    def start(
+        self, batch: InputBatch, verify_result: VerifyResult | None, dp_state: DPSyncState
+    ) -> None:
+        if not self._uses_target_states:
             starts = batch.query_start_loc + np.append(0, self._extra_tokens(batch).cumsum())
             batch = replace(batch, query_start_loc=starts, seq_lens=batch.seq_lens + 1)
             self._seen.update(batch.requests)
-        route = self.graph_manager.stage(
+        batch_desc = self.graph_manager.stage(
             batch.unsampled(), DPSyncState(dp_state.drafter_tokens, dp_state.has_prefill)
         )
-        output = self.graph_manager.run(route, batch.num_tokens, dp_state.drafter_tokens)
+        output = self.graph_manager.run(batch_desc, batch.num_tokens, dp_state.drafter_tokens)
         if not dp_state.drafting:
             return
-        if verdict is None:  # it only keeps the other DP ranks company
-            requests, output = [], output[:1].clone()
+        if verify_result is None:  # this rank only joins the other DP ranks' collectives
+            requests = []
+            output = output[:1].clone()
         else:
             requests = [batch.requests[at] for at in batch.sampling.tolist()]
             firsts = batch.query_start_loc[1:][batch.sampling] - 1 - batch.num_draft_tokens
-            newest = self._ops.to_device(firsts, torch.int64) + verdict.accepted
+            newest = self._ops.to_device(firsts, torch.int64) + verify_result.accepted
             output = output.index_select(0, newest)
         drafts = self._choose(output, dp_state.drafting)
         if len(self._spec_state.offsets) > 1:
             progress = self._spec_state.progress_on_host
-            self._begun = _Begun(requests, output, drafts, progress, dp_state.drafting)
-        elif verdict is not None:
-            self._spec_state.store_drafts(verdict.rows, drafts[:, None])
+            self._first_pass = _FirstPass(requests, output, drafts, progress, dp_state.drafting)
+        elif verify_result is not None:
+            self._spec_state.store_drafts(verify_result.rows, drafts[:, None])
 
     def finish(self) -> bool:
-        begun, self._begun = self._begun, None
-        if begun is None:
+        first_pass = self._first_pass
+        self._first_pass = None
+        if first_pass is None:
             return False
-        # A request that has left may have given its row and its blocks to another.
-        live = [at for at, request in enumerate(begun.requests) if self._requests.holds(request)]
+        # Skip requests that have left: their rows and blocks may belong to other requests by now.
+        live = [
+            at
+            for at, request in enumerate(first_pass.requests)
+            if self._requests.is_running(request)
+        ]
         if not (live or self._has_peers):
             return False
-        output, drafts, count = begun.output, [begun.drafts], len(live)
-        if 0 < count < len(begun.requests):
+        output = first_pass.output
+        drafts = [first_pass.drafts]
+        count = len(live)
+        if 0 < count < len(first_pass.requests):
             kept = self._ops.to_device(live, torch.int64)
-            output, drafts = output.index_select(0, kept), [begun.drafts.index_select(0, kept)]
-        batch = InputBatch.of_single_tokens([begun.requests[at] for at in live])
-        lengths = begun.progress()[batch.req_indices] + (not self._is_head)
+            output = output.index_select(0, kept)
+            drafts = [first_pass.drafts.index_select(0, kept)]
+        batch = InputBatch.of_single_tokens([first_pass.requests[at] for at in live])
+        lengths = first_pass.progress()[batch.req_indices] + (not self._uses_target_states)
         for number in range(1, len(self._spec_state.offsets)):
-            batch.seq_lens[:] = np.minimum(lengths + number, self._max_length)
-            route = self.stepping.stage(batch, DPSyncState(begun.most_requests))
+            batch = batch.with_seq_lens(np.minimum(lengths + number, self._max_length))
+            batch_desc = self.stepping.stage(batch, DPSyncState(first_pass.most_requests))
             self.stepping.buffers.token_ids[:count].copy_(drafts[-1][:count])
-            if self._is_head:
+            if self._uses_target_states:
                 self._later_states[:count].copy_(output[:count, -self._size :])
-            output = self.stepping.run(route, count, begun.most_requests)[: max(1, count)]
-            drafts.append(self._choose(output, begun.most_requests))
+            output = self.stepping.run(batch_desc, count, first_pass.most_requests)[: max(1, count)]
+            drafts.append(self._choose(output, first_pass.most_requests))
         if live:
             rows = self._ops.to_device(batch.req_indices, torch.int64)
             self._spec_state.store_drafts(rows, torch.stack(drafts, 1))
         return True
 
     def _extra_tokens(self, batch: InputBatch) -> Integers:
-        is_new = [not self._is_head and request not in self._seen for request in batch.requests]
+        is_new = [
+            not self._uses_target_states and request not in self._seen for request in batch.requests
+        ]
         return np.array(is_new, np.int64)
 
     def _forward(self, states: Tensor, arguments: dict[str, Any], first_token: int) -> Tensor:
-        """What the head reads, and then, if that differs, the states for the next pass."""
-        if self._is_head:  # a copy, which the model may overwrite
+        """Run the draft model.
+
+        Returns the LM head's input, concatenated with the hidden states for the next pass if those
+        differ.
+        """
+        if self._uses_target_states:  # pass a copy, because the model may overwrite it
             arguments = arguments | {"hidden_states": states[: len(arguments["positions"])].clone()}
         result: Tensor | tuple[Tensor, Tensor] = self._model(**arguments)
         if isinstance(result, Tensor):
@@ -171,7 +205,7 @@ class DraftModelSpeculator(Speculator):
         return result[0] if result[0] is result[1] else torch.cat(result, 1)
 
     def _choose(self, output: Tensor, most_requests: int) -> Tensor:
-        for head in self._shared_heads:
+        for head in self._sharded_lm_heads:
             head.rows = most_requests
         logits = self._model.compute_logits(output[:, : self._size].contiguous())
         return self._ops.argmax(logits.float())

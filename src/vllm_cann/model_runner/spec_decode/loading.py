@@ -1,4 +1,4 @@
-"""Building a drafter's model beside its target."""
+"""Loading a draft model next to its target model."""
 
 import copy
 from collections import OrderedDict
@@ -24,46 +24,51 @@ from vllm_cann.quantization.registry import draft_model_config
 
 
 def check_draft_model(config: VllmConfig) -> None:
-    """Fail before the target is loaded, which may take many minutes."""
+    """Check the draft checkpoint before the target is loaded, which may take many minutes."""
     if (spec := config.speculative_config) and spec.uses_target_hidden_states:
         DraftModelLoader(config)
 
 
 def load_draft_model(config: VllmConfig, target: nn.Module) -> nn.Module:
-    """With its weights packed. The target's must be packed already, and have no adapters yet."""
+    """Load the draft model and pack its weights.
+
+    The target's weights must already be packed, and its layers not yet wrapped for LoRA.
+    """
     spec: Any = config.speculative_config
-    borrowed: dict[str, Any] = {}
+    shared: dict[str, Any] = {}
     with single_pp_stage():
         if spec.uses_target_hidden_states:
-            model, borrowed = DraftModelLoader(config).build(_lenders(config, target))
+            model, shared = DraftModelLoader(config).build(_shareable_layers(config, target))
             fuse_norms_with_quant(model)
         else:
-            with set_current_vllm_config(own := draft_model_config(config)):
-                model = load_model(own, DRAFT_MODEL)
+            with set_current_vllm_config(draft_config := draft_model_config(config)):
+                model = load_model(draft_config, DRAFT_MODEL)
     if drafters_long_rope_threshold(config):
         replace_long_ropes(model, spec.draft_model_config)
     PackedWeights(model)
-    for name, layer in borrowed.items():
-        model.set_submodule(name, _twin(layer))
+    for name, layer in shared.items():
+        model.set_submodule(name, _share_weights(layer))
     return model
 
 
-def _lenders(config: VllmConfig, target: nn.Module) -> dict[bool, Any]:
-    """The target's head (True) and its embedding, which a later pipeline stage may lack."""
-    size, lenders = config.model_config.get_vocab_size(), dict[bool, Any]()
+def _shareable_layers(config: VllmConfig, target: nn.Module) -> dict[bool, Any]:
+    """The target's LM head (key True) and embedding (key False, absent on later PP stages)."""
+    size = config.model_config.get_vocab_size()
+    layers = dict[bool, Any]()
     for layer in target.modules():
         if isinstance(layer, VocabParallelEmbedding) and layer.org_vocab_size == size:
-            lenders.setdefault(isinstance(layer, ParallelLMHead), layer)
-    if not lenders:
+            layers.setdefault(isinstance(layer, ParallelLMHead), layer)
+    if not layers:
         raise LaunchError(
             f"{config.model_config.architecture} has no output head that a drafter can share. "
             'Use "method": "ngram" or "draft_model" in --speculative-config.'
         )
-    return lenders | {True: lenders.get(True) or lenders[False]}
+    return layers | {True: layers.get(True) or layers[False]}
 
 
-def _twin(layer: nn.Module) -> nn.Module:
-    """The same weights, through every update, but not the adapters that the layer will get."""
-    twin = copy.copy(layer)
-    twin._forward_hooks, twin._forward_pre_hooks = OrderedDict(), OrderedDict()
-    return twin
+def _share_weights(layer: nn.Module) -> nn.Module:
+    """A copy of `layer` that shares its weights, also after reloads, but not its LoRA hooks."""
+    alias = copy.copy(layer)
+    alias._forward_hooks = OrderedDict()
+    alias._forward_pre_hooks = OrderedDict()
+    return alias

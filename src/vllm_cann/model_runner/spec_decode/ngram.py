@@ -1,4 +1,4 @@
-"""Drafts from a request's own text: what followed the last time that its newest tokens appeared."""
+"""N-gram drafting: proposing what followed the previous occurrence of a request's last tokens."""
 
 import torch
 from torch import Tensor
@@ -9,21 +9,29 @@ from vllm_cann.model_runner.spec_decode.rejection_sampler import VerifyResult
 from vllm_cann.model_runner.spec_decode.speculator import Speculator
 from vllm_cann.model_runner.spec_decode.state import NO_DRAFT, SpecDecodeState
 
-_TOKENS_AT_ONCE = 2**22  # the search takes about 20 bytes for each
+_TOKENS_AT_ONCE = 2**22  # the search takes about 20 bytes per token
 
 
 class NgramSpeculator(Speculator):
+    """A speculator that searches each request's own tokens, on the device."""
+
     def __init__(
         self, spec_state: SpecDecodeState, token_ids: Tensor, shortest: int, longest: int
     ) -> None:
-        self._spec_state, self._token_ids, self._sizes = spec_state, token_ids, (shortest, longest)
+        self._spec_state = spec_state
+        self._token_ids = token_ids
+        self._sizes = (shortest, longest)
 
-    def start(self, batch: InputBatch, verdict: VerifyResult | None, dp_state: DPSyncState) -> None:
-        if verdict is None:
+    def start(
+        self, batch: InputBatch, verify_result: VerifyResult | None, dp_state: DPSyncState
+    ) -> None:
+        if verify_result is None:
             return
-        spec_state, length = self._spec_state, int(batch.seq_lens[batch.sampling].max()) + 1
-        for rows in verdict.rows.split(max(1, _TOKENS_AT_ONCE // length)):
-            texts, newest = self._token_ids[:, :length][rows], spec_state.progress[rows, None]
+        spec_state = self._spec_state
+        length = int(batch.seq_lens[batch.sampling].max()) + 1
+        for rows in verify_result.rows.split(max(1, _TOKENS_AT_ONCE // length)):
+            texts = self._token_ids[:, :length][rows]
+            newest = spec_state.progress[rows, None]
             spec_state.store_drafts(
                 rows, continuations(texts, newest, spec_state.offsets, *self._sizes)
             )
@@ -32,16 +40,18 @@ class NgramSpeculator(Speculator):
 def continuations(
     texts: Tensor, newest: Tensor, offsets: Tensor, shortest: int, longest: int
 ) -> Tensor:
-    """For each text, what follows the longest earlier match of its ending; of equals, the latest.
+    """For each text, the tokens after the longest earlier match of its suffix.
 
-    `newest` is a column of the positions at which the texts end. A match that runs into the
-    ending is a loop, and its continuation goes round it.
+    The latest match wins a tie. `newest` is a column with the last position of each text. A
+    continuation that reaches the end of the text repeats from the end of the match.
     """
     length = texts.shape[1]
     positions = torch.arange(length, dtype=torch.int32, device=texts.device)
     backwards = positions[: min(longest, length)]
     ending = texts.gather(1, (newest - backwards).clamp(min=0))
-    is_matching, sizes = positions < newest, torch.zeros_like(texts)  # by the match's last position
+    # Both are indexed by the last position of a match.
+    is_matching = positions < newest
+    sizes = torch.zeros_like(texts)
     for back in range(len(backwards)):
         is_same = texts[:, : length - back] == ending[:, back, None]
         is_matching = is_matching[:, back - length :] & is_same

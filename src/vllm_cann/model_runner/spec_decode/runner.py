@@ -1,8 +1,9 @@
-"""Speculation's part in each step.
+"""The runner's side of speculative decoding.
 
-Under async scheduling a step is planned before the last one's verdict is known, as if every draft
-had stood. A device that queues its work moves the staged positions back by itself, and the host
-waits for the verdict only where it needs a length, with the device's next work already queued.
+Under async scheduling, a step is planned before the previous one is verified, as if all draft
+tokens were accepted. A device that queues its work corrects the staged positions itself. The host
+waits for verification only when it needs an exact length, and by then the device has its next work
+queued.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,43 +29,50 @@ from vllm_cann.ops import Backend
 
 
 class SpecDecodeRunner:
+    """The part of the model runner that schedules, verifies and proposes draft tokens."""
+
     def __init__(
         self,
-        layout: ParallelState,
+        parallel_state: ParallelState,
         ops: Backend,
         requests: RequestState,
         model: Any,
         is_last_stage: bool,
     ) -> None:
-        config, self._ops, self._requests = layout.config, ops, requests
+        config = parallel_state.config
+        self._ops = ops
+        self._requests = requests
         options: Any = config.speculative_config
         self.spec_state = spec_state = SpecDecodeState(
             ops, requests, options.num_speculative_tokens
         )
         self._is_async = bool(config.scheduler_config.async_scheduling)
         self._runs_ahead = self._is_async and ops.queues_work
-        # Earlier stages wait for the drafts, so a pipeline cannot leave them to the next step.
+        # Earlier pipeline stages wait for the drafts, so drafting cannot be deferred to the next
+        # step.
         self._defers = self._runs_ahead and config.parallel_config.pipeline_parallel_size == 1
         self.speculator: Speculator | None = None
         if model is not None:
-            self.speculator = DraftModelSpeculator(layout, ops, model, requests, spec_state)
+            self.speculator = DraftModelSpeculator(parallel_state, ops, model, requests, spec_state)
         elif is_last_stage:
             sizes = options.prompt_lookup_min, options.prompt_lookup_max
             self.speculator = NgramSpeculator(spec_state, requests.token_ids, *sizes)
         self._wants_drafts = self._grammar_waits = False
-        self._offer: RejectionSampler | None = None
-        self._asked: tuple[list[CachedRequest], Callable[[], Sequence[Tensor]]] | None = None
+        self._rejection_sampler: RejectionSampler | None = None
+        self._draft_download: tuple[list[CachedRequest], Callable[[], Sequence[Tensor]]] | None = (
+            None
+        )
 
     def batch(self, step: SchedulerOutput) -> InputBatch:
         self._wants_drafts = not step.skip_drafts
         self._grammar_waits = step.has_structured_output_spec_decode
         tokens = dict(step.num_scheduled_tokens)
         drafts = {name: len(ids) for name, ids in step.scheduled_spec_decode_tokens.items()}
-        if not self._ops.queues_work:  # it knows the verdicts, and pays for each row of padding
-            progress, counts = (
-                self.spec_state.progress.tolist(),
-                self.spec_state.draft_counts.tolist(),
-            )
+        # A synchronous device has already verified the previous step, and padding costs it time.
+        # Use the exact lengths, and drop the draft slots that are empty.
+        if not self._ops.queues_work:
+            progress = self.spec_state.progress.tolist()
+            counts = self.spec_state.draft_counts.tolist()
             for name in tokens:
                 if (request := self._requests[name]).has_spec_decode_state:
                     request.num_computed_tokens = progress[request.req_index]
@@ -75,53 +83,64 @@ class SpecDecodeRunner:
                 drafts[name] = real
         return self._requests.batch(tokens, drafts)
 
-    def extend_dp_state(self, needs: DPSyncState, batch: InputBatch) -> DPSyncState:
+    def extend_dp_state(self, dp_state: DPSyncState, batch: InputBatch) -> DPSyncState:
         if self.speculator is None:
-            return needs
-        needs = needs._replace(drafting=len(batch.sampling) * self._wants_drafts)
-        return self.speculator.extend_dp_state(needs, batch)
+            return dp_state
+        dp_state = dp_state._replace(drafting=len(batch.sampling) * self._wants_drafts)
+        return self.speculator.extend_dp_state(dp_state, batch)
 
     def complete_inputs(self, batch: InputBatch, buffers: InputBuffers) -> None:
-        """Correct what has been staged by the last verdicts, and put the last drafts in."""
-        is_unsure = np.array([self._runs_ahead and r.has_spec_decode_state for r in batch.requests])
-        if is_unsure.any():
-            counts, progress = np.diff(batch.query_start_loc), self.spec_state.progress_on_host
-            facts = np.stack([batch.req_indices, batch.seq_lens - counts, is_unsure])
-            rows, planned, mask = self._ops.to_device(facts, torch.int64)
-            lags = (planned - self.spec_state.progress[rows]) * mask
+        """Correct the staged inputs for rejected drafts, and fill in the latest draft tokens."""
+        is_planned = np.array(
+            [self._runs_ahead and r.has_spec_decode_state for r in batch.requests]
+        )
+        if is_planned.any():
+            counts = np.diff(batch.query_start_loc)
+            progress = self.spec_state.progress_on_host
+            host_values = np.stack([batch.req_indices, batch.seq_lens - counts, is_planned])
+            rows, planned_starts, mask = self._ops.to_device(host_values, torch.int64)
+            lags = (planned_starts - self.spec_state.progress[rows]) * mask
             buffers.move_back(
                 batch,
                 lags,
-                lambda: np.where(is_unsure, progress()[batch.req_indices] + counts, batch.seq_lens),
+                lambda: np.where(
+                    is_planned, progress()[batch.req_indices] + counts, batch.seq_lens
+                ),
             )
-        if (self.speculator and self.speculator.finish()) or is_unsure.any():
+        if (self.speculator and self.speculator.finish()) or is_planned.any():
             buffers.read_ids(batch.num_tokens)
         if self.speculator and len(batch.sampling):
-            self._offer = offer = RejectionSampler(self._ops, self.spec_state, batch)
+            self._rejection_sampler = sampler = RejectionSampler(self._ops, self.spec_state, batch)
             if self._grammar_waits:
-                self._asked = offer.requests, self._ops.download([offer.drafts])
+                self._draft_download = sampler.requests, self._ops.download([sampler.drafts])
 
-    def verify(self, samples: SamplerOutput) -> VerifyResult:
-        assert self._offer is not None
-        return self._offer.verify(samples)
+    def verify(self, samples: SamplerOutput, batch: InputBatch) -> VerifyResult:
+        assert self._rejection_sampler is not None
+        return self._rejection_sampler.verify(samples, batch)
 
-    def draft(self, batch: InputBatch, verdict: VerifyResult | None, dp_state: DPSyncState) -> None:
+    def draft(
+        self, batch: InputBatch, verify_result: VerifyResult | None, dp_state: DPSyncState
+    ) -> None:
         if self.speculator is None:
             return
-        self.speculator.start(batch, verdict if self._wants_drafts else None, dp_state)
+        self.speculator.start(batch, verify_result if self._wants_drafts else None, dp_state)
         if not self._defers:
             self.speculator.finish()
-        if verdict and self._offer and not self._is_async:
-            drafts = self.spec_state.drafts(verdict.rows)
-            self._asked = self._offer.requests, self._ops.download([drafts])
+        if verify_result and self._rejection_sampler and not self._is_async:
+            drafts = self.spec_state.drafts(verify_result.rows)
+            self._draft_download = self._rejection_sampler.requests, self._ops.download([drafts])
 
     def take_drafts(self) -> DraftTokenIds | None:
-        """The scheduler asks for the new ones; or if it is async, for those under way, which it
-        builds grammar masks from."""
-        asked, self._asked = self._asked, None
-        if asked is None:
+        """The draft tokens for the scheduler.
+
+        A synchronous scheduler gets those of the next step. An async scheduler gets those being
+        verified, to build grammar masks from.
+        """
+        download = self._draft_download
+        self._draft_download = None
+        if download is None:
             return None
-        requests, wait = asked
+        requests, wait = download
         lists = []
         for request, drafts in zip(requests, wait()[0].tolist(), strict=True):
             keeps_width = (

@@ -1,4 +1,4 @@
-"""What a way of drafting must provide."""
+"""The interface that every drafting method implements."""
 
 from abc import ABC, abstractmethod
 
@@ -10,20 +10,31 @@ from vllm_cann.model_runner.spec_decode.rejection_sampler import VerifyResult
 
 
 class Speculator(ABC):
-    """It stores its drafts in the ledger. An idle DP rank calls it too, with an empty batch."""
+    """A drafting method. It stores its draft tokens in `SpecDecodeState`.
 
-    def extend_dp_state(self, needs: DPSyncState, batch: InputBatch) -> DPSyncState:
-        """Add what DP ranks must agree on for its passes."""
-        return needs
+    An idle DP rank calls it too, with an empty batch.
+    """
+
+    def extend_dp_state(self, dp_state: DPSyncState, batch: InputBatch) -> DPSyncState:
+        """Add what the DP ranks must agree on before the draft passes."""
+        return dp_state
 
     def observe(self, output: Tensor) -> Tensor:
-        """Keep what it needs of the model's output, and return the part that the head reads."""
+        """Save what drafting needs from the target's output, and return the LM head's input."""
         return output
 
     @abstractmethod
-    def start(self, batch: InputBatch, verdict: VerifyResult | None, dp_state: DPSyncState) -> None:
-        """Do what can be queued without the verdict on the host. None asks for no drafts."""
+    def start(
+        self, batch: InputBatch, verify_result: VerifyResult | None, dp_state: DPSyncState
+    ) -> None:
+        """Launch the drafting work that does not need the verification result on the host.
+
+        If `verify_result` is None, no draft tokens are wanted.
+        """
 
     def finish(self) -> bool:
-        """Do the rest, and say if there was any. Requests may have left since `start`."""
+        """Launch the remaining work, and return whether there was any.
+
+        Requests may have finished or been preempted since `start`.
+        """
         return False

@@ -1,7 +1,7 @@
-"""How far each request has really come, and how many drafts it has.
+"""Each request's exact progress and number of draft tokens.
 
-Both follow from sampled tokens, so they are kept on the device. The drafts themselves lie in
-`RequestState.token_ids`, after the request's newest token.
+Both depend on sampled tokens, so they are kept on the device. The draft tokens themselves are
+stored in `RequestState.token_ids`, after the request's newest token.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,13 +12,16 @@ from torch import Tensor
 from vllm_cann.model_runner.request_state import CachedRequest, Integers, RequestState
 from vllm_cann.ops import Backend
 
-NO_DRAFT = -1  # as vLLM pads a list of drafts
+NO_DRAFT = -1  # the value that vLLM pads draft tokens with
 
 
 class SpecDecodeState:
+    """The device-side counts of computed tokens and draft tokens, indexed by `req_index`."""
+
     def __init__(self, ops: Backend, requests: RequestState, drafts: int) -> None:
-        self._ops, self._token_ids = ops, requests.token_ids
-        # By row. The progress is the position of the newest token, which the next step starts at.
+        self._ops = ops
+        self._token_ids = requests.token_ids
+        # The position of each request's newest token, at which its next step starts.
         self.progress = torch.zeros(requests.capacity, dtype=torch.int64, device=ops.device)
         self.draft_counts = torch.zeros_like(self.progress)
         self.offsets = torch.arange(drafts, device=ops.device)
@@ -32,9 +35,11 @@ class SpecDecodeState:
             request.has_spec_decode_state = True
 
     def store_drafts(self, rows: Tensor, drafts: Tensor) -> None:
-        """`drafts` is [rows, k], and a row may end in `NO_DRAFT`s."""
-        places = self._newest(rows)[:, None] + (self.offsets + 1)
-        self._token_ids.view(-1).index_copy_(0, places.view(-1), drafts.clamp(min=0).int().view(-1))
+        """Store draft tokens, [rows, k]. A row may be padded at its end with `NO_DRAFT`."""
+        indices = self._newest(rows)[:, None] + (self.offsets + 1)
+        self._token_ids.view(-1).index_copy_(
+            0, indices.view(-1), drafts.clamp(min=0).int().view(-1)
+        )
         self.draft_counts.index_copy_(0, rows, (drafts != NO_DRAFT).sum(1))
 
     def drafts(self, rows: Tensor) -> Tensor:
@@ -42,11 +47,12 @@ class SpecDecodeState:
         return tokens.masked_fill_(self.offsets >= self.draft_counts[rows, None], NO_DRAFT)
 
     def entries(self, rows: Tensor) -> Tensor:
-        """For other pipeline stages, each row's progress, newest token and drafts."""
+        """Pack each row's progress, newest token and draft tokens, for other pipeline stages."""
         newest = self._token_ids.view(-1)[self._newest(rows), None]
         return torch.cat([self.progress[rows, None].int(), newest, self.drafts(rows)], 1)
 
     def enter(self, requests: Sequence[CachedRequest], entries: Tensor) -> None:
+        """Store what `entries` packed on the last pipeline stage."""
         rows = self._ops.to_device([request.req_index for request in requests], torch.int64)
         self.advance(requests, rows, entries[:, 0].long())
         self._token_ids.view(-1).index_copy_(0, self._newest(rows), entries[:, 1].contiguous())
