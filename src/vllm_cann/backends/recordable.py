@@ -1,4 +1,4 @@
-"""What no back end can record."""
+"""Detecting torch calls that no back end can capture in a graph."""
 
 from typing import Any
 
@@ -9,7 +9,8 @@ from vllm_cann.ops import NotRecordableError
 
 
 def refuse_value_reads(op: OpOverload, args: Any) -> None:
-    if op is torch.ops.aten.index.Tensor:  # only a mask makes its shape vary
+    # Its output shape depends on values only if an index is a mask.
+    if op is torch.ops.aten.index.Tensor:
         reads = any(index is not None and index.dtype == torch.bool for index in args[1])
     else:
         reads = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})

@@ -1,7 +1,7 @@
-"""The cache of a Mamba layer, which holds one state for each request.
+"""The cache of a Mamba layer, which stores one state per request.
 
-Kernels need dense tensors. So in a hybrid model the SSM state takes the place of the values in an
-attention layer's block, and the convolution's state has a tensor of its own.
+Kernels need contiguous tensors. In a hybrid model the SSM state therefore uses the memory of the
+values in an attention block, and the convolution state has a separate tensor.
 """
 
 from math import prod
@@ -18,7 +18,8 @@ from vllm_cann.ops.kv_cache import CachePart
 
 
 def mamba_parts(spec: MambaSpec) -> list[CachePart]:
-    (conv_shape, ssm_shape), (conv_dtype, ssm_dtype) = spec.shapes, spec.dtypes
+    (conv_shape, ssm_shape) = spec.shapes
+    (conv_dtype, ssm_dtype) = spec.dtypes
     channels_last = tuple(sorted(conv_shape))  # vLLM may give either order
     return [
         CachePart("conv", channels_last, conv_dtype, tokens_per_entry=None),
@@ -27,7 +28,7 @@ def mamba_parts(spec: MambaSpec) -> list[CachePart]:
 
 
 def fitting_block_size(state: CachePart, values: CachePart, block_size: int, unit: int) -> int:
-    """`block_size`, or else the next multiple of `unit` whose values can hold the state."""
+    """`block_size` if its values fit the state, else the smallest such multiple of `unit`."""
     tokens = cdiv(state.block_bytes(1), values.block_bytes(1))
     return block_size if block_size >= tokens else round_up(tokens, unit)
 

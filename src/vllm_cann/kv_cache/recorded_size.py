@@ -1,4 +1,4 @@
-"""The same KV cache size from one start to the next, since a GE graph is compiled for one size."""
+"""Keeping the KV cache size the same across starts, because a GE graph is compiled for one size."""
 
 from contextlib import suppress
 
@@ -12,29 +12,29 @@ from vllm_cann.kv_cache.sizing import BlockUse, one_request_bytes
 
 logger = init_logger("vllm.cann")
 
-_MOST_UNUSED = 0.05  # of the measured size, beside the tolerance
+_MAX_UNUSED = 0.05  # a fraction of the measured size, in addition to the tolerance
 
 
 def steady_kv_cache_bytes(
     config: VllmConfig, rank: int, block_bytes: int, use: BlockUse, measured: int
 ) -> int:
-    """The recorded size if it is a little below `measured`, or else such a size, newly recorded.
+    """The recorded size if it is slightly below `measured`. Otherwise record and return a new one.
 
-    No key covers all that takes memory, such as another program on the card. So a record counts
-    only while the measurement bears it out.
+    No key can cover everything that uses memory, such as another process on the device, so a record
+    is used only while it agrees with the measurement.
     """
-    given = config.cache_config
-    if given.kv_cache_memory_bytes or given.num_gpu_blocks_override is not None:
-        return measured  # it is steady already
+    cache_config = config.cache_config
+    if cache_config.kv_cache_memory_bytes or cache_config.num_gpu_blocks_override is not None:
+        return measured  # the user has fixed the size
     one_request = min(one_request_bytes(config, block_bytes, use), measured)
     size = max(one_request, measured - kv_cache_tolerance())
-    least = max(one_request, size - int(_MOST_UNUSED * measured))
+    minimum = max(one_request, size - int(_MAX_UNUSED * measured))
     options = AscendOptions.of(config).torchair
     cache = CompileCache(options.cache_folder, options.most_cache_bytes)
     try:
         record = cache.entry(_launch_key(config, rank, block_bytes)) / "kv_cache_bytes"
         with suppress(FileNotFoundError, ValueError):
-            if least <= (recorded := int(record.read_text())) <= measured:
+            if minimum <= (recorded := int(record.read_text())) <= measured:
                 logger.info(
                     "Of %d bytes for the KV cache, using the recorded %d.", measured, recorded
                 )
@@ -49,8 +49,9 @@ def steady_kv_cache_bytes(
 
 
 def _launch_key(config: VllmConfig, rank: int, block_bytes: int) -> str:
-    """Of what sets the size, so that launches that take turns do not replace each other's."""
-    model, scheduler = config.model_config, config.scheduler_config
+    """A key of the settings that affect the size, so that launches keep separate records."""
+    model = config.model_config
+    scheduler = config.scheduler_config
     facts = (
         (model.model, model.revision, model.dtype, model.quantization, model.max_model_len),
         (scheduler.max_num_seqs, scheduler.max_num_batched_tokens),

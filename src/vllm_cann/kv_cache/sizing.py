@@ -1,4 +1,4 @@
-"""Whether a model fits in memory, and how much of the rest its KV cache takes."""
+"""Checking that a model fits in memory, and choosing the size of its KV cache."""
 
 import copy
 from dataclasses import dataclass
@@ -18,24 +18,24 @@ from vllm_cann.quantization.config import CannQuantConfig
 from vllm_cann.quantization.linear import packed_bytes
 from vllm_cann.quantization.online import OnlineQuantConfig
 
-# Of memory that other programs share, the cache takes at most this, or one full-length request.
+# In host memory, the default cache is at most this fraction, or one full-length request if larger.
 DEFAULT_CACHE_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
 class BlockUse:
-    """How a request takes blocks from the pool that all cache groups share."""
+    """How many blocks a request takes from the pool that all KV cache groups share."""
 
-    growing_groups: int = 1  # each takes a block for every `block_size` tokens
-    fixed_blocks: int = 0  # for states and sliding windows, whatever the length
+    growing_groups: int = 1  # groups that take one block per `block_size` tokens
+    fixed_blocks: int = 0  # for Mamba states and sliding windows, at any length
 
     def blocks(self, config: VllmConfig) -> int:
-        """For a request of full length."""
+        """The blocks of a request of `max_model_len` tokens."""
         grown = cdiv(config.model_config.max_model_len, config.cache_config.block_size)
         return self.growing_groups * grown + self.fixed_blocks
 
     def longest(self, config: VllmConfig, blocks: int) -> int:
-        """A length that fits in them, or no more than 0 if shortening does not help."""
+        """The longest request that fits in `blocks`, or at most 0 if no length does."""
         grown = (blocks - self.fixed_blocks) // self.growing_groups if self.growing_groups else 0
         return grown * config.cache_config.block_size
 
@@ -45,16 +45,16 @@ _ONE_GROUP = BlockUse()
 
 @dataclass(frozen=True)
 class Use:
-    """What a device's memory holds beside the KV cache, in bytes."""
+    """The device memory in use besides the KV cache, in bytes."""
 
     weights: int
     activations: int = 0  # of the largest step
     graphs: int = 0
-    other: int = 0  # masks, tables, and what CANN and HCCL take
+    other: int = 0  # masks, tables, and the allocations of CANN and HCCL
 
 
 def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tuple[int, BlockUse]:
-    """The bytes of one block, and their use, once vLLM has grouped these layers."""
+    """The bytes of one block and the blocks per request, after vLLM has grouped these layers."""
     groups = get_global_kv_cache_groups(config, [layers])
     growing = fixed = 0
     for group in groups:
@@ -68,13 +68,14 @@ def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tupl
 
 
 def share_of_host(config: VllmConfig) -> Memory:
-    """What one rank may count on, where all ranks on a host compute in its memory."""
-    host, ranks = host_memory(), ranks_on_host(config)
+    """One rank's equal share of the host's memory."""
+    host = host_memory()
+    ranks = ranks_on_host(config)
     return Memory(host.total // ranks, host.free // ranks)
 
 
 def weight_bytes(*models: torch.nn.Module | None) -> int:
-    """Of loaded ones. What they share counts once."""
+    """The bytes of these models' weights. Shared weights are counted once."""
     together = torch.nn.ModuleList(model for model in models if model is not None)
     return sum(weight.nbytes for weight in together.parameters()) + packed_bytes(together)
 
@@ -84,8 +85,11 @@ def spreading_hint(config: VllmConfig) -> str:
     return f"raise --tensor-parallel-size{experts} or --pipeline-parallel-size"
 
 
-def _narrowing_flag(config: VllmConfig) -> str | None:
-    """None if the weights are served quantized. Those of an FP8 checkpoint are not."""
+def _smaller_weights_flag(config: VllmConfig) -> str | None:
+    """A flag that would shrink the weights, or None if they are served quantized already.
+
+    An FP8 checkpoint is not served quantized.
+    """
     if isinstance(config.quant_config, CannQuantConfig) and config.quant_config.schemes():
         return None
     is_wide = config.model_config.dtype == torch.float32
@@ -93,23 +97,23 @@ def _narrowing_flag(config: VllmConfig) -> str | None:
 
 
 def check_fit(config: VllmConfig, memory: Memory, is_dedicated: bool = False) -> None:
-    """Refuse a launch from the model's configuration alone, before any weight is fetched."""
-    if config.is_mm_encoder_only:  # it loads only the tower, and has no KV cache
+    """Refuse a launch that cannot fit, from its config alone, before any weight is downloaded."""
+    if config.is_mm_encoder_only:  # it loads only the encoder, and has no KV cache
         return
     model = config.model_config
-    format = config.quant_config if isinstance(config.quant_config, CannQuantConfig) else None
+    quant_config = config.quant_config if isinstance(config.quant_config, CannQuantConfig) else None
     parallel = config.parallel_config
-    weights = _weight_bytes(model, format, parallel.data_parallel_size if model.is_moe else 1)
+    weights = _weight_bytes(model, quant_config, parallel.data_parallel_size if model.is_moe else 1)
     weights //= parallel.tensor_parallel_size * parallel.pipeline_parallel_size
     if weights > memory.free:
-        hint = f"Use {narrower}, choose" if (narrower := _narrowing_flag(config)) else "Choose"
+        hint = f"Use {smaller}, choose" if (smaller := _smaller_weights_flag(config)) else "Choose"
         each = " on each rank" if parallel.world_size_across_dp > 1 else ""
         last = spreading_hint(config) if is_dedicated else "free some memory"
         raise LaunchError(
             f"The weights of {model.model} take {_gib(weights)}{each}, and {_gib(memory.free)} of "
             f"memory is free. {hint} a smaller model, or {last}."
         )
-    if block_bytes := _plain_block_bytes(config, format):
+    if block_bytes := _plain_block_bytes(config, quant_config):
         left = Memory(memory.total, memory.free - weights)
         kv_cache_bytes(config, block_bytes, weights, left, is_dedicated=is_dedicated)
 
@@ -125,46 +129,51 @@ def kv_cache_bytes(
 ) -> int:
     """The size of the KV cache, given the memory that is free once the weights are loaded.
 
-    Activations are estimated unless given. By default the cache fills a card's dedicated memory.
+    Activations are estimated unless given. By default the cache fills a device's dedicated memory.
     """
     if not block_bytes:
         return 0
-    model, cache = config.model_config, config.cache_config
+    model = config.model_config
+    cache = config.cache_config
     one_request = one_request_bytes(config, block_bytes, use)
     activations = _activation_bytes(config) if activations is None else activations
-    room = memory.free - activations
+    available = memory.free - activations
     share = int(cache.resolved_gpu_memory_utilization * memory.total) - weights - activations
 
     flag: str | None
     if cache.num_gpu_blocks_override is not None:
-        flag, size = "--num-gpu-blocks-override", cache.num_gpu_blocks_override * block_bytes
+        flag = "--num-gpu-blocks-override"
+        size = cache.num_gpu_blocks_override * block_bytes
     elif cache.kv_cache_memory_bytes:
-        flag, size = "--kv-cache-memory-bytes", cache.kv_cache_memory_bytes
+        flag = "--kv-cache-memory-bytes"
+        size = cache.kv_cache_memory_bytes
     elif cache.gpu_memory_utilization is not None:
-        flag, size = "--gpu-memory-utilization", share
+        flag = "--gpu-memory-utilization"
+        size = share
     elif is_dedicated:
-        spare = int((1 - cache.resolved_gpu_memory_utilization) * memory.total)
-        # The driver, and any other program, take from the share and not from what is kept spare.
-        size = min(share, room - spare)
+        reserved = int((1 - cache.resolved_gpu_memory_utilization) * memory.total)
+        # Memory used by the driver or by other processes reduces the cache, not the reserve.
+        size = min(share, available - reserved)
         flag = "--gpu-memory-utilization" if size == share else None
     else:
         all_requests = (config.scheduler_config.max_num_seqs * use.blocks(config) + 1) * block_bytes
         wanted = max(one_request, min(all_requests, int(DEFAULT_CACHE_SHARE * memory.total)))
-        flag, size = None, min(wanted, room)
+        flag = None
+        size = min(wanted, available)
 
     others = f"weights of {_gib(weights)} and activations of {_gib(activations)}"
-    if flag and size > room:
+    if flag and size > available:
         raise LaunchError(
             f"{flag} asks for a KV cache of {_gib(size)}, but {others} leave "
-            f"{_gib(size - room)} less than that free. Lower it, or remove it."
+            f"{_gib(size - available)} less than that free. Lower it, or remove it."
         )
     longest = use.longest(config, size // block_bytes - 1)
     vllm_fits_length = model.original_max_model_len == -1 and longest > 0
     if size < one_request and not vllm_fits_length:
         fixes = [f"set --max-model-len {longest}"] if longest > 0 else []
-        fixes += [f"raise {flag}"] if flag and room >= one_request else []
-        if not flag or room < one_request:
-            fixes += _ways_to_room(config, is_dedicated, activations > weights / 4)
+        fixes += [f"raise {flag}"] if flag and available >= one_request else []
+        if not flag or available < one_request:
+            fixes += _ways_to_free_memory(config, is_dedicated, activations > weights / 4)
         raise LaunchError(
             f"One request of {model.max_model_len} tokens needs a KV cache of {_gib(one_request)}, "
             f"and there is {_gib(size)} for it beside {others}. To mend it, {', or '.join(fixes)}."
@@ -172,69 +181,86 @@ def kv_cache_bytes(
     return size
 
 
-def _ways_to_room(config: VllmConfig, is_dedicated: bool, is_step_large: bool) -> list[str]:
+def _ways_to_free_memory(config: VllmConfig, is_dedicated: bool, is_step_large: bool) -> list[str]:
     ways = ["lower --max-num-batched-tokens and --max-num-seqs"] if is_step_large else []
-    ways += [f"use {narrower}"] if (narrower := _narrowing_flag(config)) else []
+    ways += [f"use {smaller}"] if (smaller := _smaller_weights_flag(config)) else []
     return [*ways, spreading_hint(config) if is_dedicated else "free memory"]
 
 
 def one_request_bytes(config: VllmConfig, block_bytes: int, use: BlockUse = _ONE_GROUP) -> int:
-    """The least KV cache that serves a request of full length. vLLM keeps one block back."""
+    """The smallest KV cache that serves a full-length request, plus vLLM's reserved null block."""
     return (use.blocks(config) + 1) * block_bytes
 
 
 def multimodal_bytes(config: VllmConfig) -> int:
-    """What a vision tower holds for one step's pictures, and the cache of its results."""
-    model, scheduler = config.model_config, config.scheduler_config
+    """An estimate of a vision encoder's activations in one step, plus the encoder cache."""
+    model = config.model_config
+    scheduler = config.scheduler_config
     if not model.supports_multimodal_inputs:
         return 0
-    tower = getattr(model.hf_config, "vision_config", None)
+    vision_config = getattr(model.hf_config, "vision_config", None)
     # Neighbouring patches are merged into one token.
-    side = _size(tower, "spatial_merge_size") or _size(model.hf_config, "scale_factor") or 1
-    hidden = _size(tower, "embed_dim", "hidden_size")
-    patch = 3 * (_size(tower, "intermediate_size") or 4 * hidden) + 8 * hidden
+    side = _size(vision_config, "spatial_merge_size") or _size(model.hf_config, "scale_factor") or 1
+    hidden = _size(vision_config, "embed_dim", "hidden_size")
+    patch = 3 * (_size(vision_config, "intermediate_size") or 4 * hidden) + 8 * hidden
     results = (scheduler.encoder_cache_size or 0) * model.get_hidden_size()
     return (scheduler.max_num_encoder_input_tokens * side**2 * patch + results) * _itemsize(model)
 
 
-def _plain_block_bytes(config: VllmConfig, format: CannQuantConfig | None) -> int:
-    """0 if there is no cache, or if its groups are known only once the layers are built."""
-    model, parallel = config.model_config, config.parallel_config
+def _plain_block_bytes(config: VllmConfig, quant_config: CannQuantConfig | None) -> int:
+    """The bytes of a block, or 0 if there is no cache or its groups depend on the built layers."""
+    model = config.model_config
+    parallel = config.parallel_config
     has_window = (model.get_sliding_window() or model.max_model_len) < model.max_model_len
     if model.attn_type != "decoder" or model.is_hybrid or has_window:
         return 0
     layers = model.get_num_layers(parallel)
     width = model.get_num_kv_heads(parallel) * model.get_head_size()
     width *= 1 if model.use_mla else 2  # one latent, or a key and a value
-    rounded = min(layers, len(format.kv_cache_scales())) if format else 0
-    token_bytes = width * (rounded + (layers - rounded) * _itemsize(model))
+    quantized_layers = min(layers, len(quant_config.kv_cache_scales())) if quant_config else 0
+    token_bytes = width * (quantized_layers + (layers - quantized_layers) * _itemsize(model))
     return token_bytes * config.cache_config.block_size
 
 
-def _weight_bytes(model: ModelConfig, format: CannQuantConfig | None, data_ranks: int) -> int:
-    """Of one DP rank, which holds only its part of the experts."""
+def _weight_bytes(model: ModelConfig, quant_config: CannQuantConfig | None, dp_size: int) -> int:
+    """The estimated weight bytes of one DP rank, which stores only its part of the experts."""
     try:
         shapes = _on_meta(model)
-    except Exception:  # only vLLM knows the architecture, so go by the files if they are here
+    except Exception:  # transformers cannot build the model, so use the size of any local files
         size = sum(path.stat().st_size for path in Path(model.model).glob("*.safetensors"))
-        size //= data_ranks
-        return size * format.scheme.bits // 16 if isinstance(format, OnlineQuantConfig) else size
-    bits, float_bits = 0, 8 * _itemsize(model)
-    fewest_bits = min([float_bits, *(scheme.bits for scheme in format.schemes())]) if format else 0
+        size //= dp_size
+        return (
+            size * quant_config.scheme.bits // 16
+            if isinstance(quant_config, OnlineQuantConfig)
+            else size
+        )
+    bits = 0
+    float_bits = 8 * _itemsize(model)
+    fewest_bits = (
+        min([float_bits, *(scheme.bits for scheme in quant_config.schemes())])
+        if quant_config
+        else 0
+    )
     is_renamed = model.is_multimodal_model or model.runner_type == "pooling"
     for name, weight in shapes.named_parameters():
         module = name.removesuffix(".weight")
         is_linear = module != name and isinstance(shapes.get_submodule(module), torch.nn.Linear)
-        count = weight.numel() // (data_ranks if ".experts." in name else 1)
-        if format and (weight.dim() == 3 or (is_linear and is_renamed)):
-            # Stacked experts, or a name that is not the checkpoint's: never refuse what may fit.
+        count = weight.numel() // (dp_size if ".experts." in name else 1)
+        if quant_config and (weight.dim() == 3 or (is_linear and is_renamed)):
+            # The scheme is unknown for stacked experts and renamed modules. Assume the fewest bits,
+            # so that a model that may fit is never refused.
             bits += count * fewest_bits
         else:
-            scheme = format.scheme_of(module) if format and is_linear else None
+            scheme = quant_config.scheme_of(module) if quant_config and is_linear else None
             bits += count * (scheme.bits if scheme else float_bits)
     is_tied = getattr(model.hf_config, "tie_word_embeddings", False)
-    if is_tied and isinstance(format, OnlineQuantConfig) and format.head_scheme("lm_head"):
-        bits += 8 * model.get_vocab_size() * model.get_hidden_size()  # the head's own copy
+    if (
+        is_tied
+        and isinstance(quant_config, OnlineQuantConfig)
+        and quant_config.head_scheme("lm_head")
+    ):
+        # The quantized LM head's own copy.
+        bits += 8 * model.get_vocab_size() * model.get_hidden_size()
     return bits // 8
 
 
@@ -242,30 +268,33 @@ def _on_meta(model: ModelConfig) -> torch.nn.Module:
     import transformers
 
     config = copy.deepcopy(model.hf_config)
-    kind: Any = transformers.AutoModelForCausalLM
+    auto_class: Any = transformers.AutoModelForCausalLM
     if model.is_multimodal_model:
-        kind = transformers.AutoModelForImageTextToText
+        auto_class = transformers.AutoModelForImageTextToText
     elif model.runner_type == "pooling":
-        kind = transformers.AutoModel
+        auto_class = transformers.AutoModel
     with torch.device("meta"):
-        shapes: torch.nn.Module = kind.from_config(
+        shapes: torch.nn.Module = auto_class.from_config(
             config, trust_remote_code=model.trust_remote_code
         )
     return shapes
 
 
 def _activation_bytes(config: VllmConfig) -> int:
-    """A bound on what one step holds: a layer's widest tensors, and three copies of the logits."""
-    model, scheduler = config.model_config, config.scheduler_config
-    text, hidden = model.hf_text_config, model.get_hidden_size()
+    """An upper bound on a step's activations: a layer's widest tensors, and 3 copies of logits."""
+    model = config.model_config
+    scheduler = config.scheduler_config
+    text = model.hf_text_config
+    hidden = model.get_hidden_size()
     dense = _size(text, "intermediate_size") or 4 * hidden
     expert = _size(text, "moe_intermediate_size") or dense
     latent_heads = model.get_num_attention_heads(config.parallel_config) * model.use_mla
     widest = max(
         3 * dense,
         _size(text, "num_experts_per_tok") * (3 * expert + 2 * hidden),
-        3 * latent_heads * model.get_head_size(),  # queries, absorbed, and their results
-        8 * hidden * (model.is_hybrid or model.is_attention_free),  # a mixer is twice as wide
+        3 * latent_heads * model.get_head_size(),  # queries, absorbed queries and outputs
+        # A Mamba layer is twice the hidden size.
+        8 * hidden * (model.is_hybrid or model.is_attention_free),
     )
     layer = scheduler.max_num_batched_tokens * (widest + 8 * hidden) * _itemsize(model)
     rows = scheduler.max_num_seqs if model.runner_type == "generate" else 0
@@ -273,7 +302,7 @@ def _activation_bytes(config: VllmConfig) -> int:
 
 
 def _size(config: object, *names: str) -> int:
-    """The first of these that the configuration has as one number, or 0."""
+    """The first of these attributes of `config` that is an integer, or 0."""
     sizes = (getattr(config, name, None) for name in names)
     return next((size for size in sizes if isinstance(size, int)), 0)
 

@@ -1,8 +1,8 @@
-"""LongRoPE with the factors that each request's length calls for.
+"""LongRoPE that chooses the short or the long factors for each request by its length.
 
-vLLM chooses one set for the whole server. Here a table has the rows of the short factors, and then
-those of the long ones. A long request's positions are staged past the short rows, so both kinds
-share a batch and its graphs.
+vLLM chooses one set for the whole server. Here the table has the rows for the short factors,
+followed by those for the long factors. A long request's positions are offset past the short rows,
+so both kinds of request can share a batch and a graph.
 """
 
 import math
@@ -20,7 +20,7 @@ from vllm_cann.errors import LaunchError
 
 
 class LongRope(nn.Module):
-    """In place of the layer of vLLM's own models."""
+    """The replacement for the LongRoPE layer of vLLM's native models."""
 
     cos_sin_cache: Tensor
 
@@ -47,7 +47,7 @@ class LongRope(nn.Module):
 
 
 class TransformersLongRope(nn.Module):
-    """In place of the module that gives a transformers model its cosines and sines."""
+    """The replacement for the module that gives a transformers model its cosines and sines."""
 
     cos: Tensor
     sin: Tensor
@@ -56,11 +56,11 @@ class TransformersLongRope(nn.Module):
         super().__init__()
         dtype: Any = config.dtype
         with torch.device("cpu"):
-            fresh = type(rope)(rope.config)  # vLLM has fixed the other's factors
+            fresh = type(rope)(rope.config)  # vLLM has fixed the factors of `rope` to one set
             like = torch.zeros(1, dtype=dtype)
             short = fresh(like, torch.arange(threshold)[None])
             long = fresh(like, torch.arange(config.max_model_len)[None])
-        if not isinstance(short, tuple):  # some give complex numbers
+        if not isinstance(short, tuple):  # some models return complex numbers
             raise LaunchError(cannot_switch_factors(config))
         for at, name in enumerate(("cos", "sin")):
             table = torch.cat([short[at][0], long[at][0]])
@@ -94,7 +94,10 @@ def _is_transformers_long_rope(layer: Any) -> bool:
 
 
 def _attention_factor(parameters: dict[str, Any], rope: Phi3LongRoPEScaledRotaryEmbedding) -> float:
-    """As transformers reads it. vLLM overlooks both `attention_factor` and `factor`."""
+    """The attention factor as transformers computes it.
+
+    vLLM ignores both `attention_factor` and `factor`.
+    """
     if (given := parameters.get("attention_factor")) is not None:
         return float(given)
     original = rope.original_max_position_embeddings

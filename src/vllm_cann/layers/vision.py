@@ -1,4 +1,4 @@
-"""Attention in vision towers, and M-rope. Importing this registers them with vLLM."""
+"""Vision encoder attention and M-RoPE. Importing this module registers them with vLLM."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from vllm_cann.ops import AttentionOptions
 
 @MMEncoderAttention.register_oot
 class CannMMEncoderAttention(MMEncoderAttention):
-    # vLLM hands these three on to a plugin's class, so they must not be inherited.
+    # vLLM's versions of these three delegate to the plugin's class, so they must be overridden.
 
     @classmethod
     def maybe_compute_seq_lens(cls, *_: Any, **__: Any) -> None:
@@ -27,7 +27,7 @@ class CannMMEncoderAttention(MMEncoderAttention):
     def maybe_recompute_cu_seqlens(
         cls, attn_backend: Any, cu_seqlens: np.ndarray, *_: Any, **__: Any
     ) -> Tensor:
-        return torch.tensor(cu_seqlens, device="cpu")  # where the operators read them
+        return torch.tensor(cu_seqlens, device="cpu")  # the operators read them on the host
 
     @classmethod
     def get_cu_seqlens_padding_logics(cls, *_: Any) -> dict[str, Any]:
@@ -42,21 +42,20 @@ class CannMMEncoderAttention(MMEncoderAttention):
         *_: Any,
         **__: Any,
     ) -> Tensor:
-        pictures, tokens = query.shape[:2]
-        if key.shape[1] != tokens or (cu_seqlens is not None and pictures > 1):
+        images, tokens = query.shape[:2]
+        if key.shape[1] != tokens or (cu_seqlens is not None and images > 1):
             return self.forward_native(query, key, value, cu_seqlens)
-        starts = (
-            np.arange(pictures + 1) * tokens if cu_seqlens is None else cu_seqlens.cpu().numpy()
-        )
-        q, k, v = (x.reshape(pictures * tokens, -1, self.head_size) for x in (query, key, value))
-        out, options = q.new_empty(q.shape), AttentionOptions(self.scale, is_causal=False)
+        starts = np.arange(images + 1) * tokens if cu_seqlens is None else cu_seqlens.cpu().numpy()
+        q, k, v = (x.reshape(images * tokens, -1, self.head_size) for x in (query, key, value))
+        out = q.new_empty(q.shape)
+        options = AttentionOptions(self.scale, is_causal=False)
         current_backend().encoder_attention(q, k, v, starts.astype(np.int32), options, out)
         return out.view(query.shape)
 
 
 @MRotaryEmbedding.register_oot
 class CannMRotaryEmbedding(MRotaryEmbedding):
-    axes: Tensor  # for each pair of a head, which row of the positions turns it
+    axes: Tensor  # for each rotary pair of a head, the row of `positions` that it uses
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -73,7 +72,11 @@ class CannMRotaryEmbedding(MRotaryEmbedding):
     ) -> tuple[Tensor, Tensor]:
         flat_query, flat_key = (x.reshape(positions.shape[-1], -1) for x in (query, key))
         new_query, new_key = current_backend().rope(
-            *(positions, flat_query, flat_key, self.head_size, self.cos_sin_cache),
+            positions,
+            flat_query,
+            flat_key,
+            self.head_size,
+            self.cos_sin_cache,
             self.is_neox_style,
             self.axes if positions.dim() == 2 else None,
         )

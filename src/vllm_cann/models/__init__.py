@@ -1,4 +1,4 @@
-"""Which of vLLM's model classes serve the commonest architectures, and the one that it lacks."""
+"""Model registration: vLLM's native Llama for common architectures, and this plugin's models."""
 
 from vllm import ModelRegistry
 from vllm.config import ModelConfig, VllmConfig
@@ -17,20 +17,23 @@ class Qwen2ForCausalLM(LlamaForCausalLM):
 
 
 def register() -> None:
-    """By default vLLM runs Llama and Qwen2 through transformers, whose rope and residual sums are
-    loose torch calls. Its own Llama is built from layers that a back end can fuse.
+    """Register the model classes with vLLM.
 
-    They are registered as classes: vLLM inspects a model given by name in a subprocess, which
-    adds ten seconds to the first start.
+    By default vLLM runs Llama and Qwen2 through transformers, whose rope and residual additions are
+    separate torch calls. vLLM's native Llama is built from layers that a back end can fuse.
+
+    Classes are registered instead of names, because vLLM inspects a named model in a subprocess,
+    which adds ten seconds to the first start.
     """
     for model in (LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM, PanguProMoEForCausalLM):
         ModelRegistry.register_model(model.__name__, model)
-    name = "Qwen2_5_VLForConditionalGeneration"  # by name, or every launch would import its tower
+    # Register this one by name, or every launch would import its vision encoder.
+    name = "Qwen2_5_VLForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
 
 
 def choose_implementation(config: ModelConfig) -> None:
-    """Hand back to transformers the variants that vLLM's own Llama cannot build."""
+    """Fall back to transformers for the variants that vLLM's native Llama cannot build."""
     taken_over = config.architecture in (LlamaForCausalLM.__name__, Qwen2ForCausalLM.__name__)
     if taken_over and config.model_impl == "auto" and config.hf_config.hidden_act != "silu":
         config.model_impl = "transformers"

@@ -1,4 +1,4 @@
-"""Pangu Pro MoE: Llama with biased attention, whose tokens take the best expert of each group."""
+"""Pangu Pro MoE: Llama with attention biases, and a router that picks one expert per group."""
 
 from typing import Any
 
@@ -37,12 +37,13 @@ class _OnePerGroup(BackendRouter):
 
 
 def _mlp(vllm_config: VllmConfig, size: int, prefix: str, reduces: bool) -> llama.LlamaMLP:
-    config, quantization = vllm_config.model_config.hf_config, vllm_config.quant_config
+    config = vllm_config.model_config.hf_config
+    quantization = vllm_config.quant_config
     sizes = config.hidden_size, size, config.hidden_act
     return llama.LlamaMLP(*sizes, quantization, prefix=prefix, reduce_results=reduces)
 
 
-class _Mixture(nn.Module):
+class _PanguMoE(nn.Module):
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
         config = vllm_config.model_config.hf_config
@@ -65,13 +66,14 @@ class _Mixture(nn.Module):
         )
 
     def forward(self, hidden: Tensor) -> Tensor:
-        mixed: Tensor = self.experts(hidden, self.gate(hidden)[0])
-        return mixed
+        output: Tensor = self.experts(hidden, self.gate(hidden)[0])
+        return output
 
 
 class _Layer(llama.LlamaDecoderLayer):
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
-        nn.Module.__init__(self)  # Llama's would build a dense MLP, of a size that Pangu lacks
+        # Llama's constructor would build a dense MLP, whose size Pangu's config may lack.
+        nn.Module.__init__(self)
         config: Any = vllm_config.model_config.hf_config
         self.self_attn = llama.LlamaAttention(
             config,
@@ -89,7 +91,7 @@ class _Layer(llama.LlamaDecoderLayer):
         if extract_layer_index(prefix) in (getattr(config, "mlp_only_layers", None) or ()):
             self.mlp = _mlp(vllm_config, config.intermediate_size, f"{prefix}.mlp", reduces=True)
         else:
-            self.mlp = _Mixture(vllm_config, f"{prefix}.mlp")
+            self.mlp = _PanguMoE(vllm_config, f"{prefix}.mlp")
         self.input_layernorm, self.post_attention_layernorm = (
             RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(2)
         )

@@ -1,7 +1,7 @@
-"""Qwen2.5-VL, with a video's frames at the positions that it was trained on.
+"""Qwen2.5-VL, with video frames at the same M-RoPE positions as in training.
 
-vLLM rounds the seconds between frames to the model's dtype. In bfloat16 that moves frames, and all
-the text after them, even in a short clip.
+vLLM rounds the seconds between frames to the model's dtype. In bfloat16 that shifts the positions
+of frames, and of all the text after them, even in a short clip.
 """
 
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from vllm.model_executor.models import qwen2_5_vl
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
-_MOST_SECONDS = 1e9  # between frames, so that no position overflows
+_MAX_SECONDS = 1e9  # between frames, so that no position overflows
 
 
 class Processor(qwen2_5_vl.Qwen2_5_VLMultiModalProcessor):
@@ -28,10 +28,10 @@ class Processor(qwen2_5_vl.Qwen2_5_VLMultiModalProcessor):
         if videos := output.pop("video_metadata", None):
             frames = processor.video_processor.temporal_patch_size
             seconds = [frames / video.sampled_fps for video in videos]
-            if not all(0 < gap < _MOST_SECONDS for gap in seconds):
+            if not all(0 < gap < _MAX_SECONDS for gap in seconds):
                 rates = ", ".join(f"{video.sampled_fps:g}" for video in videos)
                 raise VLLMValidationError(
-                    f"A video's fps must be finite and above {frames / _MOST_SECONDS:g}, "
+                    f"A video's fps must be finite and above {frames / _MAX_SECONDS:g}, "
                     f"and the request has {rates}.",
                     parameter="fps",
                 )
@@ -48,8 +48,10 @@ class Qwen2_5_VLForConditionalGeneration(qwen2_5_vl.Qwen2_5_VLForConditionalGene
     def get_mrope_input_positions(
         self, input_tokens: list[int], mm_features: list[MultiModalFeatureSpec]
     ) -> tuple[Tensor, int]:
-        """Times are multiplied in float32, as in training. In float64 some fall just short of a
-        whole number, and are cut to the one below."""
+        """Compute positions with frame times multiplied in float32, as in training.
+
+        In float64 some times fall just below an integer, and are truncated to the one before.
+        """
         positions = np.tile(np.arange(len(input_tokens)), (3, 1))
         shift = 0
         for start, frames, height, width, interval in self.iter_mm_grid_thw(mm_features):
@@ -57,7 +59,7 @@ class Qwen2_5_VLForConditionalGeneration(qwen2_5_vl.Qwen2_5_VLForConditionalGene
             grid[0] = grid[0].astype(np.float32) * np.float32(interval)
             end = start + grid.shape[1]
             positions[:, start:end] = grid + start + shift
-            # What follows an item starts one past its largest position on any axis.
+            # Text after an item starts one past the item's largest position on any axis.
             shift += int(grid.max()) + 1 - grid.shape[1]
             positions[:, end:] = np.arange(end, len(input_tokens)) + shift
         return torch.from_numpy(positions), shift

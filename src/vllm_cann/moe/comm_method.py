@@ -1,4 +1,4 @@
-"""Which way tokens take to their experts. Every rank must come to the same answer."""
+"""Choosing how tokens are sent to their experts. Every rank must make the same choice."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -12,27 +12,29 @@ from vllm_cann.hardware.devices import HCCL_BUFFER_MEGABYTES
 
 
 class MoECommMethod(StrEnum):
-    ALL_GATHER = "all_gather"  # every rank sees every token
-    ALL_TO_ALL = "all_to_all"  # a token goes only to its experts, by counts that the host reads
-    MC2 = "mc2"  # likewise in one operator, which a graph can hold
+    ALL_GATHER = "all_gather"  # every rank gets every token
+    ALL_TO_ALL = "all_to_all"  # a token goes only to its experts' ranks; the host reads the counts
+    MC2 = "mc2"  # all-to-all as one operator, which a graph can capture
 
 
 @dataclass(frozen=True)
 class MoECommSelector:
+    """The facts about a launch that decide the communication method for each batch size."""
+
     chip: Chip | None
     expert_ranks: int  # 1 without expert parallelism
     tensor_ranks: int
-    slots: int  # experts on each rank
+    slots: int  # physical experts per rank
     hidden_size: int
-    largest_graph: int  # in tokens; without graphs, the most requests
+    largest_graph: int  # in tokens; without graphs, the maximum number of requests
     top_k: int = 8
     buffer_bytes: int = HCCL_BUFFER_MEGABYTES * 2**20
-    needs_every_token: bool = False  # LoRA, or routing that gives each rank a choice of each token
+    needs_every_token: bool = False  # set for LoRA, or if routing picks an expert on every rank
     forced: MoECommMethod | None = None
 
     @property
     def mc2_share(self) -> int:
-        """The tokens of one rank that MC2 should take, or 0 where it is never used."""
+        """The tokens per rank that MC2 should handle, or 0 if MC2 is never used."""
         limits = self.chip.mc2 if self.chip else None
         if limits is None or self.expert_ranks < limits.min_ranks:
             return 0
@@ -44,22 +46,22 @@ class MoECommSelector:
 
     @cached_property
     def mc2_capacity(self) -> int:
-        """The most tokens of a DP rank that MC2 does take."""
+        """The most tokens per DP rank for which MC2 is used, given the HCCL buffer's size."""
         shares = range(1, self.mc2_share + 1)
         return bisect_right(shares, self.buffer_bytes, key=self.mc2_bytes) * self.tensor_ranks
 
     def mc2_bytes(self, share: int) -> int:
-        """The HCCL buffer that so many tokens of each rank need, by torch_npu's documentation."""
-        row, ranks = 2 * self.hidden_size, self.expert_ranks
-        if (
-            self.chip and self.chip.mc2 and not self.chip.mc2.needs_equal_tokens
-        ):  # the A2 packs its rows
+        """The HCCL buffer size for `share` tokens per rank, from torch_npu's documentation."""
+        row = 2 * self.hidden_size
+        ranks = self.expert_ranks
+        # The A2 packs its rows.
+        if self.chip and self.chip.mc2 and not self.chip.mc2.needs_equal_tokens:
             return 2 * (share * ranks * min(self.slots, self.top_k) * row + 2 * 2**20)
         places = ranks * self.slots * round_up(round_up(row, 32) + 64, 512)
         return 2 * share * (places + self.top_k * round_up(row, 512))
 
     def method(self, most_tokens: int) -> MoECommMethod:
-        """Given the tokens of the DP rank that has the most."""
+        """The method for a step whose largest DP rank has `most_tokens` tokens."""
         if most_tokens <= self.mc2_capacity:
             return MoECommMethod.MC2
         if self.forced in (MoECommMethod.ALL_GATHER, MoECommMethod.ALL_TO_ALL):

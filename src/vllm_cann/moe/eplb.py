@@ -1,4 +1,4 @@
-"""Evening out the experts' load while serving. All ranks call it once a step, in step."""
+"""Expert-parallel load balancing (EPLB) while serving."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,15 +26,23 @@ _PLANNING_LIMIT_SECONDS = 60
 
 
 class EPLBController:
-    def __init__(self, layout: ParallelState, model: nn.Module) -> None:
-        assert layout.placement is not None
-        self._options, self._peers = layout.options.eplb_config, layout.ep
-        self._ops, self._world = current_backend(), get_world_group()
-        self.placement = layout.placement.copy()  # of all pipeline stages
-        self.moves = 0  # of experts, to this rank
+    """The cycle of counting expert load, planning a new placement and moving the experts.
+
+    All ranks must call `before_step` once per step, because it runs collectives.
+    """
+
+    def __init__(self, parallel_state: ParallelState, model: nn.Module) -> None:
+        assert parallel_state.placement is not None
+        self._options = parallel_state.options.eplb_config
+        self._ep_group = parallel_state.ep
+        self._ops = current_backend()
+        self._world = get_world_group()
+        self.placement = parallel_state.placement.copy()  # for the layers of all pipeline stages
+        self.moves = 0  # the number of experts moved to this rank
         self._layers = {m.number: m for m in model.modules() if isinstance(m, PlacedExperts)}
-        (layers, _, slots), moves = self.placement.shape, self._options.dynamic_eplb
-        # The rows that each of this rank's slots has had.
+        (layers, _, slots) = self.placement.shape
+        moves = self._options.dynamic_eplb
+        # The number of tokens that each physical expert on this rank has processed.
         self.counts = torch.zeros(layers, slots, dtype=torch.int64, device=self._ops.device)
         for number, layer in self._layers.items():
             layer.method.counted = self.counts[number]
@@ -42,7 +50,10 @@ class EPLBController:
         self._steps: Iterator[None] = iter(())
 
     def start(self) -> None:
-        """Call after the made-up steps of the engine's start."""
+        """Begin the cycle.
+
+        Call this after the dummy steps at start, so that they are not counted.
+        """
         self._steps = self._run()
 
     def before_step(self) -> None:
@@ -64,17 +75,18 @@ class EPLBController:
                     yield
 
     def _loads(self) -> NDArray[np.int64]:
-        """[layers, experts], from all ranks."""
+        """The token count of each logical expert, [layers, experts], summed over all ranks."""
         loads = torch.zeros(len(self.placement), self.placement.max() + 1, dtype=torch.int64)
-        held = torch.from_numpy(self.placement[:, self._peers.rank])
-        loads.scatter_add_(1, held, self._ops.download([self.counts])()[0])
+        local_experts = torch.from_numpy(self.placement[:, self._ep_group.rank])
+        loads.scatter_add_(1, local_experts, self._ops.download([self.counts])()[0])
         dist.all_reduce(loads, group=self._world.cpu_group)
         return loads.numpy()
 
     def _start_planning(self, loads: NDArray[np.int64]) -> Future[Placement] | None:
         if self._world.rank:
             return None
-        threads = ThreadPoolExecutor(1)  # not a process: vLLM's workers are daemons
+        # A thread, because vLLM's daemon workers cannot have children.
+        threads = ThreadPoolExecutor(1)
         planning = threads.submit(self._plan, loads, self.placement.copy())
         threads.shutdown(wait=False)
         return planning
@@ -94,7 +106,7 @@ class EPLBController:
                 write_recording(path, loads, before, after)
             if path := self._options.expert_placement_path:
                 write_placement(path, after)
-        except (OSError, LaunchError) as error:  # serving matters more
+        except (OSError, LaunchError) as error:  # keep serving
             logger.error("The expert map was not recorded: %s", error)
         return after
 
@@ -106,21 +118,29 @@ class EPLBController:
         return planned
 
     def _move(self, layer: PlacedExperts, new: Placement) -> None:
-        """Packed weights and scales travel as they lie, and land where graphs read them."""
-        peers, old = self._peers, layer.placement
-        leaving: list[list[int]] = [[] for _ in old]  # this rank's slots, by who gets them
-        coming: list[list[int]] = [[] for _ in old]  # by who sends
+        """Move a layer's experts to the placement `new`.
+
+        Weights and scales are sent in packed form and written in place, so graphs stay valid.
+        """
+        group = self._ep_group
+        old = layer.placement
+        # This rank's physical experts to send, by destination.
+        to_send: list[list[int]] = [[] for _ in old]
+        # Its physical experts to overwrite, by source.
+        to_receive: list[list[int]] = [[] for _ in old]
         for rank, slot in np.argwhere(new != old).tolist():
-            holders = np.argwhere(old == new[rank, slot])
-            source, source_slot = holders[rank % len(holders)].tolist()
-            if source == peers.rank:
-                leaving[rank].append(source_slot)
-            if rank == peers.rank:
-                coming[source].append(slot)
-        sources, targets = ([slot for some in side for slot in some] for side in (leaving, coming))
+            replicas = np.argwhere(old == new[rank, slot])
+            source, source_slot = replicas[rank % len(replicas)].tolist()
+            if source == group.rank:
+                to_send[rank].append(source_slot)
+            if rank == group.rank:
+                to_receive[source].append(slot)
+        sources, targets = (
+            [slot for some in side for slot in some] for side in (to_send, to_receive)
+        )
         for memory in self._memory[layer.number]:
             rows = torch.stack([memory[slot] for slot in sources]) if sources else memory[:0]
-            rows = peers.all_to_all(rows, [*map(len, leaving)], [*map(len, coming)])
+            rows = group.all_to_all(rows, [*map(len, to_send)], [*map(len, to_receive)])
             for slot, row in zip(targets, rows, strict=True):
                 memory[slot].copy_(row)
         layer.adopt(new)

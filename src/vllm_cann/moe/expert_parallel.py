@@ -1,7 +1,7 @@
-"""A mixture of experts whose tokens and experts lie on several ranks.
+"""An MoE layer whose tokens and experts are spread over several ranks.
 
-Among TP ranks a result has one of two forms. A *part* has a row for every token, and the parts add
-up to the result. A *share* is complete, but has only this rank's rows.
+Across TP ranks a result has one of two forms. A *part* is a partial sum with a row for every token.
+A *share* is fully summed, but has only this rank's rows.
 """
 
 from typing import Any
@@ -14,68 +14,98 @@ from vllm_cann.distributed.comm_group import CommGroup, padded
 from vllm_cann.distributed.dp_sync import ForwardMetadata
 from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.moe.comm_method import MoECommMethod
-from vllm_cann.moe.token_dispatch import EXCHANGES
+from vllm_cann.moe.token_dispatch import TOKEN_DISPATCHERS
 
 
 def mix(
-    layout: ParallelState, this: ForwardMetadata, runner: Any, x: Tensor, logits: Tensor
+    parallel_state: ParallelState,
+    forward_metadata: ForwardMetadata,
+    runner: Any,
+    x: Tensor,
+    logits: Tensor,
 ) -> Tensor:
-    """Given vLLM's runner. Under FlashComm1, x and the result are shares."""
-    tensor, shared, finish_shared = layout.tp, None, None
+    """The forward pass of vLLM's `MoERunner`. Under FlashComm1, `x` and the result are shares."""
+    tp_group = parallel_state.tp
+    shared = None
+    finish_shared = None
     if runner.shared_experts is not None:
-        mlp, is_whole = runner.shared_experts._layer, layout.replicates_shared_experts
-        if this.uses_flashcomm:
-            rows = x if is_whole else tensor.all_gather(x)[: this.tokens]
+        mlp = runner.shared_experts._layer
+        is_whole = parallel_state.replicates_shared_experts
+        if forward_metadata.uses_flashcomm:
+            rows = x if is_whole else tp_group.all_gather(x)[: forward_metadata.tokens]
         else:
-            rows = tensor.share_of(x) if is_whole else x
-        # A graph ends where all-to-all begins, and no second stream may outlast it.
-        may_overlap = not (this.is_recorded and this.method is MoECommMethod.ALL_TO_ALL)
-        if layout.options.multistream_overlap_shared_expert and may_overlap:
+            rows = tp_group.share_of(x) if is_whole else x
+        # All-to-all is a graph break, and work on a second stream cannot continue across one.
+        may_overlap = not (
+            forward_metadata.is_recorded and forward_metadata.method is MoECommMethod.ALL_TO_ALL
+        )
+        if parallel_state.options.multistream_overlap_shared_expert and may_overlap:
             finish_shared = current_backend().on_side_stream(mlp, rows)
         else:
             shared = mlp(rows)
-    if this.splits and not this.uses_flashcomm:
-        x, logits = tensor.share_of(x), logits if runner.gate else tensor.share_of(logits)
-    routed = _routed(layout, this, runner, x, runner.gate(x)[0] if runner.gate else logits)
+    if forward_metadata.splits and not forward_metadata.uses_flashcomm:
+        x = tp_group.share_of(x)
+        logits = logits if runner.gate else tp_group.share_of(logits)
+    routed = _routed(
+        parallel_state, forward_metadata, runner, x, runner.gate(x)[0] if runner.gate else logits
+    )
     if finish_shared:
         shared = finish_shared()
     shared, routed = runner._maybe_apply_routed_scale_to_output(shared, routed)
 
-    terms = [(routed, this.splits), (shared, layout.replicates_shared_experts)]
+    terms = [(routed, forward_metadata.splits), (shared, parallel_state.replicates_shared_experts)]
     share, part = (
         _sum([term for term, is_share in terms if term is not None and is_share == wanted])
         for wanted in (True, False)
     )
-    return _joined(tensor, this, share, part)
+    return _combine_over_tp(tp_group, forward_metadata, share, part)
 
 
 def _routed(
-    layout: ParallelState, this: ForwardMetadata, runner: Any, x: Tensor, logits: Tensor
+    parallel_state: ParallelState,
+    forward_metadata: ForwardMetadata,
+    runner: Any,
+    x: Tensor,
+    logits: Tensor,
 ) -> Tensor:
-    layer, rows = runner.routed_experts, padded(x, len(this.lanes))
-    weights, chosen = runner.router.select_experts(rows, padded(logits, len(rows)), torch.int32)
-    if this.spreads_evenly:
-        turns = torch.arange(chosen.numel(), dtype=torch.int32, device="cpu").view_as(chosen)
-        chosen = current_backend().to_device(turns % layer.table.shape[1], torch.int32)
-    if layer.apply_router_weight_on_input:  # now, as the weights may not travel
-        rows, weights = rows * weights.to(rows.dtype), torch.ones_like(weights)
-    slots = current_backend().moe.place(chosen, this.lanes, layer.table)
-    return EXCHANGES[this.method](layout, this, layer, rows, weights, slots)[: len(x)]
+    layer = runner.routed_experts
+    rows = padded(x, len(forward_metadata.lanes))
+    weights, expert_ids = runner.router.select_experts(rows, padded(logits, len(rows)), torch.int32)
+    if forward_metadata.spreads_evenly:
+        round_robin = torch.arange(expert_ids.numel(), dtype=torch.int32, device="cpu").view_as(
+            expert_ids
+        )
+        expert_ids = current_backend().to_device(round_robin % layer.table.shape[1], torch.int32)
+    # Apply them before dispatch, which may not send the weights.
+    if layer.apply_router_weight_on_input:
+        rows = rows * weights.to(rows.dtype)
+        weights = torch.ones_like(weights)
+    physical_ids = current_backend().moe.place(expert_ids, forward_metadata.lanes, layer.table)
+    return TOKEN_DISPATCHERS[forward_metadata.method](
+        parallel_state, forward_metadata, layer, rows, weights, physical_ids
+    )[: len(x)]
 
 
 def _sum(terms: list[Tensor]) -> Tensor | None:
     return sum(terms[1:], terms[0]) if terms else None
 
 
-def _joined(
-    tensor: CommGroup, this: ForwardMetadata, share: Tensor | None, part: Tensor | None
+def _combine_over_tp(
+    tp_group: CommGroup,
+    forward_metadata: ForwardMetadata,
+    share: Tensor | None,
+    part: Tensor | None,
 ) -> Tensor:
-    """With one collective at most."""
+    """Add a share and a part into the layer's output, with at most one collective."""
     if part is None:
         assert share is not None
-        return share if this.uses_flashcomm else tensor.all_gather(share)[: this.tokens]
-    if share is not None and this.uses_flashcomm:
-        return share + tensor.reduce_scatter(part)
-    if share is not None and len(own := part[tensor.rank * len(share) :][: len(share)]):
+        return (
+            share
+            if forward_metadata.uses_flashcomm
+            else tp_group.all_gather(share)[: forward_metadata.tokens]
+        )
+    if share is not None and forward_metadata.uses_flashcomm:
+        return share + tp_group.reduce_scatter(part)
+    if share is not None and len(own := part[tp_group.rank * len(share) :][: len(share)]):
         own += share[: len(own)]
-    return tensor.all_reduce(part)
+    return tp_group.all_reduce(part)

@@ -1,6 +1,7 @@
-"""vLLM's mixture-of-experts layers. Importing this registers them.
+"""vLLM's MoE layers on the back end. Importing this module registers them with vLLM.
 
-vLLM's runner calls the gate, a router, the shared experts and a method, and scales their sum.
+vLLM's `MoERunner` calls the gate, the router, the shared experts and the routed experts' method,
+and scales the sum.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,7 +33,10 @@ from vllm_cann.ops.moe import Routing
 
 @UnquantizedFusedMoEMethod.register_oot
 class UnquantizedMoEMethod(MoEMethod, UnquantizedFusedMoEMethod):  # type: ignore[misc]
-    """The weights stay the layer's parameters, and keep their checkpoint's shapes."""
+    """The method for float experts.
+
+    Packed weights stay parameters, with the checkpoint's shapes.
+    """
 
     is_packed = False
 
@@ -47,14 +51,16 @@ class UnquantizedMoEMethod(MoEMethod, UnquantizedFusedMoEMethod):  # type: ignor
         self.is_packed = True
 
     def packed(self, layer: RoutedExperts) -> tuple[Tensor, Tensor]:
-        gate_up, down = layer.w13_weight, layer.w2_weight
+        gate_up = layer.w13_weight
+        down = layer.w2_weight
         assert isinstance(gate_up, Tensor) and isinstance(down, Tensor)
         return gate_up, down
 
     @contextmanager
     def unpacked(self, layer: RoutedExperts) -> Iterator[None]:
-        """Lend the weights in checkpoint layout, to be read or overwritten. No address changes."""
-        ops, weights = current_backend(), self.packed(layer)
+        """A context in which the weights are in checkpoint layout, at unchanged addresses."""
+        ops = current_backend()
+        weights = self.packed(layer)
         originals = [weight.data for weight in weights]
         for weight in weights:
             weight.data = ops.plain_alias(weight.data).copy_(ops.moe.unpack(weight.data))
@@ -94,7 +100,7 @@ def _biased_routing(
         groups=groups,
         top_groups=top_groups,
         renormalize=router.renormalize,
-        scale=router.routed_scaling_factor,  # 1 if it is the runner that applies it
+        scale=router.routed_scaling_factor,  # 1 if the runner applies the scale
     )
 
 
@@ -102,7 +108,8 @@ def _biased_routing(
 class _Runner(MoERunner):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        router, experts = self.router, self.routed_experts
+        router = self.router
+        experts = self.routed_experts
         refuse_experts_with(
             {
                 f"the router {type(router).__name__}": not isinstance(
@@ -111,27 +118,34 @@ class _Runner(MoERunner):
                 f"{experts.scoring_func} scores": isinstance(router, BackendRouter)
                 and experts.scoring_func not in ("softmax", "sigmoid"),
                 "hashed routing": self.moe_config.has_hash_routing,
-                "a routing bias for pictures": getattr(router, "bias_vl", None) is not None,
+                "a routing bias for images": getattr(router, "bias_vl", None) is not None,
                 "substitutes": type(experts).__name__ == "SubstitutedRoutedExperts",
                 "shared experts fused into them": self._fse_fuse_gate,
             }
         )
-        self._layout = layout if (layout := get_parallel_state()) and layout.owns_moe_comm else None
+        self._parallel_state = (
+            parallel_state
+            if (parallel_state := get_parallel_state()) and parallel_state.owns_moe_comm
+            else None
+        )
         transforms = self.routed_input_transform or self.routed_output_transform
         self.can_mix = not (transforms or self.moe_config.skip_final_all_reduce)
         count = self.moe_config.num_logical_experts
         if isinstance(router, BackendRouter) and (problem := router.routing().problem(count)):
-            raise LaunchError(f"Cannot route tokens: {problem}. Mend the model's config.json.")
+            raise LaunchError(f"Cannot route tokens: {problem}. Fix the model's config.json.")
 
     def forward(
         self, hidden_states: Tensor, router_logits: Tensor, *args: Any, **kw: Any
     ) -> Tensor:
-        if self._layout and (this := get_forward_metadata()):
-            return mix(self._layout, this, self, hidden_states, router_logits)
+        if self._parallel_state and (forward_metadata := get_forward_metadata()):
+            return mix(self._parallel_state, forward_metadata, self, hidden_states, router_logits)
         return super().forward(hidden_states, router_logits, *args, **kw)
 
     def _select_forward(self) -> Callable[..., Any]:
-        """vLLM wraps the layer in one opaque operator, which would hide its kernels from graphs."""
+        """Call the layer directly.
+
+        vLLM's opaque custom operator would hide its kernels from graphs.
+        """
 
         def run(x: Tensor, logits: Tensor, shared: Tensor | None, ids: Any, *_: object) -> Any:
             return self._forward_impl(x, logits, shared, ids)
@@ -141,7 +155,7 @@ class _Runner(MoERunner):
 
 @GateLinear.register_oot
 class _Gate(GateLinear):
-    """Where a model asks for wide logits, they are not rounded to its own type on the way."""
+    """A gate that computes its logits in `out_dtype`, without rounding to the model's dtype."""
 
     def forward(self, x: Tensor) -> Any:
         if not isinstance(self.quant_method, PackedLinearMethod) or self.skip_bias_add:

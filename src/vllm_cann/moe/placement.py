@@ -1,4 +1,4 @@
-"""Which experts a rank holds, and where each token finds its own."""
+"""Expert placement: which logical experts a rank stores, and the logical-to-physical map."""
 
 from typing import Any
 
@@ -18,28 +18,38 @@ from vllm_cann.moe.method import MoEMethod, slots_of
 
 
 def slot_table(placement: Placement) -> NDArray[np.int32]:
-    """[lane, expert]: a slot with that expert. The last lane, for padding, leads past all slots."""
+    """The logical-to-physical map, [replica index, logical expert].
+
+    Successive rows cycle through an expert's replicas. The last row is for padding tokens, and has
+    an id beyond all physical experts.
+    """
     by_expert = placement.ravel().argsort(kind="stable")
-    copies = np.bincount(placement.ravel())
-    turns = (np.arange(LANES)[:, None] + np.arange(len(copies))) % copies
-    nowhere = np.full((1, len(copies)), placement.size)
-    return np.array([*by_expert[copies.cumsum() - copies + turns], *nowhere], dtype=np.int32)
+    replicas = np.bincount(placement.ravel())
+    replica_index = (np.arange(LANES)[:, None] + np.arange(len(replicas))) % replicas
+    padding_row = np.full((1, len(replicas)), placement.size)
+    return np.array(
+        [*by_expert[replicas.cumsum() - replicas + replica_index], *padding_row], dtype=np.int32
+    )
 
 
 class PlacedExperts(RoutedExperts):
-    """Any expert may lie in any slot, and in several. Without expert parallelism there is one
-    row of slots, of which every rank holds a slice."""
+    """Routed experts with any placement: a logical expert may have several replicas, on any ranks.
 
-    placement: Placement  # [ranks, slots]: the expert in each
-    held: list[int]  # the expert in each of this rank's slots
+    Without expert parallelism the placement has one row, and every rank stores a shard of each
+    expert.
+    """
+
+    placement: Placement  # [ranks, physical experts per rank]: the logical expert of each
+    held: list[int]  # this rank's row of `placement`
 
     def __init__(self, name: str, dtype: torch.dtype, moe: Any, *args: Any, **kwargs: Any) -> None:
-        layout = get_parallel_state()
-        assert layout is not None
-        self.number, self._rank = _number_of(name, layout), moe.ep_rank
+        parallel_state = get_parallel_state()
+        assert parallel_state is not None
+        self.number = _moe_layer_index(name, parallel_state)
+        self._rank = moe.ep_rank
         placement = np.arange(moe.num_logical_experts)[None]
-        if layout.placement is not None:
-            placement = layout.placement[self.number]
+        if parallel_state.placement is not None:
+            placement = parallel_state.placement[self.number]
             if placement.max() + 1 != moe.num_logical_experts:
                 raise LaunchError(
                     f"{name} has {moe.num_logical_experts} experts, and config.json says "
@@ -47,7 +57,8 @@ class PlacedExperts(RoutedExperts):
                 )
         moe.num_local_experts = self._slot_count = placement.shape[1]
         super().__init__(name, dtype, moe, *args, **kwargs)
-        shape, device = (LANES + 1, moe.num_logical_experts), current_backend().device
+        shape = (LANES + 1, moe.num_logical_experts)
+        device = current_backend().device
         self.table = torch.empty(shape, dtype=torch.int32, device=device)
         self.adopt(placement)
 
@@ -61,8 +72,9 @@ class PlacedExperts(RoutedExperts):
         return range(self._rank * self._slot_count, (self._rank + 1) * self._slot_count)
 
     def adopt(self, placement: Placement) -> None:
-        """In place, so that graphs follow."""
-        self.placement, self.held = placement, placement[self._rank].tolist()
+        """Switch to `placement`. The table is updated in place, so graphs stay valid."""
+        self.placement = placement
+        self.held = placement[self._rank].tolist()
         current_backend().upload(torch.from_numpy(slot_table(placement)), self.table)
 
     def update_expert_map_info(self) -> None:
@@ -88,16 +100,16 @@ class PlacedExperts(RoutedExperts):
         return self._loading_slot
 
 
-def _number_of(name: str, layout: ParallelState) -> int:
-    """Its place in an expert map, which does not count dense layers."""
-    if not layout.options.eplb_config.has_placement_by_layer:
+def _moe_layer_index(name: str, parallel_state: ParallelState) -> int:
+    """The layer's index in an expert map, which counts only MoE layers."""
+    if not parallel_state.options.eplb_config.has_placement_by_layer:
         return 0
     index = extract_layer_index(name)
-    if index >= layout.config.model_config.get_total_num_hidden_layers():
-        return 0  # a drafter's, which starts as the first layer does and never moves
-    if index not in layout.moe_layers:
+    if index >= parallel_state.config.model_config.get_total_num_hidden_layers():
+        return 0  # a draft model's layer takes the first layer's initial placement, and never moves
+    if index not in parallel_state.moe_layers:
         raise LaunchError(
             f"config.json does not show that {name} has experts, so no expert map can name it. "
             "Remove eplb_config."
         )
-    return layout.moe_layers.index(index)
+    return parallel_state.moe_layers.index(index)

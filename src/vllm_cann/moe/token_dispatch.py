@@ -1,6 +1,7 @@
-"""The three ways of tokens to their experts and back.
+"""The three ways to dispatch tokens to their experts and combine the results.
 
-Each takes a rank's rows, their weights and the slots that they chose, and gives the weighted sums.
+Each takes a rank's tokens with their routing weights and physical expert ids, and returns the
+weighted sums of the experts' outputs.
 """
 
 from collections.abc import Callable
@@ -17,75 +18,91 @@ from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.moe.comm_method import MoECommMethod
 from vllm_cann.moe.placement import PlacedExperts
 
-Exchange = Callable[[ParallelState, ForwardMetadata, PlacedExperts, Tensor, Tensor, Tensor], Tensor]
+TokenDispatcher = Callable[
+    [ParallelState, ForwardMetadata, PlacedExperts, Tensor, Tensor, Tensor], Tensor
+]
 
 
 def all_gather(
-    layout: ParallelState,
-    this: ForwardMetadata,
+    parallel_state: ParallelState,
+    forward_metadata: ForwardMetadata,
     layer: PlacedExperts,
     x: Tensor,
     weights: Tensor,
-    slots: Tensor,
+    physical_ids: Tensor,
 ) -> Tensor:
-    """Unless the TP ranks have split the tokens, their results are still to be summed."""
-    peers = layout.ep if this.splits else layout.dp
-    if peers.size > 1:
-        choices = peers.all_gather(torch.cat([weights.float(), slots.float()], 1))
+    """Gather all tokens on every rank. Unless TP ranks split the tokens, the result is a part."""
+    group = parallel_state.ep if forward_metadata.splits else parallel_state.dp
+    if group.size > 1:
+        choices = group.all_gather(torch.cat([weights.float(), physical_ids.float()], 1))
         weights, numbers = choices.chunk(2, 1)
-        x, slots = peers.all_gather(x), numbers.int()
-    among = layer.placement.size + 1, layer.own_slots
-    return peers.reduce_scatter(layer.method.fused_moe(layer, x, weights, slots, *among))
+        x = group.all_gather(x)
+        physical_ids = numbers.int()
+    placement_args = layer.placement.size + 1, layer.own_slots
+    return group.reduce_scatter(
+        layer.method.fused_moe(layer, x, weights, physical_ids, *placement_args)
+    )
 
 
 def all_to_all(
-    layout: ParallelState,
-    this: ForwardMetadata,
+    parallel_state: ParallelState,
+    forward_metadata: ForwardMetadata,
     layer: PlacedExperts,
     x: Tensor,
     weights: Tensor,
-    slots: Tensor,
+    physical_ids: Tensor,
 ) -> Tensor:
     out = x.new_empty(x.shape)
-    current_backend().graph_break(partial(_all_to_all, layout.ep, layer), x, weights, slots, out)
+    current_backend().graph_break(
+        partial(_all_to_all, parallel_state.ep, layer), x, weights, physical_ids, out
+    )
     return out
 
 
 def _all_to_all(
-    peers: CommGroup, layer: PlacedExperts, x: Tensor, weights: Tensor, slots: Tensor, out: Tensor
+    group: CommGroup,
+    layer: PlacedExperts,
+    x: Tensor,
+    weights: Tensor,
+    physical_ids: Tensor,
+    out: Tensor,
 ) -> None:
-    ops, total = current_backend(), layer.placement.size
-    rows, order = ops.moe.sort(x, slots, total + 1, held=range(total))
+    ops = current_backend()
+    total = layer.placement.size
+    rows, order = ops.moe.sort(x, physical_ids, total + 1, held=range(total))
     assert isinstance(rows, Tensor)
     counts = order.counts.int()
-    both = ops.download([counts, peers.all_to_all(counts)])()
-    leaving, coming = (count.view(peers.size, -1).numpy() for count in both)
-    sent, received = leaving.sum(1).tolist(), coming.sum(1).tolist()
-    guests = peers.all_to_all(rows[: sum(sent)], sent, received)
-    if len(guests):  # they come by rank, and within that by slot
-        chosen = (np.arange(total) % coming.shape[1]).repeat(coming.ravel())[:, None]
-        ones, numbers = guests.new_ones(len(guests), 1), ops.to_device(chosen, torch.int32)
-        guests = layer.method.fused_moe(layer, guests, ones, numbers, coming.shape[1])
-    results = padded(peers.all_to_all(guests, received, sent), len(rows))
+    both = ops.download([counts, group.all_to_all(counts)])()
+    send_counts, recv_counts = (count.view(group.size, -1).numpy() for count in both)
+    sent = send_counts.sum(1).tolist()
+    received = recv_counts.sum(1).tolist()
+    inputs = group.all_to_all(rows[: sum(sent)], sent, received)
+    if len(inputs):  # sorted by source rank, then by physical expert
+        chosen = (np.arange(total) % recv_counts.shape[1]).repeat(recv_counts.ravel())[:, None]
+        ones = inputs.new_ones(len(inputs), 1)
+        numbers = ops.to_device(chosen, torch.int32)
+        inputs = layer.method.fused_moe(layer, inputs, ones, numbers, recv_counts.shape[1])
+    results = padded(group.all_to_all(inputs, received, sent), len(rows))
     out.copy_(ops.moe.combine(results, order, weights, has_gaps=True))
 
 
 def mc2(
-    layout: ParallelState,
-    this: ForwardMetadata,
+    parallel_state: ParallelState,
+    forward_metadata: ForwardMetadata,
     layer: PlacedExperts,
     x: Tensor,
     weights: Tensor,
-    slots: Tensor,
+    physical_ids: Tensor,
 ) -> Tensor:
-    assert layout.fused_dispatcher is not None
-    reader, run = layer.method.packed(layer)[0], partial(layer.method.run, layer)
-    return layout.fused_dispatcher(
-        x, weights, slots, this.is_real, layer.placement.size, reader, run
+    assert parallel_state.fused_dispatcher is not None
+    gate_up = layer.method.packed(layer)[0]
+    run = partial(layer.method.run, layer)
+    return parallel_state.fused_dispatcher(
+        x, weights, physical_ids, forward_metadata.is_real, layer.placement.size, gate_up, run
     )
 
 
-EXCHANGES: dict[MoECommMethod, Exchange] = {
+TOKEN_DISPATCHERS: dict[MoECommMethod, TokenDispatcher] = {
     MoECommMethod.ALL_GATHER: all_gather,
     MoECommMethod.ALL_TO_ALL: all_to_all,
     MoECommMethod.MC2: mc2,

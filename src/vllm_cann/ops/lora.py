@@ -1,4 +1,4 @@
-"""LoRA's low-rank products."""
+"""The LoRA operators: storing adapters in slots, and adding their low-rank matmuls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,18 +12,23 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class StackedLoRAShape:
+    """The capacity of one layer's LoRA weights. A term is one pair of matrices, `LoRAWeights`."""
+
     slots: int
     inputs: int
     outputs: int
-    terms: int  # the most that one adapter has: one for each projection that the layer fuses
-    rank: int  # the most of one term
+    terms: int  # the most terms per adapter: one for each projection that the layer fuses
+    rank: int  # the largest rank of a term
     dtype: torch.dtype
-    groups: int = 1  # experts
+    groups: int = 1  # the number of experts
 
 
 @dataclass(frozen=True)
 class LoRAWeights:
-    """Adds x @ a.T @ b.T to the outputs from `start` on. On the host, finite, of any strides."""
+    """One pair of LoRA matrices, which adds x @ a.T @ b.T to the outputs from `start` on.
+
+    The tensors are on the host and finite, and may have any strides.
+    """
 
     a: Tensor  # [groups, rank, inputs]
     b: Tensor  # [groups, width, rank]
@@ -32,7 +37,7 @@ class LoRAWeights:
 
 @dataclass(frozen=True)
 class LoRAMapping:
-    """Each token's slot, or -1 for none. A graph reads the device's copy again at each replay."""
+    """Each token's LoRA slot, or -1 for none. A graph reads `slots` again at each replay."""
 
     slots: Tensor  # [tokens], int32
     host_slots: NDArray[np.int32]
@@ -40,37 +45,40 @@ class LoRAMapping:
 
 
 class StackedLoRAWeights(ABC):
-    """One layer's adapters. Its slots start empty, and keep their addresses."""
+    """One layer's LoRA weights for all slots. Slots start empty, and keep their addresses."""
 
     def __init__(self, shape: StackedLoRAShape) -> None:
         self.shape = shape
 
     @abstractmethod
     def store(self, slot: int, terms: Sequence[LoRAWeights]) -> None:
-        """Replace all that the slot holds. The terms' outputs must not overlap."""
+        """Replace the slot's contents. The terms' output ranges must not overlap."""
 
     @abstractmethod
-    def add(self, out: Tensor, x: Tensor, assignment: LoRAMapping) -> None:
-        """Add each token's adapter to its row of `out`, which may be of a wider type than x.
+    def add(self, out: Tensor, x: Tensor, mapping: LoRAMapping) -> None:
+        """Add each token's LoRA output to its row of `out`, whose dtype may be wider than x's.
 
-        x is [tokens, inputs]; or [tokens] int64 ids, each standing for a row with a single 1.
+        x is [tokens, inputs], or for an embedding [tokens] int64 ids, which stand for one-hot rows.
         """
 
     @abstractmethod
     def add_grouped(
-        self, out: Tensor, x: Tensor, assignment: LoRAMapping, tokens: Tensor, counts: Tensor
+        self, out: Tensor, x: Tensor, mapping: LoRAMapping, tokens: Tensor, counts: Tensor
     ) -> None:
-        """For a bank of several groups, and rows sorted by group. `tokens` has each row's token,
-        and the int64 `counts` the number of rows in each group. Rows left over become anything."""
+        """Like `add`, for several groups (experts) and rows sorted by group.
+
+        `tokens` has each row's token index, and `counts` (int64) the number of rows in each group.
+        Any remaining rows of `out` are left undefined.
+        """
 
 
 class LoRAOps(ABC):
     @abstractmethod
     def allocate(self, shape: StackedLoRAShape) -> StackedLoRAWeights:
-        """Raises `torch.OutOfMemoryError`."""
+        """Allocate empty slots, or raise `torch.OutOfMemoryError`."""
 
 
-class _ReferenceBank(StackedLoRAWeights):
+class _ReferenceStackedWeights(StackedLoRAWeights):
     def __init__(self, shape: StackedLoRAShape) -> None:
         super().__init__(shape)
         self._terms: dict[int, Sequence[LoRAWeights]] = {}
@@ -78,16 +86,16 @@ class _ReferenceBank(StackedLoRAWeights):
     def store(self, slot: int, terms: Sequence[LoRAWeights]) -> None:
         self._terms[slot] = terms
 
-    def add(self, out: Tensor, x: Tensor, assignment: LoRAMapping) -> None:
+    def add(self, out: Tensor, x: Tensor, mapping: LoRAMapping) -> None:
         if not x.is_floating_point():
             x = torch.nn.functional.one_hot(x, self.shape.inputs)
-        self.add_grouped(out, x, assignment, torch.arange(len(x)), torch.tensor([len(x)]))
+        self.add_grouped(out, x, mapping, torch.arange(len(x)), torch.tensor([len(x)]))
 
     def add_grouped(
-        self, out: Tensor, x: Tensor, assignment: LoRAMapping, tokens: Tensor, counts: Tensor
+        self, out: Tensor, x: Tensor, mapping: LoRAMapping, tokens: Tensor, counts: Tensor
     ) -> None:
         groups = torch.repeat_interleave(counts)
-        for row, (slot, group) in enumerate(zip(assignment.slots[tokens], groups, strict=False)):
+        for row, (slot, group) in enumerate(zip(mapping.slots[tokens], groups, strict=False)):
             for term in self._terms.get(int(slot), ()):
                 change = term.b[group].float() @ (term.a[group].float() @ x[row].float())
                 out[row, term.start : term.start + len(change)] += change
@@ -95,4 +103,4 @@ class _ReferenceBank(StackedLoRAWeights):
 
 class ReferenceLoRA(LoRAOps):
     def allocate(self, shape: StackedLoRAShape) -> StackedLoRAWeights:
-        return _ReferenceBank(shape)
+        return _ReferenceStackedWeights(shape)

@@ -1,7 +1,7 @@
-"""The layers that keep a state for each request: Mamba-2 and the gated delta rule.
+"""The operators of Mamba-2 and of the gated delta rule, which keep one state per request.
 
-Each operator reads a request's state from its block, and leaves the new one there. A state of zeros
-is a request's start. A state's type is its own, and it is rounded once in each call.
+Each operator reads a request's state from its block, and writes the new state there. A new
+request's state is zero. A state may have its own dtype, to which it is rounded once per call.
 """
 
 from abc import ABC, abstractmethod
@@ -15,85 +15,93 @@ from torch.nn import functional
 
 from vllm_cann.ops.types import MambaMetadata
 
-NORM_EPSILON = 1e-6  # under the root, where the delta rule normalises queries and keys
+NORM_EPSILON = 1e-6  # added under the square root when the delta rule normalises queries and keys
 
 
 @dataclass(frozen=True)
 class MambaHeads:
-    """One layer's call. Mamba-2 calls the first four C, B, x and dt.
+    """The inputs of one layer's recurrence. Mamba-2 calls the first four C, B, x and dt.
 
-    A head's state is a matrix S. For each token, with step = softplus(steps + step_bias), it is
-    multiplied by exp(rate * step), and then gains the outer product of an update and the key.
-    The result is S @ query. Neighbouring heads share a query and a key.
+    A head's state is a matrix S. For each token, with step = softplus(steps + step_bias), S is
+    multiplied by exp(rate * step), and the outer product of an update and the key is added. The
+    result is S @ query. Adjacent heads share a query and a key.
     """
 
-    query: Tensor  # [tokens, key heads, key size]; a token's heads lie together
+    query: Tensor  # [tokens, key heads, key size], contiguous within a token
     key: Tensor
-    value: Tensor  # [tokens, heads, value size]; likewise
+    value: Tensor  # [tokens, heads, value size], contiguous within a token
     steps: Tensor  # [tokens, heads]
     step_bias: Tensor  # [heads], float32
     rates: Tensor  # [heads], float32, negative
 
 
 class MambaOps(ABC):
-    """`matrices` is a dense [blocks, room], and the back end lays out the start of each row."""
+    """A back end's Mamba operators.
+
+    `ssm_state` is contiguous, with one row per block. A row may be longer than a state, which the
+    back end stores at its start in any layout.
+    """
 
     @abstractmethod
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor | None, history: Tensor, batch: MambaMetadata
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, conv_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
-        """silu of each channel's causal convolution, over x of [tokens, channels].
+        """SiLU of each channel's causal convolution over `x`, [tokens, channels].
 
-        `taps` is float32 [channels, width], the oldest first, and `bias` float32 [channels].
-        `history` is a dense [blocks, width - 1, channels], with a request's latest inputs.
+        `taps` is the float32 kernel, [channels, width], oldest first. `bias` is float32 [channels].
+        `conv_state` is a contiguous [blocks, width - 1, channels], with a request's latest inputs.
         """
 
     @abstractmethod
-    def scan(self, x: MambaHeads, skip: Tensor, matrices: Tensor, batch: MambaMetadata) -> Tensor:
-        """Mamba-2. The update is step * value. The result gains value * skip, a float32 [heads]."""
+    def scan(self, x: MambaHeads, skip: Tensor, ssm_state: Tensor, batch: MambaMetadata) -> Tensor:
+        """The Mamba-2 recurrence, whose update is step * value.
+
+        value * skip is added to the result, where `skip` is float32 [heads].
+        """
 
     @abstractmethod
     def delta_rule(
-        self, x: MambaHeads, gates: Tensor, matrices: Tensor, batch: MambaMetadata
+        self, x: MambaHeads, gates: Tensor, ssm_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
-        """The update is sigmoid(gate) * (value - S @ key), with gates of [tokens, heads].
+        """The gated delta rule, whose update is sigmoid(gate) * (value - S @ key).
 
-        Keys are first scaled to length 1, and queries to length 1 / sqrt(key size).
+        `gates` is [tokens, heads]. Keys are first scaled to length 1, and queries to length 1 /
+        sqrt(key size).
         """
 
     @abstractmethod
     def gated_norm(
         self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, gate_first: bool
     ) -> Tensor:
-        """The RMS norm of [tokens, groups, size], with a factor silu(gate) before it or after.
+        """The RMS norm of [tokens, groups, size], multiplied by silu(gate) before or after.
 
-        A token's groups lie together. The weight is [size], or [groups, size].
+        A token's groups are contiguous. The weight is [size] or [groups, size].
         """
 
 
 class ReferenceMamba(MambaOps):
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor | None, history: Tensor, batch: MambaMetadata
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, conv_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
         out = torch.zeros(x.shape)
         for block, tokens in _requests(batch):
-            inputs = torch.cat([history[block].float(), x[tokens].float()])
+            inputs = torch.cat([conv_state[block].float(), x[tokens].float()])
             out[tokens] = (inputs.unfold(0, taps.shape[1], 1) * taps).sum(-1)
-            history[block] = inputs[1 - taps.shape[1] :]
+            conv_state[block] = inputs[1 - taps.shape[1] :]
         return functional.silu(out if bias is None else out + bias).to(x.dtype)
 
-    def scan(self, x: MambaHeads, skip: Tensor, matrices: Tensor, batch: MambaMetadata) -> Tensor:
-        out = _token_by_token(x, x.query.float(), x.key.float(), None, matrices, batch)
+    def scan(self, x: MambaHeads, skip: Tensor, ssm_state: Tensor, batch: MambaMetadata) -> Tensor:
+        out = _token_by_token(x, x.query.float(), x.key.float(), None, ssm_state, batch)
         return (out + skip[:, None] * x.value).to(x.value.dtype)
 
     def delta_rule(
-        self, x: MambaHeads, gates: Tensor, matrices: Tensor, batch: MambaMetadata
+        self, x: MambaHeads, gates: Tensor, ssm_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
         query, key = (
             v.float() * (v.float().square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt()
             for v in (x.query, x.key)
         )
-        out = _token_by_token(x, query * key.shape[2] ** -0.5, key, gates, matrices, batch)
+        out = _token_by_token(x, query * key.shape[2] ** -0.5, key, gates, ssm_state, batch)
         return out.to(x.value.dtype)
 
     def gated_norm(
@@ -117,14 +125,15 @@ def _token_by_token(
     query: Tensor,
     key: Tensor,
     gates: Tensor | None,
-    matrices: Tensor,
+    ssm_state: Tensor,
     batch: MambaMetadata,
 ) -> Tensor:
     _, heads, size = x.value.shape
     query, key = (v.repeat_interleave(heads // v.shape[1], 1) for v in (query, key))
-    steps, out = functional.softplus(x.steps + x.step_bias), torch.zeros(x.value.shape)
+    steps = functional.softplus(x.steps + x.step_bias)
+    out = torch.zeros(x.value.shape)
     for block, tokens in _requests(batch):
-        stored = matrices[block, : heads * size * key.shape[2]].view(heads, size, -1)
+        stored = ssm_state[block, : heads * size * key.shape[2]].view(heads, size, -1)
         state = stored.float()
         for at in range(tokens.start, tokens.stop):
             state = state * (x.rates * steps[at]).exp()[:, None, None]

@@ -1,8 +1,8 @@
-"""Attention over a cache of latents (MLA).
+"""The multi-head latent attention (MLA) operators.
 
-A token is cached as one latent and one rotated key, which all heads share. An up-projection turns
-the latent into each head's value and the rest of its key. A back end may instead absorb that
-projection into the queries and the results, and attend to the latents themselves.
+A token is cached as one latent and one rope key, which all heads share. An up-projection turns the
+latent into each head's value and the rest of its key. A back end may instead absorb that projection
+into the queries and the outputs, and attend to the latents directly.
 """
 
 from abc import ABC, abstractmethod
@@ -19,29 +19,29 @@ from vllm_cann.ops.types import AttentionMetadata
 
 @dataclass(frozen=True)
 class MLALayer:
-    """What is fixed for one layer. Its tensors are of the activations' type."""
+    """The weights and settings of one MLA layer. Its tensors have the activations' dtype."""
 
     shape: MLAShape
     scale: float
-    norm_weight: Tensor  # [rank]
+    norm_weight: Tensor  # [kv_lora_rank]
     epsilon: float
-    rope_table: Tensor  # as for `Backend.rope`, which here pairs neighbours
-    up_projection: Tensor  # packed [heads * (plain size + value size), rank]
-    absorbed: tuple[Tensor, ...]  # what `absorb` made of it
-    context_tokens: int  # how many cached tokens may be projected up at once
+    rope_table: Tensor  # as for `Backend.rope`, with interleaved pairs
+    up_projection: Tensor  # packed [heads * (qk_nope_head_dim + v_head_dim), kv_lora_rank]
+    absorbed: tuple[Tensor, ...]  # the result of `MLAOps.absorb`
+    context_tokens: int  # how many cached tokens may be up-projected at once
 
 
 class MLAInputs(NamedTuple):
-    """A step's tokens, normalised and rotated. The order within a rope part is the back end's."""
+    """A step's tokens after norm and rope. A back end chooses the order within the rope parts."""
 
-    query: Tensor  # [tokens, heads, plain size]
-    query_rope: Tensor  # [tokens, heads, rope size]
-    latent: Tensor  # [tokens, rank]
-    key_rope: Tensor  # [tokens, rope size]
+    query: Tensor  # [tokens, heads, qk_nope_head_dim]
+    query_rope: Tensor  # [tokens, heads, qk_rope_head_dim]
+    latent: Tensor  # [tokens, kv_lora_rank]
+    key_rope: Tensor  # [tokens, qk_rope_head_dim]
 
 
 def mla_parts(shape: MLAShape, dtype: torch.dtype) -> list[CachePart]:
-    """The rotated end of the key, and the latent. All heads share both."""
+    """The parts of an MLA cache: the rope key and the latent. All heads share both."""
     return [
         CachePart("k", (shape.qk_rope_head_dim,), dtype),
         CachePart("latent", (shape.kv_lora_rank,), dtype),
@@ -53,10 +53,10 @@ class MLAOps(ABC):
     def absorb(
         self, shape: MLAShape, weight: Tensor, into: tuple[Tensor, ...] = ()
     ) -> tuple[Tensor, ...]:
-        """Derive weights from the plain up-projection, over an earlier result if given."""
+        """Derive the absorbed weights from the unpacked up-projection, in `into` if given."""
 
     def prepare(self, shape: MLAShape, block_size: int, dtype: torch.dtype) -> None:
-        """Called before a layer's cache is allocated. Raises `UnsupportedError`."""
+        """Prepare for a layer's cache, or raise `UnsupportedError` if its shape cannot run."""
         return
 
     @abstractmethod
@@ -69,10 +69,11 @@ class MLAOps(ABC):
         cache: KVCache,
         batch: AttentionMetadata,
     ) -> MLAInputs:
-        """Normalise and rotate, and write the cache. It records for any batch of these shapes.
+        """Apply the norm and rope, and write the cache. A captured call suits any batch of its
+        size.
 
-        The query is [tokens, heads, plain size + rope size], and `compressed` is
-        [tokens, rank + rope size].
+        `query` is [tokens, heads, qk_nope_head_dim + qk_rope_head_dim], and `compressed` is
+        [tokens, kv_lora_rank + qk_rope_head_dim].
         """
 
     @abstractmethod
@@ -85,16 +86,17 @@ class MLAOps(ABC):
         out: Tensor,
         topk_indices: Tensor | None = None,
     ) -> None:
-        """Attend causally, after `store`, into the dense [tokens, heads, value size].
+        """Attend causally, after `store`, into the contiguous [tokens, heads, v_head_dim] `out`.
 
         With `topk_indices`, int32 [tokens, k], a token attends only to those positions of its
         request, and -1 pads a row. A back end without sparse attention raises `UnsupportedError`.
-        In a capture, a back end may assume what `Backend.attention` may.
+
+        During a capture, a back end may make the same assumptions as in `Backend.attention`.
         """
 
 
 class ReferenceMLA(MLAOps):
-    """It absorbs nothing: each request's whole context is projected up."""
+    """The reference MLA, which absorbs nothing and up-projects each request's whole context."""
 
     def absorb(
         self, shape: MLAShape, weight: Tensor, into: tuple[Tensor, ...] = ()
@@ -110,13 +112,14 @@ class ReferenceMLA(MLAOps):
         cache: KVCache,
         batch: AttentionMetadata,
     ) -> MLAInputs:
-        turns = torch.complex(*layer.rope_table[positions, None].float().chunk(2, -1))
+        rotations = torch.complex(*layer.rope_table[positions, None].float().chunk(2, -1))
 
         def rotate(x: Tensor) -> Tensor:
             pairs = torch.complex(x[..., 0::2].float(), x[..., 1::2].float())
-            return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+            return torch.view_as_real(pairs * rotations).flatten(-2).to(x.dtype)
 
-        qk_nope_head_dim, rank = layer.shape.qk_nope_head_dim, layer.shape.kv_lora_rank
+        qk_nope_head_dim = layer.shape.qk_nope_head_dim
+        rank = layer.shape.kv_lora_rank
         latent = compressed[:, :rank].float()
         latent = latent / (latent.square().mean(-1, keepdim=True) + layer.epsilon).sqrt()
         latent = (latent * layer.norm_weight).to(query.dtype)
@@ -137,7 +140,8 @@ class ReferenceMLA(MLAOps):
         topk_indices: Tensor | None = None,
     ) -> None:
         out.zero_()
-        shape, starts = layer.shape, batch.query_start_loc.tolist()
+        shape = layer.shape
+        starts = batch.query_start_loc.tolist()
         for request, length in enumerate(batch.seq_lens.tolist()):
             tokens = slice(starts[request], starts[request + 1])
             latents, key_ropes = (
@@ -145,10 +149,8 @@ class ReferenceMLA(MLAOps):
                 for pages in (cache.values, cache.keys)
             )
             heads = (latents @ layer.up_projection.float().T).view(length, shape.heads, -1)
-            keys, values = (
-                heads[..., : shape.qk_nope_head_dim],
-                heads[..., shape.qk_nope_head_dim :],
-            )
+            keys = heads[..., : shape.qk_nope_head_dim]
+            values = heads[..., shape.qk_nope_head_dim :]
             scores = torch.einsum("qhd,khd->hqk", new.query[tokens].float(), keys)
             scores += torch.einsum("qhd,kd->hqk", new.query_rope[tokens].float(), key_ropes)
             positions = torch.arange(length)

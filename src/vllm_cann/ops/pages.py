@@ -1,4 +1,4 @@
-"""A KV cache as bytes, for the threads that move it. The defaults suit host memory."""
+"""Access to a KV cache as bytes, for the threads that transfer it."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -12,14 +12,14 @@ Integers = NDArray[np.int64]
 
 
 class StreamEvent(Protocol):
-    """The work that had been queued at some time."""
+    """An event that completes when the device work queued before it has finished."""
 
     def query(self) -> bool: ...
 
     def synchronize(self) -> None: ...
 
 
-class _Passed:
+class _CompletedEvent:
     def query(self) -> bool:
         return True
 
@@ -28,18 +28,20 @@ class _Passed:
 
 
 class PageAccess:
-    layout = "cpu"  # caches can be exchanged between back ends with the same
-    head_axis = 1  # of a cache's tensors. The heads divide it evenly, in order.
-    alignment = 1  # of the addresses of the caches that are allocated from now on
+    """Reads and writes of a cache's bytes. This base class is for host memory."""
+
+    layout = "cpu"  # back ends with the same layout can exchange caches
+    head_axis = 1  # the axis of a cache tensor that the heads divide evenly, in order
+    alignment = 1  # the address alignment of caches allocated from now on
 
     def mark(self) -> StreamEvent:
-        return _Passed()
+        return _CompletedEvent()
 
     def enter_thread(self) -> None:
-        """Before a new thread calls anything else here, or a library that uses the device."""
+        """Call this first in a new thread, before any method here or library uses the device."""
 
     def read(self, tensor: Tensor, starts: Integers, sizes: Integers) -> Sequence[memoryview]:
-        """These spans of a dense tensor's bytes. It does not wait for queued work."""
+        """Read byte spans of a contiguous tensor. This does not wait for queued device work."""
         return spans_of(tensor.view(-1).view(torch.uint8).numpy().data, starts, sizes)
 
     def write(
@@ -49,7 +51,7 @@ class PageAccess:
         sizes: Integers,
         fill: Callable[[Sequence[memoryview]], None],
     ) -> None:
-        """Overwrite them with what `fill` puts into a buffer for each."""
+        """Overwrite byte spans. `fill` gets one buffer per span, and writes the new bytes to it."""
         fill(self.read(tensor, starts, sizes))
 
 

@@ -1,4 +1,4 @@
-"""Memory that can be given back for a while, and then returns at the same addresses."""
+"""Memory for sleep mode, which can be released and later restored at the same addresses."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -10,19 +10,28 @@ from torch import Tensor
 class SleepPool(ABC):
     @abstractmethod
     def collecting(self) -> AbstractContextManager[None]:
-        """The weights and caches that the back end allocates within are the pool's. Enter once."""
+        """A context in which the back end allocates weights and caches in this pool.
+
+        Enter it once.
+        """
 
     @abstractmethod
     def release(self, discarded: Iterable[Tensor]) -> int:
-        """Set all else aside, give the memory back and count its bytes; or fail, and do nothing."""
+        """Back up everything but `discarded`, free the memory, and return its size in bytes.
+
+        On failure, nothing has changed.
+        """
 
     @abstractmethod
     def restore(self) -> None:
-        """Or fail, and do nothing. A discarded cache holds zeros, a discarded weight anything."""
+        """Restore the memory. A discarded cache is zero, and a discarded weight is undefined.
+
+        On failure, nothing has changed.
+        """
 
     @abstractmethod
     def close(self) -> None:
-        """Call once its tensors are no longer used."""
+        """Free the pool. Call this once its tensors are no longer used."""
 
 
 def storage_of(tensor: Tensor) -> range:
@@ -31,7 +40,7 @@ def storage_of(tensor: Tensor) -> range:
 
 
 def difference(spans: Iterable[range], holes: Iterable[range] = ()) -> list[range]:
-    """The addresses in any span and in no hole, as the fewest ranges."""
+    """The addresses that are in some span and in no hole, as the fewest ranges."""
     edges = [(at, d, 0) for s in spans for at, d in ((s.start, 1), (s.stop, -1))]
     edges += [(at, 0, d) for s in holes for at, d in ((s.start, 1), (s.stop, -1))]
     result: list[range] = []
@@ -41,5 +50,7 @@ def difference(spans: Iterable[range], holes: Iterable[range] = ()) -> list[rang
             result.append(
                 range(result.pop().start if result and result[-1].stop == last else last, at)
             )
-        last, in_spans, in_holes = at, in_spans + span_step, in_holes + hole_step
+        last = at
+        in_spans = in_spans + span_step
+        in_holes = in_holes + hole_step
     return result

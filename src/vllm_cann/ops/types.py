@@ -10,57 +10,60 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Where one step's requests lie, shared by all layers. Every tensor is int32.
+    """The layout of one step's requests, shared by all attention layers. Every tensor is int32.
 
-    A batch may be padded, at its end. A spare request has no tokens and length 1. A spare token
-    has a slot in block 0, which no request owns, and gets an output that is finite.
+    A batch may be padded at its end. A padding request has no tokens and length 1. A padding token
+    has a slot in block 0, which no request owns, and gets a finite output.
     """
 
-    slot_mapping: (
-        Tensor  # [tokens]: block * block size + offset, where the token's key and value go
-    )
+    # [tokens]: block * block size + offset, where each token's key and value are stored
+    slot_mapping: Tensor
     query_start_loc: Tensor  # [requests + 1]: each request's first token, then the total
     seq_lens: Tensor  # [requests]: cached tokens plus this step's
     block_table: Tensor  # [requests, blocks]
-    # The same two on the host. Like the tensors, a graph reads them again at each replay.
+    # Host copies of the two above. Like the tensors, they are read again at each graph replay.
     query_start_loc_np: NDArray[np.int32]
-    seq_lens_np: NDArray[np.int32]  # upper bounds, until `settle` is called
-    decode_query_len: int = 1  # the most tokens of a decoding request: its newest, and drafts
+    seq_lens_np: NDArray[np.int32]  # upper bounds, until `sync_seq_lens` is called
+    decode_query_len: int = 1  # the most tokens of a decoding request, drafts included
     sync_seq_lens: Callable[[], None] = lambda: None
 
     def exact_seq_lens(self) -> NDArray[np.int32]:
-        """On the host. It may wait for an earlier step's verdict on its drafts, so ask late."""
+        """The exact lengths, on the host.
+
+        Blocks until the previous step's draft tokens are verified, so call it just before the
+        attention kernel.
+        """
         self.sync_seq_lens()
         return self.seq_lens_np
 
 
 @dataclass(frozen=True)
 class MambaMetadata:
-    """Likewise for layers that keep one state for each request, in a block of their cache.
+    """The layout of one step's requests for Mamba layers, which keep one state per request.
 
-    A spare request has no tokens, and block 0. A spare token gets an output that is finite.
+    A padding request has no tokens, and block 0. A padding token gets a finite output.
     """
 
     query_start_loc: Tensor  # [requests + 1]
-    blocks: Tensor  # [requests]
+    blocks: Tensor  # [requests]: the cache block with each request's state
     query_start_loc_np: NDArray[np.int32]
     host_blocks: NDArray[np.int32]
 
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """What is fixed for one attention layer."""
+    """The settings of one attention layer."""
 
     scale: float
-    window: int | None = None  # a token sees this many keys, its own included
+    window: int | None = None  # the number of keys that a token sees, its own included
     soft_cap: float | None = None
     alibi_slopes: Tensor | None = None  # [heads], float32
-    is_causal: bool = True  # else it is for `encoder_attention`, and a window reaches both ways
+    is_causal: bool = True  # False for `encoder_attention`, where a window extends both ways
 
 
 class UnsupportedError(Exception):
-    """The device has no way to do this. The message names what."""
+    """The device does not support an operation. The message says which."""
 
 
 class NotRecordableError(Exception):
-    """The function does something, such as reading a value on the host, that cannot be replayed."""
+    """A function cannot be captured, for example because it reads a value on the host."""

@@ -1,11 +1,12 @@
-"""The calls of ACL's runtime that torch_npu does not offer."""
+"""Bindings for the ACL runtime calls that torch_npu does not expose."""
 
 import ctypes
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
-TO_DEVICE, TO_HOST = 1, 2
+TO_DEVICE = 1
+TO_HOST = 2
 _OUT_OF_MEMORY = 207001
 _SIGNATURES = {
     "ReserveMemAddress": (c_void_p, c_size_t, c_size_t, c_void_p, c_uint64),
@@ -33,8 +34,8 @@ def _library() -> ctypes.CDLL:
 def call(name: str, *arguments: Any) -> None:
     if code := getattr(_library(), f"aclrt{name}")(*arguments):
         reason = (_library().aclGetRecentErrMsg() or b"").decode(errors="replace")
-        kind = MemoryError if code == _OUT_OF_MEMORY else RuntimeError
-        raise kind(f"aclrt{name} failed with error {code}: {reason}")
+        error_type = MemoryError if code == _OUT_OF_MEMORY else RuntimeError
+        raise error_type(f"aclrt{name} failed with error {code}: {reason}")
 
 
 def make(name: str, *arguments: Any) -> int:
@@ -43,5 +44,5 @@ def make(name: str, *arguments: Any) -> int:
 
 
 def copy(target: int, source: int, size: int, direction: int) -> None:
-    """It blocks, and is in no stream."""
+    """A blocking copy, outside any stream."""
     call("Memcpy", target, size, source, size, direction)

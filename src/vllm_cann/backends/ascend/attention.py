@@ -1,7 +1,8 @@
-"""Paged attention on each family of chips: cache layout, masks, and an operator for each state.
+"""Paged attention for each chip family: the cache layout, the masks, and the operator calls.
 
-All layers share the masks. Most are compressed: kernels cut any position's mask out of a fixed
-square. The exception, the 310P's splitfuse mask, has a row for each of the step's tokens.
+All layers share the masks. Most masks are compressed: the kernel cuts any position's mask out of
+one fixed square. The exception is the 310P's splitfuse mask, which has a row for each token of the
+step.
 """
 
 from abc import ABC, abstractmethod
@@ -24,12 +25,12 @@ from vllm_cann.backends.ascend.pages import AscendPages
 from vllm_cann.ops import AttentionMetadata, AttentionOptions, KVCache
 
 _MASK_SIDE = 2048
-_MOST_PAGED_REQUESTS = 2048  # in one call on the 310P
+_MAX_PAGED_REQUESTS = 2048  # in one call on the 310P
 
 
 @dataclass(frozen=True)
 class AttentionInputs:
-    """One layer's call. The activations are dense, and [tokens, heads, head size]."""
+    """The arguments of one layer's call. Activations are contiguous [tokens, heads, head size]."""
 
     query: Tensor
     key: Tensor
@@ -40,17 +41,23 @@ class AttentionInputs:
 
 
 class Attention(ABC):
+    """The paged attention of one chip family."""
+
     has_window: bool
     mask: Tensor | None = None  # the compressed causal mask of fused infer attention
 
     def __init__(self, device: torch.device, pages: AscendPages) -> None:
-        self._device, self._pages = device, pages
+        self._device = device
+        self._pages = pages
 
     @abstractmethod
     def zeroed_pages(
         self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
     ) -> Tensor:
-        """Kernels multiply a block's unused tail by zero, so it must not hold NaNs."""
+        """A zeroed cache tensor.
+
+        Kernels multiply a block's unused tail by zero, so no NaN may be in it.
+        """
 
     @abstractmethod
     def store(self, x: AttentionInputs, slots: Tensor) -> None: ...
@@ -62,14 +69,18 @@ class Attention(ABC):
     def attend_in_graph(
         self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
     ) -> None:
-        """`batch.decode_query_len` tokens for each request. A spare one attends to stale keys."""
+        """Capture attention with `batch.decode_query_len` tokens for each request.
+
+        A padding request attends to stale keys.
+        """
 
 
 class FusedInferAttention(Attention):
-    """The A2 and A3, whose one fused operator picks its kernel from its arguments."""
+    """Attention on the A2 and A3, where one fused operator picks its kernel from its arguments."""
 
     has_window = True
-    _CAUSAL, _BAND = 3, 4
+    _CAUSAL = 3
+    _BAND = 4
 
     def __init__(self, device: torch.device, pages: AscendPages) -> None:
         super().__init__(device, pages)
@@ -100,7 +111,7 @@ class FusedInferAttention(Attention):
     def _graph_call(
         self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
     ) -> tuple[dict[str, Any], Tensor]:
-        """The arguments but for the lengths, and the output."""
+        """The operator's arguments except for the lengths, and its output tensor."""
         arguments = self._arguments(x, graph_query_ends(batch))
         return arguments | paged(x.cache, batch.block_table), x.out
 
@@ -111,21 +122,21 @@ class FusedInferAttention(Attention):
     def attend_in_graph(
         self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
     ) -> None:
-        """Its lengths are a host list, which a capture freezes, so each replay passes them anew."""
+        """A capture freezes the host list of lengths, so each replay updates that argument."""
         arguments, out = self._graph_call(x, batch, capture)
 
         def lengths() -> dict[str, Any]:
             return {"actual_seq_lengths_kv": self._graph_lengths(batch)}
 
         def scratch() -> tuple[Tensor, Tensor]:
-            ask = torch_npu._npu_fused_infer_attention_score_get_max_workspace
-            return ask(**arguments, **lengths()), x.out.new_empty(1, dtype=torch.float32)
+            get_workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
+            return get_workspace(**arguments, **lengths()), x.out.new_empty(1, dtype=torch.float32)
 
-        workspace, unused_sums = capture.shared(
+        workspace, unused_lse = capture.shared(
             (x.query.shape, x.key.shape, x.options.window, x.cache.keys.dtype), scratch
         )
         arguments.update(query=borrowed(arguments["query"]), workspace=borrowed(workspace))
-        call = partial(self._operator, **arguments, out=[borrowed(out), borrowed(unused_sums)])
+        call = partial(self._operator, **arguments, out=[borrowed(out), borrowed(unused_lse)])
         capture.updatable(call, capture.shared((self, id(batch)), lambda: lengths))
 
     def _arguments(self, x: AttentionInputs, query_ends: list[int]) -> dict[str, Any]:
@@ -139,13 +150,13 @@ class FusedInferAttention(Attention):
             "atten_mask": self.mask,
             "sparse_mode": self._CAUSAL,
         }
-        if window := x.options.window:  # a band holds the token itself and `pre_tokens` before it
+        if window := x.options.window:  # a band covers the token itself and `pre_tokens` before it
             arguments.update(sparse_mode=self._BAND, pre_tokens=window - 1, next_tokens=0)
         return arguments
 
 
 class AtbAttention(Attention):
-    """The 310P: float16, an NZ cache, and three operators from the ATB library."""
+    """Attention on the 310P: float16, a cache in NZ format, and three operators from ATB."""
 
     has_window = False
 
@@ -179,8 +190,8 @@ class AtbAttention(Attention):
         elif step.state is AttentionState.DECODE:
             self._decode(x, step.singles)
         else:
-            # Not `_v2`, whose mask is compressed: on cards it is reported to let queries see up to
-            # 14 later tokens, when a long context is not a multiple of 16.
+            # Avoid `_v2`, which has a compressed mask. On real devices it is reported to let
+            # queries see up to 14 later tokens when a long context is not a multiple of 16.
             torch_npu._npu_paged_attention_splitfuse(
                 mask=step.splitfuse_mask,
                 seq_len=step.host_query_lengths,
@@ -190,14 +201,14 @@ class AtbAttention(Attention):
     def attend_in_graph(
         self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
     ) -> None:
-        """Its lengths are on the device, so a replay needs no update."""
+        """The lengths are a device tensor, so a replay needs no update."""
         self._decode(x, graph_singles(batch, capture))
 
     def _decode(self, x: AttentionInputs, singles: SingleQueryRows) -> None:
-        if len(x.query) <= _MOST_PAGED_REQUESTS:
+        if len(x.query) <= _MAX_PAGED_REQUESTS:
             torch_npu._npu_paged_attention(**self._paged(x, *singles))
             return
-        parts = (whole.split(_MOST_PAGED_REQUESTS) for whole in (x.query, x.out, *singles))
+        parts = (whole.split(_MAX_PAGED_REQUESTS) for whole in (x.query, x.out, *singles))
         for query, out, *part in zip(*parts, strict=True):
             self._decode(replace(x, query=query, out=out), SingleQueryRows(*part))
 

@@ -1,4 +1,4 @@
-"""What all attention layers of one step need to know of its batch."""
+"""What Ascend attention derives from a batch once per step, for all layers."""
 
 from dataclasses import replace
 from enum import Enum, auto
@@ -16,20 +16,25 @@ from vllm_cann.ops import AttentionMetadata
 
 
 class AttentionState(Enum):
-    PREFILL = auto()  # no request has anything in the cache, so it need not be read
-    DECODE = auto()  # at most the batch's width each: a token and its drafts, or a short chunk
-    MIXED = auto()  # anything else: chunks, prefix hits, and decodes beside prompts
+    PREFILL = auto()  # no request has cached tokens, so the cache is not read
+    DECODE = auto()  # every request has at most `decode_query_len` tokens
+    MIXED = auto()  # anything else: prefill chunks, prefix cache hits, decodes with prefills
 
 
 class SingleQueryRows(NamedTuple):
-    """Each token as a request of its own, for kernels that take no more. It sees no later token."""
+    """Each token as a separate request, for kernels that take one query token per request.
+
+    A token's length excludes the later tokens of its request, which keeps attention causal.
+    """
 
     block_table: Tensor
     lengths: Tensor
 
     @classmethod
     def of_graph(cls, batch: AttentionMetadata) -> "SingleQueryRows":
-        table, lengths, width = batch.block_table, batch.seq_lens, batch.decode_query_len
+        table = batch.block_table
+        lengths = batch.seq_lens
+        width = batch.decode_query_len
         if width == 1:
             return cls(table, lengths)
         shifts = torch.arange(1 - width, 1, dtype=torch.int32, device=lengths.device)
@@ -38,19 +43,21 @@ class SingleQueryRows(NamedTuple):
 
 
 class AscendAttentionMetadata:
-    """A batch with its padding cut off. Only the lists of lengths may wait for the device."""
+    """A batch without its padding. Only the host lists of lengths may block on the device."""
 
     def __init__(self, batch: AttentionMetadata) -> None:
         self._batch = batch
         counts = np.diff(batch.query_start_loc_np)
         requests = int(np.count_nonzero(counts))
-        self._counts, self._bounds = counts[:requests], batch.seq_lens_np[:requests]
+        self._counts = counts[:requests]
+        self._bounds = batch.seq_lens_np[:requests]
         self.tokens = int(batch.query_start_loc_np[-1])
         self.query_ends: list[int] = batch.query_start_loc_np[1 : requests + 1].tolist()
         self.slots = batch.slot_mapping[: self.tokens]
         self.device_lengths = batch.seq_lens[:requests]
         self.block_table = batch.block_table[:requests]
-        if np.array_equal(self._counts, self._bounds):  # no length is below its count
+        # Upper bounds suffice: no length is below its count.
+        if np.array_equal(self._counts, self._bounds):
             self.state = AttentionState.PREFILL
         else:
             self.state = (
@@ -66,12 +73,12 @@ class AscendAttentionMetadata:
 
     @cached_property
     def single_lengths(self) -> list[int]:
-        """As `singles.lengths`, on the host."""
-        lengths: list[int] = (np.repeat(self.lengths, self._counts) - self._followers()).tolist()
+        """The same as `singles.lengths`, on the host."""
+        lengths: list[int] = (np.repeat(self.lengths, self._counts) - self._later_tokens()).tolist()
         return lengths
 
-    def _followers(self) -> NDArray[np.int64]:
-        """For each token, how many later ones its request has."""
+    def _later_tokens(self) -> NDArray[np.int64]:
+        """For each token, the number of tokens after it in its request."""
         ends: NDArray[np.int64] = np.repeat(self.query_ends, self._counts)
         return ends - np.arange(1, self.tokens + 1)
 
@@ -83,17 +90,24 @@ class AscendAttentionMetadata:
         return SingleQueryRows(self.block_table.index_select(0, requests), lengths)
 
     def _requests_and_lengths(self, rows: int) -> tuple[Tensor, Tensor]:
-        """For each token, on the device. Further rows repeat the first request's last token."""
+        """Each token's request index and causal length, on the device.
+
+        Rows beyond the step's tokens repeat the first request's last token.
+        """
         plan = np.zeros((2, rows), np.int32)
         plan[0, : self.tokens] = np.arange(len(self._counts)).repeat(self._counts)
-        plan[1, : self.tokens] = self._followers()
+        plan[1, : self.tokens] = self._later_tokens()
         pinned = torch.from_numpy(plan).pin_memory()
-        requests, followers = pinned.to(self.slots.device, non_blocking=True)
-        return requests, self.device_lengths.index_select(0, requests) - followers
+        requests, later_tokens = pinned.to(self.slots.device, non_blocking=True)
+        return requests, self.device_lengths.index_select(0, requests) - later_tokens
 
     @cached_property
     def parts(self) -> list[tuple[slice, "AscendAttentionMetadata"]]:
-        """With their tokens: runs of decodes, runs of fresh prompts, and each other request."""
+        """Split the batch into runs of decodes, runs of prefills without context, and single
+        others.
+
+        Each part comes with the slice of its tokens.
+        """
 
         def kind(request: int) -> object:
             if self._counts[request] <= self._batch.decode_query_len:
@@ -104,7 +118,8 @@ class AscendAttentionMetadata:
                 else request
             )
 
-        parts, batch = [], self._batch
+        parts = []
+        batch = self._batch
         for _, run in groupby(range(len(self._counts)), kind):
             numbers = list(run)
             requests = slice(numbers[0], numbers[-1] + 1)
@@ -116,7 +131,7 @@ class AscendAttentionMetadata:
                 seq_lens=batch.seq_lens[requests],
                 block_table=batch.block_table[requests],
                 query_start_loc_np=starts - starts[0],
-                seq_lens_np=batch.seq_lens_np[requests],  # a view, so it settles too
+                seq_lens_np=batch.seq_lens_np[requests],  # a view, so `sync_seq_lens` updates it
             )
             parts.append((tokens, AscendAttentionMetadata(part)))
         return parts
@@ -127,8 +142,10 @@ class AscendAttentionMetadata:
 
     @cached_property
     def splitfuse_mask(self) -> Tensor:
-        """Each token's row of the additive causal mask, in tiles, made on the device."""
-        tile, device, longest = formats.TILE, self.slots.device, int(self._bounds.max())
+        """The additive causal mask with one row per token, built on the device in NZ format."""
+        tile = formats.TILE
+        device = self.slots.device
+        longest = int(self._bounds.max())
         _, lengths = self._requests_and_lengths(self.tokens + -self.tokens % tile)
         columns = torch.arange(longest + -longest % tile, dtype=torch.int32, device=device)
         is_later = columns.view(1, -1, 1, tile) >= lengths.view(1, 1, -1, 1)

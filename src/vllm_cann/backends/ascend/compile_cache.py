@@ -1,4 +1,4 @@
-"""The folder of compiled graphs. They are code, so only the user must be able to change them."""
+"""The disk cache of compiled graphs. They are code, so only the user may be able to write it."""
 
 import errno
 import grp
@@ -24,55 +24,61 @@ class CompileCache:
     most_bytes: int
 
     def entry(self, key: str) -> Path:
-        """A folder that holds only what this user has saved for the key, or else an `OSError`."""
+        """The folder for `key`, with only files that this user saved.
+
+        Raises `OSError` if unsafe.
+        """
         name = hashlib.sha256(key.encode()).hexdigest()[:_NAME_LENGTH]
         entry = _private_folder(self.folder) / name
         with suppress(FileNotFoundError):
-            if doubt := _doubt_about_entry(entry):
-                logger.warning("Discarding a cache entry, as %s.", doubt)
+            if problem := _entry_problem(entry):
+                logger.warning("Discarding a cache entry, as %s.", problem)
                 _delete(entry)
         entry.mkdir(mode=0o700, exist_ok=True)
         self._limit(entry).mark_used(entry)
         return entry
 
     def note_saved(self, entry: Path) -> None:
-        with suppress(FileNotFoundError):  # another process has evicted it
-            for path in entry.rglob("*"):  # the compilers make their folders by the umask
+        with suppress(FileNotFoundError):  # another process may have evicted it
+            for path in entry.rglob("*"):  # the compilers create files with the umask's permissions
                 path.chmod(0o700 if path.is_dir() else 0o600)
-        self._limit(entry).evict()  # a scan costs little beside compiling
+        self._limit(entry).evict()  # a scan is cheap compared with compiling
 
     def _limit(self, entry: Path) -> DiskCache:
         return DiskCache(entry.parent, self.most_bytes, f"[0-9a-f]{{{_NAME_LENGTH}}}", ".*")
 
 
 def _private_folder(folder: Path) -> Path:
-    """Made if need be, and named without links, so that nobody else can redirect the path later."""
+    """Create and check the folder. The result has no symlinks that another user could redirect."""
     folder = Path(os.path.realpath(folder))
     for path in [*reversed(folder.parents), folder]:
         path.mkdir(mode=0o700, exist_ok=True)
-        if doubt := _doubt_about(path, is_above=path != folder):
+        if problem := _permission_problem(path, is_ancestor=path != folder):
             raise PermissionError(
-                f"{doubt}, and a cached graph is code. Correct that, or set TORCHAIR_CACHE_HOME "
+                f"{problem}, and a cached graph is code. Correct that, or set TORCHAIR_CACHE_HOME "
                 "to a folder that only you can change"
             )
     return folder
 
 
-def _doubt_about_entry(path: Path) -> str | None:
-    if doubt := _doubt_about(path, is_above=False):
-        return doubt
+def _entry_problem(path: Path) -> str | None:
+    if problem := _permission_problem(path, is_ancestor=False):
+        return problem
     contents = path.iterdir() if path.is_dir() else ()
-    return next(filter(None, map(_doubt_about_entry, contents)), None)
+    return next(filter(None, map(_entry_problem, contents)), None)
 
 
-def _doubt_about(path: Path, is_above: bool) -> str | None:
-    """A folder above the cache may also be root's, or like /tmp, where none can move another's."""
+def _permission_problem(path: Path, is_ancestor: bool) -> str | None:
+    """Why another user could change `path`, or None.
+
+    An ancestor of the cache may also belong to root, or have the sticky bit like /tmp.
+    """
     status = path.lstat()
     if not (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
         return f"{path} is a link or a special file"
-    if status.st_uid != os.geteuid() and not (is_above and status.st_uid == 0):
+    if status.st_uid != os.geteuid() and not (is_ancestor and status.st_uid == 0):
         return f"{path} belongs to another user"
-    if is_above and status.st_mode & stat.S_ISVTX:
+    if is_ancestor and status.st_mode & stat.S_ISVTX:
         return None
     if status.st_mode & stat.S_IWOTH:
         return f"every user can write to {path}"
@@ -82,7 +88,7 @@ def _doubt_about(path: Path, is_above: bool) -> str | None:
 
 
 def _is_own_group(number: int) -> bool:
-    """Many systems give each user a group of the same name, and a umask that lets it write."""
+    """Whether the group is the user's private group, which many umasks make writable."""
     try:
         user = pwd.getpwuid(os.geteuid())
         group = grp.getgrgid(number)
@@ -92,7 +98,7 @@ def _is_own_group(number: int) -> bool:
 
 
 def _has_acl(path: Path) -> bool:
-    """With one, the group's bits stand for all the users and groups that it names."""
+    """Whether `path` has a POSIX ACL. If so, its group bits cover everyone that the ACL names."""
     try:
         os.getxattr(path, "system.posix_acl_access")
     except OSError as error:
@@ -101,7 +107,7 @@ def _has_acl(path: Path) -> bool:
 
 
 def _delete(entry: Path) -> None:
-    """It is moved first, as this user may not be allowed to delete all that is in it."""
+    """Rename the entry and then delete it, as this user may be unable to delete it all."""
     if not stat.S_ISDIR(entry.lstat().st_mode):
         entry.unlink()
         return

@@ -1,4 +1,4 @@
-"""Whole-model decode graphs, optimised by npugraph_ex and then recorded as ACL graphs."""
+"""Whole-model decode graphs, optimised by npugraph_ex and then captured as ACL graphs."""
 
 import logging
 from abc import abstractmethod
@@ -21,9 +21,9 @@ from vllm_cann.ops.mla import MLAInputs
 
 
 class CompilingBackend(AscendBackend):
-    """Compiles each function that is captured whole. One that pauses is recorded as it is."""
+    """A back end that compiles what it captures. A function with graph breaks is not compiled."""
 
-    _has_paused = is_tracing = False
+    _has_graph_break = is_tracing = False
 
     @abstractmethod
     def _compile(self, function: Callable[[], Tensor]) -> Graph: ...
@@ -38,15 +38,15 @@ class CompilingBackend(AscendBackend):
         batch: AttentionMetadata,
         options: AttentionOptions,
     ) -> Tensor:
-        """What the compiler sees of attention, where all requests have equally many tokens."""
+        """Attention as the compiler traces it. All requests have the same number of tokens."""
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
-        self._has_paused = False
+        self._has_graph_break = False
         self._rehearse(function)
-        return self._record(function) if self._has_paused else self._compile(function)
+        return self._record(function) if self._has_graph_break else self._compile(function)
 
     def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
-        self._has_paused = True
+        self._has_graph_break = True
         super().graph_break(callback, *tensors)
 
     def attention(
@@ -59,7 +59,7 @@ class CompilingBackend(AscendBackend):
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        if self.is_tracing:  # compilers drop this copy, where they would add one to a mutation
+        if self.is_tracing:  # compilers remove this copy, but would add one for an in-place call
             out.copy_(self._traced_attention(query, key, value, cache, batch, options))
         else:
             super().attention(query, key, value, cache, batch, options, out)
@@ -73,7 +73,7 @@ class CompilingBackend(AscendBackend):
             self.is_tracing = False
 
 
-# The hidden calls of the function being compiled. Replays do not come through here.
+# The calls that `hide` has registered for the function being compiled. Replays do not use them.
 _hidden: list[tuple[Callable[..., list[Tensor]], list[tuple[int, ...]]]] = []
 
 
@@ -88,10 +88,10 @@ _call_hidden.register_fake(lambda inputs, number: [*map(inputs[0].new_empty, _hi
 def hide(
     function: Callable[..., list[Tensor]], inputs: list[Tensor], shapes: list[tuple[int, ...]]
 ) -> list[Tensor]:
-    """Trace a call as one node, so that no cache or length in it can make a compiled graph stale.
+    """Trace a call as one opaque node, so that no cache or length in it is compiled in.
 
-    It returns new, dense tensors of these shapes and the first input's type. Only they and the
-    inputs keep the node in the graph, and in order.
+    The call returns new contiguous tensors with these shapes and the first input's dtype. Only
+    these results and the inputs keep the node in the graph, and in order.
     """
     _hidden.append((function, shapes))
     results: list[Tensor] = _call_hidden(inputs, len(_hidden) - 1)
@@ -126,13 +126,14 @@ class NpugraphBackend(CompilingBackend):
         super().__init__(chip, index, nz_mode)
         self.mla = _HiddenLatentAttention(self)
         package = import_compiler("npugraph_ex")
-        # On meeting a weight-only product, it turns off a switch that only torchair's class has.
-        stray = {"experimental_config": SimpleNamespace()}
-        config = type("CompilerConfig", (package.CompilerConfig,), stray)()
-        # It only optimises. Its own replay would check guards and inputs on every step.
+        # For a weight-only matmul, npugraph_ex sets an option that only torchair's config class
+        # has.
+        missing = {"experimental_config": SimpleNamespace()}
+        config = type("CompilerConfig", (package.CompilerConfig,), missing)()
+        # Use it only to optimise: its own replay would check guards and inputs at every step.
         config.force_eager = True
         package.logger.addFilter(_concerns_the_user)
-        # Its fused operators are the A2's and A3's.
+        # Its fused operators exist only on the A2 and A3.
         config.pattern_fusion_pass = chip.features.fusion_patterns
         self._compiler = Compiler("npugraph_ex", package, config, cache)
 
@@ -157,7 +158,8 @@ class NpugraphBackend(CompilingBackend):
     def on_side_stream(
         self, function: Callable[[Tensor], Tensor], x: Tensor
     ) -> Callable[[], Tensor]:
-        start, started = super().on_side_stream, []
+        start = super().on_side_stream
+        started = []
         if not self.is_tracing:
             return start(function, x)
 
@@ -165,7 +167,7 @@ class NpugraphBackend(CompilingBackend):
             started.append(start(function, x))
             return [x.new_empty(1)]
 
-        # A trace has no streams, so both ends are hidden, and a token keeps them in order.
+        # A trace has no streams, so hide both the start and the wait. A dummy tensor orders them.
         token = hide(begin, [x], [(1,)])[0]
         return lambda: hide(lambda *_: [started.pop()()], [token, x], [x.shape])[0]
 
@@ -187,5 +189,5 @@ class NpugraphBackend(CompilingBackend):
 
 
 def _concerns_the_user(record: logging.LogRecord) -> bool:
-    """The package warns of that switch, and that the graph runs eagerly, though we record it."""
+    """Filter out two misleading warnings: about that option, and that the graph runs eagerly."""
     return not any(word in str(record.msg) for word in ("force_eager=True", "view_optimize"))

@@ -1,4 +1,4 @@
-"""Calling either of the wheel's two compilers, through a cache on disk."""
+"""Calling torch_npu's two compilers, npugraph_ex and torchair, through a disk cache."""
 
 import logging
 import shutil
@@ -31,10 +31,10 @@ _WITHOUT_COMPILING = (
 
 
 def import_compiler(name: str) -> Any:
-    """`npugraph_ex` or `torchair`. Both install handlers that swallow SIGINT and SIGTERM."""
+    """Import `npugraph_ex` or `torchair`, undoing their SIGINT and SIGTERM handlers."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        import_module("torch_npu.dynamo")._register_backends()  # gives them these short names
+        import_module("torch_npu.dynamo")._register_backends()  # makes the short names importable
         return import_module(name)
     except ImportError as error:
         raise LaunchError(
@@ -54,7 +54,7 @@ class Compiler:
     cache: CompileCache | None
 
     def compile(self, trace: Trace) -> Callable[[], Tensor]:
-        """The step, compiled and run once."""
+        """Compile the trace or load it from the cache, run it once, and return it as a function."""
         start = time.perf_counter()
         step, was_loaded = self._through_cache(trace, self.cache) if self.cache else (None, False)
         step = step or self._afresh(trace)
@@ -77,7 +77,11 @@ class Compiler:
     def _through_cache(
         self, trace: Trace, cache: CompileCache
     ) -> tuple[Callable[[], Tensor] | None, bool]:
-        """The package trusts any file that it finds, so each gets a folder named for its source."""
+        """Compile through the cache. Returns the step, or None on failure, and whether it was a
+        hit.
+
+        The package trusts any file that it finds, so each source has its own folder.
+        """
         source = self._source(trace)
         try:
             entry = cache.entry(source)
@@ -91,11 +95,11 @@ class Compiler:
                 trace.module.forward, config=self.config, dynamic=False, cache_dir=str(entry)
             )
             step = _run_once(function, trace)
-        except Exception as error:  # a damaged file is code, and may raise anything
+        except Exception as error:  # a damaged file is code, so it may raise anything
             logger.warning("Compiling without the cache, as %s is unusable: %s", entry, error)
             shutil.rmtree(entry, ignore_errors=True)
             return None, False
-        with suppress(OSError):  # another process may evict the entry, and the step is good still
+        with suppress(OSError):  # the step stays valid if another process evicts the entry
             if before and _files(entry) == before:
                 return step, True
             if before:
@@ -104,7 +108,7 @@ class Compiler:
         return step, False
 
     def _source(self, trace: Trace) -> str:
-        """All that the compiled graph depends on. The package keeps one for each rank."""
+        """The cache key: all that the compiled graph depends on, including the rank."""
         versions = [sys.version, npu.utils.get_cann_version(), *map(metadata.version, _PACKAGES)]
         rank = "alone"
         if distributed.is_initialized() and distributed.get_world_size() > 1:
@@ -115,7 +119,8 @@ class Compiler:
 
 def _run_once(function: Callable[..., Tensor], trace: Trace) -> Callable[[], Tensor]:
     def step() -> Tensor:
-        # npu_apply_rotary_pos_emb returns its inputs, undeclared. The trace allows for that.
+        # npu_apply_rotary_pos_emb returns its inputs without declaring so. The trace accounts for
+        # that.
         with functorch_config.patch(check_custom_op_aliasing=False):
             return function(*trace.inputs)
 

@@ -17,34 +17,37 @@ T = TypeVar("T")
 
 
 class AscendContext(Backend):
-    causal_mask: Tensor | None  # of fused infer attention, on the chips that have it
+    causal_mask: Tensor | None  # fused infer attention's mask, on chips with that operator
 
     def __init__(self, chip: Chip, index: int, nz_mode: int) -> None:
-        """`nz_mode` says which weights are NZ: 0 none, 1 the quantized ones, 2 floats too."""
+        """`nz_mode` selects the weights in NZ format: 0 none, 1 quantized ones, 2 all."""
         self.chip = chip
         self.device = torch.device("npu", index)
         self.nz_mode = 2 if chip.features.nz_weights_only else nz_mode
         npu.set_device(self.device)
-        self._stream = npu.current_stream()  # kept, as asking takes up to 0.1 ms
+        self._stream = npu.current_stream()  # cached, because the query takes up to 0.1 ms
         npu.config.allow_internal_format = True
         npu.set_compile_mode(jit_compile=False)  # or the 310P compiles a kernel for each new shape
         self.pages: AscendPages = AscendPages(self._stream, chip)
         self.capture_in_progress: Capture | None = None
-        self._derived: dict[Hashable, Any] | None = None  # in a forward pass
+        self._derived: dict[Hashable, Any] | None = None  # the cache of `once_a_pass`
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        outer, self._derived = self._derived, {}
+        outer = self._derived
+        self._derived = {}
         try:
             yield
         finally:
             self._derived = outer
 
     def once_a_pass(self, make: Callable[..., T], *arguments: Any) -> T:
+        """Call `make` once per forward pass for these arguments, which are compared by identity."""
         if self._derived is None:
             return make(*arguments)
         key = make, *map(id, arguments)
-        if key not in self._derived:  # with the arguments, so that no other object gets their ids
+        # Keep the arguments alive, so that no other object gets their ids.
+        if key not in self._derived:
             self._derived[key] = make(*arguments), arguments
         value: T = self._derived[key][0]
         return value

@@ -1,4 +1,4 @@
-"""Attention in both directions, for encoders and vision towers."""
+"""Bidirectional attention, for text encoders and vision encoders."""
 
 from collections.abc import Iterator
 
@@ -24,27 +24,31 @@ def check(chip: Chip, head_size: int, dtype: torch.dtype) -> None:
 def attend(
     chip: Chip, x: list[Tensor], starts: Starts, options: AttentionOptions, mask: Tensor | None
 ) -> Tensor:
-    """For the query, key and value of tokens that are all in spans. A window needs the mask."""
+    """Attend within each span of `x`, the query, key and value. A window needs `mask`."""
     size = x[0].shape[2]
-    # Activations are padded and not weights, which so stay as a checkpoint or a trainer has them.
-    spare = 128 - size if 64 < size < 128 else -size % formats.TILE
-    x = [pad(part, (0, spare)) if spare else part.contiguous() for part in x]
+    # Pad the activations, so that the weights keep the shapes of a checkpoint or trainer.
+    padding = 128 - size if 64 < size < 128 else -size % formats.TILE
+    x = [pad(part, (0, padding)) if padding else part.contiguous() for part in x]
     out = torch.empty_like(x[0])
     for run in _runs(chip, starts):
         query, key, value, target = (part[int(run[0]) : int(run[-1])] for part in (*x, out))
-        heads, kv_heads = query.shape[1], key.shape[1]
+        heads = query.shape[1]
+        kv_heads = key.shape[1]
         if chip.attention == "atb":
             lengths = torch.from_numpy(np.diff(run))
             torch_npu._npu_flash_attention_unpad(
                 query, key, value, lengths, options.scale, heads, kv_heads, target
             )
             continue
-        ends, band = (run[1:] - run[0]).tolist(), {}
+        ends = (run[1:] - run[0]).tolist()
+        band = {}
         if options.window:
             reach = options.window - 1
             band = {"atten_mask": mask, "sparse_mode": 4, "pre_tokens": reach, "next_tokens": reach}
         torch.ops.npu.npu_fused_infer_attention_score.out(
-            *(query, key, value),
+            query,
+            key,
+            value,
             input_layout="TND",
             actual_seq_lengths=ends,
             actual_seq_lengths_kv=ends,
@@ -58,7 +62,7 @@ def attend(
 
 
 def _runs(chip: Chip, starts: Starts) -> Iterator[Starts]:
-    """As many spans at a time as one call takes. A large picture has thousands of windows."""
+    """Group the spans into as few calls as the chip allows. A large image has thousands."""
     starts = np.unique(starts)
     while len(starts) > 1:
         fitting = np.searchsorted(starts, starts[0] + (chip.most_tokens or starts[-1]), "right") - 1

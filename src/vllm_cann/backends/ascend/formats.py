@@ -4,10 +4,11 @@ import torch
 import torch_npu
 from torch import Tensor
 
-ND, NZ = 2, 29
+ND = 2
+NZ = 29
 TILE = 16
-LONGEST_SIDE = 65535  # of a matrix in a quantized or grouped product
-MOST_COLUMNS = LONGEST_SIDE // 256 * 256  # of each part, where a longer side is split
+LONGEST_SIDE = 65535  # of a matrix in a quantized or grouped matmul
+MOST_COLUMNS = LONGEST_SIDE // 256 * 256  # per part, when a longer side is split
 
 
 def cast(tensor: Tensor, storage_format: int) -> Tensor:
@@ -20,7 +21,7 @@ def is_nz(tensor: Tensor) -> bool:
 
 
 def as_nd(tensor: Tensor) -> Tensor:
-    """The same bytes and shape, without the format, which belongs to a tensor's storage."""
+    """An ND alias of the same bytes. It needs a new storage, because the format belongs to that."""
     storage = torch_npu._C._construct_storage_from_data_pointer(
         tensor.data_ptr(), tensor.device, tensor.nbytes
     )
@@ -33,6 +34,6 @@ def is_padded(tensor: Tensor) -> bool:
 
 
 def packed_int4(values: Tensor) -> Tensor:
-    """Eight columns in each int32, the first in the lowest bits."""
+    """Pack eight int4 columns into each int32, the first in the lowest bits."""
     values = values.contiguous()
     return (values[:, 0::2] & 15 | values[:, 1::2] << 4).view(torch.int32)

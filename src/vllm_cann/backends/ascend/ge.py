@@ -1,4 +1,4 @@
-"""Whole-model decode graphs that torchair hands to CANN's graph engine, GE. For the A2 and A3."""
+"""Whole-model decode graphs that torchair compiles for CANN's graph engine (GE), on A2 and A3."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ from vllm_cann.ops.mla import MLAInputs, MLALayer
 class GeGraph:
     step: Callable[[], Tensor]
 
-    @torch.inference_mode()  # as when it was compiled, or it would be compiled again
+    @torch.inference_mode()  # as during compilation, or torch would recompile
     def replay(self) -> Tensor:
         return self.step()
 
@@ -51,7 +51,7 @@ class GeBackend(CompilingBackend):
         config.mode = "max-autotune"
         config.experimental_config.enable_view_optimize = optimizes_views
         config.experimental_config.frozen_parameter = freezes_parameters
-        # Attention plans its work on the device, so the lengths can be a tensor there.
+        # Attention then computes its tiling on the device, so the lengths can be a device tensor.
         config.experimental_config.tiling_schedule_optimize = True
         self._compiler = Compiler("torchair", package, config, cache)
         self._cache_ids: set[int] = set()
@@ -70,7 +70,7 @@ class GeBackend(CompilingBackend):
     def add_rms_norm_quant(
         self, reader: QuantizedLinear | None, *operands: Any, **named: Any
     ) -> tuple[Tensor | QuantizedActivation, Tensor]:
-        """Fusing is left to GE: converting the fused operators needs CANN, so no test could."""
+        """Leave fusion to GE: converting fused operators cannot be tested without CANN."""
         return super().add_rms_norm_quant(None, *operands, **named)
 
     def _compile(self, function: Callable[[], Tensor]) -> Graph:
@@ -80,7 +80,7 @@ class GeBackend(CompilingBackend):
             return GeGraph(self._compiler.compile(replace(trace, inputs=inputs)))
 
     def _as_input(self, tensor: Tensor) -> Tensor:
-        """torchair freezes only parameters, and layers hand over their weights as plain tensors."""
+        """Wrap a weight as a parameter, because torchair freezes only parameters."""
         is_index = tensor.dtype in (torch.int32, torch.int64)
         is_weight = not is_index and id(tensor) not in self._cache_ids
         return nn.Parameter(tensor, requires_grad=False) if is_weight else tensor
@@ -124,7 +124,7 @@ class _GeLatentAttention(AscendMLA):
         return results
 
     def _per_head(self, x: Tensor, weights: Tensor, order: tuple[int, ...]) -> Tensor:
-        """Fusing is left to GE here too."""
+        """A plain batched matmul while tracing, which leaves the fusion to GE."""
         if not self._backend.is_tracing:
             return super()._per_head(x, weights, order)
         return torch.bmm(x.permute(order), weights).transpose(0, 1)
@@ -142,7 +142,8 @@ class _GeLatentAttention(AscendMLA):
             return super()._decode_in_graph(query, new, layer, cache, batch)
         ops._cache_ids |= {id(cache.keys), id(cache.values)}
         table, lengths = ops.once_a_pass(_singles, batch)
-        # The write is undeclared. Reading the caches that it returned keeps it, and keeps it first.
+        # The cache write is not declared as a mutation. Reading the caches that it returned keeps
+        # it in the graph, before this call.
         latents: Tensor = ops._compiler.package.ops.npu_fused_infer_attention_score(
             **decoding(query, new.query_rope, layer, vars(self).pop("_written"), table),
             actual_seq_lengths_kv=lengths,
@@ -151,6 +152,6 @@ class _GeLatentAttention(AscendMLA):
 
 
 def _singles(batch: AttentionMetadata) -> SingleQueryRows:
-    """The layout for several tokens a request, TND, cannot plan its work on the device."""
+    """One row per token, because the multi-token TND layout cannot compute tiling on the device."""
     table, lengths = SingleQueryRows.of_graph(batch)
     return SingleQueryRows(table, lengths.long())

@@ -1,4 +1,4 @@
-"""ACL graphs: capture in pieces, and replay with fresh host arguments."""
+"""ACL graphs: capturing them in pieces, and replaying them with updated host arguments."""
 
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -15,29 +15,34 @@ HostArguments = Callable[[], dict[str, Any]]
 
 
 def borrowed(tensor: Tensor) -> Tensor:
-    """The same address, without keeping the memory from the other graphs of its pool."""
+    """A weak alias of `tensor`, which lets other graphs of the pool reuse its memory."""
     alias: Tensor = torch_npu._C._weak_ref_tensor(tensor)
     return alias
 
 
 class GraphResources:
-    """What a back end's graphs share. They never run at once, so one pool holds them all."""
+    """The memory pool and streams that a back end's graphs share. Graphs never run concurrently."""
 
     def __init__(self, main_stream: Any) -> None:
         self.main_stream = main_stream
         self.pool = npu.graph_pool_handle()
-        self.capture_stream, self.update_stream = npu.Stream(), npu.Stream()
+        self.capture_stream = npu.Stream()
+        self.update_stream = npu.Stream()
 
 
 class _Update(NamedTuple):
+    """A captured call whose host arguments are replaced at each replay."""
+
     call: Callable[..., object]
     host_arguments: HostArguments
     task_group: Any
-    done: Any  # an event that the graph waits for, just before the call
+    done: Any  # an event that the graph waits for just before the call
 
 
 @dataclass
 class _Piece:
+    """The captured part of a graph between two graph breaks."""
+
     resources: GraphResources
     graph: Any = field(default_factory=npu.NPUGraph)
     updates: list[_Update] = field(default_factory=list)
@@ -46,10 +51,12 @@ class _Piece:
         if not self.updates:
             self.graph.replay()
             return
-        main, side = self.resources.main_stream, self.resources.update_stream
-        # Under async scheduling the last replay may still be running, with the old arguments.
+        main = self.resources.main_stream
+        side = self.resources.update_stream
+        # Under async scheduling the previous replay may still be using the old arguments.
         side.wait_stream(main)
-        # First, so that the device runs each layer while the host updates the next.
+        # Launch before updating, so that the device runs each layer while the host updates the
+        # next.
         self.graph.replay()
         npu.set_stream(side)
         try:
@@ -58,18 +65,20 @@ class _Piece:
             npu.set_stream(main)
 
     def _update(self, stream: Any) -> None:
-        source, arguments = None, {}
+        source = None
+        arguments = {}
         for at, (call, host_arguments, task_group, done) in enumerate(self.updates):
             try:
                 if host_arguments is not source:
-                    source, arguments = host_arguments, host_arguments()
+                    source = host_arguments
+                    arguments = host_arguments()
                 npu.graph_task_update_begin(stream, task_group)
                 try:
                     call(**arguments)
                 finally:
                     npu.graph_task_update_end(stream)
             except BaseException:
-                for update in self.updates[at:]:  # or the replay would wait for ever
+                for update in self.updates[at:]:  # or the replay would wait forever
                     update.done.record(stream)
                 raise
             done.record(stream)
@@ -77,7 +86,7 @@ class _Piece:
 
 @dataclass(frozen=True)
 class AclGraph:
-    steps: list[Callable[[], object]]  # pieces, and the pauses between them
+    steps: list[Callable[[], object]]  # captured pieces, and the eager calls between them
     output: Tensor
 
     def replay(self) -> Tensor:
@@ -87,28 +96,33 @@ class AclGraph:
 
 
 class Capture:
-    """A run of a function as a graph will run it. This one records nothing: it is a rehearsal, in
-    which CANN loads its kernels and layers set up their state, as neither may while recording."""
+    """The interface that operators use during a capture.
+
+    This base class captures nothing. It is for the warm-up run, in which CANN loads its kernels and
+    layers set up their state, because neither is allowed during a real capture.
+    """
 
     def __init__(self) -> None:
         self._shared: dict[Hashable, Any] = {}
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
-        """One value for all layers that give this key, kept until the capture ends."""
+        """Make one value for all layers that use this key, and keep it until the capture ends."""
         if key not in self._shared:
             self._shared[key] = make()
         value: T = self._shared[key]
         return value
 
     def updatable(self, call: Callable[..., object], host_arguments: HostArguments) -> None:
-        """Make the call with these keyword arguments, as they are at each replay."""
+        """Run `call`, with keyword arguments that each replay takes anew from `host_arguments`."""
         call(**host_arguments())
 
     def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
-        """Leave this call to each replay."""
+        """Leave `callback` out of the graph, and call it eagerly at each replay."""
 
 
 class AclGraphPieces(Capture):
+    """A real capture, which starts a new piece after each graph break."""
+
     def __init__(self, resources: GraphResources) -> None:
         super().__init__()
         self._resources = resources
@@ -123,7 +137,8 @@ class AclGraphPieces(Capture):
         return AclGraph(self._steps, output)
 
     def updatable(self, call: Callable[..., object], host_arguments: HostArguments) -> None:
-        stream, done = self._resources.capture_stream, npu.ExternalEvent()
+        stream = self._resources.capture_stream
+        done = npu.ExternalEvent()
         done.wait(stream)
         done.reset(stream)
         npu.graph_task_group_begin(stream)
@@ -139,6 +154,6 @@ class AclGraphPieces(Capture):
     def _begin_piece(self) -> None:
         self._piece = _Piece(self._resources)
         self._steps.append(self._piece)
-        # Another thread may be waiting for the last step's tokens.
+        # Use thread-local mode, because another thread may be waiting for the last step's tokens.
         self._piece.graph.capture_begin(self._resources.pool, capture_error_mode="thread_local")
         self._open_piece.callback(self._piece.graph.capture_end)

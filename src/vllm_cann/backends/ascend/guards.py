@@ -1,4 +1,4 @@
-"""Dispatch modes that stop a mistake on the host, where the device would fault on it."""
+"""Dispatch modes that raise on the host for mistakes that would fault the device."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class _Guard(TorchDispatchMode):
             aten.to.other,
             aten.item.default,
         ):
-            with self:  # inference mode leaves these whole, which hides what they do
+            with self:  # inference mode does not decompose these, which hides their effects
                 return op.decompose(*args, **kwargs)
         self.check(op, args, kwargs)
         return op(*args, **kwargs)
@@ -36,18 +36,22 @@ class _Guard(TorchDispatchMode):
 
 
 class RecordableOnly(_Guard):
+    """A mode that raises `NotRecordableError` for calls that a graph cannot replay."""
+
     def check(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
-        places = {tensor.device.type for tensor in tensors}
-        if "npu" in places:
+        devices = {tensor.device.type for tensor in tensors}
+        if "npu" in devices:
             refuse_value_reads(op, args)
         if op is aten._to_copy.default and kwargs.get("device"):
-            places.add(kwargs["device"].type)
-        if op in (aten._to_copy.default, aten.copy_.default) and len(places) > 1:
+            devices.add(kwargs["device"].type)
+        if op in (aten._to_copy.default, aten.copy_.default) and len(devices) > 1:
             raise NotRecordableError("it copies tensors between the host and the device")
 
 
 class IndicesInRange(_Guard):
+    """A mode that raises `IndexError` for a lookup beyond the end of a table."""
+
     def check(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
         if op is aten.embedding.default:
             lookups = [(len(args[0]), args[1])]

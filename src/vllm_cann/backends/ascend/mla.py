@@ -1,8 +1,8 @@
-"""Attention over a cache of latents (MLA), on the A2 and A3.
+"""Multi-head latent attention (MLA) on the A2 and A3.
 
-A request with one new token, or that and its drafts, attends to the latents themselves. For more
-tokens it is cheaper to project the latents up: ring attention then takes the new tokens, and each
-chunk of the context.
+A decoding request, with or without draft tokens, attends to the latents directly. For more tokens
+it is cheaper to up-project the latents: ring attention then runs over the new tokens, and over each
+chunk of the cached context.
 """
 
 from functools import cache as memoized
@@ -23,7 +23,8 @@ from vllm_cann.ops import AttentionMetadata, KVCache, UnsupportedError
 from vllm_cann.ops.mla import MLAInputs, MLALayer, MLAOps
 
 _MASK_SIDE = 512
-_KEEP, _SWAP = (0, 1, 2), (1, 0, 2)
+_KEEP = (0, 1, 2)
+_SWAP = (1, 0, 2)
 
 
 class AscendMLA(MLAOps):
@@ -34,7 +35,9 @@ class AscendMLA(MLAOps):
     def absorb(
         self, shape: MLAShape, weight: Tensor, into: tuple[Tensor, ...] = ()
     ) -> tuple[Tensor, ...]:
-        """[heads, plain size, rank] and [heads, rank, value size]. Both stay ND."""
+        """The keys' part, [heads, qk_nope_head_dim, kv_lora_rank], and the values' part, [heads,
+        kv_lora_rank, v_head_dim]. Both stay in ND format.
+        """
         keys, values = weight.view(shape.heads, -1, shape.kv_lora_rank).split(
             shape.qk_nope_head_dim, 1
         )
@@ -43,7 +46,8 @@ class AscendMLA(MLAOps):
         return tuple(target.copy_(part) for target, part in zip(into, parts, strict=True))
 
     def prepare(self, shape: MLAShape, block_size: int, dtype: torch.dtype) -> None:
-        chip, device = self._backend.chip, self._backend.device
+        chip = self._backend.chip
+        device = self._backend.device
         if problem := shape.problem_on(chip):
             raise UnsupportedError(problem)
         if (
@@ -54,8 +58,8 @@ class AscendMLA(MLAOps):
                 f"the {chip} has no latent attention for {dtype} in blocks of {block_size}"
             )
         if dtype not in self._masks:
-            hidden = -torch.inf if dtype == torch.float16 else 1
-            square = torch.full((_MASK_SIDE, _MASK_SIDE), hidden, dtype=dtype, device="cpu")
+            masked = -torch.inf if dtype == torch.float16 else 1
+            square = torch.full((_MASK_SIDE, _MASK_SIDE), masked, dtype=dtype, device="cpu")
             self._masks[dtype] = square.triu_(1).to(device)
 
     def store(
@@ -67,15 +71,15 @@ class AscendMLA(MLAOps):
         cache: KVCache,
         batch: AttentionMetadata,
     ) -> MLAInputs:
-        # Both operators read neighbours as pairs, and write them as halves.
+        # Both operators read interleaved pairs, and write them in the half-split (NeoX) order.
         angles = self._backend.once_a_pass(
             Angles.gather, positions, layer.rope_table, True, query.dtype
         )
         cos, sin = (x.view(len(query), 1, 1, -1) for x in angles[:2])
-        plain, rope = query.split(layer.shape.qk_nope_head_dim, -1)
+        nope, rope = query.split(layer.shape.qk_nope_head_dim, -1)
         rope = torch_npu.npu_interleave_rope(rope.contiguous().unsqueeze(2), cos, sin).squeeze(2)
         *_, key_rope, latent = self._write(compressed[:, None, None], cos, sin, layer, cache, batch)
-        return MLAInputs(plain, rope, latent.flatten(1), key_rope.flatten(1))
+        return MLAInputs(nope, rope, latent.flatten(1), key_rope.flatten(1))
 
     def _write(
         self,
@@ -86,18 +90,16 @@ class AscendMLA(MLAOps):
         cache: KVCache,
         batch: AttentionMetadata,
     ) -> list[Tensor]:
-        """Returns the two caches, and then what it wrote: the rope parts and the latents."""
+        """Write the cache. Returns the two cache tensors, then the new rope keys and latents."""
         slots = self._backend.once_a_pass(Tensor.long, batch.slot_mapping)
         results = torch_npu.npu_kv_rmsnorm_rope_cache(
-            *(
-                compressed.contiguous(),
-                layer.norm_weight,
-                cos,
-                sin,
-                slots,
-                cache.keys,
-                cache.values,
-            ),
+            compressed.contiguous(),
+            layer.norm_weight,
+            cos,
+            sin,
+            slots,
+            cache.keys,
+            cache.values,
             epsilon=layer.epsilon,
             cache_mode="PA",
             is_output_kv=True,
@@ -115,7 +117,8 @@ class AscendMLA(MLAOps):
     ) -> None:
         if topk_indices is not None:
             raise UnsupportedError(f"the {self._backend.chip} has no sparse latent attention yet")
-        ops, (to_latents, to_values) = self._backend, layer.absorbed
+        ops = self._backend
+        (to_latents, to_values) = layer.absorbed
         if ops.capture_in_progress is not None:
             query = self._per_head(new.query, to_latents, _SWAP)
             latents = self._decode_in_graph(query, new, layer, cache, batch)
@@ -135,16 +138,17 @@ class AscendMLA(MLAOps):
             latents = latents.view(layer.shape.heads, len(query), -1)
             group.tokens.put(self._per_head(latents, to_values, _KEEP), out)
         if group := step.prefills:
-            chosen, result = MLAInputs(*map(group.tokens.of, new)), group.tokens.room_in(out)
+            chosen = MLAInputs(*map(group.tokens.of, new))
+            result = group.tokens.room_in(out)
             self._prefill(chosen, layer, cache, group, step.chunks, result)
             group.tokens.put(result, out)
 
     def _per_head(self, x: Tensor, weights: Tensor, order: tuple[int, ...]) -> Tensor:
-        """`order` puts the heads of `x` first. The result has the tokens first."""
-        product: Tensor = torch_npu.npu_transpose_batchmatmul(
+        """One matmul per head. `order` permutes `x` to heads first; the result is tokens first."""
+        result: Tensor = torch_npu.npu_transpose_batchmatmul(
             x, weights, perm_x1=order, perm_x2=_KEEP, perm_y=_SWAP
         )
-        return product
+        return result
 
     def _arguments(
         self,
@@ -155,7 +159,7 @@ class AscendMLA(MLAOps):
         block_table: Tensor,
         query_ends: list[int],
     ) -> dict[str, Any]:
-        """As `decoding`, for up to 16 tokens a request."""
+        """Like `decoding`, for up to 16 tokens per request."""
         arguments = decoding(query, rope, layer, cache, block_table)
         if len(query_ends) < len(query):
             arguments.update(query=query, query_rope=rope, actual_seq_lengths=query_ends)
@@ -171,10 +175,14 @@ class AscendMLA(MLAOps):
         cache: KVCache,
         batch: AttentionMetadata,
     ) -> Tensor:
-        """[heads, tokens, rank]. A capture freezes the lengths, so each replay passes them anew."""
+        """Capture decode attention, giving [heads, tokens, kv_lora_rank].
+
+        A capture freezes the host list of lengths, so each replay updates that argument.
+        """
         capture = self._backend.capture_in_progress
         assert capture is not None
-        rope, (tokens, heads, rank) = new.query_rope, query.shape
+        rope = new.query_rope
+        (tokens, heads, rank) = query.shape
         fixed = layer, cache, batch.block_table, graph_query_ends(batch)
         arguments = self._arguments(borrowed(query), borrowed(rope), *fixed)
         latents = query.new_empty(heads, tokens, rank)
@@ -184,12 +192,12 @@ class AscendMLA(MLAOps):
             return {"actual_seq_lengths_kv": batch.exact_seq_lens().tolist()}
 
         def scratch() -> tuple[Tensor, Tensor]:
-            ask = torch_npu._npu_fused_infer_attention_score_get_max_workspace
-            return ask(**arguments, **lengths()), query.new_empty(1, dtype=torch.float32)
+            get_workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
+            return get_workspace(**arguments, **lengths()), query.new_empty(1, dtype=torch.float32)
 
-        workspace, unused_sums = map(borrowed, capture.shared(("latents", query.shape), scratch))
+        workspace, unused_lse = map(borrowed, capture.shared(("latents", query.shape), scratch))
         operator = torch.ops.npu.npu_fused_infer_attention_score.out
-        call = partial(operator, **arguments, workspace=workspace, out=[out, unused_sums])
+        call = partial(operator, **arguments, workspace=workspace, out=[out, unused_lse])
         capture.updatable(call, capture.shared(id(batch), lambda: lengths))
         return latents
 
@@ -203,10 +211,8 @@ class AscendMLA(MLAOps):
         out: Tensor,
     ) -> None:
         heads, rank, qk_nope_head_dim, qk_rope_head_dim, _ = layer.shape
-        query, log_sums = (
-            new.query.contiguous(),
-            out.new_empty(heads, len(out), dtype=torch.float32),
-        )
+        query = new.query.contiguous()
+        log_sums = out.new_empty(heads, len(out), dtype=torch.float32)
 
         def ring(latent: Tensor, key_rope: Tensor, lengths: Tensor, **mode: Any) -> None:
             both = self._backend.linear(latent.flatten(1), layer.up_projection, None)
@@ -215,7 +221,13 @@ class AscendMLA(MLAOps):
             )
             key_rope = key_rope.view(-1, 1, qk_rope_head_dim).expand(-1, heads, -1).contiguous()
             torch_npu.atb.npu_ring_mla(
-                *(query, new.query_rope, key, key_rope, value, self._masks[out.dtype], lengths),
+                query,
+                new.query_rope,
+                key,
+                key_rope,
+                value,
+                self._masks[out.dtype],
+                lengths,
                 head_num=heads,
                 kv_head_num=heads,
                 qk_scale=layer.scale,
@@ -233,7 +245,10 @@ class AscendMLA(MLAOps):
                 out.new_empty(chunk.tokens, 1, size) for size in (rank, qk_rope_head_dim)
             )
             torch_npu.atb.npu_paged_cache_load(
-                *(cache.values, cache.keys, group.block_table, chunk.lengths),
+                cache.values,
+                cache.keys,
+                group.block_table,
+                chunk.lengths,
                 seq_starts=chunk.starts,
                 key=latent,
                 value=key_rope,
@@ -244,9 +259,9 @@ class AscendMLA(MLAOps):
 def decoding(
     query: Tensor, query_rope: Tensor, layer: MLALayer, cache: KVCache, block_table: Tensor
 ) -> dict[str, Any]:
-    """Fused infer attention's arguments at one token a request, but for the lengths.
+    """Fused infer attention's arguments for one token per request, except for the lengths.
 
-    Its result has the heads first.
+    The operator's result has the heads first.
     """
     blocks, block_size = cache.keys.shape[:2]
     latents, key_rope = (x.view(blocks, 1, block_size, -1) for x in (cache.values, cache.keys))
@@ -267,5 +282,5 @@ def decoding(
 
 @memoized
 def _planner(block_size: int, room: int) -> partial[MLAMetadata]:
-    """One object for equal sizes, as `once_a_pass` goes by identity."""
+    """The same function object for equal sizes, because `once_a_pass` compares by identity."""
     return partial(MLAMetadata, block_size=block_size, room=room)

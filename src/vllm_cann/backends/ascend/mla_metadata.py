@@ -1,4 +1,4 @@
-"""How latent attention divides one step: decodes from prefills, and contexts into chunks."""
+"""How MLA splits a step: into decodes and prefills, and each prefill's context into chunks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +13,12 @@ from vllm_cann.ops import AttentionMetadata, Backend
 
 
 class TokenRows:
-    """Some rows of a tensor. Where they are consecutive, as they mostly are, nothing is copied."""
+    """A selection of a tensor's rows. If they are consecutive, as is usual, nothing is copied."""
 
     def __init__(self, ops: Backend, chosen: NDArray[np.bool_]) -> None:
         rows = np.flatnonzero(chosen)
-        self.count, self._range = len(rows), slice(int(rows[0]), int(rows[-1]) + 1)
+        self.count = len(rows)
+        self._range = slice(int(rows[0]), int(rows[-1]) + 1)
         is_range = self._range.stop - self._range.start == self.count
         self._index = None if is_range else ops.to_device(rows, torch.int64)
 
@@ -25,7 +26,7 @@ class TokenRows:
         return x[self._range] if self._index is None else x.index_select(0, self._index)
 
     def room_in(self, out: Tensor) -> Tensor:
-        """A dense place for results, which `put` then takes."""
+        """A contiguous tensor for these rows' results, to be passed to `put`."""
         return self.of(out) if self._index is None else out.new_empty(self.count, *out.shape[1:])
 
     def put(self, values: Tensor, out: Tensor) -> None:
@@ -37,16 +38,16 @@ class TokenRows:
 
 @dataclass(frozen=True)
 class ContextChunk:
-    """A piece of the cached context of each prefill. Some pieces are empty."""
+    """One piece of each prefill's cached context. A request's piece may be empty."""
 
     tokens: int
     starts: Tensor
     lengths: Tensor
-    seq_lens_np: Tensor  # [queries and keys, requests]
+    seq_lens_np: Tensor  # [2, requests] on the host: the query lengths and the key lengths
 
 
 class PrefillGroup:
-    """Some of a batch's requests."""
+    """A subset of a batch's requests: either its decodes or its prefills."""
 
     def __init__(self, ops: Backend, batch: AttentionMetadata, chosen: NDArray[np.bool_]) -> None:
         counts = np.diff(batch.query_start_loc_np)
@@ -54,7 +55,8 @@ class PrefillGroup:
         self.block_table = TokenRows(ops, chosen).of(batch.block_table)
         self.counts = torch.from_numpy(counts[chosen])
         self.query_ends: list[int] = counts[chosen].cumsum().tolist()
-        self._batch, self._chosen = batch, chosen
+        self._batch = batch
+        self._chosen = chosen
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -83,9 +85,13 @@ class MLAMetadata:
 
 
 def _pieces(contexts: NDArray[np.int32], block_size: int, room: int) -> Iterator[NDArray[np.int64]]:
-    """Each chunk's starts and lengths. Contexts are laid end to end, and cut between blocks."""
+    """Each chunk's starts and lengths.
+
+    The contexts are concatenated, and cut at block boundaries.
+    """
     blocks = -(-contexts // block_size)
-    firsts, step = np.cumsum(blocks) - blocks, max(1, room // block_size)
+    firsts = np.cumsum(blocks) - blocks
+    step = max(1, room // block_size)
     for first in range(0, int(blocks.sum()), step):
         starts, ends = (
             np.clip((edge - firsts) * block_size, 0, contexts) for edge in (first, first + step)

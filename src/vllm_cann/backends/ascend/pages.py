@@ -1,4 +1,4 @@
-"""A cache's bytes, copied through host memory outside every stream."""
+"""Access to a KV cache's bytes, by copies through host memory outside any stream."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from vllm_cann.backends.ascend import acl
 from vllm_cann.hardware import Chip
 from vllm_cann.ops.pages import Integers, PageAccess, StreamEvent, spans_of
 
-_GAP = 2**16  # copying so many bytes too much is cheaper than another call
+_GAP = 2**16  # copying a gap of this many bytes is cheaper than another call
 
 
 class AscendPages(PageAccess):
@@ -24,10 +24,11 @@ class AscendPages(PageAccess):
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         if self.alignment == 1:
             return torch.zeros(shape, dtype=dtype, device=self._stream.device)
-        size, spare = math.prod(shape), self.alignment // dtype.itemsize
-        room = torch.zeros(size + spare, dtype=dtype, device=self._stream.device)
-        start = -room.data_ptr() % self.alignment // dtype.itemsize
-        return room[start : start + size].view(shape)
+        size = math.prod(shape)
+        padding = self.alignment // dtype.itemsize
+        buffer = torch.zeros(size + padding, dtype=dtype, device=self._stream.device)
+        start = -buffer.data_ptr() % self.alignment // dtype.itemsize
+        return buffer[start : start + size].view(shape)
 
     def mark(self) -> StreamEvent:
         event: StreamEvent = self._stream.record_event()
@@ -38,8 +39,9 @@ class AscendPages(PageAccess):
 
     def read(self, tensor: Tensor, starts: Integers, sizes: Integers) -> Sequence[memoryview]:
         gaps = starts[1:] - (starts + sizes)[:-1]
-        widest = min(_GAP, tensor.nbytes // len(tensor) - 1)  # never another request's block
-        cuts, spans = np.flatnonzero((gaps < 0) | (gaps > widest)) + 1, []
+        widest = min(_GAP, tensor.nbytes // len(tensor) - 1)  # never span another request's block
+        cuts = np.flatnonzero((gaps < 0) | (gaps > widest)) + 1
+        spans = []
         for near, lengths in zip(np.split(starts, cuts), np.split(sizes, cuts), strict=True):
             copy = np.empty(near[-1] + lengths[-1] - near[0], np.uint8)
             acl.copy(copy.ctypes.data, tensor.data_ptr() + int(near[0]), len(copy), acl.TO_HOST)
@@ -53,7 +55,8 @@ class AscendPages(PageAccess):
         sizes: Integers,
         fill: Callable[[Sequence[memoryview]], None],
     ) -> None:
-        staged, places = np.empty(sizes.sum(), np.uint8), sizes.cumsum() - sizes
-        fill(spans_of(staged.data, places, sizes))
-        for start, place, size in np.stack([starts, places, sizes], 1).tolist():
-            acl.copy(tensor.data_ptr() + start, staged.ctypes.data + place, size, acl.TO_DEVICE)
+        staged = np.empty(sizes.sum(), np.uint8)
+        offsets = sizes.cumsum() - sizes
+        fill(spans_of(staged.data, offsets, sizes))
+        for start, offset, size in np.stack([starts, offsets, sizes], 1).tolist():
+            acl.copy(tensor.data_ptr() + start, staged.ctypes.data + offset, size, acl.TO_DEVICE)

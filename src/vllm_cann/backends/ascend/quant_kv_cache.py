@@ -1,8 +1,8 @@
 """Attention over an 8-bit KV cache, on the A2 and A3.
 
-The operator reads such a cache only when each request has one token, so each draft is passed as
-a request. For longer runs of tokens, the keys and values are gathered and widened first, a request
-at a time if they have a context.
+The operator reads such a cache only when each request has one token, so each draft token is passed
+as a separate request. For prefills, the keys and values are gathered and dequantized first, one
+request at a time if the request has cached context.
 """
 
 from dataclasses import dataclass, replace
@@ -25,11 +25,13 @@ from vllm_cann.ops import AttentionMetadata, KVCache
 
 
 class KVQuantizer:
-    """Between floats and 8 bits, for keys or for values, as [tokens, KV heads * head size]."""
+    """The int8 quantizer of a layer's keys or values, seen as [tokens, KV heads * head size]."""
 
-    def __init__(self, rounding: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-        # Attention takes them in the activations' type, so rounding uses those same values.
-        scales, offsets = rounding.flatten(1).to(dtype)
+    def __init__(
+        self, scales_and_offsets: Tensor, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        # Attention takes the scales in the activations' dtype, so quantize with those same values.
+        scales, offsets = scales_and_offsets.flatten(1).to(dtype)
         # A reciprocal is too coarse in bfloat16, and CANN's documents disagree on float16 divisors.
         self._divides = dtype == torch.bfloat16
         self._factors = (scales if self._divides else (1 / scales).clamp(max=65504)).to(device)
@@ -38,13 +40,13 @@ class KVQuantizer:
         self.shifts: Tensor = offsets[None].neg().to(device)
         self.is_symmetric = not offsets.any()
 
-    def narrow(self, x: Tensor) -> Tensor:
-        rounded: Tensor = torch_npu.npu_quantize(
+    def quantize(self, x: Tensor) -> Tensor:
+        quantized: Tensor = torch_npu.npu_quantize(
             x.flatten(1), self._factors, self._zeros, torch.qint8, -1, self._divides
         )
-        return rounded.view(x.shape)
+        return quantized.view(x.shape)
 
-    def widen(self, stored: Tensor) -> Tensor:
+    def dequantize(self, stored: Tensor) -> Tensor:
         wide = stored.flatten(1).to(self.scales.dtype)
         return ((wide if self.is_symmetric else wide + self.shifts) * self.scales).view(
             stored.shape
@@ -61,12 +63,13 @@ class QuantizedKVAttention(FusedInferAttention):
     has_window = False
 
     def store(self, x: AttentionInputs, slots: Tensor) -> None:
-        cache = _rounded(x)
-        key, value = cache.key_codec.narrow(x.key), cache.value_codec.narrow(x.value)
+        cache = _quantized_cache(x)
+        key = cache.key_codec.quantize(x.key)
+        value = cache.value_codec.quantize(x.value)
         super().store(replace(x, key=key, value=value), slots)
 
     def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
-        cache = _rounded(x)
+        cache = _quantized_cache(x)
         for tokens, part in step.parts:
             run = replace(x, query=x.query[tokens], out=x.out[tokens])
             if part.state is AttentionState.DECODE:
@@ -82,8 +85,8 @@ class QuantizedKVAttention(FusedInferAttention):
                 return pages.index_select(0, blocks).flatten(0, 1)[:length]
 
             arguments = self._arguments(run, part.query_ends)
-            arguments["key"] = cache.key_codec.widen(gather(cache.keys))
-            arguments["value"] = cache.value_codec.widen(gather(cache.values))
+            arguments["key"] = cache.key_codec.dequantize(gather(cache.keys))
+            arguments["value"] = cache.value_codec.dequantize(gather(cache.values))
             ends = part.query_ends if part.state is AttentionState.PREFILL else part.lengths
             self._run(arguments, ends, run.out)
 
@@ -97,7 +100,8 @@ class QuantizedKVAttention(FusedInferAttention):
         return lengths.ravel().tolist()
 
     def _decoding(self, x: AttentionInputs, block_table: Tensor) -> tuple[dict[str, Any], Tensor]:
-        cache, (requests, heads, _) = _rounded(x), x.query.shape
+        cache = _quantized_cache(x)
+        (requests, heads, _) = x.query.shape
         arguments = {
             "query": x.query.view(requests, 1, -1),
             "input_layout": "BSH",
@@ -114,6 +118,6 @@ class QuantizedKVAttention(FusedInferAttention):
         return arguments, x.out.view(requests, 1, -1)
 
 
-def _rounded(x: AttentionInputs) -> QuantizedKVCache:
+def _quantized_cache(x: AttentionInputs) -> QuantizedKVCache:
     assert isinstance(x.cache, QuantizedKVCache)
     return x.cache

@@ -9,12 +9,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from vllm_cann.hardware import Chip
 
-_PAIRED_SIZES = 64, 128  # at which one kernel turns both query and key
+_PAIRED_SIZES = 64, 128  # The rotary sizes at which one kernel rotates both the query and the key.
 _scaled_tables = WeakIdKeyDictionary()
 
 
 class Angles(NamedTuple):
-    """Each is [1, tokens, 1, rotary size], with every value given for both of its pair."""
+    """A step's cosines and sines, each [1, tokens, 1, rotary size].
+
+    Each value is repeated for both elements of its pair. With `halves` a pair is split across the
+    two halves of a head (NeoX style); otherwise it is interleaved.
+    """
 
     cos: Tensor
     sin: Tensor
@@ -46,25 +50,30 @@ def rotate(
     heads = [x.view(1, len(x), -1, head_size) for x in (query, key)]
     parts = [(x if size == head_size else x[..., :size]).contiguous() for x in heads]
     if angles.halves and size in _PAIRED_SIZES:
-        turned = torch_npu.npu_apply_rotary_pos_emb(*parts, angles.cos, angles.sin)
+        rotated = torch_npu.npu_apply_rotary_pos_emb(*parts, angles.cos, angles.sin)
     elif not chip.operators.rotary_mul or _exceeds_one(table):
-        turned = [_turn_unfused(x, angles) for x in parts]
+        rotated = [_rotate_unfused(x, angles) for x in parts]
     else:
         mode = "half" if angles.halves else "interleave"
-        turned = [torch_npu.npu_rotary_mul(x, angles.cos, angles.sin, mode) for x in parts]
+        rotated = [torch_npu.npu_rotary_mul(x, angles.cos, angles.sin, mode) for x in parts]
     if size < head_size:
-        turned = [torch.cat((new, x[..., size:]), -1) for new, x in zip(turned, heads, strict=True)]
-    return turned[0].view(query.shape), turned[1].view(key.shape)
+        rotated = [
+            torch.cat((new, x[..., size:]), -1) for new, x in zip(rotated, heads, strict=True)
+        ]
+    return rotated[0].view(query.shape), rotated[1].view(key.shape)
 
 
 def _exceeds_one(table: Tensor) -> bool:
-    """As YaRN's tables do, which is outside the range of `npu_rotary_mul`."""
+    """Whether the table has values above 1, as YaRN's does.
+
+    `npu_rotary_mul` does not allow them.
+    """
     if table not in _scaled_tables:
         _scaled_tables[table] = table.abs().amax().item() > 1
     return bool(_scaled_tables[table])
 
 
-def _turn_unfused(x: Tensor, angles: Angles) -> Tensor:
+def _rotate_unfused(x: Tensor, angles: Angles) -> Tensor:
     axis = -2 if angles.halves else -1
     first, second = x.unflatten(-1, (2, -1) if angles.halves else (-1, 2)).unbind(axis)
     quarter_turn = torch.stack((-second, first), axis).flatten(-2)

@@ -1,4 +1,4 @@
-"""Filtering and drawing tokens, in a number of launches that does not grow with the batch."""
+"""Top-k, top-p and sampling, with a number of launches that does not grow with the batch."""
 
 import torch
 import torch_npu
@@ -27,9 +27,9 @@ def top_k_top_p(
 
 
 def sample(logits: Tensor, draws: Tensor) -> Tensor:
-    """The first token at which the running sum reaches its draw.
+    """Pick the first token at which the cumulative probability reaches the row's draw.
 
-    A race of random times, as on a GPU, would cost a launch for each request that has a seed.
+    vLLM's GPU method, which uses exponential noise, would cost a launch for each seeded request.
     """
     mass = logits.softmax(1).cumsum(1)
     return (mass < mass[:, -1:] * draws[:, None]).sum(1, dtype=torch.int32)

@@ -1,4 +1,7 @@
-"""A pool of torch's allocator on ACL's virtual memory, whose addresses outlive their pages."""
+"""Sleep mode on Ascend: a torch memory pool on ACL virtual memory.
+
+The pool's addresses stay reserved while their physical pages are released.
+"""
 
 import atexit
 import ctypes
@@ -17,8 +20,11 @@ from torch_npu import npu
 from vllm_cann.backends.ascend import acl
 from vllm_cann.ops.sleep import SleepPool, difference, storage_of
 
-_PAGE = 2 << 20  # physical memory comes in no other size
-_HUGE_PAGES, _HBM_HUGE, _ON_DEVICE = 1, 4, 1  # CANN gives the 310P its DDR for HBM
+_PAGE = 2 << 20  # the granularity of physical memory
+# On the 310P, CANN serves a request for HBM from DDR.
+_HUGE_PAGES = 1
+_HBM_HUGE = 4
+_ON_DEVICE = 1
 
 
 class _PhysicalMemProp(ctypes.Structure):
@@ -32,7 +38,7 @@ class _PhysicalMemProp(ctypes.Structure):
 class _Segment:
     span: range
     device: int
-    handle: int | None = None  # of its pages, while it has them
+    handle: int | None = None  # the physical memory, while it is mapped
 
     def map(self) -> None:
         kind = _PhysicalMemProp(kind=_HBM_HUGE, device=self.device, location=_ON_DEVICE)
@@ -62,7 +68,8 @@ def _allocate(size: int, device: int, stream: int) -> int | None:
             undo.callback(acl.call, "ReleaseMemAddress", start)
             (segment := _Segment(range(start, start + size), device)).map()
             undo.pop_all()
-    except Exception as error:  # it cannot unwind through torch_npu, which reports a lack of memory
+    # An exception cannot unwind through torch_npu, which reports None as out of memory.
+    except Exception as error:
         _failures.append(error)
         return None
     _segments[start] = segment
@@ -80,7 +87,7 @@ _failures: list[Exception] = []
 
 @cache
 def _allocator() -> Any:
-    """As `NPUPluggableAllocator` makes it, but that takes its functions only from a library."""
+    """Build the allocator as `NPUPluggableAllocator` does, which accepts only a shared library."""
     addresses = (ctypes.cast(function, c_void_p).value for function in (_allocate, _free))
     return torch_npu._C._npu_customAllocator(*addresses)
 
@@ -89,9 +96,9 @@ class AscendPool(SleepPool):
     def __init__(self) -> None:
         self._pool = npu.MemPool(_allocator())
         self._segments: list[_Segment] = []
-        self._copies: dict[range, int] = {}  # in pinned host memory
+        self._copies: dict[range, int] = {}  # the backup of each span, in pinned host memory
         self._discarded: list[range] = []
-        atexit.register(self.close)  # later, torch would call back into a Python that has ended
+        atexit.register(self.close)  # any later, torch would call into a finalized Python
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -105,7 +112,7 @@ class AscendPool(SleepPool):
         for entry in self._snapshot():
             if entry["active_size"]:
                 self._segments.append(_segments[entry["address"]])
-            else:  # left from loading. torch would hold on to it as long as the pool lives.
+            else:  # freed during loading, but torch would keep it as long as the pool lives
                 _segments[entry["address"]].unmap()
 
     def release(self, discarded: Iterable[Tensor]) -> int:
@@ -126,11 +133,11 @@ class AscendPool(SleepPool):
             undo.pop_all()
         for segment in self._segments:
             segment.unmap()
-        npu.empty_cache()  # what steps have left with the allocator
+        npu.empty_cache()  # also free what earlier steps left in torch's cache
         return sum(len(segment.span) for segment in self._segments)
 
     def restore(self) -> None:
-        npu.empty_cache()  # a trainer in this process may have left the memory there
+        npu.empty_cache()  # a trainer in this process may have left memory in torch's cache
         with ExitStack() as undo:
             for segment in self._segments:
                 segment.map()
@@ -146,16 +153,20 @@ class AscendPool(SleepPool):
         atexit.unregister(self.close)
         npu.synchronize()
         self._drop_copies()
-        self._segments, self._pool = [], None
+        self._segments = []
+        self._pool = None
 
     def _snapshot(self) -> list[dict[str, Any]]:
-        """Not `MemPool.snapshot`: torch_npu drops a reference to the pool's id in each call. That
-        corrupts Python's heap once the id is too large to be one of its shared integers."""
+        """This pool's entries in torch's memory snapshot.
+
+        `MemPool.snapshot` is not used, because torch_npu drops a reference to the pool's id in each
+        call. That corrupts Python's heap once the id is too large to be a cached small integer.
+        """
         segments = npu.memory_snapshot()
         return [entry for entry in segments if entry["segment_pool_id"] == self._pool.id]
 
     def _within_segments(self, spans: list[range]) -> list[range]:
-        """Two segments may be neighbours, but a call takes only one."""
+        """Cut the spans at segment boundaries, because an ACL call cannot cross one."""
         parts = (
             range(max(span.start, segment.span.start), min(span.stop, segment.span.stop))
             for segment in self._segments

@@ -1,4 +1,4 @@
-"""A step as a flat graph of torch operators, so that no compiler has to read the model's Python."""
+"""Tracing a step into a flat graph of torch operators, so that compilers never see model code."""
 
 import operator
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Trace:
 
     @classmethod
     def of(cls, function: Callable[[], Tensor]) -> "Trace":
-        """Nothing runs on the device."""
+        """Trace `function` with fake tensors. Nothing runs on the device."""
         traced = make_fx(lambda: function(), tracing_mode="fake", _allow_non_fake_inputs=True)()
         _keep_copies_for_rope(traced.graph)
         graph = fx.Graph()
@@ -33,14 +33,18 @@ class Trace:
             copies[node] = inputs[node.target]
         graph.output(graph.graph_copy(traced.graph, copies))
         module = fx.GraphModule({}, graph)
-        # The compilers' caches take a second function with equal code for a recompilation.
+        # Give each trace a unique name, or the compilers' caches treat equal code as a
+        # recompilation.
         forward = type(module).forward
         forward.__code__ = forward.__code__.replace(co_name=f"step_{next(_numbers)}")
         return cls(module, [getattr(traced, name) for name in inputs])
 
     def __str__(self) -> str:
-        """All that a compiler sees of it. The code does not show the shapes of hidden calls'
-        results, nor which inputs share memory, and a compiler drops copies and slices by those."""
+        """Everything that a compiler sees of the trace, for use as a cache key.
+
+        The code alone does not show the result shapes of hidden calls, or which inputs share
+        memory, and a compiler removes copies and slices based on those.
+        """
         lines = [self.module.code]
         storages: dict[int, int] = {}
         for tensor in self.inputs:
@@ -54,7 +58,10 @@ class Trace:
 
 
 def _keep_copies_for_rope(graph: fx.Graph) -> None:
-    """It overwrites its inputs, undeclared, so a compiler would take a clone for it as needless."""
+    """Replace the clones that feed rope with multiplications by 1.
+
+    The operator overwrites its inputs without declaring so, and a compiler would remove the clones.
+    """
     rope = torch.ops.npu.npu_apply_rotary_pos_emb.default
     for call in graph.find_nodes(op="call_function", target=rope):
         node: Any
@@ -63,7 +70,9 @@ def _keep_copies_for_rope(graph: fx.Graph) -> None:
                 node = node.args[0]
             is_clone = node.target is torch.ops.aten.clone.default
             if is_clone and node.meta["val"].stride() == node.args[0].meta["val"].stride():
-                node.target, node.args, node.kwargs = torch.ops.aten.mul.Tensor, (*node.args, 1), {}
+                node.target = torch.ops.aten.mul.Tensor
+                node.args = (*node.args, 1)
+                node.kwargs = {}
 
 
 def _describe(tensor: Tensor) -> str:

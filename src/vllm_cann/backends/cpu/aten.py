@@ -1,4 +1,4 @@
-"""Kernel calls that stand in for the plain torch calls which decoders make between layers."""
+"""Lowering to CPU kernels the plain torch calls that models make between layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,7 @@ Operand = Tensor | float
 
 
 def lower(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> list[Call] | None:
-    """Calls that leave the result of `op` in `out`, or None if no kernel fits."""
+    """The kernel calls that write the result of `op` to `out`, or None if no kernel fits."""
     if op.namespace != "aten":
         return None
     name = op.overloadpacket.__name__.strip("_")
@@ -45,7 +45,7 @@ def lower(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> list[C
         case "native_layer_norm", (x, (_,), weight, bias, epsilon) if all(
             tensor is None or _is_dense(tensor) for tensor in (x, weight, bias)
         ):
-            # Only gradients use the mean and deviation that it also returns.
+            # It also returns the mean and the deviation, which only gradients use.
             lowered = [calls.norm(out[0], x, weight, epsilon, bias=bias, centred=True)]
         case "mean", (x, [axis], *_) if _is_dense(x) and axis in (-1, x.dim() - 1):
             lowered = [Call("mean", (*typed(out), *typed(x), out.numel(), x.shape[-1]))]
@@ -103,5 +103,5 @@ def _merge_dimensions(shape: torch.Size, operands: Sequence[Operand]) -> list[li
         if joins and (len(merged) > 1 or merged[-1][0] * size <= 4096):
             size *= merged.pop()[0]
         merged.append([size, *steps])
-    spare = _DIMENSIONS - len(merged)
-    return [[1, *(0 for _ in operands)]] * spare + merged if spare >= 0 else None
+    padding = _DIMENSIONS - len(merged)
+    return [[1, *(0 for _ in operands)]] * padding + merged if padding >= 0 else None

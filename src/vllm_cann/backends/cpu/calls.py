@@ -1,4 +1,4 @@
-"""Kernel calls that both the operators and the recorder build."""
+"""Kernel calls that both the operators and the graph recorder build."""
 
 from torch import Tensor
 
@@ -6,13 +6,13 @@ from vllm_cann.backends.cpu.library import Call, typed
 
 
 def require(condition: bool, problem: str) -> None:
-    """Kernels trust their arguments, so what would make one read astray is stopped here."""
+    """Check a kernel's arguments. Kernels check nothing, and would read out of bounds."""
     if not condition:
         raise ValueError(problem)
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """[rows, last dimension], with dense rows. Copies only if it must."""
+    """`x` as [rows, last dimension] with contiguous rows, copied only if necessary."""
     rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
@@ -32,7 +32,7 @@ def norm(
     bias: Tensor | None = None,
     centred: bool = False,
 ) -> Call:
-    # Two strides reach the heads of a query inside a fused projection without copying them.
+    # With two strides, the kernel reads a query's heads inside a fused projection without a copy.
     grid = x.flatten(0, -3) if x.dim() > 2 else x.view(1, -1, x.shape[-1])
     if grid.stride(2) != 1:
         grid = grid.contiguous()

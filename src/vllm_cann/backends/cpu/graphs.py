@@ -1,8 +1,9 @@
-"""Recording a step once and replaying it natively.
+"""CPU graphs: recording a step once, and replaying it in native code.
 
-A recording is a tape of kernel calls. The operators add their own, and a dispatch mode catches
-the plain torch calls between them. One that no kernel covers interrupts the tape and is made from
-Python at each replay: any model replays correctly, and the usual ones in a single native call.
+A graph is a tape, which is a list of encoded kernel calls. Operators append their own calls, and a
+dispatch mode catches the plain torch calls between them. A torch call that has no kernel is a graph
+break, made from Python at each replay. Any model therefore replays correctly, and common models
+replay in a single native call.
 """
 
 from collections import Counter
@@ -31,7 +32,7 @@ _CONSTANT = {"arange", "scalar_tensor"} | {
 
 @dataclass(frozen=True)
 class CpuGraph:
-    steps: list[Callable[[], object]]  # runs of the tape, and the Python calls between them
+    steps: list[Callable[[], object]]  # tape segments, and the Python calls between them
     output: Tensor
     kernels: Counter[str]
     python_calls: Counter[str]  # torch calls that no kernel covers
@@ -45,12 +46,16 @@ class CpuGraph:
 
 
 class GraphRecorder(TorchDispatchMode):
-    """Kernels do not run while recording, and nothing is changed in place. Other torch calls do
-    run, on whatever their inputs hold, to learn the shape of their results."""
+    """The dispatch mode that records a graph.
+
+    While it records, kernels do not run and nothing is modified in place. Other torch calls do run,
+    on whatever their inputs contain, to learn the shapes of their results.
+    """
 
     def __init__(self, library: KernelLibrary, pool: GraphPool) -> None:
         super().__init__()
-        self._library, self._pool = library, pool
+        self._library = library
+        self._pool = pool
         self._tape: list[bytes] = []
         self._steps: list[Callable[[], object]] = []
         self._kernels: Counter[str] = Counter()
@@ -99,15 +104,17 @@ class GraphRecorder(TorchDispatchMode):
             return self._record_change(op, args, kwargs)
 
         example = op(*args, **kwargs)
-        result = tree_map_only(Tensor, self._stand_in, example)
+        result = tree_map_only(Tensor, self._pooled_like, example)
         if name in _CONSTANT:
-            op, args, kwargs = torch.ops.aten.clone.default, (example,), {}
+            op = torch.ops.aten.clone.default
+            args = (example,)
+            kwargs = {}
         if not self._add_kernels(op, args, kwargs, result):
             self._python_calls[str(op)] += 1
             self.graph_break(_call_into, result, op, args, kwargs)
         return result
 
-    def _stand_in(self, example: Tensor) -> Tensor:
+    def _pooled_like(self, example: Tensor) -> Tensor:
         pooled = self._pool.empty_like(example)
         # Later calls may index with these values, so they must be in range.
         return pooled if example.is_floating_point() else pooled.copy_(example)

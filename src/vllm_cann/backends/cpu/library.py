@@ -69,7 +69,7 @@ def raise_refusal(reason: bytes) -> None:
 
 @cache
 def runnable_levels() -> tuple[str, ...]:
-    """The SIMD levels that this processor runs, best first."""
+    """The SIMD levels that this processor supports, best first."""
     query = ctypes.CDLL(str(_installed_path("portable"))).runnable_levels
     query.restype = ctypes.c_char_p
     return tuple(query().decode().split())

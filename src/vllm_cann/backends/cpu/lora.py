@@ -1,4 +1,4 @@
-"""LoRA's low-rank products, laid out as csrc/cpu/adapters.cpp reads them."""
+"""The LoRA operators on the CPU, with weights laid out as csrc/cpu/adapters.cpp reads them."""
 
 from collections.abc import Sequence
 
@@ -26,17 +26,21 @@ def _padded(size: int, step: int) -> int:
     return size + -size % step
 
 
-def _in_whole_panels(matrices: Tensor) -> Tensor:
-    _, rows, depth = matrices.shape
-    return functional.pad(matrices, (0, depth % 2, 0, -rows % PANEL_ROWS))
+def _in_whole_panels(ssm_state: Tensor) -> Tensor:
+    _, rows, depth = ssm_state.shape
+    return functional.pad(ssm_state, (0, depth % 2, 0, -rows % PANEL_ROWS))
 
 
-class _PackedBank(StackedLoRAWeights):
-    """A slot's terms lie end to end, so an adapter costs what its own rank does."""
+class _CpuStackedWeights(StackedLoRAWeights):
+    """One layer's slots.
+
+    A slot's terms are packed end to end, so time depends on the actual rank.
+    """
 
     def __init__(self, backend: CpuContext, shape: StackedLoRAShape) -> None:
         super().__init__(shape)
-        self._backend, rank = backend, _padded(shape.rank, PANEL_ROWS)
+        self._backend = backend
+        rank = _padded(shape.rank, PANEL_ROWS)
         width = shape.terms * (_padded(shape.inputs, 2) + PANEL_ROWS) + shape.outputs
         size = shape.slots, shape.groups * rank * width
         if size[0] * size[1] * shape.dtype.itemsize > host_memory().free:
@@ -50,10 +54,11 @@ class _PackedBank(StackedLoRAWeights):
             return
         free = self._weights[slot]
 
-        def pack(matrices: Tensor) -> int:
+        def pack(ssm_state: Tensor) -> int:
             nonlocal free
-            plain = matrices.flatten(0, 1)
-            packed, free = free[: plain.numel()].view(plain.shape), free[plain.numel() :]
+            plain = ssm_state.flatten(0, 1)
+            packed = free[: plain.numel()].view(plain.shape)
+            free = free[plain.numel() :]
             self._backend.repack_weight(packed, plain)
             return packed.data_ptr()
 
@@ -64,18 +69,17 @@ class _PackedBank(StackedLoRAWeights):
             b = pack(_in_whole_panels(term.b))
             self._terms[slot, at] = torch.tensor([a, b, rank, term.start, width])
 
-    def add(self, out: Tensor, x: Tensor, assignment: LoRAMapping) -> None:
-        self._launch(out, x, assignment, None, None)
+    def add(self, out: Tensor, x: Tensor, mapping: LoRAMapping) -> None:
+        self._launch(out, x, mapping, None, None)
 
     def add_grouped(
-        self, out: Tensor, x: Tensor, assignment: LoRAMapping, tokens: Tensor, counts: Tensor
+        self, out: Tensor, x: Tensor, mapping: LoRAMapping, tokens: Tensor, counts: Tensor
     ) -> None:
-        self._launch(out, x, assignment, tokens.int(), counts)
+        self._launch(out, x, mapping, tokens.int(), counts)
 
-    def _launch(
-        self, out: Tensor, x: Tensor, assignment: LoRAMapping, *groups: Tensor | None
-    ) -> None:
-        shape, count = self.shape, len(x)
+    def _launch(self, out: Tensor, x: Tensor, mapping: LoRAMapping, *groups: Tensor | None) -> None:
+        shape = self.shape
+        count = len(x)
         fits = out.shape == (count, shape.outputs) and out.stride(1) == 1
         if x.is_floating_point():
             fits &= x.shape[1] == shape.inputs and x.dtype == shape.dtype
@@ -86,8 +90,16 @@ class _PackedBank(StackedLoRAWeights):
         calls.require(fits, "the activations do not fit the adapters")
         self._backend.launch(
             "add_adapters",
-            *(*typed(out), out.stride(0), *inputs, count, shape.inputs),
-            *(*typed(self._weights), self._terms, shape.terms, assignment.slots, *groups),
+            *typed(out),
+            out.stride(0),
+            *inputs,
+            count,
+            shape.inputs,
+            *typed(self._weights),
+            self._terms,
+            shape.terms,
+            mapping.slots,
+            *groups,
             shape.groups,
         )
 
@@ -97,4 +109,4 @@ class CpuLoRA(LoRAOps):
         self._backend = backend
 
     def allocate(self, shape: StackedLoRAShape) -> StackedLoRAWeights:
-        return _PackedBank(self._backend, shape)
+        return _CpuStackedWeights(self._backend, shape)

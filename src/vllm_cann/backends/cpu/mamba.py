@@ -1,4 +1,4 @@
-"""The layers that keep a state for each request."""
+"""The Mamba operators on the CPU."""
 
 import torch
 from torch import Tensor
@@ -15,35 +15,36 @@ class CpuMamba(MambaOps):
         self._backend = backend
 
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor | None, history: Tensor, batch: MambaMetadata
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, conv_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
         channels, width = taps.shape
-        fits = x.shape[1] == channels and history.shape[1:] == (width - 1, channels)
+        fits = x.shape[1] == channels and conv_state.shape[1:] == (width - 1, channels)
         calls.require(fits, "the input or the history does not fit the taps")
         out = x.new_empty(x.shape)
         weights = _floats(taps, channels, width), _floats(bias, channels)
-        arguments = *typed(out), *_strided(x), *weights, *typed(history), width, channels
-        self._backend.launch("convolve", *arguments, *_requests(batch, x, history))
+        arguments = *typed(out), *_strided(x), *weights, *typed(conv_state), width, channels
+        self._backend.launch("convolve", *arguments, *_requests(batch, x, conv_state))
         return out
 
-    def scan(self, x: MambaHeads, skip: Tensor, matrices: Tensor, batch: MambaMetadata) -> Tensor:
-        return self._recur(x, None, skip, matrices, batch)
+    def scan(self, x: MambaHeads, skip: Tensor, ssm_state: Tensor, batch: MambaMetadata) -> Tensor:
+        return self._recur(x, None, skip, ssm_state, batch)
 
     def delta_rule(
-        self, x: MambaHeads, gates: Tensor, matrices: Tensor, batch: MambaMetadata
+        self, x: MambaHeads, gates: Tensor, ssm_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
-        return self._recur(x, gates, None, matrices, batch)
+        return self._recur(x, gates, None, ssm_state, batch)
 
     def _recur(
         self,
         x: MambaHeads,
         gates: Tensor | None,
         skip: Tensor | None,
-        matrices: Tensor,
+        ssm_state: Tensor,
         batch: MambaMetadata,
     ) -> Tensor:
-        (_, key_heads, key_size), (_, heads, size) = x.key.shape, x.value.shape
-        fits = heads % key_heads == 0 and heads * size * key_size <= matrices.shape[1]
+        (_, key_heads, key_size) = x.key.shape
+        (_, heads, size) = x.value.shape
+        fits = heads % key_heads == 0 and heads * size * key_size <= ssm_state.shape[1]
         calls.require(fits, "the heads do not fit each other or their state")
         out = x.value.new_empty(x.value.shape)
         self._backend.launch(
@@ -51,8 +52,14 @@ class CpuMamba(MambaOps):
             *typed(out),
             *(field for v in (x.query, x.key, x.value, x.steps, gates) for field in _strided(v)),
             *(_floats(vector, heads) for vector in (x.step_bias, x.rates, skip)),
-            *(*typed(matrices), matrices.shape[1], key_heads, key_size, heads, size, NORM_EPSILON),
-            *_requests(batch, out, matrices),
+            *typed(ssm_state),
+            ssm_state.shape[1],
+            key_heads,
+            key_size,
+            heads,
+            size,
+            NORM_EPSILON,
+            *_requests(batch, out, ssm_state),
         )
         return out
 

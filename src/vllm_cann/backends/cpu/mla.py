@@ -1,4 +1,4 @@
-"""Attention over a cache of latents (MLA), always in the absorbed form."""
+"""Multi-head latent attention (MLA) on the CPU, always in the absorbed form."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,10 @@ class CpuMLA(MLAOps):
     def absorb(
         self, shape: MLAShape, weight: Tensor, into: tuple[Tensor, ...] = ()
     ) -> tuple[Tensor, ...]:
-        """Only the keys' half: the kernel finds the values' in the packed up-projection."""
+        """Derive only the keys' part.
+
+        The kernel reads the values' from the packed up-projection.
+        """
         keys = weight.view(shape.heads, -1, shape.kv_lora_rank)[:, : shape.qk_nope_head_dim]
         transposed = keys.mT.reshape(-1, shape.qk_nope_head_dim)
         if not into:
@@ -39,7 +42,8 @@ class CpuMLA(MLAOps):
         cache: KVCache,
         batch: AttentionMetadata,
     ) -> MLAInputs:
-        ops, (heads, rank, qk_nope_head_dim, qk_rope_head_dim, _) = self._backend, layer.shape
+        ops = self._backend
+        (heads, rank, qk_nope_head_dim, qk_rope_head_dim, _) = layer.shape
         calls.require(
             query.dtype == compressed.dtype == cache.values.dtype == layer.up_projection.dtype,
             "activations, weights and cache are of different types",
@@ -68,10 +72,26 @@ class CpuMLA(MLAOps):
         heads, rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim = layer.shape
         self._backend.launch(
             "attend_latents",
-            *(*typed(cache.values), cache.keys, cache.keys.shape[1], rank, qk_rope_head_dim),
-            *(out, new.query, new.query.stride(0), new.query.stride(1), new.query_rope),
-            *(*layer.absorbed, layer.up_projection),
-            *(len(out), heads, qk_nope_head_dim, v_head_dim),
-            *(batch.query_start_loc, batch.seq_lens, batch.block_table),
-            *(len(batch.seq_lens), batch.block_table.stride(0), float(layer.scale)),
+            *typed(cache.values),
+            cache.keys,
+            cache.keys.shape[1],
+            rank,
+            qk_rope_head_dim,
+            out,
+            new.query,
+            new.query.stride(0),
+            new.query.stride(1),
+            new.query_rope,
+            *layer.absorbed,
+            layer.up_projection,
+            len(out),
+            heads,
+            qk_nope_head_dim,
+            v_head_dim,
+            batch.query_start_loc,
+            batch.seq_lens,
+            batch.block_table,
+            len(batch.seq_lens),
+            batch.block_table.stride(0),
+            float(layer.scale),
         )

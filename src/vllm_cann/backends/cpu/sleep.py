@@ -1,4 +1,4 @@
-"""Giving host memory back. The host is the device here, so what is set aside goes to a file."""
+"""Sleep mode on the CPU. The device's memory is host memory, so backups go to a file."""
 
 import ctypes
 import mmap
@@ -19,7 +19,7 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 class CpuPool(SleepPool):
     def __init__(self) -> None:
-        self._parts: list[memoryview] = []  # held, so that their addresses stay ours
+        self._parts: list[memoryview] = []  # kept alive, so that their addresses stay mapped
         self._kept: list[range] = []
         self._file: IO[bytes] | None = None
 
@@ -44,7 +44,8 @@ class CpuPool(SleepPool):
         for span in spans:
             start = min(span.stop, span.start + -span.start % mmap.PAGESIZE)
             stop = max(start, span.stop - span.stop % mmap.PAGESIZE)
-            if _madvise(start, stop - start, mmap.MADV_DONTNEED):  # the pages are locked in memory
+            # It fails if the pages are locked.
+            if _madvise(start, stop - start, mmap.MADV_DONTNEED):
                 ctypes.memset(start, 0, stop - start)
             ctypes.memset(span.start, 0, start - span.start)
             ctypes.memset(stop, 0, span.stop - stop)
@@ -69,7 +70,7 @@ class CpuPool(SleepPool):
 
 
 def _folder() -> str | None:
-    """Not /tmp by default, which many systems keep in memory."""
+    """The folder for backups. The default avoids /tmp, which many systems keep in memory."""
     is_usable = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
     return "/var/tmp" if is_usable else None
 
