@@ -1,4 +1,4 @@
-"""A mixture of experts decoding one stream through HTTP, against the limit that memory sets."""
+"""One stream's decode rate for an MoE model through HTTP, against the memory bandwidth limit."""
 
 import argparse
 import math
@@ -23,7 +23,7 @@ NEW_TOKENS = 128
 
 
 def active_weights() -> Weights:
-    """Those that one token reads: of the experts, only the share that it chooses."""
+    """The weights that one token reads, counting only the experts that it chooses."""
     config = AutoConfig.from_pretrained(MODEL)
     share = {2: 1, 3: config.num_experts_per_tok / config.num_local_experts}  # by dimensions
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
@@ -35,7 +35,7 @@ def active_weights() -> Weights:
 
 
 def tokens_a_second(server: Server, turn: int) -> float:
-    """The short prompt's time counts too."""
+    """The decode rate of one request, including the prefill of its short prompt."""
     body = {"model": MODEL, "prompt": f"Story {turn}: once", "max_tokens": NEW_TOKENS}
     start = time.perf_counter()
     reply = server.post("/v1/completions", body | {"temperature": 0, "ignore_eos": True})

@@ -1,4 +1,4 @@
-"""A checkpoint's safetensors files, read a tensor at a time, with errors that say where."""
+"""Reading a checkpoint one tensor at a time, with errors that name the file and the tensor."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +17,8 @@ _UPDATE = "The update"
 
 
 class Checkpoint:
+    """The tensors of some safetensors files, by name."""
+
     def __init__(self, files: Sequence[Path]) -> None:
         self._all_files = f"Every weight file in {files[0].parent}" if files else _UPDATE
         self._sources: dict[str, tuple[Path | str, Any]] = {}
@@ -104,7 +106,7 @@ class Checkpoint:
 
 
 class InMemoryCheckpoint(Checkpoint):
-    """Tensors on the host that a caller has handed over."""
+    """A checkpoint made of host tensors, such as one bucket of a weight update."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__([])
@@ -126,7 +128,7 @@ class InMemoryCheckpoint(Checkpoint):
 
 
 class TorchCheckpoint(InMemoryCheckpoint):
-    """PyTorch's own files, in which many EAGLE heads are published."""
+    """A checkpoint in PyTorch's pickle format, in which many EAGLE heads are published."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         super().__init__({})

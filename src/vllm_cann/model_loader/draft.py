@@ -22,7 +22,7 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
-from vllm_cann.model_loader.loader import add_biases, open_checkpoint, round_caches
+from vllm_cann.model_loader.loader import add_biases, load_kv_scales, open_checkpoint
 from vllm_cann.model_loader.tracker import WeightLoadTracker
 from vllm_cann.quantization.config import CannQuantConfig, by_module, mtp_prefixes
 from vllm_cann.quantization.fp8 import Fp8Config
@@ -34,7 +34,7 @@ _BESIDE_THE_BLOCK = "enorm", "hnorm", "eh_proj", "shared_head"
 
 
 class DraftModelLoader(DefaultModelLoader):
-    """Making one checks what the checkpoint's list of tensors can show."""
+    """The model loader for a draft model. Its constructor checks that an MTP layer exists."""
 
     def __init__(self, config: VllmConfig) -> None:
         spec: Any = config.speculative_config
@@ -46,31 +46,39 @@ class DraftModelLoader(DefaultModelLoader):
                 "--speculative-config."
             )
         super().__init__(LoadConfig())
-        self._config, self._load, self._is_mtp = config, load, spec.method == "mtp"
+        self._config = config
+        self._load = load
+        self._is_mtp = spec.method == "mtp"
         self._draft: ModelConfig = spec.draft_model_config
         self._is_dummy = load.load_format == "dummy"
         given = config.quant_config
         if not self._is_mtp:
             given = VllmConfig.get_quantization_config(self._draft, load)
-        # A copy, since vLLM tells it of each model that it builds. FP8's reads plain floats too.
+        # Copied, because vLLM changes it for each model. `Fp8Config` reads plain floats too.
         self.format = copy.copy(given) if isinstance(given, CannQuantConfig) else Fp8Config()
         self.format.has_tied_head = False
         self._is_quantized = given is not None
         self._layers = mtp_prefixes(config.model_config.hf_text_config)
         if self._is_mtp:
-            self._find_the_layer()
+            self._find_mtp_layer()
 
-    def build(self, lenders: dict[bool, Any]) -> tuple[nn.Module, dict[str, Any]]:
-        """Given the target's head (True) and embedding, where this stage has them. Returns the
-        drafter, and by name the layers of the target that belong in its empty places."""
-        self._lenders, self._borrowed = lenders, dict[str, Any]()
-        # A copy: `replace` would check and settle the whole launch again.
+    def build(self, target_layers: dict[bool, Any]) -> tuple[nn.Module, dict[str, Any]]:
+        """Return the draft model and, by module name, the target's layers that it shares.
+
+        `target_layers` has the target's LM head under True and its embedding under False, if this
+        pipeline stage has them.
+        """
+        self._target_layers = target_layers
+        self._shared: dict[str, Any] = {}
+        # Copied, because `replace` would validate the whole configuration again.
         config = copy.copy(self._config)
         config.quant_config = self.format if self._is_mtp and self._is_quantized else None
-        config.load_config, config.lora_config = self._load, None
-        model, borrowed = self.load_model(config, self._draft), self._borrowed
-        vars(self).clear()  # vLLM keeps its loader, and the files are not to stay open
-        return model, borrowed
+        config.load_config = self._load
+        config.lora_config = None
+        model = self.load_model(config, self._draft)
+        shared = self._shared
+        vars(self).clear()  # closes the files, because vLLM keeps its loader alive
+        return model, shared
 
     def create_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
@@ -81,46 +89,48 @@ class DraftModelLoader(DefaultModelLoader):
                 sizes = layer.in_features, layer.out_features, layer.bias is not None
                 options: Any = {"quant_config": vllm_config.quant_config, "return_bias": False}
                 model.set_submodule(name, ReplicatedLinear(*sizes, prefix=name, **options))
-            elif isinstance(layer, VocabParallelEmbedding) and (lent := self._lent(name, layer)):
-                self._borrowed[name] = lent
+            elif isinstance(layer, VocabParallelEmbedding) and (
+                shareable := self._shareable_layer(name, layer)
+            ):
+                self._shared[name] = shareable
                 model.set_submodule(name, nn.Module())
         if not (self._is_mtp or hasattr(model, _HEAD)):
-            self._borrowed[_HEAD] = self._lenders[True]
+            self._shared[_HEAD] = self._target_layers[True]
         return model
 
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         if self._is_dummy:
             DummyModelLoader(self._load).load_weights(model, model_config)
-            round_caches(model, self.format, None, self._module_of)
+            load_kv_scales(model, self.format, None, self._module_of)
             return
-        own = self._own.only(lambda name: self._module_of(name) not in self._borrowed)
+        own = self._own.only(lambda name: self._module_of(name) not in self._shared)
         add_biases(model, own, self._module_of)
-        filling = WeightLoadTracker(model, self.format, is_first=True)
+        tracker = WeightLoadTracker(model, self.format, is_first=True)
         # EAGLE-3 reads all it is given before it loads any, so an error would blame the last.
         parts = [[*own]] if self._is_mtp else by_module(own).values()
         for names in parts:
-            filling.load([own.only({*names}.__contains__)])
+            tracker.load([own.only({*names}.__contains__)])
         given = {self._parameter_of(name) for name in own}
-        if (name := f"model.{_EMBEDDING}") not in self._borrowed and f"{name}.weight" not in given:
-            self._copy_the_embedding(model.get_submodule(name))
-        filling.stop()
-        missing = filling.missing(is_whole=True, given=given)
+        if (name := f"model.{_EMBEDDING}") not in self._shared and f"{name}.weight" not in given:
+            self._copy_embedding(model.get_submodule(name))
+        tracker.stop()
+        missing = tracker.missing(is_whole=True, given=given)
         if missing := [self._stored_name(name) for name in missing]:
             raise own.missing(missing)
         _check_vocabulary(model, own)
-        round_caches(model, self.format, own, self._module_of)
+        load_kv_scales(model, self.format, own, self._module_of)
 
-    def _find_the_layer(self) -> None:
+    def _find_mtp_layer(self) -> None:
         if not self._layers or not (self._is_dummy or [*self._own]):
-            lack = (
+            absent = (
                 f"no tensor {self._layers[0]}*" if self._layers else "no num_nextn_predict_layers"
             )
             raise LaunchError(
-                f"{self._draft.model} lacks its MTP layer: it has {lack}. Serve a checkpoint that "
-                'has kept the layer, or use "method": "ngram" in --speculative-config.'
+                f"{self._draft.model} lacks its MTP layer: it has {absent}. Serve a checkpoint "
+                'that has kept the layer, or use "method": "ngram" in --speculative-config.'
             )
         if not (self._is_dummy or isinstance(self.format, OnlineQuantConfig)):
-            # Tools leave the layer float, and do not always say so.
+            # Quantization tools may leave the MTP layer in floats without recording that.
             weights = (name for name in self._own if name.endswith(".weight"))
             floats = (name for name in weights if not self._own.is_integer(name))
             self.format.float_modules = frozenset(name.removesuffix(".weight") for name in floats)
@@ -135,7 +145,7 @@ class DraftModelLoader(DefaultModelLoader):
 
     @cached_property
     def _targets(self) -> Checkpoint:
-        """Empty where its files cannot be read a tensor at a time."""
+        """The target's checkpoint. It is empty if it cannot be read one tensor at a time."""
         config = self._config
         if self._is_mtp and self._draft.model == config.model_config.model:
             return self._whole
@@ -146,18 +156,20 @@ class DraftModelLoader(DefaultModelLoader):
         )
         return open_checkpoint(config.load_config, config.model_config, format, may_be_pickled=True)
 
-    def _lent(self, module: str, layer: Any) -> Any:
-        """The target's layer, unless the drafter has another: QuaRot, for one, turns only the
-        target's."""
-        lender = self._lenders.get(is_head := isinstance(layer, ParallelLMHead))
+    def _shareable_layer(self, module: str, layer: Any) -> Any:
+        """The target's layer, or None if the draft's weights differ, as they do after QuaRot."""
+        target_layer = self._target_layers.get(is_head := isinstance(layer, ParallelLMHead))
         sizes = "org_vocab_size", "embedding_dim"
-        if lender is None or any(getattr(lender, size) != getattr(layer, size) for size in sizes):
+        if target_layer is None or any(
+            getattr(target_layer, size) != getattr(layer, size) for size in sizes
+        ):
             return None
         stored = () if self._is_dummy else self._own
         own = {name.rpartition(".")[2]: name for name in stored if self._module_of(name) == module}
         if not own:
-            return lender
-        theirs, dtype = self._in_target(_HEAD if is_head else _EMBEDDING), self._draft.dtype
+            return target_layer
+        theirs = self._in_target(_HEAD if is_head else _EMBEDDING)
+        dtype = self._draft.dtype
         if own.keys() != theirs.keys():
             return None
         for leaf, name in own.items():
@@ -165,22 +177,21 @@ class DraftModelLoader(DefaultModelLoader):
             ours, other = (x.to(dtype) if x.is_floating_point() else x for x in pair)
             if ours.dtype != other.dtype or not ours.equal(other):
                 return None
-        return lender
+        return target_layer
 
     def _in_target(self, module: str) -> dict[str, str]:
-        """The names of its tensors, by their last part."""
+        """The names of a module's tensors in the target's checkpoint, by their last part."""
         pattern = re.compile(rf"(?:(?:language_)?model\.)*{module}\.(\w+)")
         return {match[1]: match[0] for match in map(pattern.fullmatch, self._targets) if match}
 
-    def _copy_the_embedding(self, layer: Any) -> None:
-        """For a last pipeline stage, where the target has none to lend."""
+    def _copy_embedding(self, layer: Any) -> None:
+        """Read the target's embedding, for a last pipeline stage that has none to share."""
         name = self._in_target(_EMBEDDING).get("weight")
         if name and self._targets.shape(name) == [layer.org_vocab_size, layer.embedding_dim]:
             layer.weight.weight_loader(layer.weight, self._targets.read(name))
 
     def _parameter_of(self, tensor: str) -> str:
-        """The drafter's name for a tensor of the checkpoint, but for fusing. Empty if it is none
-        of its own."""
+        """The draft model's unfused name for a tensor, or an empty string if it has none."""
         if not self._is_mtp:
             if tensor == "d2t":
                 return "draft_id_to_target_id"
@@ -204,7 +215,7 @@ class DraftModelLoader(DefaultModelLoader):
 
 
 def _check_vocabulary(model: Any, checkpoint: Checkpoint) -> None:
-    """EAGLE-3 may draft from a part of it, and then has an offset to each real id."""
+    """Check `d2t`, the offsets from EAGLE-3's reduced vocabulary to the target's token ids."""
     if getattr(model, "draft_id_to_target_id", None) is not None:
         ids = [at + step for at, step in enumerate(checkpoint.read("d2t").tolist())]
         if min(ids) < 0 or max(ids) >= (size := model.config.vocab_size):

@@ -33,17 +33,17 @@ from vllm_cann.quantization.norm_quant import RMSNormQuant, fuse_norms_with_quan
 
 logger = init_logger("vllm.cann")
 
-# The model's name for the module that has a tensor of the checkpoint, or "" if it is another's.
+# Maps a checkpoint tensor to the name of its module, or to "" if it belongs to another model.
 ModuleOf = Callable[[str], str]
 
 
 def load_model(config: VllmConfig, prefix: str = "") -> nn.Module:
-    """Float or quantized."""
+    """Build the model and load its weights, whether they are floats or quantized."""
     if not isinstance(format := config.quant_config, CannQuantConfig):
         return get_model(vllm_config=config, prefix=prefix)
     if config.load_config.load_format == "dummy":
         model = get_model(vllm_config=config, prefix=prefix)
-        round_caches(model, format, None, partial(_module_name, model, config.model_config))
+        load_kv_scales(model, format, None, partial(_module_name, model, config.model_config))
     else:
         loader = QuantizedModelLoader(config, format)
         format.survey(loader.checkpoint)
@@ -62,25 +62,29 @@ def load_model(config: VllmConfig, prefix: str = "") -> nn.Module:
 
 
 class QuantizedModelLoader(DefaultModelLoader):
+    """The model loader for quantized models. It reads one tensor at a time."""
+
     def __init__(self, config: VllmConfig, format: CannQuantConfig) -> None:
         super().__init__(config.load_config)
         whole = open_checkpoint(config.load_config, config.model_config, format)
-        drafters = mtp_prefixes(config.model_config.hf_text_config)
-        self._format, self.checkpoint = format, whole.only(lambda n: not n.startswith(drafters))
+        draft_prefixes = mtp_prefixes(config.model_config.hf_text_config)
+        self._format = format
+        self.checkpoint = whole.only(lambda n: not n.startswith(draft_prefixes))
 
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
-        checkpoint, module_of = self.checkpoint, partial(_module_name, model, model_config)
-        del self.checkpoint  # vLLM keeps its loader, and the files are not to stay open
+        checkpoint = self.checkpoint
+        module_of = partial(_module_name, model, model_config)
+        del self.checkpoint  # closes the files, because vLLM keeps its loader alive
         if isinstance(self._format, ModelSlimConfig):
             self._format.adopt_names(checkpoint)
             checkpoint.require(filter(module_of, self._format.biases()))
             add_biases(model, checkpoint, module_of)
-        filling = WeightLoadTracker(model, self._format, is_first=True)
-        filling.load([checkpoint])
-        filling.stop()
-        if missing := filling.missing(is_whole=True):
+        tracker = WeightLoadTracker(model, self._format, is_first=True)
+        tracker.load([checkpoint])
+        tracker.stop()
+        if missing := tracker.missing(is_whole=True):
             raise checkpoint.missing(missing)
-        round_caches(model, self._format, checkpoint, module_of)
+        load_kv_scales(model, self._format, checkpoint, module_of)
 
 
 def open_checkpoint(
@@ -115,15 +119,17 @@ def _module_name(model: nn.Module, config: ModelConfig, tensor: str) -> str:
 
 
 def add_biases(model: nn.Module, checkpoint: Checkpoint, module_of: ModuleOf) -> None:
-    """Outlier suppression gives norms a bias, and the layers after them one that undoes it. vLLM
-    would drop a bias that the model lacks without a word."""
+    """Create the biases that the checkpoint has and the model lacks, which vLLM would drop.
+
+    Outlier suppression adds a bias to a norm, and one that cancels it to the layers after the norm.
+    """
     layers: dict[str, Any] = dict(model.named_modules())
     for name in (name for name in checkpoint if name.endswith(".bias")):
         layer: Any = layers.get(module := module_of(name))
         if not module or layer is None or getattr(layer, "bias", None) is not None:
             continue
         is_quantized = isinstance(getattr(layer, "quant_method", None), QuantizedLinearMethod)
-        if is_quantized or isinstance(layer, ParallelLMHead):  # whose model sees to its bias
+        if is_quantized or isinstance(layer, ParallelLMHead):  # these load their own bias
             continue
         if not isinstance(layer, LinearBase):
             layer = layers[module] = RMSNormQuant.in_place_of(model, module)
@@ -136,7 +142,7 @@ def add_biases(model: nn.Module, checkpoint: Checkpoint, module_of: ModuleOf) ->
             set_weight_attrs(layer.bias, {"output_dim": 0, "weight_loader": layer.weight_loader})
 
 
-def _rounding_caches(
+def _quantized_kv_layers(
     model: nn.Module, format: CannQuantConfig, module_of: ModuleOf
 ) -> Iterator[tuple[Any, list[str]]]:
     """The attention layers that can keep an 8-bit cache, and the tensors with its scales."""
@@ -152,42 +158,45 @@ def _rounding_caches(
             yield attention, names
 
 
-def _cache_rounding(attention: Any, names: list[str], checkpoint: Checkpoint | None) -> Tensor:
-    """Made up, with no checkpoint."""
+def _read_kv_scales(attention: Any, names: list[str], checkpoint: Checkpoint | None) -> Tensor:
+    """This rank's KV scales and offsets for one layer, or dummy values without a checkpoint."""
     heads, size = attention.num_kv_heads, attention.head_size
     ranks = get_tp_group()
     total = attention.impl.total_kv_heads if ranks.world_size > 1 else heads
     first = ranks.rank_in_group * total // ranks.world_size  # ranks may outnumber the heads
-    rounding = torch.ones(4, total * size, dtype=torch.float32, device="cpu")
+    parameters = torch.ones(4, total * size, dtype=torch.float32, device="cpu")
     for row in (0, 2) if checkpoint else ():
         assert checkpoint is not None
         scales = checkpoint.read_numbers(names[row], total * size)
         if scales.min() <= 0:
             raise checkpoint.error(names[row], "holds scales that are not positive")
-        rounding[row] = scales[:, 0]
-        rounding[row + 1] = read_offsets(checkpoint, names[row + 1], scales)[:, 0]
-    return rounding.view(2, 2, total, size)[:, :, first : first + heads].contiguous()
+        parameters[row] = scales[:, 0]
+        parameters[row + 1] = read_offsets(checkpoint, names[row + 1], scales)[:, 0]
+    return parameters.view(2, 2, total, size)[:, :, first : first + heads].contiguous()
 
 
-def check_caches(
+def check_kv_scales(
     model: nn.Module, config: ModelConfig, format: CannQuantConfig, update: Checkpoint
 ) -> None:
-    """An 8-bit cache keeps the scales that it was made with."""
-    for attention, names in _rounding_caches(model, format, partial(_module_name, model, config)):
-        given, old = [name for name in names if name in update], attention.impl.kv_cache_scales
-        if given and not _cache_rounding(attention, names, update).equal(old):
+    """Refuse an update that changes the scales of an int8 KV cache."""
+    for attention, names in _quantized_kv_layers(
+        model, format, partial(_module_name, model, config)
+    ):
+        given = [name for name in names if name in update]
+        old = attention.impl.kv_cache_scales
+        if given and not _read_kv_scales(attention, names, update).equal(old):
             problem = "or its companions differ from those that the KV cache was made with"
             raise update.error(given[0], problem, "Start a new engine for them.")
 
 
-def round_caches(
+def load_kv_scales(
     model: nn.Module, format: CannQuantConfig, checkpoint: Checkpoint | None, module_of: ModuleOf
 ) -> None:
-    """Hand attention layers the scales of their 8-bit caches."""
+    """Give each attention layer with an int8 KV cache its scales."""
     modules = filter(None, (module_of(f"{module}.weight") for module in format.kv_cache_scales()))
     kept_float = sum(not is_pp_missing_parameter(f"{module}.", model) for module in modules)
-    for attention, names in _rounding_caches(model, format, module_of):
-        attention.impl.kv_cache_scales = _cache_rounding(attention, names, checkpoint)
+    for attention, names in _quantized_kv_layers(model, format, module_of):
+        attention.impl.kv_cache_scales = _read_kv_scales(attention, names, checkpoint)
         kept_float -= 1
     if checkpoint and not format.keeps_float_cache:
         described = {name for names in format.kv_cache_scales().values() for name in names}

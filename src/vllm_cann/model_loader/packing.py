@@ -44,8 +44,10 @@ class PackedWeights:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, layers = model, []
-        self._lent, self._borrowers = ExitStack(), 0
+        self._model = model
+        layers = []
+        self._repacking = ExitStack()
+        self._users = 0
         for layer in model.modules():
             if method := _PACKED_METHODS.get(type(vars(layer).get("quant_method"))):
                 layer.quant_method = method()
@@ -60,29 +62,29 @@ class PackedWeights:
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:
-        """Lend the weights in checkpoint layout, to be read or overwritten. No address changes."""
-        if not self._borrowers:
-            self._lent = self._lend()
-        self._borrowers += 1  # an update lasts until the next step, so it may outlive another
+        """Unpack the weights in place, to be read or overwritten, and repack them on exit."""
+        if not self._users:
+            self._repacking = self._unpack()
+        self._users += 1  # an update lasts until the next step, so it may outlive another
         try:
             yield
         finally:
-            self._borrowers -= 1
-            if not self._borrowers:
-                self._lent.close()
+            self._users -= 1
+            if not self._users:
+                self._repacking.close()
 
-    def _lend(self) -> ExitStack:
-        with ExitStack() as lent:
-            lent.callback(self._derive)
+    def _unpack(self) -> ExitStack:
+        with ExitStack() as repacking:
+            repacking.callback(self._derive)
             for weight in self._weights:
-                lent.enter_context(_unpacked(weight))
+                repacking.enter_context(_unpacked(weight))
             for layer in self._model.modules():
                 if isinstance(layer, RoutedExperts) and hasattr(layer.quant_method, "unpacked"):
-                    lent.enter_context(layer.quant_method.unpacked(layer))
-            return lent.pop_all()
+                    repacking.enter_context(layer.quant_method.unpacked(layer))
+            return repacking.pop_all()
 
     def _derive(self) -> None:
-        with torch.inference_mode():  # in which some were made
+        with torch.inference_mode():  # some derived tensors were created in this mode
             for module in self._model.modules():
                 if derive := getattr(type(module), "derive_weights", None):
                     derive(module)
@@ -96,7 +98,8 @@ def _needs_table(layer: nn.Module) -> bool:
 
 @contextmanager
 def _unpacked(weight: Tensor) -> Iterator[None]:
-    ops, packed = current_backend(), weight.data
+    ops = current_backend()
+    packed = weight.data
     weight.data = ops.plain_alias(packed).copy_(ops.unpack_weight(packed))
     try:
         yield

@@ -1,5 +1,8 @@
-"""Watching a layer's tensors arrive. vLLM's loaders cut an oversized one to fit, and do not notice
-a quantized layer's missing ones."""
+"""Per-layer load trackers for a quantized model.
+
+vLLM's weight loaders silently cut an oversized tensor to fit, and do not notice that a quantized
+layer misses a tensor. A tracker wraps a layer's loaders to check both.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -7,19 +10,24 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from vllm_cann.model_loader.shards import (
+    EXPERT_SHARDS,
+    expert_shape,
+    named_shards,
+    outputs_by_shard,
+)
 from vllm_cann.moe.method import held_experts
-from vllm_cann.moe.quant_method import PRODUCTS, kinds_of, projection_names
+from vllm_cann.moe.quant_method import kinds_of, projection_names
 from vllm_cann.quantization.config import CannQuantConfig
 from vllm_cann.quantization.linear import QuantizedLinearMethod
 from vllm_cann.quantization.method import QuantizedMethod
 from vllm_cann.quantization.scheme import BIAS, INPUT, SCALES, WEIGHT
 
 
-class _Closed:
-    """The loader of an integer layer's parameter while nothing would pack what it is given."""
+class _ClosedLoader:
+    """The weight loader of a quantized parameter outside a load, when nothing would pack it."""
 
     def __init__(self, load: Any) -> None:
         self.load = load
@@ -32,27 +40,27 @@ class _Closed:
 
 
 class QuantizedLayerTracker(ABC):
-    """For one layer. A quantized one is packed when it is complete."""
+    """The tracker of one layer. It packs a quantized layer as soon as the layer is complete."""
 
     def __init__(self, layer: Any, parameters: dict[str, Any]) -> None:
         self.layer = layer
-        self.holds_integers = isinstance(layer.quant_method, QuantizedMethod)
+        self.is_quantized = isinstance(layer.quant_method, QuantizedMethod)
         self.awaited: dict[str, set[Any]] = {}  # by parameter: its shards
         self.begun: set[str] = set()
         self._loaders: list[tuple[Any, Any]] = []
         for name, parameter in parameters.items():
             if load := getattr(parameter, "weight_loader", None):
-                load = load.load if isinstance(load, _Closed) else load
+                load = load.load if isinstance(load, _ClosedLoader) else load
                 self._loaders.append((parameter, load))
                 parameter.weight_loader = partial(self._load, name, load)
 
     def stop(self) -> None:
         for parameter, load in self._loaders:
-            parameter.weight_loader = _Closed(load) if self.holds_integers else load
+            parameter.weight_loader = _ClosedLoader(load) if self.is_quantized else load
 
     @abstractmethod
     def missing(self, format: CannQuantConfig, module: str) -> list[str]:
-        """As the checkpoint names them."""
+        """The checkpoint's names for the tensors that have not been loaded yet."""
 
     @abstractmethod
     def _load(self, name: str, load: Any, *arguments: Any, **options: Any) -> Any: ...
@@ -60,7 +68,7 @@ class QuantizedLayerTracker(ABC):
     def _arrived(self, name: str, shards: Iterable[Any], can_pack: bool = True) -> None:
         self.begun.add(name)
         self.awaited.get(name, set()).difference_update(shards)
-        if can_pack and self.holds_integers and not any(self.awaited.values()):
+        if can_pack and self.is_quantized and not any(self.awaited.values()):
             self.layer.quant_method.process_weights_after_loading(self.layer)
 
     def _check_type(self, parameter: Tensor, loaded: Tensor) -> None:
@@ -74,13 +82,16 @@ class QuantizedLayerTracker(ABC):
 
 
 class MoETracker(QuantizedLayerTracker):
+    """The tracker of a layer of routed experts."""
+
     def __init__(self, layer: Any, parameters: dict[str, Any]) -> None:
         super().__init__(layer, parameters)
-        schemes, self._names = getattr(layer.quant_method, "schemes", {}), projection_names(layer)
+        schemes = getattr(layer.quant_method, "schemes", {})
+        self._names = projection_names(layer)
         self._held = experts = set(held_experts(layer))
-        for product, shards in PRODUCTS.items():
-            for kind in kinds_of(schemes.get(product)):
-                self.awaited[f"{product}_{kind}"] = {(e, s) for e in experts for s in shards}
+        for matmul, shards in EXPERT_SHARDS.items():
+            for kind in kinds_of(schemes.get(matmul)):
+                self.awaited[f"{matmul}_{kind}"] = {(e, s) for e in experts for s in shards}
 
     def missing(self, format: CannQuantConfig, module: str) -> list[str]:
         module = format.experts_name(self.layer.layer_name)
@@ -104,8 +115,7 @@ class MoETracker(QuantizedLayerTracker):
         if expert_id not in self._held:  # it may come after the layer is complete
             return False
         self._check_type(param, loaded_weight)
-        sizes = self.layer.moe_config.intermediate_size, self.layer.hidden_size
-        outputs, inputs = sizes[::-1] if shard_id == "w2" else sizes
+        outputs, inputs = expert_shape(self.layer, shard_id)
         if name.endswith(WEIGHT) and loaded_weight.shape != (outputs, inputs):
             raise ValueError(f"its expert has {outputs} outputs and {inputs} inputs")
         result = load(param, loaded_weight, weight_name, shard_id, expert_id, return_success)
@@ -114,7 +124,7 @@ class MoETracker(QuantizedLayerTracker):
 
 
 class LinearTracker(QuantizedLayerTracker):
-    """For a linear layer or an embedding."""
+    """The tracker of a linear layer or an embedding."""
 
     def __init__(self, layer: Any, parameters: dict[str, Any], may_keep: bool) -> None:
         super().__init__(layer, parameters)
@@ -122,7 +132,7 @@ class LinearTracker(QuantizedLayerTracker):
         method = layer.quant_method
         self._method = method if isinstance(method, QuantizedLinearMethod) else None
         self._outputs = outputs_by_shard(layer)
-        self._input_rounding: Tensor | None = None
+        self._input_quant: Tensor | None = None
         needed = list(parameters)
         if self._method and not self._method.scheme.is_online:
             needed = [WEIGHT, *([BIAS] if "bias" in parameters else []), SCALES]
@@ -142,19 +152,18 @@ class LinearTracker(QuantizedLayerTracker):
     def _load(
         self, name: str, load: Any, parameter: Any, loaded: Tensor, *more: Any, **options: Any
     ) -> None:
-        shard = next(iter([*more, *options.values()]), None)
-        shards = shard if isinstance(shard, tuple) else self._outputs if shard is None else [shard]
+        shards = named_shards(more, options) or self._outputs
         self._check(name, parameter, loaded, sum(self._outputs[one] for one in shards))
         if self._method:
-            self._method.make_room(name, parameter, loaded, is_first=name not in self.begun)
+            self._method.resize_parameter(name, parameter, loaded, is_first=name not in self.begun)
         if self._can_keep(parameter, loaded):
             parameter.data = loaded
         else:
             load(parameter, loaded, *more, **options)
-        self._arrived(name, shards, can_pack=WEIGHT in self.awaited)  # a tied head must wait
+        self._arrived(name, shards, can_pack=WEIGHT in self.awaited)  # a tied head is packed later
 
     def _can_keep(self, parameter: Any, loaded: Tensor) -> bool:
-        """A vocabulary's matrix is by far the largest, so a copy of it would set the peak."""
+        """Whether to use the tensor itself. Copying an embedding would set the peak memory."""
         return self._may_keep and all(
             getattr(parameter, key) == getattr(loaded, key) for key in ("shape", "dtype", "device")
         )
@@ -168,20 +177,7 @@ class LinearTracker(QuantizedLayerTracker):
         if name == "bias" and loaded.shape != (outputs,):
             raise ValueError(f"its layer has {outputs} outputs")
         if name == INPUT:
-            if self._input_rounding is None:
-                self._input_rounding = loaded[0]
-            if not loaded[0].allclose(self._input_rounding, rtol=1e-3, atol=0):
+            if self._input_quant is None:
+                self._input_quant = loaded[0]
+            if not loaded[0].allclose(self._input_quant, rtol=1e-3, atol=0):
                 raise ValueError("its scale or offset is not that of the layers it is fused with")
-
-
-def outputs_by_shard(layer: Any) -> dict[Any, int]:
-    """Of the whole layer, as a checkpoint has it."""
-    if isinstance(layer, VocabParallelEmbedding):
-        return {None: layer.org_vocab_size}
-    if isinstance(layer, QKVParallelLinear):
-        heads = layer.total_num_heads, layer.total_num_kv_heads, layer.total_num_kv_heads
-        sizes = layer.head_size, layer.head_size, layer.v_head_size
-        return {shard: n * size for shard, n, size in zip("qkv", heads, sizes, strict=True)}
-    if hasattr(layer, "shard_ids"):
-        return dict(zip(layer.shard_ids, layer.output_sizes, strict=False))
-    return {None: layer.output_size}

@@ -1,8 +1,8 @@
-"""Replacing a served model's weights. No address changes, so graphs stay valid.
+"""Replacing a served model's weights in place, so that captured graphs stay valid.
 
-Trainers call `load_weights` once for each bucket of tensors, and never say which is the last. So
-the first call lends the weights in checkpoint layout, and `UpdateSync` has them packed again once
-every tensor has come, or the trainer has made a call that ends an update.
+Trainers call `load_weights` once for each bucket of tensors, and never say which bucket is the
+last. The first call unpacks the weights. `ReloadSync` has them repacked once every tensor has
+arrived, or once the trainer makes a call that ends an update.
 """
 
 import time
@@ -33,6 +33,8 @@ _ROUNDS_PER_RELOAD = 65537  # any number that keeps likely counts apart
 
 
 class WeightReloader:
+    """The owner of a model's weight updates. It replaces the model's `load_weights`."""
+
     def __init__(
         self,
         config: VllmConfig,
@@ -41,12 +43,14 @@ class WeightReloader:
         require_awake: Callable[[], None],
         digest: UpdateDigest | None,
     ) -> None:
-        self._config, self._model, self._weights = config, model, weights
+        self._config = config
+        self._model = model
+        self._weights = weights
         self._require_awake = require_awake
         self._frozen = _frozen_parameters(config, model)
         self._update: FloatReload | QuantizedReload | None = None
-        self._lending = ExitStack()
-        self._lacking: list[str] | None = []  # what holds no valid values. None: everything
+        self._unpacking = ExitStack()
+        self._invalid: list[str] | None = []  # weights without valid values; None means all
         self.digest = digest  # None unless a connector needs the weights' identity
         self._names: set[str] = set()  # of the tensors that `_update` has had
         # A round is a run of buckets in which no tensor comes twice. Unlike an update, it does not
@@ -64,7 +68,8 @@ class WeightReloader:
         if (update := self._update) is None or not (missing := update.missing()):
             return False
         is_holding = isinstance(update, QuantizedReload) and update.holds_tensors
-        return is_holding or missing != self._everything  # or it has had only a tied head's copy
+        # An update that has had only a tied head's copy has not begun.
+        return is_holding or missing != self._all_parameters
 
     @property
     def tag(self) -> int:
@@ -77,24 +82,24 @@ class WeightReloader:
     @property
     def problem(self) -> str | None:
         """Why the model cannot serve."""
-        if (lacking := self._still_lacking()) == []:
+        if (invalid := self._still_invalid()) == []:
             return None
-        state = "were discarded" if lacking is None else f"are incomplete, without {_some(lacking)}"
+        state = "were discarded" if invalid is None else f"are incomplete, without {_some(invalid)}"
         return f"The model's weights {state}. Load them with reload_weights or model.load_weights."
 
     def discardable(self) -> list[Tensor]:
-        """What an update writes."""
+        """The tensors that a full update overwrites, so that sleep may discard them."""
         floats = [p for name, p in self._model.named_parameters() if name not in self._frozen]
         methods = quantized_methods(self._model).values()
         return floats + [tensor for method in methods for tensor in method.matrices]
 
     def note_discarded(self) -> None:
-        self._lacking = None
+        self._invalid = None
         self._round_names = None
         self.has_changed = self.needs_sync = True
 
     def load(self, weights: Tensors) -> set[str]:
-        """In place of the model's `load_weights`: any of a checkpoint's tensors."""
+        """The model's `load_weights` while it is served. It takes any subset of a checkpoint."""
         self._require_awake()
         self.needs_sync = True
         self.last_bucket_at = time.monotonic()
@@ -109,24 +114,24 @@ class WeightReloader:
         return loaded
 
     def _load_bucket(self, weights: Tensors) -> set[str]:
-        """A tensor that comes a second time belongs to the next update."""
+        """Load one bucket. A tensor that arrives a second time starts the next update."""
         pairs = _pairs(weights)
         loaded: set[str] = set()
-        needs_rehearsal = isinstance(weights, Collection)
+        needs_validation = isinstance(weights, Collection)
         ahead = list(islice(pairs, 1))
         while ahead:
             if ahead[0][0] in self._names:
                 self.finish_reload()
             with self._writing() as update:
                 try:
-                    if needs_rehearsal and isinstance(update, FloatReload):
-                        update.rehearse(_pairs(weights))
+                    if needs_validation and isinstance(update, FloatReload):
+                        update.validate(_pairs(weights))
                     rest = self._until_a_repeat(chain([ahead.pop()], pairs), ahead)
                     loaded |= update.load(self._noted(rest))
                 except BaseException:
-                    self._distrust_the_rest(update)
+                    self._invalidate_unwritten(update)
                     raise
-            needs_rehearsal = False
+            needs_validation = False
         return loaded
 
     def _until_a_repeat(self, tensors: Tensors, repeated: list[tuple[str, Tensor]]) -> Tensors:
@@ -157,7 +162,7 @@ class WeightReloader:
             self.digest.note_failure()
 
     def reload(self, tensors: Tensors | None, path: str | None, is_checkpoint_format: bool) -> None:
-        """All the weights. Floats that can be read twice are checked before any is written."""
+        """Replace all weights. Float tensors that can be read twice are validated first."""
         if tensors is not None and path is not None:
             raise ValueError("reload_weights takes weights_iterator or weights_path, not both.")
         if tensors is None and not is_checkpoint_format:
@@ -178,7 +183,8 @@ class WeightReloader:
     def _reload(
         self, tensors: Tensors | None, path: str | None, is_checkpoint_format: bool
     ) -> None:
-        has_begun, files = False, None
+        has_begun = False
+        files = None
         try:
             with ExitStack() as ending:
                 read = self._read_files if tensors is None else partial(_pairs, tensors)
@@ -192,10 +198,10 @@ class WeightReloader:
                         files = self._open_digest()
                     can_reread = is_checkpoint_format and isinstance(tensors, Collection | None)
                     if isinstance(update, FloatReload) and can_reread:
-                        # Files are checked whole, so that DP ranks agree without a word.
-                        _require_whole(update.rehearse(read(), every_expert=tensors is None))
+                        # Check every expert in the files, so that all DP ranks get one result.
+                        _require_whole(update.validate(read(), every_expert=tensors is None))
                 has_begun = self.has_changed = True
-                ending.callback(self._distrust_the_rest, update)
+                ending.callback(self._invalidate_unwritten, update)
                 with failing_together():
                     source = read() if tensors is None else self._noted(read())
                     if isinstance(update, FloatReload):
@@ -210,7 +216,7 @@ class WeightReloader:
                     groups = [get_tp_group(), get_pp_group()]
                     self.digest.restart(files.compute(self._model, groups))
         except FailedElsewhereError:
-            if has_begun:  # its own part is new, and the model as a whole is not
+            if has_begun:  # this rank has new weights, and another rank does not
                 self.note_discarded()
             raise
 
@@ -228,17 +234,19 @@ class WeightReloader:
         if self._update is None:
             return
         self.needs_sync = True
-        with self._own_loader(), self._lending:
+        with self._own_loader(), self._unpacking:
             try:
                 self._update.finish()
                 if not self._update.missing():
                     self._note_whole()
                 finalize_model_weights(self._model)
             finally:
-                lacking, update, self._update = self._still_lacking(), self._update, None
-                if lacking is not None and isinstance(update, QuantizedReload):
-                    lacking = sorted({*lacking, *update.dropped()})
-                self._lacking = lacking
+                invalid = self._still_invalid()
+                update = self._update
+                self._update = None
+                if invalid is not None and isinstance(update, QuantizedReload):
+                    invalid = sorted({*invalid, *update.dropped()})
+                self._invalid = invalid
                 self._names = set()
 
     def _note_whole(self) -> None:
@@ -261,24 +269,25 @@ class WeightReloader:
         self._require_awake()
         with self._own_loader():
             if self._update is None:
-                with ExitStack() as lending:
-                    lending.enter_context(self._weights.unpacked())
+                with ExitStack() as unpacking:
+                    unpacking.enter_context(self._weights.unpacked())
                     self._update = (
                         FloatReload(self._model, self._frozen)
                         if self._config.quant_config is None
                         else QuantizedReload(self._config, self._model)
                     )
-                    self._lending, self._everything = lending.pop_all(), self._update.missing()
+                    self._unpacking = unpacking.pop_all()
+                    self._all_parameters = self._update.missing()
             yield self._update
 
-    def _distrust_the_rest(self, update: FloatReload | QuantizedReload) -> None:
-        """If it has written anything, what it has not is of another version."""
-        if update.missing() != self._everything:
-            self._lacking = None
+    def _invalidate_unwritten(self, update: FloatReload | QuantizedReload) -> None:
+        """If the update has written anything, the weights that it has not written are stale."""
+        if update.missing() != self._all_parameters:
+            self._invalid = None
 
     @contextmanager
     def _own_loader(self) -> Iterator[None]:
-        """Within, `load_weights` is the model's own again."""
+        """Restore the model's own `load_weights` within the context."""
         del self._model.load_weights
         try:
             with _outside_inference(), set_current_vllm_config(self._config):
@@ -286,15 +295,15 @@ class WeightReloader:
         finally:
             self._model.load_weights = self.load
 
-    def _still_lacking(self) -> list[str] | None:
-        if self._update is None or self._lacking == []:
-            return self._lacking
+    def _still_invalid(self) -> list[str] | None:
+        if self._update is None or self._invalid == []:
+            return self._invalid
         missing = self._update.missing()
-        return missing if self._lacking is None else sorted({*missing} & {*self._lacking})
+        return missing if self._invalid is None else sorted({*missing} & {*self._invalid})
 
     @contextmanager
     def _reading_from(self, path: str | None) -> Iterator[None]:
-        """Later reloads read the same path, unless this one fails."""
+        """Point the model at `path`. Later reloads read it too, unless this one fails."""
         model, load = self._config.model_config, self._config.load_config
         before = model.model, model.model_weights, model.revision
         if path is not None:
@@ -323,7 +332,8 @@ class WeightReloader:
 
 
 def _frozen_parameters(config: VllmConfig, model: Any) -> set[str]:
-    names, frozen = [name for name, _ in model.named_parameters()], set()
+    names = [name for name, _ in model.named_parameters()]
+    frozen: set[str] = set()
     for pattern in config.model_config.sleep_preserve_parameter_names:
         if config.quant_config is not None and pattern != "draft.*":
             raise LaunchError(
@@ -340,7 +350,7 @@ def _frozen_parameters(config: VllmConfig, model: Any) -> set[str]:
 
 @contextmanager
 def _outside_inference() -> Iterator[None]:
-    """Whatever mode the caller is in: a parameter cannot take an inference tensor's data."""
+    """Leave inference mode, because a parameter cannot take an inference tensor's data."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 

@@ -45,12 +45,12 @@ def sum_of(digests: Iterable[int]) -> int:
 
 
 def chained(*digests: int) -> int:
-    """Unlike their sum, it depends on their order."""
+    """A combined digest that, unlike the sum, depends on the order."""
     return int.from_bytes(blake3(repr(digests).encode()).digest())
 
 
 class CheckpointDigest:
-    """Made before the weights are loaded, so that it notices files that change meanwhile."""
+    """The digest of a checkpoint's files. Create it before loading, to detect changed files."""
 
     def __init__(self, config: VllmConfig, load_format: str) -> None:
         self._config, self._load_format = config, load_format
@@ -65,7 +65,7 @@ class CheckpointDigest:
         self._stamps = self._file_stamps()
 
     def compute(self, model: nn.Module, groups: list[GroupCoordinator]) -> int:
-        """Every rank of the groups, which together span some ranks once, must call it."""
+        """A collective call: every rank of the groups must make it, and each digests a share."""
         rank, ranks = 0, 1
         for group in groups:
             rank = rank * group.world_size + group.rank_in_group
@@ -98,14 +98,14 @@ class CheckpointDigest:
 
 
 def _loaded_digest(model: nn.Module, rank: int) -> int:
-    """Of this rank's weights as they lie on the device, so only an equal layout shares it."""
+    """The digest of this rank's packed weights. It matches only under the same parallel layout."""
     methods = quantized_methods(model).values()
     tensors = [*model.parameters(), *(tensor for method in methods for tensor in method.matrices)]
     return sum_of(tensor_digest(f"{rank}/{at}", tensor) for at, tensor in enumerate(tensors))
 
 
 class UpdateDigest:
-    """The identity through updates. A round is a run of buckets in which no tensor comes twice."""
+    """The digest across updates. A round is a run of buckets in which no tensor repeats."""
 
     def __init__(self, digest: int) -> None:
         self._before = digest
@@ -134,5 +134,5 @@ class UpdateDigest:
         self._replaces_all = True
 
     def note_failure(self) -> None:
-        """Nobody knows which of the tensors were written."""
+        """Make the digest unique, because it is unknown which tensors were written."""
         self._round.append(secrets.randbelow(_MODULUS))

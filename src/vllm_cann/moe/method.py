@@ -1,4 +1,4 @@
-"""How a layer of experts routes and runs its tokens, whether its weights are floats or integers."""
+"""The forward pass of routed experts, shared by float and quantized weights."""
 
 from abc import abstractmethod
 from typing import Any, Literal, Protocol
@@ -36,20 +36,20 @@ class BackendRouter(BaseRouter):
 class MatmulHook(Protocol):
     def __call__(
         self,
-        product: Literal["w13", "w2"],
+        matmul: Literal["w13", "w2"],
         rows: Tensor,
         result: Tensor,
         owners: ExpertOwners,
         counts: Tensor,
     ) -> Tensor:
-        """What replaces the result of a grouped product on sorted rows. It may overwrite it."""
+        """Return a replacement for a grouped matmul's `result`, which may be overwritten."""
 
 
 class MoEMethod(FusedMoEMethodBase):
-    """Runs tokens through the experts that they chose. A subclass makes and packs the weights."""
+    """The vLLM method that runs routed experts. A subclass creates and packs the weights."""
 
     hook: MatmulHook | None = None
-    counted: Tensor | None = None  # for balancing: the rows that each expert here has had
+    counted: Tensor | None = None  # for EPLB: the tokens that each local expert has received
 
     def __init__(self, moe: FusedMoEConfig) -> None:
         super().__init__(moe)
@@ -83,7 +83,8 @@ class MoEMethod(FusedMoEMethodBase):
         shared_experts_input: Tensor | None,
     ) -> Tensor:
         if layer.apply_router_weight_on_input:  # such models choose one expert
-            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+            x = x * topk_weights.to(x.dtype)
+            topk_weights = torch.ones_like(topk_weights)
         return self.fused_moe(layer, x, topk_weights, topk_ids, layer.local_num_experts)
 
     def fused_moe(
@@ -95,9 +96,10 @@ class MoEMethod(FusedMoEMethodBase):
         experts: int,
         held: range | None = None,
     ) -> Tensor:
-        """The weighted sum over those of each token's experts that are held here."""
+        """Each token's weighted sum over its chosen experts, or over those of them in `held`."""
         backend = current_backend()
-        ops, (gate_up, down) = backend.moe, self.packed(layer)
+        ops = backend.moe
+        gate_up, down = self.packed(layer)
         rows, order = ops.sort(x, chosen, experts, None if self.hook else gate_up, held)
         if self.hook is None:
             return ops.combine(self.run(layer, rows, order.counts), order, weights, bool(held))
@@ -110,8 +112,9 @@ class MoEMethod(FusedMoEMethodBase):
         return ops.combine(result, order, weights, bool(held))
 
     def run(self, layer: RoutedExperts, rows: Rows, counts: Tensor) -> Tensor:
-        """Each expert on its sorted rows."""
-        ops, (gate_up, down) = current_backend().moe, self.packed(layer)
+        """Run each local expert on its rows, which are sorted by expert."""
+        ops = current_backend().moe
+        gate_up, down = self.packed(layer)
         self._count(counts)
         return ops.multiply(ops.multiply_swiglu(rows, gate_up, counts, down), down, counts)
 
@@ -121,11 +124,12 @@ class MoEMethod(FusedMoEMethodBase):
 
 
 def held_experts(layer: Any) -> list[int]:
-    """The expert in each of this rank's slots."""
+    """The logical expert of each of this rank's physical experts."""
     return getattr(layer, "held", None) or list(range(layer.local_num_experts))
 
 
 def slots_of(layer: Any, expert: int) -> list[int]:
+    """This rank's physical experts that are replicas of a logical expert."""
     return [slot for slot, held in enumerate(held_experts(layer)) if held == expert]
 
 
@@ -133,5 +137,5 @@ def refuse_experts_with(features: dict[str, bool]) -> None:
     if names := [name for name, is_used in features.items() if is_used]:
         raise LaunchError(
             f"This model has experts with {' and '.join(names)}, for which vllm-cann has no "
-            "operator. See docs/models/moe.md for the mixtures of experts that it serves."
+            "operator. See docs/models/moe.md for the MoE models that it serves."
         )

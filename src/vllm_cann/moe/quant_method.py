@@ -1,4 +1,4 @@
-"""vLLM's method for a layer's experts on integer weights."""
+"""The vLLM quantization method for routed experts."""
 
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_cann.device import current_backend
+from vllm_cann.model_loader.shards import EXPERT_SHARDS
 from vllm_cann.moe.method import MoEMethod, held_experts
 from vllm_cann.ops import QuantizedWeight
 from vllm_cann.ops.moe import PackedExperts
@@ -17,17 +18,18 @@ from vllm_cann.quantization.method import QuantizedMethod, staging_device
 from vllm_cann.quantization.quantize import online_quant_dtype, quantize
 from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
 
-# vLLM's names for the two products, and for the projections in each: gate and up, and down.
-PRODUCTS = {"w13": ("w1", "w3"), "w2": ("w2",)}
-
 
 class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
-    """The layer's parameters are empty, and only lead tensors here. Floats are rounded as they
-    come, so no more than one layer's integers ever wait on the host."""
+    """The method of a layer of quantized experts.
+
+    The layer's parameters are empty: their weight loaders collect the tensors here. Floats are
+    quantized as they arrive, so the host holds at most one layer's quantized weights.
+    """
 
     def __init__(self, moe: Any, schemes: dict[str, Scheme]) -> None:
         super().__init__(moe)
-        self.schemes, self.scheme = schemes, schemes["w13"]
+        self.schemes = schemes
+        self.scheme = schemes["w13"]
         self._loaded: dict[tuple[int, str, str], Tensor] = {}  # by expert, projection and kind
 
     def packed(self, layer: RoutedExperts) -> tuple[PackedExperts, PackedExperts]:
@@ -35,15 +37,15 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
         return gate_up, down
 
     def create_weights(self, layer: nn.Module, *sizes: Any, **attributes: Any) -> None:
-        for product, scheme in self.schemes.items():
+        for matmul, scheme in self.schemes.items():
             for kind in kinds_of(scheme) + ([OFFSETS] if scheme.input_spec is None else []):
                 is_integer = kind == WEIGHT and not scheme.is_online
                 data = torch.empty(0, dtype=torch.int8 if is_integer else None, device="cpu")
-                layer.register_parameter(f"{product}_{kind}", nn.Parameter(data, False))
-                loader = partial(self._take, layer, scheme, kind)
-                set_weight_attrs(getattr(layer, f"{product}_{kind}"), {"weight_loader": loader})
+                layer.register_parameter(f"{matmul}_{kind}", nn.Parameter(data, False))
+                loader = partial(self._load, layer, scheme, kind)
+                set_weight_attrs(getattr(layer, f"{matmul}_{kind}"), {"weight_loader": loader})
 
-    def _take(
+    def _load(
         self,
         layer: Any,
         scheme: Scheme,
@@ -58,7 +60,8 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
         if (expert := expert_id) not in held_experts(layer):
             return False
         ranks, rank = layer.moe_config.tp_size, layer.moe_config.tp_rank
-        share, side = loaded_weight, int(shard_id == "w2")
+        share = loaded_weight
+        side = int(shard_id == "w2")  # the dimension that TP shards
         if share.shape[side] > 1:  # a scale for all inputs belongs to every rank
             if share.shape[side] % ranks:
                 raise ValueError(f"its groups do not divide among {ranks} ranks")
@@ -73,22 +76,24 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
         return True
 
     def pack(self, layer: Any) -> None:
-        ops, packed = current_backend().moe, []
-        for product, scheme in self.schemes.items():
-            held = held_experts(layer)
+        ops = current_backend().moe
+        packed = []
+        for matmul, scheme in self.schemes.items():
+            local = held_experts(layer)
             if self._loaded:
-                distinct = {expert: self._weight(layer, product, expert) for expert in set(held)}
-                weights = [distinct[expert] for expert in held]
+                distinct = {expert: self._weight(layer, matmul, expert) for expert in set(local)}
+                weights = [distinct[expert] for expert in local]
             else:  # --load-format dummy
                 sizes = layer.intermediate_size_per_partition, layer.hidden_size
-                outputs, inputs = (2 * sizes[0], sizes[1]) if product == "w13" else sizes[::-1]
-                weights = [_made_up(scheme, outputs, inputs)] * len(held)
+                outputs, inputs = (2 * sizes[0], sizes[1]) if matmul == "w13" else sizes[::-1]
+                weights = [_dummy_weight(scheme, outputs, inputs)] * len(local)
             with self.refusing(layer.layer_name, scheme):
                 packed.append(ops.pack_quantized(weights, layer.params_dtype))
         self.store(layer.layer_name, *packed)
 
-    def _weight(self, layer: Any, product: str, expert: int) -> QuantizedWeight:
-        scheme, shards = self.schemes[product], PRODUCTS[product]
+    def _weight(self, layer: Any, matmul: str, expert: int) -> QuantizedWeight:
+        scheme = self.schemes[matmul]
+        shards = EXPERT_SHARDS[matmul]
 
         def joined(kind: str) -> Tensor:
             parts = [self._loaded.pop((expert, shard, kind), None) for shard in shards]
@@ -112,7 +117,7 @@ def _quantized_weight(
     return QuantizedWeight(values, scales, spec, scheme.input_spec, offsets=offsets)
 
 
-def _made_up(scheme: Scheme, outputs: int, inputs: int) -> QuantizedWeight:
+def _dummy_weight(scheme: Scheme, outputs: int, inputs: int) -> QuantizedWeight:
     device = staging_device()
     if scheme.is_online:
         floats = torch.full((outputs, inputs), 1e-4, device=device)
@@ -128,6 +133,6 @@ def kinds_of(scheme: Scheme | None) -> list[str]:
 
 
 def projection_names(layer: Any) -> dict[str, str]:
-    """The checkpoint's, by vLLM's."""
+    """The checkpoint's name for each of an expert's projections, by vLLM's shard id."""
     names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
     return {shard: name for shard, name in zip(("w1", "w3", "w2"), names, strict=True) if name}

@@ -1,4 +1,4 @@
-"""The operator interface, its plain reference, and the suite that holds back ends to both."""
+"""The operator interface, its reference implementation, and the conformance suite."""
 
 from vllm_cann.ops.interface import Backend, Graph
 from vllm_cann.ops.kv_cache import KVCache

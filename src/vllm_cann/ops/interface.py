@@ -32,6 +32,8 @@ from vllm_cann.ops.types import AttentionMetadata, AttentionOptions
 
 
 class Graph(Protocol):
+    """Device work that `Backend.capture` has recorded."""
+
     def replay(self) -> Tensor:
         """Run the recorded work on what its input tensors now hold.
 
@@ -40,9 +42,11 @@ class Graph(Protocol):
 
 
 class Backend(ABC):
+    """The operators of one device. Model code reaches the device only through them."""
+
     device: torch.device
-    launches_are_costly = False  # so that even the sampler is worth recording
-    queues_work = False  # or else results are there when a call returns
+    launches_are_costly = False  # if so, even the sampler is worth capturing
+    queues_work = False  # whether calls return before their results are ready
     graphs_are_ragged = True  # a graph's requests may have any numbers of tokens
 
     # Families of operators, each defined in the module of its name
@@ -67,11 +71,11 @@ class Backend(ABC):
         return lambda: tensors
 
     def forward_pass(self) -> AbstractContextManager[None]:
-        """Within it, batches and positions do not change, so layers may share what they derive."""
+        """The context of one forward pass, in which layers may share derived metadata."""
         return nullcontext()
 
     def checking_indices(self) -> AbstractContextManager[object]:
-        """Within it, an id or a position outside its table raises `IndexError`, not a fault."""
+        """A context in which an index outside its table raises `IndexError`, not a device fault."""
         return nullcontext()
 
     # Weights
@@ -84,8 +88,10 @@ class Backend(ABC):
         """
 
     def pack_table(self, weight: Tensor) -> Tensor:
-        """Likewise for `embedding`, and for an output head or a router, whose `linear` gives
-        float32. By default one layout serves all."""
+        """Pack a matrix for `embedding`, or for a `linear` with a float32 result.
+
+        LM heads and routers need the latter. The default is the layout of `pack_weight`.
+        """
         return self.pack_weight(weight)
 
     @abstractmethod
@@ -93,7 +99,7 @@ class Backend(ABC):
         """A plain copy of a packed weight or table."""
 
     def plain_alias(self, packed: Tensor) -> Tensor:
-        """Its memory as an ordinary tensor, which may hold the plain weight for a while."""
+        """A packed weight's memory as a plain tensor, which can hold the weight while unpacked."""
         return packed
 
     @abstractmethod
@@ -139,7 +145,7 @@ class Backend(ABC):
         """Rotate the start of every head of query and key, both [tokens, heads * head_size].
 
         Row p of `table` holds the cosines and then the sines for int64 position p; its width is
-        how much of a head turns. `halves` pairs the two halves of that part, not neighbours.
+        how much of a head turns. `halves` selects NeoX style over GPT-J's adjacent pairs.
         With `axes`, an int64 for each pair, positions are [axes, tokens], and each pair turns by
         the position on its axis (M-rope). May overwrite query and key.
         """
@@ -159,10 +165,10 @@ class Backend(ABC):
 
     @abstractmethod
     def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
-        """Move it to the device, for activations of `dtype`. Raises `UnsupportedError`."""
+        """Pack a layer on the device, for activations of `dtype`. Raises `UnsupportedError`."""
 
     def pack_quantized_head(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
-        """Likewise, so that a float32 result is not rounded to 16 bits on the way."""
+        """Pack an LM head, whose float32 result must never be rounded to 16 bits."""
         return self.pack_quantized(weight, dtype)
 
     @abstractmethod
@@ -183,7 +189,10 @@ class Backend(ABC):
         bias: Tensor | None,
         epsilon: float,
     ) -> tuple[Tensor | QuantizedActivation, Tensor]:
-        """`add_rms_norm` of [tokens, size], plus a bias. It may round the norm for its reader."""
+        """`add_rms_norm` of [tokens, size], plus a bias.
+
+        The back end may return the norm already quantized for `reader`, the next layer.
+        """
         normed, total = self.add_rms_norm(x, residual, weight, epsilon)
         return normed if bias is None else normed + bias, total
 
@@ -245,8 +254,8 @@ class Backend(ABC):
     ) -> None:
         """As `attention`, but each token sees its whole span, and nothing is stored.
 
-        `starts` has each span's first token, then the total. Later tokens are spare. It cannot be
-        captured.
+        `starts` has each span's first token, then the total. Tokens after that are padding. The
+        call cannot be captured.
         """
 
     # Sampling, on float32 logits of [rows, vocabulary]
@@ -262,8 +271,8 @@ class Backend(ABC):
         """Set to -inf all but each row's k highest, and then all but its nucleus of mass p.
 
         k is int32 and p float32, one for each row, and no k exceeds `largest_k`.
-        Ties with the k-th token are kept; ties at
-        the edge of the nucleus may be. May overwrite `logits`.
+        Ties with the k-th token are kept, and ties at the edge of the nucleus may be kept.
+        May overwrite `logits`.
         """
 
     @abstractmethod
@@ -278,8 +287,11 @@ class Backend(ABC):
     def collective(
         self, call: Callable[[Tensor, Tensor], None], x: Tensor, rows: int | None
     ) -> Tensor:
-        """`call(out, x)` makes a call of torch.distributed. `out` is new, with so many rows; or
-        else it is x. By default a graph pauses for it."""
+        """Run `call(out, x)`, a torch.distributed collective, and return `out`.
+
+        `out` is a new tensor of `rows` rows, or x itself if `rows` is None. By default the
+        collective is a graph break.
+        """
         out = x if rows is None else x.new_empty(rows, *x.shape[1:])
         self.graph_break(call, out, x)
         return out
@@ -289,7 +301,7 @@ class Backend(ABC):
     ) -> Callable[[], Tensor]:
         """Start `function(x)`, whose result is shaped as x, on a second stream if there is one.
 
-        Call what this returns for that result. Until then, x must not change nor a graph pause.
+        Call what this returns for that result. Until then, x must not change nor a graph break.
         """
         result = function(x)
         return lambda: result

@@ -1,7 +1,7 @@
 """Routing tokens to experts, and running them.
 
-A layer is `route`, `sort`, two grouped products and `combine`. They are separate, so that sorted
-rows can travel to the devices that hold their experts. Nothing here is read on the host.
+A layer is `route`, `sort`, two grouped matmuls and `combine`. The steps are separate so that
+sorted rows can be sent to the ranks that hold their experts. No step reads a result on the host.
 """
 
 from abc import ABC, abstractmethod
@@ -27,7 +27,7 @@ from vllm_cann.ops.types import UnsupportedError
 
 # One matrix for each expert, from `MoEOps.pack` or `MoEOps.pack_quantized`.
 PackedExperts = Tensor | QuantizedLinear
-# Rounded only if they were made for a reader that takes them so.
+# A matmul's input. It is quantized only if it was made for `next_weights` that accept that.
 Rows = Tensor | QuantizedActivation
 
 
@@ -36,7 +36,7 @@ class Routing:
     """How a token's logits become its experts and their weights."""
 
     top_k: int
-    sigmoid: bool = False  # scores are that, and not the softmax over all experts
+    sigmoid: bool = False  # score by sigmoid instead of a softmax over all experts
     bias: Tensor | None = None  # [experts]: added to scores to choose, but not to weigh
     # Experts lie in equal groups, and only the best `top_groups` are open to a token. A group is
     # as good as its best expert, or with a bias, as its best two together.
@@ -48,7 +48,7 @@ class Routing:
     factors: Tensor | None = None  # [experts]
 
     def problem(self, experts: int) -> str | None:
-        """Why it cannot choose among so many experts, if it cannot."""
+        """Why this routing is invalid for so many experts, or None if it is valid."""
         groups = self.top_k if self.one_per_group else self.groups
         if groups < 1 or experts % groups:
             return f"{experts} experts do not form {groups} equal groups"
@@ -68,7 +68,7 @@ class TokenPermutation(NamedTuple):
 
 
 class ExpertOwners(NamedTuple):
-    """Whose each sorted row is."""
+    """The token that each sorted row belongs to."""
 
     tokens: Tensor  # int32 [rows]
 
@@ -78,19 +78,22 @@ class FusedDispatcher(Protocol):
         self,
         x: Tensor,
         weights: Tensor,
-        slots: Tensor,
+        physical_ids: Tensor,
         is_real: Tensor,
-        slot_count: int,
-        reader: PackedExperts,
+        num_physical_experts: int,
+        next_weights: PackedExperts,
         run: Callable[[Rows, Tensor], Tensor],
     ) -> Tensor:
-        """`sort` and `combine` across ranks, which hold equal runs of the slots.
+        """Dispatch tokens to their experts' ranks, call `run`, and combine the results.
 
-        `run` gets the rows and counts of this rank's slots. Real tokens come first.
+        Each rank holds an equal, contiguous range of the physical experts. `run` gets the rows and
+        counts of this rank's range. Real tokens come before padding.
         """
 
 
 class MoEOps(ABC):
+    """A back end's operators for MoE layers."""
+
     # Weights
 
     @abstractmethod
@@ -109,25 +112,27 @@ class MoEOps(ABC):
     def pack_quantized(
         self, weights: Sequence[QuantizedWeight], dtype: torch.dtype
     ) -> QuantizedLinear:
-        """One for each expert, alike but for values, scales and offsets.
+        """Pack one weight for each expert. They differ only in values, scales and offsets.
 
-        They have no bias, and their rounding is not STATIC. Raises `UnsupportedError`.
+        They have no bias and no static input spec. Raises `UnsupportedError`.
         """
 
     @abstractmethod
     def memory_by_expert(self, packed: PackedExperts) -> list[Tensor]:
-        """All its memory, as int8 matrices with a row for each expert. A copy of an expert's rows
-        is a copy of the expert. Raises `UnsupportedError`."""
+        """The weights' memory, as int8 matrices with one row for each expert.
+
+        Copying an expert's rows copies the expert. Raises `UnsupportedError`.
+        """
 
     # Operators
 
     def fused_dispatcher(self, group: ProcessGroup, others: list[ProcessGroup]) -> FusedDispatcher:
-        """The rank's other groups, which have not been used yet, need less room than this one."""
+        """The MC2 dispatcher for `group`. The unused groups in `others` get smaller buffers."""
         raise UnsupportedError("this device has no MC2")
 
-    def place(self, chosen: Tensor, lanes: Tensor, table: Tensor) -> Tensor:
-        """table[each token's lane, each of its choices]. All are int32."""
-        at = chosen + lanes[:, None] * table.shape[1]
+    def place(self, chosen: Tensor, replica_indices: Tensor, table: Tensor) -> Tensor:
+        """Map chosen experts to physical ones: table[replica index, expert]. All are int32."""
+        at = chosen + replica_indices[:, None] * table.shape[1]
         return table.view(-1).index_select(0, at.view(-1)).view_as(chosen)
 
     @abstractmethod
@@ -143,13 +148,13 @@ class MoEOps(ABC):
         x: Tensor,
         chosen: Tensor,
         experts: int,
-        reader: PackedExperts | None = None,
+        next_weights: PackedExperts | None = None,
         held: range | None = None,
     ) -> tuple[Rows, TokenPermutation]:
-        """A copy of each token for each of its choices, by expert. Maybe rounded for `reader`.
+        """Copy each token once for each expert that it chose, and sort the copies by expert.
 
-        Only the `held` experts get rows and counts. The rows left over at the end hold anything,
-        and so do their products.
+        The rows may be quantized for `next_weights`. Only experts in `held` get rows and counts.
+        The unused rows at the end are undefined, and so are the results computed from them.
         """
 
     @abstractmethod
@@ -157,20 +162,26 @@ class MoEOps(ABC):
 
     @abstractmethod
     def multiply(self, rows: Rows, packed: PackedExperts, counts: Tensor) -> Tensor:
-        """Each expert's rows @ its matrix.T. Integer weights round them as linear layers do."""
+        """Each expert's rows @ its matrix.T. Quantized weights first quantize the rows."""
 
     @abstractmethod
     def multiply_swiglu(
-        self, rows: Rows, packed: PackedExperts, counts: Tensor, reader: PackedExperts | None = None
+        self,
+        rows: Rows,
+        packed: PackedExperts,
+        counts: Tensor,
+        next_weights: PackedExperts | None = None,
     ) -> Rows:
-        """`Backend.swiglu` of that. Maybe rounded for `reader`."""
+        """`Backend.swiglu` of `multiply`. The result may be quantized for `next_weights`."""
 
     @abstractmethod
     def combine(
         self, rows: Tensor, order: TokenPermutation, weights: Tensor, has_gaps: bool = False
     ) -> Tensor:
-        """Each token's rows, weighted and summed. If some choices may have no row, say that it
-        has gaps; it may then overwrite the rows left over."""
+        """Each token's rows, weighted and summed.
+
+        Set `has_gaps` if some choices may have no row. The unused rows may then be overwritten.
+        """
 
 
 @dataclass(frozen=True)
@@ -233,7 +244,7 @@ class ReferenceMoE(MoEOps):
         x: Tensor,
         chosen: Tensor,
         experts: int,
-        reader: PackedExperts | None = None,
+        next_weights: PackedExperts | None = None,
         held: range | None = None,
     ) -> tuple[Rows, TokenPermutation]:
         held, numbers = held or range(experts), chosen.flatten()
@@ -256,15 +267,19 @@ class ReferenceMoE(MoEOps):
         parts = zip(
             torch.split(inputs[: counts.sum()], counts.tolist()), matrices.float(), strict=True
         )
-        products = torch.cat([part @ matrix.T for part, matrix in parts]).to(rows.dtype)
-        return functional.pad(products, (0, 0, 0, len(rows) - len(products)))
+        results = torch.cat([part @ matrix.T for part, matrix in parts]).to(rows.dtype)
+        return functional.pad(results, (0, 0, 0, len(rows) - len(results)))
 
     def multiply_swiglu(
-        self, rows: Rows, packed: PackedExperts, counts: Tensor, reader: PackedExperts | None = None
+        self,
+        rows: Rows,
+        packed: PackedExperts,
+        counts: Tensor,
+        next_weights: PackedExperts | None = None,
     ) -> Rows:
-        product = self.multiply(rows, packed, counts)
-        gate, up = product.float().chunk(2, 1)
-        return (functional.silu(gate) * up).to(product.dtype)
+        result = self.multiply(rows, packed, counts)
+        gate, up = result.float().chunk(2, 1)
+        return (functional.silu(gate) * up).to(result.dtype)
 
     def combine(
         self, rows: Tensor, order: TokenPermutation, weights: Tensor, has_gaps: bool = False

@@ -60,6 +60,8 @@ class _Rerun:
 
 
 class ReferenceBackend(Backend):
+    """The back end that the conformance suite compares all others with."""
+
     device = torch.device("cpu")
     moe = ReferenceMoE()
     mla = ReferenceMLA()
@@ -78,8 +80,8 @@ class ReferenceBackend(Backend):
     def linear(
         self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
     ) -> Tensor:
-        product = x.float() @ packed.float().T
-        return (product if bias is None else product + bias).to(dtype or x.dtype)
+        result = x.float() @ packed.float().T
+        return (result if bias is None else result + bias).to(dtype or x.dtype)
 
     def embedding(self, ids: Tensor, packed: Tensor) -> Tensor:
         return packed[ids]
@@ -156,7 +158,7 @@ class ReferenceBackend(Backend):
         return torch.zeros(blocks, *part.block_shape(block_size), dtype=part.dtype)
 
     def with_kv_scales(self, cache: KVCache, scales: Tensor, dtype: torch.dtype) -> KVCache:
-        """It keeps the dequantized values."""
+        """The reference cache stores the dequantized values."""
         return _QuantizedCache({name: x.float() for name, x in cache.parts.items()}, scales)
 
     def attention(

@@ -1,5 +1,6 @@
-"""Quantized checkpoints, and quantizing float ones as they load.
+"""Loading quantized checkpoints, and quantizing float ones on load.
 
-Each format turns its own tensors into the common ones of `scheme.py`, which vLLM's loaders fuse
-and shard. A layer is packed for the device as soon as its last tensor is in.
+Each checkpoint format is a subclass of `CannQuantConfig`, listed in `registry.py`. It converts its
+tensors to the common ones in `scheme.py`, which vLLM's weight loaders fuse and shard. A layer is
+packed for the device as soon as its last tensor has been loaded.
 """

@@ -20,6 +20,8 @@ _AN_EXPERT = r"\.experts\.\d+\."
 
 
 class _Rule(NamedTuple):
+    """One target of a config group, or an entry of `ignore`, which has no scheme."""
+
     target: str
     scheme: Scheme | None = None
     has_one_scale: bool = False
@@ -31,6 +33,8 @@ class _Rule(NamedTuple):
 
 
 class CompressedTensorsConfig(CannQuantConfig):
+    """The compressed-tensors format, described by `quantization_config` in config.json."""
+
     name = "compressed-tensors"
     _has_stacked_experts = False
 
@@ -83,7 +87,7 @@ class CompressedTensorsConfig(CannQuantConfig):
 
     def scheme_of(self, module: str) -> Scheme | None:
         if self._has_stacked_experts and re.search(_AN_EXPERT, module):
-            return None  # a stack is no Linear, so no rule reached it
+            return None  # stacked experts are not Linear modules, so they were not quantized
         return _first_match(self._renamed, module).scheme
 
     def names(self, module: str) -> bool:
@@ -94,8 +98,9 @@ class CompressedTensorsConfig(CannQuantConfig):
         for module, names in common.by_module(checkpoint).items():
             if module == "lm_head" and self.has_tied_head:
                 continue
-            weight, rule = f"{module}.weight", _first_match(self._rules, module)
-            # The class "Linear" matches every name, so norms and embeddings are told by tensors.
+            weight = f"{module}.weight"
+            rule = _first_match(self._rules, module)
+            # The class "Linear" matches every name, including those of norms and embeddings.
             is_quantized = f"{weight}_scale" in checkpoint or (
                 weight in checkpoint and checkpoint.is_integer(weight)
             )
@@ -118,8 +123,8 @@ class CompressedTensorsConfig(CannQuantConfig):
         if scheme.input_spec == INT8_STATIC:
             name = f"{module}.input_zero_point"
             offset = name if name in checkpoint or scheme == _STATIC_WITH_OFFSET else None
-            rounding = common.read_input_rounding(checkpoint, f"{module}.input_scale", offset)
-            yield INPUT, rounding.expand(len(weight), 2)
+            input_quant = common.read_input_quant(checkpoint, f"{module}.input_scale", offset)
+            yield INPUT, input_quant.expand(len(weight), 2)
         rows = 1 if has_one_scale else len(weight)
         yield SCALES, checkpoint.read_numbers(f"{module}.weight_scale", rows).expand(len(weight), 1)
 
@@ -129,7 +134,8 @@ def _first_match(rules: list[_Rule], module: str) -> _Rule:
 
 
 def _scheme(name: str, group: Any, default_format: str) -> Scheme:
-    weights, inputs = getattr(group, "weights", None), getattr(group, "input_activations", None)
+    weights = getattr(group, "weights", None)
+    inputs = getattr(group, "input_activations", None)
     for part in filter(None, (weights, inputs)):
         if (part.type, part.num_bits) != ("int", 8):
             raise _refusal(f"has {part.num_bits}-bit {_word(part.type)} values in {name}")

@@ -1,4 +1,4 @@
-"""What the loader asks of a format. It is also the configuration that vLLM hands to each layer."""
+"""The base class of checkpoint formats, and the helpers that the formats share."""
 
 import re
 from abc import abstractmethod
@@ -15,6 +15,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
+from vllm_cann.model_loader.shards import EXPERT_SHARDS
 from vllm_cann.ops import GROUP, INT8_STATIC
 from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
 
@@ -22,7 +23,7 @@ Tensors = Iterator[tuple[str, Tensor]]
 DRAFT_MODEL = "draft_model"  # what the names of a draft model's layers begin with
 
 # Whatever the scheme, these run on floats: routers, gates and classifiers of a few outputs, where
-# rounding changes decisions and saves nothing, and the projection that latent attention absorbs.
+# quantization changes decisions and saves nothing, and the projection that MLA absorbs.
 _FLOAT_LAYERS = (
     *(".gate", ".router", ".router.layer", ".shared_expert_gate", ".score", ".classifier"),
     *(".in_proj_ba", ".in_proj_a", ".in_proj_b", ".conv1d", ".kv_b_proj"),
@@ -30,13 +31,15 @@ _FLOAT_LAYERS = (
 
 
 class CannQuantConfig(QuantizationConfig):
+    """A checkpoint format: it gives each layer's scheme, and converts the checkpoint's tensors."""
+
     name: ClassVar[str]
     weight_files: ClassVar[list[str] | None] = None  # the first pattern that matches any counts
     source = "config.json"  # the file that says which layers are quantized
     has_tied_head = False
     keeps_float_cache = False
     tensor_names: frozenset[str] = frozenset()  # of the checkpoint that the engine started with
-    float_modules: frozenset[str] = frozenset()  # whatever the source says of them
+    float_modules: frozenset[str] = frozenset()  # served as floats, whatever `source` says
     _model_type = ""
 
     @abstractmethod
@@ -44,14 +47,14 @@ class CannQuantConfig(QuantizationConfig):
 
     @abstractmethod
     def scheme_of(self, module: str) -> Scheme | None:
-        """For a linear layer or an output head, by vLLM's name for a part of `parts_of`."""
+        """The scheme of an unfused linear layer or LM head, by vLLM's name. None means floats."""
 
     @abstractmethod
     def tensors(self, checkpoint: Checkpoint) -> Tensors:
-        """All that the model is to load, with quantized layers as `scheme.py` has them."""
+        """The tensors to load, with quantized layers converted to the names in `scheme.py`."""
 
     def stands_alone(self, name: str, tensor: Tensor) -> bool:
-        """Whether `tensors` can pass it on without having seen any other."""
+        """Whether this tensor can be loaded alone, without scales or other companions."""
         return False
 
     def served_scheme(self, module: str) -> Scheme | None:
@@ -59,15 +62,15 @@ class CannQuantConfig(QuantizationConfig):
         return None if is_float else self.scheme_of(module)
 
     def experts_name(self, module: str) -> str:
-        """MiniMax-M2's checkpoints have another name for them than its code has."""
+        """The checkpoint's name for a layer of experts. MiniMax-M2's differs from vLLM's."""
         is_renamed = self._model_type == "minimax_m2"
         return module.replace(".mlp.", ".block_sparse_moe.") if is_renamed else module
 
     def survey(self, checkpoint: Checkpoint) -> None:
-        """Learn what only the tensors tell, before the model is built."""
+        """Inspect the checkpoint's tensors before the model is built."""
 
     def check_files(self, folder: Path, files: list[Path]) -> list[Path]:
-        """Those of the weight files that belong to the checkpoint."""
+        """Return the weight files that belong to the checkpoint."""
         return files
 
     def kv_cache_scales(self) -> dict[str, list[str]]:
@@ -77,12 +80,12 @@ class CannQuantConfig(QuantizationConfig):
     def parts_of(self, module: str) -> list[str]:
         """The checkpoint's layers that vLLM fuses into this one."""
         parent, dot, leaf = module.rpartition(".")
-        if self.names(module):  # as GLM-4 does, it holds them fused
+        if self.names(module):  # the checkpoint stores it fused, as GLM-4's does
             return [module]
         return [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
 
     def names(self, module: str) -> bool:
-        """Whether the source should_warn of this very layer."""
+        """Whether `source` names exactly this layer."""
         return False
 
     # What vLLM calls
@@ -107,20 +110,22 @@ class CannQuantConfig(QuantizationConfig):
         return QuantizedLinearMethod(scheme) if scheme else UnquantizedLinearMethod()
 
     def _moe_method(self, layer: Any, module: str) -> QuantizeMethodBase | None:
-        """The down projections may have their own scheme, as a recipe often spares them."""
-        from vllm_cann.moe.quant_method import PRODUCTS, QuantizedMoEMethod, projection_names
+        """The method for routed experts. The down projections may have a scheme of their own."""
+        from vllm_cann.moe.quant_method import QuantizedMoEMethod, projection_names
 
-        names, experts, schemes = projection_names(layer), layer.moe_config.num_logical_experts, {}
-        for product, shards in PRODUCTS.items():
+        names = projection_names(layer)
+        experts = layer.moe_config.num_logical_experts
+        schemes = {}
+        for matmul, shards in EXPERT_SHARDS.items():
             parts = [
                 f"{module}.{e}.{names[s]}" for e in range(experts) for s in shards if s in names
             ]
             if scheme := self.shared_scheme(module, parts):
-                schemes[product] = scheme
+                schemes[matmul] = scheme
             if scheme and scheme.input_spec == INT8_STATIC:
                 raise LaunchError(
                     f"{self.source} gives {parts[0]}.weight the scheme {scheme.name}, and experts "
-                    "take no static input scales. Export them with activations rounded per token."
+                    "take no static input scales. Export them with per-token activations."
                 )
         if len(schemes) == 1:
             raise LaunchError(
@@ -169,7 +174,7 @@ class CannQuantConfig(QuantizationConfig):
 
 
 def mtp_prefixes(hf_config: Any) -> tuple[str, ...]:
-    """Of the tensors that a checkpoint holds for a drafter, in layers past the model's last."""
+    """The name prefixes of a checkpoint's MTP layers, which follow the model's last layer."""
     count = getattr(hf_config, "num_nextn_predict_layers", None) or 0
     return tuple(f"model.layers.{hf_config.num_hidden_layers + n}." for n in range(count))
 
@@ -179,12 +184,13 @@ def _runs_on_floats(module: str) -> bool:
 
 
 def as_served(checkpoint: Checkpoint, module: str, layer: Tensors) -> Tensors:
-    """A quantized layer's tensors by their full names: widened, if it is to run on floats."""
+    """A quantized layer's tensors by full name, dequantized if the layer must run on floats."""
     if not _runs_on_floats(module):
         yield from ((f"{module}.{leaf}", tensor) for leaf, tensor in layer)
         return
     parts = dict(layer)
-    scales, checkpoint.last_read = parts[SCALES][..., None], f"{module}.weight"
+    scales = parts[SCALES][..., None]
+    checkpoint.last_read = f"{module}.weight"
     groups = torch.unflatten(parts[WEIGHT], 1, (scales.shape[1], -1)).float()
     if OFFSETS in parts:
         groups -= parts[OFFSETS][..., None]
@@ -194,8 +200,9 @@ def as_served(checkpoint: Checkpoint, module: str, layer: Tensors) -> Tensors:
 
 
 def read_scales(checkpoint: Checkpoint, name: str, weight: Tensor) -> Tensor:
-    """For each output, or for each of its groups of inputs."""
-    scales, inputs = checkpoint.read_numbers(name, len(weight), None), weight.shape[1]
+    """A weight's scales, as [outputs, groups]."""
+    scales = checkpoint.read_numbers(name, len(weight), None)
+    inputs = weight.shape[1]
     if scales.shape[1] > 1 and inputs % (scales.shape[1] * GROUP):
         raise checkpoint.error(
             name,
@@ -205,7 +212,7 @@ def read_scales(checkpoint: Checkpoint, name: str, weight: Tensor) -> Tensor:
     return scales
 
 
-def read_input_rounding(checkpoint: Checkpoint, scale: str, offset: str | None) -> Tensor:
+def read_input_quant(checkpoint: Checkpoint, scale: str, offset: str | None) -> Tensor:
     """A static input's scale and offset, as [1, 2]."""
     step = checkpoint.read_numbers(scale, 1)
     if step <= 0:
@@ -222,7 +229,7 @@ def read_offsets(checkpoint: Checkpoint, name: str, scales: Tensor) -> Tensor:
 
 
 def refuse_other_tensors(checkpoint: Checkpoint, names: list[str], known: set[str]) -> None:
-    """They would be part of the layer's arithmetic."""
+    """Refuse a quantized layer's unknown tensors, because ignoring one would change its result."""
     for name in names:
         if name.rpartition(".")[2] not in known:
             raise checkpoint.error(name, "is no part of its layer's scheme", "Export without it.")

@@ -1,4 +1,4 @@
-"""FP8 checkpoints. No device here multiplies FP8, so their weights become floats as they load."""
+"""FP8 checkpoints. No back end has an FP8 kernel, so weights are dequantized on load."""
 
 from typing import Any
 
@@ -10,33 +10,35 @@ from vllm_cann.model_loader.checkpoint import Checkpoint
 from vllm_cann.quantization.config import CannQuantConfig, Tensors
 from vllm_cann.quantization.scheme import Scheme
 
-Tile = tuple[int, int]  # the outputs and inputs that share a scale
+Block = tuple[int, int]  # the outputs and inputs that share a scale
 
 _SCALES = "_scale_inv", "_scale"  # both multiply, whatever the first one's name says
-# For rounding activations and the KV cache to FP8, which both stay floats.
+# The scales of FP8 activations and KV caches. Both are served in the model's dtype.
 _UNUSED = (".input_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale")
 
 
 class FloatCheckpointConfig(CannQuantConfig):
-    """Its checkpoint is read as floats, whether it holds those or FP8."""
+    """A format whose tensors are read as floats, whether they are stored as floats or as FP8."""
 
-    def __init__(self, tile: Tile | None = None) -> None:
+    def __init__(self, block: Block | None = None) -> None:
         super().__init__()
-        self._tile = tile
+        self._block = block
 
     def tensors(self, checkpoint: Checkpoint) -> Tensors:
-        return float_tensors(checkpoint, self._tile)
+        return float_tensors(checkpoint, self._block)
 
     def stands_alone(self, name: str, tensor: Tensor) -> bool:
         return is_plain_float(name, tensor)
 
 
 class Fp8Config(FloatCheckpointConfig):
+    """The FP8 format, served in the model's dtype."""
+
     name = "fp8"
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Fp8Config":
-        return cls(tile_of(config))
+        return cls(block_of(config))
 
     def schemes(self) -> set[Scheme]:
         return set()
@@ -45,8 +47,8 @@ class Fp8Config(FloatCheckpointConfig):
         return None
 
 
-def tile_of(config: dict[str, Any]) -> Tile | None:
-    """None where each tensor, or each of its outputs, has a scale."""
+def block_of(config: dict[str, Any]) -> Block | None:
+    """The block that shares a scale, or None for scales per tensor or per channel."""
     match config.get("weight_block_size"):
         case None:
             return None
@@ -59,8 +61,8 @@ def tile_of(config: dict[str, Any]) -> Tile | None:
             )
 
 
-def float_tensors(checkpoint: Checkpoint, tile: Tile | None) -> Tensors:
-    """Those of a float checkpoint, or of an FP8 one, whose scales may lie anywhere."""
+def float_tensors(checkpoint: Checkpoint, block: Block | None) -> Tensors:
+    """The checkpoint's tensors as floats. An FP8 weight's scales may be in any file."""
     scales = []
     for name in checkpoint:
         if _is_scale(name):
@@ -68,7 +70,7 @@ def float_tensors(checkpoint: Checkpoint, tile: Tile | None) -> Tensors:
         elif name.endswith(_UNUSED):
             continue
         elif checkpoint.is_fp8(name):
-            yield name, _widened(checkpoint, name, tile)
+            yield name, _dequantize(checkpoint, name, block)
         else:
             yield name, _finite(checkpoint, name, checkpoint.read(name))
     for scale in scales:
@@ -85,24 +87,25 @@ def _is_scale(name: str) -> bool:
     return name.endswith(("weight_scale", "_scale_inv"))
 
 
-def _widened(checkpoint: Checkpoint, name: str, tile: Tile | None) -> Tensor:
-    named = [name + suffix for suffix in (_SCALES if tile else _SCALES[::-1])]
+def _dequantize(checkpoint: Checkpoint, name: str, block: Block | None) -> Tensor:
+    named = [name + suffix for suffix in (_SCALES if block else _SCALES[::-1])]
     scale = next((one for one in named if one in checkpoint), named[0])
-    scales, wide = checkpoint.read(scale), checkpoint.read(name).float()
+    scales = checkpoint.read(scale)
+    matrix = checkpoint.read(name).float()
     if not scales.is_floating_point():
         raise checkpoint.error(scale, f"is {scales.dtype}, where floats belong")
-    if wide.dim() < 2:
+    if matrix.dim() < 2:
         raise checkpoint.error(name, "is FP8, and no matrix")
-    *stack, outputs, inputs = wide.shape
-    rows, columns = tile or (1 if scales.numel() > 1 else outputs, inputs)
-    wanted = [*stack, -(-outputs // rows), -(-inputs // columns)]  # edge tiles may be ragged
-    if list(scales.shape) != wanted and (tile or scales.numel() != torch.Size(wanted).numel()):
+    *stack, outputs, inputs = matrix.shape
+    rows, columns = block or (1 if scales.numel() > 1 else outputs, inputs)
+    wanted = [*stack, -(-outputs // rows), -(-inputs // columns)]  # edge blocks may be ragged
+    if list(scales.shape) != wanted and (block or scales.numel() != torch.Size(wanted).numel()):
         raise checkpoint.error(scale, f"has shape {list(scales.shape)}, where {wanted} belongs")
     scales = _finite(checkpoint, scale, scales.float().view(wanted))
     by_row = scales.repeat_interleave(rows, -2)[..., :outputs, :]
-    for part, factors in zip(wide.split(columns, -1), by_row.split(1, -1), strict=True):
+    for part, factors in zip(matrix.split(columns, -1), by_row.split(1, -1), strict=True):
         part *= factors
-    return _finite(checkpoint, name, wide)
+    return _finite(checkpoint, name, matrix)
 
 
 def _finite(checkpoint: Checkpoint, name: str, tensor: Tensor) -> Tensor:

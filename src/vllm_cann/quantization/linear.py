@@ -1,4 +1,4 @@
-"""vLLM's method for a linear layer or an output head on integer weights."""
+"""The vLLM quantization method for linear layers and LM heads."""
 
 from typing import Any
 
@@ -18,7 +18,10 @@ from vllm_cann.quantization.scheme import BIAS, INPUT, OFFSETS, SCALES, WEIGHT, 
 
 
 class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
-    """The layer's parameters wait on the host, where they take no memory until they are written."""
+    """The method of a quantized linear layer or LM head.
+
+    Until the layer is packed, its parameters are host tensors that take no memory until written.
+    """
 
     _packed_bias: Tensor | None = None
 
@@ -62,8 +65,8 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
         add(OFFSETS, 0, torch.float32)
         add(BIAS, 0, torch.float32)
 
-    def make_room(self, name: str, parameter: Any, loaded: Tensor, is_first: bool) -> None:
-        """Only a checkpoint's tensors show which are there, and how many groups they have."""
+    def resize_parameter(self, name: str, parameter: Any, loaded: Tensor, is_first: bool) -> None:
+        """Size a parameter for its tensor. Only the checkpoint shows the number of groups."""
         if name not in (SCALES, OFFSETS, BIAS):
             return
         columns = loaded.shape[1]
@@ -109,7 +112,7 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
         values, scales, offsets, bias, input_quant = (
             getattr(layer, name).data for name in (WEIGHT, SCALES, OFFSETS, BIAS, INPUT)
         )
-        if layer.bias is not None:  # for models that add it themselves; the product has added it
+        if layer.bias is not None:  # some models add it themselves, after the matmul has
             layer.bias.data.zero_()
         if values.is_meta:
             scales = values.new_empty(len(values), self.scheme.groups(values.shape[1])).float()
@@ -126,7 +129,7 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
         )
 
     def _on_one_rank(self, layer: Any, bias: Tensor) -> Tensor | None:
-        """Ranks that share out the inputs add up their results."""
+        """Keep a row-parallel layer's bias on rank 0 only, as the ranks' results are summed."""
         return None if self._input_shards > 1 and layer.tp_rank > 0 else bias
 
     def apply(
@@ -135,7 +138,7 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
         x: Tensor | quant_activation.QuantizedActivation,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """The packed layer holds the bias."""
+        """`bias` is ignored, because the packed weight includes it."""
         rows = x if isinstance(x, Tensor) else QuantizedActivation(x.data, x.scale)
         return current_backend().quantized_linear(rows, self.packed_weights[0])
 
@@ -146,5 +149,5 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
 
 
 def packed_bytes(model: nn.Module) -> int:
-    """What quantized layers hold beside the model's parameters."""
+    """The memory of the packed quantized weights, which are not among the model's parameters."""
     return sum(method.nbytes for method in quantized_methods(model).values())

@@ -84,7 +84,7 @@ class QuantizedMethod(QuantizeMethodBase):
 
 
 def staging_device() -> str:
-    """Where a weight waits to be packed. A dry run needs only its shape."""
+    """The device that holds a weight until it is packed. A dry run needs only the shape."""
     return "meta" if Settings.from_environment().is_dry_run else "cpu"
 
 

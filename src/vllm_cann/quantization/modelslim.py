@@ -45,7 +45,7 @@ _LINEAR_TENSORS = {
 
 
 def find_description(model: str, revision: str | None) -> str | None:
-    """Exports for MindIE add the scheme to its name."""
+    """The description's file name. Exports for MindIE add the scheme to it."""
     names = list_filtered_repo_files(model, ["quant_model_description*.json"], revision)
     names = sorted(name for name in names if "/" not in name)
     if len(names) > 1 and DESCRIPTION not in names:
@@ -54,6 +54,8 @@ def find_description(model: str, revision: str | None) -> str | None:
 
 
 class ModelSlimConfig(CannQuantConfig):
+    """The ModelSlim format. Its description is a JSON file that gives each tensor's scheme."""
+
     name = "ascend"
     # A float model's files and index may lie beside them.
     weight_files: ClassVar = ["quant_model_weight*.safetensors", "*.safetensors"]
@@ -130,7 +132,7 @@ class ModelSlimConfig(CannQuantConfig):
         return name.removesuffix(".weight")
 
     def adopt_names(self, checkpoint: Checkpoint) -> None:
-        """A description may have the prefixes of another transformers than its tensors have."""
+        """Rename the description's entries if another transformers version prefixed the tensors."""
         described = {name.rpartition(".")[0] for name in self._entries}
         stored = common.by_module(checkpoint).keys()
         others = {self._vllm_name(module): module for module in stored - described}
@@ -143,14 +145,14 @@ class ModelSlimConfig(CannQuantConfig):
         return set(self._schemes.values())
 
     def scheme_of(self, module: str) -> Scheme | None:
-        """Descriptions leave float layers out at times. The loader checks each tensor's type."""
+        """A layer that the description omits is a float layer. The loader checks its type."""
         return self._renamed.get(module)
 
     def names(self, module: str) -> bool:
         return module in self._renamed
 
     def biases(self) -> list[str]:
-        """Those of float layers, which the model would not miss if smoothing added them."""
+        """The biases of float layers. vLLM would not notice if one from smoothing were missing."""
         names = (name for name in self._entries if name.endswith(".bias"))
         return [name for name in names if name.removesuffix(".bias") not in self._schemes]
 
@@ -211,13 +213,13 @@ class ModelSlimConfig(CannQuantConfig):
         yield SCALES, scales
 
     def _has(self, checkpoint: Checkpoint, name: str) -> bool:
-        """Or should have, so that reading it says that it is missing."""
+        """Whether the tensor exists or is described. Reading an absent one reports it missing."""
         return name in checkpoint or name in self._entries
 
     def _check_groups(
         self, checkpoint: Checkpoint, name: str, scheme: Scheme, weight: Tensor
     ) -> None:
-        """Any number of groups would load, so it is held to what else tells that number."""
+        """Check the number of groups against the offsets or the description's `group_size`."""
         groups = math.prod(checkpoint.shape(name)[1:])
         if groups > 1 and scheme.bits == 8 and scheme.input_spec == INT8_PER_TOKEN:
             raise checkpoint.error(name, "has groups", "Export per channel.")
@@ -232,7 +234,11 @@ class ModelSlimConfig(CannQuantConfig):
             raise checkpoint.error(name, f"has {groups} groups, and {source} has {wanted}")
 
     def _int4_values(self, checkpoint: Checkpoint, module: str, stored: Tensor) -> Tensor:
-        """The scales tell the packing best: hand-edited descriptions gain and lose `version`."""
+        """Unpack int4 values to one a byte.
+
+        The scales' shape shows whether they are packed. The description's `version` is only a
+        fallback, because people edit it by hand.
+        """
         outputs = checkpoint.shape(f"{module}.weight_scale")[:1]
         if outputs == [2 * len(stored)] or (outputs != [len(stored)] and self._says_int4_is_packed):
             return torch.stack([stored << 4, stored], 1).flatten(0, 1) >> 4
@@ -242,19 +248,22 @@ class ModelSlimConfig(CannQuantConfig):
 
 
 def _static_layer(checkpoint: Checkpoint, module: str, weight: Tensor) -> Tensors:
-    """`quant_bias` holds the bias and a term for the input's offset, summed over all inputs. Only
-    the bias is kept, as a rank that has some of the inputs needs another term."""
-    rounding = common.read_input_rounding(
+    """The tensors of a static W8A8 layer, other than its weight.
+
+    `quant_bias` is the bias plus a term for the input's offset, summed over all inputs. Only the
+    bias is kept, because a TP rank with some of the inputs needs a different term.
+    """
+    input_quant = common.read_input_quant(
         checkpoint, f"{module}.input_scale", f"{module}.input_offset"
     )
-    scale, offset = rounding[0]
+    scale, offset = input_quant[0]
     dequantizing = checkpoint.read_numbers(f"{module}.deq_scale", len(weight))
     if checkpoint.read_numbers(name := f"{module}.quant_bias", len(weight)).abs().max() >= 2**31:
         raise checkpoint.error(name, "has overflowed", "Export from bfloat16 or float32 weights.")
     steps = checkpoint.read(name).view(-1).long() + int(offset) * weight.sum(1)
     yield BIAS, steps[:, None] * dequantizing
     checkpoint.last_read = f"{module}.input_scale"
-    yield INPUT, rounding.expand(len(weight), 2)
+    yield INPUT, input_quant.expand(len(weight), 2)
     yield SCALES, dequantizing / scale
 
 

@@ -1,4 +1,4 @@
-"""RMS norms in a quantized model: with a bias, and fused with the rounding of what they feed."""
+"""RMS norms for quantized models, which may have a bias and may quantize their output."""
 
 from typing import Any
 
@@ -16,30 +16,36 @@ _PLAIN_LAYERS = {
     "Qwen3DecoderLayer",
     "Glm4DecoderLayer",
 }
-_READERS = {"input_layernorm": "self_attn.qkv_proj", "post_attention_layernorm": "mlp.gate_up_proj"}
+_NEXT_LINEAR = {
+    "input_layernorm": "self_attn.qkv_proj",
+    "post_attention_layernorm": "mlp.gate_up_proj",
+}
 
 
 class RMSNormQuant(nn.Module):
-    """Takes the place of vLLM's RMSNorm."""
+    """A replacement for vLLM's RMSNorm that can quantize its output for `next_linear`."""
 
     next_linear: QuantizedLinear | None = None
     bias: Tensor | None
 
     def __init__(self, norm: RMSNorm) -> None:
         super().__init__()
-        self.weight, self.variance_epsilon = norm.weight, norm.variance_epsilon
+        self.weight = norm.weight
+        self.variance_epsilon = norm.variance_epsilon
         self.register_parameter("bias", None)
 
     @classmethod
     def in_place_of(cls, model: nn.Module, name: str) -> "RMSNormQuant | None":
-        """None if that module is not a plain RMS norm."""
+        """Replace the module `name` and return the new one, or None if it is no plain RMS norm."""
         norm = model.get_submodule(name)
         if isinstance(norm, RMSNorm) and norm.has_weight and not norm.variance_size_override:
             model.set_submodule(name, norm := cls(norm))
         return norm if isinstance(norm, cls) else None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        ops, weight, epsilon = current_backend(), self.weight.data, self.variance_epsilon
+        ops = current_backend()
+        weight = self.weight.data
+        epsilon = self.variance_epsilon
         bias = None if self.bias is None else self.bias.data
         if residual is None:
             plain = ops.rms_norm(x, weight, epsilon)
@@ -53,7 +59,7 @@ class RMSNormQuant(nn.Module):
 
 def fuse_norms_with_quant(model: nn.Module) -> None:
     for layer in [layer for layer in model.modules() if type(layer).__name__ in _PLAIN_LAYERS]:
-        for name, reader in _READERS.items():
-            packed = getattr(layer.get_submodule(reader).quant_method, "packed", None)
+        for name, next_linear in _NEXT_LINEAR.items():
+            packed = getattr(layer.get_submodule(next_linear).quant_method, "packed", None)
             if packed is not None and (norm := RMSNormQuant.in_place_of(layer, name)):
                 norm.next_linear = packed

@@ -1,4 +1,4 @@
-"""`--quantization w8a8` and `w4a8`: rounding float weights, with no calibration."""
+"""`--quantization w8a8` and `w4a8`: quantizing float weights on load, with no calibration."""
 
 from typing import Any, ClassVar
 
@@ -8,16 +8,18 @@ from vllm_cann.ops import INT8_DYNAMIC
 from vllm_cann.quantization.fp8 import (
     FloatCheckpointConfig,
     Fp8Config,
-    tile_of,
+    block_of,
 )
 from vllm_cann.quantization.scheme import Scheme
 
 _W8A8 = Scheme("w8a8", "int8", INT8_DYNAMIC, is_online=True)
-# They run once for a picture, so their weights cost no time, and their activations have outliers.
-_TOWERS = {"visual", "vision_model", "vision_tower", "connector", "multi_modal_projector"}
+# These stay floats: they run only once for each image, and their activations have outliers.
+_VISION_MODULES = {"visual", "vision_model", "vision_tower", "connector", "multi_modal_projector"}
 
 
 class OnlineQuantConfig(FloatCheckpointConfig):
+    """Online quantization: one scheme, applied to a float or FP8 checkpoint as it loads."""
+
     scheme: ClassVar[Scheme]
 
     @classmethod
@@ -32,7 +34,7 @@ class OnlineQuantConfig(FloatCheckpointConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "OnlineQuantConfig":
         if config.get("quant_method") == Fp8Config.name:
-            return cls(tile_of(config))
+            return cls(block_of(config))
         raise LaunchError(
             f"--quantization {cls.name} is for float checkpoints, and config.json has a "
             "quantization_config. Remove the flag."
@@ -42,14 +44,12 @@ class OnlineQuantConfig(FloatCheckpointConfig):
         return {self.scheme}
 
     def scheme_of(self, module: str) -> Scheme | None:
-        return None if _TOWERS.intersection(module.split(".")) else self.scheme
+        return None if _VISION_MODULES.intersection(module.split(".")) else self.scheme
 
     def head_scheme(self, module: str) -> Scheme | None:
         chip = Settings.from_environment().chip
-        if (
-            chip and not chip.operators.quant_matmul_int32_result
-        ):  # for float32 logits it would keep 16 bits anyway
-            return None
+        if chip and not chip.operators.quant_matmul_int32_result:
+            return None  # to give float32 logits, the chip would store 16-bit weights anyway
         return _W8A8  # at 4 bits it would lose as much accuracy as all other layers
 
 

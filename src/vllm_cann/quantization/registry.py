@@ -1,4 +1,4 @@
-"""Which format a launch uses, and what it cannot be combined with."""
+"""The list of checkpoint formats, and the checks of a launch's quantization options."""
 
 import copy
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def verify(method: str) -> None:
 
 
 def apply_defaults(config: VllmConfig) -> None:
-    """Call it once vLLM has untied a head that the checkpoint holds."""
+    """Detect the format and configure it. Call this after vLLM has untied a stored LM head."""
     _detect_modelslim(config)
     if isinstance(format := config.quant_config, CannQuantConfig):
         format.has_tied_head = getattr(config.model_config.hf_config, "tie_word_embeddings", False)
@@ -52,9 +52,9 @@ def apply_defaults(config: VllmConfig) -> None:
 
 
 def draft_model_config(config: VllmConfig) -> VllmConfig:
-    """The launch as a standalone draft model sees it, with a quantization of its own."""
+    """The configuration for a standalone draft model, which has its own quantization."""
     spec: Any = config.speculative_config
-    own = copy.copy(config)  # `replace` would check and settle the whole launch again
+    own = copy.copy(config)  # `replace` would validate the whole configuration again
     own.model_config = model = copy.copy(spec.draft_model_config)
     own.load_config = spec.draft_load_config or config.load_config
     own.speculative_config = own.lora_config = None
@@ -67,7 +67,7 @@ def draft_model_config(config: VllmConfig) -> VllmConfig:
 
 
 def _detect_modelslim(config: VllmConfig) -> None:
-    """A ModelSlim checkpoint's config.json is that of the float model."""
+    """Detect ModelSlim by its files, because its config.json is that of the float model."""
     model = config.model_config
     if model.quantization in (ModelSlimConfig.name, CompressedTensorsConfig.name):
         return

@@ -53,6 +53,8 @@ _ATTENTION = {"atb": AtbAttention, "fused_infer": FusedInferAttention}
 
 
 class AscendBackend(AscendContext):
+    """The back end for Ascend NPUs."""
+
     launches_are_costly = queues_work = True
     graphs_are_ragged = False
 
@@ -102,7 +104,7 @@ class AscendBackend(AscendContext):
         return formats.cast(weight, formats.NZ) if in_nz else weight
 
     def pack_table(self, weight: Tensor) -> Tensor:
-        return weight  # from NZ rows cannot be gathered, and the 310P gives no float32 product
+        return weight  # from NZ rows cannot be gathered, and the 310P has no float32 result
 
     def unpack_weight(self, packed: Tensor) -> Tensor:
         return formats.cast(packed, formats.ND) if formats.is_nz(packed) else packed.clone()
@@ -121,8 +123,8 @@ class AscendBackend(AscendContext):
         if dtype == torch.float32 and x.dtype != dtype:
             wide = float32_matmul(self.chip, x, packed)
             return wide if bias is None else wide.add_(bias)
-        product = functional.linear(x, packed, bias)
-        return product if dtype is None else product.to(dtype)
+        result = functional.linear(x, packed, bias)
+        return result if dtype is None else result.to(dtype)
 
     def embedding(self, ids: Tensor, packed: Tensor) -> Tensor:
         return functional.embedding(ids, packed)
@@ -167,8 +169,8 @@ class AscendBackend(AscendContext):
         if self.chip.features.needs_aligned_shapes and x.shape[-1] % 32:
             gate, up = x.chunk(2, -1)
             return functional.silu(gate) * up
-        product: Tensor = torch_npu.npu_swiglu(x)
-        return product
+        result: Tensor = torch_npu.npu_swiglu(x)
+        return result
 
     # Quantized layers
 
@@ -213,12 +215,12 @@ class AscendBackend(AscendContext):
     # Attention
 
     def check_attention(self, options: AttentionOptions) -> None:
-        lacking = {
+        unsupported = {
             "a sliding window": options.window and not self._attention.has_window,
             "a soft cap": options.soft_cap,
             "ALiBi": options.alibi_slopes is not None,
         }
-        if names := [name for name, is_used in lacking.items() if is_used]:
+        if names := [name for name, is_used in unsupported.items() if is_used]:
             raise UnsupportedError(f"the {self.chip} has no attention with {' or '.join(names)}")
 
     def allocate_part(self, part: CachePart, blocks: int, block_size: int) -> Tensor:
@@ -291,7 +293,8 @@ class AscendBackend(AscendContext):
         if (tokens := int(starts[-1])) < len(out):
             out[tokens:].zero_()
         if tokens:
-            real, mask = [x[:tokens] for x in (query, key, value)], self.causal_mask
+            real = [x[:tokens] for x in (query, key, value)]
+            mask = self.causal_mask
             out[:tokens] = encoder_attention.attend(self.chip, real, starts, options, mask)
 
     # Sampling
@@ -313,7 +316,7 @@ class AscendBackend(AscendContext):
         self, call: Callable[[Tensor, Tensor], None], x: Tensor, rows: int | None
     ) -> Tensor:
         out = x if rows is None else x.new_empty(rows, *x.shape[1:])
-        call(out, x)  # an ACL graph can hold it
+        call(out, x)  # an ACL graph can capture a collective
         return out
 
     def on_side_stream(
@@ -324,7 +327,7 @@ class AscendBackend(AscendContext):
         with npu.stream(side):
             result = function(x)
 
-        # It holds x. The result's memory is used again only after a later `wait_stream` above.
+        # The default keeps x alive. The result's memory is reused only after a later `wait_stream`.
         def finish(x: Tensor = x) -> Tensor:
             main.wait_stream(side)
             return result
@@ -351,7 +354,8 @@ class AscendBackend(AscendContext):
     def _record(self, function: Callable[[], Tensor]) -> Graph:
         # torch_npu retires a pool with its last graph.
         resources = self._graph_resources() or GraphResources(self._stream)
-        self._graph_resources, recording = weakref.ref(resources), AclGraphPieces(resources)
+        self._graph_resources = weakref.ref(resources)
+        recording = AclGraphPieces(resources)
         with self._capturing(recording):
             return recording.record(function)
 

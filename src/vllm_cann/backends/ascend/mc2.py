@@ -1,4 +1,4 @@
-"""MC2: operators that send tokens to their experts and back, with no word from the host."""
+"""MC2: operators that send tokens to their experts and back without a host synchronization."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ from vllm_cann.ops.moe import PackedExperts, Rows
 
 
 def keep_default_buffers(groups: list[Any]) -> None:
-    """HCCL_BUFFSIZE is raised for MC2, and every other group would take twice that as well."""
+    """Give these groups HCCL's default buffer size, not the larger one that MC2 needs."""
     if hccl_buffer_megabytes() > HCCL_BUFFER_MEGABYTES:
         for group in groups:
             options = group._get_backend(torch.device("npu")).options
@@ -23,8 +23,10 @@ def keep_default_buffers(groups: list[Any]) -> None:
 
 
 class Mc2:
+    """The `FusedDispatcher` on torch_npu's dispatch and combine operators."""
+
     def __init__(self, chip: Chip, group: Any) -> None:
-        """The group must serve nothing else."""
+        """`group` must not be used for anything else."""
         name = group._get_backend(torch.device("npu")).get_hccl_comm_name(group.rank())
         self._takes_mask = chip.mc2 is not None and chip.mc2.needs_equal_tokens
         self._options = {
@@ -39,15 +41,18 @@ class Mc2:
         self,
         x: Tensor,
         weights: Tensor,
-        slots: Tensor,
+        physical_ids: Tensor,
         is_real: Tensor,
-        slot_count: int,
-        reader: PackedExperts,
+        num_physical_experts: int,
+        next_weights: PackedExperts,
         run: Callable[[Rows, Tensor], Tensor],
     ) -> Tensor:
-        quantizes = moe_quant.takes_quantized_rows(reader)
+        quantizes = moe_quant.takes_quantized_rows(next_weights)
         weights = weights.float().contiguous()
-        options = self._options | {"expert_ids": slots, "moe_expert_num": slot_count}
+        options = self._options | {
+            "expert_ids": physical_ids,
+            "moe_expert_num": num_physical_experts,
+        }
         options |= {"x_active_mask": is_real} if self._takes_mask else {}
         # The A2 needs the weights on the way out if HCCL works in two levels.
         early = {} if self._takes_mask else {"expert_scales": weights}
@@ -69,5 +74,5 @@ class Mc2:
             expand_scales=scales,
             **options,
         )
-        # Masked rows are left as the memory was.
+        # The operator leaves masked rows uninitialized.
         return total.masked_fill(~is_real[:, None], 0) if self._takes_mask else total

@@ -1,4 +1,4 @@
-"""Experts, through torch_npu's routing operators and grouped products."""
+"""Experts, through torch_npu's routing operators and grouped matmuls."""
 
 from collections.abc import Sequence
 
@@ -25,6 +25,8 @@ _MOST_GATED = 2048  # experts, with each group padded to a multiple of 32
 
 
 class AscendMoE(MoEOps):
+    """The MoE operators of the Ascend back end."""
+
     def __init__(self, backend: AscendContext) -> None:
         self._backend = backend
         self._is_fused = backend.chip.operators.moe_routing  # it has the routing operators
@@ -95,7 +97,7 @@ class AscendMoE(MoEOps):
         x: Tensor,
         chosen: Tensor,
         experts: int,
-        reader: PackedExperts | None = None,
+        next_weights: PackedExperts | None = None,
         held: range | None = None,
     ) -> tuple[Rows, TokenPermutation]:
         first, end = (held.start, held.stop) if held else (0, experts)
@@ -109,10 +111,9 @@ class AscendMoE(MoEOps):
             places = places.masked_fill(is_absent, -1) if held else places
             numbers = torch.arange(first, end, dtype=torch.int32, device=x.device)
             counts = (chosen.view(-1, 1) == numbers).float().sum(0).long()
-            return x.index_select(0, choices.int() // chosen.shape[1]), TokenPermutation(
-                counts, places
-            )
-        quantizes = moe_quant.takes_quantized_rows(reader)
+            order = TokenPermutation(counts, places)
+            return x.index_select(0, choices.int() // chosen.shape[1]), order
+        quantizes = moe_quant.takes_quantized_rows(next_weights)
         rows, places, counts, scales = torch_npu.npu_moe_init_routing_v2(
             x.contiguous(),
             chosen,
@@ -123,9 +124,8 @@ class AscendMoE(MoEOps):
             active_expert_range=[first, end],
             quant_mode=1 if quantizes else -1,
         )
-        return QuantizedActivation(rows, scales) if quantizes else rows, TokenPermutation(
-            counts, places
-        )
+        order = TokenPermutation(counts, places)
+        return QuantizedActivation(rows, scales) if quantizes else rows, order
 
     def owners(self, chosen: Tensor, order: TokenPermutation) -> ExpertOwners:
         places = order.places.float().masked_fill(order.places < 0, chosen.numel())
@@ -138,11 +138,15 @@ class AscendMoE(MoEOps):
         return moe_quant.matmul(rows, packed.data.transpose(1, 2), counts)
 
     def multiply_swiglu(
-        self, rows: Rows, packed: PackedExperts, counts: Tensor, reader: PackedExperts | None = None
+        self,
+        rows: Rows,
+        packed: PackedExperts,
+        counts: Tensor,
+        next_weights: PackedExperts | None = None,
     ) -> Rows:
         if (
             isinstance(packed, moe_quant.W8A8Experts)
-            and isinstance(reader, moe_quant.W8A8Experts)
+            and isinstance(next_weights, moe_quant.W8A8Experts)
             and packed.fuses_swiglu
         ):
             return packed.multiply_swiglu(rows, counts)
@@ -152,7 +156,7 @@ class AscendMoE(MoEOps):
         self, rows: Tensor, order: TokenPermutation, weights: Tensor, has_gaps: bool = False
     ) -> Tensor:
         places = order.places
-        if has_gaps:  # if there is one, the last row is left over. Zero times NaN would not do.
+        if has_gaps:  # point gaps at the unused last row, zeroed because it may hold NaN
             is_absent = places < 0
             rows[-1:].masked_fill_(is_absent.any(), 0)
             places = places.masked_fill(is_absent, len(rows) - 1)

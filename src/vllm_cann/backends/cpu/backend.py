@@ -43,6 +43,8 @@ class _QuantizedCache(KVCache):
 
 
 class CpuBackend(CpuContext):
+    """The back end that runs on the host, with the kernels in csrc/cpu/."""
+
     def __init__(self, library: KernelLibrary, threads: int) -> None:
         super().__init__(library)
         self.threads = threads
@@ -57,7 +59,7 @@ class CpuBackend(CpuContext):
         return f"cpu, with {self.library.level} kernels on {self.threads} threads"
 
     def pack_weight(self, weight: Tensor) -> Tensor:
-        return_freed_memory()  # earlier originals, or loading would peak at two copies
+        return_freed_memory()  # free earlier unpacked weights, or loading would hold two copies
         packed = self.arena.empty_like(weight)
         self.repack_weight(packed, weight)
         return packed
@@ -76,13 +78,13 @@ class CpuBackend(CpuContext):
         columns, depth = packed.shape
         calls.require(x.dtype == packed.dtype and x.shape[-1] == depth, "x does not fit the weight")
         rows = calls.as_rows(x)
-        out = self._product_of(x, columns, dtype)
+        out = self._empty_result(x, columns, dtype)
         sizes = len(rows), rows.stride(0), columns, depth
         self.launch("linear", *typed(out), *typed(rows), packed, *typed(bias), *sizes)
         return out
 
-    def _product_of(self, x: Tensor, columns: int, dtype: torch.dtype | None) -> Tensor:
-        """Room for it. A recorder must see the allocation, to take it from its pool."""
+    def _empty_result(self, x: Tensor, columns: int, dtype: torch.dtype | None) -> Tensor:
+        """Allocate a matmul's result. A graph recorder must see the allocation to pool it."""
         allocate = transient if self._recorder is None else torch.empty
         return allocate((*x.shape[:-1], columns), dtype=dtype or x.dtype)
 
@@ -119,7 +121,8 @@ class CpuBackend(CpuContext):
         lookup = *typed(table.contiguous()), by_token, axes, count, len(query)
 
         def rotate(x: Tensor) -> Tensor:
-            out, rows = _dense_like(x), calls.as_rows(x)
+            out = _dense_like(x)
+            rows = calls.as_rows(x)
             sizes = rows.stride(0), rows.shape[1], head_size, *table.shape
             self.launch("rope", *typed(out), *typed(rows), *lookup, *sizes, halves)
             return out
@@ -127,7 +130,8 @@ class CpuBackend(CpuContext):
         return rotate(query), rotate(key)
 
     def swiglu(self, x: Tensor) -> Tensor:
-        rows, size = calls.as_rows(x), x.shape[-1] // 2
+        rows = calls.as_rows(x)
+        size = x.shape[-1] // 2
         out = torch.empty((*x.shape[:-1], size), dtype=x.dtype)
         self.launch("swiglu", *typed(out), *typed(rows), len(rows), rows.stride(0), size)
         return out
@@ -148,7 +152,7 @@ class CpuBackend(CpuContext):
         assert isinstance(x, Tensor) and isinstance(packed, CpuQuantizedLinear)
         calls.require(x.shape[-1] == packed.depth, "x does not fit the weight")
         rows = calls.as_rows(x)
-        out = self._product_of(x, packed.columns, dtype)
+        out = self._empty_result(x, packed.columns, dtype)
         kernel = packed.kernel.linear
         self.launch(kernel, *typed(out), *typed(rows), len(rows), rows.stride(0), *packed.arguments)
         return out
@@ -178,24 +182,40 @@ class CpuBackend(CpuContext):
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        rounding = cache.scales if isinstance(cache, _QuantizedCache) else None
-        floats = query, key, value, out, *([cache.keys] if rounding is None else [])
+        kv_scales = cache.scales if isinstance(cache, _QuantizedCache) else None
+        floats = query, key, value, out, *([cache.keys] if kv_scales is None else [])
         calls.require(
             len({x.dtype for x in floats}) == 1, "activations and cache are of different types"
         )
         tokens, heads, head_size = query.shape
         query, key, value = (calls.as_rows(x.flatten(1)) for x in (query, key, value))
-        pages = cache.keys, typed(out)[1], cache.values, *cache.keys.shape[1:3], head_size, rounding
+        pages = (
+            cache.keys,
+            typed(out)[1],
+            cache.values,
+            *cache.keys.shape[1:3],
+            head_size,
+            kv_scales,
+        )
         strides = key.stride(0), value.stride(0)
         self.launch("write_cache", *pages, key, value, *strides, batch.slot_mapping, tokens)
         self.launch(
             "attend",
             *pages,
-            *(out, query, query.stride(0), tokens, heads),
-            *(batch.query_start_loc, batch.seq_lens, batch.block_table),
-            *(len(batch.seq_lens), batch.block_table.stride(0)),
-            *(float(options.scale), float(options.soft_cap or 0)),
-            *(options.window, options.alibi_slopes),
+            out,
+            query,
+            query.stride(0),
+            tokens,
+            heads,
+            batch.query_start_loc,
+            batch.seq_lens,
+            batch.block_table,
+            len(batch.seq_lens),
+            batch.block_table.stride(0),
+            float(options.scale),
+            float(options.soft_cap or 0),
+            options.window,
+            options.alibi_slopes,
         )
 
     def check_attention(self, options: AttentionOptions) -> None:
@@ -217,8 +237,15 @@ class CpuBackend(CpuContext):
         out[starts[-1] :].zero_()
         self.launch(
             "encoder_attention",
-            *(*typed(out), *rows, *(x.stride(0) for x in rows), query.shape[1], *key.shape[1:]),
-            *(torch.from_numpy(starts), len(starts) - 1, float(options.scale), options.window),
+            *typed(out),
+            *rows,
+            *(x.stride(0) for x in rows),
+            query.shape[1],
+            *key.shape[1:],
+            torch.from_numpy(starts),
+            len(starts) - 1,
+            float(options.scale),
+            options.window,
         )
 
     def argmax(self, logits: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from vllm_cann.ops.quant import QuantizedLinear, QuantizedWeight
 
 
 class CpuMoE(MoEOps):
+    """The MoE operators of the CPU back end."""
+
     def __init__(self, backend: CpuContext) -> None:
         self._backend = backend
 
@@ -44,16 +46,20 @@ class CpuMoE(MoEOps):
         arrays = packed.tensors.values()
         return [array.view(packed.matrices, -1).view(torch.int8) for array in arrays]
 
-    def place(self, chosen: Tensor, lanes: Tensor, table: Tensor) -> Tensor:
-        calls.require(chosen.dtype == lanes.dtype == table.dtype == torch.int32, "wrong choices")
-        calls.require(len(lanes) == len(chosen), "a token has no lane")
-        slots = torch.empty(chosen.shape, dtype=torch.int32)
-        operands = (x.contiguous() for x in (chosen, lanes, table))
-        self._backend.launch("place", slots, *operands, *chosen.shape, *table.shape)
-        return slots
+    def place(self, chosen: Tensor, replica_indices: Tensor, table: Tensor) -> Tensor:
+        calls.require(
+            chosen.dtype == replica_indices.dtype == table.dtype == torch.int32,
+            "the indices are not int32",
+        )
+        calls.require(len(replica_indices) == len(chosen), "a token has no replica index")
+        physical_ids = torch.empty(chosen.shape, dtype=torch.int32)
+        operands = (x.contiguous() for x in (chosen, replica_indices, table))
+        self._backend.launch("place", physical_ids, *operands, *chosen.shape, *table.shape)
+        return physical_ids
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        logits, (tokens, experts) = calls.as_rows(logits), logits.shape
+        tokens, experts = logits.shape
+        logits = calls.as_rows(logits)
         groups = routing.top_k if routing.one_per_group else routing.groups
         top_groups = groups if routing.one_per_group else routing.top_groups
         problem = routing.problem(experts)
@@ -62,9 +68,21 @@ class CpuMoE(MoEOps):
         chosen = torch.empty(tokens, routing.top_k, dtype=torch.int32)
         self._backend.launch(
             "route",
-            *(weights, chosen, *typed(logits), tokens, logits.stride(0), experts),
-            *(*typed(routing.bias), *typed(routing.factors), routing.top_k, groups, top_groups),
-            *(routing.sigmoid, routing.one_per_group, routing.renormalize, float(routing.scale)),
+            weights,
+            chosen,
+            *typed(logits),
+            tokens,
+            logits.stride(0),
+            experts,
+            *typed(routing.bias),
+            *typed(routing.factors),
+            routing.top_k,
+            groups,
+            top_groups,
+            routing.sigmoid,
+            routing.one_per_group,
+            routing.renormalize,
+            float(routing.scale),
         )
         return weights, chosen
 
@@ -73,12 +91,16 @@ class CpuMoE(MoEOps):
         x: Tensor,
         chosen: Tensor,
         experts: int,
-        reader: PackedExperts | None = None,
+        next_weights: PackedExperts | None = None,
         held: range | None = None,
     ) -> tuple[Rows, TokenPermutation]:
         held = held or range(experts)
-        calls.require(chosen.dtype == torch.int32 and len(chosen) == len(x), "wrong choices")
-        x, size = calls.as_rows(x), x.element_size()
+        calls.require(
+            chosen.dtype == torch.int32 and len(chosen) == len(x),
+            "the chosen experts are not int32 with a row for each token",
+        )
+        x = calls.as_rows(x)
+        size = x.element_size()
         rows = torch.empty(chosen.numel(), x.shape[1], dtype=x.dtype)
         order = TokenPermutation(
             torch.empty(len(held), dtype=torch.int64), torch.empty(len(rows), dtype=torch.int32)
@@ -97,7 +119,8 @@ class CpuMoE(MoEOps):
         rows = calls.as_rows(rows)
         if isinstance(packed, Tensor):
             calls.require(rows.dtype == packed.dtype, "the rows have another type than the weights")
-            kernel, (experts, columns, depth) = "grouped_linear", packed.shape
+            kernel = "grouped_linear"
+            experts, columns, depth = packed.shape
             arguments = packed, *typed(None), len(rows), rows.stride(0), columns, depth
         else:
             kernel = packed.kernel.grouped
@@ -109,7 +132,11 @@ class CpuMoE(MoEOps):
         return out
 
     def multiply_swiglu(
-        self, rows: Rows, packed: PackedExperts, counts: Tensor, reader: PackedExperts | None = None
+        self,
+        rows: Rows,
+        packed: PackedExperts,
+        counts: Tensor,
+        next_weights: PackedExperts | None = None,
     ) -> Rows:
         return self._backend.swiglu(self.multiply(rows, packed, counts))
 
@@ -117,7 +144,8 @@ class CpuMoE(MoEOps):
         self, rows: Tensor, order: TokenPermutation, weights: Tensor, has_gaps: bool = False
     ) -> Tensor:
         calls.require(len(rows) == len(order.places) == weights.numel(), "a choice has no row")
-        rows, out = calls.as_rows(rows), torch.empty(len(weights), rows.shape[1], dtype=rows.dtype)
+        rows = calls.as_rows(rows)
+        out = torch.empty(len(weights), rows.shape[1], dtype=rows.dtype)
         operands = *typed(out), *typed(rows), *typed(weights.contiguous()), order.places
         self._backend.launch("combine", *operands, *weights.shape, rows.stride(0), rows.shape[1])
         return out

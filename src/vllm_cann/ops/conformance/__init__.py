@@ -1,6 +1,6 @@
-"""The suite that holds a back end to the reference.
+"""The conformance suite, which compares a back end with the reference.
 
-A failing case raises `AssertionError`, and one that the device has no way to do `UnsupportedError`.
+A case raises `AssertionError` if it fails, and `UnsupportedError` if the device cannot run it.
 """
 
 from collections.abc import Callable

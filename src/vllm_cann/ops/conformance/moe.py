@@ -1,4 +1,4 @@
-"""Routing tokens to experts, and running them."""
+"""Cases for the MoE operators."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -67,16 +67,18 @@ def sort_and_combine(trial: Trial) -> None:
 
 
 def held_experts(trial: Trial) -> None:
-    """Choices go by a table to slots, of which this rank holds some, or none that is chosen."""
+    """A table maps choices to physical experts, of which this rank holds only a range."""
     x, weights = trial.random(40, 64), trial.random(40, 3) / 3
     matrices, chosen = trial.random(4, 64, 64, scale=0.125), _choices(trial, 40, 9, 3)
     table = torch.rand(2, 12, generator=trial.generator).argsort(1)[:, :9].int().contiguous()
-    lanes = torch.arange(40, dtype=torch.int32) % 2
+    replica_indices = torch.arange(40, dtype=torch.int32) % 2
 
     def mixed(ops: Backend, held: range) -> Tensor:
-        slots = ops.moe.place(*(given.to(ops.device) for given in (chosen, lanes, table)))
+        physical_ids = ops.moe.place(
+            *(given.to(ops.device) for given in (chosen, replica_indices, table))
+        )
         packed = ops.moe.pack(matrices.to(ops.device, copy=True))
-        rows, order = ops.moe.sort(guarded(ops, x), slots, 16, held=held)
+        rows, order = ops.moe.sort(guarded(ops, x), physical_ids, 16, held=held)
         results = ops.moe.multiply(rows, packed, order.counts)
         return ops.moe.combine(results, order, weights.to(ops.device), has_gaps=True)
 
@@ -85,7 +87,7 @@ def held_experts(trial: Trial) -> None:
 
 
 def move(kind: Kind | None, trial: Trial) -> None:
-    """An expert's memory, copied over another's, gives its products there."""
+    """Copying an expert's memory over another's makes the two give equal results."""
     ops, counts = trial.backend, torch.tensor([2, 0, 2]).to(trial.backend.device)
     if kind is None:
         packed: PackedExperts = ops.moe.pack(trial.random(3, 64, 256).to(ops.device))
@@ -93,8 +95,8 @@ def move(kind: Kind | None, trial: Trial) -> None:
         packed = _pack_both(trial, kind, 3, 64, 256)[0]
     for memory in ops.moe.memory_by_expert(packed):
         memory[2].copy_(memory[0])
-    products = ops.moe.multiply(trial.random(2, 256).repeat(2, 1).to(ops.device), packed, counts)
-    assert_equal(products[2:], products[:2].cpu())
+    results = ops.moe.multiply(trial.random(2, 256).repeat(2, 1).to(ops.device), packed, counts)
+    assert_equal(results[2:], results[:2].cpu())
 
 
 def _assert_multiplies(
@@ -121,14 +123,14 @@ def multiply(columns: int, depth: int, trial: Trial) -> None:
 def _pack_both(
     trial: Trial, kind: Kind, experts: int, columns: int, depth: int
 ) -> tuple[PackedExperts, PackedExperts]:
-    """For the back end; and for the reference, which then rounds as the back end says it does."""
+    """Pack for the back end, and for the reference with the input spec that the back end chose."""
     weights: list[QuantizedWeight] = [
         replace(kind.weight(trial, columns, depth), bias=None) for _ in range(experts)
     ]
     packed = trial.backend.moe.pack_quantized(weights, trial.dtype)
     require(
         packed.input_spec in (kind.input_spec, None),
-        "it rounds in another way",
+        "the experts quantize their input to another spec",
     )
     weights = [replace(weight, input_spec=packed.input_spec) for weight in weights]
     return packed, trial.reference.moe.pack_quantized(weights, trial.dtype)

@@ -1,4 +1,4 @@
-"""Linear layers on integer weights."""
+"""Cases for quantized linear layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Kind:
         return BITS[self.dtype]
 
     def weight(self, trial: Trial, columns: int, depth: int) -> QuantizedWeight:
-        """Its scales are exact in every float type, so that the comparison can be close."""
+        """A random weight. Its scales are exact in every float type, to allow a close check."""
         half, shape = 2 ** (self.bits - 1), (columns, depth // (self.group_size or depth))
 
         def integers(low: int, high: int, *size: int) -> Tensor:
@@ -81,7 +81,7 @@ def _assert_matches(trial: Trial, weight: QuantizedWeight, x: Tensor, counts: li
     if packed.input_spec == INT8_DYNAMIC:
         wanted, exact = whole, expected(None)
         per_token = (expected(INT8_PER_TOKEN) - exact).norm()
-        require((whole - exact).norm() <= per_token, "it is coarser than rounding per token")
+        require((whole - exact).norm() <= per_token, "it is less exact than per-token quantization")
     else:
         wanted = expected(packed.input_spec)
         trial.assert_close(whole, wanted, roundings=2)
@@ -120,7 +120,7 @@ def huge_vocabulary(kind: Kind, trial: Trial) -> None:
 
 
 def head(kind: Kind, columns: int, depth: int, trial: Trial) -> None:
-    """Inputs are whole steps of every way to round them, so only the result's rounding shows."""
+    """The inputs are exact under every input spec, so only the result's rounding shows."""
     ops, reference, weight = trial.backend, trial.reference, kind.weight(trial, columns, depth)
     steps = torch.randint(-100, 100, (19, depth), generator=trial.generator)
     steps[:, ::GROUP] = 127
