@@ -82,7 +82,7 @@ class ProxiedRequest:
         self._client = client
         self._request_body = request_body
         self._headers = headers
-        self._ticket = str(uuid.uuid4())
+        self._transfer_id = str(uuid.uuid4())
         self._started = time.monotonic()
         # Servers that accept this request have either its API key or no key.
         self.secrets = secrets_for({bearer_key(headers.get("authorization", "")), ""})
@@ -106,7 +106,7 @@ class ProxiedRequest:
                 await self._prefill_first()  # first, because decoder loads change meanwhile
             return await state.decoders.attempt(self._decode)
         except Failure as failure:
-            logger.error("Request %s has failed: %s.", self._ticket, failure)
+            logger.error("Request %s has failed: %s.", self._transfer_id, failure)
             if failure.answer is not None:
                 return failure.answer
             raise refusal(503, f"The request has failed: {failure}.") from None
@@ -121,7 +121,7 @@ class ProxiedRequest:
         sample of the request, and those posts share one prefill."""
         post = decode(body, _Post)
         params = decode(body, Params) | {"token_ids": []}
-        transfer_id = post.remote_request_id if post.token_ids else self._ticket
+        transfer_id = post.remote_request_id if post.token_ids else self._transfer_id
         if not (transfer_id.isascii() and transfer_id.isprintable()):
             raise refusal(400, "remote_request_id must be printable ASCII.")
         if (task := self._prefills.get(transfer_id)) is None:
@@ -145,7 +145,7 @@ class ProxiedRequest:
     async def _prefill_first(self) -> None:
         if self._needs_prefill:
             self._kv_params = await self._prefill(
-                self._request_body, self._ticket, _TO_PREFILL, True
+                self._request_body, self._transfer_id, _TO_PREFILL, True
             )
             self._needs_prefill = False
 
@@ -209,7 +209,9 @@ class ProxiedRequest:
         return kv_params
 
     def _note_alone(self, reason: str, detail: str) -> None:
-        logger.warning("The decoder computes the prompt of %s itself: %s.", self._ticket, detail)
+        logger.warning(
+            "The decoder computes the prompt of %s itself: %s.", self._transfer_id, detail
+        )
         self._state.metrics.alone.labels(reason).inc()
 
     # The decoder
@@ -222,7 +224,7 @@ class ProxiedRequest:
                 await self._prefill_first()
                 self._state.requests[secret] = self
                 post = self._post(
-                    request_body.for_decoder(self._decoders_params(secret)), self._ticket
+                    request_body.for_decoder(self._decoders_params(secret)), self._transfer_id
                 )
                 async with decoder.call("POST", request_body.route, **post) as reply:
                     if reply.status == 200 and reply.content_type == "text/event-stream":
@@ -249,7 +251,7 @@ class ProxiedRequest:
                 self._note_alone("no_prefiller", "no prefill server answers")
         if params and state.metaserver:
             params = params | {"metaserver": f"{state.metaserver}?secret={secret}"}
-        return params and {"remote_request_id": self._ticket} | params
+        return params and {"remote_request_id": self._transfer_id} | params
 
     def _post(self, body: bytes, transfer_id: str) -> dict[str, Any]:
         headers = self._headers | {"Content-Type": JSON, "X-Request-Id": transfer_id}
@@ -271,7 +273,7 @@ class ProxiedRequest:
         return stream
 
     async def _break_off(self, stream: web.StreamResponse, failure: Failure) -> web.StreamResponse:
-        logger.error("The stream of %s is cut short: %s.", self._ticket, failure)
+        logger.error("The stream of %s is cut short: %s.", self._transfer_id, failure)
         self._state.metrics.failures.labels(self._state.decoders.role).inc()
         self.status = 502
         error = error_body(self.status, f"The answer is incomplete: {failure}. Ask again.")
