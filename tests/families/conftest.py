@@ -1,3 +1,4 @@
+import os
 from copy import deepcopy
 from functools import cache
 
@@ -37,7 +38,7 @@ def commands():
     from tests.families.nodes import Commands, why_no_nodes
 
     if reason := why_no_nodes():
-        pytest.skip(reason)
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     commands = Commands()
     yield commands
     commands.close()

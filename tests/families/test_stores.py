@@ -2,6 +2,8 @@
 
 import math
 import multiprocessing
+import os
+import platform
 import re
 import shutil
 import socket
@@ -47,7 +49,12 @@ SMALL |= {"max_num_batched_tokens": BLOCK + 8, "num_gpu_blocks_override": 9}
 # The first takes three steps. The second ends with its block, so its last token is computed again.
 PROMPTS = random_prompts([3 * BLOCK + 5, 2 * BLOCK])
 SCORED = greedy(3, logprobs=5)
-needs_lmcache = pytest.mark.skipif(not find_spec("lmcache"), reason="it is only for x86-64")
+# In CI on x86-64 these tests run even if the package is missing, and so fail.
+_REQUIRES_LMCACHE = bool(os.environ.get("CI")) and platform.machine() == "x86_64"
+needs_lmcache = pytest.mark.skipif(
+    not _REQUIRES_LMCACHE and not find_spec("lmcache"),
+    reason="LMCache is not installed. It is built only for x86-64.",
+)
 
 
 @pytest.fixture(scope="module")
