@@ -24,6 +24,7 @@ class Case(NamedTuple):
     features: tuple[str, ...]
     devices: tuple[str, ...]
     is_refused: bool
+    rare_devices: tuple[str, ...]  # those of `devices` on which CI does not run it
 
 
 CASES: list[Case] = []
@@ -36,7 +37,7 @@ def covers(model, *features, on="cpu a2 310p", quick="", rare="", refused=False)
     With `refused`, it shows that the launch is refused there. Without features, the whole model is.
     """
     assert {*features} <= {*FEATURES}
-    CASES.append(Case(model, features, tuple(on.split()), refused))
+    CASES.append(Case(model, features, tuple(on.split()), refused, tuple(rare.split())))
     return runs(on, quick, rare)
 
 

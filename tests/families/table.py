@@ -8,18 +8,23 @@ from vllm_cann.files import write_atomically
 
 PAGE = Path(__file__).parents[2] / "docs/models/README.md"
 START, END = "<!-- generated: uv run python -m tests.families.table -->\n", "<!-- end -->\n"
+RARE = "†"  # follows an entry that only `rare` tests cover, which CI does not run
 
 
 def cell(model, device):
     cases = [case for case in CASES if case.model == model and device in case.devices]
-    if any(case.is_refused and not case.features for case in cases):
-        return "**refused**"
-    served, refused = (
-        {feature for case in cases if case.is_refused == side for feature in case.features}
-        for side in (False, True)
-    )
-    words = [name for name in FEATURES if name in served]
-    return ", ".join(words + [f"**no {name}**" for name in FEATURES if name in refused])
+
+    def entry(text, tests):
+        return text + RARE * all(device in case.rare_devices for case in tests)
+
+    if refusals := [case for case in cases if case.is_refused and not case.features]:
+        return entry("**refused**", refusals)
+    entries = []
+    for is_refused in False, True:
+        for name in FEATURES:
+            if tests := [c for c in cases if c.is_refused == is_refused and name in c.features]:
+                entries.append(entry(f"**no {name}**" if is_refused else name, tests))
+    return ", ".join(entries)
 
 
 def page():
