@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from benchmarks.servers import LOCAL_ONLY
-from tests.chips import ChipRuns
+from tests.chips import WAITING, WAITING_FILES, ChildRuns
 from vllm_cann import simulator as simulation
 from vllm_cann.hardware import CHIPS
 
@@ -20,7 +20,10 @@ else:
     SIMULATOR, collect_ignore = None, ["ascend"]
 
 
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+_UNREPORTED = pytest.StashKey[dict[str, ChildRuns]]()
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     """Apply `families.cases.covers`. In that folder, a test without it runs on the cpu alone."""
     device, kept = os.environ["VLLM_CANN_DEVICE"].removeprefix("sim-"), []
@@ -37,20 +40,47 @@ def pytest_collection_modifyitems(items):
             else device == "cpu" or not is_for_cpu
         ):
             kept.append(item)
-    items[:] = sorted(kept, key=_waits_for_a_chip)
+    items[:] = sorted(kept, key=lambda item: _child_of(item) is not None)
+
+    result = yield  # `-m` and `-k` select
+    if any(_child_of(item) == WAITING for item in items):
+        own = [item for item in items if item.nodeid.partition("::")[0] not in WAITING_FILES]
+        if len(own) == len(items):  # nothing is left to that child
+            own = [item for item in own if _child_of(item) != WAITING]
+        items[:] = own
+    return result
 
 
-def _waits_for_a_chip(item):
-    return item.path.name == "test_chips.py"
+def _child_of(item):
+    """The name of the child run that this test waits for, if any."""
+    return item.callspec.params["child"] if item.path.name == "test_chips.py" else None
 
 
 @pytest.fixture(scope="session", autouse=True)
-def chip_runs(request, tmp_path_factory):
-    waiting = filter(_waits_for_a_chip, request.session.items)
-    names = dict.fromkeys(item.callspec.params["chip_name"] for item in waiting)
-    runs = ChipRuns(names, request.config, tmp_path_factory.mktemp)
+def child_runs(request, tmp_path_factory):
+    names = dict.fromkeys(filter(None, map(_child_of, request.session.items)))
+    runs = ChildRuns(names, request.config, tmp_path_factory.mktemp)
+    request.config.stash[_UNREPORTED] = dict.fromkeys(names, runs)
     yield runs
     runs.stop()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """After waiting for a child run, report each of its tests as a test of this run."""
+    result = yield
+    name = _child_of(item)
+    if runs := item.config.stash.get(_UNREPORTED, {}).pop(name, None):
+        reports = runs.reports(name)
+        item.session.testscollected += len({report.nodeid for report in reports})
+        hook = item.config.hook
+        for report in reports:
+            if report.when == "setup":
+                hook.pytest_runtest_logstart(nodeid=report.nodeid, location=report.location)
+            hook.pytest_runtest_logreport(report=report)
+            if report.when == "teardown":
+                hook.pytest_runtest_logfinish(nodeid=report.nodeid, location=report.location)
+    return result
 
 
 @pytest.fixture(scope="session")
