@@ -198,6 +198,7 @@ c8_enable_reshape_optim enable_transpose_kv_cache_by_block enable_reduce_sample 
 rejection_sampler_config dynamic_spec_config multistream_dsv4_dsa_overlap
 """
 IGNORED_VARIABLES = """
+VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE VLLM_ASCEND_ENABLE_DENSE_OPTIMIZE
 VLLM_ASCEND_ENABLE_MLAPO VLLM_ASCEND_ENABLE_FUSED_MC2 VLLM_ASCEND_BALANCE_SCHEDULING HCCL_SO_PATH
 COMPILE_CUSTOM_KERNELS VLLM_VERSION
 """

@@ -66,7 +66,9 @@ TABLE = {
         "kv_cache_dtype",
         "c8_enable_reshape_optim",
     ),
-    "Sampling needs no switch.": ("enable_reduce_sample",),
+    # Nothing reads these two variables now, but each would pass for a typo of ..._MLP_OPTIMIZE.
+    "Sampling needs no switch.": ("enable_reduce_sample", "VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE"),
+    "FlashComm1 does not need it.": ("VLLM_ASCEND_ENABLE_DENSE_OPTIMIZE",),
     "Speculative decoding takes only --speculative-config.": (
         "rejection_sampler_config",
         "dynamic_spec_config",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -21,12 +21,14 @@ logger = init_logger("vllm.cann")
 
 
 class CannPlatform(Platform):
+    """The base of the plugin's platforms. `validate.py` has its checks of a launch."""
+
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
     ray_device_key = ray.RESOURCE
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]  # noqa: RUF012
-    worker_class: str
-    default_graph_mode: str
+    worker_class: ClassVar[str]
+    default_graph_mode: ClassVar[str]
     most_captured_prefill_tokens: int
 
     # Checking a launch
