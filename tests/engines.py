@@ -20,7 +20,13 @@ from vllm.plugins import load_general_plugins
 from benchmarks.ranks import in_a_fork
 from tests.garbage import collecting_only_what_is_large
 from tests.hub import REAL_MODELS, SMOLLM, downloaded
-from tests.tolerance import WideProducts, assert_within_rounding
+from tests.tolerance import (
+    Errors,
+    RouterScores,
+    WideProducts,
+    assert_within_rounding,
+    router_margins,
+)
 
 ON_CPU = current_platform.device_type == "cpu"
 VOCABULARY = 500  # not a multiple of 64, so vLLM pads the output head
@@ -183,16 +189,27 @@ def true_logits(model, tokens, dtype=torch.float32):
 def logprob_errors(outputs, exact_logits, rounded_logits):
     """How far the engine's log-probabilities, and a second judge's, are from the exact judge's."""
     ours, exact, rounded = [], [], []
+    exact_routers, rounded_routers = [], []
+    rows, start = [], 0  # the token that gave each value, counted through all the sequences
     for output in outputs:
         (completion,), prompt = output.outputs, output.prompt_token_ids
+        tokens = [*prompt, *completion.token_ids]
         reports = [*(output.prompt_logprobs or [None] * len(prompt)), *completion.logprobs][1:]
         places = [(at, token) for at, report in enumerate(reports) for token in report or ()]
         ours += [reports[at][token].logprob for at, token in places]
-        for values, judge in ((exact, exact_logits), (rounded, rounded_logits)):
-            with WideProducts():
-                logits = judge([*prompt, *completion.token_ids])
+        rows += [start + at for at, _ in places]
+        start += len(tokens)
+        for values, routers, judge in (
+            (exact, exact_routers, exact_logits),
+            (rounded, rounded_routers, rounded_logits),
+        ):
+            with WideProducts(), RouterScores() as scores:
+                logits = judge(tokens)
+            routers.append(scores)
             values += logits.double().log_softmax(-1)[tuple(torch.tensor(places).T)].tolist()
-    return [(torch.tensor(v) - torch.tensor(exact)).abs() for v in (ours, rounded)]
+    errors = [(torch.tensor(values) - torch.tensor(exact)).abs() for values in (ours, rounded)]
+    margins = router_margins(exact_routers, rounded_routers)
+    return Errors(*errors, torch.full([len(rows)], torch.inf) if margins is None else margins[rows])
 
 
 def assert_matches_transformers(model, dtype, outputs):

@@ -4,7 +4,10 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-DRAWS = 40
+NEAR_TIE_MARGIN = 4  # see `router_margins`
+# The share of values that a change of experts may move, and two tokens' worth for short tests.
+MOVED_SHARE, MOVED_VALUES = 0.2, 12
+MOVED_BY_ATTENTION = 1.0  # in nats: the most that it may move the values of other tokens
 
 
 class WideProducts(TorchFunctionMode):
@@ -19,39 +22,78 @@ class WideProducts(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
-class _RoundingAnew(TorchFunctionMode):
-    """Rounds 16-bit embeddings once more, at random, so that every later rounding falls anew."""
+class RouterScores(TorchFunctionMode):
+    """Records the scores from which a reference's routers choose experts or groups of experts."""
 
     def __init__(self):
-        self.has_chosen_experts, self._generator = False, torch.Generator().manual_seed(0)
+        self.choices = []  # the scores, with a row for each token, and how many are chosen
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
-        self.has_chosen_experts |= function in (torch.topk, torch.Tensor.topk)
-        if function is functional.embedding and result.itemsize == 2:
-            noise = torch.rand(result.shape, generator=self._generator) - 0.5
-            return (result * (1 + noise * torch.finfo(result.dtype).eps)).to(result.dtype)
+        if function in (torch.topk, torch.Tensor.topk):
+            scores, count = arguments[0], result.indices.shape[-1]
+            # DeepSeek-V3 scores a group by the sum of its best two, which no tie can change.
+            is_group_score = scores.dim() == 3 and count == 2
+            if count < scores.shape[-1] and not is_group_score:
+                self.choices.append((scores.float().clone(), count))
         return result
 
 
-def assert_within_rounding(measure, mean_floor=2e-5, max_floor=3e-4):
-    """`measure()` gives the engine's errors, and those of the judge in the engine's dtype.
+def router_margins(exact, rounded):
+    """For each token, its narrowest lead of a chosen expert over one that is not chosen.
 
-    A router's near-tie falls either way, and changes its token far more than rounding does. Whether
-    one run of the judge meets such a tie is chance, so with a router the worst of several counts.
+    Both arguments have a `RouterScores` for each sequence. The unit is the standard deviation by
+    which rounding moves that router's leads. A model without routers gives None.
     """
-    (error, allowed), anew = measure(), _RoundingAnew()
-    mean, largest = allowed.mean(), allowed.max()
+    margins = []
+    for router in range(len(exact[0].choices)):
+        count = exact[0].choices[router][1]
+        scores, rounded_scores = (
+            torch.cat([run.choices[router][0] for run in runs]) for runs in (exact, rounded)
+        )
+        rivals = scores.topk(count + 1).indices[..., -2:]
+        lead, rounded_lead = (-x.gather(-1, rivals).diff() for x in (scores, rounded_scores))
+        deviation = (lead - rounded_lead).abs().nanmedian() / 0.6745  # of a normal distribution
+        margins.append((lead / deviation).nan_to_num(0).flatten(1).amin(1))
+    return torch.stack(margins).amin(0) if margins else None
 
-    def is_within():
-        return error.mean() <= 1.25 * mean + mean_floor and error.max() <= 2 * largest + max_floor
 
-    for _ in range(DRAWS):
-        if is_within():
-            return
-        with anew:
-            allowed = measure()[1]
-        if not anew.has_chosen_experts:
-            break
-        mean, largest = max(mean, allowed.mean()), max(largest, allowed.max())
-    assert is_within(), f"mean {error.mean()} against {mean}, max {error.max()} against {largest}"
+class Errors(tuple):
+    """The engine's errors and the rounded reference's, one for each log-probability.
+
+    `margins` has the router margin of the token that gave each, and is infinite without routers.
+    """
+
+    def __new__(cls, engine, reference, margins):
+        errors = super().__new__(cls, (engine, reference))
+        errors.margins = margins
+        return errors
+
+
+def assert_within_rounding(measure, mean_floor=2e-5, max_floor=3e-4):
+    """`measure()` gives `Errors`. The engine's may be little more than the reference's."""
+    errors = measure()
+    engine, reference = errors
+    if (errors.margins < NEAR_TIE_MARGIN).any():
+        _assert_within_rounding_but_for_ties(errors, mean_floor, max_floor)
+    else:
+        _assert_at_most("mean error", engine.mean(), 1.25 * reference.mean() + mean_floor)
+        _assert_at_most("largest error", engine.max(), 2 * reference.max() + max_floor)
+
+
+def _assert_within_rounding_but_for_ties(errors, median_floor, max_floor):
+    """At a router's near-tie, rounding may choose another expert. That moves the token's values far
+    more than rounding does, and the values of tokens that attend to it somewhat more."""
+    engine, reference = errors
+    margins = errors.margins
+    # With many routers, most tokens have a near-tie. The half with the widest margins then counts.
+    is_clear = margins >= margins.median().clamp(max=NEAR_TIE_MARGIN)
+    is_moved = engine > 2 * reference[is_clear].max() + max_floor
+    _assert_at_most("median error", engine.median(), 1.5 * reference.median() + median_floor)
+    _assert_at_most("moved values", is_moved.sum(), MOVED_SHARE * len(engine) + MOVED_VALUES)
+    without_tie = engine * (is_moved & (margins >= NEAR_TIE_MARGIN))
+    _assert_at_most("largest error without a near-tie", without_tie.max(), MOVED_BY_ATTENTION)
+
+
+def _assert_at_most(name, value, limit):
+    assert value <= limit, f"{name}: {value:.3g} is over the limit of {limit:.3g}"

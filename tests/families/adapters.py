@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from vllm.lora.request import LoRARequest
 
 from tests.engines import logprob_errors
-from tests.tolerance import assert_within_rounding
+from tests.tolerance import Errors, assert_within_rounding
 
 ATTENTION = "q_proj", "k_proj", "v_proj", "o_proj"
 PROJECTIONS = *ATTENTION, "gate_proj", "up_proj", "down_proj"
@@ -145,15 +145,14 @@ def assert_each_matches(judge, dtype, outputs, adapters, logits_of=logits_of):
 
 
 def _errors(judge, dtype, outputs, adapters, logits_of):
-    errors, allowances = [], []
+    parts = []
     base = partial(logits_of, judge(None, torch.float32))
     for adapter in {id(adapter): adapter for adapter in adapters}.values():
         own = [output for output, its in zip(outputs, adapters, strict=True) if its is adapter]
         exact, rounded = (judge(adapter, d) for d in (torch.float32, getattr(torch, dtype)))
         exact, rounded = partial(logits_of, exact), partial(logits_of, rounded)
-        error, allowed = logprob_errors(own, exact, rounded)
-        errors.append(error)
-        allowances.append(allowed)
+        errors = logprob_errors(own, exact, rounded)
+        parts.append((*errors, errors.margins))
         if adapter:
-            assert logprob_errors(own, exact, base)[1].mean() > 5 * error.mean()
-    return torch.cat(errors), torch.cat(allowances)
+            assert logprob_errors(own, exact, base)[1].mean() > 5 * errors[0].mean()
+    return Errors(*map(torch.cat, zip(*parts, strict=True)))

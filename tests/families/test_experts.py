@@ -1,5 +1,6 @@
 """Mixtures of experts: right, and replayed from graphs."""
 
+from copy import deepcopy
 from functools import cache, partial
 from pydoc_data.topics import topics
 
@@ -22,7 +23,7 @@ from tests.engines import (
     runner_of,
     true_logits,
 )
-from tests.families.cases import DTYPE, covers
+from tests.families.cases import DTYPE, covers, runs
 from tests.families.moe_models import save_moe
 from tests.families.pangu import pangu_logits, save_pangu
 from tests.hub import GRANITE
@@ -81,6 +82,36 @@ def test_a_family_matches_its_reference(family, name):
         if name == "GLM-4.5":
             assert_turns_half_of_each_head(llm)
     assert_as_near_as(judge, DTYPE, outputs)
+
+
+def wrong_expert(experts):
+    experts.down_proj[3] = experts.down_proj[4]
+
+
+def wrong_scale(experts):
+    experts.down_proj *= 1.125
+
+
+@runs("cpu", quick="cpu")
+@pytest.mark.parametrize("name", ["Qwen3-MoE", "GLM-4.5"])
+def test_the_tolerance_catches_a_wrong_expert_and_a_wrong_scale(family, name):
+    """In bfloat16, where it is widest. The faults are planted in the reference."""
+    model, judge = family(name)
+    with engine(model, **SMALL | {"dtype": "bfloat16"}, enforce_eager=True) as llm:
+        outputs = sample(llm)
+    assert_as_near_as(judge, "bfloat16", outputs)
+
+    @torch.no_grad()
+    def faulty_logits(plant, tokens, dtype=torch.float32):
+        faulty = deepcopy(_transformers(model, dtype))
+        for layer in faulty.model.layers:
+            if hasattr(layer.mlp, "experts"):
+                plant(layer.mlp.experts)
+        return faulty(torch.tensor([tokens]), use_cache=False).logits[0].float()
+
+    for plant in wrong_expert, wrong_scale:
+        with pytest.raises(AssertionError, match="over the limit"):
+            assert_as_near_as(partial(faulty_logits, plant), "bfloat16", outputs)
 
 
 def assert_turns_half_of_each_head(llm):
