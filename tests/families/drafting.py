@@ -156,13 +156,18 @@ def _reference(target, items):
     return _KINDS[config["method"]](target, config)
 
 
+def accepted_at(drafter, prompt, answer, count, done):
+    """How many drafts are accepted after `done` tokens of the answer. None if there are none."""
+    drafts = drafter.propose(prompt + answer[:done], count)
+    pairs = zip(drafts, answer[done:], strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))) if drafts else None
+
+
 def verdicts(drafter, prompt, answer, count):
     """How many drafts each verification accepts on the way through this answer."""
     accepted, done = [], 1
     while done < len(answer):
-        drafts = drafter.propose(prompt + answer[:done], count)
-        pairs = zip(drafts, answer[done:], strict=False)
-        run = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        accepted += [run] if drafts else []
-        done += run + 1
+        run = accepted_at(drafter, prompt, answer, count, done)
+        accepted += [] if run is None else [run]
+        done += (run or 0) + 1
     return accepted

@@ -1,14 +1,20 @@
 """Engines that speculate, and plain decoding as their judge."""
 
+from itertools import zip_longest
+from math import ceil
+
 from tests.engines import ON_CPU, engine, greedy
 from tests.families.adapters import generate_with
 from tests.families.cases import DTYPE
-from tests.families.drafting import reference_of, verdicts
+from tests.families.drafting import accepted_at, reference_of, verdicts
 
 SMALL = {"dtype": DTYPE, "kv_cache_memory_bytes": 2**25, "max_num_seqs": 4}
 COUNTING = {"per_request_spec_decode_metrics": "detailed", "disable_log_stats": False}
 # How far below the likeliest token's log-probability rounding may put the one that is chosen.
-NEAR_TIE = 1e-3 if ON_CPU else 0.25
+# Against float32 transformers, plain decoding of these targets errs in the lead of the likeliest
+# token by up to 0.07 in bfloat16, and by up to 0.2 with W8A8. float16 has three more bits.
+NEAR_TIE = {"float32": 1e-3, "float16": 0.025, "bfloat16": 0.1}[DTYPE]
+W8A8_NEAR_TIE = 0.2
 
 
 def speculating(target, config, **options):
@@ -33,18 +39,28 @@ def first_draft_rate(outputs):
 
 
 def assert_drafts_as_the_reference(target, config, outputs):
-    """In float32 step for step, but for the last, which the answer's end cuts short. In 16 bits a
-    near-tie changes one draft, and with it where all later steps begin."""
+    """Each step accepts as many drafts as the reference would from the same position. The last
+    step is left out, since the answer's end cuts it short. In 16 bits a near-tie may change a
+    model's draft, so a quarter of the steps may differ."""
     drafter, count = reference_of(target, config), config["num_speculative_tokens"]
+    is_exact = ON_CPU or config["method"] == "ngram"
     ours, theirs = [], []
     for output in outputs:
-        answer = [*output.outputs[0].token_ids]
-        wanted = verdicts(drafter, output.prompt_token_ids, answer, count)[:-1]
+        prompt, answer = output.prompt_token_ids, [*output.outputs[0].token_ids]
+        if is_exact:
+            wanted = verdicts(drafter, prompt, answer, count)[:-1]
+        else:
+            wanted, done = [], 1
+            for step in accepted(output):
+                if done + step + 1 >= len(answer):
+                    break
+                wanted.append(accepted_at(drafter, prompt, answer, count, done))
+                done += step + 1
         ours += accepted(output)[: len(wanted)]
         theirs += wanted
+    differing = sum(a != b for a, b in zip_longest(ours, theirs))
+    assert differing <= (0 if is_exact else len(ours) / 4), f"steps differ: {ours}, {theirs}"
     assert any(theirs)
-    is_near = sum(ours) / len(ours) > 0.75 * sum(theirs) / len(theirs)
-    assert ours == theirs if ON_CPU else is_near, (ours, theirs)
 
 
 def assert_greedy(judge, outputs, adapters=None, near_tie=NEAR_TIE):
@@ -55,5 +71,5 @@ def assert_greedy(judge, outputs, adapters=None, near_tie=NEAR_TIE):
     for output, text, scores in zip(outputs, texts, scored, strict=True):
         answer = [*zip(text, scores.prompt_logprobs, strict=True)][len(output.prompt_token_ids) :]
         gaps += (max(p.logprob for p in row.values()) - row[token].logprob for token, row in answer)
-    assert max(gaps) <= near_tie
-    assert sum(gap > 0 for gap in gaps) <= 0.1 * len(gaps)
+    assert max(gaps) <= near_tie, "a token is not the likeliest"
+    assert sum(gap > 0 for gap in gaps) <= ceil(0.05 * len(gaps))

@@ -11,7 +11,14 @@ from tests.families.cases import runs
 from tests.families.drafters import METHODS
 from tests.families.layouts import serve
 from tests.families.pairwise import pairs_of, pairwise
-from tests.families.speculating import COUNTING, NEAR_TIE, assert_greedy, first_draft_rate, plain
+from tests.families.speculating import (
+    COUNTING,
+    NEAR_TIE,
+    W8A8_NEAR_TIE,
+    assert_greedy,
+    first_draft_rate,
+    plain,
+)
 
 SWITCHES = "graphs", "async", "prefill-first", "chunks", "prefix", "tp2", "dp2 ep", "w8a8", "lora"
 FACTORS = {"device": ("cpu", "a2", "310p"), "drafter": (*METHODS, "none")}
@@ -65,6 +72,6 @@ def test_greedy_output_is_that_of_plain_decoding(drafted, tmp_path, row):
     if has_drafter:  # answers this short repeat little
         assert first_draft_rate(run.outputs[:3]) > (0 if row["drafter"] == "ngram" else 0.3)
     # Each TP rank rounds its own share of the activations to 8 bits.
-    near_tie = 0.25 if row["w8a8"] else NEAR_TIE
+    near_tie = W8A8_NEAR_TIE if row["w8a8"] else NEAR_TIE
     with plain(target, **common) as judge:
         assert_greedy(judge, run.outputs, [None, None, None, adapter], near_tie)

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from copy import deepcopy
 from functools import cache
 from itertools import product
 
@@ -23,6 +24,8 @@ from tests.engines import (
 from tests.families.cases import covers, runs
 from tests.families.drafting import reference_of, verdicts
 from tests.families.speculating import (
+    NEAR_TIE,
+    W8A8_NEAR_TIE,
     accepted,
     assert_drafts_as_the_reference,
     assert_greedy,
@@ -56,7 +59,7 @@ def modes_of(graph_manager):
         pytest.param("glm_mtp", 2, marks=covers("GLM-4.5", "MTP", quick="cpu")),
     ],
 )
-def test_drafts_are_accepted_as_often_as_a_reference_s(drafted, method, count):
+def test_drafts_are_accepted_as_often_as_a_reference_s(drafted, monkeypatch, method, count):
     """Through chunks, a prefix hit, padded graphs, and on the cpu a batch above the largest."""
     target, config = drafted(method)
     config["num_speculative_tokens"] = count
@@ -83,6 +86,19 @@ def test_drafts_are_accepted_as_often_as_a_reference_s(drafted, method, count):
     assert metrics["vllm:spec_decode_num_accepted_tokens"].value == sum(counts)
     with plain(target) as judge:
         assert_greedy(judge, outputs)
+
+        # Planted faults: a skipped position in the answer, and states that are one position late.
+        skipping = deepcopy(outputs)
+        for output in skipping:
+            del output.outputs[0].token_ids[4]
+        with pytest.raises(AssertionError, match="not the likeliest"):
+            assert_greedy(judge, skipping, near_tie=W8A8_NEAR_TIE)  # the widest limit
+    if method not in ("ngram", "draft_model"):
+        reference = reference_of(target, config)
+        states = reference.states
+        monkeypatch.setattr(reference, "states", lambda tokens: states(tokens).roll(1, 0))
+        with pytest.raises(AssertionError, match="steps differ"):
+            assert_drafts_as_the_reference(target, config, outputs)
 
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3", "mtp"])
@@ -193,7 +209,7 @@ def test_grammars_and_limits_hold_among_drafts(drafted, tmp_path, is_async):
     for at, row in enumerate(true_logits(target, prompt + text)[len(prompt) - 1 : -1]):
         allowed = tokenizer.encode(characters[at % 7 >= 5], add_special_tokens=False)
         assert text[at] in allowed
-        assert row[allowed].max() - row[text[at]] <= (1e-3 if ON_CPU else 0.25)
+        assert row[allowed].max() - row[text[at]] <= NEAR_TIE
 
 
 @pytest.mark.parametrize(
