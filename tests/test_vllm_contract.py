@@ -189,10 +189,12 @@ REACHES = {
         "vllm.model_executor.layers.rotary_embedding": ["Phi3LongRoPEScaledRotaryEmbedding("],
         "vllm.model_executor.layers.linear:ReplicatedLinear": ["def __init__("],
     },
-    "layers/fused.py": {
+    "layers/rope.py": {
         "vllm.model_executor.layers.rotary_embedding:RotaryEmbedding._compute_cos_sin_cache": [
             "def "
         ],
+    },
+    "layers/logits.py": {
         "vllm.model_executor.layers.logits_processor:LogitsProcessor": ["self._get_logits("],
     },
     "layers/mamba.py": {

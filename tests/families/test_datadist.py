@@ -10,7 +10,7 @@ from vllm_cann.hardware.rank_table import Entry, RankTable
 _TRANSFER = {
     "kv_connector": "LLMDataDistCMgrConnector",
     "kv_connector_module_path": "vllm_ascend.distributed.llmdatadist_c_mgr_connector",
-    **{"kv_buffer_device": "npu", "kv_parallel_size": "1", "kv_port": "20001", "engine_id": "0"},
+    **{"kv_buffer_device": "npu", "kv_port": "20001", "engine_id": "0"},
 }
 
 

@@ -34,8 +34,6 @@ _MOONCAKE = {
     "kv_connector_module_path": "vllm_ascend.distributed.mooncake_connector",
     "kv_port": "30000",
     "engine_id": "0",
-    "kv_parallel_size": 1,
-    "kv_rank": 0,
     "kv_connector_extra_config": {
         "prefill": {"dp_size": 1, "tp_size": 2},
         "decode": {"dp_size": 1, "tp_size": 1},

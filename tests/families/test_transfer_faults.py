@@ -229,7 +229,7 @@ def test_stray_messages_harm_no_request(plain):
         ]:
             with channel() as link, pytest.raises(TransferError, match=words):
                 link.ask(message, Yes)
-        wrong_type = msgspec.msgpack.encode({"type": "Release", "ticket": 5})
+        wrong_type = msgspec.msgpack.encode({"type": "Release", "transfer_id": 5})
         for data in b"\xff" * 4, framed(b"\x91" * 10**5), framed(b"\xc1"), framed(wrong_type):
             with channel() as link:
                 link.send_bytes([memoryview(data)])

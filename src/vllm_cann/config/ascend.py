@@ -46,7 +46,7 @@ class TorchairOptions(OptionGroup):
     graph_batch_sizes_init: bool = False
     """Compiles the batch sizes 4, 8, 16 and so on, in place of `graph_batch_sizes`."""
     use_cached_graph: bool = False
-    """Compiles through the [disk cache](torchair.md#the-disk-cache)."""
+    """Compiles through the [disk cache](ascend.md#the-disk-cache)."""
     use_cached_kv_cache_bytes: bool = False
     """Keeps the KV cache's size from one start to the next. Needs `use_cached_graph`."""
     enable_view_optimize: bool = True
@@ -94,7 +94,7 @@ class AscendOptions(OptionGroup):
     enable_npugraph_ex: Annotated[
         bool, Only("ascend_compilation_config.enable_npugraph_ex", "enable_npugraph_ex")
     ] = False
-    """[Compiles](torchair.md) vLLM's usual decode sizes, with no disk cache, and leaves piecewise
+    """[Compiles](ascend.md#compiled-decode-graphs) vLLM's usual decode sizes, with no disk cache, and leaves piecewise
     graphs as they are."""
     torchair_graph_config: TorchairOptions = TorchairOptions()
 

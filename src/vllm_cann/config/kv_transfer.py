@@ -75,7 +75,7 @@ class TransferVariables(OptionGroup):
     """A device id for each rank on the host, as in `4,5,6,7`. Only Mooncake builds older than its
     NPU wheel need it."""
     rank_table: Annotated[FileName | None, Only(TABLE_VARIABLE)] = None
-    """The rank table, which [LLMDataDist](datadist.md) needs."""
+    """The rank table, which [LLMDataDist](disaggregation.md#llmdatadist) needs."""
     port: Annotated[int, Field(ge=1, lt=2**16), Only(_PORT, "VLLM_LLMDD_RPC_PORT")] = 5557
     """LLMDataDist: a prefiller's side channel is at this port plus its DP rank times its number of
     workers."""

@@ -52,10 +52,10 @@ class EPLBOptions(OptionGroup):
     mode: Literal["dynamic", "static"] = "dynamic"
     """With `static`, experts are placed as `expert_placement_path` says, and never move."""
     expert_placement_path: FileName | None = None
-    """A [placement file](balancing.md#the-placement-file). It is read under `static`, on every
+    """A [placement file](parallelism.md#the-placement-file). It is read under `static`, on every
     node. Otherwise rank 0 writes each plan to it."""
     expert_map_path: Annotated[FileName | None, Also("expert_map_path")] = None
-    """A [map](balancing.md#the-map-file) to start from. Every node needs the file."""
+    """A [map](parallelism.md#the-map-file) to start from. Every node needs the file."""
     expert_map_record_path: Annotated[FileName | None, Also("expert_map_record_path")] = None
     """Where rank 0 writes each plan. Without `dynamic_eplb` nothing moves."""
     num_redundant_experts: Annotated[Count, Also("init_redundancy_expert")] = 0

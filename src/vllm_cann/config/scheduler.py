@@ -29,7 +29,7 @@ _PREFILL_FIRST = [
 
 class SchedulerOptions(OptionGroup):
     enabled: bool = False
-    """[The prefill-first scheduler](scheduling.md#the-prefill-first-scheduler). The group's other
+    """[The prefill-first scheduler](serving.md#the-prefill-first-scheduler). The group's other
     keys need it. One that names a field of vLLM's `SchedulerConfig`, such as
     `max_num_batched_tokens` or `watermark`, overrides its flag."""
     enable_chunked_prefill: bool = False

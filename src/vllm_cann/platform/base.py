@@ -95,7 +95,7 @@ class CannPlatform(Platform):
     @classmethod
     def import_ir_kernels(cls) -> None:
         """Importing these modules registers their layers with vLLM."""
-        from vllm_cann.layers import fused, mamba, mla, vision  # noqa: F401
+        from vllm_cann.layers import activation, logits, mamba, mla, norm, rope, vision  # noqa: F401
         from vllm_cann.lora import layers  # noqa: F401
         from vllm_cann.moe import layer  # noqa: F401
 
