@@ -94,7 +94,8 @@ class AscendOptions(OptionGroup):
     enable_npugraph_ex: Annotated[
         bool, Only("ascend_compilation_config.enable_npugraph_ex", "enable_npugraph_ex")
     ] = False
-    """[Compiles](ascend.md#compiled-decode-graphs) vLLM's usual decode sizes, with no disk cache, and leaves piecewise
+    """[Compiles](ascend.md#compiled-decode-graphs) vLLM's usual decode sizes, with no disk cache,
+    and leaves piecewise
     graphs as they are."""
     torchair_graph_config: TorchairOptions = TorchairOptions()
 
