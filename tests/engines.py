@@ -209,7 +209,9 @@ def logprob_errors(outputs, exact_logits, rounded_logits):
             values += logits.double().log_softmax(-1)[tuple(torch.tensor(places).T)].tolist()
     errors = [(torch.tensor(values) - torch.tensor(exact)).abs() for values in (ours, rounded)]
     margins = router_margins(exact_routers, rounded_routers)
-    return Errors(*errors, torch.full([len(rows)], torch.inf) if margins is None else margins[rows])
+    if margins is None:
+        margins = torch.full([start], torch.inf)
+    return Errors(*errors, margins[rows], margins)
 
 
 def assert_matches_transformers(model, dtype, outputs):

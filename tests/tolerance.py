@@ -62,11 +62,13 @@ class Errors(tuple):
     """The engine's errors and the rounded reference's, one for each log-probability.
 
     `margins` has the router margin of the token that gave each, and is infinite without routers.
+    `all_margins` has that of every token, since a prompt's tokens move the later ones too.
     """
 
-    def __new__(cls, engine, reference, margins):
+    def __new__(cls, engine, reference, margins, all_margins):
         errors = super().__new__(cls, (engine, reference))
         errors.margins = margins
+        errors.all_margins = all_margins
         return errors
 
 
@@ -74,7 +76,7 @@ def assert_within_rounding(measure, mean_floor=2e-5, max_floor=3e-4):
     """`measure()` gives `Errors`. The engine's may be little more than the reference's."""
     errors = measure()
     engine, reference = errors
-    if (errors.margins < NEAR_TIE_MARGIN).any():
+    if (errors.all_margins < NEAR_TIE_MARGIN).any():
         _assert_within_rounding_but_for_ties(errors, mean_floor, max_floor)
     else:
         _assert_at_most("mean error", engine.mean(), 1.25 * reference.mean() + mean_floor)

@@ -152,7 +152,7 @@ def _errors(judge, dtype, outputs, adapters, logits_of):
         exact, rounded = (judge(adapter, d) for d in (torch.float32, getattr(torch, dtype)))
         exact, rounded = partial(logits_of, exact), partial(logits_of, rounded)
         errors = logprob_errors(own, exact, rounded)
-        parts.append((*errors, errors.margins))
+        parts.append((*errors, errors.margins, errors.all_margins))
         if adapter:
             assert logprob_errors(own, exact, base)[1].mean() > 5 * errors[0].mean()
     return Errors(*map(torch.cat, zip(*parts, strict=True)))

@@ -101,10 +101,15 @@ def test_scales_move_with_their_weights(simulator):
     folder, keys = "families/moe-w8a8", {"eplb_config": SOON | {"dynamic_eplb": True}}
     keys["init_redundancy_expert"] = 2
     keys |= {"moe_comm_method": "mc2"} if simulator and simulator.chip.mc2 else {}
-    run = serve(checkpoint(folder), "dp2 ep", keys, **repeated(3))
+    # Four steps on one repeated token are too few for a mean, so a varied prompt follows the moves.
+    options = repeated(3)
+    options["waves"].append(
+        [Ask(random_prompts([60])[0], greedy(4, logprobs=5, prompt_logprobs=5))]
+    )
+    run = serve(checkpoint(folder), "dp2 ep", keys, **options)
     assert any(rank["moves"] for rank in run.ranks)
     assert_matches_reference(folder, "bfloat16" if ON_CPU else DTYPE, run.outputs)
-    assert_alike(run.outputs[:1], run.outputs[-1:], FLOAT32_TOLERANCE if ON_CPU else 0.02)
+    assert_alike(run.outputs[:1], run.outputs[2:3], FLOAT32_TOLERANCE if ON_CPU else 0.02)
 
 
 @runs("cpu")

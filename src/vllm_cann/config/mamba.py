@@ -37,6 +37,11 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
                 "model with Mamba-2 or Qwen's gated delta net."
             )
         return
+    if model.hf_text_config.model_type == "kimi_linear":
+        yield (
+            f"{architecture_of(model)} needs Kimi's delta attention, which is not supported. Serve "
+            "a model with Mamba-2 or Qwen's gated delta net."
+        )
     for option, is_given in {
         "--disable-hybrid-kv-cache-manager": (
             model.is_hybrid and config.scheduler_config.disable_hybrid_kv_cache_manager

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
-from vllm.model_executor.models.interfaces import EagleModelMixin
+from vllm.model_executor.models.interfaces import EagleModelMixin, get_eagle_decoder
 from vllm.sequence import IntermediateTensors
 
 from vllm_cann.model_runner.request_state import CachedRequest, InputBatch, RequestState
@@ -50,6 +50,12 @@ class PPHandler:
         # activations.
         self._token_group = self._group.make_sibling_device_group("tokens")
         self._row = model.make_empty_intermediate_tensors(1, config.model_config.dtype, ops.device)
+        # For EAGLE-3, each stage also receives the auxiliary hidden states of the earlier ones.
+        decoder: Any = get_eagle_decoder(model)
+        if decoder is not None and decoder.supports_aux_hidden_states_over_pp:
+            for name in decoder.aux_hidden_state_slot_keys()[0]:
+                shape = 1, decoder.config.hidden_size
+                self._row[name] = torch.zeros(shape, dtype=config.model_config.dtype)
         self._widths = [row.numel() for row in self._row.tensors.values()]
         self._dtype = reduce(torch.promote_types, (r.dtype for r in self._row.tensors.values()))
         if not self.is_first:
