@@ -49,13 +49,13 @@ class PPHandler:
         # Tokens have their own process group, or a pending receive would block the next
         # activations.
         self._token_group = self._group.make_sibling_device_group("tokens")
-        self._row = model.make_empty_intermediate_tensors(1, config.model_config.dtype, ops.device)
+        dtype: Any = config.model_config.dtype
+        self._row = model.make_empty_intermediate_tensors(1, dtype, ops.device)
         # For EAGLE-3, each stage also receives the auxiliary hidden states of the earlier ones.
         decoder: Any = get_eagle_decoder(model)
         if decoder is not None and decoder.supports_aux_hidden_states_over_pp:
             for name in decoder.aux_hidden_state_slot_keys()[0]:
-                shape = 1, decoder.config.hidden_size
-                self._row[name] = torch.zeros(shape, dtype=config.model_config.dtype)
+                self._row[name] = torch.zeros(1, decoder.config.hidden_size, dtype=dtype)
         self._widths = [row.numel() for row in self._row.tensors.values()]
         self._dtype = reduce(torch.promote_types, (r.dtype for r in self._row.tensors.values()))
         if not self.is_first:
