@@ -25,7 +25,7 @@ import uvloop
 from aiohttp import web
 
 from benchmarks.servers import serve
-from vllm_cann.transfer.protocol import Release, Yes
+from vllm_cann.transfer.protocol import Ack, Release
 from vllm_cann.transfer.wire import Channel, Listener
 
 ROUTE, KV, TARGET_MS = "/v1/completions", "kv_transfer_params", 5
@@ -40,7 +40,7 @@ async def _stand_in(listener: socket.socket) -> None:
 
     def acknowledge(channel: Channel) -> None:
         channel.receive(Release)
-        channel.send(Yes())
+        channel.send(Ack())
 
     async def prefill(_: web.Request | None = None) -> web.Response:
         offer = {"do_remote_prefill": True, "remote_host": host, "remote_port": port}

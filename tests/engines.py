@@ -145,7 +145,7 @@ def scheduler_of(llm):
 def assert_replayed(llm, *modes):
     """Steps ran in each of these modes; on the cpu, with no torch call left to Python."""
     graph_manager = runner_of(llm).state.graph_manager
-    assert {route.mode for route in graph_manager.steps} >= {*modes}
+    assert {desc.mode for desc in graph_manager.steps} >= {*modes}
     assert not ON_CPU or not any(graph.python_calls for graph in graph_manager.graphs.values())
 
 

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm_cann.cli import proxy
 from vllm_cann.config.api_keys import secrets_for
 from vllm_cann.proxy.server import bind, serving
-from vllm_cann.transfer.protocol import Release, Yes
+from vllm_cann.transfer.protocol import Ack, Release
 from vllm_cann.transfer.wire import Listener
 
 KV, COMPLETIONS, CHAT = "kv_transfer_params", "/v1/completions", "/v1/chat/completions"
@@ -88,7 +88,7 @@ class Backend:
 
     def _note_release(self, channel):
         self.released.append(channel.receive(Release))
-        channel.send(Yes())
+        channel.send(Ack())
 
     async def _describe(self, _):
         await self.is_awake.wait()

@@ -209,9 +209,9 @@ def test_requests_to_the_proxy():
 ADDRESS = m.Address("127.0.0.1", 1)
 LAYER = m.Layer(0, 0, 2, "float16", False, (m.Pages(4096, 8, 16, 64),))
 MESSAGES = [
-    *(m.Refusal("no"), m.Yes(), m.Check(True), m.Release("t", "p"), m.Greeting("e")),
-    *(m.Claim("t", "p", "c", 0, 2), m.Announcement("t", "p", ADDRESS), m.Poll("f", 1)),
-    m.Offer("f", "e", [m.AgentMetadata(ADDRESS, {"model": "m"}, "e", {"layer": LAYER})]),
+    *(m.Refusal("no"), m.Ack(), m.Check(True), m.Release("t", "p"), m.LinkRequest("e")),
+    *(m.LeaseRequest("t", "p", "c", 0, 2), m.Announcement("t", "p", ADDRESS), m.Poll("f", 1)),
+    m.LeaseGrant("f", "e", [m.AgentMetadata(ADDRESS, {"model": "m"}, "e", {"layer": LAYER})]),
     m.Hello(1),
     m.Challenge(bytes(32)),
     m.Proof(bytes(32), ADDRESS, [bytes(32)]),
@@ -263,7 +263,7 @@ def test_a_long_message_arrives_whole():
 @pytest.mark.parametrize("size", [0, 2, wire.MOST_BYTES, wire.MOST_BYTES + 1, 2**32 - 1])
 def test_a_false_length_reserves_no_memory(receive, size):
     with little_memory(), pytest.raises(wire.TransferError):
-        receive(size.to_bytes(4) + b"x", m.Yes)
+        receive(size.to_bytes(4) + b"x", m.Ack)
 
 
 @pytest.mark.parametrize(
@@ -272,7 +272,7 @@ def test_a_false_length_reserves_no_memory(receive, size):
         {"type": "Progress", "seen": 0, "tokens": {}, "blocks": [[]] * 5000},
         {
             "type": "Read",
-            "feed": "",
+            "attempt_id": "",
             "slices": [{"layer": "", "first_head": 0, "heads": 1, "blocks": [1, 1]}],
         },
     ],

@@ -10,7 +10,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_cann.config import api_keys
 from vllm_cann.config.api_keys import NO_KEY, own_secrets, secrets_for
-from vllm_cann.transfer.protocol import VERSION, Challenge, Hello, Proof, Refusal, Release, Yes
+from vllm_cann.transfer.protocol import VERSION, Ack, Challenge, Hello, Proof, Refusal, Release
 from vllm_cann.transfer.wire import Channel, Listener, TransferError, tell
 
 KEY = "a key that must not travel"
@@ -24,7 +24,7 @@ def listen():
     def listen(secrets, kind=Listener):
         def serve(channel):
             taken.append(channel.receive(Release))
-            channel.send(Yes())
+            channel.send(Ack())
 
         taken = []
         return stack.enter_context(closing(kind("127.0.0.1", 0, 5, serve, secrets))).address, taken
@@ -61,7 +61,7 @@ def test_nothing_is_taken_before_the_handshake(listen):
     address, taken = listen(SECRETS)
     for message, words in (Release("t"), "malformed"), (Hello(VERSION + 1), "one release"):
         with bare(address) as channel, pytest.raises(TransferError, match=words):
-            channel.ask(message, Yes)
+            channel.ask(message, Ack)
     with bare(address) as channel:
         channel.send_bytes([memoryview((2**20).to_bytes(4))])
         assert "not 1 to 65536" in channel.receive(Refusal).reason

@@ -39,7 +39,7 @@ def test_family_matches_transformers(tiny, name, dtype):
     with engine(tiny(name), dtype=dtype, max_num_batched_tokens=20, max_num_seqs=4) as llm:
         outputs = sample(llm)
         graph_manager = runner_of(llm).state.graph_manager
-        assert sum(count for route, count in graph_manager.steps.items() if route.mode) >= 10
+        assert sum(count for desc, count in graph_manager.steps.items() if desc.mode) >= 10
         for recording in graph_manager.graphs.values():
             assert not recording.python_calls and len(recording.steps) == 1
     assert_matches_transformers(tiny(name), dtype, outputs)
@@ -80,7 +80,7 @@ def test_a_piecewise_graph_runs_attention_in_python_at_each_layer(tiny):
             generate(llm, random_prompts([9]), greedy(3))
         finally:
             sys.setprofile(None)
-        assert all(route.mode for route in runner_of(llm).state.graph_manager.steps)
+        assert all(desc.mode for desc in runner_of(llm).state.graph_manager.steps)
     assert entered == [f"model.layers.{n}.self_attn.attn" for n in range(2)] * 3
 
 

@@ -132,7 +132,7 @@ ONLY_SPELLINGS = [
     (TransferVariables, "port", 6000, "VLLM_ASCEND_LLMDD_RPC_PORT VLLM_LLMDD_RPC_PORT"),
     (TransferVariables, "is_external", True, "VLLM_ASCEND_EXTERNAL_DP_LB_ENABLED"),
     (
-        *(TransferVariables, "hold_seconds", 250),
+        *(TransferVariables, "lease_seconds", 250),
         "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT VLLM_NIXL_ABORT_REQUEST_TIMEOUT "
         "VLLM_ASCEND_KVCACHE_DELAY_FREE_TIMEOUT VLLM_LLMDD_ABORT_REQUEST_TIMEOUT",
     ),

@@ -92,9 +92,9 @@ def test_a_batch_is_cut_only_near_its_middle(lengths, cut):
 def test_tokens_take_the_copies_of_an_expert_in_turn():
     placement = default_placement(256, 320, 64)
     placement[-3:] = 9
-    *lanes, padding = slot_table(placement)
-    assert (placement.ravel()[np.array(lanes)] == np.arange(256)).all()
-    assert np.unique(np.array(lanes)[:, 9], return_counts=True)[1].tolist() == [12] * 5
+    *replica_indices, padding = slot_table(placement)
+    assert (placement.ravel()[np.array(replica_indices)] == np.arange(256)).all()
+    assert np.unique(np.array(replica_indices)[:, 9], return_counts=True)[1].tolist() == [12] * 5
     assert (padding == 320).all()
 
 
@@ -263,8 +263,10 @@ def test_the_graphs_of_a_deep_model_are_thinned_to_that_budget(deepseek):
     budget = stream_budget(configure(deepseek, **EP, tensor_parallel_size=2))
     kept = wanted.within_budget(94, budget)  # Qwen3-235B's layers
     assert kept.streams(94) <= budget and kept.decode == wanted.decode
-    assert [route.tokens for route in kept.mixed] == [1, 48, 256]
-    paused = replace(wanted, exchanges={size: 94 for size in sizes if size > 24})  # beyond MC2
+    assert [desc.tokens for desc in kept.mixed] == [1, 48, 256]
+    paused = replace(
+        wanted, moe_graph_breaks={size: 94 for size in sizes if size > 24}
+    )  # beyond MC2
     kept = paused.within_budget(94, budget)
     assert kept.streams(94) <= budget < paused.streams(0) and kept.decode[-1].tokens == 256
     assert kept.decode[:5] == wanted.decode[:5]

@@ -418,7 +418,7 @@ async def test_the_proxy_proves_itself_with_the_key_of_a_request(world, key):
     url = decoder.calls[0].params["metaserver"]
 
     async def hand_back(url, key):
-        options = SimpleNamespace(link_seconds=5, hold_seconds=9, secrets=secrets_for([key]))
+        options = SimpleNamespace(link_seconds=5, lease_seconds=9, secrets=secrets_for([key]))
         body = {"do_remote_decode": True, "remote_request_id": "new", "token_ids": [4]}
         return await asyncio.to_thread(ask_for_prefill, url, body, options)
 

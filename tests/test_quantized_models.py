@@ -43,7 +43,7 @@ from vllm_cann.quantization.quantize import quantize
 
 def recorded_kernels(llm):
     graph_manager = runner_of(llm).state.graph_manager
-    assert CUDAGraphMode.FULL in {route.mode for route in graph_manager.steps}
+    assert CUDAGraphMode.FULL in {desc.mode for desc in graph_manager.steps}
     graph = next(iter(graph_manager.graphs.values()))
     assert not graph.python_calls
     return graph.kernels

@@ -14,7 +14,7 @@ COMMAND = Path(sys.executable).with_name("vllm-cann")
 # Loaded into the command's processes, it gives the CPU back end three kinds of fault.
 FAULTS = """
 import os, sys, time
-if "vllm_cann.cli.checks" in sys.orig_argv:
+if "vllm_cann.cli.selftest_checks" in sys.orig_argv:
     from vllm_cann.backends.cpu import CpuBackend
     from vllm_cann.ops.conformance import CASES
     CpuBackend.argmax = lambda self, logits: logits.argmin(1)

@@ -11,7 +11,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.engines import engine, generate, greedy, runner_of, scheduler_of, worker_of
 from tests.families.cases import runs
 from tests.families.drafters import save_drafted
-from tests.families.towers import byte_tokenizer
+from tests.families.vision_models import byte_tokenizer
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "async_scheduling": True}
 SMALL["compilation_config"] = {"cudagraph_mode": "FULL_DECODE_ONLY"}

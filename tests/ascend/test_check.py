@@ -4,11 +4,11 @@ import pytest
 import torch
 from vllm import SamplingParams
 
+from tests.check.checker import Checker
 from tests.engines import config_only, engine, generate, random_prompts
 from tests.families.cases import runs
-from tests.families.latent_models import LATENT
+from tests.families.mla_models import LATENT
 from tests.families.moe_models import MOE
-from tests.preflight.checker import Checker
 
 # Wide enough that a step's memory is many of the allocator's 20 MiB segments.
 WIDE = {"intermediate_size": 32768, "num_hidden_layers": 1, "vocab_size": 4096}

@@ -30,9 +30,9 @@ from vllm_cann.ops.mla import mla_parts
 from vllm_cann.ops.pages import PageAccess
 from vllm_cann.transfer.block_mapping import Copy
 from vllm_cann.transfer.consumer_worker import ConsumerWorker
-from vllm_cann.transfer.metrics import Tally
+from vllm_cann.transfer.metrics import TransferStatsRecorder
 from vllm_cann.transfer.producer_worker import ProducerWorker
-from vllm_cann.transfer.protocol import AgentMetadata, Greeting, Layer, Pages, Slice, Yes
+from vllm_cann.transfer.protocol import Ack, AgentMetadata, Layer, LinkRequest, Pages, Slice
 from vllm_cann.transfer.transports import LocalKVRegions, RemoteKVRegions
 from vllm_cann.transfer.transports.datadist import DataDist
 from vllm_cann.transfer.wire import Channel, Listener, TransferError
@@ -70,7 +70,7 @@ def regions_with(is_producer, heads, widths=(16, 16), blocks=6, names="ab"):
         pages = tuple(Pages(x.data_ptr(), blocks, ROWS, x.shape[-1]) for x in parts)
         layers[name] = Layer(0, 0, heads, "int8", False, pages)
     torch.npu.synchronize()
-    options = SimpleNamespace(is_producer=is_producer, host=HOST, link_seconds=1, hold_seconds=9)
+    options = SimpleNamespace(is_producer=is_producer, host=HOST, link_seconds=1, lease_seconds=9)
     ops = SimpleNamespace(device=torch.device("npu", 0), pages=PageAccess())
     return LocalKVRegions(options, ops, 0, layers, tensors)
 
@@ -127,14 +127,14 @@ def read(ours, theirs, sources, targets, heads=None, first_head=0):
 
 def assert_pulls(ours, theirs, sources, targets, first_head=0):
     """And that no other byte changes."""
-    expected = {name: [x.cpu() for x in parts] for name, parts in ours.site.tensors.items()}
+    expected = {name: [x.cpu() for x in parts] for name, parts in ours.regions.tensors.items()}
     read(ours, theirs, sources, targets, first_head=first_head)
     for name, parts in expected.items():
         for at, part in enumerate(parts):
             wanted = theirs.tensors[name][at].cpu()[sources].flatten(1)
             start = first_head * ROWS * part.shape[-1]
             part.flatten(1)[targets, start : start + wanted.shape[1]] = wanted
-            assert torch.equal(ours.site.tensors[name][at].cpu(), part)
+            assert torch.equal(ours.regions.tensors[name][at].cpu(), part)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_a_stalled_prefiller_fails_one_read_and_a_dead_one_all(prefiller, decode
 
 def test_a_failed_pull_whose_link_cannot_be_ended_stops_the_worker(prefiller, decoder):
     theirs, ours = prefiller(1), decoder(1)
-    pulls = ConsumerWorker(ours, theirs.agent, ROWS, Tally())
+    pulls = ConsumerWorker(ours, theirs.agent, ROWS, TransferStatsRecorder())
     assert_pulls(ours, theirs, [1], [1])
     pulls.results(())
     (link,) = ours._links.values()
@@ -208,21 +208,21 @@ def test_a_failed_pull_whose_link_cannot_be_ended_stops_the_worker(prefiller, de
         pulls.results(())
 
 
-def test_a_stray_greeting_costs_at_most_one_read(prefiller, decoder):
+def test_a_stray_link_request_costs_at_most_one_read(prefiller, decoder):
     theirs, ours = prefiller(1), decoder(1)
     assert_pulls(ours, theirs, [1], [1])
 
-    def greet(endpoint):
+    def request_link(endpoint):
         with Channel.connect(theirs.agent.address, 1) as channel:
-            channel.ask(Greeting(endpoint), Yes)
+            channel.ask(LinkRequest(endpoint), Ack)
 
     for endpoint in "", "7", "[{}, 1]", json.dumps([ENTRIES[2].as_json(), None]):
         with pytest.raises(TransferError, match="malformed"):
-            greet(endpoint)
+            request_link(endpoint)
     with pytest.raises(TransferError, match="share a device or a cluster_id"):
-        greet(theirs.agent.endpoint)
+        request_link(theirs.agent.endpoint)
     assert_pulls(ours, theirs, [2], [2])
-    greet(ours.endpoint)
+    request_link(ours.endpoint)
     with pytest.raises(TransferError, match="could not read"):
         for _ in range(10**4):  # until the prefiller has given up the old link
             read(ours, theirs, [2], [2])

@@ -160,7 +160,7 @@ class TestGraphSizes:
         with engine(tiny("qwen2"), max_num_seqs=requests, compilation_config=graphs) as llm:
             generate(llm, random_prompts([4] * requests), greedy(6))
             steps = runner_of(llm).state.graph_manager.steps
-        assert {route.tokens: count for route, count in steps.items()} == {0: 1, requests: 5}
+        assert {desc.tokens: count for desc, count in steps.items()} == {0: 1, requests: 5}
 
     @runs("a2")
     def test_sizes_are_thinned_to_the_stream_budget(self, tmp_path, simulator, log):
@@ -185,7 +185,11 @@ class TestGraphSizes:
         options |= {"compilation_config": graphs, "speculative_config": drafter}
         with simulator.hollow(), engine(model, **options) as llm:
             drafter = runner_of(llm).state.spec_decode.speculator
-            models = runner_of(llm).state.graph_manager, drafter.graph_manager, drafter.stepping
+            models = (
+                runner_of(llm).state.graph_manager,
+                drafter.graph_manager,
+                drafter.decode_graph_manager,
+            )
             graphs = [graph for graph_manager in models for graph in graph_manager.graphs.values()]
         assert 1500 < 50 * len(graphs) <= 1800 and "and the budget is 1800" in log()
 

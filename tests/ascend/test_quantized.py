@@ -117,7 +117,7 @@ def test_compiled_graphs_match_the_reference(chip, log, tmp_path, monkeypatch, n
     with engine(checkpoint(name), additional_config=torchair, **SMALL) as llm:
         outputs = sample(llm)
         assert CUDAGraphMode.FULL in {
-            route.mode for route in runner_of(llm).state.graph_manager.steps
+            desc.mode for desc in runner_of(llm).state.graph_manager.steps
         }
     assert list(tmp_path.rglob("compiled_module")) and "without the cache" not in log()
     assert_matches_reference(name, chip.dtypes[0], outputs, **judged_as(name, chip))

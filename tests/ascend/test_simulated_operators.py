@@ -9,7 +9,7 @@ import torch_npu
 from torch import inf
 from torch.utils._pytree import tree_leaves
 
-from tests.ascend import expert_calls, quantized_calls, wrong_calls, wrong_quantized_calls
+from tests.ascend import moe_calls, quantized_calls, wrong_calls, wrong_quantized_calls
 from tests.ascend.valid_calls import (
     ANGLES,
     CACHES,
@@ -100,10 +100,10 @@ RESULTS = [
     ("decode", {}, "out", attended(LAST)[:1]),
     ("splitfuse", {}, "out", attended(CHUNK)[:1]),
     *quantized_calls.RESULTS,
-    *expert_calls.RESULTS,
+    *moe_calls.RESULTS,
 ]
-CALLS = VALID | quantized_calls.VALID | expert_calls.VALID
-REFUSALS = wrong_calls.REFUSALS + wrong_quantized_calls.REFUSALS + expert_calls.REFUSALS
+CALLS = VALID | quantized_calls.VALID | moe_calls.VALID
+REFUSALS = wrong_calls.REFUSALS + wrong_quantized_calls.REFUSALS + moe_calls.REFUSALS
 
 
 def run(name, changes):

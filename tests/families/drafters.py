@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.engines import VOCABULARY, random_prompts, tiny_config
-from tests.families.latent_models import LATENT
+from tests.families.mla_models import LATENT
 from tests.families.moe_models import MOE
 
 METHODS = "ngram", "draft_model", "eagle", "eagle3", "mtp", "glm_mtp"

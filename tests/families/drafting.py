@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama as llama
 
 from tests.engines import true_logits
-from tests.families.adapters import base_model
+from tests.families.lora_adapters import base_model
 
 
 def _tensors(folder, prefix=""):

@@ -18,7 +18,7 @@ from tests.engines import (
 )
 from tests.families.cases import DTYPE, covers
 from tests.families.hybrid_models import save_hybrid
-from tests.families.latent_models import LATENT, save_latent
+from tests.families.mla_models import LATENT, save_latent
 from tests.families.moe_models import MOE, save_moe
 
 FLOAT32_TOLERANCE = 3e-4  # between the log-probabilities of a layout and of one rank

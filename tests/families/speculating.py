@@ -4,9 +4,9 @@ from itertools import zip_longest
 from math import ceil
 
 from tests.engines import ON_CPU, engine, greedy
-from tests.families.adapters import generate_with
 from tests.families.cases import DTYPE
 from tests.families.drafting import accepted_at, reference_of, verdicts
+from tests.families.lora_adapters import generate_with
 
 SMALL = {"dtype": DTYPE, "kv_cache_memory_bytes": 2**25, "max_num_seqs": 4}
 COUNTING = {"per_request_spec_decode_metrics": "detailed", "disable_log_stats": False}

@@ -6,10 +6,10 @@ import pytest
 
 from benchmarks.ranks import Ask
 from tests.engines import greedy, random_prompts
-from tests.families.adapters import base_model, make_adapter
 from tests.families.cases import runs
 from tests.families.drafters import METHODS
 from tests.families.layouts import serve
+from tests.families.lora_adapters import base_model, make_adapter
 from tests.families.pairwise import pairs_of, pairwise
 from tests.families.speculating import (
     COUNTING,

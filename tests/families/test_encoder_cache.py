@@ -13,7 +13,12 @@ from vllm.config import ECTransferConfig
 from benchmarks.ranks import Ask, run
 from tests.engines import configure, engine, greedy, runner_of
 from tests.families.cases import DTYPE, runs
-from tests.families.towers import CAT, PICTURE, assert_sees_as_transformers, save_tiny_qwen3_vl
+from tests.families.vision_models import (
+    CAT,
+    PICTURE,
+    assert_sees_as_transformers,
+    save_tiny_qwen3_vl,
+)
 from vllm_cann import LaunchError
 
 SMALL = {"skip_tokenizer_init": False, "max_num_seqs": 2, "dtype": DTYPE, "enforce_eager": True}

@@ -7,7 +7,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import engine, failure_of, generate, greedy, tokens_of
 from tests.families.cases import DTYPE, runs
-from tests.families.towers import byte_tokenizer
+from tests.families.vision_models import byte_tokenizer
 from tests.quantized import Copy
 
 POISON = 9  # a token whose embedding is NaN

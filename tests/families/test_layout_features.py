@@ -26,7 +26,7 @@ from tests.engines import (
     tokens_of,
     true_logits,
 )
-from tests.families import adapters
+from tests.families import lora_adapters
 from tests.families.cases import DTYPE, runs
 from tests.families.layouts import (
     FLOAT32_TOLERANCE,
@@ -40,7 +40,7 @@ from tests.families.layouts import (
 from tests.families.moe_models import save_moe
 from tests.families.test_pooling import as_ids, assert_near, unit
 from tests.families.test_vision import qwen_prompts
-from tests.families.towers import assert_sees_as_transformers, byte_tokenizer
+from tests.families.vision_models import assert_sees_as_transformers, byte_tokenizer
 from tests.quantized import assert_matches_reference, checkpoint
 from vllm_cann.eplb.expert_map import read_recording
 
@@ -135,8 +135,10 @@ def test_a_map_may_hold_an_expert_twice_on_one_rank(models, tmp_path):
     ],
 )
 def test_each_rank_takes_its_part_of_an_adapter(models, name, layout, more, tmp_path):
-    base = adapters.base_model(models(name))
-    adapter = adapters.make_adapter(tmp_path / "adapter", base, 8, (*adapters.PROJECTIONS, *more))
+    base = lora_adapters.base_model(models(name))
+    adapter = lora_adapters.make_adapter(
+        tmp_path / "adapter", base, 8, (*lora_adapters.PROJECTIONS, *more)
+    )
     chosen = [adapter, None, adapter]
     asks = zip(random_prompts([30, 5, 110]), chosen, strict=True)
     waves = [[Ask(prompt, greedy(4, logprobs=5), 0, one and one.request) for prompt, one in asks]]
@@ -144,9 +146,9 @@ def test_each_rank_takes_its_part_of_an_adapter(models, name, layout, more, tmp_
     run = serve(models(name), layout, waves=waves, **options)
 
     def judge(adapter, dtype):
-        return adapters.merged(base, adapter, dtype)
+        return lora_adapters.merged(base, adapter, dtype)
 
-    adapters.assert_each_matches(judge, DTYPE, run.outputs, chosen)
+    lora_adapters.assert_each_matches(judge, DTYPE, run.outputs, chosen)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +228,7 @@ def test_an_adapter_that_is_wrong_for_the_first_stage_fails_its_request(models, 
         f"{name}.lora_A.weight": torch.ones(8, 9),
         f"{name}.lora_B.weight": torch.ones(128, 8),
     }
-    wrong, prompt = adapters.write(tmp_path / "wrong", factors), [5, 6, 7]
+    wrong, prompt = lora_adapters.write(tmp_path / "wrong", factors), [5, 6, 7]
     waves = [[Ask(prompt, greedy(3), None, wrong)]]
     with pytest.raises(RuntimeError, match=rf"VLLMValidationError: .*{name} has factors of \[8, 9"):
         serve(models("Qwen3"), "pp2 eager", waves=waves, enable_lora=True)

@@ -25,7 +25,7 @@ from tests.engines import (
     tiny_config,
 )
 from tests.families.cases import DTYPE, covers
-from tests.families.towers import byte_tokenizer
+from tests.families.vision_models import byte_tokenizer
 from tests.hub import EMBEDDER, RERANKER
 from vllm_cann import LaunchError
 

@@ -1,14 +1,14 @@
 """The launch lines of vllm-ascend's tutorials, as far as their configuration. That is made as for a
-dry run, since their other nodes do not exist. `preflight/` starts them too, which takes minutes."""
+dry run, since their other nodes do not exist. `check/` starts them too, which takes minutes."""
 
 import re
 
 import pytest
 
+from tests.check.architectures import save_those_in
+from tests.check.launches import LAUNCHES, REFUSED
 from tests.families.cases import runs
 from tests.lines import configure_server
-from tests.preflight.architectures import save_those_in
-from tests.preflight.launches import LAUNCHES, REFUSED
 from vllm_cann import LaunchError
 from vllm_cann.config import DRY_RUN
 from vllm_cann.config.kv_transfer import TransferOptions

@@ -22,10 +22,10 @@ from tests.engines import (
     save_tiny,
     worker_of,
 )
-from tests.families.adapters import base_model, make_adapter
 from tests.families.cases import DTYPE, covers
 from tests.families.hybrid_models import save_hybrid
-from tests.families.latent_models import save_latent
+from tests.families.lora_adapters import base_model, make_adapter
+from tests.families.mla_models import save_latent
 from tests.families.moe_models import save_moe
 from tests.hub import SMOLLM, downloaded
 from tests.quantized import Copy, checkpoint, packed_layers
@@ -72,7 +72,7 @@ def rollout(llm, **options):
     outputs = llm.generate(
         [{"prompt_token_ids": p} for p in PROMPTS], params, use_tqdm=False, **options
     )
-    assert sum(count for route, count in steps.items() if route.mode) >= 3
+    assert sum(count for desc, count in steps.items() if desc.mode) >= 3
     return outputs
 
 

@@ -33,7 +33,7 @@ from tests.families.speculating import (
     plain,
     speculating,
 )
-from tests.families.towers import byte_tokenizer
+from tests.families.vision_models import byte_tokenizer
 from tests.test_sampler import every_kind_of_request
 from vllm_cann.model_runner.spec_decode.ngram import continuations
 
@@ -44,7 +44,7 @@ TWO_REQUESTS = {
 
 
 def modes_of(graph_manager):
-    return {route.mode for route in graph_manager.steps}
+    return {desc.mode for desc in graph_manager.steps}
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_drafts_are_accepted_as_often_as_a_reference_s(drafted, monkeypatch, met
         if method != "ngram":
             drafter = runner.state.spec_decode.speculator
             assert CUDAGraphMode.FULL in modes_of(drafter.graph_manager)
-            assert (CUDAGraphMode.FULL in modes_of(drafter.stepping)) == (count > 1)
+            assert (CUDAGraphMode.FULL in modes_of(drafter.decode_graph_manager)) == (count > 1)
     assert outputs[0].num_cached_tokens == 128
     assert_drafts_as_the_reference(target, config, outputs)
     counts = [n for output in outputs for n in accepted(output)]

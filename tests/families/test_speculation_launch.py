@@ -89,6 +89,6 @@ def test_a_drafter_that_lacks_a_tensor_is_refused(drafted, tmp_path, method, los
 
 def test_a_chip_s_graphs_cover_the_fullest_batch_with_all_its_drafts(tiny):
     config = configure(tiny("qwen2"), speculative_config={**NGRAM}, max_num_seqs=21)
-    routes = CaptureSizes.configured(config, ascend_decode_sizes(config, TorchairOptions()), False)
-    assert routes.decode[-1].tokens == 4 * 21 and not any(r.tokens % 4 for r in routes.decode)
-    assert routes.of_single_tokens().decode[-1].tokens == 21
+    sizes = CaptureSizes.configured(config, ascend_decode_sizes(config, TorchairOptions()), False)
+    assert sizes.decode[-1].tokens == 4 * 21 and not any(r.tokens % 4 for r in sizes.decode)
+    assert sizes.of_single_tokens().decode[-1].tokens == 21

@@ -33,9 +33,9 @@ from tests.engines import (
     tokens_of,
 )
 from tests.families import hooked
-from tests.families.adapters import base_model, generate_with, make_adapter
 from tests.families.cases import DTYPE, runs
-from tests.families.latent_models import save_latent
+from tests.families.lora_adapters import base_model, generate_with, make_adapter
+from tests.families.mla_models import save_latent
 from tests.families.nodes import wait_for
 from tests.quantized import checkpoint
 from vllm_cann import LaunchError
@@ -114,7 +114,7 @@ def test_each_layer_calls_each_hook_once_and_in_order(model, kind, log):
         # Too long for a graph, and then short enough. Each has two decoding steps.
         outputs = [generate(llm, [prompt], SCORED)[0] for prompt in random_prompts([20, 9])]
         steps = runner_of(llm).state.graph_manager.steps
-        assert {route.mode for route in steps} == {CUDAGraphMode.NONE, CUDAGraphMode.PIECEWISE}
+        assert {desc.mode for desc in steps} == {CUDAGraphMode.NONE, CUDAGraphMode.PIECEWISE}
     step = [(hook, layer) for layer in LAYERS for hook in ("load", "save")] + [("end", None)]
     with_tokens = re.sub("e+", "e", "".join(hook[0] for hook, _ in hooked.CALLS))
     assert with_tokens == "lslse" * 6 and steps.total() == 6

@@ -23,7 +23,7 @@ from tests.families.splitting import (
     relay,
     started,
 )
-from tests.families.towers import CAT, PICTURE
+from tests.families.vision_models import CAT, PICTURE
 
 _EAGER = "--enforce-eager"
 _TP, _PP = "--tensor-parallel-size", "--pipeline-parallel-size"

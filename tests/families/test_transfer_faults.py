@@ -18,7 +18,7 @@ from tests.families.servers import add_tokenizer
 from tests.families.splitting import Site, await_free_blocks, computed, prefill, relay, started
 from vllm_cann.config.api_keys import secrets_for
 from vllm_cann.transfer import protocol
-from vllm_cann.transfer.protocol import Address, Announcement, Check, Claim, Release, Yes
+from vllm_cann.transfer.protocol import Ack, Address, Announcement, Check, LeaseRequest, Release
 from vllm_cann.transfer.wire import Channel, TransferError
 
 pytestmark = runs(on="cpu")
@@ -222,13 +222,13 @@ def test_stray_messages_harm_no_request(plain):
     with plain.load() as errors:
         for early_or_repeated in [Release(ticket)] * 2 + [Announcement(ticket, "", address)]:
             with channel() as link:
-                link.ask(early_or_repeated, Yes)
+                link.ask(early_or_repeated, Ack)
         for message, words in [
-            (Claim(offer["remote_request_id"], "other", "", 0, 1), "no such"),
+            (LeaseRequest(offer["remote_request_id"], "other", "", 0, 1), "no such"),
             (Check(True), "malformed"),
         ]:
             with channel() as link, pytest.raises(TransferError, match=words):
-                link.ask(message, Yes)
+                link.ask(message, Ack)
         wrong_type = msgspec.msgpack.encode({"type": "Release", "transfer_id": 5})
         for data in b"\xff" * 4, framed(b"\x91" * 10**5), framed(b"\xc1"), framed(wrong_type):
             with channel() as link:

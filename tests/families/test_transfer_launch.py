@@ -127,7 +127,7 @@ def test_limits_and_places_follow_the_variables(launch, log):
     config.parallel_config.data_parallel_index = 1
     config.parallel_config.data_parallel_rank_local = 1
     options = TransferOptions.of(config)
-    assert (options.hold_seconds, options.link_seconds, options.port) == (120, 33.064, 30002)
+    assert (options.lease_seconds, options.link_seconds, options.port) == (120, 33.064, 30002)
     assert options.mooncake_name("host", 1) == "host"
     assert replace(options, mooncake_protocol="ascend").mooncake_name("host", 1) == "host:0:npu_7"
     assert "Unknown vLLM environment variable" not in log()

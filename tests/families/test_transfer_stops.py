@@ -39,7 +39,7 @@ def _read_over_a_slow_link():
     """On a node. The library gives up after 5 s, while the bytes still flow."""
     ours = torch.zeros(_BLOCKS, _BLOCK_BYTES, dtype=torch.uint8)
     prefiller, decoder = _mooncake_with(torch.ones_like(ours)), _mooncake_with(ours)
-    card = AgentMetadata(Address("", 1), {}, prefiller.endpoint, prefiller.site.layers)
+    card = AgentMetadata(Address("", 1), {}, prefiller.endpoint, prefiller.regions.layers)
     blocks = [*range(_BLOCKS)]
     copies = [Copy(Slice("layer", 0, 1, blocks), 0, blocks[::-1])]
     subprocess.run(["ip", "link", "set", "lo", "mtu", "1500"], check=True, timeout=30)

@@ -11,7 +11,7 @@ from vllm.exceptions import VLLMValidationError
 
 from tests.engines import ON_CPU, assert_replayed, engine, greedy, runner_of
 from tests.families.cases import DTYPE, covers
-from tests.families.towers import (
+from tests.families.vision_models import (
     CAT,
     PICTURE,
     VIDEO,
@@ -131,7 +131,7 @@ def test_deep_features_of_a_picture_reach_no_later_step(tmp_path):
     prompts = [looking(f"{PICTURE}What?", CAT), {"prompt": "No picture"}]
     with engine(model := save_tiny_qwen3_vl(tmp_path), **SMALL, **options) as llm:
         outputs = [llm.generate(p, greedy(4, logprobs=5), use_tqdm=False)[0] for p in prompts]
-        assert all(route.mode for route in runner_of(llm).state.graph_manager.steps)
+        assert all(desc.mode for desc in runner_of(llm).state.graph_manager.steps)
     assert_sees_as_transformers(model, DTYPE, prompts, outputs)
 
 

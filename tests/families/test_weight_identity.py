@@ -32,15 +32,15 @@ from tests.engines import (
     with_other_projections,
     worker_of,
 )
-from tests.families.adapters import (
+from tests.families.cases import DTYPE, runs
+from tests.families.layouts import serve
+from tests.families.lora_adapters import (
     assert_each_matches,
     base_model,
     generate_with,
     make_adapter,
     merged,
 )
-from tests.families.cases import DTYPE, runs
-from tests.families.layouts import serve
 from tests.families.test_encoder_cache import SMALL as VISION
 from tests.families.test_encoder_cache import WIDE, ask, counting, looking, sharing
 from tests.families.test_rl import reload, tensors_of
@@ -54,7 +54,7 @@ from tests.families.test_stores import (
     needs_lmcache,
     serving,
 )
-from tests.families.towers import assert_sees_as_transformers
+from tests.families.vision_models import assert_sees_as_transformers
 from vllm_cann.scheduler import scheduler
 
 (PROMPT,) = random_prompts([BLOCK + 5])

@@ -268,10 +268,15 @@ def sorting(draw):
     tokens, experts, top_k, size = draw.rows(300), draw.size(), draw.between(1, 5), draw.size(256)
     first = draw.between(0, experts - 1)
     held = draw.pick(None, range(first, draw.between(first + 1, experts)))
-    chosen, lanes = draw.integers(experts, tokens, top_k).int(), draw.integers(3, tokens).int()
+    chosen, replica_indices = (
+        draw.integers(experts, tokens, top_k).int(),
+        draw.integers(3, tokens).int(),
+    )
     table, x = draw.integers(experts, 3, experts).int(), draw.spaced(draw.random(tokens, size))
     ops, reference = draw.backend.moe, draw.reference.moe
-    assert_equal(slots := ops.place(chosen, lanes, table), table[lanes[:, None], chosen])
+    assert_equal(
+        slots := ops.place(chosen, replica_indices, table), table[replica_indices[:, None], chosen]
+    )
     rows, order = ops.sort(x, slots, experts, held=held)
     expected_rows, expected_order = reference.sort(x, slots, experts, held=held)
     torch.testing.assert_close(order, expected_order)
@@ -419,12 +424,12 @@ def a_refusal_ends_the_tape(draw):
     ids, wrong = draw.integers(rows, draw.size()), draw.pick(-1, rows, 2**31 - 1)
     ids[draw.between(0, len(ids) - 1)] = wrong
     x, chosen, counts = draw.random(len(ids), 4), ids.int()[:, None], torch.tensor([wrong])
-    lanes, slots = torch.zeros_like(chosen[:, 0]), torch.zeros(1, rows, dtype=torch.int32)
+    replica_indices, slots = torch.zeros_like(chosen[:, 0]), torch.zeros(1, rows, dtype=torch.int32)
     for refused in (
         lambda: ops.embedding(ids, table),
         lambda: ops.rope(ids, x, x, 4, table, True),
         lambda: ops.moe.sort(x, chosen, rows),
-        lambda: ops.moe.place(chosen, lanes, slots),
+        lambda: ops.moe.place(chosen, replica_indices, slots),
         lambda: ops.moe.multiply(table[1:], table[None], counts),
     ):
         marks.zero_()

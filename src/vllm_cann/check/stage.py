@@ -17,7 +17,7 @@ from vllm_cann.check.steps import take_steps
 from vllm_cann.check.worker import DryWorker, StageExecutor
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
-from vllm_cann.kv_cache.sizing import Use, block_use, weight_bytes
+from vllm_cann.kv_cache.sizing import MemoryUse, block_use, weight_bytes
 from vllm_cann.model_runner.capture_sizes import stream_budget
 
 
@@ -63,7 +63,7 @@ def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> Non
     if stage.memory is None:  # without a KV cache, the engine has nothing to measure for
         weights = weight_bytes(worker.get_model())
         other = chip.memory - npu.mem_get_info()[0] - npu.memory_reserved() + held - weights
-        use = Use(weights, npu.max_memory_reserved() - held, other=other)
+        use = MemoryUse(weights, npu.max_memory_reserved() - held, other=other)
         stage.memory = DeviceMemory(chip.memory, **asdict(use))
         return
     blocks, (tokens, requests) = plan.num_blocks, get_kv_cache_capacity(config, plan)
@@ -75,13 +75,13 @@ def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> Non
 def _graphs(config: VllmConfig, worker: DryWorker) -> Graphs | None:
     if config.is_mm_encoder_only or not worker.model_runner.state.graph_manager.graphs:
         return None
-    routes = worker.routes
+    sizes = worker.sizes
     pools = config.model_config.runner_type == "pooling"
     return Graphs(
         mode=config.compilation_config.cudagraph_mode.name,
-        decode_sizes=[] if pools else [route.tokens for route in routes.decode],
-        prefill_sizes=[route.tokens for route in routes.mixed],
-        streams=routes.streams(worker.attention_layers()[0]),
+        decode_sizes=[] if pools else [desc.tokens for desc in sizes.decode],
+        prefill_sizes=[desc.tokens for desc in sizes.mixed],
+        streams=sizes.streams(worker.attention_layers()[0]),
         stream_budget=stream_budget(config),
     )
 

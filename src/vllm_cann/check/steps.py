@@ -8,7 +8,7 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_cann.model_runner.profile_run import add_request, drafters_slots, pooling_params
+from vllm_cann.model_runner.profile_run import add_request, num_draft_slots, pooling_params
 
 
 def take_steps(config: VllmConfig, plan: KVCacheConfig, worker: Any) -> None:
@@ -16,7 +16,7 @@ def take_steps(config: VllmConfig, plan: KVCacheConfig, worker: Any) -> None:
     model = config.model_config
     limits = config.scheduler_config
     drafts = config.num_speculative_tokens
-    extra = drafters_slots(config)
+    extra = num_draft_slots(config)
     length = model.max_model_len - drafts - extra
     budget = limits.max_num_batched_tokens
     if pooling := pooling_params(config, worker.get_supported_tasks()):

@@ -17,7 +17,7 @@ from vllm_cann.worker.ascend import AscendWorker
 
 
 class DryWorker(AscendWorker):
-    routes: CaptureSizes  # all that a real start would record
+    sizes: CaptureSizes  # all that a real start would record
 
     def join_ranks(self) -> None:
         stand_for_all(self.rank, self.parallel_config.world_size_across_dp)
@@ -34,10 +34,10 @@ class DryWorker(AscendWorker):
         finally:
             self.vllm_config.kv_transfer_config = given
 
-    def graph_routes(self) -> CaptureSizes:
+    def capture_sizes(self) -> CaptureSizes:
         """Captures only the largest graphs, since the smaller ones would reuse their memory."""
-        self.routes = routes = super().graph_routes()
-        return replace(routes, decode=routes.decode[-1:], mixed=routes.mixed[-1:])
+        self.sizes = sizes = super().capture_sizes()
+        return replace(sizes, decode=sizes.decode[-1:], mixed=sizes.mixed[-1:])
 
 
 class _UploadingShapes(TorchDispatchMode):

@@ -108,7 +108,7 @@ def _child(first: int, model: str | None, timeout: int) -> Iterator[Message]:
     If the child dies or hangs, yields a failure for the running check.
     """
     read, write = os.pipe()
-    command = [sys.executable, "-X", "faulthandler", "-m", "vllm_cann.cli.checks"]
+    command = [sys.executable, "-X", "faulthandler", "-m", "vllm_cann.cli.selftest_checks"]
     command += str(write), str(first), model or ""
     with tempfile.TemporaryFile() as log, os.fdopen(read, "rb", buffering=0) as pipe:
         child = subprocess.Popen(command, stdout=log, stderr=log, pass_fds=[write])

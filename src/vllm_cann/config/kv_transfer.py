@@ -51,7 +51,7 @@ _Duration = Annotated[int, Field(ge=1, lt=10**8)]
 class TransferVariables(OptionGroup):
     host: Annotated[str | None, Only("VLLM_ASCEND_LLMDD_RPC_IP")] = None
     """The side channel's address. Unset, or 0.0.0.0: `VLLM_HOST_IP`, `HCCL_IF_IP` or loopback."""
-    hold_seconds: Annotated[
+    lease_seconds: Annotated[
         _Duration,
         Only(
             "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT",
@@ -135,7 +135,7 @@ class TransferOptions:
     port_flag: str  # which sets the first
     first_local_rank: int  # of this engine, among those of its server's DP ranks on this host
     ranks: int
-    hold_seconds: float  # for which a prefiller keeps blocks, and a decoder waits for a prefill
+    lease_seconds: float  # for which a prefiller keeps blocks, and a decoder waits for a prefill
     link_seconds: float  # for which a peer may be silent
     returns_preempted: bool
     secrets: api_keys.Secrets = field(repr=False)  # of which a peer must have one
@@ -178,7 +178,7 @@ class TransferOptions:
             port_flag=port_flag,
             first_local_rank=local,
             ranks=ranks,
-            hold_seconds=variables.hold_seconds,
+            lease_seconds=variables.lease_seconds,
             link_seconds=variables.link_seconds,
             returns_preempted=_returns_preempted(config),
             secrets=api_keys.own_secrets(),

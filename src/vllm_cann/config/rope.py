@@ -21,7 +21,7 @@ def long_rope_threshold(model: ModelConfig) -> int | None:
     return None
 
 
-def drafters_long_rope_threshold(config: VllmConfig) -> int | None:
+def draft_long_rope_threshold(config: VllmConfig) -> int | None:
     """The draft model's threshold, if it equals the target's.
 
     A request is recomputed only at the target's threshold, so the draft model can change factors

@@ -28,7 +28,7 @@ _WITHOUT_EFFECT = (
 )
 
 
-def drafters_positions(config: VllmConfig) -> int:
+def draft_max_positions(config: VllmConfig) -> int:
     """The number of positions that the draft model can encode.
 
     Later tokens all get its last position.

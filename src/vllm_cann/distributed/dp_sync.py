@@ -18,7 +18,7 @@ KEY = "vllm_cann"  # of the `ForwardMetadata` in the forward context
 # For dense models: with fewer tokens, FlashComm1 costs more than it saves.
 _FLASHCOMM_ABOVE_TOKENS = 1000
 # Tokens go to an expert's replicas in turn, with this period, which 1 to 6 replicas all divide.
-LANES = 60
+REPLICA_PERIOD = 60
 
 
 class DPSyncState(NamedTuple):
@@ -58,8 +58,8 @@ class ForwardMetadata:
     is_recorded: bool  # the forward pass runs in a graph
     spreads_evenly: bool  # in a profile run, tokens go to all experts equally
     # int32, for each token that this rank routes: its row in a layer's logical-to-physical expert
-    # map, which selects the replica. Row `LANES` is for padding and leads to no expert.
-    lanes: Tensor
+    # map, which selects the replica. Row `REPLICA_PERIOD` is for padding and leads to no expert.
+    replica_indices: Tensor
     is_real: Tensor  # bool, for the same tokens: false for padding. Only MC2 reads it
 
 
@@ -79,7 +79,7 @@ class ForwardMetadataBuilder:
         self._ops = current_backend()
         self._allows_flashcomm = allows_flashcomm
         rows = state.config.scheduler_config.max_num_batched_tokens * state.owns_moe_comm
-        self._lanes = torch.zeros(rows, dtype=torch.int32, device=self._ops.device)
+        self._replica_indices = torch.zeros(rows, dtype=torch.int32, device=self._ops.device)
         self._is_real = torch.zeros(rows, dtype=torch.bool, device=self._ops.device)
         self._uploaded: object = None
 
@@ -106,7 +106,7 @@ class ForwardMetadataBuilder:
             splits=splits,
             is_recorded=is_recorded,
             spreads_evenly=self.spreads_evenly,
-            lanes=self._lanes[:rows],
+            replica_indices=self._replica_indices[:rows],
             is_real=self._is_real[:rows],
         )
 
@@ -114,9 +114,9 @@ class ForwardMetadataBuilder:
         if self._uploaded == (real, rows, method):
             return
         self._uploaded = real, rows, method
-        lanes = (np.arange(rows, dtype=np.int32) + first_replica) % LANES
+        replica_indices = (np.arange(rows, dtype=np.int32) + first_replica) % REPLICA_PERIOD
         if method is MoECommMethod.MC2:  # MC2 needs valid expert ids, and masks the padding
             self._ops.upload(torch.arange(rows, device="cpu") < real, self._is_real[:rows])
         else:
-            lanes[real:] = LANES
-        self._ops.upload(torch.from_numpy(lanes), self._lanes[:rows])
+            replica_indices[real:] = REPLICA_PERIOD
+        self._ops.upload(torch.from_numpy(replica_indices), self._replica_indices[:rows])

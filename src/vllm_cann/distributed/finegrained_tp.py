@@ -60,7 +60,8 @@ def require_layers(state: ParallelState, model: torch.nn.Module, is_last_stage: 
     """Refuse a model that lacks the layers to which the parallel options apply."""
     moe_layers = (layer for layer in model.modules() if isinstance(layer, MoERunner))
     if state.owns_moe_comm and not all(
-        getattr(layer, "can_mix", False) and isinstance(layer.routed_experts, PlacedExperts)
+        getattr(layer, "supports_custom_dispatch", False)
+        and isinstance(layer.routed_experts, PlacedExperts)
         for layer in moe_layers
     ):
         raise LaunchError(

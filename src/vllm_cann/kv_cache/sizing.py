@@ -44,7 +44,7 @@ _ONE_GROUP = BlockUse()
 
 
 @dataclass(frozen=True)
-class Use:
+class MemoryUse:
     """The device memory in use besides the KV cache, in bytes."""
 
     weights: int

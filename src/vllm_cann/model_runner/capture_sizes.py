@@ -36,7 +36,7 @@ class CaptureSizes:
     mixed: list[BatchExecutionDescriptor]
     variants: tuple[bool, ...] = (False,)  # every size is captured once for each `has_lora` here
     # Batch size -> number of graph breaks that MoE all-to-all adds.
-    exchanges: Mapping[int, int] = field(default_factory=dict)
+    moe_graph_breaks: Mapping[int, int] = field(default_factory=dict)
     # Decode batch size -> number of requests, which is the size of a draft model's later passes.
     requests: Mapping[int, int] = field(default_factory=dict)
     drafter_layers: int = 0  # the draft model's attention layers, if it has graphs too
@@ -91,7 +91,7 @@ class CaptureSizes:
 
     def _graph_breaks(self, desc: BatchExecutionDescriptor, layers: int) -> int:
         at_attention = layers if desc.mode == CUDAGraphMode.PIECEWISE else 0
-        return at_attention + self.exchanges.get(desc.tokens, 0)
+        return at_attention + self.moe_graph_breaks.get(desc.tokens, 0)
 
     def within_budget(self, layers: int, budget: int = STREAM_BUDGET) -> "CaptureSizes":
         """Drop sizes until the graphs need at most `budget` streams.

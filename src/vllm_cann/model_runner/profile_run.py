@@ -52,7 +52,7 @@ def pooling_params(config: VllmConfig, tasks: Sequence[Any]) -> PoolingParams | 
     return params
 
 
-def drafters_slots(config: VllmConfig) -> int:
+def num_draft_slots(config: VllmConfig) -> int:
     """The tokens per request that the scheduler reserves for a draft model's extra input."""
     spec_config = config.speculative_config
     return spec_config.max_num_new_slots_for_drafting if spec_config else 0
@@ -62,7 +62,7 @@ def largest_step(config: VllmConfig, tasks: Sequence[Any]) -> tuple[SchedulerOut
     """A step with the most tokens and requests and every sampling option, and its block count."""
     limits = config.scheduler_config
     model = config.model_config
-    extra = drafters_slots(config)
+    extra = num_draft_slots(config)
     longest = model.max_model_len - extra
     requests = min(limits.max_num_seqs, limits.max_num_batched_tokens // (1 + extra))
     tokens = min(limits.max_num_batched_tokens - requests * extra, requests * longest)

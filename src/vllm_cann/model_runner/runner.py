@@ -177,7 +177,7 @@ class ModelRunner(LoRAModelRunnerMixin):
         speculator = self.state.draft_model_speculator
         managers = [state.graph_manager]
         if speculator:
-            managers += speculator.graph_manager, speculator.stepping
+            managers += speculator.graph_manager, speculator.decode_graph_manager
         for manager in managers:
             manager.check_positions()
             manager.metadata_builder.spreads_evenly = True

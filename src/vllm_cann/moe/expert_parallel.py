@@ -69,7 +69,7 @@ def _routed(
     logits: Tensor,
 ) -> Tensor:
     layer = runner.routed_experts
-    rows = padded(x, len(forward_metadata.lanes))
+    rows = padded(x, len(forward_metadata.replica_indices))
     weights, expert_ids = runner.router.select_experts(rows, padded(logits, len(rows)), torch.int32)
     if forward_metadata.spreads_evenly:
         round_robin = torch.arange(expert_ids.numel(), dtype=torch.int32, device="cpu").view_as(
@@ -80,7 +80,9 @@ def _routed(
     if layer.apply_router_weight_on_input:
         rows = rows * weights.to(rows.dtype)
         weights = torch.ones_like(weights)
-    physical_ids = current_backend().moe.place(expert_ids, forward_metadata.lanes, layer.table)
+    physical_ids = current_backend().moe.place(
+        expert_ids, forward_metadata.replica_indices, layer.table
+    )
     return TOKEN_DISPATCHERS[forward_metadata.method](
         parallel_state, forward_metadata, layer, rows, weights, physical_ids
     )[: len(x)]

@@ -129,7 +129,7 @@ class _Runner(MoERunner):
             else None
         )
         transforms = self.routed_input_transform or self.routed_output_transform
-        self.can_mix = not (transforms or self.moe_config.skip_final_all_reduce)
+        self.supports_custom_dispatch = not (transforms or self.moe_config.skip_final_all_reduce)
         count = self.moe_config.num_logical_experts
         if isinstance(router, BackendRouter) and (problem := router.routing().problem(count)):
             raise LaunchError(f"Cannot route tokens: {problem}. Fix the model's config.json.")

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_cann.device import current_backend
-from vllm_cann.distributed.dp_sync import LANES
+from vllm_cann.distributed.dp_sync import REPLICA_PERIOD
 from vllm_cann.distributed.parallel_state import ParallelState, get_parallel_state
 from vllm_cann.eplb.expert_map import Placement
 from vllm_cann.errors import LaunchError
@@ -25,7 +25,7 @@ def slot_table(placement: Placement) -> NDArray[np.int32]:
     """
     by_expert = placement.ravel().argsort(kind="stable")
     replicas = np.bincount(placement.ravel())
-    replica_index = (np.arange(LANES)[:, None] + np.arange(len(replicas))) % replicas
+    replica_index = (np.arange(REPLICA_PERIOD)[:, None] + np.arange(len(replicas))) % replicas
     padding_row = np.full((1, len(replicas)), placement.size)
     return np.array(
         [*by_expert[replicas.cumsum() - replicas + replica_index], *padding_row], dtype=np.int32
@@ -57,7 +57,7 @@ class PlacedExperts(RoutedExperts):
                 )
         moe.num_local_experts = self._slot_count = placement.shape[1]
         super().__init__(name, dtype, moe, *args, **kwargs)
-        shape = (LANES + 1, moe.num_logical_experts)
+        shape = (REPLICA_PERIOD + 1, moe.num_logical_experts)
         device = current_backend().device
         self.table = torch.empty(shape, dtype=torch.int32, device=device)
         self.adopt(placement)

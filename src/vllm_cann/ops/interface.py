@@ -182,7 +182,7 @@ class Backend(ABC):
 
     def add_rms_norm_quant(
         self,
-        reader: QuantizedLinear | None,
+        next_linear: QuantizedLinear | None,
         x: Tensor,
         residual: Tensor,
         weight: Tensor,
@@ -191,7 +191,7 @@ class Backend(ABC):
     ) -> tuple[Tensor | QuantizedActivation, Tensor]:
         """`add_rms_norm` of [tokens, size], plus a bias.
 
-        The back end may return the norm already quantized for `reader`, the next layer.
+        The back end may return the norm already quantized for `next_linear`, the next layer.
         """
         normed, total = self.add_rms_norm(x, residual, weight, epsilon)
         return normed if bias is None else normed + bias, total

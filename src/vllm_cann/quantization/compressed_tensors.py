@@ -90,7 +90,7 @@ class CompressedTensorsConfig(CannQuantConfig):
             return None  # stacked experts are not Linear modules, so they were not quantized
         return _first_match(self._renamed, module).scheme
 
-    def names(self, module: str) -> bool:
+    def describes(self, module: str) -> bool:
         leaf = module.rpartition(".")[2]
         return any(leaf in rule.target and rule.matches(module) for rule in self._renamed)
 

@@ -80,11 +80,11 @@ class CannQuantConfig(QuantizationConfig):
     def parts_of(self, module: str) -> list[str]:
         """The checkpoint's layers that vLLM fuses into this one."""
         parent, dot, leaf = module.rpartition(".")
-        if self.names(module):  # the checkpoint stores it fused, as GLM-4's does
+        if self.describes(module):  # the checkpoint stores it fused, as GLM-4's does
             return [module]
         return [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
 
-    def names(self, module: str) -> bool:
+    def describes(self, module: str) -> bool:
         """Whether `source` names exactly this layer."""
         return False
 

@@ -148,7 +148,7 @@ class ModelSlimConfig(CannQuantConfig):
         """A layer that the description omits is a float layer. The loader checks its type."""
         return self._renamed.get(module)
 
-    def names(self, module: str) -> bool:
+    def describes(self, module: str) -> bool:
         return module in self._renamed
 
     def biases(self) -> list[str]:

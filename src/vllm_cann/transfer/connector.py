@@ -39,11 +39,18 @@ from vllm_cann.scheduler.connector_hooks import SupportsCacheKeys
 from vllm_cann.transfer.agent_metadata import identity_of, local_regions_of
 from vllm_cann.transfer.consumer_scheduler import ConsumerScheduler
 from vllm_cann.transfer.consumer_worker import ConsumerWorker
-from vllm_cann.transfer.metrics import Prometheus, Stats, Tally
+from vllm_cann.transfer.metrics import Prometheus, Stats, TransferStatsRecorder
 from vllm_cann.transfer.params import ConnectorMetadata, FailedRecvs, KVTransferParams
 from vllm_cann.transfer.producer_scheduler import ProducerScheduler
 from vllm_cann.transfer.producer_worker import ProducerWorker
-from vllm_cann.transfer.protocol import Address, AgentMetadata, Announcement, Claim, Release, Yes
+from vllm_cann.transfer.protocol import (
+    Ack,
+    Address,
+    AgentMetadata,
+    Announcement,
+    LeaseRequest,
+    Release,
+)
 from vllm_cann.transfer.transports import open_transport
 from vllm_cann.transfer.wire import Channel, Listener
 
@@ -71,7 +78,7 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = TransferOptions.of(vllm_config)
-        self._tally = Tally()
+        self._stats = TransferStatsRecorder()
         self._opened = ExitStack()
         self._idle_steps = 0
         self._has_key = self._options.secrets != NO_KEY
@@ -92,9 +99,9 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         options = self._options
         engine = secrets.token_hex(16)  # not engine_id, which launch scripts reuse across servers
-        self._producer = ProducerScheduler(options, kv_cache_manager, engine, self._tally, self)
+        self._producer = ProducerScheduler(options, kv_cache_manager, engine, self._stats, self)
         block_size = self._vllm_config.cache_config.block_size
-        self._consumer = ConsumerScheduler(options, engine, block_size, self._tally, self)
+        self._consumer = ConsumerScheduler(options, engine, block_size, self._stats, self)
         self._failures = OrderedDict[str, str]()
         self.address = self._listen(options.port, self._serve)
         logger.info(
@@ -107,14 +114,14 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
         )
 
     def _serve(self, channel: Channel) -> None:
-        message = channel.receive(Claim | Release | Announcement)
-        if isinstance(message, Claim):
+        message = channel.receive(LeaseRequest | Release | Announcement)
+        if isinstance(message, LeaseRequest):
             return self._producer.serve(message, channel)
         if isinstance(message, Release):
             self._producer.release(message.transfer_id, message.prompt)
         else:
             self._consumer.note(message)
-        return channel.send(Yes())
+        return channel.send(Ack())
 
     @brief_in_a_subprocess()
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
@@ -215,7 +222,7 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
             address, identity_of(config, regions), transport.endpoint, {**regions.layers}
         )
         self._consumer_worker = ConsumerWorker(
-            transport, self._agent, config.cache_config.block_size, self._tally
+            transport, self._agent, config.cache_config.block_size, self._stats
         )
 
     def get_handshake_metadata(self) -> _WorkerHandshake:
@@ -259,7 +266,7 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
     # Metrics
 
     def get_kv_connector_stats(self) -> Stats | None:
-        return self._tally.take()
+        return self._stats.take()
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:

@@ -21,7 +21,7 @@ from vllm.v1.request import Request
 from vllm_cann.config.kv_transfer import TransferOptions
 from vllm_cann.scheduler.connector_hooks import SupportsCacheKeys
 from vllm_cann.transfer.metaserver import ask_for_prefill
-from vllm_cann.transfer.metrics import Tally
+from vllm_cann.transfer.metrics import TransferStatsRecorder
 from vllm_cann.transfer.params import (
     ENDED,
     ConnectorMetadata,
@@ -67,13 +67,13 @@ class ConsumerScheduler:
         options: TransferOptions,
         engine: str,
         block_size: int,
-        tally: Tally,
+        stats: TransferStatsRecorder,
         keys: SupportsCacheKeys,
     ) -> None:
         self._keys = keys
         self._options = options
         self._engine = engine
-        self._tally = tally
+        self._stats = stats
         self._block_size = block_size
         self._prefills: dict[str, _RemotePrefill] = {}
         self._lookups: dict[str, _Lookup] = {}
@@ -134,7 +134,7 @@ class ConsumerScheduler:
             blocks=blocks.get_block_ids(),
             prefiller="",
         )
-        lookup = _Lookup(pull, time.monotonic() + self._options.hold_seconds, peer)
+        lookup = _Lookup(pull, time.monotonic() + self._options.lease_seconds, peer)
         self._lookups[request.request_id] = lookup
         if peer is None:
             body = {"do_remote_decode": True, "do_remote_prefill": False}
@@ -142,7 +142,7 @@ class ConsumerScheduler:
             tokens_so_far = {"token_ids": request.all_token_ids[:] * was_preempted}
             arguments = lookup, prefill.params.metaserver, body | tokens_so_far
             threading.Thread(target=self._ask_the_proxy, args=arguments, daemon=True).start()
-            self._tally.add(handed_back=was_preempted)
+            self._stats.add(handed_back=was_preempted)
 
     def plan(self, metadata: ConnectorMetadata) -> None:
         """Hand the workers each request whose prefiller is now known, or whose wait has failed."""
@@ -151,7 +151,9 @@ class ConsumerScheduler:
                 lookup.pull.transfer_id, lookup.pull.prompt
             )
             if not found and lookup.deadline < time.monotonic():
-                found = f"no prefiller has announced itself within {self._options.hold_seconds:g} s"
+                found = (
+                    f"no prefiller has announced itself within {self._options.lease_seconds:g} s"
+                )
             if found:
                 metadata.pulls.append(replace(lookup.pull, prefiller=found))
                 del self._lookups[name]

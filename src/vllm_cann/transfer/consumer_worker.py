@@ -16,18 +16,18 @@ from vllm.utils.math_utils import cdiv
 
 from vllm_cann.ops.pages import StreamEvent
 from vllm_cann.transfer.block_mapping import Copy, Share, shares_of
-from vllm_cann.transfer.metrics import Tally
+from vllm_cann.transfer.metrics import TransferStatsRecorder
 from vllm_cann.transfer.params import ENDED, FailedRecvs, RecvRequest
 from vllm_cann.transfer.protocol import (
+    Ack,
     Address,
     AgentMetadata,
     Check,
-    Claim,
-    Offer,
+    LeaseGrant,
+    LeaseRequest,
     Poll,
     Progress,
     Slice,
-    Yes,
 )
 from vllm_cann.transfer.transports import RemoteKVRegions, Transport
 from vllm_cann.transfer.wire import Channel, TransferError
@@ -54,13 +54,17 @@ class ConsumerWorker:
     """Runs each incoming transfer in its own thread, and reports the results to vLLM."""
 
     def __init__(
-        self, transport: Transport, agent: AgentMetadata, block_size: int, tally: Tally
+        self,
+        transport: Transport,
+        agent: AgentMetadata,
+        block_size: int,
+        stats: TransferStatsRecorder,
     ) -> None:
         self._transport = transport
-        self._regions = transport.site
+        self._regions = transport.regions
         self._agent = agent
         self._block_size = block_size
-        self._tally = tally
+        self._stats = stats
         self._jobs: dict[str, _Job] = {}
         self._has_ended = threading.Event()
         self._failures: dict[str, str] = {}
@@ -135,26 +139,26 @@ class ConsumerWorker:
         has_succeeded = False
         try:
             size = self._pull(job)
-            self._tally.add(transfers=1, bytes=size, seconds=time.perf_counter() - start)
+            self._stats.add(transfers=1, bytes=size, seconds=time.perf_counter() - start)
             has_succeeded = True
         except Exception as error:  # the scheduler must get a result, whatever the error
             job.failure = str(error)
             if not job.is_unwanted:
                 log = logger.error if isinstance(error, TransferError) else logger.exception
                 log("The KV transfer for %s has failed: %s.", job.pull.request_id, error)
-                self._tally.add(failures=1)
+                self._stats.add(failures=1)
         finally:
             job.has_succeeded = has_succeeded
             self._has_ended.set()
 
     def _pull(self, job: _Job) -> int:
-        """Claim the lease and read from all needed workers in parallel. Returns the bytes read."""
+        """Take the lease, read from the needed workers in parallel, and return the bytes read."""
         pull = job.pull
         regions = self._regions
         if isinstance(pull.prefiller, str):
             raise TransferError(pull.prefiller)
         with self._connect(pull.prefiller) as engine:
-            feed, agents = self._claim(engine, pull)
+            attempt_id, agents = self._claim(engine, pull)
             choice = zlib.crc32(pull.claimant.encode()) + regions.rank  # replicas share the load
             job.shares = shares_of(self._agent, agents, choice)
             if job.shares.keys() != regions.layers.keys():
@@ -172,7 +176,7 @@ class ConsumerWorker:
                 if job.is_unwanted:
                     raise TransferError(ENDED)
                 with lock:
-                    engine.ask(Check(is_last), Yes)
+                    engine.ask(Check(is_last), Ack)
 
             def follow(worker: int) -> int:
                 regions.ops.pages.enter_thread()
@@ -180,7 +184,7 @@ class ConsumerWorker:
                 agent = agents[worker]
                 size = 0
                 with self._connect(agent.address) as channel:
-                    start = RemoteKVRegions(agent, channel, feed)
+                    start = RemoteKVRegions(agent, channel, attempt_id)
                     for source, copies in self._ready_copies(pull, start, by_worker[worker]):
                         if copies:
                             self._transport.read(source, copies)
@@ -201,7 +205,7 @@ class ConsumerWorker:
 
     def _claim(self, engine: Channel, pull: RecvRequest) -> tuple[str, list[AgentMetadata]]:
         known, agents = self._known.get(engine.peer, ("", []))
-        claim = Claim(
+        claim = LeaseRequest(
             transfer_id=pull.transfer_id,
             prompt=pull.prompt,
             claimant=pull.claimant,
@@ -210,13 +214,13 @@ class ConsumerWorker:
             known_engine=known,
             origin=pull.origin,
         )
-        offer = engine.ask(claim, Offer)
-        if offer.agents is None:
-            return offer.feed, agents
+        grant = engine.ask(claim, LeaseGrant)
+        if grant.agents is None:
+            return grant.attempt_id, agents
         if len(self._known) >= _MOST_PREFILLERS:
             self._known.clear()
-        self._known[engine.peer] = offer.engine, offer.agents
-        return offer.feed, offer.agents
+        self._known[engine.peer] = grant.engine, grant.agents
+        return grant.attempt_id, grant.agents
 
     def _ready_copies(
         self, pull: RecvRequest, source: RemoteKVRegions, shares: dict[str, Share]
@@ -228,7 +232,7 @@ class ConsumerWorker:
         seen = 0
         next_places = dict.fromkeys(shares, 0)
         while next_places:
-            progress = source.channel.ask(Poll(source.feed, seen), Progress)
+            progress = source.channel.ask(Poll(source.attempt_id, seen), Progress)
             seen = progress.seen
             copies = []
             for name in [name for name in progress.tokens if name in next_places]:
@@ -248,7 +252,7 @@ class ConsumerWorker:
                     wanted = Slice(name, share.their_first_head, share.heads, sources)
                     copies.append(Copy(wanted, share.our_first_head, targets))
             agent = msgspec.structs.replace(source.agent, endpoint=progress.endpoint)
-            yield RemoteKVRegions(agent, source.channel, source.feed), copies
+            yield RemoteKVRegions(agent, source.channel, source.attempt_id), copies
 
     def _bytes_of(self, copy: Copy) -> int:
         parts = self._regions.layers[copy.source.layer].parts

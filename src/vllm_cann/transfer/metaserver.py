@@ -37,7 +37,7 @@ def _post(url: str, body: bytes, options: TransferOptions) -> tuple[int, bytes]:
     with Channel.connect(proxy, options.link_seconds, options.secrets) as channel:
         connection = HTTPConnection(proxy.host, proxy.port)
         connection.sock = channel.link
-        channel.link.settimeout(options.hold_seconds)
+        channel.link.settimeout(options.lease_seconds)
         headers = {"Content-Type": "application/json"}
         # Ignore the URL's path, or a client could use it to reach the proxy's admin routes.
         connection.request("POST", f"{METASERVER}?{parts.query}", body, headers)

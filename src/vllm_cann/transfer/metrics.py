@@ -35,7 +35,7 @@ class Stats(KVConnectorStats):
         return not self.data
 
 
-class Tally:
+class TransferStatsRecorder:
     """A thread-safe accumulator of `COUNTERS`, which vLLM drains after each step."""
 
     def __init__(self) -> None:

@@ -109,7 +109,7 @@ class PrefillChunk:
     """The part of a prompt that a prefiller's blocks contain after this step."""
 
     request_id: str
-    feed: str
+    attempt_id: str
     tokens: int  # counted from the start of the prompt
     blocks: list[list[int]]  # by KV cache group
     is_awaited: bool  # a decoder is waiting, so each layer is published as soon as it is written
@@ -136,7 +136,7 @@ class ConnectorMetadata(KVConnectorMetadata):
 
     step_tokens: int = 0
     chunks: list[PrefillChunk] = field(default_factory=list)
-    ended_feeds: list[str] = field(default_factory=list)
+    ended_attempts: list[str] = field(default_factory=list)
     pulls: list[RecvRequest] = field(default_factory=list)
     may_rest: bool = False  # the engine is idle but for transfers, so workers may sleep
 

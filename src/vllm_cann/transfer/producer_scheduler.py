@@ -20,7 +20,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_cann.config.kv_transfer import TransferOptions
 from vllm_cann.scheduler.connector_hooks import SupportsCacheKeys
-from vllm_cann.transfer.metrics import Tally
+from vllm_cann.transfer.metrics import TransferStatsRecorder
 from vllm_cann.transfer.params import (
     ConnectorMetadata,
     KVTransferParams,
@@ -33,14 +33,14 @@ from vllm_cann.transfer.params import (
     transfer_id_of,
 )
 from vllm_cann.transfer.protocol import (
+    Ack,
     Address,
     AgentMetadata,
     Announcement,
     Check,
-    Claim,
-    Offer,
+    LeaseGrant,
+    LeaseRequest,
     Origin,
-    Yes,
 )
 from vllm_cann.transfer.wire import Channel, TransferError, tell
 
@@ -58,7 +58,7 @@ class _Lease:
     is_awaited: bool  # a decoder has already allocated blocks for this prompt
     origin: Origin | None = None  # set when the request is scheduled, possibly after the claim
     expiry: float = float("inf")  # infinite until the request finishes or is claimed
-    feed: str = field(default_factory=secrets.token_hex)
+    attempt_id: str = field(default_factory=secrets.token_hex)
     blocks: list[KVCacheBlock] = field(default_factory=list)
     block_ids: list[list[int]] = field(default_factory=list)  # by KV cache group
     is_complete: bool = False  # the prompt's last chunk has been scheduled
@@ -76,19 +76,19 @@ class ProducerScheduler:
         options: TransferOptions,
         cache: KVCacheManager,
         engine: str,
-        tally: Tally,
+        stats: TransferStatsRecorder,
         keys: SupportsCacheKeys,
     ) -> None:
         self._keys = keys
         self._options = options
         self._cache = cache
         self._engine = engine
-        self._tally = tally
+        self._stats = stats
         self.agents: list[AgentMetadata] = []
         self._lock = threading.Lock()
         self._leases: list[_Lease] = []
         self._running: dict[str, tuple[Request, _Lease]] = {}
-        self._ended_feeds: list[str] = []  # not yet sent to the workers
+        self._ended_attempts: list[str] = []  # not yet sent to the workers
         self._stalled_since: float | None = None
 
     def __len__(self) -> int:
@@ -128,12 +128,12 @@ class ProducerScheduler:
                     logger.warning(
                         "No decoder read transfer %s in time. Freed its blocks.", lease.transfer_id
                     )
-                    self._tally.add(expired=1)
+                    self._stats.add(expired=1)
                 lease.is_over = True
                 self._leases.remove(lease)
                 self._keep(lease, [])
-                self._ended_feeds.append(lease.feed)
-        metadata.ended_feeds, self._ended_feeds = self._ended_feeds, []
+                self._ended_attempts.append(lease.attempt_id)
+        metadata.ended_attempts, self._ended_attempts = self._ended_attempts, []
 
     def invalidate(self, request: Request) -> None:
         """Restart the request's lease, because its blocks no longer match its origin."""
@@ -161,7 +161,7 @@ class ProducerScheduler:
                         unread[-1].transfer_id,
                     )
                     unread[-1].is_over = True
-                    self._tally.add(expired=1)
+                    self._stats.add(expired=1)
 
     def finish(self, request: Request, address: Address) -> dict[str, Any] | None:
         """Start the lease's timeout, and return the `kv_transfer_params` for the decoder."""
@@ -176,7 +176,7 @@ class ProducerScheduler:
             if has_failed or not lease.is_complete:
                 lease.is_over = True
                 return None
-            lease.expiry = min(lease.expiry, time.monotonic() + self._options.hold_seconds)
+            lease.expiry = min(lease.expiry, time.monotonic() + self._options.lease_seconds)
         flags = {"do_remote_prefill": True, "do_remote_decode": False}
         return (
             flags
@@ -192,14 +192,14 @@ class ProducerScheduler:
         lease.is_complete = tokens >= request.num_prompt_tokens
         blocks = lease.block_ids = [[block.block_id for block in group] for group in groups]
         tokens = min(tokens, request.num_prompt_tokens)
-        return PrefillChunk(request.request_id, lease.feed, tokens, blocks, lease.is_awaited)
+        return PrefillChunk(request.request_id, lease.attempt_id, tokens, blocks, lease.is_awaited)
 
     def _start_again(self, lease: _Lease) -> None:
         with self._lock:
             # Its reader has read blocks that are freed here.
             lease.is_over |= lease.claimant is not None
-            self._ended_feeds.append(lease.feed)
-            lease.feed = secrets.token_hex()
+            self._ended_attempts.append(lease.attempt_id)
+            lease.attempt_id = secrets.token_hex()
             lease.origin = None
             lease.is_complete = False
             self._keep(lease, [])
@@ -228,22 +228,22 @@ class ProducerScheduler:
             for lease in leases[: 1 if prompt else None]:
                 lease.is_over = True
 
-    def serve(self, claim: Claim, channel: Channel) -> None:
+    def serve(self, claim: LeaseRequest, channel: Channel) -> None:
         """Serve a decoder worker's claim until its last check. An early disconnect ends the
         lease."""
-        lease, feed = self._join(claim)
+        lease, attempt_id = self._join(claim)
         try:
             agents = None if claim.known_engine == self._engine else self.agents
-            channel.send(Offer(feed, self._engine, agents))
-            channel.set_read_timeout(self._options.hold_seconds)
+            channel.send(LeaseGrant(attempt_id, self._engine, agents))
+            channel.set_read_timeout(self._options.lease_seconds)
             while not self._check(lease, claim, channel.receive(Check)):
-                channel.send(Yes())
+                channel.send(Ack())
         except BaseException:
             lease.is_over = True
             raise
-        channel.send(Yes())
+        channel.send(Ack())
 
-    def _join(self, claim: Claim) -> tuple[_Lease, str]:
+    def _join(self, claim: LeaseRequest) -> tuple[_Lease, str]:
         with self._lock:
             leases = self._find(claim.transfer_id, claim.prompt, claim.claimant)
             if not (leases := leases or self._find(claim.transfer_id, claim.prompt, None)):
@@ -257,10 +257,10 @@ class ProducerScheduler:
             lease.claimant = claim.claimant
             self._stalled_since = None
             lease.reading.add(claim.rank)
-            lease.expiry = time.monotonic() + self._options.hold_seconds
-            return lease, lease.feed
+            lease.expiry = time.monotonic() + self._options.lease_seconds
+            return lease, lease.attempt_id
 
-    def _check(self, lease: _Lease, claim: Claim, check: Check) -> bool:
+    def _check(self, lease: _Lease, claim: LeaseRequest, check: Check) -> bool:
         """Refuse if the lease has ended. Returns whether this was the rank's last check."""
         with self._lock:
             if lease.is_over:
@@ -283,7 +283,7 @@ class ProducerScheduler:
         ]
 
 
-def _require_same_origin(lease: _Lease, claim: Claim) -> None:
+def _require_same_origin(lease: _Lease, claim: LeaseRequest) -> None:
     if lease.origin and (mismatch := mismatch_of(lease.origin, claim.origin)):
         lease.is_over = True
         raise TransferError(mismatch)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vllm_cann.ops.pages import StreamEvent
 from vllm_cann.transfer.params import ConnectorMetadata, PrefillChunk
-from vllm_cann.transfer.protocol import Greeting, Poll, Progress, Read, Yes
+from vllm_cann.transfer.protocol import Ack, LinkRequest, Poll, Progress, Read
 from vllm_cann.transfer.transports import Transport
 from vllm_cann.transfer.wire import Channel, TransferError
 
@@ -24,7 +24,7 @@ class _Entry(NamedTuple):
 
 
 @dataclass
-class _Feed:
+class _Attempt:
     """The progress log of one prefill, which decoders poll."""
 
     blocks: list[list[int]] = field(default_factory=list)
@@ -36,8 +36,8 @@ class ProducerWorker:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._regions = transport.site
-        self._feeds: dict[str, _Feed] = {}
+        self._regions = transport.regions
+        self._attempts: dict[str, _Attempt] = {}
         self._changed = threading.Condition()
         self.begin(ConnectorMetadata())
 
@@ -62,12 +62,12 @@ class ProducerWorker:
                 self._publish(self._awaited, [name])
 
     def finish(self) -> None:
-        """Publish the step's remaining layers, and drop the feeds that have ended."""
+        """Publish the step's remaining layers, and drop the attempts that have ended."""
         layers = [*self._regions.layers]
         self._publish(self._awaited, [name for name in layers if name not in self._published])
         self._publish([chunk for chunk in self._metadata.chunks if not chunk.is_awaited], layers)
-        for name in self._metadata.ended_feeds:
-            self._feeds.pop(name, None)
+        for name in self._metadata.ended_attempts:
+            self._attempts.pop(name, None)
 
     def _publish(self, chunks: Sequence[PrefillChunk], layers: Sequence[str]) -> None:
         if not (chunks and layers):
@@ -75,9 +75,9 @@ class ProducerWorker:
         mark = self._regions.ops.pages.mark()
         with self._changed:
             for chunk in chunks:
-                feed = self._feeds.setdefault(chunk.feed, _Feed())
-                feed.blocks = chunk.blocks
-                feed.entries.append(_Entry(mark, layers, chunk.tokens))
+                attempt = self._attempts.setdefault(chunk.attempt_id, _Attempt())
+                attempt.blocks = chunk.blocks
+                attempt.entries.append(_Entry(mark, layers, chunk.tokens))
             self._changed.notify_all()
 
     # In a connection's thread
@@ -85,22 +85,22 @@ class ProducerWorker:
     def serve(self, channel: Channel) -> None:
         self._regions.ops.pages.enter_thread()
         while True:
-            message = channel.receive(Poll | Read | Greeting)
-            channel.set_read_timeout(self._regions.options.hold_seconds)
+            message = channel.receive(Poll | Read | LinkRequest)
+            channel.set_read_timeout(self._regions.options.lease_seconds)
             if isinstance(message, Poll):
                 channel.send(self._progress(message))
-            elif isinstance(message, Greeting):
-                self._transport.greet(message.endpoint)
-                channel.send(Yes())
+            elif isinstance(message, LinkRequest):
+                self._transport.accept_link(message.endpoint)
+                channel.send(Ack())
             else:
                 self._require_leased(message)
                 self._transport.answer(channel, message.slices)
 
     def _progress(self, poll: Poll) -> Progress:
         def new_entries() -> tuple[list[_Entry], list[list[int]]] | None:
-            feed = self._feeds.get(poll.feed)
-            entries = feed.entries[poll.seen :] if feed else None
-            return (entries, feed.blocks) if feed and entries else None
+            attempt = self._attempts.get(poll.attempt_id)
+            entries = attempt.entries[poll.seen :] if attempt else None
+            return (entries, attempt.blocks) if attempt and entries else None
 
         with self._changed:
             entries, blocks = self._changed.wait_for(new_entries, _POLL_SECONDS) or ([], [])
@@ -116,7 +116,7 @@ class ProducerWorker:
         return Progress(seen, tokens, blocks, self._transport.endpoint)
 
     def _require_leased(self, read: Read) -> None:
-        held = [{*blocks} for blocks in self._feeds.get(read.feed, _Feed()).blocks]
+        held = [{*blocks} for blocks in self._attempts.get(read.attempt_id, _Attempt()).blocks]
         for wanted in read.slices:
             layer = self._regions.layers.get(wanted.layer)
             if not (held and layer and wanted.blocks and held[layer.group] >= {*wanted.blocks}):

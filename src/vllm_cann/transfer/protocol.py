@@ -1,11 +1,11 @@
 """The messages of the side channel, the TCP connection that coordinates a KV transfer.
 
-Each decoder worker sends a `Claim` to the prefiller's engine and gets an `Offer`. It then sends
-`Poll` to the prefiller's workers and reads the layers that are ready. A last `Check` confirms that
-the blocks were not freed meanwhile.
+Each decoder worker sends a `LeaseRequest` to the prefiller's engine and gets a `LeaseGrant`. It
+then sends `Poll` to the prefiller's workers and reads the layers that are ready. A last `Check`
+confirms that the blocks were not freed meanwhile.
 
 A transfer id names all prompts and samples of one HTTP request. A lease keeps one prompt's blocks
-on the prefiller. A feed is the progress log of one attempt to compute that prompt.
+on the prefiller. An attempt is one computation of that prompt, and a preemption starts another.
 """
 
 from typing import Annotated, NamedTuple
@@ -75,7 +75,7 @@ class Refusal(Message, frozen=True):
     reason: str
 
 
-class Yes(Message, frozen=True):
+class Ack(Message, frozen=True):
     pass
 
 
@@ -106,7 +106,7 @@ class Origin(Struct, frozen=True):
     cache_key: Name = ""  # covers the LoRA adapter's content, the RoPE factors and `cache_salt`
 
 
-class Claim(Message, frozen=True):
+class LeaseRequest(Message, frozen=True):
     """Asks the prefiller to keep a prompt's blocks while this connection is open."""
 
     transfer_id: Name
@@ -118,12 +118,12 @@ class Claim(Message, frozen=True):
     origin: Origin = Origin()  # as the decoder would compute it
 
 
-class Offer(Message, frozen=True):
-    """The reply to a `Claim`: the feed to poll, and the workers to read from."""
+class LeaseGrant(Message, frozen=True):
+    """The reply to a `LeaseRequest`: the attempt to poll, and the workers to read from."""
 
-    feed: str
+    attempt_id: str
     engine: str  # a random id, new at each start
-    agents: list[AgentMetadata] | None  # None if the claim named this engine
+    agents: list[AgentMetadata] | None  # None if the request named this engine
 
 
 class Check(Message, frozen=True):
@@ -150,16 +150,16 @@ class Announcement(Message, frozen=True):
 # To a worker
 
 
-class Greeting(Message, frozen=True):
+class LinkRequest(Message, frozen=True):
     """Asks a worker to open its end of a link, for transports in which both ends must connect."""
 
     endpoint: Annotated[str, Meta(max_length=2**16)]
 
 
 class Poll(Message, frozen=True):
-    """Asks for the entries of a feed after the first `seen`."""
+    """Asks for the progress entries of an attempt after the first `seen`."""
 
-    feed: Name
+    attempt_id: Name
     seen: Count
 
 
@@ -182,9 +182,9 @@ class Slice(Struct, frozen=True):
 
 
 class Read(Message, frozen=True):
-    """Asks a worker for slices. The reply is `Yes`, followed by the raw bytes."""
+    """Asks a worker for slices. The reply is `Ack`, followed by the raw bytes."""
 
-    feed: Name
+    attempt_id: Name
     slices: list[Slice]
 
     def __post_init__(self) -> None:

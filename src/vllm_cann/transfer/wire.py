@@ -20,13 +20,13 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.transfer import handshake
 from vllm_cann.transfer.protocol import (
     VERSION,
+    Ack,
     Address,
     Challenge,
     Hello,
     Message,
     Proof,
     Refusal,
-    Yes,
 )
 
 MOST_BYTES = 2**25  # limit on one message
@@ -157,9 +157,9 @@ def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
 
 
 def tell(peer: Address, message: Message, seconds: float, secrets: Secrets) -> None:
-    """Connect, send one message and wait for `Yes`."""
+    """Connect, send one message and wait for `Ack`."""
     with Channel.connect(peer, seconds, secrets) as channel:
-        channel.ask(message, Yes)
+        channel.ask(message, Ack)
 
 
 class Listener(socketserver.ThreadingTCPServer):

@@ -20,7 +20,7 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory
 from vllm_cann.hardware.devices import VISIBLE_DEVICES, cores_near
 from vllm_cann.kv_cache.recorded_size import steady_kv_cache_bytes
-from vllm_cann.kv_cache.sizing import Use, block_use, kv_cache_bytes, multimodal_bytes
+from vllm_cann.kv_cache.sizing import MemoryUse, block_use, kv_cache_bytes, multimodal_bytes
 from vllm_cann.model_runner.capture_sizes import CaptureSizes, ascend_decode_sizes, stream_budget
 from vllm_cann.moe.comm_method import MoECommMethod
 from vllm_cann.ops import Backend
@@ -30,7 +30,7 @@ _MAX_CACHE_ELEMENTS = 2**31 - 1  # in one layer's keys, which attention indexes 
 
 
 class AscendWorker(CannWorker):
-    memory_use: Use | None = None  # set by the profile run
+    memory_use: MemoryUse | None = None  # set by the profile run
 
     def open_backend(self) -> Backend:
         settings = Settings.from_environment()
@@ -129,7 +129,7 @@ class AscendWorker(CannWorker):
             # A prefill chunk dequantizes its request's keys and values: two outputs, two
             # temporaries.
             step += 8 * widest * config.model_config.max_model_len
-        self.memory_use = Use(weights, step, graphs, resident)
+        self.memory_use = MemoryUse(weights, step, graphs, resident)
         memory = Memory(total, free + resident)
         activations = step + graphs + resident
         size = kv_cache_bytes(
@@ -146,7 +146,7 @@ class AscendWorker(CannWorker):
             log("The KV cache is cut to %d blocks, the most that attention indexes.", max_blocks)
         return min(size, max_blocks * block_bytes)
 
-    def graph_routes(self) -> CaptureSizes:
+    def capture_sizes(self) -> CaptureSizes:
         layers, drafts = self.attention_layers()
         wanted = replace(self._configured_sizes(), drafter_layers=drafts)
         budget = stream_budget(self.vllm_config)
@@ -159,7 +159,9 @@ class AscendWorker(CannWorker):
                 budget,
                 *([desc.tokens for desc in kept] for kept in (sizes.decode, sizes.mixed)),
             )
-        with_breaks = [desc.tokens for desc in sizes.decode if desc.tokens in sizes.exchanges]
+        with_breaks = [
+            desc.tokens for desc in sizes.decode if desc.tokens in sizes.moe_graph_breaks
+        ]
         if with_breaks and self._options.compiles:
             logger.warning(
                 "Decode graphs of sizes %s are not compiled, because all-to-all breaks the graph. "
@@ -185,7 +187,7 @@ class AscendWorker(CannWorker):
             for r in sizes.distinct
             if selector.method(r.tokens) is MoECommMethod.ALL_TO_ALL
         )
-        return replace(sizes, exchanges=dict.fromkeys(with_breaks, moe_layers))
+        return replace(sizes, moe_graph_breaks=dict.fromkeys(with_breaks, moe_layers))
 
 
 def _attention_layers(modules: Iterable[object]) -> int:

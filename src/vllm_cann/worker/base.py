@@ -66,7 +66,7 @@ class CannWorker(Worker):
         """The size of the KV cache in bytes, given the layers' cache specs and the weight bytes."""
         raise NotImplementedError
 
-    def graph_routes(self) -> CaptureSizes:
+    def capture_sizes(self) -> CaptureSizes:
         """The batch sizes to capture graphs for."""
         raise NotImplementedError
 
@@ -148,7 +148,7 @@ class CannWorker(Worker):
     @brief_in_a_subprocess()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
-        if count := self.model_runner.capture_graphs(self.graph_routes()):
+        if count := self.model_runner.capture_graphs(self.capture_sizes()):
             logger.info("Recorded %d graphs in %.1f s.", count, time.perf_counter() - start)
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()

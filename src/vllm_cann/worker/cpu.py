@@ -27,5 +27,5 @@ class CpuWorker(CannWorker):
         memory = share_of_host(self.vllm_config)
         return kv_cache_bytes(self.vllm_config, block_bytes, weights, memory, use=use)
 
-    def graph_routes(self) -> CaptureSizes:
+    def capture_sizes(self) -> CaptureSizes:
         return CaptureSizes.configured(self.vllm_config)

@@ -200,7 +200,7 @@ class AscendBackend(AscendContext):
 
     def add_rms_norm_quant(
         self,
-        reader: QuantizedLinear | None,
+        next_linear: QuantizedLinear | None,
         x: Tensor,
         residual: Tensor,
         weight: Tensor,
@@ -208,9 +208,9 @@ class AscendBackend(AscendContext):
         epsilon: float,
     ) -> tuple[Tensor | QuantizedActivation, Tensor]:
         can_fuse = x.dtype == residual.dtype == weight.dtype and self.chip.operators.norm_quant
-        if can_fuse and isinstance(reader, quant.W8A8Linear):
-            return reader.add_rms_norm_quant(x, residual, weight, bias, epsilon)
-        return super().add_rms_norm_quant(reader, x, residual, weight, bias, epsilon)
+        if can_fuse and isinstance(next_linear, quant.W8A8Linear):
+            return next_linear.add_rms_norm_quant(x, residual, weight, bias, epsilon)
+        return super().add_rms_norm_quant(next_linear, x, residual, weight, bias, epsilon)
 
     # Attention
 
@@ -344,10 +344,10 @@ class AscendBackend(AscendContext):
         return self.capture_quickly(function)
 
     def capture_quickly(self, function: Callable[[], Tensor]) -> Graph:
-        self._rehearse(function)
+        self._warm_up(function)
         return self._record(function)
 
-    def _rehearse(self, function: Callable[[], Tensor]) -> None:
+    def _warm_up(self, function: Callable[[], Tensor]) -> None:
         with self._capturing(Capture()), guards.RecordableOnly():
             function()
 

@@ -42,7 +42,7 @@ class CompilingBackend(AscendBackend):
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
         self._has_graph_break = False
-        self._rehearse(function)
+        self._warm_up(function)
         return self._record(function) if self._has_graph_break else self._compile(function)
 
     def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:

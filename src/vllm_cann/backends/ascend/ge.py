@@ -68,7 +68,7 @@ class GeBackend(CompilingBackend):
         return False
 
     def add_rms_norm_quant(
-        self, reader: QuantizedLinear | None, *operands: Any, **named: Any
+        self, next_linear: QuantizedLinear | None, *operands: Any, **named: Any
     ) -> tuple[Tensor | QuantizedActivation, Tensor]:
         """Leave fusion to GE: converting fused operators cannot be tested without CANN."""
         return super().add_rms_norm_quant(None, *operands, **named)

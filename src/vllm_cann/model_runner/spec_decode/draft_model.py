@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_cann.config.rope import drafters_long_rope_threshold
-from vllm_cann.config.spec_decode import drafters_positions
+from vllm_cann.config.rope import draft_long_rope_threshold
+from vllm_cann.config.spec_decode import draft_max_positions
 from vllm_cann.distributed.dp_sync import DPSyncState
 from vllm_cann.distributed.finegrained_tp import FineGrainedTPLMHead
 from vllm_cann.distributed.parallel_state import ParallelState
@@ -86,8 +86,8 @@ class DraftModelSpeculator(Speculator):
 
         limits = config.scheduler_config
         extras = ExtraInputs(
-            positions=drafters_positions(config),
-            long_rope_threshold=drafters_long_rope_threshold(config),
+            positions=draft_max_positions(config),
+            long_rope_threshold=draft_long_rope_threshold(config),
         )
         first = replace(
             extras,
@@ -96,7 +96,7 @@ class DraftModelSpeculator(Speculator):
         )
         self.graph_manager, self._first_states = graph_manager(limits.max_num_batched_tokens, first)
         most = min(limits.max_num_seqs, limits.max_num_batched_tokens)
-        self.stepping, self._later_states = graph_manager(most, extras)
+        self.decode_graph_manager, self._later_states = graph_manager(most, extras)
 
     def capture(self, sizes: CaptureSizes) -> int:
         sizes = replace(
@@ -104,8 +104,8 @@ class DraftModelSpeculator(Speculator):
         )
         self.graph_manager.capture(sizes)
         if len(self._spec_state.offsets) > 1:
-            self.stepping.capture(sizes.of_single_tokens())
-        return len(self.graph_manager.graphs) + len(self.stepping.graphs)
+            self.decode_graph_manager.capture(sizes.of_single_tokens())
+        return len(self.graph_manager.graphs) + len(self.decode_graph_manager.graphs)
 
     def extend_dp_state(self, dp_state: DPSyncState, batch: InputBatch) -> DPSyncState:
         extra = int(self._extra_tokens(batch).sum())
@@ -174,11 +174,15 @@ class DraftModelSpeculator(Speculator):
         lengths = first_pass.progress()[batch.req_indices] + (not self._uses_target_states)
         for number in range(1, len(self._spec_state.offsets)):
             batch = batch.with_seq_lens(np.minimum(lengths + number, self._max_length))
-            batch_desc = self.stepping.stage(batch, DPSyncState(first_pass.most_requests))
-            self.stepping.buffers.token_ids[:count].copy_(drafts[-1][:count])
+            batch_desc = self.decode_graph_manager.stage(
+                batch, DPSyncState(first_pass.most_requests)
+            )
+            self.decode_graph_manager.buffers.token_ids[:count].copy_(drafts[-1][:count])
             if self._uses_target_states:
                 self._later_states[:count].copy_(output[:count, -self._size :])
-            output = self.stepping.run(batch_desc, count, first_pass.most_requests)[: max(1, count)]
+            output = self.decode_graph_manager.run(batch_desc, count, first_pass.most_requests)[
+                : max(1, count)
+            ]
             drafts.append(self._choose(output, first_pass.most_requests))
         if live:
             rows = self._ops.to_device(batch.req_indices, torch.int64)

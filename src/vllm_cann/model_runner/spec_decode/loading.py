@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_cann.config.rope import drafters_long_rope_threshold
+from vllm_cann.config.rope import draft_long_rope_threshold
 from vllm_cann.errors import LaunchError
 from vllm_cann.layers.long_rope import replace_long_ropes
 from vllm_cann.model_loader.draft import DraftModelLoader
@@ -43,7 +43,7 @@ def load_draft_model(config: VllmConfig, target: nn.Module) -> nn.Module:
         else:
             with set_current_vllm_config(draft_config := draft_model_config(config)):
                 model = load_model(draft_config, DRAFT_MODEL)
-    if drafters_long_rope_threshold(config):
+    if draft_long_rope_threshold(config):
         replace_long_ropes(model, spec.draft_model_config)
     PackedWeights(model)
     for name, layer in shared.items():

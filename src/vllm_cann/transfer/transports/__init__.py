@@ -33,7 +33,7 @@ class RemoteKVRegions:
 
     agent: AgentMetadata
     channel: Channel
-    feed: str
+    attempt_id: str
 
 
 class Transport(ABC):
@@ -44,7 +44,7 @@ class Transport(ABC):
     fault = ""  # why a failed read could not be stopped; the worker must then exit
 
     def __init__(self, regions: LocalKVRegions) -> None:
-        self.site = regions
+        self.regions = regions
 
     @abstractmethod
     def read(self, source: RemoteKVRegions, copies: Sequence[Copy]) -> None:
@@ -54,9 +54,9 @@ class Transport(ABC):
         blocks, unless `fault` is set.
         """
 
-    def greet(self, endpoint: str) -> None:
+    def accept_link(self, endpoint: str) -> None:
         """Start this end of a link to a decoder's worker, without waiting for it."""
-        raise TransferError("its transport needs no greeting")
+        raise TransferError("its transport takes no link requests")
 
     def answer(self, channel: Channel, slices: Sequence[Slice]) -> None:
         """Serve a `Read`. Only for transports that send the bytes on the side channel."""

@@ -23,7 +23,7 @@ from vllm_cann.config.kv_transfer import TCP_FIX
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.rank_table import Entry, pair_table
 from vllm_cann.transfer.block_mapping import Copy
-from vllm_cann.transfer.protocol import Greeting, Layer, Yes
+from vllm_cann.transfer.protocol import Ack, Layer, LinkRequest
 from vllm_cann.transfer.transports import LocalKVRegions, RemoteKVRegions, Transport
 from vllm_cann.transfer.wire import TransferError
 
@@ -93,27 +93,27 @@ class DataDist(Transport):
             ) from None
         self._links = dict[int, _Link]()
         self._is_closed = False
-        self._greeter = ThreadPoolExecutor(1, "kv-link", regions.ops.pages.enter_thread)
+        self._link_executor = ThreadPoolExecutor(1, "kv-link", regions.ops.pages.enter_thread)
 
     def close(self) -> None:
         """Finalize the library once no other call into it is running, as it requires."""
         self._is_closed = True
-        self._greeter.shutdown(cancel_futures=True)
+        self._link_executor.shutdown(cancel_futures=True)
         for link in [*self._links.values()]:
-            if not link.lock.acquire(timeout=self.site.options.link_seconds):
+            if not link.lock.acquire(timeout=self.regions.options.link_seconds):
                 return
             link.lock.release()
         self._engine.finalize()
 
     # On a prefiller
 
-    def greet(self, endpoint: str) -> None:
-        if self._is_closed or not self.site.options.is_producer:
+    def accept_link(self, endpoint: str) -> None:
+        if self._is_closed or not self.regions.options.is_producer:
             raise TransferError("it is not a running prefiller")
-        self._greeter.submit(self._meet, *self._peer_at(endpoint), endpoint)
+        self._link_executor.submit(self._meet, *self._peer_at(endpoint), endpoint)
 
     def _meet(self, peer: Entry, token: str, endpoint: str) -> None:
-        """Link to a decoder, replacing any old link: a decoder greets only when it has none."""
+        """Link to a decoder, replacing any old link: a decoder asks only when it has none."""
         link = self._links.setdefault(peer.cluster_id, _Link())
         if link.endpoint == endpoint:
             return
@@ -130,7 +130,7 @@ class DataDist(Transport):
         peer, _ = self._peer_at(source.agent.endpoint)
         pulls = self._pulls(source.agent.layers, copies)
         link = self._links.setdefault(peer.cluster_id, _Link())
-        if not link.lock.acquire(timeout=self.site.options.hold_seconds):
+        if not link.lock.acquire(timeout=self.regions.options.lease_seconds):
             raise TransferError(f"LLMDataDist is still busy with other reads from {peer}")
         try:
             self._require_open()
@@ -149,8 +149,8 @@ class DataDist(Transport):
     def _connect(self, link: _Link, peer: Entry, source: RemoteKVRegions) -> None:
         self._unlink(link)
         token = secrets.token_hex(16)
-        seconds = self.site.options.link_seconds
-        source.channel.ask(Greeting(_endpoint(self._entry, token)), Yes)
+        seconds = self.regions.options.link_seconds
+        source.channel.ask(LinkRequest(_endpoint(self._entry, token)), Ack)
         self._link(link, peer, self._entry, token)
         deadline = time.monotonic() + seconds
         states = library.RegisterMemStatus
@@ -171,7 +171,7 @@ class DataDist(Transport):
         slots = _slots_of(layers)
         singles = []
         for copy in copies:
-            theirs, ours = layers[copy.source.layer], self.site.layers[copy.source.layer]
+            theirs, ours = layers[copy.source.layer], self.regions.layers[copy.source.layer]
             if copy.source.heads != theirs.heads:
                 raise TransferError(
                     f"LLMDataDist moves whole blocks, but a prefiller's rank has {theirs.heads} KV "

@@ -54,13 +54,13 @@ class Mooncake(Transport):
         self._needs_restart = False
 
     def _start(self) -> None:
-        options = self.site.options
+        options = self.regions.options
         host = f"[{options.host}]" if ":" in options.host else options.host
-        name = options.mooncake_name(host, self.site.rank)
+        name = options.mooncake_name(host, self.regions.rank)
         protocol = options.mooncake_protocol
         self._engine = self._new_engine()
         self._require(self._engine.initialize(name, "P2PHANDSHAKE", protocol, ""), "start")
-        for start, size in _memory_ranges(self.site):
+        for start, size in _memory_ranges(self.regions):
             self._require(self._engine.register_memory(start, size), "register the KV cache")
         self.endpoint = f"{host}:{self._engine.get_rpc_port()}"
 
@@ -68,14 +68,14 @@ class Mooncake(Transport):
         peer = source.agent.endpoint
         runs = list[Integers]()
         for copy in copies:
-            ours, theirs = (s.layers[copy.source.layer] for s in (self.site, source.agent))
+            ours, theirs = (s.layers[copy.source.layer] for s in (self.regions, source.agent))
             runs += (paired_runs(ours, theirs, at, copy) for at in range(len(ours.parts)))
         table = np.concatenate(runs, 1)
         batches = np.arange(table.shape[1]) // _MOST_RUNS + table[2].cumsum() // _MOST_BYTES
         for batch in np.split(table, np.flatnonzero(np.diff(batches)) + 1, 1):
             lock = self._locks[peer]
             failures = self._failures[peer]
-            if not lock.acquire(timeout=self.site.options.link_seconds):
+            if not lock.acquire(timeout=self.regions.options.link_seconds):
                 raise TransferError(f"Mooncake is still busy with other reads from {peer}")
             try:
                 # Otherwise each waiting read would cause another restart.
@@ -89,7 +89,7 @@ class Mooncake(Transport):
 
     def _read_batch(self, peer: str, batch: Integers) -> int:
         """Return the library's error code. After a failure, first wait for the engine's restart."""
-        seconds = self.site.options.link_seconds
+        seconds = self.regions.options.link_seconds
         with self._changed:
             if not self._changed.wait_for(lambda: not self._needs_restart, seconds):
                 raise TransferError("Mooncake is restarting after a failed read")
@@ -126,7 +126,7 @@ class Mooncake(Transport):
         if code:
             raise LaunchError(
                 f"Mooncake could not {action} (error {code}); see its log above. Check that "
-                f"{self.site.options.host} is an address of this host (VLLM_HOST_IP), and that "
+                f"{self.regions.options.host} is an address of this host (VLLM_HOST_IP), and that "
                 "this build of Mooncake supports kv_connector_extra_config.mooncake_protocol."
             )
 

@@ -3,23 +3,23 @@
 from collections.abc import Sequence
 
 from vllm_cann.transfer.block_mapping import Copy, source_runs, target_runs
-from vllm_cann.transfer.protocol import Read, Slice, Yes
+from vllm_cann.transfer.protocol import Ack, Read, Slice
 from vllm_cann.transfer.transports import RemoteKVRegions, Transport
 from vllm_cann.transfer.wire import Channel
 
 
 class Tcp(Transport):
     def read(self, source: RemoteKVRegions, copies: Sequence[Copy]) -> None:
-        source.channel.ask(Read(source.feed, [copy.source for copy in copies]), Yes)
-        regions = self.site
+        source.channel.ask(Read(source.attempt_id, [copy.source for copy in copies]), Ack)
+        regions = self.regions
         for copy in copies:
             for part, tensor in enumerate(regions.tensors[name := copy.source.layer]):
                 starts, sizes = target_runs(regions.layers[name], part, copy)
                 regions.ops.pages.write(tensor, starts, sizes, source.channel.receive_bytes)
 
     def answer(self, channel: Channel, slices: Sequence[Slice]) -> None:
-        channel.send(Yes())
-        regions = self.site
+        channel.send(Ack())
+        regions = self.regions
         for wanted in slices:
             for part, tensor in enumerate(regions.tensors[wanted.layer]):
                 starts, sizes = source_runs(regions.layers[wanted.layer], part, wanted)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.preflight.launches import LAUNCHES, REFUSED
+from tests.check.launches import LAUNCHES, REFUSED
 
 pytestmark = pytest.mark.long
 _PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.preflight.checker import Checker
+from tests.check.checker import Checker
 
 
 @pytest.fixture(scope="package")

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.preflight.architectures import MODELS, save
+from tests.check.architectures import MODELS, save
 
 GIB = 2**30
 SMALL = "Qwen3-0.6B --max-model-len 4096 --max-num-seqs 8"

@@ -8,7 +8,7 @@ from vllm.config import CUDAGraphMode
 from tests.engines import assert_replayed, engine, generate, greedy, random_prompts, save_tiny
 from tests.families.cases import CHIP, DTYPE, covers
 from tests.families.hybrid_models import save_hybrid
-from tests.families.latent_models import save_latent
+from tests.families.mla_models import save_latent
 from tests.families.moe_models import save_moe
 from tests.families.test_pooling import EMBEDDER, POOLING, TEXTS, unit
 from tests.quantized import (

@@ -26,7 +26,7 @@ from tests.engines import (
     tiny_config,
 )
 from tests.families.cases import DTYPE, covers
-from tests.families.latent_models import LATENT, save_latent
+from tests.families.mla_models import LATENT, save_latent
 from vllm_cann import LaunchError
 
 V2, V3 = LATENT

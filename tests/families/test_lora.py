@@ -26,7 +26,9 @@ from tests.engines import (
     random_prompts,
     runner_of,
 )
-from tests.families.adapters import (
+from tests.families.cases import DTYPE, covers
+from tests.families.hybrid_models import save_hybrid
+from tests.families.lora_adapters import (
     ATTENTION,
     PROJECTIONS,
     TABLES,
@@ -41,11 +43,9 @@ from tests.families.adapters import (
     rewrite,
     write,
 )
-from tests.families.cases import DTYPE, covers
-from tests.families.hybrid_models import save_hybrid
-from tests.families.latent_models import save_latent
+from tests.families.mla_models import save_latent
 from tests.families.moe_models import save_moe
-from tests.families.towers import CAT, PICTURE, assert_sees_as_transformers, byte_tokenizer
+from tests.families.vision_models import CAT, PICTURE, assert_sees_as_transformers, byte_tokenizer
 from tests.quantized import assert_is_near_float, checkpoint, has_short_sums
 from vllm_cann.errors import LaunchError
 
@@ -56,7 +56,7 @@ O_PROJ = "model.layers.0.self_attn.o_proj"
 
 def assert_graphs_ran(llm, *variants):
     """Those with adapters' products, those without, or both."""
-    assert {route.has_lora for route in runner_of(llm).state.graph_manager.steps if route.mode} == {
+    assert {desc.has_lora for desc in runner_of(llm).state.graph_manager.steps if desc.mode} == {
         *variants
     }
     assert_replayed(llm)

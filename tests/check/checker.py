@@ -9,7 +9,7 @@ from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
 
-from tests.preflight.architectures import save_those_in
+from tests.check.architectures import save_those_in
 
 _AS_FOR_USERS = {"HF_HUB_OFFLINE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 
