@@ -2,12 +2,17 @@
 
 import gc
 import os
+import time
+from functools import partial
 from importlib import import_module
 
 
 def _preload() -> None:
     # Once torch has looked for a GPU, vLLM no longer forks its workers.
     os.environ.update(CUDA_VISIBLE_DEVICES="", PYTORCH_NVML_BASED_CUDA_CHECK="1")
+    # vLLM's idle processes spin on this call. Here there are more ranks than cores, so spinning
+    # would slow the ranks that have work.
+    os.sched_yield = partial(time.sleep, 0.002)
     from vllm.platforms import current_platform
     from vllm.plugins import load_general_plugins
 
