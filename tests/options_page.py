@@ -29,7 +29,7 @@ def type_of(annotation):
     if get_origin(annotation) is Literal:
         return code(get_args(annotation))
     kind = _TYPES.get(get_origin(annotation) or annotation)
-    return kind or type_of(get_args(annotation)[0])  # it is optional, or annotated
+    return kind or type_of(get_args(annotation)[0])  # unwraps Optional and Annotated
 
 
 def options(group):
@@ -48,16 +48,16 @@ def page():
 <!-- generated: uv run python -m tests.options_page -->
 # Options
 
-The plugin's keys and variables, beside vLLM's own flags. A name in capitals is a variable. Any
-other is a key of `--additional-config`, or of `additional_config=` in Python, where `a.b` means
-`{{"a": {{"b": …}}}}`.
+These are the options that the plugin adds to vLLM's own flags. A name in capitals is an environment
+variable. Any other name is a key of `--additional-config`, or of `additional_config=` in Python,
+where `a.b` means `{{"a": {{"b": …}}}}`.
 
-- **Spellings.** Of an option's names, the first that is given counts, in the order listed. One that
-  loses with another value gets a warning.
+- **Spellings.** If you set an option under several names, the name listed first takes precedence. A
+  later name with a different value gets a warning.
 - **Types are loose.** `true`, `"true"`, `1` and `"1"` are the same, as are `30000` and `"30000"`.
-  `null` and an empty string mean that nothing is given. Any other misfit stops the launch.
+  `null` and an empty string count as unset. An invalid value stops the launch.
 - **A name without effect** gets one warning, with [the reason](#without-effect). An unknown key, or
-  an unknown `VLLM_ASCEND_*` or `VLLM_CANN_*` variable, gets one with the nearest name.
+  an unknown `VLLM_ASCEND_*` or `VLLM_CANN_*` variable, gets a warning with the closest known name.
   `--fail-on-environ-validation` refuses such a variable instead.
 - **Size.** `--additional-config` may have {groups.MOST_CHARACTERS:,} characters and \
 {groups.MOST_LEVELS} levels.
@@ -68,13 +68,13 @@ other is a key of `--additional-config`, or of `additional_config=` in Python, w
 
 ## Ascend chips
 
-On `cpu` these are checked too, and get a warning that they have no effect.
+On `cpu` these options are validated too, and get a warning that they have no effect.
 
 {options(AscendOptions)}
 
 ## Parallelism and expert balancing
 
-One that a layout cannot use gets a warning that says what it needs.
+An option that the model or the parallel layout cannot use gets a warning that says what it needs.
 
 {options(ParallelOptions)}
 
@@ -94,16 +94,16 @@ These keys go in the `kv_connector_extra_config` of `--kv-transfer-config`:
 
 ## Variables of CANN, torch_npu and gloo
 
-These reach every worker, under Ray too, as do the plugin's own:
+These variables reach every worker, under Ray too, as do the plugin's own variables:
 {code(env.CLUSTER_VARIABLES)}.
 
-These describe one node, so set them on each, before `ray start` if Ray is used:
+These variables describe one node, so set them on each node, before `ray start` if Ray is used:
 {code(env.NODE_VARIABLES)}.
 
 ## Flags that vLLM has removed
 
-vLLM refuses them. [Moving from vllm-ascend](migrating.md#what-vllm-has-removed) lists their
-replacements.
+vLLM refuses the flags that it has removed.
+[Moving from vllm-ascend](migrating.md#what-vllm-has-removed) lists their replacements.
 
 ## Without effect
 

@@ -167,8 +167,11 @@ def test_the_newer_spelling_wins_and_a_different_loser_is_named(serve, said):
         and TransferOptions.of(config).returns_preempted
     )
     assert [line.replace(" has no effect on cpu.", ":").split(" ", 1)[1] for line in said()] == [
-        "enable_weight_nz_layout: weight_nz_mode goes before it.",
-        "recompute_scheduler_enable: scheduler_config.recompute_scheduler_enable goes before it.",
+        "enable_weight_nz_layout: weight_nz_mode is also set, and takes precedence.",
+        (
+            "recompute_scheduler_enable: scheduler_config.recompute_scheduler_enable is also set, "
+            "and takes precedence."
+        ),
         "weight_nz_mode: It is for Ascend chips.",
     ]
 
@@ -177,7 +180,9 @@ def test_the_oldest_key_for_the_head_gives_way_to_tp(serve, said):
     config = serve(f"-tp 2 {keys({'lmhead_tp_size': 8})}")
     assert not ParallelOptions.of(config).finegrained_tp_config.sizes
     (warning,) = said()
-    assert warning.startswith("lmhead_tp_size has no effect") and "TP ranks divide" in warning
+    assert (
+        warning.startswith("lmhead_tp_size has no effect") and "TP ranks already shard" in warning
+    )
 
 
 IGNORED_KEYS = """

@@ -153,7 +153,11 @@ def test_each_chip_of_an_a3_is_asked_for_its_own_pod_ids(command, tmp_path):
         (f"--ips {HERE} {HERE}", {}, "names a host twice"),
         ("--output no/t.json", {}, "Cannot write no/t"),
         ("", {"HCCN_TOOL_PATH": "./absent"}, "`./absent -i 0 -ip -g` has failed"),
-        ("", {"ANSWER": "no ip was preconfigured"}, "gave no ipaddr, but: no ip was preconfigured"),
+        (
+            "",
+            {"ANSWER": "no ip was preconfigured"},
+            "gave no ipaddr. It printed: no ip was preconfigured",
+        ),
         ("", {"ANSWER": "ipaddr:0.0.0.0"}, 'device 0.device_ip is "0.0.0.0"'),
         ("", {"ANSWER": "ipaddr:29.1.0.1"}, "device_ip is 29.1.0.1, as in"),
         ("", {"VLLM_CANN_DEVICE": "cpu"}, "needs an A2 or an A3"),

@@ -146,4 +146,4 @@ def test_device_ids_on_one_side_are_warned_about(tmp_path):
             wait_for(lambda: split.num_threads() >= 3, 60, lambda: "No servers have started")
         finally:
             split.terminate()
-        assert b"Only one side has --device-ids" in split.communicate(timeout=60)[1]
+        assert b"Only one server has --device-ids" in split.communicate(timeout=60)[1]

@@ -1,1 +1,1 @@
-"""`vllm-cann check`: starting a launch's worker at full size on a dry simulated chip."""
+"""`vllm-cann check`: starts a launch's worker at full size in a dry run of the simulator."""

@@ -11,17 +11,17 @@ from torch._C._distributed_c10d import _create_work_from_future
 _ROOT_INFO_BYTES = 4108  # HCCL's
 
 
-def stand_for_all(rank: int, ranks: int) -> None:
+def init_fake_distributed(rank: int, ranks: int) -> None:
     """Starts torch.distributed with only this rank running.
 
     Device groups are torch_npu's own, over the dry simulator. vLLM asks for gloo by name for CPU
     groups, so that name gets a back end that never waits.
     """
-    dist.Backend.register_backend("gloo", _LoneHost, devices=["cpu"])
+    dist.Backend.register_backend("gloo", _FakeCpuGroup, devices=["cpu"])
     dist.init_process_group("hccl", store=_STORE, rank=rank, world_size=ranks)
 
 
-class _AnsweringStore(dist.Store):
+class _FakeStore(dist.Store):
     """A store that answers every read with zeros.
 
     The only thing that a rank reads from it is HCCL's root info.
@@ -40,10 +40,10 @@ class _AnsweringStore(dist.Store):
         return False
 
 
-_STORE = _AnsweringStore()  # torch keeps only the C++ half alive
+_STORE = _FakeStore()  # torch keeps only the C++ half alive
 
 
-class _LoneHost(dist.ProcessGroup):
+class _FakeCpuGroup(dist.ProcessGroup):
     """A CPU process group that assumes every rank sends what this one does.
 
     It reports a size of 1, so that vLLM waits for no readers of its queues.
@@ -51,7 +51,7 @@ class _LoneHost(dist.ProcessGroup):
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(0, 1)  # type: ignore[call-arg]
-        _HOSTS.append(self)
+        _CPU_GROUPS.append(self)
 
     def _done(self, *_: Any, **__: Any) -> Any:
         future: torch.futures.Future[None] = torch.futures.Future()
@@ -65,4 +65,4 @@ class _LoneHost(dist.ProcessGroup):
         return self._done()
 
 
-_HOSTS: list[_LoneHost] = []
+_CPU_GROUPS: list[_FakeCpuGroup] = []

@@ -28,11 +28,11 @@ class Outcome(msgspec.Struct, Generic[T]):
 
 
 @contextmanager
-def noting(problems: list[str], warnings: list[str]) -> Iterator[None]:
-    """Turn what the block raises into problems, and what vLLM's loggers warn of into warnings."""
+def collect_diagnostics(problems: list[str], warnings: list[str]) -> Iterator[None]:
+    """Adds the block's exception to `problems`, and vLLM's logged warnings to `warnings`."""
     make_record = logging.getLogRecordFactory()
 
-    def make_and_note(*args: Any, **kwargs: Any) -> logging.LogRecord:
+    def make_and_collect(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         is_vllms = record.name.partition(".")[0] == "vllm"
         is_retry = record.funcName == "with_retry"  # the last failure is raised
@@ -40,7 +40,8 @@ def noting(problems: list[str], warnings: list[str]) -> Iterator[None]:
             warnings.append(" ".join(record.getMessage().split()))
         return record
 
-    logging.setLogRecordFactory(make_and_note)  # a handler would be dropped as vLLM sets logging up
+    # A handler would be dropped when vLLM configures logging.
+    logging.setLogRecordFactory(make_and_collect)
     try:
         yield
     except Exception as error:
@@ -56,7 +57,7 @@ def noting(problems: list[str], warnings: list[str]) -> Iterator[None]:
         logging.setLogRecordFactory(make_record)
 
 
-def in_a_fork(function: Callable[[T], None], value: T) -> Outcome[T]:
+def run_in_fork(function: Callable[[T], None], value: T) -> Outcome[T]:
     """Calls `function(value)` in a child process, and returns `value` as far as it was filled."""
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
@@ -65,10 +66,13 @@ def in_a_fork(function: Callable[[T], None], value: T) -> Outcome[T]:
     writer.close()
     try:
         if not reader.poll(LIMIT_SECONDS):
-            return Outcome(value, [f"The check did not end in {LIMIT_SECONDS} s. Try --verbose."])
+            problem = f"The check did not end in {LIMIT_SECONDS} s. Add --verbose to see its log."
+            return Outcome(value, [problem])
         return msgspec.json.decode(reader.recv_bytes(), type=Outcome[type(value)])  # type: ignore[misc,no-any-return]
     except EOFError:
-        return Outcome(value, ["The check's process died. See why with --verbose, or in dmesg."])
+        return Outcome(
+            value, ["The check's process died. To see why, add --verbose or read dmesg."]
+        )
     finally:
         child.kill()
         child.join()
@@ -77,7 +81,7 @@ def in_a_fork(function: Callable[[T], None], value: T) -> Outcome[T]:
 def _run(function: Callable[[T], None], value: T, writer: Connection) -> None:
     end_with_parent(signal.SIGKILL)
     outcome = Outcome(value)
-    with noting(outcome.problems, outcome.warnings):
+    with collect_diagnostics(outcome.problems, outcome.warnings):
         function(value)
     sys.stdout.flush()
     writer.send_bytes(msgspec.json.encode(outcome))
@@ -101,4 +105,4 @@ def _problems(error: Exception) -> list[str]:
     if isinstance(error, ValueError | OSError) and text:  # vLLM's refusals
         return [text]
     place = traceback.extract_tb(error.__traceback__)[-1]
-    return [f"The start fails with {type(error).__name__} in {place.name}: {text or place.line}"]
+    return [f"The launch fails with {type(error).__name__} in {place.name}: {text or place.line}"]

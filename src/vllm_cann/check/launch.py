@@ -1,4 +1,4 @@
-"""From the words of a `vllm serve` command to the engine's configuration."""
+"""Parses a `vllm serve` command, and builds the engine's configuration from it."""
 
 import argparse
 import re
@@ -31,13 +31,16 @@ class _Parser(FlexibleArgumentParser):
         raise LaunchError(f"vllm serve: {message}")
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        raise LaunchError("--help starts nothing. For the flags, run `vllm serve --help`.")
+        raise LaunchError(
+            "A launch with --help starts no server, so there is nothing to check. For the flags, "
+            "run `vllm serve --help`."
+        )
 
 
-class _InspectedHere(_LazyRegisteredModel):
+class _InProcessModelEntry(_LazyRegisteredModel):
     """A registry entry that inspects its model in this process.
 
-    vLLM's starts a new Python, which takes longer than the whole check.
+    vLLM's own entry starts a subprocess, which takes longer than the whole check.
     """
 
     def inspect_model_cls(self) -> _ModelInfo:
@@ -64,12 +67,16 @@ def parse(words: list[str]) -> argparse.Namespace:
     arguments.model = arguments.model_tag or arguments.model
     folder = Path(arguments.model)
     if arguments.model.startswith((".", "/")) and not folder.exists():
-        raise LaunchError(f"There is no folder {arguments.model}. Give one that has a config.json.")
+        raise LaunchError(
+            f"There is no folder {arguments.model}. Give a model folder that has a config.json."
+        )
     if folder.is_dir() and not any(folder.glob("*.json")) and not arguments.hf_config_path:
-        raise LaunchError(f"{arguments.model} has no config.json. Copy the model's into it.")
+        raise LaunchError(
+            f"{arguments.model} has no config.json. Copy the model's config.json into that folder."
+        )
     for name, model in ModelRegistry.models.items():  # plugins have added theirs by now
         if type(model) is _LazyRegisteredModel:
-            ModelRegistry.models[name] = _InspectedHere(model.module_name, model.class_name)
+            ModelRegistry.models[name] = _InProcessModelEntry(model.module_name, model.class_name)
     return arguments
 
 
@@ -106,13 +113,13 @@ def configure(arguments: argparse.Namespace) -> VllmConfig:
         UsageContext.OPENAI_API_SERVER, headless=arguments.headless
     )
     _check_classes(config)
-    if (media := config.model_config.multimodal_config) and not media.skip_mm_profiling:
+    if (mm_config := config.model_config.multimodal_config) and not mm_config.skip_mm_profiling:
         has_processor = list_filtered_repo_files(engine.model, ["*processor_config.json"])
         if engine.skip_tokenizer_init or not has_processor:
-            media.skip_mm_profiling = True
+            mm_config.skip_mm_profiling = True
             logger.warning(
-                "Without the model's tokenizer and processor, its encoder is not run, and the "
-                "memory for that is estimated."
+                "The model's tokenizer or processor is missing, so the multimodal encoder is not "
+                "run and its memory is estimated."
             )
     if speculation := config.speculative_config:
         speculation.draft_load_config = None

@@ -13,14 +13,18 @@ from vllm_cann.config.expert_placement import expert_ranks
 from vllm_cann.hardware import Chip
 from vllm_cann.hardware.devices import VISIBLE_DEVICES, visible_devices
 
-_MOONCAKES_FIRST_PORT = 20000
-_MOONCAKES_PORTS_A_DEVICE = 1000
+_MOONCAKE_FIRST_PORT = 20000
+_MOONCAKE_PORTS_PER_DEVICE = 1000
 
 
 def layout_of(config: VllmConfig) -> Layout:
     parallel = config.parallel_config
-    sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-    return Layout(*sizes, parallel.data_parallel_size, expert_ranks(config))
+    return Layout(
+        tensor_parallel_size=parallel.tensor_parallel_size,
+        pipeline_parallel_size=parallel.pipeline_parallel_size,
+        data_parallel_size=parallel.data_parallel_size,
+        expert_parallel_size=expert_ranks(config),
+    )
 
 
 def ports_of(config: VllmConfig, arguments: argparse.Namespace) -> list[Port]:
@@ -48,12 +52,18 @@ def problems(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) ->
     visible = visible_devices(chip.devices_per_node)
     local = _ranks_on_node(config)
     if len(visible) < min(local, chip.devices_per_node):
-        yield f"A node has {local} ranks, and {VISIBLE_DEVICES} names {len(visible)} devices."
+        yield (
+            f"A node has {local} ranks, and {VISIBLE_DEVICES} names {len(visible)} devices. List a "
+            "device for each rank."
+        )
     ids = config.parallel_config.assigned_physical_gpu_ids or []
     if absent := sorted(set(ids) - set(visible)):
         yield f"--device-ids names {absent}, and a node has {visible}."
     elif 0 < len(ids) < local:
-        yield f"A node has {local} ranks, and --device-ids names {len(ids)} devices."
+        yield (
+            f"A node has {local} ranks, and --device-ids names {len(ids)} devices. List a device "
+            "for each rank."
+        )
     for number, count in Counter(port.number for port in ports).items():
         flags = " or ".join(port.flag for port in ports if port.number == number)
         if count > 1:
@@ -73,7 +83,7 @@ def placement_problems(
     local = _ranks_on_node(config)
     each = chip.devices_per_node
     if local > each and (arguments.data_parallel_size_local or arguments.nnodes > 1):
-        flag = _spanning(config, each)
+        flag = _multi_node_flag(config, each)
         yield f"A node has {each} devices, and would get {local} ranks. Use {flag}."
     last = (arguments.data_parallel_start_rank or 0) + parallel.data_parallel_size_local - 1
     if last >= (size := parallel.data_parallel_size):
@@ -90,14 +100,15 @@ def warnings(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) ->
     if _ranks_on_node(config) > each:
         yield (
             f"A node has {each} devices, so the launch spans {cdiv(needed, each)} nodes. Start it "
-            f"on each with {_spanning(config, each)} and the other flags in docs/clusters.md."
+            f"on each node with {_multi_node_flag(config, each)} and the other flags in "
+            "docs/clusters.md."
         )
     if (
         kv_transfer.is_ours(config)
         and kv_transfer.TransferOptions.of(config).transport == "mooncake"
     ):
         taken = range(
-            _MOONCAKES_FIRST_PORT, _MOONCAKES_FIRST_PORT + _MOONCAKES_PORTS_A_DEVICE * each
+            _MOONCAKE_FIRST_PORT, _MOONCAKE_FIRST_PORT + _MOONCAKE_PORTS_PER_DEVICE * each
         )
         for flag in dict.fromkeys(port.flag for port in ports if port.number in taken):
             yield (
@@ -106,7 +117,7 @@ def warnings(config: VllmConfig, chip: Chip, devices: int, ports: list[Port]) ->
             )
 
 
-def _spanning(config: VllmConfig, each: int) -> str:
+def _multi_node_flag(config: VllmConfig, each: int) -> str:
     """The flag that puts at most `each` ranks on a node."""
     if (size := config.parallel_config.world_size) > each:
         return f"--nnodes {cdiv(layout_of(config).devices, each)}"

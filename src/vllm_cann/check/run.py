@@ -1,4 +1,4 @@
-"""Checking one launch."""
+"""Checks one launch, and fills in its report."""
 
 import argparse
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 from vllm.config import VllmConfig
 
 from vllm_cann.check import nodes
-from vllm_cann.check.isolation import in_a_fork
+from vllm_cann.check.isolation import run_in_fork
 from vllm_cann.check.launch import configure
 from vllm_cann.check.report import Bound, Report
 from vllm_cann.check.stage import DryStage, examine
@@ -15,7 +15,7 @@ from vllm_cann.hardware import Chip
 
 def check(arguments: argparse.Namespace, chip: Chip, devices: int) -> Report:
     blank = Report(chip=chip.name, devices=devices, model=arguments.model)
-    outcome = in_a_fork(partial(_fill, arguments, chip), blank)
+    outcome = run_in_fork(partial(_fill_report, arguments, chip), blank)
     report = outcome.value
     report.problems = [*dict.fromkeys(report.problems + outcome.problems)]
     report.warnings = [*dict.fromkeys(outcome.warnings + report.warnings)]
@@ -23,15 +23,17 @@ def check(arguments: argparse.Namespace, chip: Chip, devices: int) -> Report:
     return report
 
 
-def _fill(arguments: argparse.Namespace, chip: Chip, report: Report) -> None:
+def _fill_report(arguments: argparse.Namespace, chip: Chip, report: Report) -> None:
     config = configure(arguments)
-    report.layout, report.ports = nodes.layout_of(config), nodes.ports_of(config, arguments)
+    layout = nodes.layout_of(config)
+    report.ports = nodes.ports_of(config, arguments)
+    report.layout = layout
     report.problems += nodes.problems(config, chip, report.devices, report.ports)
     report.problems += nodes.placement_problems(config, chip, arguments)
     report.warnings += nodes.warnings(config, chip, report.devices, report.ports)
     stages = []
     for number in range(report.layout.pipeline_parallel_size):
-        outcome = in_a_fork(partial(examine, config, chip, number), DryStage())
+        outcome = run_in_fork(partial(examine, config, chip, number), DryStage())
         stages.append(outcome.value)
         report.problems += outcome.problems
         report.warnings += outcome.warnings
@@ -40,9 +42,9 @@ def _fill(arguments: argparse.Namespace, chip: Chip, report: Report) -> None:
         return
     report.memory = [stage.memory for stage in stages if stage.memory]
     graphs = (stage.graphs for stage in stages if stage.graphs)
-    report.graphs = max(graphs, key=lambda one: one.streams, default=None)
+    report.graphs = max(graphs, key=lambda stage_graphs: stage_graphs.streams, default=None)
     capacities = [stage.kv_cache for stage in stages if stage.kv_cache]
-    if len(capacities) == len(stages):  # vLLM gives every stage as many blocks as the poorest
+    if len(capacities) == len(stages):  # vLLM gives every stage the smallest stage's block count
         report.kv_cache = least = min(capacities, key=lambda capacity: capacity.blocks)
         for memory, own in zip(report.memory, capacities, strict=True):
             memory.kv_cache = memory.kv_cache // own.blocks * least.blocks
@@ -58,7 +60,7 @@ def _bound(config: VllmConfig, chip: Chip, stages: list[DryStage], requests: int
     chosen = getattr(model.hf_text_config, "num_experts_per_tok", None) or 1
     missed = 1 - chosen / (model.get_num_experts() or chosen)
 
-    def steps_a_second(tokens: float) -> float:
+    def steps_per_second(tokens: float) -> float:
         read = sum(s.dense_bytes + s.expert_bytes * (1 - missed**tokens) for s in stages)
         return float(chip.bandwidth / read)
 
@@ -69,7 +71,7 @@ def _bound(config: VllmConfig, chip: Chip, stages: list[DryStage], requests: int
     together = max(1, requests / len(stages))  # a pipeline has a part of the batch in each stage
     return Bound(
         chip.bandwidth,
-        round(width * steps_a_second(1), 1),
+        round(width * steps_per_second(1), 1),
         requests,
-        round(requests * width * steps_a_second(together), 1),
+        round(requests * width * steps_per_second(together), 1),
     )

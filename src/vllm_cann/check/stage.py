@@ -1,4 +1,4 @@
-"""Starting one pipeline stage, and stepping it."""
+"""Starts one pipeline stage in a dry run, runs steps on it, and measures its memory."""
 
 from dataclasses import asdict
 from typing import Any
@@ -28,8 +28,8 @@ class DryStage(Struct):
     kv_cache: Capacity | None = None
     graphs: Graphs | None = None
     moe: Methods | None = None
-    dense_bytes: int = 0  # that each decode step reads
-    expert_bytes: int = 0  # of which it reads those of the chosen experts
+    dense_bytes: int = 0  # the weights that every decode step reads
+    expert_bytes: int = 0  # all routed experts; a step reads only the chosen ones
 
 
 def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> None:
@@ -42,8 +42,8 @@ def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> Non
         parallel.reconfigure_for_independent_dp_rank()
     executor = StageExecutor(config, number)
     worker: Any = executor.driver_worker.worker
-    stage.dense_bytes, stage.expert_bytes = _read_in_a_step(config, worker.get_model())
-    stage.moe = _methods(config, worker)
+    stage.dense_bytes, stage.expert_bytes = _bytes_read_per_step(config, worker.get_model())
+    stage.moe = _moe_comm_methods(config, worker)
     try:
         plan = executor.start()
     finally:
@@ -60,16 +60,22 @@ def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> Non
             "The KV cache leaves too little memory for a step at the longest context. Lower "
             "--gpu-memory-utilization or --max-num-batched-tokens."
         ) from None
-    if stage.memory is None:  # without a KV cache, the engine has nothing to measure for
+    if stage.memory is None:  # the engine does not profile a model that has no KV cache
         weights = weight_bytes(worker.get_model())
         other = chip.memory - npu.mem_get_info()[0] - npu.memory_reserved() + held - weights
         use = MemoryUse(weights, npu.max_memory_reserved() - held, other=other)
         stage.memory = DeviceMemory(chip.memory, **asdict(use))
         return
-    blocks, (tokens, requests) = plan.num_blocks, get_kv_cache_capacity(config, plan)
+    blocks = plan.num_blocks
+    tokens, requests = get_kv_cache_capacity(config, plan)
     stage.memory.kv_cache = blocks * block_use(config, worker.get_kv_cache_layer_configs())[0]
-    sizes = config.cache_config.block_size, tokens, config.model_config.max_model_len
-    stage.kv_cache = Capacity(blocks, *sizes, int(requests))
+    stage.kv_cache = Capacity(
+        blocks=blocks,
+        block_size=config.cache_config.block_size,
+        tokens=tokens,
+        max_model_len=config.model_config.max_model_len,
+        full_length_requests=int(requests),
+    )
 
 
 def _graphs(config: VllmConfig, worker: DryWorker) -> Graphs | None:
@@ -86,21 +92,23 @@ def _graphs(config: VllmConfig, worker: DryWorker) -> Graphs | None:
     )
 
 
-def _methods(config: VllmConfig, worker: DryWorker) -> Methods | None:
+def _moe_comm_methods(config: VllmConfig, worker: DryWorker) -> Methods | None:
     if not config.model_config.is_moe:
         return None
     limits = config.scheduler_config
-    rule = worker.model_runner.parallel_state.moe_comm_selector
+    selector = worker.model_runner.parallel_state.moe_comm_selector
     most = limits.max_num_batched_tokens
     decode = min(most, limits.max_num_seqs * (1 + config.num_speculative_tokens))
-    return Methods(rule.method(most).value, rule.method(decode).value, rule.mc2_capacity)
+    return Methods(
+        selector.method(most).value, selector.method(decode).value, selector.mc2_capacity
+    )
 
 
-def _read_in_a_step(config: VllmConfig, model: Any) -> tuple[int, int]:
+def _bytes_read_per_step(config: VllmConfig, model: Any) -> tuple[int, int]:
     if config.model_config.is_multimodal_model and hasattr(model, "get_language_model"):
         model = model.get_language_model()
     experts = weight_bytes(*(m for m in model.modules() if isinstance(m, RoutedExperts)))
     tables = [m for m in model.modules() if type(m).__name__.endswith("Embedding")]
     tables = [m for m in tables if isinstance(m, VocabParallelEmbedding)]
-    is_head_too = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
-    return weight_bytes(model) - experts - (0 if is_head_too else weight_bytes(*tables)), experts
+    is_tied = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
+    return weight_bytes(model) - experts - (0 if is_tied else weight_bytes(*tables)), experts

@@ -29,11 +29,14 @@ def take_steps(config: VllmConfig, plan: KVCacheConfig, worker: Any) -> None:
     prompt = [0] * length
     finished = set[str]()
     phases = [("prefill", 1, min(length, budget - extra), 0), ("decode", requests, 1, drafts)]
-    for phase, count, tokens, guesses in phases[: 1 if pooling else 2]:
+    for phase, count, tokens, num_drafts in phases[: 1 if pooling else 2]:
         step = SchedulerOutput.make_empty()
-        step.finished_req_ids, finished = finished, {f"{phase}{n}" for n in range(count)}
+        step.finished_req_ids = finished
+        finished = {f"{phase}{n}" for n in range(count)}
         for name in sorted(finished):
-            request = name, pooling or SamplingParams(), blocks, prompt
-            add_request(step, *request, computed=length - tokens, drafts=guesses)
+            params = pooling or SamplingParams()
+            add_request(
+                step, name, params, blocks, prompt, computed=length - tokens, drafts=num_drafts
+            )
         if output := worker.execute_model(step) or worker.sample_tokens(None):
             output.get_output()

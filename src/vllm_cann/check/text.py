@@ -1,4 +1,4 @@
-"""A report, for people and for scripts."""
+"""Formats a report as text or as JSON."""
 
 import textwrap
 from collections.abc import Iterator
@@ -87,12 +87,12 @@ def _numbers(ports: list[int]) -> str:
     return ", ".join(map(str, ports if len(ports) < 5 else [*ports[:2], "...", ports[-1]]))
 
 
-def _suggestion(one: Suggestion) -> str:
-    lines = [f"  {' '.join(one.flags)}"]
-    if one.bound and one.kv_cache:
+def _suggestion(suggestion: Suggestion) -> str:
+    lines = [f"  {' '.join(suggestion.flags)}"]
+    if suggestion.bound and suggestion.kv_cache:
         lines.append(
-            f"      {one.kv_cache.tokens * one.layout.data_parallel_size:,} tokens of KV cache in "
-            f"all; a bound of {one.bound.all_requests:,.0f} tokens/s, or "
-            f"{one.bound.one_request:,.0f} for one request"
+            f"      {suggestion.kv_cache.tokens * suggestion.layout.data_parallel_size:,} tokens "
+            f"of KV cache in all; at most {suggestion.bound.all_requests:,.0f} tokens/s, or "
+            f"{suggestion.bound.one_request:,.0f} for one request"
         )
     return "\n".join(lines)

@@ -11,25 +11,26 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_cann.check.fake_process_group import stand_for_all
+from vllm_cann.check.fake_process_group import init_fake_distributed
 from vllm_cann.model_runner.capture_sizes import CaptureSizes
 from vllm_cann.worker.ascend import AscendWorker
 
 
 class DryWorker(AscendWorker):
-    sizes: CaptureSizes  # all that a real start would record
+    sizes: CaptureSizes  # every size that a real start would capture
 
     def join_ranks(self) -> None:
-        stand_for_all(self.rank, self.parallel_config.world_size_across_dp)
+        init_fake_distributed(self.rank, self.parallel_config.world_size_across_dp)
         self._open_groups("hccl")
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        with _UploadingShapes():
+        with _MetaToDeviceMode():
             super().load_model(load_dummy_weights=True)
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        given, self.vllm_config.kv_transfer_config = self.vllm_config.kv_transfer_config, None
-        try:  # or a connector would listen
+        given = self.vllm_config.kv_transfer_config
+        self.vllm_config.kv_transfer_config = None  # so that no connector opens a port
+        try:
             super().initialize_from_config(kv_cache_config)
         finally:
             self.vllm_config.kv_transfer_config = given
@@ -40,7 +41,7 @@ class DryWorker(AscendWorker):
         return replace(sizes, decode=sizes.decode[-1:], mixed=sizes.mixed[-1:])
 
 
-class _UploadingShapes(TorchDispatchMode):
+class _MetaToDeviceMode(TorchDispatchMode):
     """A dispatch mode that lets tensors without data be copied to the device.
 
     A dry run packs quantized weights as such tensors.
@@ -71,7 +72,7 @@ class StageExecutor(UniProcExecutor):
         return answers * self.parallel_config.pipeline_parallel_size
 
     def start(self) -> KVCacheConfig:
-        """Measure a step, size and allocate the KV cache and record graphs, as the engine does."""
+        """Profiles a step, allocates the KV cache and captures graphs, as the engine does."""
         engine = EngineCore.__new__(EngineCore)  # its constructor would make a scheduler too
         engine.model_executor = self
         plan: KVCacheConfig = engine._initialize_kv_caches(self.vllm_config)

@@ -31,7 +31,7 @@ def main() -> int:
         sentence = f"{module.SUMMARY[0].upper()}{module.SUMMARY[1:]}."
         module.add_arguments(commands.add_parser(name, help=module.SUMMARY, description=sentence))
     arguments, others = parser.parse_known_args()
-    if others and "other_words" not in arguments:  # which a command declares to pass them on
+    if others and "other_words" not in arguments:  # declared by commands that forward them
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     arguments.other_words = others
     try:

@@ -17,36 +17,42 @@ from vllm_cann.config.env import DEVICE, DRY_RUN
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.chips import CHIPS, GIB, Chip
 
-SUMMARY = "find out on any machine whether a launch fits a cluster, and how well"
+SUMMARY = "check on any machine whether a launch fits an Ascend cluster, and report its capacity"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --soc SOC --devices N [options] -- MODEL [flags of vllm serve]"
-    parser.add_argument("--soc", required=True, type=str.lower, choices=CHIPS, help="the chip")
+    parser.add_argument(
+        "--soc", required=True, type=str.lower, choices=CHIPS, help="the Ascend chip to simulate"
+    )
     parser.add_argument(
         "--devices",
         required=True,
         type=values.number(int, 1, 4096, "a number of devices"),
         metavar="N",
-        help="on all nodes together; an A3 card is two",
+        help="the number of devices on all nodes together; an A3 card counts as two",
     )
     parser.add_argument(
         "--memory",
         type=values.number(float, 1, 1024, "a number of GiB"),
         metavar="GIB",
-        help="of one device (default: 64, or 48 on the 310P)",
+        help="the memory of one device, in GiB (default: 64, or 48 on the 310P)",
     )
-    parser.add_argument("--suggest", action="store_true", help="list layouts that fit, best first")
+    parser.add_argument(
+        "--suggest", action="store_true", help="list the parallel layouts that fit, best first"
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--verbose", action="store_true", help="show the engine's log")
-    parser.add_argument("launch", nargs=argparse.REMAINDER, help="what follows `vllm serve`")
+    parser.add_argument(
+        "launch", nargs=argparse.REMAINDER, help="the model and flags, as for `vllm serve`"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     words = arguments.launch[1:] if arguments.launch[:1] == ["--"] else arguments.launch
     words = words[2:] if words[:2] == ["vllm", "serve"] else words
     if not words:
-        raise LaunchError("check needs a launch. Put a model and its flags after `--`.")
+        raise LaunchError("There is no launch to check. Put a model and its flags after `--`.")
     if arguments.memory:
         CHIPS[arguments.soc] = replace(CHIPS[arguments.soc], memory=int(arguments.memory * GIB))
     os.environ.update({DEVICE: f"sim-{arguments.soc}", DRY_RUN: "1", "VLLM_NO_USAGE_STATS": "1"})
@@ -60,11 +66,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Report:
     report = Report(chip=chip.name, devices=devices, model=words[0])
-    if obstacles := _obstacles():
-        report.problems = obstacles
+    if import_problems := _import_problems():
+        report.problems = import_problems
         return report
     variables = dict(os.environ)
-    from vllm_cann.check.isolation import noting
+    from vllm_cann.check.isolation import collect_diagnostics
     from vllm_cann.check.launch import parse
     from vllm_cann.check.run import check
     from vllm_cann.check.suggest import suggest
@@ -72,19 +78,20 @@ def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Repor
     os.environ.update(variables)  # the simulator has overruled TASK_QUEUE_ENABLE
     problems = list[str]()
     warnings = list[str]()
-    with noting(problems, warnings):
+    with collect_diagnostics(problems, warnings):
         launch = parse(words)
     if not problems:
         report = check(launch, chip, devices)
     if suggests and not problems:
         report.suggestions = []
-        with noting([], []):  # the check has met that problem too
+        with collect_diagnostics([], []):  # `check` has already reported any error
             report.suggestions = suggest(launch, chip, devices)
-    report.problems[:0], report.warnings[:0] = problems, warnings
+    report.problems[:0] = problems
+    report.warnings[:0] = warnings
     return report
 
 
-def _obstacles() -> list[str]:
+def _import_problems() -> list[str]:
     """The problems that would make importing vLLM or the plugin fail with a misleading error."""
     checks = ascend.settings, packages.plugins, packages.modelscope
     findings = (finding for check in checks for finding in check(Host()))

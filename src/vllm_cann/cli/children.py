@@ -1,4 +1,4 @@
-"""`vllm serve` processes that end with this one, whatever ends it."""
+"""Runs `vllm serve` child processes, which end whenever this process ends."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""`vllm-cann experts`: what balancing did to the ranks' loads."""
+"""`vllm-cann experts`: plots the ranks' loads before and after EPLB."""
 
 import argparse
 from pathlib import Path
@@ -11,13 +11,16 @@ SUMMARY = "plot the ranks' loads before and after expert load balancing"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "recording", type=Path, metavar="RECORDING", help="an expert map that vllm-cann recorded"
+        "recording",
+        type=Path,
+        metavar="RECORDING",
+        help="the file that a server wrote to expert_map_record_path",
     )
     parser.add_argument(
         "--layer",
         type=int,
         metavar="N",
-        help="show every rank of this layer, counting layers with experts from 0 "
+        help="show every rank of this layer, counting only MoE layers, from 0 "
         "(default: the busiest rank of every layer)",
     )
     parser.add_argument(

@@ -1,4 +1,5 @@
-"""`vllm-cann ranktable`: each host writes its own part, and whoever has all parts joins them."""
+"""`vllm-cann ranktable`: each host writes its part of the table, and a host that has all the parts
+joins them."""
 
 import argparse
 import json
@@ -44,19 +45,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=ip_address,
         metavar="IP",
-        help="all hosts, the prefillers' first. Run the same command on each",
+        help="the addresses of all hosts, prefill hosts first; run the same command on each host",
     )
-    add("--prefill-device-cnt", type=_count, metavar="P", help="the first P devices prefill")
-    add("--decode-device-cnt", type=_count, metavar="D", help="the next D devices decode")
-    add("--npus-per-node", type=_count, metavar="N", help="use a host's first N (default: all)")
+    add(
+        "--prefill-device-cnt", type=_count, metavar="P", help="use the first P devices for prefill"
+    )
+    add("--decode-device-cnt", type=_count, metavar="D", help="use the next D devices for decode")
+    add(
+        "--npus-per-node",
+        type=_count,
+        metavar="N",
+        help="use the first N devices of each host (default: all)",
+    )
     add("--local-device-ids", type=_ids, metavar="0,1", help="use these devices of this host")
-    add("--network-card-name", metavar="IF", help="where this host has its address (default: any)")
+    add(
+        "--network-card-name",
+        metavar="IF",
+        help="the network interface that has this host's address (default: any)",
+    )
     add(
         "--output",
         type=Path,
         default=Path("ranktable.json"),
         metavar="FILE",
-        help="the table. The hosts' parts are kept beside it (default: %(default)s)",
+        help="the rank table to write; each host's part is written to the same folder (default: "
+        "%(default)s)",
     )
 
 
@@ -70,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not (prefill and decode):
         raise LaunchError("--ips needs --prefill-device-cnt and --decode-device-cnt.")
     if len({*hosts}) < len(hosts):
-        raise LaunchError("--ips names a host twice. Give each once.")
+        raise LaunchError("--ips names a host twice. List each host once.")
     parts = {host: output.parent / f"{output.stem}.{host}.json" for host in hosts}
     if host := _own_address(hosts, arguments.network_card_name):
         entries = _own_entries(host, hosts.index(host), arguments)
@@ -79,8 +92,8 @@ def run(arguments: argparse.Namespace) -> int:
     if missing := [path.name for path in parts.values() if not path.exists()]:
         print(
             f"{'' if host else 'This host has none of the addresses in --ips. '}{output} still "
-            f"needs {', '.join(missing)}. Run this on those hosts. Unless they share this folder, "
-            "copy their parts here and run it again."
+            f"needs {', '.join(missing)}. Run this command on those hosts. Unless they share this "
+            "folder, copy their parts here and run the command again."
         )
         return 1
     entries = [entry for host, path in parts.items() for entry in _read_part(path, host)]
@@ -94,8 +107,8 @@ def run(arguments: argparse.Namespace) -> int:
         table = RankTable(entries[:prefill], entries[prefill : prefill + decode])
     except ValueError as error:
         raise LaunchError(
-            f"The hosts' devices make no table: {error}. All must be of one kind, and each needs "
-            "an address of its own (hccn_tool -i ID -ip -s)."
+            f"The hosts' devices do not form a valid rank table: {error}. All devices must be the "
+            "same chip, and each needs its own address (hccn_tool -i ID -ip -s)."
         ) from None
     _write(output, table.as_text())
     return _show(table)
@@ -107,7 +120,7 @@ def _show(table: RankTable) -> int:
         for entry in entries:
             hosts[entry.server_id].append(entry)
         for host, held in hosts.items():
-            print(f"{role:<8}{host:<16} devices {','.join(str(one.device_id) for one in held)}")
+            print(f"{role:<8}{host:<16} devices {','.join(str(entry.device_id) for entry in held)}")
     return 0
 
 
@@ -126,15 +139,20 @@ def _write(path: Path, text: str) -> None:
 
 
 def _own_address(hosts: list[str], interface: str | None) -> str | None:
-    cards = {name: {one.address for one in held} for name, held in psutil.net_if_addrs().items()}
+    cards = {
+        name: {entry.address for entry in entries}
+        for name, entries in psutil.net_if_addrs().items()
+    }
     if interface is not None and not cards.get(interface, set()) & {*hosts}:
         raise LaunchError(
             f"--network-card-name {interface} has none of the addresses in --ips. This host has "
-            f"{', '.join(cards)}. Give another, or remove it."
+            f"the interfaces {', '.join(cards)}. Name another interface, or remove the flag."
         )
     own = [host for host in hosts if any(host in held for held in cards.values())]
     if len(own) > 1:
-        raise LaunchError(f"{' and '.join(own)} in --ips are both this host. Give it once.")
+        raise LaunchError(
+            f"{' and '.join(own)} in --ips are addresses of this same host. List only one of them."
+        )
     return own[0] if own else None
 
 
@@ -143,7 +161,7 @@ def _own_entries(host: str, place: int, arguments: argparse.Namespace) -> list[E
     if (chip := settings.chip) is None or not chip.features.datadist:
         raise LaunchError(
             f"LLMDataDist needs an A2 or an A3, and this host's device is {chip or 'cpu'}. Run "
-            "this where the cards are, or set VLLM_CANN_DEVICE to sim-a2 or sim-a3."
+            "this command on a host with the cards, or set VLLM_CANN_DEVICE to sim-a2 or sim-a3."
         )
     every = dict.fromkeys(range(chip.devices_per_node), ("", ""))
     devices = every if settings.is_simulated else _installed_devices()
@@ -156,18 +174,20 @@ def _own_entries(host: str, place: int, arguments: argparse.Namespace) -> list[E
     entries: list[Entry] = []
     for number in wanted[:most]:
         if settings.is_simulated:
-            found = _made_up(chip, place * chip.devices_per_node + number)
+            found = _simulated_addresses(chip, place * chip.devices_per_node + number)
         else:
-            found = _ask_driver(chip, number, *devices[number])
+            found = _driver_addresses(chip, number, *devices[number])
         given = {"server_id": host, "device_id": number, "cluster_id": len(entries) + 1} | found
         try:
             entries.append(Entry.of(given, f"device {number}"))
         except ValueError as error:
-            raise LaunchError(f"By the driver's tools, {error}. Set it with hccn_tool.") from None
+            raise LaunchError(
+                f"The driver's tools report an invalid value: {error}. Set it with hccn_tool."
+            ) from None
     return entries
 
 
-def _made_up(chip: Chip, serial: int) -> dict[str, object]:
+def _simulated_addresses(chip: Chip, serial: int) -> dict[str, object]:
     """Invents addresses for a simulated device, from a range that is reserved for tests."""
     pod = {"super_pod_id": 0, "super_device_id": serial} if chip.features.super_pods else {}
     return {"device_ip": str(ip_address("198.18.0.1") + serial), **pod}
@@ -175,9 +195,12 @@ def _made_up(chip: Chip, serial: int) -> dict[str, object]:
 
 def _installed_devices() -> dict[int, tuple[str, str]]:
     """The card id and chip id of each installed device."""
-    cards, counts = _ask(["npu-smi", "info", "-l"], "NPU ID", "Chip Count")
+    cards, counts = _run_tool(["npu-smi", "info", "-l"], "NPU ID", "Chip Count")
     if len(cards) != len(counts) or not all(text.isdecimal() for text in cards + counts):
-        raise LaunchError("`npu-smi info -l` does not give each NPU ID a Chip Count. Check it.")
+        raise LaunchError(
+            "`npu-smi info -l` does not give each NPU ID a Chip Count. Run that command and check "
+            "its output."
+        )
     return {
         int(card) * int(chips) + chip: (card, str(chip))
         for card, chips in zip(cards, counts, strict=True)
@@ -185,20 +208,20 @@ def _installed_devices() -> dict[int, tuple[str, str]]:
     }
 
 
-def _ask_driver(chip: Chip, number: int, card: str, place: str) -> dict[str, object]:
+def _driver_addresses(chip: Chip, number: int, card: str, place: str) -> dict[str, object]:
     tool = os.environ.get("HCCN_TOOL_PATH") or _HCCN_TOOL
     kind = "-vnic" if chip.features.super_pods else "-ip"
     found: dict[str, object] = {
-        "device_ip": _ask([tool, "-i", str(number), kind, "-g"], "ipaddr")[0][0]
+        "device_ip": _run_tool([tool, "-i", str(number), kind, "-g"], "ipaddr")[0][0]
     }
     if chip.features.super_pods:
         command = ["npu-smi", "info", "-t", "spod-info", "-i", card, "-c", place]
-        pods, devices = _ask(command, "Super Pod ID", "SDID")
+        pods, devices = _run_tool(command, "Super Pod ID", "SDID")
         found |= {"super_pod_id": pods[0], "super_device_id": devices[0]}
     return found
 
 
-def _ask(command: list[str], *labels: str) -> list[list[str]]:
+def _run_tool(command: list[str], *labels: str) -> list[list[str]]:
     """Runs the command, and returns for each label the values that it printed as `label: value`."""
     fix = "Check the Ascend driver, and that PATH has npu-smi and HCCN_TOOL_PATH names hccn_tool."
     try:
@@ -209,9 +232,9 @@ def _ask(command: list[str], *labels: str) -> list[list[str]]:
         raise LaunchError(f"`{shlex.join(command)}` has failed: {error}. {fix}") from None
     found = [re.findall(rf"\b{label}[ \t]*:[ \t]*(\S+)", result.stdout) for label in labels]
     if result.returncode or not all(found):
-        said = " ".join((result.stdout + result.stderr).split())[:200] or "nothing"
+        printed = " ".join((result.stdout + result.stderr).split())[:200] or "nothing"
         raise LaunchError(
-            f"`{shlex.join(command)}` gave no {' and '.join(labels)}, but: {said}\n{fix}"
+            f"`{shlex.join(command)}` gave no {' and '.join(labels)}. It printed: {printed}\n{fix}"
         )
     return found
 
@@ -219,5 +242,7 @@ def _ask(command: list[str], *labels: str) -> list[list[str]]:
 def _ids(text: str) -> list[int]:
     words = [word.strip() for word in text.split(",")]
     if not all(word.isdecimal() for word in words) or len({*map(int, words)}) < len(words):
-        raise argparse.ArgumentTypeError(f"{text} is not different numbers, with commas between")
+        raise argparse.ArgumentTypeError(
+            f"{text} is not a comma-separated list of distinct numbers"
+        )
     return sorted(map(int, words))

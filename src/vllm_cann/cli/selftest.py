@@ -51,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the file to write, to attach to a bug report (default: %(default)s)",
     )
     parser.add_argument(
-        "--model", help="generate with this model, not a tiny random one that needs no download"
+        "--model",
+        help="generate with this model, instead of a tiny random model that needs no download",
     )
     parser.add_argument(
         "--timeout",
@@ -130,8 +131,8 @@ def _child(first: int, model: str | None, timeout: int) -> Iterator[Message]:
             child.wait(timeout=60)
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
         tail = log.read().decode(errors="replace").strip()
-    is_refusal = running is None and child.returncode == 1  # whose last line says why
-    detail = tail if is_refusal and tail else f"{tail}\nIt {cause}."
+    is_refusal = running is None and child.returncode == 1  # the log's last line says why
+    detail = tail if is_refusal and tail else f"{tail}\nThe check {cause}."
     yield {"name": running or "start", "status": "failed", "detail": detail}
     if running is None:
         yield {"finished": True}

@@ -59,32 +59,35 @@ def generation(model: str, eager: bool) -> None:
             outputs += llm.generate(batch, params, use_tqdm=False)
         dtypes = torch.float32, llm.model_config.dtype
         llm.llm_engine.engine_core.shutdown()
-        judges = [AutoModelForCausalLM.from_pretrained(model, dtype=dtype) for dtype in dtypes]
-        error, usual = _largest_errors(outputs, *judges)
-    require(outputs[1].num_cached_tokens, "the shared prefix was not found in the cache")
+        references = [AutoModelForCausalLM.from_pretrained(model, dtype=dtype) for dtype in dtypes]
+        error, reference_error = _largest_errors(outputs, *references)
+    require(outputs[1].num_cached_tokens, "the shared prefix was not found in the prefix cache")
     require(
-        error <= 3 * usual + 1e-3,
-        f"a log-probability is off by {error:.3f}, and transformers in this dtype by {usual:.3f}",
+        error <= 3 * reference_error + 1e-3,
+        f"a log-probability is off by {error:.3f} from transformers in float32, while "
+        f"transformers in the model's dtype is off by only {reference_error:.3f}",
     )
 
 
 @torch.no_grad()
 def _largest_errors(
-    outputs: list[Any], exact_model: Any, rounded_model: Any
+    outputs: list[Any], exact_model: Any, low_precision_model: Any
 ) -> tuple[float, float]:
     ours: list[float] = []
     exact: list[float] = []
-    rounded: list[float] = []
+    low_precision: list[float] = []
     for output in outputs:
         tokens = output.outputs[0].token_ids
         reports = output.outputs[0].logprobs
         ours += [report[token].logprob for token, report in zip(tokens, reports, strict=True)]
         ids = torch.tensor([[*output.prompt_token_ids, *tokens[:-1]]])
-        for values, judge in (exact, exact_model), (rounded, rounded_model):
-            logprobs = judge(ids).logits[0, -len(tokens) :].float().log_softmax(1)
+        for values, reference in (exact, exact_model), (low_precision, low_precision_model):
+            logprobs = reference(ids).logits[0, -len(tokens) :].float().log_softmax(1)
             values += logprobs[range(len(tokens)), list(tokens)].tolist()
-    error, usual = (torch.tensor([ours, rounded]) - torch.tensor(exact)).abs().amax(1).tolist()
-    return error, usual
+    error, reference_error = (
+        (torch.tensor([ours, low_precision]) - torch.tensor(exact)).abs().amax(1).tolist()
+    )
+    return error, reference_error
 
 
 def _save_tiny_model(folder: str) -> str:
@@ -98,7 +101,7 @@ def _save_tiny_model(folder: str) -> str:
     return folder
 
 
-def _unreadable(model: str) -> Exception | None:
+def _config_error(model: str) -> Exception | None:
     from transformers import AutoConfig
 
     try:
@@ -108,7 +111,7 @@ def _unreadable(model: str) -> Exception | None:
     return None
 
 
-def _facts(settings: Settings) -> dict[str, Any]:
+def _device_info(settings: Settings) -> dict[str, Any]:
     facts = {"backend": str(open_backend(settings))}
     if settings.chip:
         from torch_npu import npu
@@ -127,10 +130,10 @@ def main(pipe: str, first: str, model: str) -> None:
 
         try:
             settings = Settings.from_environment()
-            send(**_facts(settings))
+            send(**_device_info(settings))
         except LaunchError as error:
             sys.exit(str(error))
-        if model and (problem := _unreadable(model)):
+        if model and (problem := _config_error(model)):
             send(refused=f"--model {model} cannot be read: {problem}")
         for name, check in list(checks(settings, model))[int(first) :]:
             send(running=name)

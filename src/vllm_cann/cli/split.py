@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_OUT_OF_REACH = "--host", "--port", "--uds", "--ssl-", "--headless", "--grpc"
+_REFUSED_FLAGS = "--host", "--port", "--uds", "--ssl-", "--headless", "--grpc"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,21 +42,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             action="extend",
             default=[],
             metavar="FLAGS",
-            help=f"for the {side} server alone, as in --{side}-flags='--max-num-seqs 8'",
+            help=f"`vllm serve` flags for the {side} server only, as in "
+            f"--{side}-flags='--max-num-seqs 8'",
         )
     parser.add_argument(
         "--kv-transfer-config",
-        type=_object,
+        type=_json_object,
         default={},
         metavar="JSON",
-        help="for both servers; kv_role is added (default: the connector CannConnector)",
+        help="the KV transfer config of both servers; kv_role is set for each "
+        "(default: the connector CannConnector)",
     )
     parser.add_argument(
         "--start-timeout",
         type=seconds,
         default=3600,
         metavar="N",
-        help="seconds for the servers to start, with any download (default: %(default)s)",
+        help="seconds to wait for the servers to start, including any download "
+        "(default: %(default)s)",
     )
     proxy.add_tuning_arguments(parser)
 
@@ -70,12 +73,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise LaunchError("Name a model: vllm-cann split MODEL.")
     words = {side: arguments.other_words + vars(arguments)[f"{side}_flags"] for side in _ROLES}
     for word in (word for side in _ROLES for word in words[side]):
-        if word.startswith(_OUT_OF_REACH):
+        if word.startswith(_REFUSED_FLAGS):
             raise LaunchError(
-                f"With {word} the proxy could not reach the servers. Remove it, or start them "
-                "yourself and use `vllm-cann proxy`."
+                f"With {word} the proxy could not reach the servers. Remove that flag, or start "
+                "the servers yourself and use `vllm-cann proxy`."
             )
-    shares = _shares(words)
+    resources = _resource_variables(words)
     listener = bind(arguments.host, arguments.port)
     with bind("127.0.0.1", 0) as one, bind("127.0.0.1", 0) as other:
         prefiller, decoder = (Address(*probe.getsockname()) for probe in (one, other))
@@ -94,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
         ours = "--kv-transfer-config", json.dumps(transfer | {"kv_role": role})
         # A side's own flags come last, and override the others.
         command = [*arguments.other_words, *ours, *vars(arguments)[f"{side}_flags"]]
-        launches[side] = command, address, {"VLLM_HOST_IP": address.host} | shares[side]
+        launches[side] = command, address, {"VLLM_HOST_IP": address.host} | resources[side]
     status: int = uvloop.run(_supervise(launches, options, listener, arguments.start_timeout))
     return status
 
@@ -111,7 +114,11 @@ async def _supervise(
                 await asyncio.gather(*(child.ready() for child in children))
         except TimeoutError:
             late = " and the ".join(f"{c.name} server" for c in children if not c.is_ready)
-            logger.error("The %s did not start in %g s (--start-timeout).", late, start_seconds)
+            logger.error(
+                "The %s did not start in %g s. To wait longer, raise --start-timeout.",
+                late,
+                start_seconds,
+            )
             return
         async with serving(options, listener):
             await stop.wait()
@@ -125,12 +132,16 @@ async def _supervise(
         service.cancel()
         with suppress(asyncio.CancelledError):
             await service
-    for child in dead:  # last, where it is seen
-        logger.error("The %s server has %s, so all is stopped.", child.name, child.ending)
+    for child in dead:  # logged last, so that the servers' output does not bury it
+        logger.error(
+            "The %s server has %s, so the proxy and the other server have been stopped.",
+            child.name,
+            child.ending,
+        )
     return 0 if stop.is_set() and not dead else 1
 
 
-def _shares(words: dict[str, list[str]]) -> dict[str, dict[str, str]]:
+def _resource_variables(words: dict[str, list[str]]) -> dict[str, dict[str, str]]:
     """The variables that give each side its part of the machine."""
     settings = Settings.from_environment()
     if settings.chip is None:
@@ -138,7 +149,10 @@ def _shares(words: dict[str, list[str]]) -> dict[str, dict[str, str]]:
     prefill, decode = (_devices_needed(words[side]) for side in _ROLES)
     if prefill is None or decode is None:
         if prefill or decode:
-            logger.warning("Only one side has --device-ids. The other takes the first devices.")
+            logger.warning(
+                "Only one server has --device-ids. The other takes the first devices, which may be "
+                "the same ones. Give --device-ids to both servers."
+            )
         return {side: {} for side in _ROLES}
     devices = settings.visible_devices()
     if (unused := len(devices) - prefill - decode) < 0:
@@ -178,7 +192,7 @@ def _devices_needed(words: list[str]) -> int | None:
     return None if given.device_ids else given.tensor * given.pipeline * given.data
 
 
-def _object(text: str) -> dict[str, Any]:
+def _json_object(text: str) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
             return value

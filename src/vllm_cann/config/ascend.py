@@ -30,15 +30,17 @@ _NEED_ENABLED = (
     "use_cached_graph",
     "use_cached_kv_cache_bytes",
 )
-_OR_A_SWITCH = BeforeValidator(lambda given: {"true": 1, "false": 0}.get(str(given).lower(), given))
+_ACCEPT_BOOLEAN = BeforeValidator(
+    lambda given: {"true": 1, "false": 0}.get(str(given).lower(), given)
+)
 
 
 class TorchairOptions(OptionGroup):
     enabled: bool = False
-    """Compiles decode graphs. Prompts run eagerly, unless `cudagraph_mode` is
+    """Compiles decode graphs. Prefill runs eagerly, unless `cudagraph_mode` is
     `FULL_AND_PIECEWISE`."""
     mode: Literal["reduce-overhead", "max-autotune"] | None = None
-    """`max-autotune` compiles for GE. Otherwise the compiler is `npugraph_ex`, which succeeds
+    """`max-autotune` compiles for GE. Otherwise the compiler is `npugraph_ex`, the successor of
     torchair's `reduce-overhead`."""
     graph_batch_sizes: tuple[PositiveCount, ...] = ()
     """The batch sizes, in requests, to compile graphs for. Unset: 1. Sizes above `--max-num-seqs`
@@ -81,22 +83,22 @@ class AscendOptions(OptionGroup):
     weight_nz_mode: Annotated[
         int,
         Field(ge=0, le=2),
-        _OR_A_SWITCH,
+        _ACCEPT_BOOLEAN,
         Also("VLLM_ASCEND_ENABLE_NZ", "enable_weight_nz_layout"),
     ] = 1
-    """Which weights are kept in NZ, the matrix unit's layout: 0 (or false) none, 1 (or true) those
-    of [W8A8 layers](quantization.md), 2 float ones too. The 310P's are always NZ. A tied output
-    head in NZ takes a second copy of the embedding."""
+    """Which weights are stored in NZ, the matrix unit's layout. 0 (or false): none. 1 (or true):
+    the weights of [W8A8 layers](quantization.md). 2: float weights too. The 310P always uses NZ. A
+    tied LM head in NZ needs a second copy of the embedding."""
     enable_cpu_binding: bool | None = None
-    """Pins the worker to its share of the cores on its card's NUMA node. Unset: on Arm hosts."""
+    """Pins the worker to its share of the cores on its card's NUMA node. Unset: on for Arm hosts,
+    and off for others."""
     refresh: bool = False
-    """Accepted, and not needed: every engine reads its options anew."""
+    """Accepted for compatibility. It is not needed, because every engine reads its own options."""
     enable_npugraph_ex: Annotated[
         bool, Only("ascend_compilation_config.enable_npugraph_ex", "enable_npugraph_ex")
     ] = False
-    """[Compiles](ascend.md#compiled-decode-graphs) vLLM's usual decode sizes, with no disk cache,
-    and leaves piecewise
-    graphs as they are."""
+    """[Compiles](ascend.md#compiled-decode-graphs) the decode graphs at vLLM's usual capture sizes,
+    without the disk cache. Piecewise graphs are not compiled."""
     torchair_graph_config: TorchairOptions = TorchairOptions()
 
     @classmethod
@@ -119,11 +121,13 @@ class AscendOptions(OptionGroup):
         given = self.given(source)
         remarks = {}
         if chip and chip.features.nz_weights_only and self.weight_nz_mode == 0:
-            remarks["weight_nz_mode"] = "Its weights are always NZ."
+            remarks["weight_nz_mode"] = f"The {chip} always stores weights in NZ."
         if self.compiles and not torchair.enabled and not _has_full_graphs(config):
-            remarks["enable_npugraph_ex"] = "It compiles full decode graphs, and those are off."
+            remarks["enable_npugraph_ex"] = (
+                "It compiles full decode graphs, which --enforce-eager or cudagraph_mode turns off."
+            )
         for key in _GE_SWITCHES if not torchair.uses_ge else ():
-            remarks[f"{group}.{key}"] = 'It is for "mode": "max-autotune".'
+            remarks[f"{group}.{key}"] = 'It needs "mode": "max-autotune".'
         if not torchair.use_cached_graph:
             remarks[f"{group}.max_cache_mib"] = "It needs use_cached_graph."
         if not torchair.use_cached_kv_cache_bytes:
@@ -140,12 +144,15 @@ class AscendOptions(OptionGroup):
         group = "torchair_graph_config"
         if not torchair.enabled:
             for key in filter(dict(torchair).get, _NEED_ENABLED):
-                yield f'{group}.{key} needs "enabled": true. Add that, or remove it.'
+                yield f'{group}.{key} needs "enabled": true. Add that key, or remove {key}.'
             return
         if torchair.graph_batch_sizes and torchair.graph_batch_sizes_init:
-            yield f"{group} has graph_batch_sizes and graph_batch_sizes_init. Remove one of them."
+            yield (
+                f"{group} sets both graph_batch_sizes and graph_batch_sizes_init. Remove one of "
+                "them."
+            )
         if torchair.use_cached_kv_cache_bytes and not torchair.use_cached_graph:
-            yield f'{group}.use_cached_kv_cache_bytes needs "use_cached_graph": true. Add that.'
+            yield f'{group}.use_cached_kv_cache_bytes needs "use_cached_graph": true. Add that key.'
 
     def problems(self, config: VllmConfig) -> Iterator[str]:
         """The reasons to refuse these options on an Ascend chip."""
@@ -153,11 +160,14 @@ class AscendOptions(OptionGroup):
         group = "torchair_graph_config"
         for name in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE") if self.compiles else ():
             if os.environ.get(name) == "1":
-                yield f"{name}=1 rules out {group} and enable_npugraph_ex. Unset it."
+                yield (
+                    f"{name}=1 rules out {group} and enable_npugraph_ex, which need torch.compile. "
+                    f"Unset {name}."
+                )
         if torchair.enabled and not _has_full_graphs(config):
             yield (
                 f"{group} compiles full decode graphs, which --enforce-eager or cudagraph_mode "
-                "turns off. Remove one of them."
+                "turns off. Remove one of these settings."
             )
         if torchair.uses_ge and (obstacle := _obstacle_to_ge(Settings.from_environment())):
             yield f'{group}.mode "max-autotune" {obstacle}. Remove "mode", to use npugraph_ex.'
@@ -187,8 +197,8 @@ def chip_problems(config: VllmConfig, chip: Chip) -> Iterator[str]:
         pass  # `config/mla.py` checks these models
     elif not (block_sizes := chip.block_sizes_for(head_size)):
         yield (
-            f"The model's heads have size {head_size}, and the {chip} takes multiples of 16 up to "
-            f"{chip.largest_head}. Serve another model."
+            f"The model's heads have size {head_size}, but attention on the {chip} supports only "
+            f"multiples of 16 up to {chip.largest_head}. Serve another model."
         )
     elif model.is_hybrid and not all(block_size % size for size in block_sizes):
         pass  # the runner splits each block
@@ -204,17 +214,22 @@ def chip_problems(config: VllmConfig, chip: Chip) -> Iterator[str]:
         ("--max-num-batched-tokens", limits.max_num_batched_tokens, chip.most_tokens),
     ):
         if most and given > most:
-            yield f"{flag} is {given}, and attention on the {chip} takes {most}. Lower it."
+            yield (
+                f"{flag} is {given}, but attention on the {chip} supports at most {most}. Lower it "
+                f"to {most} or less."
+            )
     group = model.get_num_attention_heads(parallel) // model.get_num_kv_heads(parallel)
     if not model.use_mla and group > (chip.most_heads_per_kv_head or group):
         yield (
-            f"The model has {group} query heads for each KV head, and the {chip} takes "
+            f"The model has {group} query heads for each KV head, but the {chip} supports at most "
             f"{chip.most_heads_per_kv_head}. Serve another model."
         )
     if _graph_mode(config):
         for name, value in ("ASCEND_LAUNCH_BLOCKING", "1"), ("TASK_QUEUE_ENABLE", "2"):
             if os.environ.get(name, "").strip() == value:
-                yield f"{name}={value} rules out graphs. Unset it, or add --enforce-eager."
+                yield (
+                    f"{name}={value} rules out graph capture. Unset {name}, or add --enforce-eager."
+                )
 
 
 def _graph_mode(config: VllmConfig) -> CUDAGraphMode:

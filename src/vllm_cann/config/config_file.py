@@ -24,25 +24,28 @@ Flags = dict[str, argparse.Action]
 
 def check_files_of(parser: argparse.ArgumentParser) -> None:
     flags: Flags = parser._option_string_actions
-    # `vllm serve` reads the file with its outer parser, which no hook is given. That one knows no
-    # --no-* flag, and so would drop every `false`.
-    FlexibleArgumentParser.load_config_file = _words_of  # type: ignore[method-assign, assignment]
+    # `vllm serve` reads the file with its outer parser, which no hook receives. That parser has no
+    # --no-* flags, so it would drop every `false`.
+    FlexibleArgumentParser.load_config_file = _load_config_file  # type: ignore[method-assign, assignment]
     if "--api-server-count" in flags:
-        flags["--chat-template"].type = partial(_template, flags["--chat-template"].type)
+        flags["--chat-template"].type = partial(_parse_template, flags["--chat-template"].type)
         flags["--config"].type = _refuse_unread
 
 
-def _template(parse: Any, text: str) -> Any:
+def _parse_template(parse: Any, text: str) -> Any:
     check_template(text)
     return parse(text)
 
 
 def _refuse_unread(path: str) -> str:
     """vLLM removes `--config` when it reads the file, so a flag that is left was not read."""
-    raise LaunchError(f"vLLM would not read {path}. Write --config {path}, with a space.")
+    raise LaunchError(
+        f"vLLM would not read the config file {path}. Write --config {path}, with a space and no "
+        '"=".'
+    )
 
 
-def _words_of(parser: argparse.ArgumentParser, file_path: str) -> list[str]:
+def _load_config_file(parser: argparse.ArgumentParser, file_path: str) -> list[str]:
     try:
         document = yaml.safe_load(Path(file_path).read_bytes())
     except OSError as error:
@@ -50,10 +53,12 @@ def _words_of(parser: argparse.ArgumentParser, file_path: str) -> list[str]:
     except yaml.YAMLError as error:
         raise LaunchError(f"--config {file_path} is not YAML. Correct it.\n{error}") from None
     if not isinstance(document, dict):
-        raise LaunchError(f"--config {file_path} has no options. Write a `name: value` a line.")
+        raise LaunchError(
+            f"--config {file_path} has no options. Write one `name: value` on each line."
+        )
     flags = _flags_of(parser)
     try:
-        return [word for key, value in document.items() for word in _words(key, value, flags)]
+        return [word for key, value in document.items() for word in _cli_args(key, value, flags)]
     except ValueError as error:
         raise LaunchError(f"In --config {file_path}, {error}") from None
 
@@ -68,7 +73,7 @@ def _flags_of(parser: argparse.ArgumentParser) -> Flags:
     return flags
 
 
-def _words(key: object, value: Any, flags: Flags) -> Iterator[str]:
+def _cli_args(key: object, value: Any, flags: Flags) -> Iterator[str]:
     name, dot, inner_key = str(key).strip().partition(".")
     flag = "--" + name.replace("_", "-")
     action = flags.get(flag)
@@ -80,18 +85,18 @@ def _words(key: object, value: Any, flags: Flags) -> Iterator[str]:
     elif value is None and action is not None and action.default is None:
         return  # vLLM would pass the text "None", as a name or an API key
     elif isinstance(value, bool) or (action is not None and action.nargs == 0):
-        yield from _switch(flag, value, flags)
+        yield from _boolean_flag(flag, value, flags)
     elif value != []:
         yield flag
         for item in value if isinstance(value, list) else [value]:
             yield json.dumps(item) if isinstance(item, dict) else str(item)
 
 
-def _switch(flag: str, value: Any, flags: Flags) -> Iterator[str]:
+def _boolean_flag(flag: str, value: Any, flags: Flags) -> Iterator[str]:
     try:
         is_on = TypeAdapter(bool).validate_python(value)
     except ValidationError:
-        raise ValueError(f"{flag[2:]} has {value!r}. Write true or false.") from None
+        raise ValueError(f"{flag[2:]} cannot be {value!r}. Write true or false.") from None
     opposite = flag.replace("--no-", "--") if flag.startswith("--no-") else f"--no-{flag[2:]}"
     if is_on:
         yield flag

@@ -26,17 +26,18 @@ def is_used(config: VllmConfig) -> bool:
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
-    if (
-        not is_used(config) or chip is None or not chip.features.datadist
-    ):  # `kv_transfer.problems` refuses those
-        return
+    if not is_used(config) or chip is None or not chip.features.datadist:
+        return  # `kv_transfer.problems` refuses a device without LLMDataDist
     options = TransferOptions.of(config)
     parallel = config.parallel_config
     is_dry_run = Settings.from_environment().is_dry_run
     if not is_dry_run and find_spec("llm_datadist") is None:
         yield f"CANN's llm_datadist module is missing. Source CANN's set_env.sh, or {TCP_FIX}."
     if options.is_producer and options.is_consumer:
-        yield "A rank table gives a device one role. Set kv_role to kv_producer or kv_consumer."
+        yield (
+            "LLMDataDist does not support kv_both, because a rank table gives each device one "
+            "role. Set kv_role to kv_producer or kv_consumer."
+        )
         return
     if is_dry_run and _table_is_elsewhere():
         return
@@ -61,7 +62,10 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
 
 def remarks(config: VllmConfig) -> Iterator[str]:
     if Settings.from_environment().is_dry_run and is_used(config) and _table_is_elsewhere():
-        yield f"The rank table {os.environ[TABLE_VARIABLE]} is not here, so it is not checked."
+        yield (
+            f"The rank table {os.environ[TABLE_VARIABLE]} does not exist on this host, so it is "
+            "not checked."
+        )
 
 
 def _table_is_elsewhere() -> bool:
@@ -85,7 +89,8 @@ def _entries_for(
     if (host := next((host for host in hosts if host in listed), None)) is None:
         raise LaunchError(
             f"The {key} of {path} has no entry whose server_id is {hosts[0]}, this host's address. "
-            f"It has {', '.join(listed)}. Set VLLM_HOST_IP to one of them, or check kv_role."
+            f"The list has the hosts {', '.join(listed)}. Set VLLM_HOST_IP to one of them, or "
+            "check kv_role."
         )
     numbers = _device_numbers()
     by_number = {entry.device_id: entry for entry in entries if entry.server_id == host}
@@ -95,7 +100,7 @@ def _entries_for(
         raise LaunchError(
             f"The {key} of {path} has device_id {sorted(by_number)} for {host}, which covers "
             f"{len(found)} of the {needed} devices needed among {[*devices]}. Write another table"
-            + (f", or keep to {cards.VISIBLE_DEVICES}={usable}." if usable else ".")
+            + (f", or set {cards.VISIBLE_DEVICES}={usable}." if usable else ".")
         )
     return found
 
@@ -103,17 +108,18 @@ def _entries_for(
 def _entries_of_role(options: TransferOptions) -> tuple[Path, str, list[Entry]]:
     if (path := TransferVariables.from_environment().rank_table) is None:
         raise LaunchError(
-            f"LLMDataDist needs a rank table. Write one with `vllm-cann ranktable` and set "
-            f"{TABLE_VARIABLE} to it, or {TCP_FIX}."
+            "LLMDataDist needs a rank table. Write one with `vllm-cann ranktable` and set "
+            f"{TABLE_VARIABLE} to its path, or {TCP_FIX}."
         )
     table = read_table(path)
     chip = Settings.from_environment().chip
-    key, entries = (LISTS[0], table.prefill) if options.is_producer else (LISTS[1], table.decode)
+    key = LISTS[0] if options.is_producer else LISTS[1]
+    entries = table.prefill if options.is_producer else table.decode
     if chip and chip.features.super_pods != (entries[0].super_pod_id is not None):
         raise LaunchError(
-            f"In {path}, {key}[0] has {'no' if chip.features.super_pods else 'a'} "
-            "super_pod_id, so it "
-            f"is not for the {chip}. Write the table on these hosts, with `vllm-cann ranktable`."
+            f"In {path}, {key}[0] has {'no' if chip.features.super_pods else 'a'} super_pod_id, so "
+            f"the table is not for the {chip}. Write the table on these hosts, with `vllm-cann "
+            "ranktable`."
         )
     return path, key, entries
 

@@ -44,12 +44,12 @@ def first_placement(config: VllmConfig, options: ParallelOptions) -> Placement:
     balancing = options.eplb_config
     redundant = balancing.num_redundant_experts
     if (path := balancing.expert_map_path) is None:
-        one = default_placement(experts, ranks, redundant or -experts % ranks)
-        return np.repeat(one[None], max(1, layers), 0)
+        per_layer = default_placement(experts, ranks, redundant or -experts % ranks)
+        return np.repeat(per_layer[None], max(1, layers), 0)
     placement = read_map(path, experts, ranks, layers)
     if redundant not in (0, placement[0].size - experts):
         raise LaunchError(
-            f"{path} has {placement[0].size - experts} redundant experts, and "
+            f"{path} has {placement[0].size - experts} redundant experts, but "
             f"num_redundant_experts is {redundant}. Remove num_redundant_experts."
         )
     return placement
@@ -62,6 +62,6 @@ def sharded_state_problem(config: VllmConfig) -> str | None:
     if not (is_spread or (is_mapped and expert_ranks(config) > 1)):
         return None
     return (
-        "Sharded and tensorized files do not say which experts they hold, so they do not work with "
-        "DP ranks or expert balancing. Use the original checkpoint."
+        "Sharded and tensorized files do not say which experts they hold, so an MoE model cannot "
+        "use them with data parallelism or EPLB. Use the original checkpoint."
     )

@@ -1,4 +1,4 @@
-"""Telling a `kv_load_failure_policy` of "fail" that was given from vLLM's default, which is "fail".
+"""Tells whether the user set `kv_load_failure_policy` to "fail", which is also vLLM's default.
 
 `KVTransferConfig` keeps no record of its arguments, and programs build it before vLLM calls any
 hook. So its default is replaced by a string that equals it and can be recognised.

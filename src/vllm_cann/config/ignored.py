@@ -13,11 +13,11 @@ TABLE = {
         "eplb_config.eplb_heat_collection_stage",
         "eplb_config.load_collection_phase",
     ),
-    "MC2 is chosen for each step, or forced by moe_comm_method.": (
+    "The plugin decides in each step whether to use MC2. To force MC2, set moe_comm_method.": (
         "enable_prefill_mc2",
         "enable_mc2_hierarchy_comm",
     ),
-    "MC2's dispatch, experts and combine are separate operators.": (
+    "The plugin runs MC2's dispatch, the experts and the combine as separate operators.": (
         "enable_fused_mc2",
         "mega_moe_max_tokens",
         "VLLM_ASCEND_ENABLE_FUSED_MC2",
@@ -26,7 +26,7 @@ TABLE = {
         "torchair_graph_config.enable_multistream_mla",
         "multistream_dsv4_dsa_overlap",
     ),
-    "The only choice of scheduler is ascend_scheduler_config.": (
+    "The only alternative to vLLM's scheduler is ascend_scheduler_config.": (
         "scheduler_config.profiling_chunk_config",
         "profiling_chunk_config",
         "scheduler_config.short_request_first_config",
@@ -34,12 +34,12 @@ TABLE = {
         "scheduler_config.batch_job_sched_config",
         "scheduler_config.dyntra_lb_config",
     ),
-    "Each DP rank admits its requests by itself.": (
+    "Each DP rank schedules its requests independently.": (
         "scheduler_config.enable_balance_scheduling",
         "enable_balance_scheduling",
         "VLLM_ASCEND_BALANCE_SCHEDULING",
     ),
-    "Layers call fused operators themselves, so there is no fusion to switch.": (
+    "Layers call fused operators directly, so there is no fusion pass to turn on or off.": (
         "ascend_compilation_config.fuse_norm_quant",
         "ascend_compilation_config.fuse_qknorm_rope",
         "ascend_compilation_config.fuse_muls_add",
@@ -67,13 +67,16 @@ TABLE = {
         "c8_enable_reshape_optim",
     ),
     # Nothing reads these two variables now, but each would pass for a typo of ..._MLP_OPTIMIZE.
-    "Sampling needs no switch.": ("enable_reduce_sample", "VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE"),
+    "Sampling has no optional optimizations to turn on.": (
+        "enable_reduce_sample",
+        "VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE",
+    ),
     "FlashComm1 does not need it.": ("VLLM_ASCEND_ENABLE_DENSE_OPTIMIZE",),
-    "Speculative decoding takes only --speculative-config.": (
+    "Speculative decoding is configured only by --speculative-config.": (
         "rejection_sampler_config",
         "dynamic_spec_config",
     ),
-    "Sleep and weight updates need no switch. For their endpoints, set VLLM_SERVER_DEV_MODE=1.": (
+    "Sleep and weight updates do not need it. For their endpoints, set VLLM_SERVER_DEV_MODE=1.": (
         "rl_config",
     ),
     "Huawei's debugging tools are not built in.": (

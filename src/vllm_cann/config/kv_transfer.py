@@ -50,7 +50,8 @@ _Duration = Annotated[int, Field(ge=1, lt=10**8)]
 
 class TransferVariables(OptionGroup):
     host: Annotated[str | None, Only("VLLM_ASCEND_LLMDD_RPC_IP")] = None
-    """The side channel's address. Unset, or 0.0.0.0: `VLLM_HOST_IP`, `HCCL_IF_IP` or loopback."""
+    """The side channel's address. If it is unset or 0.0.0.0, the address is `VLLM_HOST_IP`, then
+    `HCCL_IF_IP`, then loopback."""
     lease_seconds: Annotated[
         _Duration,
         Only(
@@ -63,8 +64,8 @@ class TransferVariables(OptionGroup):
     """Seconds for which a prefill server keeps unread blocks, and a decode server waits for a
     prefill."""
     link_milliseconds: Annotated[_Duration | None, Only(LINK_VARIABLE)] = None
-    """Milliseconds for which a peer may be silent. Unset: 3 s more than all of HCCL's retries take,
-    which is 33,064 by default."""
+    """The timeout for a silent peer, in milliseconds. Unset: the time of all of HCCL's retries plus
+    3 s, which is 33,064 ms by default."""
     rdma_exponent: Annotated[Count, Only("HCCL_RDMA_TIMEOUT")] = 20
     """HCCL's timeout for one RDMA attempt is 4.096 µs times 2 to this power."""
     rdma_tries: Annotated[PositiveCount, Only("HCCL_RDMA_RETRY_CNT")] = 7
@@ -72,47 +73,47 @@ class TransferVariables(OptionGroup):
     physical_devices: Annotated[
         tuple[Count, ...], BeforeValidator(lambda text: text.split(",")), Only(_DEVICES)
     ] = ()
-    """A device id for each rank on the host, as in `4,5,6,7`. Only Mooncake builds older than its
-    NPU wheel need it."""
+    """A device id for each rank on the host, as in `4,5,6,7`. Only Mooncake builds that are older
+    than `mooncake-transfer-engine-npu` need it."""
     rank_table: Annotated[FileName | None, Only(TABLE_VARIABLE)] = None
     """The rank table, which [LLMDataDist](disaggregation.md#llmdatadist) needs."""
     port: Annotated[int, Field(ge=1, lt=2**16), Only(_PORT, "VLLM_LLMDD_RPC_PORT")] = 5557
-    """LLMDataDist: a prefiller's side channel is at this port plus its DP rank times its number of
-    workers."""
+    """LLMDataDist only: the base port of the prefill server's side channel. Each DP rank listens on
+    this port plus its rank times its number of workers."""
     is_external: Annotated[bool, Only("VLLM_ASCEND_EXTERNAL_DP_LB_ENABLED")] = False
-    """LLMDataDist: the DP rank in the side channel's port is counted over all hosts, not only this
-    one."""
+    """LLMDataDist only: computes the side channel's port from the global DP rank, instead of the
+    rank on this host."""
 
     @property
     def link_seconds(self) -> float:
-        trying = 4.096 * 2 ** min(self.rdma_exponent, 24) * min(self.rdma_tries, 7) / 1000
-        return (self.link_milliseconds or int(trying + 3000)) / 1000
+        retries_ms = 4.096 * 2 ** min(self.rdma_exponent, 24) * min(self.rdma_tries, 7) / 1000
+        return (self.link_milliseconds or int(retries_ms + 3000)) / 1000
 
 
-class _Side(OptionGroup):
+class _SideOptions(OptionGroup):
     dp_size: PositiveCount | None = None
-    """The side's DP size. Not needed, as servers tell each other their layouts. A wrong size gets a
-    warning."""
+    """The server's DP size. It is not needed, because the servers exchange their parallel layouts.
+    A wrong size gets a warning."""
     tp_size: PositiveCount | None = None
-    """The side's TP size. Not needed."""
+    """The server's TP size. Not needed."""
     pp_size: PositiveCount | None = None
-    """The side's PP size. Not needed."""
+    """The server's PP size. Not needed."""
     pp_layer_partition: str | None = None
-    """Not needed."""
+    """The number of layers in each of the server's pipeline stages. Not needed."""
 
 
 class ExtraOptions(OptionGroup):
     transport: Literal["tcp", "mooncake", "datadist"] | None = None
-    """How KV blocks travel. Unset: chosen by the connector's name."""
+    """The transport for KV blocks. Unset: chosen by the connector's name."""
     mooncake_protocol: Literal["ascend", "tcp", "rdma"] | None = None
-    """Unset: `ascend` with cards, else `tcp`."""
+    """The protocol of the Mooncake transport. Unset: `ascend` on the device `npu`, else `tcp`."""
     kv_load_failure_policy: Literal["recompute", "fail"] | None = None
     """Applies if vLLM's own key of this name is unset. With `fail`, a failed transfer ends its
     request with status 500. If neither key is set, the decode server recomputes the prompt."""
-    prefill: _Side = _Side()
-    decode: _Side = _Side()
+    prefill: _SideOptions = _SideOptions()
+    decode: _SideOptions = _SideOptions()
     tls_config: dict[str, Any] | None = None
-    """Refused if it turns TLS on."""
+    """TLS is not supported, so a launch is refused if this object turns `ssl_enable` on."""
 
     @classmethod
     def of(cls, given: KVTransferConfig) -> "ExtraOptions":
@@ -132,13 +133,13 @@ class TransferOptions:
     host: str
     port: int  # of this engine; 0 for any
     ports: range  # of all the engines that count from the same first port, if that is fixed
-    port_flag: str  # which sets the first
+    port_flag: str  # the option that sets the first port
     first_local_rank: int  # of this engine, among those of its server's DP ranks on this host
     ranks: int
     lease_seconds: float  # for which a prefiller keeps blocks, and a decoder waits for a prefill
     link_seconds: float  # for which a peer may be silent
     returns_preempted: bool
-    secrets: api_keys.Secrets = field(repr=False)  # of which a peer must have one
+    secrets: api_keys.Secrets = field(repr=False)  # a peer must have one of these
 
     @classmethod
     def of(cls, config: VllmConfig) -> "TransferOptions":
@@ -227,20 +228,20 @@ def apply_defaults(config: VllmConfig) -> None:
         if not is_policy_given(given):
             policy = ExtraOptions.of(given).kv_load_failure_policy
             given.kv_load_failure_policy = policy or "recompute"
-        _keep_media_hashes(config)
+        _keep_mm_hashes(config)
         if network.is_placed_by_ray(config.parallel_config):
             ray.pass_on_to_engines([api_keys.VARIABLE])
 
 
-def _keep_media_hashes(config: VllmConfig) -> None:
+def _keep_mm_hashes(config: VllmConfig) -> None:
     """Makes vLLM hash images, since peers compare those hashes.
 
     vLLM skips hashing if prefix caching is off and the processor cache's size is exactly 0. A
     negative size also turns that cache off.
     """
-    media = config.model_config.multimodal_config
-    if media and media.mm_processor_cache_gb == 0:
-        media.mm_processor_cache_gb = -1
+    mm_config = config.model_config.multimodal_config
+    if mm_config and mm_config.mm_processor_cache_gb == 0:
+        mm_config.mm_processor_cache_gb = -1
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
@@ -249,14 +250,29 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     options = TransferOptions.of(config)
     model = config.model_config
     if model.runner_type == "pooling" or has_mamba_layers(model):
-        reason = "its states are not transferred" if has_mamba_layers(model) else "it only pools"
-        yield f"{architecture_of(model)} cannot be split: {reason}. Remove {_FLAG}."
+        reason = (
+            "it has Mamba layers, and its states are not transferred"
+            if has_mamba_layers(model)
+            else "it is a pooling model"
+        )
+        yield (
+            f"{architecture_of(model)} cannot use disaggregated prefill: {reason}. Remove {_FLAG}."
+        )
     if model.enable_sleep_mode:
-        yield f"--enable-sleep-mode would unmap memory that {_FLAG} gives to peers. Remove one."
+        yield (
+            f"--enable-sleep-mode would unmap memory that {_FLAG} shares with peers. Remove one of "
+            "these flags."
+        )
     if (ExtraOptions.of(given).tls_config or {}).get("ssl_enable"):
-        yield f"{_FLAG} tls_config is not supported. Remove it, and keep to a private network."
+        yield (
+            f"{_FLAG} tls_config is not supported. Remove it, and run the servers on a private "
+            "network."
+        )
     if not 0 <= options.port < 2**16:
-        yield f"{options.port_flag} leads to port {options.port}, which does not exist. Change it."
+        yield (
+            f"{options.port_flag} leads to port {options.port}, which does not exist. Change "
+            f"{options.port_flag} so that the port is from 0 to 65535."
+        )
     if options.transport == "mooncake":
         yield from _mooncake_problems(config, options)
     if options.transport == "datadist" and (chip is None or not chip.features.datadist):
@@ -273,27 +289,35 @@ def _mooncake_problems(config: VllmConfig, options: TransferOptions) -> Iterator
         build = "npu" if device == "npu" else "non-cuda"
         yield f"{_FLAG} needs Mooncake. Install {package}-{build}, or {TCP_FIX}."
     elif device == "npu" and any(distributions(name=f"{package}-non-cuda")):
-        yield f"{package}-non-cuda cannot read a card's memory. Replace it with {package}-npu."
+        yield f"{package}-non-cuda cannot read NPU memory. Replace it with {package}-npu."
     assert config.kv_transfer_config is not None
     is_chosen = ExtraOptions.of(config.kv_transfer_config).transport == "mooncake"
     if options.secrets != api_keys.NO_KEY and not is_chosen:
         yield (
-            "This server has an API key, but Mooncake's ports check none, and open the KV cache to "
-            f'whoever reaches them. On a private network, put "transport": "mooncake" in {_EXTRA}. '
-            f"Otherwise {TCP_FIX}."
+            "This server has an API key, but Mooncake's ports check none, so anyone who reaches "
+            'them can access the KV cache. To accept that on a private network, put "transport": '
+            f'"mooncake" in {_EXTRA}. Otherwise {TCP_FIX}.'
         )
     if options.mooncake_protocol == "ascend" and device != "npu" and not settings.is_dry_run:
-        yield f"{_FLAG} {_EXTRA}.mooncake_protocol ascend needs a card. Use tcp or rdma."
+        yield (
+            f"{_FLAG} {_EXTRA}.mooncake_protocol ascend needs a card, but the device is {device}. "
+            "Use tcp or rdma."
+        )
     engines = config.parallel_config.data_parallel_size_local
     needed = max(engines * options.ranks, options.first_local_rank + options.ranks)
     if 0 < len(ids := TransferVariables.from_environment().physical_devices) < needed:
-        yield f"{_DEVICES} lists {len(ids)} devices for {needed} ranks. List one for each."
+        yield (
+            f"{_DEVICES} lists {len(ids)} devices for {needed} ranks. List a device for each rank."
+        )
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     given = config.kv_transfer_config
     if _returns_preempted(config) and not (given and is_ours(config) and given.is_kv_consumer):
-        yield f"--additional-config {RECOMPUTE_KEY}", " It is for a decoder."
+        yield (
+            f"--additional-config {RECOMPUTE_KEY}",
+            " It is for a decoder (kv_role kv_consumer) that uses one of the plugin's connectors.",
+        )
     if given is None or not is_ours(config):
         return
     extra = ExtraOptions.of(given)
@@ -313,12 +337,12 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield f"{_FLAG} {_EXTRA}.kv_load_failure_policy", " vLLM's key of that name goes before it."
     options = TransferOptions.of(config)
     if extra.mooncake_protocol and options.transport != "mooncake":
-        yield f"{_FLAG} {_EXTRA}.mooncake_protocol", " It is for Mooncake."
+        yield f"{_FLAG} {_EXTRA}.mooncake_protocol", " It is for the Mooncake transport."
     if os.getenv(_DEVICES) and not options.has_an_old_mooncake:
-        yield _DEVICES, " It is for Mooncake's older builds for cards."
+        yield _DEVICES, f" It is for Mooncake's Ascend builds that are older than {_MOONCAKE}-npu."
     if options.port_flag == _PORT and given.kv_port != KVTransferConfig.kv_port:
-        yield f"{_FLAG} kv_port", f" This connector's port is {_PORT}."
+        yield f"{_FLAG} kv_port", f" Set this connector's port with {_PORT}."
     if given.enable_permute_local_kv:
         yield f"{_FLAG} enable_permute_local_kv", ""
     if given.kv_buffer_device != config.device_config.device_type:
-        yield f"{_FLAG} kv_buffer_device", " Blocks are read from the cache itself."
+        yield f"{_FLAG} kv_buffer_device", " Blocks are read directly from the KV cache."

@@ -18,7 +18,7 @@ def problems(config: VllmConfig, chip: object) -> Iterator[str]:
         if getattr(lora, name):
             yield f"{flag} is not supported yet. Remove it."
     if lora.lora_dtype != config.model_config.dtype:
-        yield f"--lora-dtype must be the model's, {config.model_config.dtype}. Remove it."
+        yield f"--lora-dtype must be the model's dtype, {config.model_config.dtype}. Remove it."
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:

@@ -54,18 +54,22 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     }.items():
         if is_given:
             family = architecture_of(model)
-            yield f"{option} is not supported with the states of {family}. Remove it."
+            yield (
+                f"{option} is not supported with the states of {family}'s Mamba layers. Remove it."
+            )
     floats = chip.dtypes if chip else ("bfloat16", "float16")
     for name in "mamba_cache_dtype", "mamba_ssm_cache_dtype":
         if (dtype := getattr(cache, name)) not in ("auto", "float32", *floats):
             flag = f"--{name.replace('_', '-')}"
-            yield f"The {chip or 'cpu'} has no {dtype} states. Set {flag} float32."
+            yield (
+                f"The {chip or 'cpu'} does not support Mamba states in {dtype}. Set {flag} float32."
+            )
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     cache = config.cache_config
     defaults = None, CacheConfig.DEFAULT_BLOCK_SIZE, cache.block_size
     if cache.enable_prefix_caching and cache.mamba_block_size not in defaults:
-        yield "--mamba-block-size", " States are kept at multiples of --block-size."
+        yield "--mamba-block-size", " Mamba states are cached at multiples of --block-size."
     if cache.enable_mamba_shared_prefix_checkpoint:
         yield "--enable-mamba-shared-prefix-checkpoint", ""

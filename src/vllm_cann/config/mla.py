@@ -19,7 +19,7 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if hasattr(text, "index_topk"):
         yield (
             f"{name} uses sparse attention (index_topk), which is not supported. Serve a model "
-            "with dense latent attention, such as DeepSeek-V3.1."
+            "with dense MLA, such as DeepSeek-V3.1."
         )
         return
     if not getattr(text, "rope_interleave", True) and not model.using_transformers_backend():
@@ -28,19 +28,19 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         return
     if model.using_transformers_backend():
         yield (
-            f"Through transformers, {name} would use vLLM's latent attention for CUDA. Remove "
-            "--model-impl, or set VLLM_MLA_DISABLE=1 for ordinary attention."
+            f"With the Transformers back end, {name} would use vLLM's MLA, which needs CUDA. "
+            "Remove --model-impl, or set VLLM_MLA_DISABLE=1 for ordinary attention."
         )
         return
     heads = model.get_num_attention_heads(config.parallel_config)
     shape = MLAShape(heads, *(getattr(text, key, None) or 0 for key in SIZE_KEYS))
     if problem := shape.problem_on(chip):
         yield (
-            f"{name} cannot run here: {problem}. Serve another model, or set VLLM_MLA_DISABLE=1 "
-            "for ordinary attention over a much larger cache."
+            f"{name} cannot run here: {problem}. Serve another model, or set VLLM_MLA_DISABLE=1 to "
+            "use ordinary attention, which needs a much larger KV cache."
         )
     elif chip is not None and block_size not in chip.block_sizes:
         yield (
-            f"--block-size {block_size} does not fit latent attention on the {chip}. Remove it, "
-            f"or use {' or '.join(map(str, chip.block_sizes))}."
+            f"--block-size {block_size} does not fit MLA on the {chip}. Remove it, or use "
+            f"{' or '.join(map(str, chip.block_sizes))}."
         )

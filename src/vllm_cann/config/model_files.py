@@ -1,6 +1,6 @@
-"""The files of a model that users edit, and that vLLM and transformers read.
+"""Checks the model's files that users edit, before vLLM and transformers read them.
 
-They skip some that they cannot parse, and misread others. So each is read here first.
+Those libraries skip some files that they cannot parse, and misread others.
 """
 
 import codecs
@@ -41,7 +41,7 @@ _TOKENIZER_FILES = (
     "chat_template.json",
 )
 _TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
-_WORDS = {"id2label", "content", "extra_special_tokens", "prompts"}  # keys that may hold any text
+_FREE_TEXT_KEYS = {"id2label", "content", "extra_special_tokens", "prompts"}
 _SAVE_AS_UTF8 = "Save it as UTF-8 without a byte-order mark."
 
 
@@ -84,7 +84,7 @@ def _check_headers_of_tied_model(folder: str) -> None:
             parse_safetensors_file_metadata(path)
         except OSError as error:
             raise LaunchError(f"{path} cannot be read: {error.strerror}. Restore it.") from error
-        except (ValueError, struct.error, MemoryError, OverflowError) as error:  # any length
+        except (ValueError, struct.error, MemoryError, OverflowError) as error:  # a bad length
             raise LaunchError(
                 f"{path} is cut short before its first tensor, or is not a safetensors file. "
                 "Download it again."
@@ -128,7 +128,7 @@ def _check_json(path: Path) -> Any:
         raise LaunchError(f"{path} cannot be used: {error}. Correct it.") from None
     for key, text in _quoted_booleans(document):
         raise LaunchError(
-            f"In {path}, {shown(key)} has the text {shown(text)}, which would be misread. Write "
+            f"In {path}, {shown(key)} is the string {shown(text)}, which would be misread. Write "
             f"{text.strip().lower()} without quotes."
         )
     return document
@@ -141,7 +141,7 @@ def _quoted_booleans(document: Any) -> Iterator[tuple[str, str]]:
     """
     for key, value in document.items() if isinstance(document, dict) else ():
         misread = ("false", "true") if key.startswith("pooling_mode_") else ("false",)
-        if key in _WORDS:
+        if key in _FREE_TEXT_KEYS:
             continue
         if isinstance(value, str) and value.strip().lower() in misread:
             yield key, value
@@ -193,7 +193,7 @@ def check_generation_config(model: ModelConfig) -> None:
         raise LaunchError(f"{path} cannot be used: {error}. Correct it, or remove it.") from None
     if _is_read_as(content, values):
         return
-    if model.generation_config == "vllm":  # which leaves the sampling defaults out
+    if model.generation_config == "vllm":  # this setting ignores the file's sampling defaults
         values = {key: value for key, value in values.items() if key.endswith("_token_id")}
     model.generation_config = str(_folder_with(json.dumps(values), path))
 
@@ -204,11 +204,11 @@ def _is_read_as(content: bytes, values: dict[str, Any]) -> bool:
     1 may stand for 1.0, but 2.0 is not a token id.
     """
     try:
-        theirs = json.loads(content.decode())
+        parsed = json.loads(content.decode())
     except ValueError:
         return False
-    whole = [key for key, value in values.items() if isinstance(value, int | list)]
-    return theirs == values and all(repr(theirs[key]) == repr(values[key]) for key in whole)
+    integer_keys = [key for key, value in values.items() if isinstance(value, int | list)]
+    return parsed == values and all(repr(parsed[key]) == repr(values[key]) for key in integer_keys)
 
 
 def _folder_with(text: str, original: str) -> Path:

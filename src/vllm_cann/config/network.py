@@ -1,7 +1,7 @@
 """The address at which other nodes reach this one.
 
-Left alone, gloo goes by the host's name, which is often loopback, vLLM by the default route, which
-a cluster may lack, and HCCL by the order of the interfaces.
+By default, gloo resolves the host's name, which often gives loopback. vLLM uses the default route,
+which a cluster may lack, and HCCL goes by the order of the interfaces.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ def _address_towards(host: str, source: str) -> str:
             return str(probe.getsockname()[0])
     except OSError as error:
         raise LaunchError(
-            f"This node has no way to {host} ({error.strerror}). Give {source} an address on the "
+            f"This node cannot reach {host} ({error.strerror}). Set {source} to an address on the "
             "network that the nodes share."
         ) from None
 

@@ -84,7 +84,7 @@ class OptionSource:
         for at, part in enumerate(parts):
             if not isinstance(value, Mapping):
                 group = self.label(".".join(parts[:at]))
-                raise LaunchError(f"{group} cannot be {_shown(value)}. Write an object.")
+                raise LaunchError(f"{group} cannot be {_shown(value)}. Write a JSON object.")
             value = value.get(part)
             if value is None or (isinstance(value, str) and not (value := value.strip())):
                 return None
@@ -130,18 +130,18 @@ class OptionGroup(BaseModel):
     @classmethod
     def read(cls, source: OptionSource) -> Self:
         given = cls.given(source)
-        return cls._with({path: next(iter(given[path].values())) for path in given}, "")
+        return cls._from_values({path: next(iter(given[path].values())) for path in given}, "")
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
         return cls.read(OptionSource({}, environment))
 
     @classmethod
-    def _with(cls, values: dict[str, Any], prefix: str) -> Self:
+    def _from_values(cls, values: dict[str, Any], prefix: str) -> Self:
         own: dict[str, Any] = {}
         for name, field in cls.model_fields.items():
             if isinstance(field.default, OptionGroup):
-                own[name] = field.default._with(values, f"{prefix}{name}.")
+                own[name] = field.default._from_values(values, f"{prefix}{name}.")
             elif prefix + name in values:
                 own[name] = values[prefix + name]
         return cls.model_construct(**own)
@@ -153,7 +153,7 @@ class OptionGroup(BaseModel):
             first, *others = values
             for name in others:
                 if values[name] != values[first]:
-                    yield source.label(name), f" {first} goes before it."
+                    yield source.label(name), f" {first} is also set, and takes precedence."
 
 
 def explain(error: ValidationError, name: str) -> Iterator[str]:
@@ -185,7 +185,8 @@ def source_of(config: VllmConfig, environment: Mapping[str, str] = os.environ) -
     keys = given_keys(config)
     if _is_deeper(keys, MOST_LEVELS) or len(str(keys)) > MOST_CHARACTERS:
         raise LaunchError(
-            f"{FLAG} may have {MOST_CHARACTERS} characters and {MOST_LEVELS} levels. Shorten it."
+            f"{FLAG} is too large. It may have {MOST_CHARACTERS} characters and {MOST_LEVELS} "
+            "levels of nesting. Shorten it."
         )
     return OptionSource(keys, environment)
 

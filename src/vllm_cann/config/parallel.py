@@ -23,7 +23,7 @@ from vllm_cann.config.options import (
 RECORD_VARIABLE = "EXPERT_MAP_RECORD"
 MLP_VARIABLE = "VLLM_ASCEND_ENABLE_MLP_OPTIMIZE"
 OLDEST_HEAD_KEY = "lmhead_tp_size"  # ignored with TP, where the newer spellings are refused
-RANKS_ON_HOST = "_ranks_on_host"  # noted in the configuration, as a dense DP rank forgets its peers
+RANKS_ON_HOST = "_ranks_on_host"  # stored, as vLLM resets a dense model's DP size in each rank
 
 _Size = Annotated[int, Field(ge=-1, lt=2**31)]  # off below 2
 
@@ -48,16 +48,19 @@ class FineGrainedOptions(OptionGroup):
 
 class EPLBOptions(OptionGroup):
     dynamic_eplb: Annotated[bool, Also("dynamic_eplb", "DYNAMIC_EPLB")] = False
-    """Moves experts while serving. vLLM's `--enable-eplb` turns it on too."""
+    """Turns on EPLB, which moves experts between ranks while serving. vLLM's `--enable-eplb` turns
+    it on too."""
     mode: Literal["dynamic", "static"] = "dynamic"
     """With `static`, experts are placed as `expert_placement_path` says, and never move."""
     expert_placement_path: FileName | None = None
-    """A [placement file](parallelism.md#the-placement-file). It is read under `static`, on every
-    node. Otherwise rank 0 writes each plan to it."""
+    """A [placement file](parallelism.md#the-placement-file). In `static` mode, every node reads the
+    file. Otherwise rank 0 writes each new placement to it."""
     expert_map_path: Annotated[FileName | None, Also("expert_map_path")] = None
-    """A [map](parallelism.md#the-map-file) to start from. Every node needs the file."""
+    """An [expert map](parallelism.md#the-map-file) with the initial placement. Every node needs the
+    file."""
     expert_map_record_path: Annotated[FileName | None, Also("expert_map_record_path")] = None
-    """Where rank 0 writes each plan. Without `dynamic_eplb` nothing moves."""
+    """The file to which rank 0 writes each new placement and the measured loads. Without
+    `dynamic_eplb`, placements are recorded but no expert moves."""
     num_redundant_experts: Annotated[Count, Also("init_redundancy_expert")] = 0
     """The number of expert replicas to add, over all ranks. With 0, the fewest that give every rank
     equally many experts."""
@@ -68,7 +71,7 @@ class EPLBOptions(OptionGroup):
     algorithm_execution_interval: Annotated[Count, Also("num_wait_worker_iterations")] = 50
     """The number of steps that are served while the new placement is computed."""
     gate_eplb: Annotated[bool, Also("gate_eplb")] = False
-    """Balances only once."""
+    """Rebalances the experts only once."""
 
     @property
     def counts_load(self) -> bool:
@@ -96,8 +99,8 @@ class ParallelOptions(OptionGroup):
     """[How tokens reach experts](parallelism.md#how-tokens-reach-experts). With `mc2`, a step that
     is too large for MC2 uses another method."""
     enable_shared_expert_dp: bool = False
-    """Every TP rank holds the shared experts whole, and runs them on its share of the tokens. It
-    trades memory for traffic."""
+    """Every TP rank holds the shared experts whole, and runs them on its share of the tokens. This
+    uses more memory and less communication."""
     multistream_overlap_shared_expert: Annotated[
         bool,
         Also(
@@ -105,20 +108,22 @@ class ParallelOptions(OptionGroup):
             "torchair_graph_config.enable_multistream_shared_expert",
         ),
     ] = False
-    """Shared experts run on a second stream while tokens travel. Not on `cpu`, nor in a graph that
-    uses `all_to_all`."""
+    """Shared experts run on a second stream while tokens are dispatched to the routed experts. This
+    does not apply on `cpu`, or in a graph that uses `all_to_all`."""
     enable_flashcomm1: Annotated[
         bool, Also("VLLM_ASCEND_ENABLE_FLASHCOMM1", "VLLM_ASCEND_ENABLE_FLASHCOMM")
     ] = False
-    """[FlashComm1](parallelism.md#flashcomm1)."""
+    """Turns on [FlashComm1](parallelism.md#flashcomm1), which is sequence parallelism across the TP
+    ranks."""
     enable_dbo: Annotated[bool, Also("VLLM_ASCEND_ENABLE_DBO")] = False
-    """[Dual-batch overlap](parallelism.md#dual-batch-overlap). `--enable-dbo` turns it on too."""
+    """Turns on [dual-batch overlap](parallelism.md#dual-batch-overlap) (DBO). vLLM's `--enable-dbo`
+    turns it on too."""
     finegrained_tp_config: FineGrainedOptions = FineGrainedOptions()
     mlp_over_all_ranks: Annotated[bool, Only(MLP_VARIABLE)] = False
     """Makes the DP size the default of `mlp_tensor_parallel_size`."""
     eplb_config: EPLBOptions = EPLBOptions()
     wants_a_recording: Annotated[bool, Only(RECORD_VARIABLE)] = False
-    """Accepted beside `expert_map_record_path`, and not needed."""
+    """Accepted for compatibility. `expert_map_record_path` alone turns recording on."""
 
     @classmethod
     def of(
@@ -143,23 +148,25 @@ def adopt_vllm_options(config: VllmConfig) -> None:
     parallel = config.parallel_config
     keys = given_keys(config)
     if parallel.enable_dbo:
-        parallel.enable_dbo, keys["enable_dbo"] = False, True
+        parallel.enable_dbo = False
+        keys["enable_dbo"] = True
     if parallel.enable_eplb:
-        theirs = parallel.eplb_config
-        ours = {
+        vllm_eplb = parallel.eplb_config
+        adopted = {
             "dynamic_eplb": True,
-            "num_redundant_experts": theirs.num_redundant_experts,
-            "expert_heat_collection_interval": theirs.step_interval,
+            "num_redundant_experts": vllm_eplb.num_redundant_experts,
+            "expert_heat_collection_interval": vllm_eplb.step_interval,
         }
         is_static = ParallelOptions.read(OptionSource(keys, {})).eplb_config.mode == "static"
-        if is_static or not theirs.rebalance:
-            ours = {"num_redundant_experts": theirs.num_redundant_experts}
-        spelt = ParallelOptions.given(OptionSource(keys, {})).keys() - {"eplb_config.dynamic_eplb"}
-        ours = {name: ours[name] for name in ours if f"eplb_config.{name}" not in spelt}
+        if is_static or not vllm_eplb.rebalance:
+            adopted = {"num_redundant_experts": vllm_eplb.num_redundant_experts}
+        explicit = set(ParallelOptions.given(OptionSource(keys, {})))
+        explicit.discard("eplb_config.dynamic_eplb")
+        adopted = {name: adopted[name] for name in adopted if f"eplb_config.{name}" not in explicit}
         given = keys.get("eplb_config", {})
-        keys["eplb_config"] = ours | given if isinstance(given, dict) else given
+        keys["eplb_config"] = adopted | given if isinstance(given, dict) else given
         parallel.enable_eplb = False
-        theirs.num_redundant_experts = 0
+        vllm_eplb.num_redundant_experts = 0
     ranks = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
     if parallel.distributed_executor_backend == "external_launcher":
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", parallel.world_size))

@@ -24,9 +24,9 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
 
 # Their layers are a norm, attention, a norm and an MLP, and nothing else touches the residual.
-_SCATTERING = ["Llama", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV2", "DeepseekV3", "Glm4Moe"]
-_SCATTERING += ["PanguProMoE"]
-# What tunes vLLM's own overlap and balancer, and the defaults.
+_FLASHCOMM_MODELS = ["Llama", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV2", "DeepseekV3", "Glm4Moe"]
+_FLASHCOMM_MODELS += ["PanguProMoE"]
+# The options that tune vLLM's own DBO and EPLB, with their defaults.
 _CUDA_TUNING = {
     "dbo_decode_token_threshold": 32,
     "dbo_prefill_token_threshold": 512,
@@ -35,7 +35,7 @@ _CUDA_TUNING = {
     "eplb_config.use_async": True,
     "eplb_config.enable_migration_batching": False,
 }
-_NO_EP = "It needs --enable-expert-parallel, a mixture of experts and several ranks."
+_NO_EP = "It needs --enable-expert-parallel, an MoE model and more than one TP or DP rank."
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
@@ -48,9 +48,12 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         and find_spec("ray") is None
         and not Settings.from_environment().is_dry_run
     ):
-        yield "Ray is not installed. Install vllm-cann[ray], or use the executor mp."
+        yield "Ray is not installed. Install vllm-cann[ray], or use the mp back end instead of ray."
     if chip and has_peers and AscendOptions.of(config).torchair.uses_ge:
-        yield 'torchair_graph_config.mode "max-autotune" serves one rank. Remove "mode".'
+        yield (
+            'torchair_graph_config.mode "max-autotune" supports only one rank, but this launch has '
+            f'{parallel.world_size_across_dp}. Remove "mode".'
+        )
     if parallel.enable_ep_weight_filter and expert_ranks(config) > 1:
         yield "--enable-ep-weight-filter would skip experts that a rank may hold. Remove it."
     is_by_rank = str(config.load_config.load_format).endswith(
@@ -63,10 +66,10 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     yield from _fine_grained_problems(config, options)
     if options.enable_flashcomm1 and parallel.tensor_parallel_size > 1:
         model = config.model_config
-        if model.architecture not in (f"{name}ForCausalLM" for name in _SCATTERING):
+        if model.architecture not in (f"{name}ForCausalLM" for name in _FLASHCOMM_MODELS):
             yield (
-                f"FlashComm1 does not serve {architecture_of(model)}, but only "
-                f"{', '.join(_SCATTERING)}. Remove enable_flashcomm1 or "
+                f"FlashComm1 does not serve {architecture_of(model)}. It supports only "
+                f"{', '.join(_FLASHCOMM_MODELS)}. Remove enable_flashcomm1 or "
                 "VLLM_ASCEND_ENABLE_FLASHCOMM1."
             )
     clashes = {
@@ -91,16 +94,22 @@ def _division_problems(config: VllmConfig) -> Iterator[str]:
     text = model.hf_text_config
     ranks = parallel.tensor_parallel_size
     if 0 < (layers := model.get_total_num_hidden_layers()) < parallel.pipeline_parallel_size:
-        yield f"The model has {layers} layers. Lower --pipeline-parallel-size to that."
+        yield (
+            f"The model has {layers} layers, too few for {parallel.pipeline_parallel_size} "
+            f"pipeline stages. Lower --pipeline-parallel-size to {layers} or less."
+        )
     heads = 1 if model.use_mla else model.get_total_num_kv_heads()
     if heads % ranks and ranks % heads:
-        yield f"{heads} KV heads do not divide among {ranks} ranks. Change --tensor-parallel-size."
+        yield (
+            f"The model's {heads} KV heads do not divide among {ranks} ranks. Change "
+            "--tensor-parallel-size."
+        )
     width = getattr(text, "moe_intermediate_size", None) if model.is_moe else None
     ranks *= parallel.data_parallel_size
     if isinstance(width, int) and width % ranks and not parallel.enable_expert_parallel:
         yield (
             f"{ranks} ranks cannot divide experts of width {width}. Add --enable-expert-parallel, "
-            "so that each holds whole ones."
+            "so that each rank holds whole experts."
         )
 
 
@@ -110,7 +119,10 @@ def _experts_problems(
     ranks = expert_ranks(config)
     balancing = options.eplb_config
     if balancing.mode == "static" and balancing.expert_map_path is None:
-        yield 'eplb_config.mode "static" needs a file. Name one in expert_placement_path.'
+        yield (
+            'eplb_config.mode "static" needs a file with the placement. Set '
+            "eplb_config.expert_placement_path."
+        )
     if ranks == 1:
         if options.moe_comm_method in ("all_to_all", "mc2"):
             yield f"moe_comm_method {options.moe_comm_method} cannot be used. {_NO_EP}"
@@ -118,17 +130,20 @@ def _experts_problems(
     if options.moe_comm_method == "mc2" and not (chip and chip.mc2):
         yield f"The {chip or 'cpu'} has no MC2. Remove moe_comm_method."
     elif options.moe_comm_method == "mc2" and chip and chip.mc2 and ranks < chip.mc2.min_ranks:
-        yield f"MC2 on the {chip} needs {chip.mc2.min_ranks} ranks. Remove moe_comm_method."
+        yield (
+            f"MC2 on the {chip} needs {chip.mc2.min_ranks} ranks or more, but expert parallelism "
+            f"has {ranks}. Remove moe_comm_method."
+        )
     try:
         first_placement(config, options)
     except LaunchError as error:
         yield str(error)
     if Settings.from_environment().is_dry_run:
         return
-    fix = "cannot be written. Name a file in a folder that can."
+    fix = "cannot be written. Name a file in a writable folder."
     if (path := balancing.expert_map_record_path) and not _is_writable(path, path.parent):
         yield f"expert_map_record_path {path} {fix}"
-    if path := balancing.expert_placement_path:  # whose folders are made
+    if path := balancing.expert_placement_path:  # its missing folders are created on writing
         nearest = next(folder for folder in path.absolute().parents if os.access(folder, os.F_OK))
         if not _is_writable(path, nearest):
             yield f"expert_placement_path {path} {fix}"
@@ -151,23 +166,24 @@ def _fine_grained_problems(config: VllmConfig, options: ParallelOptions) -> Iter
     for part, size in options.finegrained_tp_config.sizes.items():
         name = f"{part}_tensor_parallel_size {size}"
         if not model.is_moe or model.is_multimodal_model or model.runner_type != "generate":
-            yield f"{name} is for mixtures of experts that generate from text. Remove it."
+            yield f"{name} is only for generative MoE models without multimodal inputs. Remove it."
         elif parallel.tensor_parallel_size > 1:
-            yield f"{name} divides a layer that --tensor-parallel-size divides already. Remove it."
+            yield (
+                f"{name} would shard a layer that --tensor-parallel-size divides already. Remove "
+                f"{part}_tensor_parallel_size."
+            )
         elif parallel.data_parallel_size % size:
             yield f"{name} must divide --data-parallel-size {parallel.data_parallel_size}."
         elif widths[part] % size:
             yield f"{name} must divide the layer's width, {widths[part]}."
         elif part == "lmhead" and getattr(text, "tie_word_embeddings", False):
-            yield f"{name} cannot divide a head that is tied to the embedding. Remove it."
+            yield f"{name} cannot shard an LM head that is tied to the embedding. Remove it."
 
 
 def options_without_effect(config: VllmConfig, chip: Chip | None) -> Iterator[tuple[str, str]]:
-    options, parallel, model = (
-        ParallelOptions.of(config),
-        config.parallel_config,
-        config.model_config,
-    )
+    options = ParallelOptions.of(config)
+    parallel = config.parallel_config
+    model = config.model_config
     for name, value in _CUDA_TUNING.items():
         if attrgetter(name)(parallel) != value:
             yield f"--{name.replace('_', '-', 1 if '.' in name else -1)}", ""
@@ -175,52 +191,38 @@ def options_without_effect(config: VllmConfig, chip: Chip | None) -> Iterator[tu
     has_tp = parallel.tensor_parallel_size > 1
     has_peers = has_tp or (model.is_moe and parallel.data_parallel_size > 1)
     names = "n_shared_experts", "shared_expert_intermediate_size"
-    shares = model.is_moe and any(getattr(model.hf_text_config, name, 0) for name in names)
-    is_alone = expert_ranks(config) == 1
+    has_shared_experts = model.is_moe and any(
+        getattr(model.hf_text_config, name, 0) for name in names
+    )
+    has_one_ep_rank = expert_ranks(config) == 1
     asks_to_balance = balancing.has_placement_by_layer or balancing.num_redundant_experts
     timing = {"expert_heat_collection_interval", "algorithm_execution_interval", "gate_eplb"}
     given = ParallelOptions.read(source_of(config)).eplb_config
-    ignored = {
-        ("dynamic_eplb", 'Experts do not move under eplb_config.mode "static".'): (
-            given.dynamic_eplb and not balancing.dynamic_eplb
-        ),
-        ("expert_map_path", "expert_placement_path goes before it."): (
-            given.expert_map_path not in (None, balancing.expert_map_path)
-        ),
-        ("--enable-expert-parallel", "It needs several TP or DP ranks."): (
-            parallel.enable_expert_parallel and is_alone
-        ),
-        ("Expert balancing (eplb_config, DYNAMIC_EPLB)", _NO_EP): asks_to_balance and is_alone,
-        ("The timing in eplb_config", "It needs dynamic_eplb or expert_map_record_path."): (
-            timing & balancing.model_fields_set and not balancing.counts_load
-        ),
-        (RECORD_VARIABLE, "Name a file in eplb_config.expert_map_record_path."): (
-            options.wants_a_recording and not balancing.expert_map_record_path
-        ),
-        (MLP_VARIABLE, "It needs DP ranks."): (
-            options.mlp_over_all_ranks and parallel.data_parallel_size == 1
-        ),
-        (OLDEST_HEAD_KEY, "The TP ranks divide the output head already."): (
-            has_tp and OLDEST_HEAD_KEY in given_keys(config)
-        ),
-        ("FlashComm1", "It needs TP ranks."): options.enable_flashcomm1 and not has_tp,
-        (
-            "Dual-batch overlap",
-            "It needs a text model with latent attention, and TP or DP ranks.",
-        ): (options.enable_dbo and not (has_peers and can_use_dbo(model))),
-        ("enable_shared_expert_dp", "It needs shared experts and TP ranks."): (
-            options.enable_shared_expert_dp and not (shares and has_tp)
-        ),
-        ("multistream_overlap_shared_expert", "It needs shared experts and a chip's streams."): (
-            options.multistream_overlap_shared_expert and not (shares and chip)
-        ),
-        ("--all2all-backend", "Use moe_comm_method."): (
-            parallel.all2all_backend != "allgather_reducescatter"
-        ),
-        ("--expert-placement-strategy", "Use eplb_config.expert_map_path."): (
-            parallel.expert_placement_strategy != "linear"
-        ),
-    }
-    yield from (
-        (option, f" {remark}") for (option, remark), is_ignored in ignored.items() if is_ignored
-    )
+    if given.dynamic_eplb and not balancing.dynamic_eplb:
+        yield "dynamic_eplb", ' Experts do not move under eplb_config.mode "static".'
+    if given.expert_map_path not in (None, balancing.expert_map_path):
+        yield "expert_map_path", " expert_placement_path is also set, and takes precedence."
+    if parallel.enable_expert_parallel and has_one_ep_rank:
+        yield "--enable-expert-parallel", " It needs several TP or DP ranks."
+    if asks_to_balance and has_one_ep_rank:
+        yield "Expert balancing (eplb_config, DYNAMIC_EPLB)", f" {_NO_EP}"
+    if timing & balancing.model_fields_set and not balancing.counts_load:
+        yield "The timing in eplb_config", " It needs dynamic_eplb or expert_map_record_path."
+    if options.wants_a_recording and not balancing.expert_map_record_path:
+        yield RECORD_VARIABLE, " Name a file in eplb_config.expert_map_record_path."
+    if options.mlp_over_all_ranks and parallel.data_parallel_size == 1:
+        yield MLP_VARIABLE, " It needs --data-parallel-size above 1."
+    if has_tp and OLDEST_HEAD_KEY in given_keys(config):
+        yield OLDEST_HEAD_KEY, " The TP ranks already shard the LM head."
+    if options.enable_flashcomm1 and not has_tp:
+        yield "FlashComm1", " It needs --tensor-parallel-size above 1."
+    if options.enable_dbo and not (has_peers and can_use_dbo(model)):
+        yield "Dual-batch overlap", " It needs a text-only MLA model and several TP or DP ranks."
+    if options.enable_shared_expert_dp and not (has_shared_experts and has_tp):
+        yield "enable_shared_expert_dp", " It needs a model with shared experts, and TP above 1."
+    if options.multistream_overlap_shared_expert and not (has_shared_experts and chip):
+        yield "multistream_overlap_shared_expert", " It needs shared experts and an Ascend chip."
+    if parallel.all2all_backend != "allgather_reducescatter":
+        yield "--all2all-backend", " Use moe_comm_method."
+    if parallel.expert_placement_strategy != "linear":
+        yield "--expert-placement-strategy", " Use eplb_config.expert_map_path."

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from vllm.config import ParallelConfig
 
 RESOURCE = "NPU"  # on the cpu too: Ray's own resource "CPU" has no device numbers
-_LIMIT_SECONDS = 60
-# In a process of its own: the engine is forked from ours, and a connection to Ray survives no fork.
-_COUNT = f"""
+_TIMEOUT_SECONDS = 60
+# Runs in a subprocess: the engine is forked from this process, and a fork breaks Ray's connection.
+_COUNT_SCRIPT = f"""
 import ray
 try:
     ray.init("auto", log_to_driver=False)
@@ -75,8 +75,8 @@ def require_devices(parallel: ParallelConfig, cards: int) -> None:
         if free < needed:
             raise LaunchError(
                 f"This launch needs {needed} {RESOURCE}s, and the Ray cluster has {free} free of "
-                f"{total}. Start more nodes first, with {start} if Ray finds no cards there, or "
-                "use fewer ranks."
+                f"{total}. Start more nodes first, or use fewer ranks. If Ray finds no cards on a "
+                f"node, start that node with {start}."
             )
     elif cards < needed:
         raise LaunchError(
@@ -91,11 +91,11 @@ def _count_devices() -> tuple[int, int] | None:
     None if there is no cluster, in which case vLLM starts one on this host.
     """
     fix = "Check RAY_ADDRESS and `ray status`."
-    command = [sys.executable, "-c", _COUNT]
+    command = [sys.executable, "-c", _COUNT_SCRIPT]
     try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=_LIMIT_SECONDS)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
-        raise LaunchError(f"Ray's head did not answer in {_LIMIT_SECONDS} s. {fix}") from None
+        raise LaunchError(f"Ray's head did not answer in {_TIMEOUT_SECONDS} s. {fix}") from None
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2]
         raise LaunchError(f"Ray cannot be reached ({cause}). {fix}")

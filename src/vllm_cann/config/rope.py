@@ -35,8 +35,8 @@ def draft_long_rope_threshold(config: VllmConfig) -> int | None:
 def cannot_switch_factors(model: ModelConfig) -> str:
     threshold = long_rope_threshold(model)
     return (
-        f"{architecture_of(model)} takes LongRoPE's long factors above {threshold} tokens, and "
-        f"its rope cannot choose them for each request. Set --max-model-len {threshold}."
+        f"{architecture_of(model)} uses LongRoPE's long factors above {threshold} tokens, but its "
+        f"rotary embedding cannot switch factors for each request. Set --max-model-len {threshold}."
     )
 
 
@@ -55,8 +55,8 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         limit = parameters.get("max_trained_positions", trained)
         if is_dynamic and limit and limit < model.max_model_len:
             yield (
-                f"{architecture_of(model)} has dynamic NTK rope, whose frequencies change with "
-                f"each token after the first {limit}, which is not supported. "
-                f"Set --max-model-len {limit}."
+                f"{architecture_of(model)} uses dynamic NTK RoPE scaling, whose frequencies change "
+                f"with each token after the first {limit}. Longer sequences are not supported. Set "
+                f"--max-model-len {limit}."
             )
             return

@@ -29,21 +29,22 @@ _PREFILL_FIRST = [
 
 class SchedulerOptions(OptionGroup):
     enabled: bool = False
-    """[The prefill-first scheduler](serving.md#the-prefill-first-scheduler). The group's other
-    keys need it. One that names a field of vLLM's `SchedulerConfig`, such as
-    `max_num_batched_tokens` or `watermark`, overrides its flag."""
+    """Turns on [the prefill-first scheduler](serving.md#the-prefill-first-scheduler). The group's
+    other keys apply only if this is true. A key that names a field of vLLM's `SchedulerConfig`,
+    such as `max_num_batched_tokens` or `watermark`, overrides vLLM's flag for that field."""
     enable_chunked_prefill: bool = False
-    """Keeps vLLM's scheduler, as in vllm-ascend."""
+    """Uses vLLM's scheduler with chunked prefill instead of the prefill-first scheduler, as
+    vllm-ascend does."""
     chunked_prefill_enabled: bool = False
     """Another name for `enable_chunked_prefill`. Either is enough."""
     enable_pd_transfer: bool = False
-    """For offline batches: nothing decodes while a prompt can be admitted."""
+    """For offline batches: no request decodes as long as another prompt can be admitted."""
     decode_max_num_seqs: Count = 0
     """With `enable_pd_transfer`, raises `--max-num-seqs` to this."""
     max_long_partial_prefills: PositiveCount | None = None
-    """The most long prompts in one step. Unset: no limit."""
+    """The maximum number of long prompts in one step. Unset: no limit."""
     long_prefill_token_threshold: Count = 0
-    """A prompt is long above this many tokens. With 0, above 4% of `--max-model-len`."""
+    """A prompt counts as long above this many tokens. 0 means 4% of `--max-model-len`."""
 
     @classmethod
     def of(cls, config: VllmConfig) -> "SchedulerOptions":
@@ -100,9 +101,9 @@ def _change(config: VllmConfig, changes: dict[str, Any]) -> None:
     values = {name: getattr(limits, name) for name in _VLLM_FIELDS}
     if values | changes == values:
         return
-    if limits.encoder_cache_size == limits.max_num_batched_tokens:  # its default, which follows
+    if limits.encoder_cache_size == limits.max_num_batched_tokens:  # the default; recompute it
         values["encoder_cache_size"] = None
-    try:  # a new one, for vLLM's checks
+    try:  # build a new config, so that vLLM's checks run
         checked = SchedulerConfig(
             max_model_len=config.model_config.max_model_len,
             is_encoder_decoder=config.model_config.is_encoder_decoder,
@@ -119,11 +120,17 @@ def problems(config: VllmConfig, chip: object) -> Iterator[str]:
     limits = config.scheduler_config
     for key in _READ_EARLIER if options.enabled else ():
         if key in _vllm_fields(config):
-            yield f"{_NAME}.{key} is read too late. Use vLLM's --{key.replace('_', '-')} instead."
+            yield (
+                f"{_NAME}.{key} cannot be set here, because vLLM has already acted on that "
+                f"setting. Use vLLM's --{key.replace('_', '-')} instead."
+            )
     if not options.is_prefill_first:
         return
     if limits.policy != "fcfs":
-        yield f"{KEY} takes prompts as they come, so the scheduling policy must be fcfs."
+        yield (
+            f"{KEY} admits prompts in order of arrival, so the scheduling policy must be fcfs, not "
+            f"{limits.policy}."
+        )
     conflicts = {
         "--scheduler-cls": has_foreign_scheduler(config),
         "--cache-aware-admission-window": limits.cache_aware_admission_window,
@@ -131,7 +138,10 @@ def problems(config: VllmConfig, chip: object) -> Iterator[str]:
     }
     for flag, is_given in conflicts.items():
         if is_given:
-            yield f"{flag} cannot be used with {KEY}, which chooses the prompts. Remove one."
+            yield (
+                f"{flag} cannot be used with {KEY}, which has its own rules for scheduling "
+                "prompts. Remove one of them."
+            )
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
@@ -142,7 +152,11 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
         keys |= dict.fromkeys(sorted(given), ' It needs "enabled": true.')
     elif not options.is_prefill_first:
         ours = {"enable_pd_transfer", "decode_max_num_seqs", "max_long_partial_prefills"}
-        keys |= dict.fromkeys(sorted(given & ours), " With chunked prefill, vLLM schedules.")
+        keys |= dict.fromkeys(
+            sorted(given & ours),
+            " With chunked prefill, vLLM schedules requests and the prefill-first scheduler is "
+            "off.",
+        )
     else:
         for key, needed in (
             ("decode_max_num_seqs", "enable_pd_transfer"),
@@ -152,9 +166,12 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
                 keys[key] = f" It needs {needed}."
         limits = config.scheduler_config
         if limits.pp_microbatch_min_tokens not in (0, SchedulerConfig.pp_microbatch_min_tokens):
-            yield "--pp-microbatch-min-tokens", f" {KEY} keeps prompts whole."
+            yield "--pp-microbatch-min-tokens", f" {KEY} does not split prompts into microbatches."
         if not limits.scheduler_reserve_full_isl:
-            yield "--no-scheduler-reserve-full-isl", f" {KEY} counts a whole prompt's blocks."
+            yield (
+                "--no-scheduler-reserve-full-isl",
+                f" {KEY} admits a prompt only if all of its blocks fit.",
+            )
     yield from ((f"{_NAME}.{key}", remark) for key, remark in keys.items())
 
 
@@ -176,13 +193,14 @@ class CannSchedulerConfig(SchedulerConfig):
         if not issubclass(chosen, ours.__base__):
             raise LaunchError(
                 f"--scheduler-cls {chosen.__name__} must be a subclass of vLLM's Scheduler, which "
-                "the plugin extends to keep caches and weights together. Derive it from that."
+                "the plugin extends to keep the KV cache consistent with the weights. Derive "
+                f"{chosen.__name__} from Scheduler."
             )
         return type(chosen.__name__, (ours, chosen), {})
 
 
 def choose_scheduler(config: VllmConfig) -> None:
     limits = config.scheduler_config
-    limits.__class__ = CannSchedulerConfig  # the engine's arguments make no other kind
+    limits.__class__ = CannSchedulerConfig  # EngineArgs always builds a plain SchedulerConfig
     if SchedulerOptions.of(config).is_prefill_first:
         limits.scheduler_cls = _PREFILL_FIRST[bool(limits.async_scheduling)]

@@ -51,16 +51,16 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         return
     if model.runner_type == "pooling" or has_mamba_layers(model):
         reason = (
-            "it has states that cannot be rolled back"
+            "it has states in Mamba layers, which cannot be rolled back"
             if has_mamba_layers(model)
-            else "it only pools"
+            else "it is a pooling model"
         )
         yield f"{architecture_of(model)} cannot take drafts: {reason}. Remove --speculative-config."
     if parallel.pipeline_parallel_size > 1 and config.scheduler_config.async_scheduling is False:
         yield "--speculative-config in a pipeline needs async scheduling. Add --async-scheduling."
     scheduler = config.scheduler_config
     width = 1 + options.num_speculative_tokens
-    for flag, budget, least in (  # vLLM would never schedule a prompt's last token, which it pads
+    for flag, budget, minimum in (  # vLLM would never schedule a prompt's last token, which it pads
         (
             "batched",
             scheduler.max_num_batched_tokens,
@@ -68,8 +68,11 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         ),
         ("scheduled", scheduler.max_num_scheduled_tokens, width),
     ):
-        if budget and budget < least:
-            yield f"--max-num-{flag}-tokens {budget} cannot hold the drafts. Give at least {least}."
+        if budget and budget < minimum:
+            yield (
+                f"--max-num-{flag}-tokens {budget} is too small for a request and its draft "
+                f"tokens. Give at least {minimum}."
+            )
     yield from (f"--speculative-config {line}" for line in _key_problems(config, options))
 
 
@@ -87,10 +90,16 @@ def _key_problems(config: VllmConfig, options: SpeculativeConfig) -> Iterator[st
         yield "would use several MTP layers, which is not supported. Set num_speculative_tokens 1."
     ranks = config.parallel_config.tensor_parallel_size
     if options.draft_tensor_parallel_size not in (None, ranks):
-        yield f"draft_tensor_parallel_size must be the model's, {ranks}. Remove it."
+        yield (
+            f"draft_tensor_parallel_size must be the model's, {ranks}, as set by "
+            "--tensor-parallel-size. Remove the key."
+        )
     draft: Any = options.draft_model_config
     if options.method == "draft_model" and has_mamba_layers(draft):
-        yield f"model {architecture_of(draft)} has states that cannot be rolled back. Use another."
+        yield (
+            f"model {architecture_of(draft)} has states in Mamba layers, which cannot be rolled "
+            "back. Use another draft model."
+        )
 
 
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
@@ -98,6 +107,9 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
         return
     yield from ((f"--speculative-config {k}", "") for k in _WITHOUT_EFFECT if getattr(options, k))
     if options.draft_sample_method != "greedy":
-        yield "--speculative-config draft_sample_method", " Drafts are greedy."
+        yield (
+            "--speculative-config draft_sample_method",
+            " Draft tokens are always sampled greedily.",
+        )
     if options.max_model_len is not None:
-        yield "--speculative-config max_model_len", " Longer requests get drafts too."
+        yield "--speculative-config max_model_len", " Longer requests get draft tokens too."

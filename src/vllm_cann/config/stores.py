@@ -41,9 +41,9 @@ _MODULES = {
     "LMCacheConnectorV1": _LMCACHE,
     "LMCacheConnectorV1Dynamic": _LMCACHE,
 }
-_VLLMS = "vllm.", "vllm_ascend."  # their connectors assume other layouts of the cache
+_UPSTREAM_PREFIXES = "vllm.", "vllm_ascend."  # their connectors assume other KV cache layouts
 _KV_NAMES = "CannConnector", "ExampleConnector", "LMCacheConnectorV1"
-_VLLMS_EC_NAMES = "ECCPUConnector", "ECTieringConnector", "ECMooncakeConnector"
+_UPSTREAM_EC_NAMES = "ECCPUConnector", "ECTieringConnector", "ECMooncakeConnector"
 _LMCACHE_KEYS = "use_layerwise", "skip_last_n_tokens", "discard_partial_chunks"
 
 
@@ -58,20 +58,20 @@ def apply_defaults(config: VllmConfig) -> None:
     if (kv := config.kv_transfer_config) is None:
         return
     module = kv.kv_connector_module_path or "vllm."
-    if kv.kv_connector in _MODULES and module.startswith((*_VLLMS, "lmcache.")):
+    if kv.kv_connector in _MODULES and module.startswith((*_UPSTREAM_PREFIXES, "lmcache.")):
         kv.kv_connector_module_path = _MODULES[str(kv.kv_connector)]
     if kv.kv_connector_module_path in (_FOLDER, _LMCACHE) and not is_policy_given(kv):
         kv.kv_load_failure_policy = "recompute"  # a store may lose an entry at any time
     if kv.kv_connector_module_path == _LMCACHE:
-        os.environ.setdefault("LMCACHE_TRACK_USAGE", "false")  # or it reports to its makers
+        os.environ.setdefault("LMCACHE_TRACK_USAGE", "false")  # turns off LMCache's usage reporting
         os.environ.setdefault("LMCACHE_DEVICE_BACKEND", "cann_host")
     mode = config.compilation_config.cudagraph_mode
     if mode and mode.has_full_cudagraphs() and not _compiles(config) and _needs_hooks(config):
         config.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
         if not (config.model_config.enforce_eager or is_late_server(config.parallel_config)):
             logger.warning(
-                "cudagraph_mode is PIECEWISE and not %s, as full graphs would skip the per-layer "
-                "hooks of %s.",
+                "Using cudagraph_mode PIECEWISE instead of %s, because full graphs would skip the "
+                "per-layer hooks of %s.",
                 mode.name,
                 kv.kv_connector,
             )
@@ -94,33 +94,37 @@ def _needs_hooks(config: VllmConfig) -> bool:
         return False
     if _lacks_lmcache(kv):  # in a dry run
         return kv.kv_connector_extra_config.get("use_layerwise") is True
-    answer = _class(_KV, kv.kv_connector_module_path, kv.kv_connector)
+    answer = _import_class(_KV, kv.kv_connector_module_path, kv.kv_connector)
     answer = answer.requires_piecewise_for_cudagraph
     default: Any = KVConnectorBase_V1.requires_piecewise_for_cudagraph
-    is_silent = getattr(answer, "__func__", None) is default.__func__
-    return is_silent or bool(answer(kv.kv_connector_extra_config))
+    is_inherited = getattr(answer, "__func__", None) is default.__func__
+    return is_inherited or bool(answer(kv.kv_connector_extra_config))
 
 
-def _class(flag: str, module: str | None, name: str | None) -> Any:
+def _import_class(flag: str, module: str | None, name: str | None) -> Any:
     try:
         return getattr(import_module(str(module)), str(name))
     except (ImportError, AttributeError) as error:
         raise LaunchError(
-            f"{flag} cannot import {name} from {module}: {error}. Install it, or mend the names."
+            f"{flag} cannot import {name} from {module}: {error}. Install the module, or correct "
+            "the connector's name and module path."
         ) from None
 
 
 def _unusable(kv: KVTransferConfig) -> str | None:
     name = kv.kv_connector
     module = kv.kv_connector_module_path
-    if (module or "vllm.").startswith(_VLLMS):
+    if (module or "vllm.").startswith(_UPSTREAM_PREFIXES):
         hint = suggestion(str(name), [*_MODULES, *transfer.TRANSPORTS], 0.85)
         return (
             f"{_KV} {name} is not supported.{hint} Use one of {', '.join(_KV_NAMES)}, or give the "
-            "kv_connector_module_path of a connector that knows this plugin's caches."
+            "kv_connector_module_path of a connector that supports this plugin's KV cache layout."
         )
     if _lacks_lmcache(kv) and not Settings.from_environment().is_dry_run:
-        return f"{name} needs LMCache. Install it as docs/stores.md says."
+        return (
+            f"{name} needs LMCache, which is not installed. See docs/stores.md for how to install "
+            "it."
+        )
     return None
 
 
@@ -135,7 +139,10 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if ec:
         yield from _ec_problems(config, ec)
     if config.is_mm_encoder_only and not (ec and ec.is_encode_only):
-        yield f"--mm-encoder-only needs {_EC} with the ec_role ec_producer. Add it, or remove this."
+        yield (
+            f"--mm-encoder-only needs {_EC} with the ec_role ec_producer. Add that config, or "
+            "remove --mm-encoder-only."
+        )
 
 
 def _kv_problems(config: VllmConfig, kv: KVTransferConfig) -> Iterator[str]:
@@ -143,7 +150,7 @@ def _kv_problems(config: VllmConfig, kv: KVTransferConfig) -> Iterator[str]:
     module = kv.kv_connector_module_path
     model = config.model_config
     if _needs_hooks(config):
-        hooks = f"the per-layer hooks of {name}. Remove it, or {_KV}."
+        hooks = f"the per-layer hooks of {name}. Remove that option or {_KV}."
         if _compiles(config):
             key = "torchair_graph_config" if AscendOptions.of(config).torchair.enabled else None
             yield f"{key or 'enable_npugraph_ex'} would compile graphs that skip {hooks}"
@@ -152,14 +159,18 @@ def _kv_problems(config: VllmConfig, kv: KVTransferConfig) -> Iterator[str]:
     if module not in (_FOLDER, _LMCACHE):
         return
     if model.runner_type == "pooling" or has_mamba_layers(model):
-        reason = "its states are not stored" if has_mamba_layers(model) else "it only pools"
+        reason = (
+            "it has Mamba layers, and its states are not stored"
+            if has_mamba_layers(model)
+            else "it is a pooling model"
+        )
         yield f"{architecture_of(model)} cannot use {name}: {reason}. Remove {_KV}."
     elif config.scheduler_config.disable_hybrid_kv_cache_manager is False:
-        yield f"{name} needs one group of caches. Remove --no-disable-hybrid-kv-cache-manager."
+        yield f"{name} needs a single KV cache group. Remove --no-disable-hybrid-kv-cache-manager."
     if module == _FOLDER:
         yield from _folder_problems(_KV, "kv", kv.kv_connector_extra_config)
     elif not _lacks_lmcache(kv):
-        yield from _class(_KV, module, name).problems(config)
+        yield from _import_class(_KV, module, name).problems(config)
 
 
 def _ec_problems(config: VllmConfig, ec: ECTransferConfig) -> Iterator[str]:
@@ -168,12 +179,15 @@ def _ec_problems(config: VllmConfig, ec: ECTransferConfig) -> Iterator[str]:
     model = config.model_config
     if module == _EMBEDDINGS:
         yield from _folder_problems(_EC, "ec", ec.ec_connector_extra_config)
-    elif name in _VLLMS_EC_NAMES or (module or "vllm.").startswith(_VLLMS):
+    elif name in _UPSTREAM_EC_NAMES or (module or "vllm.").startswith(_UPSTREAM_PREFIXES):
         yield f"{_EC} {name} is not supported. Use ECExampleConnector."
     else:
-        _class(_EC, module, name)
+        _import_class(_EC, module, name)
     if not model.supports_multimodal_inputs:
-        yield f"{architecture_of(model)} has no media to encode. Remove {_EC}."
+        yield (
+            f"{architecture_of(model)} has no media to encode, because it takes no multimodal "
+            f"inputs. Remove {_EC}."
+        )
     parallel = config.parallel_config
     others = {
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
@@ -183,7 +197,7 @@ def _ec_problems(config: VllmConfig, ec: ECTransferConfig) -> Iterator[str]:
         _KV: config.kv_transfer_config,
     }
     for flag in (flag for flag, is_given in others.items() if is_given and ec.is_encode_only):
-        yield f"An ec_producer runs only the encoder, and cannot take {flag}. Remove it."
+        yield f"An ec_producer runs only the encoder, and cannot take {flag}. Remove that flag."
 
 
 def size_limit(extra: dict[str, Any]) -> int:
@@ -223,4 +237,4 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
             yield f"{_EC} ec_connector_extra_config.{key}", suggestion(key, _FOLDER_KEYS)
         for key in "ec_buffer_device", "ec_buffer_size", "ec_ip", "ec_port":
             if getattr(ec, key) != getattr(ECTransferConfig, key):
-                yield f"{_EC} {key}", " Embeddings travel as files."
+                yield f"{_EC} {key}", " Embeddings are shared through files."

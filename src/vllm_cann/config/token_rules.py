@@ -50,7 +50,7 @@ def overflow_problem(params: SamplingParams) -> str:
         "repetition_penalty": params.repetition_penalty != 1,
     }
     fields = [field for field, value in is_used.items() if value] or ["temperature"]
-    return f"{' or '.join(fields)} takes the logits beyond float32. Use a less extreme value."
+    return f"{' or '.join(fields)} makes the logits overflow float32. Use a less extreme value."
 
 
 def _forbidden_at_first(
@@ -79,4 +79,7 @@ def _forbidden_stops(params: SamplingParams) -> Collection[int]:
 
 
 def _no_token_left(fields: list[str]) -> str:
-    return f"No token is left to generate under {' and '.join(fields)}. Loosen the request's rules."
+    return (
+        f"No token is left to generate under {' and '.join(fields)}. Relax these constraints, so "
+        "that at least one token is allowed."
+    )

@@ -47,7 +47,7 @@ _FEATURES = {
     "--numa-bind": "parallel_config.numa_bind",
     "--enable-fault-tolerance": "parallel_config.enable_fault_tolerance",
 }
-_MEDIA_FEATURES = (
+_MULTIMODAL_FEATURES = (
     "mm_encoder_attn_backend",
     "mm_encoder_attn_dtype",
     "video_pruning_rate",
@@ -98,8 +98,8 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         yield "--kv-transfer-config enable_kv_checksum is not supported. Remove it."
     if kinds:
         yield (
-            f"{architecture_of(model)} is {kinds[0]}, which is not supported yet. "
-            "Serve a decoder or an encoder, such as Qwen3, DeepSeek-V3 or BERT."
+            f"{architecture_of(model)} is {kinds[0]}, which is not supported yet. Serve a "
+            "decoder-only or encoder-only model, such as Qwen3, DeepSeek-V3 or BERT."
         )
     for flag, path in _SIZES.items():
         if (size := attrgetter(path)(config)) > 1:
@@ -107,38 +107,50 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     for flag, path in _FEATURES.items():
         if attrgetter(path)(config):
             yield f"{flag} is not supported yet. Remove it."
-    for name in _MEDIA_FEATURES:
+    for name in _MULTIMODAL_FEATURES:
         if getattr(model.multimodal_config, name, None):
             yield f"--{name.replace('_', '-')} is not supported. Remove it."
     if cache.cache_dtype != "auto" and getattr(torch, cache.cache_dtype, None) != model.dtype:
         yield (
-            f"--kv-cache-dtype {cache.cache_dtype} is not supported. Use auto, with which a "
-            "ModelSlim checkpoint that has C8 scales gets an int8 cache."
+            f"--kv-cache-dtype {cache.cache_dtype} is not supported. Use auto. For an int8 KV "
+            "cache, serve a ModelSlim checkpoint that has C8 scales."
         )
     if model.masked_token_ids and len(set(model.masked_token_ids)) >= model.get_vocab_size():
-        yield "--masked-token-ids names every token, so none could be generated. Remove some."
+        yield (
+            "--masked-token-ids names every token, so no token could be generated. Remove some ids."
+        )
     yield from mla.problems(config, chip)
     if model.sleep_mode_backend != "cumem":
         yield f"--sleep-mode-backend {model.sleep_mode_backend} is not supported. Remove it."
     allocator = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", "")
     if chip and model.enable_sleep_mode and "expandable_segments:True" in allocator:
-        yield "--enable-sleep-mode rules out expandable_segments:True in PYTORCH_NPU_ALLOC_CONF."
+        yield (
+            "--enable-sleep-mode rules out expandable_segments:True in PYTORCH_NPU_ALLOC_CONF. "
+            "Remove one of them."
+        )
     yield from AscendOptions.of(config).contradictions()
     if chip is not None:
         yield from chip_problems(config, chip)
         yield from AscendOptions.of(config).problems(config)
-    elif cache.block_size % BLOCK_MULTIPLE and not cache.num_gpu_blocks:  # later it is vLLM's own
-        yield f"--block-size {cache.block_size} does not fit. Use a multiple of {BLOCK_MULTIPLE}."
+    # Once the blocks are counted, the block size is vLLM's own choice.
+    elif cache.block_size % BLOCK_MULTIPLE and not cache.num_gpu_blocks:
+        yield (
+            f"--block-size {cache.block_size} does not fit the cpu device. Use a multiple of "
+            f"{BLOCK_MULTIPLE}."
+        )
     if cache.prefix_match_unit not in (None, cache.block_size):
         yield "--prefix-match-unit is not supported yet. Remove it, and lower --block-size instead."
     if os.environ.get("VLLM_PP_TRANSPORT", "nccl") != "nccl":
         yield "VLLM_PP_TRANSPORT is for CUDA. Unset it."
     if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
-        yield "VLLM_BATCH_INVARIANT needs Triton. Unset it. The cpu device is batch invariant."
+        yield (
+            "VLLM_BATCH_INVARIANT needs Triton, which the plugin does not use. Unset the variable. "
+            "The cpu device is batch invariant without it."
+        )
 
 
 def options_without_effect(config: VllmConfig, settings: Settings) -> Iterator[tuple[str, str]]:
-    """Each with a sentence that says more, or nothing.
+    """The given options that have no effect, each with a remark that may be empty.
 
     Call before vLLM fills in its defaults, which look like a user's choices.
     """
@@ -176,7 +188,7 @@ def refuse_unsupported_request(params: object) -> None:
         # vLLM cannot send such a number to its engine, and would answer with a server error.
         if isinstance(value, int) and not -(2**63) <= value < 2**64:
             raise VLLMValidationError(f"{name} must fit in 64 bits.", parameter=name)
-    for name in "kv_transfer_params", "ec_transfer_params":  # vLLM's engine would stop at another
+    for name in "kv_transfer_params", "ec_transfer_params":  # another type crashes the engine
         if not isinstance((params.extra_args or {}).get(name), dict | None):
             raise VLLMValidationError(f"{name} must be an object.", parameter=name)
     if problem := first_token_problem(params):

@@ -26,7 +26,7 @@ RECORDING_VERSION = 1
 MOST_BYTES = 2**25  # DeepSeek-V3 on 320 ranks takes 4 MB, indented
 PLACEMENT_VERSION = 1  # of the form that vllm-ascend reads from expert_placement_path
 _SLOTS = "physical_to_logical_map"
-_REPAIR = "Correct the file, or record a new one."
+_DEFAULT_FIX = "Correct the file, or record a new one."
 
 
 class ExpertLoadRecord(NamedTuple):
@@ -37,10 +37,10 @@ class ExpertLoadRecord(NamedTuple):
     after: Placement
 
 
-class _Fault(Exception):
-    """What is wrong with a file. `_document` adds its name."""
+class _MapError(Exception):
+    """An error in a file's content. `_document` adds the file's name."""
 
-    def __init__(self, cause: str, fix: str = _REPAIR) -> None:
+    def __init__(self, cause: str, fix: str = _DEFAULT_FIX) -> None:
         super().__init__(f"{cause}. {fix}")
 
 
@@ -59,7 +59,7 @@ class _Schema(BaseModel):
         try:
             return cls.model_validate(value)
         except ValidationError as error:
-            raise _Fault(first_fault(error, name)) from None
+            raise _MapError(first_fault(error, name)) from None
 
 
 class _Device(_Schema):
@@ -104,7 +104,7 @@ _Entry = TypeVar("_Entry", _Layer, _Device)
 
 
 def default_placement(experts: int, ranks: int, redundant: int = 0) -> Placement:
-    """[ranks, slots]: all experts in order, then copies of 0, 1, and so on."""
+    """The placement as [ranks, slots]: all experts in order, then replicas of 0, 1, and so on."""
     total = experts + redundant
     fewest = -experts % ranks
     most = experts * (ranks - 1)
@@ -114,31 +114,33 @@ def default_placement(experts: int, ranks: int, redundant: int = 0) -> Placement
         )
     if redundant > most:
         raise LaunchError(
-            f"{redundant} redundant experts on {ranks} rank(s) give a rank more slots than the "
-            f"model's {experts} experts. Set the number of redundant experts to {most} or fewer."
+            f"{redundant} redundant experts on {ranks} rank(s) would give a rank more physical "
+            f"experts than the model's {experts} experts. Set the number of redundant experts to "
+            f"{most} or fewer."
         )
     if total % ranks:
         below = redundant - total % ranks
         choices = " or ".join(str(count) for count in (below, below + ranks) if count >= 0)
         raise LaunchError(
-            f"{experts} experts and {redundant} redundant ones do not divide among {ranks} ranks. "
-            f"Set the number of redundant experts to {choices}, or change the number of ranks."
+            f"{experts} experts and {redundant} redundant experts do not divide among {ranks} "
+            f"ranks. Set the number of redundant experts to {choices}, or change the number of "
+            "ranks."
         )
     # A rank's run of this cycle is no longer than the cycle, so it never repeats an expert.
     return np.arange(total, dtype=np.int64).reshape(ranks, -1) % experts
 
 
 def read_map(path: str | Path, experts: int, ranks: int, layers: int | None = None) -> Placement:
-    """[layers, ranks, slots], from a map, a placement file or a recording."""
+    """Reads a map, a placement file or a recording, as [layers, ranks, slots]."""
     with _document(path) as document:
         rows = _rows(document)
         if layers is not None and len(rows) != layers:
-            raise _Fault(
-                f"it has {len(rows)} layers, but the model has {layers} with experts",
+            raise _MapError(
+                f"it has {len(rows)} layers, but the model has {layers} MoE layers",
                 "Use a map made for this model. Dense layers are not counted.",
             )
         if len(rows[0]) != ranks:
-            raise _Fault(
+            raise _MapError(
                 f"it is for {len(rows[0])} devices, but expert parallelism has {ranks} ranks",
                 f"Launch with {len(rows[0])} ranks, or record a map with {ranks}.",
             )
@@ -181,20 +183,20 @@ def read_recording(path: str | Path) -> ExpertLoadRecord:
     with _document(path) as document:
         rows = _rows(document)
         if RECORDING_KEY not in document:
-            raise _Fault(
+            raise _MapError(
                 "it is a plain map, which holds no loads",
-                "Give a file that vllm-cann recorded while it balanced experts.",
+                "Give a file that vllm-cann wrote to expert_map_record_path.",
             )
         record = _Recording.read(document[RECORDING_KEY], RECORDING_KEY)
         layers = len(rows)
         experts = len(record.loads[0])
         if not _has_shape(record.loads, (layers, experts)):
-            raise _Fault(
-                f'"loads" is not {layers} lists, one a layer, of one number for each expert'
+            raise _MapError(
+                f'"loads" is not {layers} lists (one for each layer) with a number for each expert'
             )
         after = _placement(rows, experts)
         if not _has_shape(record.before, after.shape):
-            raise _Fault(
+            raise _MapError(
                 f'"before" lacks the map\'s shape, {list(after.shape)} (layers, devices, slots)'
             )
         before = _placement(record.before, experts, '"before", ')
@@ -205,22 +207,22 @@ def read_recording(path: str | Path) -> ExpertLoadRecord:
 def _document(path: str | Path) -> Iterator[dict[str, Any]]:
     try:
         yield _parse(Path(path))
-    except _Fault as fault:
-        raise LaunchError(f"Cannot use the expert map {path}: {fault}") from None
+    except _MapError as error:
+        raise LaunchError(f"Cannot use the expert map {path}: {error}") from None
 
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
         document = read_json_object(path, MOST_BYTES)
     except ValueError as error:
-        raise _Fault(str(error), "Give the path of a map or a recording, in JSON.") from None
+        raise _MapError(str(error), "Give the path of a map or a recording, in JSON.") from None
     if RECORDING_KEY in document:
         version = _Versioned.read(document[RECORDING_KEY], RECORDING_KEY).version
         if version > RECORDING_VERSION:
-            raise _Fault(
+            raise _MapError(
                 f"it is a recording of version {shown(version)}, and this vllm-cann reads "
                 f"version {RECORDING_VERSION}",
-                "Upgrade vllm-cann, or record a new one.",
+                "Upgrade vllm-cann, or make a new recording.",
             )
     return document
 
@@ -233,16 +235,18 @@ def _rows(document: dict[str, Any]) -> _Rows:
 
 def _rows_of_placement_file(document: dict[str, Any]) -> _Rows:
     if (version := _Versioned.read(document).version) != PLACEMENT_VERSION:
-        raise _Fault(f"its version is {shown(version)}, and only {PLACEMENT_VERSION} is known")
+        raise _MapError(f"its version is {shown(version)}, and only {PLACEMENT_VERSION} is known")
     file = _PlacementFile.read(document)
     ranks = file.ep_size
     total = file.target.num_logical_experts + file.target.num_redundant_experts
     if not 0 < ranks <= total or total % ranks:
-        raise _Fault(f'its {shown(total)} slots do not divide among "ep_size" {shown(ranks)} ranks')
+        raise _MapError(
+            f'its {shown(total)} slots do not divide among "ep_size" {shown(ranks)} ranks'
+        )
     rows = file.target.physical_to_logical_map
     for layer, row in enumerate(rows):
         if len(row) != total:
-            raise _Fault(f'layer {layer} of "{_SLOTS}" is not a list of {shown(total)} experts')
+            raise _MapError(f'layer {layer} of "{_SLOTS}" is not a list of {shown(total)} experts')
     slots = total // ranks
     return [[row[start : start + slots] for start in range(0, total, slots)] for row in rows]
 
@@ -260,16 +264,16 @@ def _rows_of_map(document: dict[str, Any]) -> _Rows:
 def _by_id(entries: list[_Entry], count: int, noun: str, where: str) -> list[_Entry]:
     """The layers of a map, or the devices of a layer, in the order of their ids."""
     if count != len(entries):
-        raise _Fault(
+        raise _MapError(
             f'the {noun} count of {where} is {shown(count)}, but "{noun}_list" has {len(entries)}'
         )
     by_id = {}
     fix = f"Number the {noun}s from 0 to {count - 1}, each once."
     for entry in entries:
         if entry.id in by_id:
-            raise _Fault(f"{where} lists {noun} {entry.id} twice", fix)
+            raise _MapError(f"{where} lists {noun} {entry.id} twice", fix)
         if not 0 <= entry.id < count:
-            raise _Fault(f"{where} lists {noun} {shown(entry.id)}, but has {count} {noun}s", fix)
+            raise _MapError(f"{where} lists {noun} {shown(entry.id)}, but has {count} {noun}s", fix)
         by_id[entry.id] = entry
     return [by_id[number] for number in range(count)]
 
@@ -279,16 +283,16 @@ def _require_equal_sizes(rows: _Rows) -> None:
     slots = len(rows[0][0])
     for layer, devices in enumerate(rows):
         if len(devices) != ranks:
-            raise _Fault(
+            raise _MapError(
                 f"layer {layer} has {len(devices)} devices, but layer 0 has {ranks}",
                 "Give every layer the same devices.",
             )
         for device, experts in enumerate(devices):
             if len(experts) != slots:
-                raise _Fault(
+                raise _MapError(
                     f"layer {layer}, device {device} holds {len(experts)} experts, "
                     f"but layer 0, device 0 holds {slots}",
-                    "Give every device equally many.",
+                    "Give every device the same number of experts.",
                 )
 
 
@@ -299,10 +303,14 @@ def _placement(rows: _Rows, experts: int, part: str = "") -> Placement:
             for expert in ids:
                 if not 0 <= expert < experts:
                     where = f"{part}layer {layer}, device {device}"
-                    raise _Fault(f"{where} holds {shown(expert)}, which is no expert's id", fix)
+                    raise _MapError(
+                        f"{where} holds {shown(expert)}, which is not a valid expert id", fix
+                    )
         if lost := set(range(experts)).difference(*devices):
             others = f" or {len(lost) - 1} more" if len(lost) > 1 else ""
-            raise _Fault(f"{part}layer {layer} has no device with expert {min(lost)}{others}", fix)
+            raise _MapError(
+                f"{part}layer {layer} has no device with expert {min(lost)}{others}", fix
+            )
     return np.array(rows, dtype=np.int64)
 
 

@@ -65,10 +65,16 @@ def _series(
     if layer is None:
         # Not ranks summed over layers: every layer waits for its own busiest rank.
         subject = f"The busiest of {before.shape[1]} ranks in each layer, over the layer's mean"
-        axis, old, new, chosen = "layer", old.max(axis=1), new.max(axis=1), slice(None)
+        axis = "layer"
+        old = old.max(axis=1)
+        new = new.max(axis=1)
+        chosen = slice(None)
     else:
         subject = f"Each rank's load in layer {layer}, over the mean of {means[layer]:.1f} tokens"
-        axis, old, new, chosen = "rank", old[layer], new[layer], slice(layer, layer + 1)
+        axis = "rank"
+        old = old[layer]
+        new = new[layer]
+        chosen = slice(layer, layer + 1)
     summary = "No tokens were counted"
     if mean := means[chosen].sum():
         was, now = (totals[chosen].max(axis=1).sum() / mean for totals in (before, after))

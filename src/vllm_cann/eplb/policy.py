@@ -14,7 +14,7 @@ from vllm_cann.eplb.expert_map import Loads, Placement
 _Floats = NDArray[np.float64]
 
 WORTHWHILE = 0.05  # a layer's peak must fall by more than this share
-_EVEN_ENOUGH = 1.02  # peak / mean; below it, swaps would chase the noise in the counts
+_BALANCED_RATIO = 1.02  # peak / mean; below it, swaps would chase the noise in the counts
 _SMALLEST_GAIN = 0.001  # of the peak, for one swap
 _FREE = -1
 
@@ -32,10 +32,12 @@ def plan(loads: Loads, current: Placement) -> Placement:
 
     A layer is left as it is unless its plan is valid and lowers the peak load enough.
     """
-    loads, planned = loads.astype(np.float64), current.copy()
+    loads = loads.astype(np.float64)
+    planned = current.copy()
     experts = loads.shape[1]
     before = rank_loads(loads, current)
-    if current.shape[2] > experts:  # only a static map can: every plan would repeat an expert
+    # Only a user's map has more slots on a rank than experts. Any plan would repeat an expert.
+    if current.shape[2] > experts:
         return planned
     peaks = before.max(axis=1)
     goals = peaks * (1 - WORTHWHILE)
@@ -51,9 +53,9 @@ def is_sound(old: Placement, new: Placement, experts: int) -> bool:
     """Whether one layer, [ranks, slots], can go from `old` to `new` by transfers between ranks."""
     if not np.array_equal(np.unique(new), np.arange(experts)):
         return False
-    has_twins = (np.diff(np.sort(new, axis=1), axis=1) == 0).any()
+    has_duplicates = (np.diff(np.sort(new, axis=1), axis=1) == 0).any()
     changes_slot = (_among(new, old) & (new != old)).any()
-    return not has_twins and not changes_slot
+    return not has_duplicates and not changes_slot
 
 
 def _among(these: Placement, those: Placement) -> NDArray[np.bool_]:
@@ -62,37 +64,37 @@ def _among(these: Placement, those: Placement) -> NDArray[np.bool_]:
 
 
 def _propose(load: _Floats, old: Placement) -> Placement:
-    copies = _count_copies(load, old)
-    share = load / copies
-    new = _free_surplus(old, copies, share)
-    _fill(new, copies, share)
+    replicas = _count_replicas(load, old)
+    share = load / replicas
+    new = _free_surplus(old, replicas, share)
+    _fill(new, replicas, share)
     return _keep_slots(old, _swap_until_even(new, share))
 
 
-def _count_copies(load: _Floats, old: Placement) -> Placement:
+def _count_replicas(load: _Floats, old: Placement) -> Placement:
     """Counts each expert's replicas.
 
     Each redundant slot goes to the expert with the most load on a replica, up to one replica a
     rank.
     """
     weights = load.tolist()
-    copies = [1] * len(load)
+    replicas = [1] * len(load)
     present = np.bincount(old.ravel(), minlength=len(load)).tolist()
-    # Of equals, an expert that already has the copy comes first.
+    # On a tie, an expert that already has the replica comes first.
     queue = [(-weight, present[expert] <= 1, expert) for expert, weight in enumerate(weights)]
     heapq.heapify(queue)
     for _ in range(old.size - len(load)):
         expert = heapq.heappop(queue)[2]
-        copies[expert] = count = copies[expert] + 1
+        replicas[expert] = count = replicas[expert] + 1
         if count < len(old):
             heapq.heappush(queue, (-weights[expert] / count, present[expert] <= count, expert))
-    return np.array(copies, dtype=np.int64)
+    return np.array(replicas, dtype=np.int64)
 
 
-def _free_surplus(old: Placement, copies: Placement, share: _Floats) -> Placement:
-    """Keep the copies that are still wanted, on the lightest ranks and one to a rank."""
+def _free_surplus(old: Placement, replicas: Placement, share: _Floats) -> Placement:
+    """Frees the slots of surplus replicas. The least loaded ranks keep theirs, one to a rank."""
     rows = old.tolist()
-    wanted = copies.tolist()
+    wanted = replicas.tolist()
     for rank in np.argsort(share[old].sum(axis=1), kind="stable"):
         row = rows[rank]
         seen = set()
@@ -105,20 +107,20 @@ def _free_surplus(old: Placement, copies: Placement, share: _Floats) -> Placemen
     return np.array(rows, dtype=np.int64)
 
 
-def _fill(new: Placement, copies: Placement, share: _Floats) -> None:
-    """Put the missing copies, heaviest first, on the lightest ranks that have room."""
+def _fill(new: Placement, replicas: Placement, share: _Floats) -> None:
+    """Puts the missing replicas, heaviest first, on the least loaded ranks with a free slot."""
     taken = new != _FREE
     rows = new.tolist()
     shares = share.tolist()
     totals = (share[new] * taken).sum(axis=1).tolist()
-    experts = np.arange(len(copies))
-    missing = np.repeat(experts, copies - np.bincount(new[taken], minlength=len(copies)))
-    roomy = [rank for rank, row in enumerate(rows) if _FREE in row]
+    experts = np.arange(len(replicas))
+    missing = np.repeat(experts, replicas - np.bincount(new[taken], minlength=len(replicas)))
+    open_ranks = [rank for rank, row in enumerate(rows) if _FREE in row]
     for expert in sorted(missing.tolist(), key=lambda expert: -shares[expert]):
-        roomy.sort(key=totals.__getitem__)
-        rank = next((rank for rank in roomy if expert not in rows[rank]), roomy[0])
+        open_ranks.sort(key=totals.__getitem__)
+        rank = next((rank for rank in open_ranks if expert not in rows[rank]), open_ranks[0])
         if expert in rows[rank]:
-            # Every rank with room has it. A full one takes it, and hands over another expert.
+            # Every open rank has this expert. A full rank takes it, and hands over another.
             full = next(other for other, row in enumerate(rows) if expert not in row)
             handed = next(held for held in rows[full] if held not in rows[rank])
             rows[full][rows[full].index(handed)] = expert
@@ -127,12 +129,12 @@ def _fill(new: Placement, copies: Placement, share: _Floats) -> None:
         rows[rank][rows[rank].index(_FREE)] = expert
         totals[rank] += shares[expert]
         if _FREE not in rows[rank]:
-            roomy.remove(rank)
+            open_ranks.remove(rank)
     new[:] = rows
 
 
 def _swap_until_even(start: Placement, share: _Floats) -> Placement:
-    """Make the swap that helps the busiest rank most, for as long as one helps."""
+    """Repeats the swap that most lowers the busiest rank's load, until no swap helps."""
     ranks, slots = start.shape
     new = start.copy()
     weight = share[start]
@@ -141,7 +143,7 @@ def _swap_until_even(start: Placement, share: _Floats) -> Placement:
     totals = weight.sum(axis=1)
     best = start
     best_peak = totals.max()
-    goal = totals.mean() * _EVEN_ENOUGH
+    goal = totals.mean() * _BALANCED_RATIO
     while best_peak > goal:
         top = totals.argmax()
         # [slot of the busiest rank, other rank, slot of that one]
@@ -152,11 +154,16 @@ def _swap_until_even(start: Placement, share: _Floats) -> Placement:
         other, other_slot = divmod(place, slots)
         if gain[slot, other, other_slot] <= _SMALLEST_GAIN * totals[top]:
             break
-        leaves = new[top, slot]
-        comes = new[other, other_slot]
-        for rank, at, out, into in (top, slot, leaves, comes), (other, other_slot, comes, leaves):
-            new[rank, at], weight[rank, at] = into, share[into]
-            holds[out, rank], holds[into, rank] = False, True
+        outgoing = new[top, slot]
+        incoming = new[other, other_slot]
+        for rank, at, out, into in (
+            (top, slot, outgoing, incoming),
+            (other, other_slot, incoming, outgoing),
+        ):
+            new[rank, at] = into
+            weight[rank, at] = share[into]
+            holds[out, rank] = False
+            holds[into, rank] = True
             totals[rank] += share[into] - share[out]
         # Last swaps that leave the peak where it was would move weights for nothing.
         if (peak := totals.max()) < best_peak:

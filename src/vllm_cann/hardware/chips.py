@@ -10,7 +10,7 @@ GIB = 2**30
 class Operators:
     """The operators that only some chips have. A field is true if this chip has the operator."""
 
-    mla: bool  # latent attention, with its cache and rope operators
+    mla: bool  # MLA, with its cache and rope operators
     moe_routing: bool  # top-k gating, and the permutation of tokens
     grouped_matmul_swiglu_quant: bool  # else W8A8 experts use `npu_quant_grouped_matmul_dequant`
     weight_only_grouped_matmul: bool  # quantized experts on float activations

@@ -11,7 +11,7 @@ from vllm_cann.hardware.chips import CHIPS, Chip
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 HCCL_BUFFER_MEGABYTES = 200  # by default
 _HUAWEI = 0x19E5
-_FEWEST_CORES = 4  # for the worker, torch_npu's launch queue and CANN's own threads
+_MIN_CORES = 4  # for the worker, torch_npu's launch queue and CANN's own threads
 
 
 def hccl_buffer_megabytes() -> int:
@@ -37,8 +37,8 @@ def installed_chip(environment: Mapping[str, str] = os.environ, root: Path = Pat
     known = ", ".join(chip.soc_names[0].lower() for chip in CHIPS.values())
     problem = f"SOC_VERSION={soc} is not an" if soc else "The PCI bus shows no"
     raise LaunchError(
-        f"{problem} Ascend 310P, A2 or A3. Set SOC_VERSION to the card's, such as {known}; or, "
-        "without a card, set VLLM_CANN_DEVICE to cpu or sim-a2."
+        f"{problem} Ascend 310P, A2 or A3. Set SOC_VERSION to the card's chip, such as {known}. "
+        "Without a card, set VLLM_CANN_DEVICE to cpu or sim-a2."
     )
 
 
@@ -54,8 +54,8 @@ def visible_devices(count: int, environment: Mapping[str, str] = os.environ) -> 
     numbers = [int(entry) for entry in entries if entry.isdecimal()]
     if len(numbers) < len(entries) or numbers != sorted(set(numbers)) or numbers[-1] >= count:
         raise LaunchError(
-            f"{VISIBLE_DEVICES}={text} does not name devices. Unset it, or list numbers from 0 to "
-            f"{count - 1} in rising order, with commas."
+            f"{VISIBLE_DEVICES}={text} is not a valid list of devices. Unset it, or list numbers "
+            f"from 0 to {count - 1} in rising order, with commas."
         )
     return numbers
 
@@ -74,23 +74,23 @@ def cores_near(
     """
     numbers = device_numbers(root)
     functions = _bus_functions(chip, root)
-    homes = [(function / "local_cpulist").read_text().strip() for function in functions]
+    cpu_lists = [(function / "local_cpulist").read_text().strip() for function in functions]
     if chip.features.two_chips_per_card:
         # A 300I Duo has two chips behind one function. Only a whole host's files show that.
-        chips_each = len(numbers) // max(1, len(homes))
-        if numbers != list(range(chips_each * len(homes))):
+        chips_each = len(numbers) // max(1, len(cpu_lists))
+        if numbers != list(range(chips_each * len(cpu_lists))):
             return []
-        homes = [home for home in homes for _ in range(chips_each)]
-    if device >= len(numbers) or numbers[device] >= len(homes):
+        cpu_lists = [cpu_list for cpu_list in cpu_lists for _ in range(chips_each)]
+    if device >= len(numbers) or numbers[device] >= len(cpu_lists):
         return []
     own = numbers[device]
-    cores = [core for core in _parse_cores(homes[own]) if core in allowed]
-    neighbours = [number for number, home in enumerate(homes) if home == homes[own]]
+    cores = [core for core in _parse_cores(cpu_lists[own]) if core in allowed]
+    neighbours = [number for number, cpu_list in enumerate(cpu_lists) if cpu_list == cpu_lists[own]]
     share = len(cores) // len(neighbours)
     place = neighbours.index(own)
-    if share >= _FEWEST_CORES:
+    if share >= _MIN_CORES:
         return cores[place * share : (place + 1) * share]
-    return cores if len(cores) >= _FEWEST_CORES else []
+    return cores if len(cores) >= _MIN_CORES else []
 
 
 def device_numbers(root: Path = Path("/")) -> list[int]:

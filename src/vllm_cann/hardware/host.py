@@ -39,5 +39,6 @@ def host_memory(root: Path = Path("/")) -> Memory:
                 usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
             except (OSError, ValueError):  # not mounted here, or "max"
                 continue
-            total, free = min(total, limit), min(free, limit - int(usage.get(statistic, 0)))
+            total = min(total, limit)
+            free = min(free, limit - int(usage.get(statistic, 0)))
     return Memory(total, free)

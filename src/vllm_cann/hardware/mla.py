@@ -25,12 +25,12 @@ class MLAShape(NamedTuple):
             return f"the {chip} has no latent attention (MLA)"
         for key, size, fixed in zip(SIZE_KEYS, self[1:], _ASCEND_SIZES, strict=True):
             if chip is not None and size != fixed:
-                return f"{key} is {size}, and latent attention on the {chip} takes only {fixed}"
+                return f"{key} is {size}, but MLA on the {chip} supports only {fixed}"
             if size <= 0 or size % _CPU_MULTIPLE:
-                return f"{key} is {size}, and latent attention takes multiples of {_CPU_MULTIPLE}"
+                return f"{key} is {size}, but MLA supports only multiples of {_CPU_MULTIPLE}"
         if chip is not None and self.heads not in _ASCEND_HEADS:
             return (
-                f"a device gets {self.heads} heads, and latent attention on the {chip} takes a "
-                f"power of two up to {_ASCEND_HEADS[-1]}"
+                f"each device gets {self.heads} heads, but MLA on the {chip} needs a power of two "
+                f"up to {_ASCEND_HEADS[-1]}"
             )
         return None

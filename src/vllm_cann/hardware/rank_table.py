@@ -122,8 +122,8 @@ def document_of(path: Path) -> Iterator[dict[str, Any]]:
         yield document
     except ValueError as error:
         raise LaunchError(
-            f"The rank table {path} cannot be used: {error}. Correct "
-            "it, or write one with `vllm-cann ranktable`."
+            f"The rank table {path} cannot be used: {error}. Correct the file, or write a new "
+            "table with `vllm-cann ranktable`."
         ) from None
 
 

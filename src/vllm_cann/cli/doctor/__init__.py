@@ -50,15 +50,19 @@ def examine(host: "Host") -> tuple[dict[str, str | None], list[Finding]]:
     for check in (*packages.CHECKS, *ascend.CHECKS, *network.CHECKS):
         try:
             findings.extend(check(host))
-        except (ImportError, SystemError) as cause:  # pydantic's, for the wrong pydantic-core
+        except (ImportError, SystemError) as cause:  # SystemError: a wrong pydantic-core
             findings.append(_broken_package(cause))
         except (OSError, ValueError) as cause:  # one unreadable file must not hide the rest
             problem = f"The check of {check.__name__.strip('_').replace('_', ' ')} failed: {cause}."
-            findings.append(warning("doctor", problem, "Mend that, and run this again."))
+            findings.append(
+                warning("doctor", problem, "Fix that error, and run `vllm-cann doctor` again.")
+            )
     facts = {"device": host.device, **packages.versions(host), **ascend.versions(host)}
     return facts, sorted(findings, key=lambda finding: finding.severity)
 
 
 def _broken_package(cause: Exception) -> Finding:
     problem = f"A package does not load, so some checks were left out: {cause}."
-    return error("packages", problem, "Install it again, with vllm-cann's other dependencies.")
+    return error(
+        "packages", problem, "Reinstall that package, with vllm-cann's other dependencies."
+    )

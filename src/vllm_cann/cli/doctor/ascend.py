@@ -11,7 +11,7 @@ from vllm_cann.cli.doctor.host import DEVICE, Host
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import CHIPS, Chip, devices
 
-# No metadata holds these. They are Huawei's match for the pinned torch-npu, and for that CANN.
+# The CANN that Huawei pairs with the pinned torch-npu, and its driver. No metadata has them.
 CANN = "9.2"
 DRIVER = "26.0"
 _PREFIX = "/usr/local/Ascend"
@@ -40,23 +40,25 @@ def settings(host: Host) -> Iterator[Finding]:
     for name in sorted(host.environment.keys() - VARIABLES):
         if name.startswith("VLLM_CANN_"):
             fix = f"Unset it.{suggestion(name, VARIABLES)}"
-            yield warning(name, f"{name} is not a setting.", fix)
+            yield warning(name, f"{name} is not a variable that vllm-cann reads.", fix)
 
 
 def _devices(host: Host) -> Iterator[Finding]:
     numbers = devices.device_numbers(host.root)
-    fix = "Install the driver; or give the container the device files, each with --device."
+    fix = "Install the driver. In a container, pass each device file with --device."
     if host.device == "npu" and not numbers:
-        yield error("devices", "The device is npu, and there is no /dev/davinciN.", fix)
+        yield error("devices", "The device is npu, but there is no /dev/davinciN.", fix)
     elif host.device == "npu":
         yield from _refusal("SOC_VERSION", devices.installed_chip, host.environment, host.root)
         files = [*_SHARED_FILES, *(f"/dev/davinci{number}" for number in numbers)]
         if missing := [name for name in files if not host.has(name)]:
             yield error("devices", f"This host lacks {', '.join(missing)}.", fix)
         present = [name for name in files if name not in missing]
-        if shut := [name for name in present if not os.access(host.path(name), os.R_OK | os.W_OK)]:
-            fix = "Join the group that owns them, as a rule HwHiAiUser, and log in again."
-            yield error("devices", f"This user may not open {', '.join(shut)}.", fix)
+        if denied := [
+            name for name in present if not os.access(host.path(name), os.R_OK | os.W_OK)
+        ]:
+            fix = "Join the group that owns these files, usually HwHiAiUser, and log in again."
+            yield error("devices", f"This user may not open {', '.join(denied)}.", fix)
     elif not host.variable(DEVICE) and (chip := devices.chip_on_bus(host.root)):
         problem = f"The PCI bus has an {chip}, but there is no /dev/davinciN, so the device is cpu."
         yield warning("devices", problem, fix)
@@ -76,18 +78,23 @@ def _driver(host: Host) -> Iterator[Finding]:
     library = host.library("libascend_hal.so")
     fix = f"Put {folder}/lib64/driver and {folder}/lib64/common first in LD_LIBRARY_PATH."
     if not library and not host.has(f"{folder}/lib64"):
-        fix = "Install it; or mount the host's in the container, with /etc/ascend_install.info."
+        fix = (
+            "Install the driver. In a container, mount the host's driver folder and "
+            "/etc/ascend_install.info."
+        )
         yield error("driver", f"There is no driver in {folder}.", fix)
         return
     if not library:
-        yield error("driver", "The loader does not find the driver's libascend_hal.so.", fix)
+        yield error(
+            "driver", "The dynamic loader does not find the driver's libascend_hal.so.", fix
+        )
     elif "/devlib" in library:
         yield error("driver", f"{library} is a stub for linking, and hides the driver.", fix)
     if not (version := versions(host)["driver"]):
         fix = f"Make {folder}/version.info readable; in a container, mount it."
         yield warning("driver", "The driver's version is not known.", fix)
-    elif _series(version) < _series(DRIVER):
-        problem = f"The driver is {version}, and CANN {CANN} is released for {DRIVER}."
+    elif _major_minor(version) < _major_minor(DRIVER):
+        problem = f"The driver is {version}, but CANN {CANN} is released for driver {DRIVER}."
         yield warning("driver", problem, f"Install driver and firmware {DRIVER} or later.")
 
 
@@ -108,24 +115,28 @@ def _cann(host: Host) -> Iterator[Finding]:
     ops = _cann_record(host, "ops")
     if not version:
         yield warning("cann", f"{home} has no record of the toolkit's version.", fix)
-    elif _series(version) != _series(CANN):
-        report = error if _series(version) < _series(CANN) else warning
-        problem = f"CANN is {version}, and the pinned torch-npu is built for {CANN}."
+    elif _major_minor(version) != _major_minor(CANN):
+        report = error if _major_minor(version) < _major_minor(CANN) else warning
+        problem = f"CANN is {version}, but the pinned torch-npu is built for {CANN}."
         yield report("cann", problem, f"Install the toolkit, ops and NNAL of CANN {CANN}.")
         return
     chip = _chip(host)
     wanted = f"Ascend-cann-{_OPS_PACKAGES[chip.name] if chip else 'CHIP'}-ops"
     install = f"Install {wanted} {version or CANN}."
     if not host.library("libascendcl.so"):
-        yield error("cann", "The loader does not find libascendcl.so.", fix)
+        yield error("cann", "The dynamic loader does not find libascendcl.so.", fix)
     elif not host.library("libhccl.so"):
-        yield error("cann", "The loader does not find libhccl.so, of the ops package.", install)
+        yield error(
+            "cann",
+            "The dynamic loader does not find libhccl.so, which is in CANN's ops package.",
+            install,
+        )
     name = ops.get("package_name", wanted)
     ops_version = ops.get("version", version)
     if chip and name.lower() != wanted.lower():
         yield error("cann", f"{name} has no kernels for the {chip}.", install)
     elif version and ops_version != version:
-        yield warning("cann", f"{name} is {ops_version}, and the toolkit {version}.", install)
+        yield warning("cann", f"{name} is {ops_version}, but the toolkit is {version}.", install)
 
 
 def _nnal(host: Host) -> Iterator[Finding]:
@@ -135,16 +146,21 @@ def _nnal(host: Host) -> Iterator[Finding]:
     library = host.library("libatb.so")
     version = _nnal_version(host)
     is_needed = chip is not None and chip.attention == "atb"
-    report, use = (error, "Attention") if is_needed else (warning, "Latent attention")
+    report = error if is_needed else warning
+    use = "Attention" if is_needed else "MLA"
     script = _set_env(host, "nnal/atb")
     install = f"Install NNAL {CANN}, and source its atb/set_env.sh."
     fix = f"Run `source {script} --cxx_abi=1`." if script else install
     if not library:
-        yield report("nnal", f"The loader does not find libatb.so. {use} needs it.", fix)
+        yield report("nnal", f"The dynamic loader does not find libatb.so. {use} needs it.", fix)
     elif "cxx_abi_0" in library:
-        yield report("nnal", f"{library} has another C++ ABI than torch. {use} needs it.", fix)
-    elif version and _series(version) != _series(CANN):
-        yield report("nnal", f"NNAL is {version}, and not {CANN}. {use} needs it.", install)
+        yield report(
+            "nnal",
+            f"{library} is built for a different C++ ABI than torch. {use} needs this library.",
+            fix,
+        )
+    elif version and _major_minor(version) != _major_minor(CANN):
+        yield report("nnal", f"NNAL is {version}. {use} needs NNAL {CANN}.", install)
 
 
 def _refusal(subject: str, check: Callable[..., object], *arguments: object) -> Iterator[Finding]:
@@ -182,7 +198,7 @@ def _set_env(host: Host, *folders: str) -> str | None:
     return next(filter(host.has, scripts), None)
 
 
-def _series(version: str) -> list[int]:
+def _major_minor(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 

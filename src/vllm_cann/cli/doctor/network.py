@@ -44,12 +44,15 @@ def _interfaces(host: Host) -> Iterator[Finding]:
     for name in "GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME":
         value = _in_effect(host, name)
         if name.startswith("HCCL"):
-            is_met = any(_hccl_takes(interface, value) for interface in own)
+            is_met = any(_hccl_selects(interface, value) for interface in own)
         else:
             is_met = set(value.split(",")) <= set(own)
         if value and not is_met:
             report = warning if name.startswith("TP") else error  # vLLM does not use TensorPipe
-            problem = f"{name}={value} does not match this host's interfaces with an address."
+            problem = (
+                f"{name}={value} does not match the network interfaces that have an address on "
+                "this host."
+            )
             yield report(name, problem, f"Unset it, or choose from: {', '.join(own)}.")
 
 
@@ -73,9 +76,9 @@ def _proxies(host: Host) -> Iterator[Finding]:
     given = filter(None, (_in_effect(host, name) for name in _ADDRESSES))
     local = dict.fromkeys(["localhost", "127.0.0.1", *given])
     bypasses = request.proxy_bypass_environment  # type: ignore[attr-defined]
-    if name and (caught := ",".join(one for one in local if not bypasses(one, exempt))):
-        problem = f"With {name}, clients and routers send requests for {caught} to that proxy."
-        yield warning(name, problem, f"Add {caught} and the other nodes' addresses to no_proxy.")
+    if name and (proxied := ",".join(ip for ip in local if not bypasses(ip, exempt))):
+        problem = f"With {name}, clients and routers send requests for {proxied} to that proxy."
+        yield warning(name, problem, f"Add {proxied} and the other nodes' addresses to no_proxy.")
 
 
 def _in_effect(host: Host, name: str) -> str:
@@ -90,7 +93,7 @@ def _own_addresses() -> dict[str, list[str]]:
     }
 
 
-def _hccl_takes(interface: str, rule: str) -> bool:
+def _hccl_selects(interface: str, rule: str) -> bool:
     """Whether HCCL_SOCKET_IFNAME selects the interface.
 
     A rule lists prefixes, or whole names after `=`. A leading `^` negates it.
