@@ -1,4 +1,4 @@
-"""A strict stand-in for CANN, below the real torch_npu wheel."""
+"""A strict simulator of CANN, which runs below the real torch_npu wheel."""
 
 import contextlib
 import os
@@ -14,13 +14,15 @@ from vllm_cann.simulator.dispatch import Dispatcher
 from vllm_cann.simulator.errors import SimulatorError
 from vllm_cann.simulator.hccl import Hccl
 from vllm_cann.simulator.runtime import Runtime
-from vllm_cann.simulator.streams import Traffic
+from vllm_cann.simulator.streams import TrafficCounter
 
 __all__ = ["Counts", "Simulator", "SimulatorError", "install"]
 
 
 @dataclass
 class Counts:
+    """The work that the host gave the device within `Simulator.counting`."""
+
     launches: int = 0  # kernels and copies within the device, outside captures and task updates
     syncs: int = 0
     copies_to_device: int = 0
@@ -29,7 +31,7 @@ class Counts:
     updated_launches: int = 0  # kernels given to task updates
     operators: Counter[str] = field(default_factory=Counter)  # launched, captured or updated
     collectives: Counter[str] = field(default_factory=Counter)  # launched or replayed
-    bytes_sent: Counter[str] = field(default_factory=Counter)  # by them, to other ranks
+    bytes_sent: Counter[str] = field(default_factory=Counter)  # to other ranks, by collective
 
 
 class Simulator:
@@ -38,29 +40,33 @@ class Simulator:
             raise SimulatorError(
                 "torch_npu has loaded a real CANN. Set VLLM_CANN_DEVICE before Python starts."
             )
-        self.chip, self.runtime = chip, Runtime(chip)
-        self._cann, hccl = Cann(chip, self.runtime), Hccl(self.runtime)
+        self.chip = chip
+        self.runtime = Runtime(chip)
+        self._cann = Cann(chip, self.runtime)
+        hccl = Hccl(self.runtime)
         _launch_directly()
         self._cann.import_torch_npu()
         self._dispatcher = Dispatcher(self._cann, self.runtime, hccl)
-        self._cann.parts.update({b"hccl": hccl, b"dispatcher": self._dispatcher})
+        self._cann.handlers.update({b"hccl": hccl, b"dispatcher": self._dispatcher})
         self._dispatcher.attach()
         datadist.install(self.runtime)
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[Counts]:
-        """What the host asks of the device within the block, filled in when that ends."""
-        counts, state = Counts(), self._cann.state
+        """Count the host's device work within the block. The counts are complete when it exits."""
+        counts = Counts()
+        state = self._cann.state
         before = [getattr(state, name) for name in COUNTERS]
         self._dispatcher.on_launch.append(lambda name: counts.operators.update([name]))
-        timeline, traffic = self.runtime.timeline, Traffic(counts.collectives, counts.bytes_sent)
+        timeline = self.runtime.timeline
+        traffic = TrafficCounter(counts.collectives, counts.bytes_sent)
         with timeline.lock:
             timeline.traffic.append(traffic)
         try:
             yield counts
         finally:
             with timeline.lock:
-                if traffic.unknown:  # how much MC2 sends is known only once it runs
+                if traffic.unknown:  # MC2's byte count is known only once it runs
                     timeline.run_until(lambda: not traffic.unknown)
                 timeline.traffic.remove(traffic)
             self._dispatcher.on_launch.pop()
@@ -68,15 +74,16 @@ class Simulator:
                 setattr(counts, name, getattr(state, name) - start)
 
     def go_dry(self) -> None:
-        """From now on as dry.py says, with this process standing for every rank of its groups."""
+        """Switch to a dry run (see dry.py), in which this process stands for all ranks."""
         _launch_directly()
-        self.runtime.is_dry, self.runtime.memory.poisons_new_memory = True, False
+        self.runtime.is_dry = True
+        self.runtime.memory.poisons_new_memory = False
 
     @contextlib.contextmanager
     def hollow(self) -> Iterator[None]:
-        """Count work but neither check nor do it, and run no Python of the simulator's.
+        """Count device work without checking or running it, to measure the host's time alone.
 
-        What is left is the host's own time. Whatever is read back from the device is zero.
+        None of the simulator's Python runs. Everything that is read from the device is zero.
         """
         with self.runtime.lock:
             self.runtime.finish_device()
@@ -91,7 +98,7 @@ class Simulator:
 
 
 def _launch_directly() -> None:
-    """Kernels must be launched by the thread that called their operator."""
+    """Turn off torch_npu's task queue, so that an operator's own thread launches its kernels."""
     os.environ["TASK_QUEUE_ENABLE"] = "0"
 
 
@@ -99,7 +106,7 @@ _installed: Simulator | None = None
 
 
 def install(chip: Chip) -> Simulator:
-    """Put the simulator below torch_npu and import that. No device is opened yet."""
+    """Install the simulator and import torch_npu above it. No device is opened yet."""
     global _installed
     _installed = _installed or Simulator(chip)
     if _installed.chip != chip:

@@ -1,4 +1,4 @@
-"""An operator's arguments: naming them, the limits on all of them, and freezing them for later."""
+"""Binds an operator's arguments to names, checks common limits, and saves calls for later."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -10,19 +10,19 @@ from torch._ops import OpOverload
 
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.formats import is_nz, is_whole
+from vllm_cann.simulator.formats import covers_nz_storage, is_nz
 from vllm_cann.simulator.memory import alias, span_of
 from vllm_cann.simulator.operators import Call, Operator, Results
-from vllm_cann.simulator.streams import Use
+from vllm_cann.simulator.streams import MemoryAccess
 
 
-def named(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     defaults = _defaults(op)
     return Call(**defaults | dict(zip(defaults, args, strict=False)) | kwargs)
 
 
 def boxed(op: OpOverload, args: tuple[Any, ...]) -> list[Any]:
-    """The 1 in `x + 1` reaches Python as a number, and a kernel wants it as a tensor again."""
+    """Wrap numbers in tensors where the schema takes a tensor, such as the 1 in `x + 1`."""
     return [
         torch.tensor(value, dtype=torch.result_type(*args[:2]), device="cpu")
         if is_tensor and isinstance(value, int | float)
@@ -57,35 +57,39 @@ def check_results(results: Any, chip: Chip) -> None:
 def _check_type(name: str, tensor: Tensor, chip: Chip) -> None:
     has_type = tensor.dtype != torch.bfloat16 or "bfloat16" in chip.dtypes
     require(has_type, f"{name} is bfloat16, which this chip lacks", Source.DOCS)
-    lacking = tensor.dtype == torch.float64 or (tensor.is_floating_point() and tensor.itemsize == 1)
-    require(not lacking, f"{name} is {tensor.dtype}, which no chip here has", Source.PRACTICE)
+    is_unsupported = tensor.dtype == torch.float64 or (
+        tensor.is_floating_point() and tensor.itemsize == 1
+    )
+    require(
+        not is_unsupported, f"{name} is {tensor.dtype}, which no chip here has", Source.PRACTICE
+    )
 
 
 def _check_on_device(name: str, tensor: Tensor, operator: Operator, chip: Chip) -> None:
     _check_type(name, tensor, chip)
     if is_nz(tensor):
         require(name in operator.in_nz, f"{name} must be ND, not NZ", Source.DOCS)
-        # NZ memory is kept in logical order here, so a view that a card would scramble must fail.
-        require(is_whole(tensor), f"{name} is a slice of an NZ tensor", Source.PRACTICE)
+        # NZ memory is in logical order here, so refuse views that a real device would scramble.
+        require(covers_nz_storage(tensor), f"{name} is a slice of an NZ tensor", Source.PRACTICE)
 
 
-class Frozen:
-    """A call as a queue or a graph holds it: addresses, and copies of what was on the host."""
+class QueuedCall:
+    """A call in a stream or a graph: device addresses, and copies of the host's arguments."""
 
     def __init__(self, op: OpOverload, operator: Operator, call: Call, result: Any) -> None:
-        self.uses: list[Use] = []
+        self.accesses: list[MemoryAccess] = []
         written = {*_written(op), *operator.overwrites}
-        self.call = Call(**{n: self._freeze(v, n in written) for n, v in vars(call).items()})
-        self.outputs = self._freeze(_as_list(result), writes=True)
+        self.call = Call(**{n: self._snapshot(v, n in written) for n, v in vars(call).items()})
+        self.outputs = self._snapshot(_as_list(result), writes=True)
 
     def store(self, results: Results) -> None:
         for output, value in zip(self.outputs, _as_list(results), strict=False):
             if isinstance(value, Tensor) and value.data_ptr() != output.data_ptr():
                 output.copy_(value.reshape(output.shape))
 
-    def _freeze(self, value: Any, writes: bool) -> Any:
+    def _snapshot(self, value: Any, writes: bool) -> Any:
         if isinstance(value, list | tuple):
-            return [self._freeze(item, writes) for item in value]
+            return [self._snapshot(item, writes) for item in value]
         if isinstance(value, torch.device):
             return torch.device("cpu")
         if not isinstance(value, Tensor):
@@ -93,7 +97,7 @@ class Frozen:
         if value.is_cpu:
             return value if writes else value.clone()
         if span := span_of(value):
-            self.uses.append(Use(span, writes))
+            self.accesses.append(MemoryAccess(span, writes))
         return alias(value, span)
 
 

@@ -17,21 +17,33 @@ from vllm_cann.files import find_built
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import SimulatorError
 
-_INTERNAL_ERROR, _OUT_OF_MEMORY = 500000, 207001
-_Call = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64))
-_Count = ctypes.CFUNCTYPE(ctypes.c_int)
-COUNTERS = "launches syncs copies_to_device copies_to_host replays updated_launches".split()  # noqa: SIM905
+_INTERNAL_ERROR = 500000
+_OUT_OF_MEMORY = 207001
+_DeviceCallback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64))
+_CountCallback = ctypes.CFUNCTYPE(ctypes.c_int)
+COUNTERS = (
+    "launches",
+    "syncs",
+    "copies_to_device",
+    "copies_to_host",
+    "replays",
+    "updated_launches",
+)
 
 
 class State(ctypes.Structure):
+    """The mirror of `State` in csrc/simulator/runtime.cpp."""
+
     _fields_ = (
-        *(("device", _Call), ("device_count", _Count), ("soc_name", ctypes.c_char_p)),
+        ("device", _DeviceCallback),
+        ("device_count", _CountCallback),
+        ("soc_name", ctypes.c_char_p),
         *((name, ctypes.c_int64) for name in ("has_bfloat16", "is_hollow", *COUNTERS)),
     )
 
 
 class Cann:
-    """Loads the libraries, and sends each call that they forward to the method of its name."""
+    """The loaded libraries. Each call that they forward goes to the method of the same name."""
 
     def __init__(self, chip: Chip, runtime: Any) -> None:
         folder = _installed_folder()
@@ -41,17 +53,19 @@ class Cann:
             ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
 
         self._runtime = runtime
-        self.parts: dict[bytes, Any] = {}  # for calls named `part.method`, which take no lock
-        self.fault: SimulatorError | None = None  # why the last call that failed did
+        # Calls named `prefix.method` go to these objects, without the runtime's lock.
+        self.handlers: dict[bytes, Any] = {}
+        self.fault: SimulatorError | None = None  # the cause of the last failed call
         self.state = State.in_dll(self._library, "simulator_state")
         self.state.soc_name = chip.soc_names[0].encode()
         self.state.has_bfloat16 = "bfloat16" in chip.dtypes
-        self.state.device_count = _Count(runtime.device_count)
-        self.state.device = _Call(self._serve)
-        atexit.register(setattr, self.state, "device", _Call())  # destructors call it later still
+        self.state.device_count = _CountCallback(runtime.device_count)
+        self.state.device = _DeviceCallback(self._handle_call)
+        # C++ destructors still make calls after Python has shut down.
+        atexit.register(setattr, self.state, "device", _DeviceCallback())
 
         self._library.simulator_take_launch.restype = ctypes.c_void_p
-        # The stream of the last kernel that this thread launched since it last asked, if any.
+        # Returns and clears the stream of this thread's last kernel launch, if any.
         self.take_launch: Callable[[], int | None] = self._library.simulator_take_launch
 
     def import_torch_npu(self) -> None:
@@ -61,17 +75,18 @@ class Cann:
         )
         put(True)
         sys.modules.pop("torch_npu", None)  # hidden by vllm_cann_no_cann.pth
-        with redirect_stdout(io.StringIO()):  # it prints that CANN's variables are unset
+        # torch_npu prints that CANN's variables are unset
+        with redirect_stdout(io.StringIO()):
             import torch_npu  # noqa: F401
         put(False)
 
-    def _serve(self, name: bytes, arguments: Any) -> int:
+    def _handle_call(self, name: bytes, arguments: Any) -> int:
         try:
-            part, _, name = name.rpartition(b".")
-            method, count = _method(self.parts[part] if part else self._runtime, name)
-            with nullcontext() if part else self._runtime.lock:
+            prefix, _, name = name.rpartition(b".")
+            method, count = _method(self.handlers[prefix] if prefix else self._runtime, name)
+            with nullcontext() if prefix else self._runtime.lock:
                 method(*arguments[:count])
-        except BaseException as error:  # it cannot unwind through torch_npu, which raises its own
+        except BaseException as error:  # exceptions cannot unwind through torch_npu
             self.fault = error if isinstance(error, SimulatorError) else None
             text = str(error) if isinstance(error, SimulatorError) else repr(error)
             self._library.simulator_set_error(text.encode())
@@ -80,8 +95,8 @@ class Cann:
 
 
 @cache
-def _method(runtime: Any, name: bytes) -> tuple[Callable[..., None], int]:
-    method = getattr(runtime, name.decode())
+def _method(handler: Any, name: bytes) -> tuple[Callable[..., None], int]:
+    method = getattr(handler, name.decode())
     return method, len(inspect.signature(method).parameters)
 
 

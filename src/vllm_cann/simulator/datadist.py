@@ -1,4 +1,4 @@
-"""Stands in for CANN's `llm_datadist`: its cache manager, two-sided links and `pull_blocks`."""
+"""Simulates CANN's `llm_datadist`: its cache manager, two-sided links and `pull_blocks`."""
 
 import json
 import math
@@ -10,20 +10,25 @@ from ipaddress import ip_address
 from itertools import count
 from typing import Any, ClassVar
 
-from vllm_cann.hardware import devices as cards
-from vllm_cann.simulator.datadist_link import Link, Span
+from vllm_cann.hardware import devices as hardware_devices
+from vllm_cann.simulator.datadist_link import DataDistLink, Span
 from vllm_cann.simulator.errors import Source
 from vllm_cann.simulator.runtime import Runtime
 
-_MOST_ADDRESSES, _MOST_BYTES, _MOST_LINKS, _ALIGNMENT = 240, 50 * 2**30, 512, 2 * 2**20
-_MOST_REQUEST_ITEMS = 7000  # of 16 bytes in 112 KiB: one for a tensor, two for a run of blocks
+_MAX_ADDRESSES = 240
+_MAX_BYTES = 50 * 2**30
+_MAX_LINKS = 512
+_ALIGNMENT = 2 * 2**20
+# A request holds 112 KiB of 16-byte items. A tensor takes one, and a run of blocks two.
+_MAX_REQUEST_ITEMS = 7000
 
 _runtime: Runtime
 
 
 def install(runtime: Runtime) -> None:
     global _runtime
-    _runtime, sys.modules["llm_datadist"] = runtime, sys.modules[__name__]
+    _runtime = runtime
+    sys.modules["llm_datadist"] = sys.modules[__name__]
 
 
 LLMRole = Enum("LLMRole", "PROMPT DECODER")
@@ -95,8 +100,10 @@ class Cache:
 
 class CacheManager:
     def __init__(self, engine: "LLMDataDist", seconds: float) -> None:
-        self._engine, self._seconds = engine, seconds
-        self._caches, self._has_linked = dict[int, Cache](), False
+        self._engine = engine
+        self._seconds = seconds
+        self._caches = dict[int, Cache]()
+        self._has_linked = False
 
     def register_blocks_cache(
         self, cache_desc: CacheDesc, addrs: list[int], blocks_cache_key: BlocksCacheKey
@@ -107,9 +114,14 @@ class CacheManager:
         _require(0 < len(addrs) == cache_desc.num_tensors, "addrs must be num_tensors long")
         _require(blocks_cache_key.model_id not in self._caches, "The key has a cache already")
         spans = [*self._spans(), *((start, cache_desc.size) for start in addrs)]
-        _require(len(spans) <= _MOST_ADDRESSES, f"Up to {_MOST_ADDRESSES} addresses in all")
+        _require(
+            len(spans) <= _MAX_ADDRESSES,
+            f"Up to {_MAX_ADDRESSES} addresses in all may be registered, not {len(spans)}",
+        )
         _require(len(dict(spans)) == len(spans), "An address may be registered only once")
-        _require(sum(size for _, size in spans) <= _MOST_BYTES, "Up to 50 GB in all")
+        _require(
+            sum(size for _, size in spans) <= _MAX_BYTES, "Up to 50 GB in all may be registered"
+        )
         for start in addrs:
             _require(not start % _ALIGNMENT, "For HCCS, an address must be a multiple of 2 MiB")
             _require(self._is_mapped(start, cache_desc.size), "A tensor is not the device's memory")
@@ -130,29 +142,41 @@ class CacheManager:
         self._require_current()
         _require_integers("src_blocks", src_blocks)
         _require_integers("dst_blocks", dst_blocks)
-        _require(0 < len(src_blocks) == len(dst_blocks), "Both need as many blocks, and some")
+        _require(
+            0 < len(src_blocks) == len(dst_blocks),
+            "src_blocks and dst_blocks must list as many blocks, at least one, "
+            f"not {len(src_blocks)} and {len(dst_blocks)}",
+        )
         _require(dst_cache in self._caches.values(), "dst_cache is not registered")
         link = self._engine._link_to(src_cache_key.cluster_id)
-        theirs = link.peer_table.get(str(src_cache_key.model_id))
-        _require(theirs, "The peer has no cache with this key")
-        blocks, about = theirs["blocks"], dst_cache.cache_desc
-        stride = about.size // about.shape[0]
+        remote = link.peer_table.get(str(src_cache_key.model_id))
+        _require(remote, "The peer has no cache with this key")
+        blocks = remote["blocks"]
+        desc = dst_cache.cache_desc
+        stride = desc.size // desc.shape[0]
         # CANN would step through both caches by the local size.
-        _require(theirs["size"] == blocks * stride, "Blocks must be of one size", Source.ASSUMED)
-        for ids, limit in (src_blocks, blocks), (dst_blocks, about.shape[0]):
+        _require(remote["size"] == blocks * stride, "Blocks must be of one size", Source.ASSUMED)
+        for ids, limit in (src_blocks, blocks), (dst_blocks, desc.shape[0]):
             _require(min(ids) >= 0 and max(ids) < limit, "A block index is out of range")
-        sources = _layers(theirs["addresses"], src_layer_range, tensor_num_per_layer)
-        targets = _layers(dst_cache.tensor_addrs, dst_layer_range, tensor_num_per_layer)
-        _require(len(sources) == len(targets), "Both sides need as many tensors")
-        is_mapped = all(self._is_mapped(start, about.size) for start in targets)
+        sources = _select_layers(remote["addresses"], src_layer_range, tensor_num_per_layer)
+        targets = _select_layers(dst_cache.tensor_addrs, dst_layer_range, tensor_num_per_layer)
+        _require(
+            len(sources) == len(targets),
+            f"Both sides need as many tensors, not {len(sources)} and {len(targets)}",
+        )
+        is_mapped = all(self._is_mapped(start, desc.size) for start in targets)
         _require(is_mapped, "Registered memory has been freed")
-        runs = _runs(src_blocks, dst_blocks)
+        runs = _contiguous_runs(src_blocks, dst_blocks)
         items = len(targets) + 2 * len(runs)
-        _require(items <= _MOST_REQUEST_ITEMS, "The request must fit in 112 KiB")
-        spans = [(start + at * stride, n * stride) for start in sources for at, _, n in runs]
-        places = [start + at * stride for start in targets for _, at, _ in runs]
+        _require(items <= _MAX_REQUEST_ITEMS, "The request must fit in 112 KiB")
+        spans = [
+            (start + block * stride, length * stride)
+            for start in sources
+            for block, _, length in runs
+        ]
+        destinations = [start + block * stride for start in targets for _, block, _ in runs]
         try:
-            link.read(spans, places, self._seconds)
+            link.read(spans, destinations, self._seconds)
         except OSError as error:
             raise LLMException(f"pull_blocks has failed: {error}") from None
         for traffic in _runtime.timeline.traffic:
@@ -169,8 +193,10 @@ class CacheManager:
             return _runtime.memory.device_of(start, size) == self._engine._device
 
     def _are_readable(self, spans: list[Span]) -> bool:
-        held = [(at, size) for at, size in self._spans() if self._is_mapped(at, size)]
-        return all(any(at <= start <= at + size - n for at, size in held) for start, n in spans)
+        registered = [(at, size) for at, size in self._spans() if self._is_mapped(at, size)]
+        return all(
+            any(at <= start <= at + size - n for at, size in registered) for start, n in spans
+        )
 
     def _table(self) -> dict[int, object]:
         return {
@@ -187,8 +213,10 @@ class LLMDataDist:
         _require_integers("cluster_id", [cluster_id])
         if not isinstance(role, LLMRole):
             raise TypeError("role must be an LLMRole")
-        self._cluster_id, self._ids = cluster_id, count(1)
-        self._links: dict[int, tuple[int, Link]] = {}  # by their ids, with the peer's cluster id
+        self._cluster_id = cluster_id
+        self._ids = count(1)
+        # comm_id -> (peer's cluster id, link)
+        self._links: dict[int, tuple[int, DataDistLink]] = {}
 
     def init(self, options: dict[str, str]) -> None:
         if LLMDataDist._started is self:
@@ -202,7 +230,8 @@ class LLMDataDist:
         _require(0 <= self._device < _runtime.device_count(), "device_id must name a device")
         self._link_seconds = int(options.get("llm.LinkTotalTime", 0)) or 120
         self._manager = CacheManager(self, int(options.get("llm.SyncKvCacheWaitTime", 1000)) / 1000)
-        self._process, LLMDataDist._started = os.getpid(), self
+        self._process = os.getpid()
+        LLMDataDist._started = self
 
     def finalize(self) -> None:
         if LLMDataDist._started is self:
@@ -216,76 +245,99 @@ class LLMDataDist:
         return self._manager
 
     def link(self, comm_name: str, cluster_rank_info: dict[int, int], rank_table: str) -> int:
-        manager, ranks = self.cache_manager, cluster_rank_info
+        manager = self.cache_manager
+        ranks = cluster_rank_info
         _require_integers("cluster_rank_info", [*ranks, *ranks.values()])
         _require(0 < len(comm_name) < 128, "comm_name must have 1 to 127 characters")
         _require([*ranks.values()] == [0, 1], "Two ranks are modelled, and must be in order")
         _require(self._cluster_id in ranks, "cluster_rank_info lacks this cluster_id")
-        _require(len(self._links) < _MOST_LINKS, f"Up to {_MOST_LINKS} links")
-        (peer,), rank = ranks.keys() - {self._cluster_id}, ranks[self._cluster_id]
+        _require(
+            len(self._links) < _MAX_LINKS, f"Up to {_MAX_LINKS} links may be open; unlink one first"
+        )
+        (peer,) = ranks.keys() - {self._cluster_id}
+        rank = ranks[self._cluster_id]
         is_new = all(peer != other for other, _ in [*self._links.values()])
         _require(is_new, "That cluster is linked already. Unlink it first", Source.ASSUMED)
         try:
-            devices = _devices_in(table := json.loads(rank_table))
+            devices = _parse_rank_table(table := json.loads(rank_table))
         except (ValueError, LookupError, TypeError) as error:
             raise LLMException(f"HCCL cannot read the rank table: {error!r}") from None
-        ours = cards.visible_devices(_runtime.chip.devices_per_node)[self._device]
-        _require(devices[rank] == ours, f"The rank table must give this rank device {ours}")
-        terms, manager._has_linked = [[*ranks], table], True
-        link = Link(
-            comm_name, rank, terms, manager._table(), self._link_seconds, manager._are_readable
+        own_device = hardware_devices.visible_devices(_runtime.chip.devices_per_node)[self._device]
+        _require(
+            devices[rank] == own_device, f"The rank table must give this rank device {own_device}"
+        )
+        signature = [[*ranks], table]
+        manager._has_linked = True
+        link = DataDistLink(
+            comm_name, rank, signature, manager._table(), self._link_seconds, manager._are_readable
         )
         self._links[comm_id := next(self._ids)] = peer, link
         return comm_id
 
     def query_register_mem_status(self, comm_id: int) -> RegisterMemStatus:
-        if (link := self._link_with(comm_id)).peer_table is not None:
+        if (link := self._link_by_id(comm_id)).peer_table is not None:
             return RegisterMemStatus.OK
         return RegisterMemStatus.FAILED if link.has_failed else RegisterMemStatus.PREPARING
 
     def unlink(self, comm_id: int) -> None:
-        self._link_with(comm_id).close()
+        self._link_by_id(comm_id).close()
         del self._links[comm_id]
 
     def _require_started(self) -> None:
         _require(LLMDataDist._started is self, "LLMDataDist is not initialized")
-        _require(self._process == os.getpid(), "A forked child may not use its parent's")
+        _require(
+            self._process == os.getpid(), "A forked child may not use its parent's LLMDataDist"
+        )
 
-    def _link_with(self, comm_id: int) -> Link:
+    def _link_by_id(self, comm_id: int) -> DataDistLink:
         self._require_started()
         _require(comm_id in self._links, "There is no link with this comm_id")
         return self._links[comm_id][1]
 
-    def _link_to(self, cluster_id: int) -> Link:
+    def _link_to(self, cluster_id: int) -> DataDistLink:
         links = [link for peer, link in [*self._links.values()] if peer == cluster_id]
         _require(links, f"There is no link to cluster {cluster_id}")
         _require(links[0].peer_table is not None, "A pull must wait for the link's status OK")
         return links[0]
 
 
-def _devices_in(table: Any) -> list[int]:
-    """Of ranks 0 and 1."""
+def _parse_rank_table(table: Any) -> list[int]:
+    """Check the rank table, and return the device ids of ranks 0 and 1."""
     servers = table["server_list"]
     hosts = [server["server_id"] for server in servers]
-    devices = [(server["server_id"], one) for server in servers for one in server["device"]]
+    devices = [(server["server_id"], device) for server in servers for device in server["device"]]
     _require(table["status"] == "completed", 'The rank table\'s status must be "completed"')
     _require(table["version"] in ("1.0", "1.2"), 'The rank table\'s version is "1.0" or "1.2"')
-    _require(table["server_count"] == str(len({*hosts})) == str(len(hosts)), "Wrong server_count")
-    _require(sorted(one["rank_id"] for _, one in devices) == ["0", "1"], 'rank_id is "0" and "1"')
-    _require(len({(at, one["device_id"]) for at, one in devices}) == 2, "A device has one rank")
-    for _, one in devices:
-        ip_address(one["device_ip"])
-        _require(all(isinstance(value, str) for value in one.values()), "Values are strings")
+    _require(
+        table["server_count"] == str(len({*hosts})) == str(len(hosts)),
+        f"Wrong server_count: it must be the string '{len(hosts)}', and server ids must differ",
+    )
+    _require(
+        sorted(device["rank_id"] for _, device in devices) == ["0", "1"],
+        'The rank table must give rank_id "0" and "1"',
+    )
+    _require(
+        len({(at, device["device_id"]) for at, device in devices}) == 2,
+        "The rank table gives one device two ranks",
+    )
+    for _, device in devices:
+        ip_address(device["device_ip"])
+        _require(
+            all(isinstance(value, str) for value in device.values()),
+            "A device's values in the rank table must be strings",
+        )
     if _runtime.chip.name == "a3":
         pods = table.get("super_pod_list", ())
         members = sorted(server["server_id"] for pod in pods for server in pod["server_list"])
-        is_whole = members == sorted(hosts) and all("super_device_id" in one for _, one in devices)
-        _require(is_whole, "The A3 needs super_pod_list and super_device_id", Source.PRACTICE)
-    by_rank = {one["rank_id"]: int(one["device_id"]) for _, one in devices}
+        has_super_pods = members == sorted(hosts) and all(
+            "super_device_id" in device for _, device in devices
+        )
+        _require(has_super_pods, "The A3 needs super_pod_list and super_device_id", Source.PRACTICE)
+    by_rank = {device["rank_id"]: int(device["device_id"]) for _, device in devices}
     return [by_rank["0"], by_rank["1"]]
 
 
-def _layers(addresses: list[int], layers: range | None, tensors: int) -> list[int]:
+def _select_layers(addresses: list[int], layers: range | None, tensors: int) -> list[int]:
     if layers is None:
         return addresses
     _require(tensors > 0 and not len(addresses) % tensors, "Layers must divide the tensors evenly")
@@ -294,8 +346,8 @@ def _layers(addresses: list[int], layers: range | None, tensors: int) -> list[in
     return addresses[layers.start * tensors : layers.stop * tensors]
 
 
-def _runs(sources: list[int], targets: list[int]) -> list[list[int]]:
-    """The first source, the first target and the length of each."""
+def _contiguous_runs(sources: list[int], targets: list[int]) -> list[list[int]]:
+    """The first source, first target and length of each run of consecutive blocks."""
     runs: list[list[int]] = []
     for source, target in zip(sources, targets, strict=True):
         if runs and source - runs[-1][0] == target - runs[-1][1] == runs[-1][2]:

@@ -1,7 +1,8 @@
-"""Finding ranks that wait for each other in different groups, where a card would hang.
+"""Detects ranks that wait for each other in different groups, which hangs a real device.
 
-Each process tells whoever asks what it waits for. One that has waited for a while asks its peers,
-and theirs. No time limit decides: a rank that computes or sleeps is never part of a deadlock.
+Each process serves its blocked state on a socket. A process that stays blocked queries its peers,
+and their peers in turn. No timeout is involved, so a rank that computes or sleeps is never
+reported.
 """
 
 import json
@@ -15,151 +16,159 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from vllm_cann.simulator.errors import SimulatorError
-from vllm_cann.simulator.links import Link, Parcel, own_address
+from vllm_cann.simulator.links import HcclLink, Message, own_address
 from vllm_cann.simulator.streams import Timeline
 
-_PAUSE_SECONDS = 1
+_POLL_SECONDS = 1
 _ANSWER_SECONDS = 2
-_LONGEST_LINE = 2**20
+_MAX_LINE_BYTES = 2**20
 
 
-class Standstill(NamedTuple):
-    """A process that can do nothing until one of its collectives ends. Links go by their keys, and
-    processes by the places at which they answer."""
+class BlockedState(NamedTuple):
+    """The state of a process that can do nothing until one of its collectives ends.
+
+    Links are identified by their keys, and processes by their detectors' addresses.
+    """
 
     name: str
-    calls: dict[str, str]  # under way, by link
-    begun: dict[str, dict[str, int]]  # by link and peer, the calls that it has begun with that peer
-    peers: dict[str, list[str]]  # of the calls under way
-    held: list[str]  # the links on which it cannot begin another call before then
+    calls: dict[str, str]  # link -> the running call
+    calls_started: dict[str, dict[str, int]]  # link -> peer -> calls started with that peer
+    peers: dict[str, list[str]]  # link -> the peers of the running call
+    blocked_links: list[str]  # links that cannot start a call until a running one ends
 
 
-class Detector:
+class DeadlockDetector:
+    """The two threads that serve this process's state and search for a deadlock."""
+
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self.links: set[Link] = set()  # under the timeline's lock
+        self.links: set[HcclLink] = set()  # guarded by the timeline's lock
         self._listener = socket.create_server((own_address(), 0))
-        self.place = "{} {}".format(*self._listener.getsockname())
-        for job in self._answer, self._search:
+        self.address = "{} {}".format(*self._listener.getsockname())
+        for job in self._serve_queries, self._watch:
             threading.Thread(target=job, name="deadlocks", daemon=True).start()
 
-    def _own(self) -> Standstill | None:
-        if not self._timeline.lock.acquire(blocking=False):  # the device is at work
+    def _own_state(self) -> BlockedState | None:
+        if not self._timeline.lock.acquire(blocking=False):  # the device is busy
             return None
         try:
             links = [link for link in self.links if not link.is_broken]
-            calls = {link: link.under_way for link in links if link.backlog}
-            busy = {link: parcels for link, parcels in calls.items() if parcels}
+            calls = {link: link.current_messages for link in links if link.num_pending}
+            busy = {link: messages for link, messages in calls.items() if messages}
             if not busy or len(busy) < len(calls) or self._timeline.can_run():
                 return None
             is_host_waiting = self._timeline.is_host_waiting()
-            return Standstill(
+            return BlockedState(
                 name=_own_name(),
-                calls={link.key: _call_on(link, parcels) for link, parcels in busy.items()},
-                begun={k.key: dict(zip(k.places, k.begun, strict=True)) for k in links},
-                peers={k.key: [k.places[peer] for peer in parcels] for k, parcels in busy.items()},
-                held=[
+                calls={link.key: _describe_call(link, messages) for link, messages in busy.items()},
+                calls_started={
+                    k.key: dict(zip(k.addresses, k.calls_started, strict=True)) for k in links
+                },
+                peers={
+                    k.key: [k.addresses[peer] for peer in messages] for k, messages in busy.items()
+                },
+                blocked_links=[
                     link.key
                     for link in links
-                    if is_host_waiting or link.backlog > 1 or self._timeline.has_unsent(link)
+                    if is_host_waiting or link.num_pending > 1 or self._timeline.has_unsent(link)
                 ],
             )
         finally:
             self._timeline.lock.release()
 
-    def _answer(self) -> None:
+    def _serve_queries(self) -> None:
         while True:
             with suppress(OSError, ValueError), self._listener.accept()[0] as connection:
                 connection.settimeout(_ANSWER_SECONDS)
                 with connection.makefile("rb") as lines:
-                    verdict = json.loads(lines.readline(_LONGEST_LINE))
-                if isinstance(verdict, str):
-                    self._fail(verdict)
-                connection.sendall(json.dumps(self._own()).encode() + b"\n")
+                    report = json.loads(lines.readline(_MAX_LINE_BYTES))
+                if isinstance(report, str):
+                    self._fail(report)
+                connection.sendall(json.dumps(self._own_state()).encode() + b"\n")
 
-    def _search(self) -> None:
-        earlier_own = None
-        earlier_all = None
+    def _watch(self) -> None:
+        previous_own = None
+        previous_stuck = None
         while True:
-            time.sleep(_PAUSE_SECONDS)
-            own = self._own()
-            stuck: dict[str, Standstill] = {}
-            if own and own == earlier_own:
-                stuck = _stuck(self._survey(own))
-            # Answers come at different times. Two equal rounds show that all held at once.
-            if self.place in stuck and stuck == earlier_all:
-                verdict = _verdict(stuck)
-                for place in stuck.keys() - {self.place}:
-                    _ask(place, verdict)
-                self._fail(verdict)
-            earlier_own = own
-            earlier_all = stuck
+            time.sleep(_POLL_SECONDS)
+            own = self._own_state()
+            stuck: dict[str, BlockedState] = {}
+            if own and own == previous_own:
+                stuck = _deadlocked(self._collect_states(own))
+            # Answers arrive at different times. Two equal rounds show that all held at once.
+            if self.address in stuck and stuck == previous_stuck:
+                report = _deadlock_report(stuck)
+                for address in stuck.keys() - {self.address}:
+                    _query(address, report)
+                self._fail(report)
+            previous_own = own
+            previous_stuck = stuck
 
-    def _survey(self, own: Standstill) -> dict[str, Standstill]:
-        found = {self.place: own}
-        asked = {self.place}
-        while fresh := {p for s in found.values() for ps in s.peers.values() for p in ps} - asked:
-            asked |= fresh
-            found |= {place: answer for place in fresh if (answer := _ask(place))}
+    def _collect_states(self, own: BlockedState) -> dict[str, BlockedState]:
+        found = {self.address: own}
+        asked = {self.address}
+        while unasked := {p for s in found.values() for ps in s.peers.values() for p in ps} - asked:
+            asked |= unasked
+            found |= {address: answer for address in unasked if (answer := _query(address))}
         return found
 
-    def _fail(self, verdict: str) -> None:
+    def _fail(self, report: str) -> None:
         with self._timeline.lock:
             for link in self.links:
-                link.abort(SimulatorError(verdict))
+                link.abort(SimulatorError(report))
 
 
 def _own_name() -> str:
     return f"rank {dist.get_rank()}" if dist.is_initialized() else f"process {os.getpid()}"
 
 
-def _call_on(link: Link, parcels: dict[int, Parcel]) -> str:
-    return f"{next(iter(parcels.values())).call} on {link.name}"
+def _describe_call(link: HcclLink, messages: dict[int, Message]) -> str:
+    return f"{next(iter(messages.values())).call} on {link.name}"
 
 
-def _ask(place: str, verdict: str | None = None) -> Standstill | None:
-    host, port = place.split()
+def _query(address: str, report: str | None = None) -> BlockedState | None:
+    host, port = address.split()
     with (
-        suppress(OSError, ValueError, TypeError),  # it is at work, or gone
+        suppress(OSError, ValueError, TypeError),  # the peer is busy or gone
         socket.create_connection((host, int(port)), _ANSWER_SECONDS) as connection,
         connection.makefile("rb") as lines,
     ):
-        connection.sendall(json.dumps(verdict).encode() + b"\n")
-        return Standstill(*json.loads(lines.readline(_LONGEST_LINE)))
+        connection.sendall(json.dumps(report).encode() + b"\n")
+        return BlockedState(*json.loads(lines.readline(_MAX_LINE_BYTES)))
     return None
 
 
-def _absent(place: str, link: str, among: dict[str, Standstill]) -> list[str]:
-    """The peers that have not begun this process's call on the link, and cannot."""
-    own = among[place]
+def _missing_peers(address: str, link: str, states: dict[str, BlockedState]) -> list[str]:
+    """The peers that have not started this process's call on the link, and cannot."""
+    own = states[address]
     return [
         peer
         for peer in own.peers[link]
-        if peer in among
-        and link in among[peer].held
-        and among[peer].begun[link][place] < own.begun[link][peer]
+        if peer in states
+        and link in states[peer].blocked_links
+        and states[peer].calls_started[link][address] < own.calls_started[link][peer]
     ]
 
 
-def _stuck(among: dict[str, Standstill]) -> dict[str, Standstill]:
-    """The largest set in which every call under way lacks another member."""
+def _deadlocked(states: dict[str, BlockedState]) -> dict[str, BlockedState]:
+    """The largest set of processes in which every running call waits for another member."""
     while True:
         kept = {
-            place: one
-            for place, one in among.items()
-            if all(_absent(place, link, among) for link in one.calls)
+            address: state
+            for address, state in states.items()
+            if all(_missing_peers(address, link, states) for link in state.calls)
         }
-        if len(kept) == len(among):
+        if len(kept) == len(states):
             return kept
-        among = kept
+        states = kept
 
 
-def _verdict(stuck: dict[str, Standstill]) -> str:
+def _deadlock_report(stuck: dict[str, BlockedState]) -> str:
     waits = sorted(
-        f"{one.name} waits for {', '.join(stuck[p].name for p in _absent(place, link, stuck))} "
-        f"in {call}"
-        for place, one in stuck.items()
-        for link, call in one.calls.items()
+        f"{state.name} waits for "
+        f"{', '.join(stuck[p].name for p in _missing_peers(address, link, stuck))} in {call}"
+        for address, state in stuck.items()
+        for link, call in state.calls.items()
     )
     return (
         f"A deadlock: {'; '.join(waits)}. A card would hang. Every rank must use its groups in the "

@@ -1,7 +1,7 @@
-"""Stands between torch's dispatcher and each of torch_npu's kernels.
+"""Wraps each of torch_npu's kernels in torch's dispatcher.
 
 The real kernel checks its arguments, allocates its outputs and launches CANN kernels, which are
-empty. If it launched one, the operator's arithmetic is queued on that stream in its place.
+empty here. If there was a launch, the operator's arithmetic is queued on the launch's stream.
 """
 
 import ctypes
@@ -21,11 +21,11 @@ from vllm_cann.simulator import arguments, dry
 from vllm_cann.simulator.cann import Cann
 from vllm_cann.simulator.errors import SimulatorError, Source, require
 from vllm_cann.simulator.hccl import Hccl
-from vllm_cann.simulator.links import Parcel
+from vllm_cann.simulator.links import Message
 from vllm_cann.simulator.memory import on_host, span_of
 from vllm_cann.simulator.operators import Call, Collective, Operator, operator_for
 from vllm_cann.simulator.runtime import Runtime
-from vllm_cann.simulator.streams import Exchange, Task, Use
+from vllm_cann.simulator.streams import CollectiveTask, MemoryAccess, Task
 
 _KEY = "PrivateUse1"
 _NAMESPACES = "aten", "npu", "atb"
@@ -39,7 +39,7 @@ _ITEM_BYTES = {0: 4, 1: 2, 2: 1, 3: 4, 4: 1, 6: 2, 9: 8, 27: 2}  # by aclDataTyp
 class _Frame:
     """One call to a real kernel, which may call other operators."""
 
-    stream: int | None = None  # of its own launches
+    stream: int | None = None  # the stream of this call's own launches
 
 
 class _Frames(threading.local):
@@ -47,10 +47,15 @@ class _Frames(threading.local):
 
 
 class Dispatcher:
+    """The wrappers of torch_npu's kernels, which check each call and queue its arithmetic."""
+
     def __init__(self, cann: Cann, runtime: Runtime, hccl: Hccl) -> None:
-        self._cann, self._runtime, self._chip = cann, runtime, runtime.chip
+        self._cann = cann
+        self._runtime = runtime
+        self._chip = runtime.chip
         self._libraries: list[torch.library.Library] = []
-        self._hccl, self._frames = hccl, _Frames()
+        self._hccl = hccl
+        self._frames = _Frames()
         self.on_launch: list[Callable[[str], None]] = []
 
     def attach(self) -> None:
@@ -73,45 +78,61 @@ class Dispatcher:
             self._libraries.pop()._destroy()
 
     def pad_row(
-        self, stream: int, code: int, storage: int, offset: int, length: int, to: int, width: int
+        self,
+        stream: int,
+        dtype_code: int,
+        storage: int,
+        offset: int,
+        length: int,
+        target_address: int,
+        width: int,
     ) -> None:
-        """The one kernel that ProcessGroupHCCL launches with no operator around it."""
+        """Pad a row with zeros. ProcessGroupHCCL launches this kernel outside any operator."""
         if self._frames.current is not None:
             return
         self._cann.take_launch()
-        item = _ITEM_BYTES[code]
-        source = range(storage + offset * item, storage + (offset + length) * item)
-        target = range(to, to + width * item)
+        itemsize = _ITEM_BYTES[dtype_code]
+        source = range(storage + offset * itemsize, storage + (offset + length) * itemsize)
+        target = range(target_address, target_address + width * itemsize)
 
         def run() -> None:
-            ctypes.memset(to, 0, len(target))
-            ctypes.memmove(to, source.start, len(source))
+            ctypes.memset(target_address, 0, len(target))
+            ctypes.memmove(target_address, source.start, len(source))
 
         with self._runtime.lock:
             self._runtime.submit(
-                stream, Task("a pad", run, [Use(source, False), Use(target, True)])
+                stream,
+                Task("a pad", run, [MemoryAccess(source, False), MemoryAccess(target, True)]),
             )
 
-    def _call(self, op: OpOverload, real: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        outer, take_launch = self._frames.current, self._cann.take_launch
+    def _call(
+        self, op: OpOverload, real_kernel: Any, keys: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        outer = self._frames.current
+        take_launch = self._cann.take_launch
         if stream := take_launch():
             if outer is None:
-                raise SimulatorError("A kernel was launched outside any operator that is known")
+                raise SimulatorError("A kernel was launched outside any known operator")
             outer.stream = stream
-        if op is torch.ops.aten.nonzero.default:  # a card too waits, to learn the result's size
+        if op is torch.ops.aten.nonzero.default:  # a real device also syncs for the size
             return args[0].cpu().nonzero().to(args[0].device)
         if op._schema.name in _INDEXING:
-            args = (args[0], _masks_as_places(args[1]), *args[2:])
+            args = (args[0], _masks_to_indices(args[1]), *args[2:])
         boxed = arguments.boxed(op, args)
-        if outer and outer.stream:  # it works on that launch's results, so it is part of the outer
-            return real.call_boxed(keys, *boxed, **kwargs)
+        # This call processes the results of the outer operator's launch, so it is part of that
+        # operator.
+        if outer and outer.stream:
+            return real_kernel.call_boxed(keys, *boxed, **kwargs)
 
-        operator, call = operator_for(op), arguments.named(op, args, kwargs)
+        operator = operator_for(op)
+        call = arguments.bind(op, args, kwargs)
         frame = self._frames.current = _Frame(stream=-1)  # checks may ask for a tensor's format
         self._cann.fault = None
-        is_dry, thread = self._runtime.is_dry, self._runtime.this_thread
+        is_dry = self._runtime.is_dry
+        thread = self._runtime.this_thread
         is_skipped = is_dry and not dry.is_bookkeeping(args, *kwargs.values())
-        dropped_copies, self._runtime.drops_copies = self._runtime.drops_copies, is_skipped
+        was_dropping_copies = self._runtime.drops_copies
+        self._runtime.drops_copies = is_skipped
         try:
             if operator is not None:
                 self._check(op, partial(arguments.check, operator, call, self._chip))
@@ -120,14 +141,17 @@ class Dispatcher:
                 self._check(op, partial(operator.check, call, self._chip))
                 if isinstance(operator, Collective):
                     self._check(op, partial(self._check_group, operator, call))
-                operator.freeze(call)
-            frame.stream, waits, reads = None, thread.waits, thread.reads
-            result = real.call_boxed(keys, *boxed, **kwargs)
+                operator.save_host_state(call)
+            frame.stream = None
+            waits = thread.waits
+            reads = thread.reads
+            result = real_kernel.call_boxed(keys, *boxed, **kwargs)
         except RuntimeError as error:  # torch_npu may report no more than an error code
             raise self._cann.fault or error from None
         finally:
             frame.stream = take_launch() or frame.stream
-            self._frames.current, self._runtime.drops_copies = outer, dropped_copies
+            self._frames.current = outer
+            self._runtime.drops_copies = was_dropping_copies
 
         name = op._schema.name
         if operator is None and name not in _READ_BACK and thread.reads > reads:
@@ -137,7 +161,9 @@ class Dispatcher:
                 self._poison(result)
             return result
         if operator is None:
-            raise SimulatorError(f"The simulator does not know the operator {op}")
+            raise SimulatorError(
+                f"The simulator does not know the operator {op}. Model it in simulator/operators/."
+            )
         self._check(op, partial(arguments.check_results, result, self._chip))
         for listener in self.on_launch:
             listener(name)
@@ -145,9 +171,11 @@ class Dispatcher:
             if not (is_skipped or (is_dry and not dry.is_bookkeeping(result))):
                 self._runtime.submit(frame.stream, self._task(op, operator, call, result))
             elif dry.has_integers(result):
-                sketch = partial(self._sketch, op, arguments.Frozen(op, operator, call, result))
-                self._runtime.submit(frame.stream, Task(name, partial(sketch, operator)))
-            if thread.waits > waits:  # it blocked after its launch, so its result is due now
+                dry_run_results = partial(
+                    self._run_dry, op, arguments.QueuedCall(op, operator, call, result)
+                )
+                self._runtime.submit(frame.stream, Task(name, partial(dry_run_results, operator)))
+            if thread.waits > waits:  # the kernel synced after its launch
                 self._runtime.finish_stream(frame.stream)
         return result
 
@@ -158,7 +186,7 @@ class Dispatcher:
             raise SimulatorError(f"{op} on the {self._chip}: {error}") from None
 
     def _check_group(self, operator: Collective, call: Call) -> None:
-        comm = self._hccl.named(call.group_ep)
+        comm = self._hccl.by_name(call.group_ep)
         require(
             (call.ep_rank_id, call.ep_world_size) == (comm.link.rank, comm.link.size),
             f"ep_rank_id and ep_world_size must be the group's {comm.link.rank} and "
@@ -173,67 +201,80 @@ class Dispatcher:
         )
         comm.claim(for_mc2=True)
 
-    def _task(self, op: OpOverload, operator: Operator, call: Call, result: Any) -> Task | Exchange:
-        frozen = arguments.Frozen(op, operator, call, result)
+    def _task(
+        self, op: OpOverload, operator: Operator, call: Call, result: Any
+    ) -> Task | CollectiveTask:
+        queued = arguments.QueuedCall(op, operator, call, result)
         if isinstance(operator, Collective):
-            return self._exchange(op, operator, frozen)
-        run = partial(self._run, op, operator, frozen)
+            return self._collective_task(op, operator, queued)
+        run = partial(self._run, op, operator, queued)
         if type(operator).blocks_used is Operator.blocks_used:
-            return Task(op._schema.name, run, frozen.uses)
-        return Task(op._schema.name, run, partial(self._narrowed_uses, op, operator, frozen))
+            return Task(op._schema.name, run, queued.accesses)
+        return Task(op._schema.name, run, partial(self._block_accesses, op, operator, queued))
 
-    def _narrowed_uses(
-        self, op: OpOverload, operator: Operator, frozen: arguments.Frozen
-    ) -> list[Use]:
-        with self._running(op, frozen):
-            if (used := operator.blocks_used(frozen.call, self._chip)) is None:
-                return frozen.uses
-            blocks, parts = {*used[1].flatten().tolist()}, {}
+    def _block_accesses(
+        self, op: OpOverload, operator: Operator, queued: arguments.QueuedCall
+    ) -> list[MemoryAccess]:
+        with self._running(op, queued):
+            if (used := operator.blocks_used(queued.call, self._chip)) is None:
+                return queued.accesses
+            blocks = {*used[1].flatten().tolist()}
+            parts = {}
         for tensor in filter(Tensor.is_contiguous, used[0]):
-            span, size = span_of(tensor), tensor.stride(0) * tensor.itemsize
+            span = span_of(tensor)
+            size = tensor.stride(0) * tensor.itemsize
             parts[span] = tuple(span[at * size : (at + 1) * size] for at in blocks)
-        return [use._replace(parts=parts.get(use.span)) for use in frozen.uses]
+        return [access._replace(parts=parts.get(access.span)) for access in queued.accesses]
 
-    def _run(self, op: OpOverload, operator: Operator, frozen: arguments.Frozen) -> None:
-        with self._running(op, frozen):
-            if op is torch.ops.aten.zero_.default and frozen.call.self.is_contiguous():
-                span = span_of(frozen.call.self)
+    def _run(self, op: OpOverload, operator: Operator, queued: arguments.QueuedCall) -> None:
+        with self._running(op, queued):
+            if op is torch.ops.aten.zero_.default and queued.call.self.is_contiguous():
+                span = span_of(queued.call.self)
                 self._runtime.memory.zero(span.start, len(span))  # a KV cache stays virtual
             else:
-                operator.check_values(frozen.call, self._chip)
-                frozen.store(operator.compute(frozen.call, self._chip))
+                operator.check_values(queued.call, self._chip)
+                queued.store(operator.compute(queued.call, self._chip))
 
-    def _sketch(self, op: OpOverload, frozen: arguments.Frozen, operator: Operator) -> None:
-        with self._running(op, frozen):
-            for output in frozen.outputs:
+    def _run_dry(self, op: OpOverload, queued: arguments.QueuedCall, operator: Operator) -> None:
+        with self._running(op, queued):
+            for output in queued.outputs:
                 if dry.is_integer(output) and output.is_contiguous():
                     self._runtime.memory.zero(output.data_ptr(), output.nbytes)
-            frozen.store(operator.sketch(frozen.call))
+            queued.store(operator.dry_run_results(queued.call))
 
-    def _exchange(self, op: OpOverload, operator: Collective, frozen: arguments.Frozen) -> Exchange:
-        call, chip = frozen.call, self._chip
-        comm, terms = self._hccl.named(call.group_ep), operator.terms(call, chip)
+    def _collective_task(
+        self, op: OpOverload, operator: Collective, queued: arguments.QueuedCall
+    ) -> CollectiveTask:
+        call = queued.call
+        chip = self._chip
+        comm = self._hccl.by_name(call.group_ep)
+        signature = operator.signature(call, chip)
 
-        def pack() -> tuple[dict[int, Parcel], int]:
-            with self._running(op, frozen):
+        def pack() -> tuple[dict[int, Message], int]:
+            with self._running(op, queued):
                 operator.check_values(call, chip)
                 parts = dict(enumerate(operator.pack(call, chip)))
                 sent = sum(rows.numel() for p, (_, rows) in parts.items() if p != comm.link.rank)
-                return {p: Parcel(terms, terms, _joined(*part)) for p, part in parts.items()}, sent
+                messages = {
+                    peer: Message(signature, signature, _serialize(*part))
+                    for peer, part in parts.items()
+                }
+                return messages, sent
 
         def unpack(arrived: dict[int, bytes]) -> None:
-            with self._running(op, frozen):
-                frozen.store(operator.unpack(call, chip, [*map(_parted, arrived.values())]))
+            with self._running(op, queued):
+                queued.store(operator.unpack(call, chip, [*map(_deserialize, arrived.values())]))
 
-        uses = [*frozen.uses, Use(comm.buffer, True)]  # so two calls on two streams race
+        # Writing the communicator's buffer makes calls on two streams race.
+        accesses = [*queued.accesses, MemoryAccess(comm.buffer, True)]
         peers = range(comm.link.size)
-        return Exchange(operator.counted_as, uses, comm.link, peers, pack, unpack, None)
+        return CollectiveTask(operator.counted_as, accesses, comm.link, peers, pack, unpack, None)
 
     @contextmanager
-    def _running(self, op: OpOverload, frozen: arguments.Frozen) -> Iterator[None]:
+    def _running(self, op: OpOverload, queued: arguments.QueuedCall) -> Iterator[None]:
         memory = self._runtime.memory
         try:
-            if any(memory.device_of(u.span.start, len(u.span)) is None for u in frozen.uses):
+            if any(memory.device_of(u.span.start, len(u.span)) is None for u in queued.accesses):
                 raise SimulatorError("its memory was freed after it was queued or captured")
             with on_host():
                 yield
@@ -241,7 +282,7 @@ class Dispatcher:
             raise SimulatorError(f"{op} faulted on the {self._chip}: {error}") from error
 
     def _poison(self, tensor: Tensor) -> None:
-        """torch_npu's allocator hands out used memory, whose old values might look right."""
+        """Poison a new tensor. torch_npu reuses memory, whose old values might look right."""
         if tensor.device.type == "npu" and (span := span_of(tensor)):
             stream = torch.get_device_module("npu").current_stream(tensor.device).npu_stream
             memory = self._runtime.memory
@@ -251,27 +292,29 @@ class Dispatcher:
                 self._runtime.submit(stream, Task("an allocation", run))
 
 
-def _joined(labels: Tensor, rows: Tensor) -> bytes:
+def _serialize(labels: Tensor, rows: Tensor) -> bytes:
     return len(labels).to_bytes(8) + labels.numpy().tobytes() + rows.numpy().tobytes()
 
 
-def _parted(data: bytes) -> tuple[Tensor, Tensor]:
-    whole, end = (
-        torch.frombuffer(bytearray(data), dtype=torch.uint8),
-        8 + 8 * int.from_bytes(data[:8]),
-    )
+def _deserialize(data: bytes) -> tuple[Tensor, Tensor]:
+    whole = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    end = 8 + 8 * int.from_bytes(data[:8])
     return whole[8:end].view(torch.int32).view(-1, 2), whole[end:]
 
 
-def _masks_as_places(indices: list[Tensor | None]) -> list[Tensor | None]:
-    """A kernel would count a mask's places, and the host wait for that. Ours count nothing."""
-    places: list[Tensor | None] = []
+def _masks_to_indices(indices: list[Tensor | None]) -> list[Tensor | None]:
+    """Convert boolean masks to indices on the host.
+
+    On a real device, the host waits for a kernel to count the true elements. The simulator's
+    kernels are empty and count nothing.
+    """
+    converted: list[Tensor | None] = []
     for index in indices:
         if index is not None and index.dtype == torch.bool:
-            places += (axis.contiguous() for axis in index.cpu().nonzero(as_tuple=True))
+            converted += (axis.contiguous() for axis in index.cpu().nonzero(as_tuple=True))
         else:
-            places.append(index)
-    return places
+            converted.append(index)
+    return converted
 
 
 def _overloads() -> Iterator[OpOverload]:

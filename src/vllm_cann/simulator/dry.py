@@ -1,8 +1,8 @@
-"""A dry run: every call is checked and takes its memory, but that memory is never written.
+"""Dry runs, in which every call is checked and allocates memory, but computes nothing.
 
-The host does read some integers back, such as how many tokens each expert got, and sizes later
-calls by them. So work on small integers alone is still done. Any other operator's integer results
-are zero, or what its `sketch` gives.
+The host reads some integers back, such as each expert's token count, and sizes later calls by them.
+So operators on small integer tensors still run. The integer results of any other operator are zero,
+or come from `Operator.dry_run_results`.
 """
 
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOST_ELEMENTS = 2**22
+_MAX_ELEMENTS = 2**22
 _INTEGERS = torch.bool, torch.uint8, torch.int32, torch.int64  # int8 is for weights and activations
 
 
 def is_bookkeeping(*values: Any) -> bool:
-    return all(is_integer(x) and x.numel() <= _MOST_ELEMENTS for x in _tensors(values))
+    return all(is_integer(x) and x.numel() <= _MAX_ELEMENTS for x in _tensors(values))
 
 
 def is_integer(value: object) -> bool:

@@ -1,10 +1,10 @@
-"""How the simulator refuses."""
+"""The simulator's error type, and the sources of its limits."""
 
 from enum import Enum
 
 
 class SimulatorError(RuntimeError):
-    """A card would have refused this, faulted, hung or given garbage."""
+    """A call that a real device would refuse, fault on, hang on or answer with garbage."""
 
 
 class Source(Enum):

@@ -1,4 +1,4 @@
-"""Storage formats."""
+"""Checks of a tensor's storage format and strides."""
 
 import math
 
@@ -12,7 +12,7 @@ def is_nz(tensor: Tensor) -> bool:
     return tensor.device.type == "npu" and torch.ops.npu.get_npu_format(tensor) == NZ
 
 
-def is_whole(tensor: Tensor) -> bool:
+def covers_nz_storage(tensor: Tensor) -> bool:
     """Whether an NZ tensor fills its storage's tiles, as it stands or transposed."""
     plain = tensor if tensor.is_contiguous() else tensor.mT
     *outer, rows, columns = plain.shape if plain.dim() > 1 else (0, 0)
@@ -21,7 +21,7 @@ def is_whole(tensor: Tensor) -> bool:
 
 
 def is_transposed(tensor: Tensor) -> bool:
-    """Whether it is a contiguous tensor's `mT`, by the strides that torch_npu and CANN look at."""
+    """Whether the tensor is a contiguous tensor's `mT`, as torch_npu and CANN judge it."""
     if tensor.dim() < 2 or tensor.shape[-2:] == (1, 1):
         return False
     return tensor.stride()[-2:] == (1, tensor.shape[-2]) and tensor.mT.is_contiguous()

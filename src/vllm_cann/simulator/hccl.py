@@ -11,36 +11,43 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from vllm_cann.simulator.deadlocks import Detector
+from vllm_cann.simulator.deadlocks import DeadlockDetector
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.links import Link, Parcel, new_root
+from vllm_cann.simulator.links import HcclLink, Message, new_root
 from vllm_cann.simulator.memory import HOST, on_host
 from vllm_cann.simulator.runtime import Runtime
-from vllm_cann.simulator.streams import Exchange, Task, Use
+from vllm_cann.simulator.streams import CollectiveTask, MemoryAccess, Task
 
-_UNSET, _DEFAULT_MEGABYTES = 2**32 - 1, 200
+_UNSET = 2**32 - 1
+_DEFAULT_MEGABYTES = 200
 _TYPES = {
-    **{0: torch.int8, 1: torch.int16, 2: torch.int32, 3: torch.float16},
-    **{4: torch.float32, 5: torch.int64, 7: torch.uint8, 11: torch.bfloat16},
+    0: torch.int8,
+    1: torch.int16,
+    2: torch.int32,
+    3: torch.float16,
+    4: torch.float32,
+    5: torch.int64,
+    7: torch.uint8,
+    11: torch.bfloat16,
 }
-_Fold = Callable[[Tensor, Tensor], Tensor]
-_FOLDS: dict[int, tuple[str, _Fold]] = {
+_ReduceFn = Callable[[Tensor, Tensor], Tensor]
+_REDUCE_OPS: dict[int, tuple[str, _ReduceFn]] = {
     0: ("sum", torch.add),
     1: ("product", torch.mul),
     2: ("max", torch.maximum),
     3: ("min", torch.minimum),
 }
 _Spans = dict[int, range]  # by rank
-_NONE = range(0)
+_EMPTY = range(0)
 
 
 @dataclass(eq=False)
 class Communicator:
     name: str
-    link: Link
+    link: HcclLink
     device: int
     buffer: range  # half to send from, and half to receive in
-    is_for_mc2: bool | None = None  # until its first call
+    is_for_mc2: bool | None = None  # None until the first call
 
     def claim(self, for_mc2: bool) -> None:
         require(
@@ -52,18 +59,19 @@ class Communicator:
 
 
 class Hccl:
-    """Its methods are called without the runtime's lock, since `create` waits for other ranks."""
+    """The HCCL calls. They run without the runtime's lock, as `create` waits for other ranks."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._chip = runtime, runtime.chip
+        self._runtime = runtime
+        self._chip = runtime.chip
         self._communicators: dict[int, Communicator] = {}
         self._handles = count(1)
 
     @cached_property
-    def _detector(self) -> Detector:
-        return Detector(self._runtime.timeline)
+    def _detector(self) -> DeadlockDetector:
+        return DeadlockDetector(self._runtime.timeline)
 
-    def named(self, name: str) -> Communicator:
+    def by_name(self, name: str) -> Communicator:
         found = [comm for comm in self._communicators.values() if comm.name == name]
         require(found, f"no communicator is named {name!r}; use get_hccl_comm_name", Source.DOCS)
         return found[-1]
@@ -78,15 +86,18 @@ class Hccl:
     ) -> None:
         if megabytes == _UNSET:
             megabytes = int(os.environ.get("HCCL_BUFFSIZE", _DEFAULT_MEGABYTES))
-        require(megabytes > 0, "HCCL's buffer must be 1 MB or more", Source.CANN)
-        root, length = ctypes.string_at(info).decode(), 2 * megabytes * 2**20
+        require(
+            megabytes > 0, "HCCL's buffer must be 1 MB or more; raise HCCL_BUFFSIZE", Source.CANN
+        )
+        root = ctypes.string_at(info).decode()
+        length = 2 * megabytes * 2**20
         with self._runtime.lock:
             start = self._runtime.memory.allocate(device, length)
-        title = ctypes.string_at(name).decode() or root.rpartition(" ")[2]
+        comm_name = ctypes.string_at(name).decode() or root.rpartition(" ")[2]
         has_peers = size > 1 and not self._runtime.is_dry
         try:
-            place = self._detector.place if has_peers else ""
-            link = Link(root if has_peers else None, rank, size, title, place)
+            detector_address = self._detector.address if has_peers else ""
+            link = HcclLink(root if has_peers else None, rank, size, comm_name, detector_address)
         except BaseException:
             with self._runtime.lock:
                 self._runtime.memory.free(start)
@@ -96,7 +107,7 @@ class Hccl:
                 self._detector.links.add(link)
         handle = ctypes.c_int64.from_address(out).value = next(self._handles)
         self._communicators[handle] = Communicator(
-            title, link, device, range(start, start + length)
+            comm_name, link, device, range(start, start + length)
         )
 
     def name(self, handle: int, out: int) -> None:
@@ -111,69 +122,99 @@ class Hccl:
             if comm.link.key:
                 self._detector.links.remove(comm.link)
 
-    # Collectives. Each says which memory goes to each rank, and where each rank's data lands.
+    # Collectives. Each lists the memory that is sent to and received from each rank.
 
     def all_reduce(
-        self, stream: int, handle: int, source: int, target: int, length: int, code: int, op: int
+        self,
+        stream: int,
+        handle: int,
+        source: int,
+        target: int,
+        length: int,
+        dtype_code: int,
+        op: int,
     ) -> None:
-        dtype, ranks = self._reducible(code, op), self._ranks(handle)
+        dtype = self._reducible_dtype(dtype_code, op)
+        ranks = self._ranks(handle)
         sends = dict.fromkeys(ranks, _span(source, length, dtype))
         receives = dict.fromkeys(ranks, _span(target, length, dtype))
-        terms = f"all_reduce ({_FOLDS[op][0]}) of {_amount(length, dtype)}"
+        signature = f"all_reduce ({_REDUCE_OPS[op][0]}) of {_describe_size(length, dtype)}"
         sent = 2 * (len(ranks) - 1) * length * dtype.itemsize // len(ranks)
-        self._submit(stream, handle, "all_reduce", terms, sends, receives, sent, (dtype, op))
+        self._submit(stream, handle, "all_reduce", signature, sends, receives, sent, (dtype, op))
 
     def reduce_scatter(
-        self, stream: int, handle: int, source: int, target: int, length: int, code: int, op: int
+        self,
+        stream: int,
+        handle: int,
+        source: int,
+        target: int,
+        length: int,
+        dtype_code: int,
+        op: int,
     ) -> None:
-        dtype, ranks = self._reducible(code, op), self._ranks(handle)
-        sends = _parts(source, length, dtype, ranks)
+        dtype = self._reducible_dtype(dtype_code, op)
+        ranks = self._ranks(handle)
+        sends = _split_by_rank(source, length, dtype, ranks)
         receives = dict.fromkeys(ranks, _span(target, length, dtype))
-        terms = f"reduce_scatter ({_FOLDS[op][0]}) to {_amount(length, dtype)}"
-        self._submit(stream, handle, "reduce_scatter", terms, sends, receives, None, (dtype, op))
+        signature = f"reduce_scatter ({_REDUCE_OPS[op][0]}) to {_describe_size(length, dtype)}"
+        self._submit(
+            stream, handle, "reduce_scatter", signature, sends, receives, None, (dtype, op)
+        )
 
     def all_gather(
-        self, stream: int, handle: int, source: int, target: int, length: int, code: int
+        self, stream: int, handle: int, source: int, target: int, length: int, dtype_code: int
     ) -> None:
-        dtype, ranks = self._type(code), self._ranks(handle)
+        dtype = self._dtype(dtype_code)
+        ranks = self._ranks(handle)
         sends = dict.fromkeys(ranks, _span(source, length, dtype))
-        receives = _parts(target, length, dtype, ranks)
-        terms = f"all_gather of {_amount(length, dtype)}"
-        self._submit(stream, handle, "all_gather", terms, sends, receives)
+        receives = _split_by_rank(target, length, dtype, ranks)
+        signature = f"all_gather of {_describe_size(length, dtype)}"
+        self._submit(stream, handle, "all_gather", signature, sends, receives)
 
     def broadcast(
-        self, stream: int, handle: int, data: int, length: int, code: int, root: int
+        self, stream: int, handle: int, data: int, length: int, dtype_code: int, root: int
     ) -> None:
         require(
             self._chip.name != "310p",
             f"The {self._chip} has no broadcast; build it from all_gather",
             Source.PRACTICE,
         )
-        dtype, link = self._type(code), self._communicators[handle].link
-        require(root < link.size, "The root must be a rank of the group", Source.CANN)
-        span, others = _span(data, length, dtype), set(range(link.size)) - {link.rank}
-        sends = dict.fromkeys(others, span if link.rank == root else _NONE)
-        receives = {peer: span if peer == root else _NONE for peer in others}
-        terms = f"broadcast of {_amount(length, dtype)} from rank {root}"
-        is_last = (link.rank + 1) % link.size == root  # in the ring, so it passes nothing on
-        self._submit(stream, handle, "broadcast", terms, sends, receives, len(span) * (not is_last))
+        dtype = self._dtype(dtype_code)
+        link = self._communicators[handle].link
+        require(
+            root < link.size,
+            f"The root must be a rank of the group of {link.size}, not {root}",
+            Source.CANN,
+        )
+        span = _span(data, length, dtype)
+        others = set(range(link.size)) - {link.rank}
+        sends = dict.fromkeys(others, span if link.rank == root else _EMPTY)
+        receives = {peer: span if peer == root else _EMPTY for peer in others}
+        signature = f"broadcast of {_describe_size(length, dtype)} from rank {root}"
+        # The last rank of the ring forwards nothing.
+        is_last = (link.rank + 1) % link.size == root
+        self._submit(
+            stream, handle, "broadcast", signature, sends, receives, len(span) * (not is_last)
+        )
 
     def all_to_all(
         self,
         stream: int,
         handle: int,
         source: int,
-        sent: int,
-        sent_code: int,
+        send_count: int,
+        send_dtype_code: int,
         target: int,
-        wanted: int,
-        wanted_code: int,
+        recv_count: int,
+        recv_dtype_code: int,
     ) -> None:
-        dtype, ranks = self._one_type(sent_code, wanted_code), self._ranks(handle)
-        sends, receives = _parts(source, sent, dtype, ranks), _parts(target, wanted, dtype, ranks)
-        terms = f"all_to_all of {_amount(sent, dtype)} a rank"
-        self._submit(stream, handle, "all_to_all", terms, sends, receives)
-        if self._runtime.is_dry and dtype == torch.int32:  # counts, which every rank has alike
+        dtype = self._common_dtype(send_dtype_code, recv_dtype_code)
+        ranks = self._ranks(handle)
+        sends = _split_by_rank(source, send_count, dtype, ranks)
+        receives = _split_by_rank(target, recv_count, dtype, ranks)
+        signature = f"all_to_all of {_describe_size(send_count, dtype)} a rank"
+        self._submit(stream, handle, "all_to_all", signature, sends, receives)
+        if self._runtime.is_dry and dtype == torch.int32:  # token counts, equal on all ranks
             own = sends[self._communicators[handle].link.rank]
             with self._runtime.lock:
                 for span in receives.values():
@@ -185,86 +226,114 @@ class Hccl:
         stream: int,
         handle: int,
         source: int,
-        sent: int,
-        sent_at: int,
-        sent_code: int,
+        send_counts: int,
+        send_offsets: int,
+        send_dtype_code: int,
         target: int,
-        wanted: int,
-        wanted_at: int,
-        wanted_code: int,
+        recv_counts: int,
+        recv_offsets: int,
+        recv_dtype_code: int,
     ) -> None:
-        dtype, ranks = self._one_type(sent_code, wanted_code), self._ranks(handle)
+        dtype = self._common_dtype(send_dtype_code, recv_dtype_code)
+        ranks = self._ranks(handle)
         read = (ctypes.c_int64 * len(ranks)).from_address
         sends, receives = (
-            {p: _span(base + read(at)[p] * dtype.itemsize, read(sizes)[p], dtype) for p in ranks}
-            for base, sizes, at in ((source, sent, sent_at), (target, wanted, wanted_at))
+            {
+                p: _span(base + read(offsets)[p] * dtype.itemsize, read(sizes)[p], dtype)
+                for p in ranks
+            }
+            for base, sizes, offsets in (
+                (source, send_counts, send_offsets),
+                (target, recv_counts, recv_offsets),
+            )
         )
-        terms = f"all_to_all with splits of {_word(dtype)}"
-        self._submit(stream, handle, "all_to_all", terms, sends, receives, tells_sizes=True)
+        signature = f"all_to_all with splits of {_dtype_name(dtype)}"
+        self._submit(stream, handle, "all_to_all", signature, sends, receives, describe_sizes=True)
 
-    def send(self, stream: int, handle: int, data: int, length: int, code: int, peer: int) -> None:
-        terms, span = self._pair(handle, data, length, code, peer)
-        self._submit(stream, handle, "send", terms, {peer: span}, {peer: _NONE}, tells_sizes=True)
+    def send(
+        self, stream: int, handle: int, data: int, length: int, dtype_code: int, peer: int
+    ) -> None:
+        signature, span = self._point_to_point(handle, data, length, dtype_code, peer)
+        self._submit(
+            stream, handle, "send", signature, {peer: span}, {peer: _EMPTY}, describe_sizes=True
+        )
 
-    def recv(self, stream: int, handle: int, data: int, length: int, code: int, peer: int) -> None:
-        terms, span = self._pair(handle, data, length, code, peer)
-        self._submit(stream, handle, "recv", terms, {peer: _NONE}, {peer: span}, tells_sizes=True)
+    def recv(
+        self, stream: int, handle: int, data: int, length: int, dtype_code: int, peer: int
+    ) -> None:
+        signature, span = self._point_to_point(handle, data, length, dtype_code, peer)
+        self._submit(
+            stream, handle, "recv", signature, {peer: _EMPTY}, {peer: span}, describe_sizes=True
+        )
 
-    def _pair(self, handle: int, data: int, length: int, code: int, peer: int) -> tuple[str, range]:
-        link, dtype = self._communicators[handle].link, self._type(code)
-        require(link.rank != peer < link.size, "A peer is another rank of the group", Source.CANN)
-        return f"send/recv of {_word(dtype)}", _span(data, length, dtype)
+    def _point_to_point(
+        self, handle: int, data: int, length: int, dtype_code: int, peer: int
+    ) -> tuple[str, range]:
+        link = self._communicators[handle].link
+        dtype = self._dtype(dtype_code)
+        require(
+            link.rank != peer < link.size,
+            f"The peer must be another rank of the group of {link.size}, not {peer}",
+            Source.CANN,
+        )
+        return f"send/recv of {_dtype_name(dtype)}", _span(data, length, dtype)
 
     def _submit(
         self,
         stream: int,
         handle: int,
         name: str,
-        terms: str,
+        signature: str,
         sends: _Spans,
         receives: _Spans,
-        sent: int | None = None,
-        fold: tuple[torch.dtype, int] | None = None,
-        tells_sizes: bool = False,
+        bytes_sent: int | None = None,
+        reduction: tuple[torch.dtype, int] | None = None,
+        describe_sizes: bool = False,
     ) -> None:
-        comm, blanks = self._communicators[handle], {}
+        comm = self._communicators[handle]
+        headers = {}
         comm.claim(for_mc2=False)
         for peer in sends:
-            call, size, wanted = terms, len(sends[peer]), len(receives[peer])
-            if tells_sizes:
-                call += f" (sending {size} bytes to rank {peer}, receiving {wanted})"
+            call = signature
+            size = len(sends[peer])
+            expected_size = len(receives[peer])
+            if describe_sizes:
+                call += f" (sending {size} bytes to rank {peer}, receiving {expected_size})"
             require(
-                peer != comm.link.rank or size == wanted,
+                peer != comm.link.rank or size == expected_size,
                 f"{call}: a rank must receive from itself what it sends to itself",
                 Source.CANN,
             )
-            blanks[peer] = Parcel(call, terms, wanted=wanted)
-        if sent is None:
-            sent = sum(len(span) for peer, span in sends.items() if peer != comm.link.rank)
-        uses = {Use(span, False) for span in sends.values() if span}
-        uses |= {Use(span, True) for span in receives.values() if span}
-        check = partial(self._require_on_device, name, comm.device, [*uses])
+            headers[peer] = Message(call, signature, expected_size=expected_size)
+        if bytes_sent is None:
+            bytes_sent = sum(len(span) for peer, span in sends.items() if peer != comm.link.rank)
+        accesses = {MemoryAccess(span, False) for span in sends.values() if span}
+        accesses |= {MemoryAccess(span, True) for span in receives.values() if span}
+        check = partial(self._require_on_device, name, comm.device, [*accesses])
 
-        def pack() -> tuple[dict[int, Parcel], int]:
+        def pack() -> tuple[dict[int, Message], int]:
             check()
             data = {span: ctypes.string_at(span.start, len(span)) for span in {*sends.values()}}
-            return {p: blank._replace(data=data[sends[p]]) for p, blank in blanks.items()}, 0
+            messages = {p: header._replace(data=data[sends[p]]) for p, header in headers.items()}
+            return messages, 0
 
         def unpack(arrived: dict[int, bytes]) -> None:
             check()
-            if fold:
-                arrived = {comm.link.rank: _folded([*arrived.values()], *fold)}
+            if reduction:
+                arrived = {comm.link.rank: _reduce_bytes([*arrived.values()], *reduction)}
             for peer, data in arrived.items():
                 ctypes.memmove(receives[peer].start, data, len(data))
 
         with self._runtime.lock:
             check()
             if not self._runtime.is_dry:
-                exchange = Exchange(name, [*uses], comm.link, [*blanks], pack, unpack, sent)
-                self._runtime.submit(stream, exchange)
+                collective = CollectiveTask(
+                    name, [*accesses], comm.link, [*headers], pack, unpack, bytes_sent
+                )
+                self._runtime.submit(stream, collective)
 
-    def _require_on_device(self, name: str, device: int, uses: list[Use]) -> None:
-        for span, *_ in uses:
+    def _require_on_device(self, name: str, device: int, accesses: list[MemoryAccess]) -> None:
+        for span, *_ in accesses:
             found = self._runtime.memory.device_of(span.start, len(span))
             require(found not in (None, HOST), f"{name} uses freed or host memory", Source.CANN)
             require(found == device, f"{name} uses another device's memory", Source.CANN)
@@ -272,19 +341,23 @@ class Hccl:
     def _ranks(self, handle: int) -> range:
         return range(self._communicators[handle].link.size)
 
-    def _type(self, code: int) -> torch.dtype:
-        require(code in _TYPES, f"HCCL's type {code} is not modelled", Source.ASSUMED)
-        has_type = _TYPES[code] != torch.bfloat16 or "bfloat16" in self._chip.dtypes
+    def _dtype(self, dtype_code: int) -> torch.dtype:
+        require(dtype_code in _TYPES, f"HCCL's type {dtype_code} is not modelled", Source.ASSUMED)
+        has_type = _TYPES[dtype_code] != torch.bfloat16 or "bfloat16" in self._chip.dtypes
         require(has_type, f"The {self._chip} lacks bfloat16", Source.DOCS)
-        return _TYPES[code]
+        return _TYPES[dtype_code]
 
-    def _one_type(self, sent_code: int, wanted_code: int) -> torch.dtype:
-        require(sent_code == wanted_code, "all_to_all needs one type on both sides", Source.CANN)
-        return self._type(sent_code)
+    def _common_dtype(self, send_dtype_code: int, recv_dtype_code: int) -> torch.dtype:
+        require(
+            send_dtype_code == recv_dtype_code,
+            "all_to_all needs one type on both sides",
+            Source.CANN,
+        )
+        return self._dtype(send_dtype_code)
 
-    def _reducible(self, code: int, op: int) -> torch.dtype:
-        dtype = self._type(code)
-        require(op in _FOLDS, "HCCL reduces by sum, product, max or min", Source.WHEEL)
+    def _reducible_dtype(self, dtype_code: int, op: int) -> torch.dtype:
+        dtype = self._dtype(dtype_code)
+        require(op in _REDUCE_OPS, "HCCL reduces by sum, product, max or min", Source.WHEEL)
         require(dtype != torch.uint8, "HCCL does not reduce uint8", Source.WHEEL)
         require(
             dtype != torch.int64 or self._chip.name != "310p",
@@ -298,26 +371,26 @@ def _span(start: int, length: int, dtype: torch.dtype) -> range:
     return range(start, start + length * dtype.itemsize)
 
 
-def _parts(start: int, length: int, dtype: torch.dtype, ranks: range) -> _Spans:
+def _split_by_rank(start: int, length: int, dtype: torch.dtype, ranks: range) -> _Spans:
     return {p: _span(start + p * length * dtype.itemsize, length, dtype) for p in ranks}
 
 
-def _word(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _amount(length: int, dtype: torch.dtype) -> str:
-    return f"{length} {_word(dtype)}"
+def _describe_size(length: int, dtype: torch.dtype) -> str:
+    return f"{length} {_dtype_name(dtype)}"
 
 
-def _folded(parts: list[bytes], dtype: torch.dtype, op: int) -> bytes:
-    """In the ranks' order, so that all get the same bits."""
+def _reduce_bytes(parts: list[bytes], dtype: torch.dtype, op: int) -> bytes:
+    """Reduce in rank order, so that all ranks get the same bits."""
     if not parts[0]:
         return b""
     with on_host():
-        wide = torch.float32 if dtype.is_floating_point else dtype
-        values = (torch.frombuffer(bytearray(part), dtype=dtype).to(wide) for part in parts)
-        return reduce(_FOLDS[op][1], values).to(dtype).view(torch.uint8).numpy().tobytes()
+        sum_dtype = torch.float32 if dtype.is_floating_point else dtype
+        values = (torch.frombuffer(bytearray(part), dtype=dtype).to(sum_dtype) for part in parts)
+        return reduce(_REDUCE_OPS[op][1], values).to(dtype).view(torch.uint8).numpy().tobytes()
 
 
 def _store_text(address: int, text: str) -> None:

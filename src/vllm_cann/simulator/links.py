@@ -1,4 +1,4 @@
-"""The wire between the ranks of one communicator: gloo, with each call named in a header."""
+"""The transport between the ranks of a communicator: gloo, with a header for each call."""
 
 import json
 import os
@@ -19,76 +19,81 @@ import torch.distributed as dist
 
 from vllm_cann.simulator.errors import SimulatorError
 
-_HEADER_BYTES, _LONGEST_TEXT = 1024, 400
+_HEADER_BYTES = 1024
+_MAX_CALL_CHARS = 400
 _IDLE_SECONDS = 60
 _TIMEOUTS = {"HCCL_CONNECT_TIMEOUT": 120, "HCCL_EXEC_TIMEOUT": 1836}  # CANN's defaults
 
 
-class Parcel(NamedTuple):
-    """What one rank has for another in one call."""
+class Message(NamedTuple):
+    """The data that one rank sends to another in one collective."""
 
     call: str  # for error messages
-    terms: str  # what the two ranks must agree on
+    signature: str  # what the two ranks must agree on
     data: bytes = b""
-    wanted: int | None = None  # bytes from the other rank, if the call fixes that
+    expected_size: int | None = None  # bytes to receive, if the call fixes that
 
 
 Outcome = dict[int, bytes] | Exception
-_Job = tuple[dict[int, Parcel], Callable[[Outcome], None]]
+_Job = tuple[dict[int, Message], Callable[[Outcome], None]]
 
 
 def new_root() -> str:
-    """Where the ranks of a new communicator meet, and under which key."""
+    """A new communicator's root info: the address of the rendezvous store, and a key."""
     return f"{own_address()} {_server().port} {uuid4().hex}"
 
 
-class Link:
-    """Carries one call at a time, in a thread of its own."""
+class HcclLink:
+    """One rank's connection to a communicator. Its thread runs one call at a time."""
 
-    def __init__(self, root: str | None, rank: int, size: int, name: str, place: str) -> None:
-        """Without a root it reaches no other rank. `place` is where our `Detector` answers."""
-        self.rank, self.size, self.name = rank, size, name
+    def __init__(
+        self, root: str | None, rank: int, size: int, name: str, detector_address: str
+    ) -> None:
+        """Without a `root`, the link connects to no other rank."""
+        self.rank = rank
+        self.size = size
+        self.name = name
         self.key = root or ""  # the same on every rank
         self._gloo = None
-        self.places = [place] * size
+        self.addresses = [detector_address] * size
         if root and size > 1:
-            self._gloo, self.places = _connect(root, rank, size, place)
-        self.begun = [0] * size  # calls with each rank
+            self._gloo, self.addresses = _connect(root, rank, size, detector_address)
+        self.calls_started = [0] * size  # by peer
         self._posted = self._ended = 0
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._current: _Job | None = None
-        self._ending = threading.Lock()
-        self._broken: SimulatorError | None = None
+        self._current_lock = threading.Lock()
+        self._error: SimulatorError | None = None
         self._is_closed = False
         threading.Thread(target=self._serve, name="simulated-hccl", daemon=True).start()
 
     @property
     def is_broken(self) -> bool:
-        return self._broken is not None
+        return self._error is not None
 
     @property
-    def backlog(self) -> int:
-        """The calls that have been posted and have not ended."""
+    def num_pending(self) -> int:
+        """The number of calls that have been posted and have not ended."""
         return self._posted - self._ended
 
     @property
-    def under_way(self) -> dict[int, Parcel]:
+    def current_messages(self) -> dict[int, Message]:
         job = self._current
         return job[0] if job else {}
 
-    def post(self, parcels: dict[int, Parcel], done: Callable[[Outcome], None]) -> None:
-        """Trade a parcel with each of these ranks, which may include this one."""
+    def post(self, messages: dict[int, Message], done: Callable[[Outcome], None]) -> None:
+        """Queue an exchange of messages with the given ranks, which may include this rank."""
         if self._is_closed:
             return done(SimulatorError("A collective ran after its process group was destroyed"))
-        if self._broken:
-            return done(self._broken)
+        if self._error:
+            return done(self._error)
         self._posted += 1
-        return self._jobs.put((parcels, done))
+        return self._jobs.put((messages, done))
 
     def abort(self, error: SimulatorError) -> None:
-        """Fail the call that is under way, if any. Its thread stays in gloo, so later ones fail."""
+        """Fail the running call, if any. The thread stays in gloo, so later calls fail too."""
         if job := self._take_current():
-            self._broken = error
+            self._error = error
             job[1](error)
 
     def close(self) -> None:
@@ -96,8 +101,9 @@ class Link:
         self._jobs.put(None)
 
     def _take_current(self) -> _Job | None:
-        with self._ending:
-            job, self._current = self._current, None
+        with self._current_lock:
+            job = self._current
+            self._current = None
         return job
 
     def _serve(self) -> None:
@@ -110,53 +116,54 @@ class Link:
                 self._gloo = None
                 return
             for peer in job[0]:
-                self.begun[peer] += 1
+                self.calls_started[peer] += 1
             self._current = job
             outcome: Outcome
             try:
-                outcome = self._broken or self._trade(job[0])
-            except Exception as error:  # the host raises it at its next wait
+                outcome = self._error or self._exchange(job[0])
+            except Exception as error:  # raised at the host's next sync
                 outcome = error
             if self._take_current():
                 job[1](outcome)
             self._ended += 1
 
-    def _trade(self, parcels: dict[int, Parcel]) -> dict[int, bytes]:
-        """All data is taken in even if the calls differ, so that the ranks stay in step."""
+    def _exchange(self, messages: dict[int, Message]) -> dict[int, bytes]:
+        """Receive all data even if the ranks' calls differ, so that the ranks stay in step."""
         gloo: Any = self._gloo
         deadline = time.monotonic() + _timeout("HCCL_EXEC_TIMEOUT")
-        others = {peer: parcel for peer, parcel in parcels.items() if peer != self.rank}
+        outgoing = {peer: message for peer, message in messages.items() if peer != self.rank}
         pending: list[tuple[int, Any]] = []
-        headers, bodies = {}, {}
-        for peer, parcel in others.items():
-            with self._talking_to(peer, parcel):
+        headers = {}
+        bodies = {}
+        for peer, message in outgoing.items():
+            with self._explain_failure(peer, message):
                 headers[peer] = buffer = bytearray(_HEADER_BYTES)
                 pending.append((peer, gloo.recv([_tensor(buffer)], peer, 0)))
-                pending.append((peer, gloo.send([_tensor(_header(parcel))], peer, 0)))
-        self._await(pending, others, deadline)
-        theirs = {peer: json.loads(header) for peer, header in headers.items()}
-        for peer, parcel in others.items():
-            with self._talking_to(peer, parcel):
-                bodies[peer] = buffer = bytearray(theirs[peer]["size"])
+                pending.append((peer, gloo.send([_tensor(_header(message))], peer, 0)))
+        self._await(pending, outgoing, deadline)
+        peer_headers = {peer: json.loads(header) for peer, header in headers.items()}
+        for peer, message in outgoing.items():
+            with self._explain_failure(peer, message):
+                bodies[peer] = buffer = bytearray(peer_headers[peer]["size"])
                 if buffer:
                     pending.append((peer, gloo.recv([_tensor(buffer)], peer, 1)))
-                if parcel.data:
-                    pending.append((peer, gloo.send([_tensor(bytearray(parcel.data))], peer, 1)))
-        self._await(pending, others, deadline)
-        for peer, parcel in others.items():
-            self._compare(parcel, peer, theirs[peer])
-        return {p: bytes(bodies[p]) if p in bodies else parcels[p].data for p in sorted(parcels)}
+                if message.data:
+                    pending.append((peer, gloo.send([_tensor(bytearray(message.data))], peer, 1)))
+        self._await(pending, outgoing, deadline)
+        for peer, message in outgoing.items():
+            self._check_same_call(message, peer, peer_headers[peer])
+        return {p: bytes(bodies[p]) if p in bodies else messages[p].data for p in sorted(messages)}
 
     def _await(
-        self, pending: list[tuple[int, Any]], parcels: dict[int, Parcel], deadline: float
+        self, pending: list[tuple[int, Any]], messages: dict[int, Message], deadline: float
     ) -> None:
         for peer, work in pending:
-            with self._talking_to(peer, parcels[peer]):
+            with self._explain_failure(peer, messages[peer]):
                 work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
         pending.clear()
 
     @contextmanager
-    def _talking_to(self, peer: int, parcel: Parcel) -> Iterator[None]:
+    def _explain_failure(self, peer: int, message: Message) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -168,25 +175,25 @@ class Link:
                 )
             else:
                 cause = f"rank {peer} has died, given up or left the group. See its log"
-            self._broken = SimulatorError(f"Rank {self.rank} called {parcel.call}, but {cause}.")
-            raise self._broken from error
+            self._error = SimulatorError(f"Rank {self.rank} called {message.call}, but {cause}.")
+            raise self._error from error
 
-    def _compare(self, mine: Parcel, peer: int, theirs: dict[str, Any]) -> None:
+    def _check_same_call(self, message: Message, peer: int, peer_header: dict[str, Any]) -> None:
         if (
-            mine.terms != theirs["terms"]
-            or mine.wanted not in (None, theirs["size"])
-            or theirs["wanted"] not in (None, len(mine.data))
+            message.signature != peer_header["signature"]
+            or message.expected_size not in (None, peer_header["size"])
+            or peer_header["expected_size"] not in (None, len(message.data))
         ):
             raise SimulatorError(
-                f"Ranks disagree in a group of {self.size}: rank {self.rank} called {mine.call}, "
-                f"but rank {peer} called {theirs['call']}. A card would hang or give garbage. "
-                "Make the same calls in the same order on every rank."
+                f"Ranks disagree in a group of {self.size}: rank {self.rank} called "
+                f"{message.call}, but rank {peer} called {peer_header['call']}. A card would hang "
+                "or give garbage. Make the same calls in the same order on every rank."
             )
 
 
-def _header(parcel: Parcel) -> bytearray:
-    fields = {"call": parcel.call[:_LONGEST_TEXT], "terms": parcel.terms}
-    text = json.dumps(fields | {"size": len(parcel.data), "wanted": parcel.wanted})
+def _header(message: Message) -> bytearray:
+    fields = {"call": message.call[:_MAX_CALL_CHARS], "signature": message.signature}
+    text = json.dumps(fields | {"size": len(message.data), "expected_size": message.expected_size})
     return bytearray(text.encode().ljust(_HEADER_BYTES))
 
 
@@ -198,22 +205,25 @@ def _timeout(name: str) -> float:
     text = os.environ.get(name, str(_TIMEOUTS[name]))
     if not text.isdecimal():
         raise SimulatorError(f"{name} is {text!r}. Set it to a whole number of seconds.")
-    return int(text) or _TIMEOUTS[name]  # 0 is for ever on a card
+    return int(text) or _TIMEOUTS[name]  # 0 means no limit on a real device
 
 
-def _connect(root: str, rank: int, size: int, place: str) -> tuple[Any, list[str]]:
+def _connect(root: str, rank: int, size: int, detector_address: str) -> tuple[Any, list[str]]:
     host, port, key = root.split()
     limit = timedelta(seconds=_timeout("HCCL_CONNECT_TIMEOUT"))
     _timeout("HCCL_EXEC_TIMEOUT")  # refuse a wrong value now
-    store, names = None, [f"rank {peer}" for peer in range(size)]
+    store = None
+    names = [f"rank {peer}" for peer in range(size)]
     try:
         store = dist.PrefixStore(key, dist.TCPStore(host, int(port), timeout=limit))
-        store.set(names[rank], place)
+        store.set(names[rank], detector_address)
         store.wait(names, limit)
-        places = [store.get(name).decode() for name in names]
+        addresses = [store.get(name).decode() for name in names]
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices, options._threads, options._timeout = [_device()], 1, limit
-        return dist.ProcessGroupGloo(store, rank, size, options), places
+        options._devices = [_device()]
+        options._threads = 1
+        options._timeout = limit
+        return dist.ProcessGroupGloo(store, rank, size, options), addresses
     except RuntimeError as error:
         is_late = store is not None and isinstance(error, dist.DistStoreError)
         late = [name for name in names if is_late and store and not store.check([name])]
@@ -240,7 +250,7 @@ def own_address() -> str:
 
 
 def _is_listed(interface: str, listed: str) -> bool:
-    """HCCL lists prefixes. `=` makes them whole names, and `^` excludes them."""
+    """Match an interface against HCCL's list of prefixes. `=` means whole names; `^` excludes."""
     names = tuple(listed.lstrip("^=").split(","))
     is_named = interface in names if "=" in listed else interface.startswith(names)
     return is_named != listed.startswith("^")
@@ -248,9 +258,10 @@ def _is_listed(interface: str, listed: str) -> bool:
 
 @cache
 def _server() -> dist.TCPStore:
-    """Left to itself, a store listens on every interface."""
+    """The rendezvous store. It gets its own socket, or it would listen on every interface."""
     listener = socket.create_server((own_address(), 0))
-    port, limit = listener.getsockname()[1], timedelta(seconds=_timeout("HCCL_CONNECT_TIMEOUT"))
+    port = listener.getsockname()[1]
+    limit = timedelta(seconds=_timeout("HCCL_CONNECT_TIMEOUT"))
     return dist.TCPStore(
         own_address(), port, None, True, limit, False, master_listen_fd=listener.detach()
     )
@@ -258,5 +269,5 @@ def _server() -> dist.TCPStore:
 
 @cache
 def _device() -> Any:
-    """Each has a thread, so all communicators share one."""
+    """The gloo device that all communicators share, because each device starts a thread."""
     return dist.ProcessGroupGloo.create_device(hostname=own_address())

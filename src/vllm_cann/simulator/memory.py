@@ -1,6 +1,6 @@
 """Device memory, as mappings of host memory that cost nothing until they are written.
 
-So a laptop can hold a chip's 64 GiB, poisoned or zeroed, as long as little of it is used.
+A laptop can therefore hold a chip's 64 GiB, poisoned or zeroed, if little of it is used.
 """
 
 import ctypes
@@ -25,7 +25,8 @@ _POISON = b"\xff\x7f"  # NaN in every float type, and an integer too large to be
 _POISON_FILE_BYTES = 16 * 2**20
 _REMAP_FROM_BYTES = 2**20
 _HUGE_PAGE = 2 * 2**20
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -42,8 +43,11 @@ class Segment:
 
 
 class Memory:
+    """The allocator of device memory and pinned host memory."""
+
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.poisons_new_memory = capacity, True
+        self.capacity = capacity
+        self.poisons_new_memory = True
         self.used: Counter[int] = Counter()  # by device
         self._segments: dict[int, Segment] = {}
         self._starts: list[int] = []
@@ -51,12 +55,12 @@ class Memory:
         self._pages: dict[int, Segment] = {}  # by handle
         self._handles = count(1)
         self._pattern = _POISON * (_REMAP_FROM_BYTES // len(_POISON) + 1)
-        self._poison_file = tempfile.TemporaryFile()  # noqa: SIM115 (mapped as long as we live)
+        self._poison_file = tempfile.TemporaryFile()  # noqa: SIM115 (mapped until exit)
         self._poison_file.write(_POISON * (_POISON_FILE_BYTES // len(_POISON)))
         self._poison_file.flush()
 
     def allocate(self, device: int, size: int) -> int:
-        self._take(device, size)
+        self._charge(device, size)
         self._add(start := _map(0, size), Segment(size, device))
         return start
 
@@ -71,19 +75,19 @@ class Memory:
         _libc.munmap(start, segment.size)
 
     def device_of(self, start: int, size: int) -> int | None:
-        """None for memory that CANN does not own: pageable host memory, or freed memory."""
-        at = bisect_right(self._starts, start) - 1
-        if at < 0:
+        """The device that owns a range, or None for pageable host memory and freed memory."""
+        index = bisect_right(self._starts, start) - 1
+        if index < 0:
             return None
-        segment = self._segments[self._starts[at]]
-        end = self._starts[at] + segment.size
+        segment = self._segments[self._starts[index]]
+        end = self._starts[index] + segment.size
         while start + size > end and segment.handle and end not in self._reserved:
             if end not in self._segments or not (segment := self._segments[end]).handle:
                 break
             end += segment.size  # pages side by side in one reserved range
         return segment.device if start + size <= end else None
 
-    # Virtual memory: addresses and pages are had apart, and then joined
+    # Virtual memory: addresses and physical pages are allocated separately, then mapped
 
     def reserve(self, size: int) -> int:
         start = _map(0, size, protection=0)
@@ -92,12 +96,20 @@ class Memory:
 
     def unreserve(self, start: int) -> None:
         require(start in self._reserved, "The address was not reserved", Source.CANN)
-        require(self._is_vacant(self._reserved[start]), "The range is still mapped", Source.CANN)
+        require(
+            self._is_unmapped(self._reserved[start]),
+            "The range is still mapped; unmap it first",
+            Source.CANN,
+        )
         _libc.munmap(start, len(self._reserved.pop(start)))
 
     def allocate_pages(self, device: int, size: int) -> int:
-        require(size and not size % _HUGE_PAGE, "Physical memory comes in 2 MiB", Source.CANN)
-        self._take(device, size)
+        require(
+            size and not size % _HUGE_PAGE,
+            f"Physical memory comes in 2 MiB pages, and {size} bytes is not a whole number of them",
+            Source.CANN,
+        )
+        self._charge(device, size)
         handle = next(self._handles)
         self._pages[handle] = Segment(size, device, handle)
         return handle
@@ -105,18 +117,31 @@ class Memory:
     def free_pages(self, handle: int) -> None:
         require(handle in self._pages, "The handle has no physical memory", Source.CANN)
         pages = self._pages[handle]
-        require(pages not in self._segments.values(), "The memory is still mapped", Source.CANN)
+        require(
+            pages not in self._segments.values(),
+            "The memory is still mapped; unmap it first",
+            Source.CANN,
+        )
         self.used[pages.device] -= self._pages.pop(handle).size
 
     def map(self, start: int, size: int, handle: int) -> None:
-        """The pages come poisoned, even those that were mapped before."""
+        """Map physical pages at reserved addresses. They are poisoned even if mapped before."""
         require(handle in self._pages, "The handle has no physical memory", Source.CANN)
-        pages, span = self._pages[handle], range(start, start + size)
-        require(size == pages.size, "A handle's memory is mapped whole", Source.ASSUMED)
-        require(pages not in self._segments.values(), "It is mapped already", Source.ASSUMED)
+        pages = self._pages[handle]
+        span = range(start, start + size)
+        require(
+            size == pages.size,
+            f"A handle's memory is mapped whole: the size must be {pages.size}, not {size}",
+            Source.ASSUMED,
+        )
+        require(
+            pages not in self._segments.values(),
+            "The handle's memory is mapped already; unmap it first",
+            Source.ASSUMED,
+        )
         is_reserved = any(start in r and span.stop <= r.stop for r in self._reserved.values())
         require(is_reserved, "The addresses are not in one reserved range", Source.CANN)
-        require(self._is_vacant(span), "The addresses are mapped already", Source.ASSUMED)
+        require(self._is_unmapped(span), "The addresses are mapped already", Source.ASSUMED)
         self._add(_map(start, size), pages)
 
     def unmap(self, start: int) -> None:
@@ -131,7 +156,7 @@ class Memory:
             )
             require(not touches, "The memory is reserved but not mapped", Source.CANN)
 
-    def _take(self, device: int, size: int) -> None:
+    def _charge(self, device: int, size: int) -> None:
         if device != HOST and self.used[device] + size > self.capacity:
             raise MemoryError(f"{size} more bytes do not fit in the chip's {self.capacity}")
         self.used[device] += size
@@ -146,29 +171,32 @@ class Memory:
         self._starts.remove(start)
         return self._segments.pop(start)
 
-    def _is_vacant(self, span: range) -> bool:
-        at = bisect_right(self._starts, span.stop - 1) - 1
-        return at < 0 or self._starts[at] + self._segments[self._starts[at]].size <= span.start
+    def _is_unmapped(self, span: range) -> bool:
+        index = bisect_right(self._starts, span.stop - 1) - 1
+        return (
+            index < 0
+            or self._starts[index] + self._segments[self._starts[index]].size <= span.start
+        )
 
     # Contents
 
     def poison(self, start: int, size: int) -> None:
         self.require_mapped(start, size)
         pages = _whole_pages(start, size)
-        for at in pages[::_POISON_FILE_BYTES]:
-            _map(at, min(_POISON_FILE_BYTES, pages.stop - at), self._poison_file.fileno())
-        for at, end in (start, pages.start), (pages.stop, start + size):
-            ctypes.memmove(at, self._pattern, end - at)
+        for address in pages[::_POISON_FILE_BYTES]:
+            _map(address, min(_POISON_FILE_BYTES, pages.stop - address), self._poison_file.fileno())
+        for address, end in (start, pages.start), (pages.stop, start + size):
+            ctypes.memmove(address, self._pattern, end - address)
 
     def zero(self, start: int, size: int) -> None:
         if pages := _whole_pages(start, size):
             _map(pages.start, len(pages))
-        for at, end in (start, pages.start), (pages.stop, start + size):
-            ctypes.memset(at, 0, end - at)
+        for address, end in (start, pages.start), (pages.stop, start + size):
+            ctypes.memset(address, 0, end - address)
 
 
 def span_of(tensor: Tensor) -> range:
-    """From its first byte to its last, gaps included."""
+    """The addresses from a tensor's first byte to its last, gaps included."""
     if not tensor.numel():
         return range(0)
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -186,13 +214,13 @@ def alias(tensor: Tensor, span: range) -> Tensor:
 
 @contextmanager
 def on_host() -> Iterator[None]:
-    """Whoever makes the host wait may be inside a mode, autograd or another operator."""
+    """Run plain CPU code, even if the caller is inside a mode, autograd or another operator."""
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode():
         yield
 
 
 def _whole_pages(start: int, size: int) -> range:
-    """The part of a region that is cheaper to map anew than to write."""
+    """The part of a region that is cheaper to remap than to write."""
     if size < _REMAP_FROM_BYTES:
         return range(start, start)
     end = start + size

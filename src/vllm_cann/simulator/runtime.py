@@ -13,15 +13,15 @@ from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import SimulatorError, Source, require
 from vllm_cann.simulator.memory import HOST, Memory
 from vllm_cann.simulator.streams import (
-    Exchange,
-    Group,
+    CollectiveTask,
+    MemoryAccess,
     Record,
     Reset,
     Signal,
     Stream,
     Task,
+    TaskGroup,
     Timeline,
-    Use,
     Wait,
     Work,
 )
@@ -31,23 +31,30 @@ _HBM_KINDS = 4, 5
 
 @dataclass(eq=False)
 class Graph:
+    """A captured ACL graph."""
+
     id: int
-    lanes: dict[Stream, Stream]  # for each stream that was captured, the graph's own
-    thread: int | None  # the one that may not block during the capture; None for all
-    tape: list[tuple[Stream, Work]] = field(default_factory=list)
-    signals: set[Signal] = field(default_factory=set)  # between its lanes
+    streams: dict[Stream, Stream]  # captured stream -> the graph's own stream
+    thread: int | None  # the thread that may not sync during capture; None for all
+    work_items: list[tuple[Stream, Work]] = field(default_factory=list)
+    signals: set[Signal] = field(default_factory=set)  # between the graph's streams
     groups: list[int] = field(default_factory=list)
 
 
 class _ThreadCounts(threading.local):
-    """A KV transfer's threads copy and block while the model's thread is within an operator."""
+    """Per-thread counters, since KV transfer threads copy and sync during an operator."""
 
-    waits = reads = 0  # how often it has blocked, and copied from a device to the host
+    waits = 0  # host syncs
+    reads = 0  # copies from a device to the host
 
 
 class Runtime:
+    """The simulated ACL runtime: memory, streams, events and graphs."""
+
     def __init__(self, chip: Chip) -> None:
-        self.chip, self.memory, self.timeline = chip, Memory(chip.memory), Timeline()
+        self.chip = chip
+        self.memory = Memory(chip.memory)
+        self.timeline = Timeline()
         self.lock = self.timeline.lock  # vLLM may wait for outputs in another thread
         self.this_thread = _ThreadCounts()
         self.is_dry = self.drops_copies = False  # see dry.py
@@ -55,25 +62,26 @@ class Runtime:
         self._signals: dict[int, Signal] = {}  # each event's latest record
         self._flags: dict[int, Signal] = defaultdict(Signal)  # external events, by address
         self._graphs: dict[int, Graph] = {}
-        self._groups: dict[int, Group] = {}
+        self._groups: dict[int, TaskGroup] = {}
         self._capturing: dict[int, Graph] = {}  # by stream
-        self._grouping: dict[int, Group] = {}  # by stream: what collects its tasks
-        self._serials = count(1)
+        # stream -> the group that collects its tasks
+        self._open_groups: dict[int, TaskGroup] = {}
+        self._ids = count(1)
 
     def submit(self, stream: int, work: Work) -> None:
-        if isinstance(work, Exchange) and stream in self._grouping:
+        if isinstance(work, CollectiveTask) and stream in self._open_groups:
             raise SimulatorError(f"{work.name} in a task group is not modelled; capture it outside")
-        if stream in self._grouping and isinstance(work, Task):
-            self._grouping[stream].tasks.append(work)
+        if stream in self._open_groups and isinstance(work, Task):
+            self._open_groups[stream].tasks.append(work)
         elif graph := self._capturing.get(stream):
-            graph.tape.append((graph.lanes[self._streams[stream]], work))
+            graph.work_items.append((graph.streams[self._streams[stream]], work))
         else:
             self.timeline.submit(self._streams[stream], work)
 
     # Devices and memory
 
     def device_count(self) -> int:
-        """The visible ones end at the first entry that is not a device, or not in rising order."""
+        """Count the visible devices. The list ends at the first invalid or out-of-order entry."""
         listed = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
         if listed is None:
             return self.chip.devices_per_node
@@ -98,26 +106,37 @@ class Runtime:
         self.memory.free(address)
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
-        to, origin = (self.memory.device_of(at, size) for at in (target, source))
-        uses = [Use(range(source, source + size), False), Use(range(target, target + size), True)]
+        target_device, source_device = (
+            self.memory.device_of(location, size) for location in (target, source)
+        )
+        accesses = [
+            MemoryAccess(range(source, source + size), False),
+            MemoryAccess(range(target, target + size), True),
+        ]
         for address in target, source:
             self.memory.require_mapped(address, size)
-        self.this_thread.reads += to in (None, HOST) and origin not in (None, HOST)
+        self.this_thread.reads += target_device in (None, HOST) and source_device not in (
+            None,
+            HOST,
+        )
         run: Callable[[], object] = partial(self._move, target, source, size)
-        if self.drops_copies:  # but the host must not read what its memory held before
-            run = partial(ctypes.memset, target, 0, size * (to in (None, HOST)))
+        if self.drops_copies:  # zero host targets, so that no stale values are read
+            run = partial(ctypes.memset, target, 0, size * (target_device in (None, HOST)))
         if not stream:
-            self._block("a blocking copy")
-            return self.timeline.run_on_host(Task("a blocking copy", run, uses))
-        if None in (to, origin):
+            self._note_host_sync("a blocking copy")
+            return self.timeline.run_on_host(Task("a blocking copy", run, accesses))
+        if None in (target_device, source_device):
             self._refuse_during_capture("a copy with pageable host memory")
-        if origin is None and not self.drops_copies:  # the runtime stages it before it returns
+        # ACL stages pageable memory at once
+        if source_device is None and not self.drops_copies:
             run = partial(self._move, target, ctypes.string_at(source, size), size)
         on_device = [
-            use for use, at in zip(uses, (origin, to), strict=True) if at not in (None, HOST)
+            access
+            for access, location in zip(accesses, (source_device, target_device), strict=True)
+            if location not in (None, HOST)
         ]
         self.submit(stream, Task("a copy", run, on_device))
-        if to is None:
+        if target_device is None:
             self.finish_stream(stream)
         return None
 
@@ -136,11 +155,15 @@ class Runtime:
 
     # Virtual memory. Unlike `free`, none of these waits for the work that is queued.
 
-    def reserve(self, out: int, size: int, alignment: int, wanted: int, flags: int) -> None:
+    def reserve(self, out: int, size: int, alignment: int, fixed_address: int, flags: int) -> None:
         require(
-            size and not alignment, "The size must not be 0, and the alignment must", Source.CANN
+            size and not alignment,
+            f"The size must not be 0, and the alignment must be 0; they are {size} and {alignment}",
+            Source.CANN,
         )
-        require(not wanted, "The address cannot be chosen", Source.WHEEL)
+        require(
+            not fixed_address, "The address cannot be chosen; pass a null address", Source.WHEEL
+        )
         require(flags == 1, "The range must be for huge pages, as physical memory is", Source.CANN)
         _store(out, self.memory.reserve(size))
 
@@ -151,16 +174,24 @@ class Runtime:
         self, out: int, size: int, kind: int, location: int, device: int, flags: int
     ) -> None:
         require(kind in _HBM_KINDS, "Physical memory is ACL_HBM_MEM_HUGE or _NORMAL", Source.CANN)
-        require(location == 1 and device < self.device_count(), "No such device", Source.WHEEL)
-        require(not flags, "The flags must be 0", Source.WHEEL)
+        require(
+            location == 1 and device < self.device_count(),
+            f"No such device: location type {location}, device {device}",
+            Source.WHEEL,
+        )
+        require(not flags, f"The flags must be 0, not {flags}", Source.WHEEL)
         _store(out, self.memory.allocate_pages(device, size))
 
     def free_pages(self, handle: int) -> None:
         self.memory.free_pages(handle)
 
     def map(self, address: int, size: int, offset: int, handle: int, flags: int) -> None:
-        require(not flags, "The flags must be 0", Source.WHEEL)
-        require(not offset, "A handle's memory is mapped whole", Source.ASSUMED)
+        require(not flags, f"The flags must be 0, not {flags}", Source.WHEEL)
+        require(
+            not offset,
+            f"A handle's memory is mapped whole: the offset must be 0, not {offset}",
+            Source.ASSUMED,
+        )
         self.memory.map(address, size, handle)
 
     def unmap(self, address: int) -> None:
@@ -175,25 +206,28 @@ class Runtime:
         del self._streams[handle]
 
     def finish_stream(self, stream: int) -> None:
-        self._block("a host sync")
+        self._note_host_sync("a host sync")
         self.timeline.finish_streams(self._streams[stream])
 
     def finish_device(self) -> None:
-        self._block("a host sync")
+        self._note_host_sync("a host sync")
         self.timeline.finish_streams()
 
     def finish_event(self, event: int) -> None:
-        self._block("a host sync")
+        self._note_host_sync("a host sync")
         if event in self._signals:
             self.timeline.finish(self._signals[event])
 
     def query_event(self, event: int, is_complete: int) -> None:
-        """The device is slow, but not to a host that polls: the second query finds it done."""
+        """Report whether an event is complete.
+
+        The first query runs no work. A second query does, so that a host that polls makes progress.
+        """
         if event not in self._signals:
             return
         signal = self._signals[event]
         if all(thread.ident != threading.get_ident() for thread in threading.enumerate()):
-            # ProcessGroupHCCL's watchdog: what it learns orders none of the host's work.
+            # This thread is ProcessGroupHCCL's watchdog. Its queries order none of the host's work.
             ctypes.c_int32.from_address(is_complete).value = signal.clock is not None
             return
         if signal.was_queried:
@@ -211,7 +245,7 @@ class Runtime:
         self.submit(stream, Record(signal))
 
     def wait(self, stream: int, event: int) -> None:
-        """For the event's latest record so far."""
+        """Make the stream wait for the event's latest record."""
         if (signal := self._signals.get(event)) is None:
             return
         graph = next((g for g in self._capturing.values() if signal in g.signals), None)
@@ -221,14 +255,14 @@ class Runtime:
             Source.ASSUMED,
         )
         if graph and stream not in self._capturing:
-            self._join(stream, graph)
+            self._join_capture(stream, graph)
         self.submit(stream, Wait(signal))
 
     def write_flag(self, stream: int, address: int, value: int) -> None:
         self.submit(stream, (Record if value else Reset)(self._flags[address]))
 
     def wait_for_flag(self, stream: int, address: int) -> None:
-        """For whichever write comes next, which is how a graph can wait for work outside it."""
+        """Wait for the flag's next write. This is how a graph waits for work outside it."""
         self.submit(stream, Wait(self._flags[address]))
 
     def destroy_event(self, event: int) -> None:
@@ -237,15 +271,15 @@ class Runtime:
     # Graphs
 
     def begin_capture(self, stream: int, is_global: int) -> None:
-        graph = Graph(next(self._serials), {}, None if is_global else threading.get_ident())
-        self._join(stream, graph)
+        graph = Graph(next(self._ids), {}, None if is_global else threading.get_ident())
+        self._join_capture(stream, graph)
         self._graphs[graph.id] = graph
 
     def end_capture(self, stream: int) -> None:
         graph = self._capturing[stream]
         for handle in [handle for handle, g in self._capturing.items() if g is graph]:
             del self._capturing[handle]
-            self._grouping.pop(handle, None)
+            self._open_groups.pop(handle, None)
             _store(handle, 0)
 
     def destroy_graph(self, graph: int) -> None:
@@ -254,48 +288,53 @@ class Runtime:
 
     def replay(self, stream: int, graph_id: int) -> None:
         graph = self._graphs[graph_id]
-        first, fresh = next(iter(graph.lanes.values())), {s: Signal() for s in graph.signals}
-        for lane, work in graph.tape:
-            if isinstance(work, Record | Wait) and work.signal in fresh:
-                work = type(work)(fresh[work.signal])
-            self.timeline.submit(self._streams[stream] if lane is first else lane, work)
+        first = next(iter(graph.streams.values()))
+        replay_signals = {s: Signal() for s in graph.signals}
+        for graph_stream, work in graph.work_items:
+            if isinstance(work, Record | Wait) and work.signal in replay_signals:
+                work = type(work)(replay_signals[work.signal])
+            self.timeline.submit(
+                self._streams[stream] if graph_stream is first else graph_stream, work
+            )
 
     def begin_group(self, stream: int) -> None:
         require(stream in self._capturing, "A task group belongs in a capture", Source.WHEEL)
-        serial = next(self._serials)
-        self._grouping[stream] = Group([], span=range(-serial, -serial + 1))
+        group_id = next(self._ids)
+        self._open_groups[stream] = TaskGroup([], span=range(-group_id, -group_id + 1))
 
     def end_group(self, stream: int, out: int) -> None:
-        group = self._grouping.pop(stream)
+        group = self._open_groups.pop(stream)
         self._groups[handle := -group.span.start] = group
         self._capturing[stream].groups.append(handle)
         self.submit(stream, group)
         _store(out, handle)
 
     def begin_update(self, stream: int, handle: int) -> None:
-        self._grouping[stream] = Group([], self._groups[handle].span)
+        self._open_groups[stream] = TaskGroup([], self._groups[handle].span)
 
     def end_update(self, stream: int) -> None:
-        new = self._grouping.pop(stream)
+        new = self._open_groups.pop(stream)
         group = self._groups[-new.span.start]
         require(
             [task.name for task in new.tasks] == [task.name for task in group.tasks],
             "A task update must make the same calls as the group that it updates",
             Source.ASSUMED,
         )
-        # Assumed: it takes effect in stream order, so it can race with a replay.
+        # Assumed: an update takes effect in stream order, so it can race with a replay.
         run = partial(setattr, group, "tasks", new.tasks)
-        self.submit(stream, Task("a task update", run, [Use(group.span, True)]))
+        self.submit(stream, Task("a task update", run, [MemoryAccess(group.span, True)]))
 
-    def _join(self, stream: int, graph: Graph) -> None:
+    def _join_capture(self, stream: int, graph: Graph) -> None:
         captured = self._streams[stream]
-        graph.lanes[captured] = self._new_stream(captured.device)
+        graph.streams[captured] = self._new_stream(captured.device)
         self._capturing[stream] = graph
         _store(stream, graph.id)
 
     def _new_stream(self, device: int) -> Stream:
-        lanes = (lane for graph in list(self._graphs.values()) for lane in graph.lanes.values())
-        used = sum(stream.device == device for stream in (*self._streams.values(), *lanes))
+        graph_streams = (
+            stream for graph in list(self._graphs.values()) for stream in graph.streams.values()
+        )
+        used = sum(stream.device == device for stream in (*self._streams.values(), *graph_streams))
         require(
             used < self.chip.streams,
             f"Too many streams: a device has {self.chip.streams}, and each graph takes one or more",
@@ -303,7 +342,7 @@ class Runtime:
         )
         return Stream(device)
 
-    def _block(self, action: str) -> None:
+    def _note_host_sync(self, action: str) -> None:
         self._refuse_during_capture(action)
         self.this_thread.waits += 1
 

@@ -1,10 +1,11 @@
-"""When queued work runs, and whether its order is safe.
+"""Runs the streams' queued work, and detects races between streams.
 
-The device is as slow as it may be: nothing runs until the host waits. Host code that reads a
-result or reuses a pinned buffer too early therefore gets wrong values. Between streams, vector
-clocks find two uses of the same memory that no event orders, whichever happened to run first.
+Nothing runs until the host waits. Host code that reads a result or reuses a pinned buffer too early
+therefore gets wrong values. Vector clocks find accesses to the same memory from two streams that no
+event orders, whichever ran first.
 
-Other ranks wait for a collective whatever this host does, so a thread runs the work up to it.
+Collectives are the exception. Other ranks wait for them, so a background thread runs the queued
+work up to each collective.
 """
 
 import gc
@@ -17,7 +18,7 @@ from itertools import count, product
 from typing import NamedTuple
 
 from vllm_cann.simulator.errors import SimulatorError
-from vllm_cann.simulator.links import Link, Outcome, Parcel
+from vllm_cann.simulator.links import HcclLink, Message, Outcome
 
 _RECHECK_SECONDS = 60  # every change is signalled, and a link has its own time limit
 
@@ -25,22 +26,25 @@ _RECHECK_SECONDS = 60  # every change is signalled, and a link has its own time 
 Clock = dict["Stream", int]
 
 
-class Use(NamedTuple):
+class MemoryAccess(NamedTuple):
+    """A range of addresses that a task reads or writes."""
+
     span: range
     writes: bool
-    parts: tuple[range, ...] | None = None  # all that it touches, such as some blocks of a cache
+    parts: tuple[range, ...] | None = None  # the ranges in use, such as some blocks of a cache
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
     run: Callable[[], object]
-    uses: Sequence[Use] | Callable[[], Sequence[Use]] = ()  # which may depend on device values
+    # a callable if they depend on device values
+    accesses: Sequence[MemoryAccess] | Callable[[], Sequence[MemoryAccess]] = ()
 
 
 @dataclass(eq=False)
 class Signal:
-    """A point in a stream's work. It has a clock once the stream has got there."""
+    """A point in a stream's work. It gets a clock when the stream reaches that point."""
 
     clock: Clock | None = None
     was_queried: bool = False
@@ -62,34 +66,38 @@ class Reset:
 
 
 @dataclass(eq=False)
-class Group:
-    """Tasks in a graph that an update may replace. Its span stands for their arguments."""
+class TaskGroup:
+    """Tasks in a graph that an update may replace.
+
+    `span` is a dummy address range for their arguments, so that an update can race with a replay.
+    """
 
     tasks: list[Task]
     span: range
 
 
 @dataclass(frozen=True)
-class Exchange:
-    """A collective. Its stream stands still between `pack` and `unpack`, and others go on."""
+class CollectiveTask:
+    """A queued collective. Only its own stream blocks between `pack` and `unpack`."""
 
     name: str
-    uses: Sequence[Use]
-    link: Link
+    accesses: Sequence[MemoryAccess]
+    link: HcclLink
     peers: Sequence[int]
-    pack: Callable[[], tuple[dict[int, Parcel], int]]  # with the bytes sent, if they vary
+    pack: Callable[[], tuple[dict[int, Message], int]]  # also returns the bytes sent
     unpack: Callable[[dict[int, bytes]], None]
     bytes_sent: int | None  # None if the device's values decide
 
 
 @dataclass(eq=False)
-class Traffic:
+class TrafficCounter:
     collectives: Counter[str] = field(default_factory=Counter)
     bytes_sent: Counter[str] = field(default_factory=Counter)
-    unknown: set[int] = field(default_factory=set)  # queued exchanges whose bytes are yet to add
+    # queued collectives with bytes still to count
+    unknown: set[int] = field(default_factory=set)
 
 
-Work = Task | Record | Wait | Reset | Group | Exchange
+Work = Task | Record | Wait | Reset | TaskGroup | CollectiveTask
 
 
 @dataclass(eq=False)
@@ -97,18 +105,20 @@ class Stream:
     device: int
     queue: deque[tuple[int, Clock, Work]] = field(default_factory=deque)
     clock: Clock = field(default_factory=dict)
-    history: dict[Use, tuple[int, str]] = field(default_factory=dict)  # the latest last
+    history: dict[MemoryAccess, tuple[int, str]] = field(default_factory=dict)  # oldest first
 
 
 class Timeline:
+    """The scheduler of all streams' queued work."""
+
     def __init__(self) -> None:
-        self._active: set[Stream] = set()  # those with work that the host has not seen end
+        self._active: set[Stream] = set()  # streams with work that the host has not seen end
         self._host_clock: Clock = {}
         self._order = count()
-        self._fault: BaseException | None = None  # until the host has waited, and so seen it
-        self.lock = threading.Condition()  # re-entrant; a host that waits for a peer gives it up
-        self.traffic: list[Traffic] = []  # those that are counting
-        self._unsent: dict[Link, deque[int]] = {}  # a link's calls start in the host's order
+        self._fault: BaseException | None = None  # raised at the host's next sync
+        self.lock = threading.Condition()  # re-entrant; released while waiting for a peer
+        self.traffic: list[TrafficCounter] = []  # the active counters
+        self._unsent: dict[HcclLink, deque[int]] = {}  # a link's calls start in the host's order
         self._in_flight: set[Signal] = set()
         self._driver: threading.Thread | None = None
         self._host: int | None = None  # the thread that queued the latest collective
@@ -117,7 +127,7 @@ class Timeline:
     def submit(self, stream: Stream, work: Work) -> None:
         self._active.add(stream)
         stream.queue.append((order := next(self._order), self._host_clock, work))
-        if isinstance(work, Exchange):
+        if isinstance(work, CollectiveTask):
             self._host = threading.get_ident()
             self._unsent.setdefault(work.link, deque()).append(order)
             for traffic in self.traffic if work.name != "recv" else ():
@@ -126,13 +136,15 @@ class Timeline:
                 if work.bytes_sent is None:
                     traffic.unknown.add(order)
             if self._driver is None:
-                self._driver = threading.Thread(target=self._drive, name="device", daemon=True)
+                self._driver = threading.Thread(
+                    target=self._run_collectives, name="device", daemon=True
+                )
                 self._driver.start()
-        if isinstance(work, Exchange) or (self._unsent and len(stream.queue) == 1):
+        if isinstance(work, CollectiveTask) or (self._unsent and len(stream.queue) == 1):
             self.lock.notify_all()
 
     def run_until(self, is_done: Callable[[], object]) -> None:
-        """Or until a fault, or until nothing is left that other ranks could set going."""
+        """Run work until `is_done()`, a fault, or no collective is left to wait for."""
         self.run()
         while not is_done() and self._in_flight and not self._fault:
             self._awaited[threading.get_ident()] = is_done
@@ -143,10 +155,10 @@ class Timeline:
             self.run()
 
     def is_host_waiting(self) -> bool:
-        """Then it queues no other collective until one has ended."""
+        """Whether the host is blocked, and so cannot queue a collective until one ends."""
         return self._host in self._awaited and not (self._fault or self._awaited[self._host]())
 
-    def has_unsent(self, link: Link) -> bool:
+    def has_unsent(self, link: HcclLink) -> bool:
         return link in self._unsent
 
     def can_run(self) -> bool:
@@ -156,18 +168,19 @@ class Timeline:
         """Block the host until the signal is recorded."""
         self.run_until(lambda: signal.clock is not None)
         if self._fault:
-            fault, self._fault = self._fault, None
+            fault = self._fault
+            self._fault = None
             raise fault
         if signal.clock is None:
             fault = SimulatorError(
                 "This would hang: a stream waits for an event that nobody records"
             )
-            self._abandon(fault)
+            self._drop_queued_work(fault)
             raise fault
         self.observe(signal)
 
     def observe(self, signal: Signal) -> None:
-        """The host has learnt that the signal is recorded."""
+        """Note that the host has seen the signal, which orders the host's later work after it."""
         assert signal.clock is not None
         self._host_clock = _merged(self._host_clock, signal.clock)
         if not any(stream.queue for stream in self._active):
@@ -176,7 +189,7 @@ class Timeline:
                 self._active.remove(stream)
 
     def finish_streams(self, *streams: Stream) -> None:
-        """With none given, all of them."""
+        """Block the host until the given streams are done, or all streams if none is given."""
         for stream in streams or list(self._active):
             self.submit(stream, Record(signal := Signal()))
             self.finish(signal)
@@ -194,27 +207,27 @@ class Timeline:
         order, host_clock, work = stream.queue[0]
         try:
             stream.clock = _merged(stream.clock, host_clock)
-            if isinstance(work, Exchange):
+            if isinstance(work, CollectiveTask):
                 self._start(stream, order, work)
             else:
                 stream.queue.popleft()
                 self._perform(stream, work)
         except BaseException as fault:  # not raised here: torch_npu's polls ignore errors
-            self._abandon(fault)
+            self._drop_queued_work(fault)
             self._fault = self._fault or fault
         return True
 
     def _is_ready(self, stream: Stream) -> bool:
         order, _, work = stream.queue[0]
-        if isinstance(work, Exchange):
+        if isinstance(work, CollectiveTask):
             return self._unsent[work.link][0] == order
         return not isinstance(work, Wait) or work.signal.clock is not None
 
-    def _drive(self) -> None:
+    def _run_collectives(self) -> None:
         with self.lock:
             while True:
-                # A collection here could free a tensor, and so wait for torch_npu's allocator,
-                # which the host may hold while it waits for this lock.
+                # Garbage collection here could free a tensor and wait for torch_npu's allocator
+                # lock, which the host may hold while it waits for this lock.
                 was_collecting = gc.isenabled()
                 gc.disable()
                 while self._unsent and self._step():
@@ -223,23 +236,24 @@ class Timeline:
                     gc.enable()
                 self.lock.wait(_RECHECK_SECONDS)
 
-    def _start(self, stream: Stream, order: int, exchange: Exchange) -> None:
-        self._run_task(stream, Task(exchange.name, lambda: None, exchange.uses))
-        parcels, sent = exchange.pack()
+    def _start(self, stream: Stream, order: int, collective: CollectiveTask) -> None:
+        self._run_task(stream, Task(collective.name, lambda: None, collective.accesses))
+        messages, sent = collective.pack()
         for traffic in self.traffic:
             if order in traffic.unknown:
                 traffic.unknown.remove(order)
-                traffic.bytes_sent[exchange.name] += sent
-        self._unsent[exchange.link].popleft()
-        if not self._unsent[exchange.link]:
-            del self._unsent[exchange.link]
+                traffic.bytes_sent[collective.name] += sent
+        self._unsent[collective.link].popleft()
+        if not self._unsent[collective.link]:
+            del self._unsent[collective.link]
 
-        arrival, outcomes = Signal(), list[Outcome]()
-        unpack = Task(exchange.name, partial(_unpack, exchange, outcomes), exchange.uses)
+        arrival = Signal()
+        outcomes = list[Outcome]()
+        unpack = Task(collective.name, partial(_unpack, collective, outcomes), collective.accesses)
         stream.queue[0] = order, {}, unpack
         stream.queue.appendleft((order, {}, Wait(arrival)))
         self._in_flight.add(arrival)
-        exchange.link.post(parcels, partial(self._arrive, arrival, outcomes))
+        collective.link.post(messages, partial(self._arrive, arrival, outcomes))
 
     def _arrive(self, arrival: Signal, outcomes: list[Outcome], outcome: Outcome) -> None:
         outcomes.append(outcome)
@@ -249,7 +263,7 @@ class Timeline:
             self.lock.notify_all()
 
     def run_on_host(self, task: Task) -> None:
-        """For a blocking copy, which is ordered after nothing but what the host has waited for."""
+        """Run a blocking copy, which is ordered only after work that the host has waited for."""
         self.submit(stream := Stream(device=-1), task)
         self.finish_streams(stream)
         self._active.discard(stream)  # `observe` keeps it while a collective is pending
@@ -264,8 +278,8 @@ class Timeline:
                 stream.clock = _merged(clock, signal.clock or {})
             case Reset(signal):
                 signal.clock = None
-            case Group(tasks, span):
-                self._run_task(stream, Task("a replay", lambda: None, [Use(span, False)]))
+            case TaskGroup(tasks, span):
+                self._run_task(stream, Task("a replay", lambda: None, [MemoryAccess(span, False)]))
                 for task in tasks:
                     self._run_task(stream, task)
             case Task():
@@ -273,22 +287,22 @@ class Timeline:
 
     def _run_task(self, stream: Stream, task: Task) -> None:
         tick = stream.clock[stream] = stream.clock.get(stream, 0) + 1
-        uses = task.uses() if callable(task.uses) else task.uses
+        accesses = task.accesses() if callable(task.accesses) else task.accesses
         for other in self._active:
             if other is not stream:
-                _check_order(task.name, uses, other, known=stream.clock.get(other, 0))
-        for use in uses:
-            stream.history.pop(use, None)
-            stream.history[use] = tick, task.name
+                _check_race(task.name, accesses, other, synced_tick=stream.clock.get(other, 0))
+        for access in accesses:
+            stream.history.pop(access, None)
+            stream.history[access] = tick, task.name
         task.run()
 
-    def _abandon(self, fault: BaseException) -> None:
-        """A fault ends all queued work, but later work runs, so that a program can report it."""
+    def _drop_queued_work(self, fault: BaseException) -> None:
+        """Drop all queued work after a fault. Later work runs, so the fault can be reported."""
         queued = sorted((entry for s in self._active for entry in s.queue), key=lambda e: e[0])
-        notice = Parcel(f"nothing, after a fault: {fault}", "a fault")
+        fault_message = Message(f"nothing, after a fault: {fault}", "a fault")
         for _, _, work in queued:
-            if isinstance(work, Exchange):  # or its peers would wait in vain
-                work.link.post(dict.fromkeys(work.peers, notice), lambda _: None)
+            if isinstance(work, CollectiveTask):  # or its peers would wait forever
+                work.link.post(dict.fromkeys(work.peers, fault_message), lambda _: None)
         self._unsent.clear()
         self._in_flight.clear()
         self.lock.notify_all()
@@ -300,34 +314,36 @@ class Timeline:
             stream.history.clear()
 
 
-def _unpack(exchange: Exchange, outcomes: list[Outcome]) -> None:
+def _unpack(collective: CollectiveTask, outcomes: list[Outcome]) -> None:
     if isinstance(outcomes[0], Exception):
         raise outcomes[0]
-    exchange.unpack(outcomes[0])
+    collective.unpack(outcomes[0])
 
 
 def _merged(first: Clock, second: Clock) -> Clock:
     return first | {s: tick for s, tick in second.items() if tick > first.get(s, 0)}
 
 
-def _check_order(task: str, uses: Sequence[Use], other: Stream, known: int) -> None:
+def _check_race(
+    task: str, accesses: Sequence[MemoryAccess], other: Stream, synced_tick: int
+) -> None:
     for earlier, (tick, name) in reversed(other.history.items()):
-        if tick <= known:
+        if tick <= synced_tick:
             return
-        for use in uses:
-            if (use.writes or earlier.writes) and _overlap(use, earlier):
+        for access in accesses:
+            if (access.writes or earlier.writes) and _overlap(access, earlier):
                 raise SimulatorError(
-                    f"A race: {task} {_verb(use)} memory that {name} {_verb(earlier)} on "
+                    f"A race: {task} {_verb(access)} memory that {name} {_verb(earlier)} on "
                     "another stream, with no event between them"
                 )
 
 
-def _overlap(one: Use, other: Use) -> bool:
-    if one.span.start >= other.span.stop or other.span.start >= one.span.stop:
+def _overlap(first: MemoryAccess, second: MemoryAccess) -> bool:
+    if first.span.start >= second.span.stop or second.span.start >= first.span.stop:
         return False
-    parts = ([use.span] if use.parts is None else use.parts for use in (one, other))
+    parts = ([access.span] if access.parts is None else access.parts for access in (first, second))
     return any(a.start < b.stop and b.start < a.stop for a, b in product(*parts))
 
 
-def _verb(use: Use) -> str:
-    return "writes" if use.writes else "reads"
+def _verb(access: MemoryAccess) -> str:
+    return "writes" if access.writes else "reads"

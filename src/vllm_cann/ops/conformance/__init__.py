@@ -47,7 +47,7 @@ def _run(check: Callable[[Trial], None], backend: Backend, dtype: torch.dtype) -
 CASES: dict[str, Callable[[Backend, torch.dtype], None]] = {
     name: partial(_run, check) for name, check in _CHECKS.items()
 }
-# What the interface can express, and only the reference computes so far.
+# Cases that the interface can express, but only the reference back end computes.
 REFERENCE_CASES: dict[str, Callable[[Backend, torch.dtype], None]] = {
     name: partial(_run, check)
     for name, check in (mla.REFERENCE_CHECKS | quant.REFERENCE_CHECKS).items()

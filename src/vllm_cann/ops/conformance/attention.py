@@ -1,4 +1,4 @@
-"""Paged attention, through each state that a batch can be in."""
+"""Cases for paged attention: prefill, decode, mixed batches and draft tokens."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,14 +18,16 @@ from vllm_cann.ops.types import AttentionMetadata, AttentionOptions, Unsupported
 # New tokens for each of four requests, step by step: fresh prompts, a mixed batch, decoding
 # across block boundaries, a short chunk after a long context.
 _STEPS = ([126, 1, 37, 0], [1, 150, 1, 5], [1, 1, 1, 1], [1, 1, 0, 1], [0, 3, 27, 0])
-WIDTH = 4
-# Likewise with drafts, of which the first request's cross into a new block: beside a short prompt;
-# beside a short chunk; and between a long chunk and a long prompt.
-VERIFYING = ([126, 0, 37, 0], [4, 3, 1, 0], [2, 4, 4, 0], [4, 20, 3, 9])
+DECODE_QUERY_LEN = 4
+# Steps with draft tokens, where the first request's drafts cross into a new block. Drafts run
+# beside a short prompt, beside a short chunk, and between a long chunk and a long prompt.
+SPEC_DECODE_STEPS = ([126, 0, 37, 0], [4, 3, 1, 0], [2, 4, 4, 0], [4, 20, 3, 9])
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The configuration of an attention layer and its cache."""
+
     heads: int = 6
     kv_heads: int = 2
     head_size: int = 64
@@ -33,7 +35,7 @@ class Shape:
     window: int | None = None
     soft_cap: float | None = None
     alibi: bool = False
-    cache_offset: int | None = None  # for an 8-bit cache: how far its offsets lie from 0
+    cache_offset: int | None = None  # for an int8 cache: the size of its offsets
 
     def cache(
         self, ops: Backend, blocks: int, options: AttentionOptions, dtype: torch.dtype
@@ -45,28 +47,35 @@ class Shape:
             return ops.allocate_cache(parts, blocks, self.block_size)
         if not ops.supports_quantized_kv_cache(options):
             raise UnsupportedError("this attention has no 8-bit cache")
-        places = torch.arange(2 * self.kv_heads * self.head_size).view(2, self.kv_heads, -1)
-        rounding = torch.stack([2.0 ** -(4 + places % 3), (places % 5 - 2) * self.cache_offset], 1)
+        channels = torch.arange(2 * self.kv_heads * self.head_size).view(2, self.kv_heads, -1)
+        kv_scales = torch.stack(
+            [2.0 ** -(4 + channels % 3), (channels % 5 - 2) * self.cache_offset], 1
+        )
         return ops.with_kv_scales(
-            ops.allocate_cache(parts, blocks, self.block_size), rounding, dtype
+            ops.allocate_cache(parts, blocks, self.block_size), kv_scales, dtype
         )
 
 
-def batch_of(
-    ops: Backend, counts: list[int], lengths: list[int], table: Tensor, block_size: int, spare: int
+def make_metadata(
+    ops: Backend,
+    query_lens: list[int],
+    seq_lens: list[int],
+    block_table: Tensor,
+    block_size: int,
+    padding: int,
 ) -> AttentionMetadata:
-    """With `spare` tokens and requests of padding."""
-    live = [request for request, count in enumerate(counts) if count]
+    """Build a batch's metadata, with `padding` extra requests and as many extra tokens."""
+    active = [request for request, count in enumerate(query_lens) if count]
     slots = [
-        int(table[request, at // block_size]) * block_size + at % block_size
-        for request in live
-        for at in range(lengths[request] - counts[request], lengths[request])
+        int(block_table[request, position // block_size]) * block_size + position % block_size
+        for request in active
+        for position in range(seq_lens[request] - query_lens[request], seq_lens[request])
     ]
     columns = (
-        slots + list(range(spare)),
-        np.cumsum([0] + [counts[request] for request in live] + [0] * spare).tolist(),
-        [lengths[request] for request in live] + [1] * spare,
-        table[live].tolist() + [[0] * table.shape[1]] * spare,
+        slots + list(range(padding)),
+        np.cumsum([0] + [query_lens[request] for request in active] + [0] * padding).tolist(),
+        [seq_lens[request] for request in active] + [1] * padding,
+        block_table[active].tolist() + [[0] * block_table.shape[1]] * padding,
     )
     on_host = [torch.tensor(column, dtype=torch.int32) for column in columns]
     fields: list[Any] = [column.to(ops.device, copy=True) for column in on_host]
@@ -74,58 +83,67 @@ def batch_of(
     return AttentionMetadata(*fields)
 
 
-def unsettled(batch: AttentionMetadata, width: int) -> AttentionMetadata:
-    """With drafts. The host takes each request that has a context for longer than it is."""
-    if width == 1:
+def with_planned_seq_lens(batch: AttentionMetadata, decode_query_len: int) -> AttentionMetadata:
+    """Give the host the planned lengths, which assume that every draft token was accepted."""
+    if decode_query_len == 1:
         return batch
-    exact, counts = batch.seq_lens_np, np.diff(batch.query_start_loc_np)
-    bounds = exact + np.int32(width - 1) * ((counts > 0) & (exact > counts))
+    exact = batch.seq_lens_np
+    query_lens = np.diff(batch.query_start_loc_np)
+    planned = exact + np.int32(decode_query_len - 1) * ((query_lens > 0) & (exact > query_lens))
     return replace(
         batch,
-        seq_lens_np=bounds,
-        decode_query_len=width,
-        sync_seq_lens=partial(np.copyto, bounds, exact),
+        seq_lens_np=planned,
+        decode_query_len=decode_query_len,
+        sync_seq_lens=partial(np.copyto, planned, exact),
     )
 
 
 class GraphBatch:
-    """A batch at fixed addresses, in which each request has `width` tokens, or else is spare."""
+    """A batch at fixed addresses. Each request has `decode_query_len` tokens or is padding."""
 
-    def __init__(self, ops: Backend, table: Tensor, width: int) -> None:
-        self._ops, self._table, self._width = ops, table, width
-        self._next = self._padded([0] * len(table), [0] * len(table))
-        self.batch = replace(self._next, sync_seq_lens=self._settle)
+    def __init__(self, ops: Backend, block_table: Tensor, decode_query_len: int) -> None:
+        self._ops = ops
+        self._block_table = block_table
+        self._decode_query_len = decode_query_len
+        self._next = self._padded([0] * len(block_table), [0] * len(block_table))
+        self.batch = replace(self._next, sync_seq_lens=self._sync_seq_lens)
 
-    def stage(self, counts: list[int], lengths: list[int]) -> None:
-        self._next = self._padded(counts, lengths)
+    def update(self, query_lens: list[int], seq_lens: list[int]) -> None:
+        self._next = self._padded(query_lens, seq_lens)
         for name, source in vars(self._next).items():
             if isinstance(source, Tensor | np.ndarray):
                 getattr(self.batch, name)[:] = source
 
-    def _settle(self) -> None:
+    def _sync_seq_lens(self) -> None:
         self.batch.seq_lens_np[:] = self._next.exact_seq_lens()
 
-    def _padded(self, counts: list[int], lengths: list[int]) -> AttentionMetadata:
-        ops, table, width, spare = self._ops, self._table, self._width, counts.count(0)
-        if width == 1:
-            return batch_of(ops, counts, lengths, table, 128, spare)
-        live = [request for request, count in enumerate(counts) if count]
-        table = torch.cat((table[live], torch.zeros_like(table[:spare])))
-        lengths = [lengths[request] for request in live] + [width] * spare
-        return unsettled(batch_of(ops, [width] * len(table), lengths, table, 128, 0), width)
+    def _padded(self, query_lens: list[int], seq_lens: list[int]) -> AttentionMetadata:
+        ops = self._ops
+        block_table = self._block_table
+        decode_query_len = self._decode_query_len
+        padding = query_lens.count(0)
+        if decode_query_len == 1:
+            return make_metadata(ops, query_lens, seq_lens, block_table, 128, padding)
+        active = [request for request, count in enumerate(query_lens) if count]
+        block_table = torch.cat((block_table[active], torch.zeros_like(block_table[:padding])))
+        seq_lens = [seq_lens[request] for request in active] + [decode_query_len] * padding
+        query_lens = [decode_query_len] * len(block_table)
+        batch = make_metadata(ops, query_lens, seq_lens, block_table, 128, 0)
+        return with_planned_seq_lens(batch, decode_query_len)
 
 
 def attention(
-    shape: Shape, trial: Trial, steps: Sequence[list[int]] = _STEPS, most: int = 1
+    shape: Shape, trial: Trial, steps: Sequence[list[int]] = _STEPS, decode_query_len: int = 1
 ) -> None:
-    """`most` is the batch's width."""
-    width = -(-max(map(sum, zip(*steps, strict=True))) // shape.block_size)
-    table = torch.randperm(4 * width, generator=trial.generator).view(4, width) + 1
-    totals = np.cumsum(steps, axis=0).tolist()
+    """Run `steps`, each of which lists the requests' query lengths."""
+    blocks_per_request = -(-max(map(sum, zip(*steps, strict=True))) // shape.block_size)
+    blocks = torch.randperm(4 * blocks_per_request, generator=trial.generator) + 1
+    block_table = blocks.view(4, blocks_per_request)
+    seq_lens_by_step = np.cumsum(steps, axis=0).tolist()
     heads = shape.heads, shape.kv_heads, shape.kv_heads
     activations = [
-        [trial.random(sum(counts) + 2, count, shape.head_size) for count in heads]
-        for counts in steps
+        [trial.random(sum(query_lens) + 2, count, shape.head_size) for count in heads]
+        for query_lens in steps
     ]
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
@@ -133,46 +151,52 @@ def attention(
         if shape.alibi:
             slopes = (0.5 ** torch.arange(1.0, shape.heads + 1)).to(ops.device)
             options = replace(options, alibi_slopes=slopes)
-        cache = shape.cache(ops, 4 * width + 1, options, trial.dtype)
+        cache = shape.cache(ops, 4 * blocks_per_request + 1, options, trial.dtype)
 
         def attend(batch: AttentionMetadata, inputs: list[Tensor]) -> Tensor:
-            batch = unsettled(batch, most)
+            batch = with_planned_seq_lens(batch, decode_query_len)
             query, key, value = (guarded(ops, x) for x in inputs)
-            frame = torch.full((len(query) + 2, *query.shape[1:]), 7.0).to(query)
-            ops.attention(query, key, value, cache, batch, options, frame[1:-1])
-            require((frame.cpu()[[0, -1]] == 7).all(), "attention wrote outside its output")
+            padded = torch.full((len(query) + 2, *query.shape[1:]), 7.0).to(query)
+            ops.attention(query, key, value, cache, batch, options, padded[1:-1])
+            require((padded.cpu()[[0, -1]] == 7).all(), "attention wrote outside its output")
             tokens = int(batch.query_start_loc_np[-1])
             require(
-                frame[1 + tokens :].cpu().isfinite().all(), "a spare token's output is not finite"
+                padded[1 + tokens :].cpu().isfinite().all(),
+                "a padding token's output is not finite",
             )
-            return frame[1 : 1 + tokens]
+            return padded[1 : 1 + tokens]
 
-        # Earlier owners leave every block full of NaNs, which no later request may feel.
-        full = [width * shape.block_size] * 4
+        # Fill every block with NaNs, which must not affect the requests that reuse it.
+        full = [blocks_per_request * shape.block_size] * 4
         stale = [
             torch.full((sum(full), n, shape.head_size), torch.nan).to(trial.dtype) for n in heads
         ]
-        attend(batch_of(ops, full, full, table, shape.block_size, 0), stale)
+        attend(make_metadata(ops, full, full, block_table, shape.block_size, 0), stale)
         return tuple(
-            attend(batch_of(ops, counts, lengths, table, shape.block_size, 2), inputs)
-            for counts, lengths, inputs in zip(steps, totals, activations, strict=True)
+            attend(
+                make_metadata(ops, query_lens, seq_lens, block_table, shape.block_size, 2), inputs
+            )
+            for query_lens, seq_lens, inputs in zip(
+                steps, seq_lens_by_step, activations, strict=True
+            )
         )
 
     trial.compare(compute, roundings=2)
 
 
-def replayed_decode(shape: Shape, trial: Trial, width: int = 1) -> None:
+def replayed_decode(shape: Shape, trial: Trial, decode_query_len: int = 1) -> None:
     """One graph serves batches whose lengths and number of requests change."""
-    table = torch.arange(1, 9).view(4, 2)
-    heads, options = (
-        (shape.heads, shape.kv_heads, shape.kv_heads),
-        AttentionOptions(0.2, shape.window),
-    )
-    prompts, steps = [127, 3, 40, 200], ([1, 1, 1, 1], [1, 0, 1, 0], [1, 1, 0, 1])
-    totals = np.cumsum([prompts, *steps], axis=0) + width - 1  # every draft is rejected
+    block_table = torch.arange(1, 9).view(4, 2)
+    heads = shape.heads, shape.kv_heads, shape.kv_heads
+    options = AttentionOptions(0.2, shape.window)
+    prompts = [127, 3, 40, 200]
+    steps = [1, 1, 1, 1], [1, 0, 1, 0], [1, 1, 0, 1]
+    seq_lens_by_step = (
+        np.cumsum([prompts, *steps], axis=0) + decode_query_len - 1
+    )  # every draft is rejected
     first, *later = (
         [trial.random(tokens, n, shape.head_size) for n in heads]
-        for tokens in (sum(prompts), *[4 * width] * len(steps))
+        for tokens in (sum(prompts), *[4 * decode_query_len] * len(steps))
     )
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
@@ -182,30 +206,41 @@ def replayed_decode(shape: Shape, trial: Trial, width: int = 1) -> None:
             ops.attention(query, key, value, cache, batch, options, out := torch.empty_like(query))
             return out
 
-        attend(batch_of(ops, prompts, prompts, table, 128, 0), *(x.to(ops.device) for x in first))
-        fixed = GraphBatch(ops, table, width)
+        attend(
+            make_metadata(ops, prompts, prompts, block_table, 128, 0),
+            *(x.to(ops.device) for x in first),
+        )
+        graph_batch = GraphBatch(ops, block_table, decode_query_len)
         inputs = [torch.zeros_like(x, device=ops.device) for x in later[0]]
-        graph, results = ops.capture(lambda: attend(fixed.batch, *inputs)), []
-        for counts, lengths, values in zip(steps, totals[1:].tolist(), later, strict=True):
-            fixed.stage(counts, lengths)
+        graph = ops.capture(lambda: attend(graph_batch.batch, *inputs))
+        results = []
+        for query_lens, seq_lens, values in zip(
+            steps, seq_lens_by_step[1:].tolist(), later, strict=True
+        ):
+            graph_batch.update(query_lens, seq_lens)
             for target, source in zip(inputs, values, strict=True):
                 ops.upload(source, target)
-            results.append(graph.replay()[: sum(counts) * width].clone())
+            results.append(graph.replay()[: sum(query_lens) * decode_query_len].clone())
         return tuple(results)
 
     trial.compare(compute, roundings=2)
 
 
 def long_context(trial: Trial) -> None:
-    """Past the 2,048 positions of a compressed mask, as a prompt and as a chunk."""
-    table, counts = torch.arange(1, 19)[None], (2100, 60, 1)
-    activations = [[trial.random(count, 1, 64) for _ in range(3)] for count in counts]
+    """A prompt and a chunk that go past the 2,048 positions of a compressed mask."""
+    block_table = torch.arange(1, 19)[None]
+    query_lens = 2100, 60, 1
+    activations = [[trial.random(count, 1, 64) for _ in range(3)] for count in query_lens]
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
-        cache, results = ops.allocate_cache(attention_parts(1, 64, trial.dtype), 19, 128), []
-        for count, length, inputs in zip(counts, accumulate(counts), activations, strict=True):
+        cache = ops.allocate_cache(attention_parts(1, 64, trial.dtype), 19, 128)
+        results = []
+        for count, length, inputs in zip(
+            query_lens, accumulate(query_lens), activations, strict=True
+        ):
             query, key, value = (x.to(ops.device) for x in inputs)
-            batch, out = batch_of(ops, [count], [length], table, 128, 0), torch.empty_like(query)
+            batch = make_metadata(ops, [count], [length], block_table, 128, 0)
+            out = torch.empty_like(query)
             ops.attention(query, key, value, cache, batch, AttentionOptions(0.3), out)
             results.append(out)
         return tuple(results)
@@ -240,5 +275,9 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "attention-replayed-int8": partial(replayed_decode, Shape(cache_offset=11)),
 }
 for _name, _shape in ("", Shape()), ("-window", Shape(window=3)), ("-int8", Shape(cache_offset=11)):
-    CHECKS[f"attention-drafts{_name}"] = partial(attention, _shape, steps=VERIFYING, most=WIDTH)
-    CHECKS[f"attention-drafts-replayed{_name}"] = partial(replayed_decode, _shape, width=WIDTH)
+    CHECKS[f"attention-drafts{_name}"] = partial(
+        attention, _shape, steps=SPEC_DECODE_STEPS, decode_query_len=DECODE_QUERY_LEN
+    )
+    CHECKS[f"attention-drafts-replayed{_name}"] = partial(
+        replayed_decode, _shape, decode_query_len=DECODE_QUERY_LEN
+    )

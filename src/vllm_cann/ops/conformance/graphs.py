@@ -1,4 +1,4 @@
-"""Recording and replaying."""
+"""Cases for graph capture and replay."""
 
 from collections.abc import Callable
 
@@ -27,8 +27,8 @@ def replay(trial: Trial) -> None:
         trial.assert_close(graphs[rows].replay(), forward(rows))
 
 
-def pause(trial: Trial) -> None:
-    """A pause runs once in each replay, after what came before it and before what follows."""
+def graph_break(trial: Trial) -> None:
+    """A graph break runs once in each replay, in order with the work around it."""
     ops = trial.backend
     factors: list[int] = []
     x = trial.random(4, 64).to(ops.device)
@@ -43,10 +43,10 @@ def pause(trial: Trial) -> None:
         return doubled + x
 
     graph = ops.capture(forward)
-    require(not factors, "a pause ran during the capture")
+    require(not factors, "a graph break ran during the capture")
     for factor in (1, 2):
         x.copy_(trial.random(4, 64))
         trial.assert_close(graph.replay(), ops.rms_norm(x + x, None, 1e-6) * factor + x)
 
 
-CHECKS: dict[str, Callable[[Trial], None]] = {"graph-replay": replay, "graph-pause": pause}
+CHECKS: dict[str, Callable[[Trial], None]] = {"graph-replay": replay, "graph-pause": graph_break}

@@ -1,4 +1,4 @@
-"""Caches of other parts than keys and values."""
+"""Cases for cache parts other than keys and values."""
 
 from collections.abc import Callable
 from math import prod
@@ -9,7 +9,8 @@ import torch
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, require
 from vllm_cann.ops.kv_cache import CachePart, slot_mapping
 
-_BLOCKS, _BLOCK_SIZE = 3, 128
+_BLOCKS = 3
+_BLOCK_SIZE = 128
 
 
 def declared_parts(trial: Trial) -> None:
@@ -23,7 +24,10 @@ def declared_parts(trial: Trial) -> None:
     cache = trial.backend.allocate_cache(parts, _BLOCKS, _BLOCK_SIZE)
     require([*cache.parts] == [part.name for part in parts], "the parts are out of order")
     for part, tensor in zip(parts, cache.parts.values(), strict=True):
-        require(len(tensor) == _BLOCKS and tensor.dtype == part.dtype, f"{part.name} is misshapen")
+        require(
+            len(tensor) == _BLOCKS and tensor.dtype == part.dtype,
+            f"{part.name} has the wrong block count or dtype",
+        )
         size = _BLOCKS * part.block_bytes(_BLOCK_SIZE)
         require(tensor.nbytes == size, f"{part.name} does not take the bytes that were planned")
         require(not tensor.cpu().any(), f"{part.name} is not zeroed")

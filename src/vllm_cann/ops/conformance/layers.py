@@ -1,4 +1,4 @@
-"""Weights, linear layers, norms, rope and SwiGLU."""
+"""Cases for weight packing, linear layers, norms, rope and SwiGLU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,11 +11,13 @@ from vllm_cann.ops.interface import Backend
 
 
 def linear(rows: range | list[int], columns: int, depth: int, trial: Trial) -> None:
-    weight, bias = trial.random(columns, depth, scale=depth**-0.5), trial.random(columns)
+    weight = trial.random(columns, depth, scale=depth**-0.5)
+    bias = trial.random(columns)
     x = trial.random(max(rows), depth)
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
-        packed, inputs = ops.pack_weight(weight.to(ops.device)), guarded(ops, x)
+        packed = ops.pack_weight(weight.to(ops.device))
+        inputs = guarded(ops, x)
         return (
             *(ops.linear(inputs[:count], packed, None) for count in rows),
             ops.linear(inputs[None], packed, bias.to(ops.device)),
@@ -25,10 +27,13 @@ def linear(rows: range | list[int], columns: int, depth: int, trial: Trial) -> N
 
 
 def float32_linear(columns: int, depth: int, trial: Trial) -> None:
-    """As for logits and router scores, where rounding would make close ones tie."""
-    weight, bias = trial.random(columns, depth, scale=depth**-0.5), trial.random(columns)
-    ops, x = trial.backend, trial.random(35, depth)
-    packed, inputs = ops.pack_table(weight.to(ops.device)), guarded(ops, x)
+    """Float32 results, as for logits and router scores, where rounding would create ties."""
+    weight = trial.random(columns, depth, scale=depth**-0.5)
+    bias = trial.random(columns)
+    ops = trial.backend
+    x = trial.random(35, depth)
+    packed = ops.pack_table(weight.to(ops.device))
+    inputs = guarded(ops, x)
     expected = trial.reference.linear(x, weight, None, torch.float32)
     for count in 1, 3, 16:
         assert_unrounded(ops.linear(inputs[:count], packed, None, torch.float32), expected[:count])
@@ -38,7 +43,8 @@ def float32_linear(columns: int, depth: int, trial: Trial) -> None:
 
 def packing(rows: int, depth: int, trial: Trial) -> None:
     ops = trial.backend
-    first, second = trial.random(rows, depth), trial.random(rows, depth)
+    first = trial.random(rows, depth)
+    second = trial.random(rows, depth)
     packed = ops.pack_weight(first.to(ops.device))
     require((packed.shape, packed.dtype) == (first.shape, first.dtype), "packing changed the size")
     assert_equal(ops.unpack_weight(packed), first)
@@ -58,16 +64,19 @@ def packing(rows: int, depth: int, trial: Trial) -> None:
 
 
 def norms(shape: tuple[int, ...], trial: Trial) -> None:
-    x, residual = trial.random(*shape, scale=3), trial.random(*shape)
-    weight, faint = trial.random(shape[-1]), trial.random(*shape, scale=1e-3)
+    x = trial.random(*shape, scale=3)
+    residual = trial.random(*shape)
+    weight = trial.random(shape[-1])
+    tiny = trial.random(*shape, scale=1e-3)
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
-        inputs, own = guarded(ops, x), weight.to(ops.device)
+        inputs = guarded(ops, x)
+        device_weight = weight.to(ops.device)
         return (
-            ops.rms_norm(inputs, own, 1e-6),
-            ops.rms_norm(inputs, own.float(), 1e-6),
-            ops.rms_norm(guarded(ops, faint), None, 1e-5),  # here epsilon matters
-            *ops.add_rms_norm(inputs, guarded(ops, residual), own, 1e-6),
+            ops.rms_norm(inputs, device_weight, 1e-6),
+            ops.rms_norm(inputs, device_weight.float(), 1e-6),
+            ops.rms_norm(guarded(ops, tiny), None, 1e-5),  # here epsilon matters
+            *ops.add_rms_norm(inputs, guarded(ops, residual), device_weight, 1e-6),
             inputs,
         )
 
@@ -78,7 +87,8 @@ def rope(head_size: int, rotary_size: int, halves: bool, trial: Trial, scale: fl
     angles = torch.rand(5000, rotary_size // 2, generator=trial.generator) * 7
     table = torch.cat((angles.cos(), angles.sin()), dim=1).mul(scale).to(trial.dtype)
     positions = torch.tensor([0, 4999, 17, 17, 3, 4096, 1])
-    query, key = trial.random(7, 6 * head_size), trial.random(7, 2 * head_size)
+    query = trial.random(7, 6 * head_size)
+    key = trial.random(7, 2 * head_size)
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
         inputs = positions.to(ops.device), guarded(ops, query), guarded(ops, key)

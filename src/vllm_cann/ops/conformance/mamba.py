@@ -1,4 +1,4 @@
-"""The layers that keep a state for each request. States are judged by the steps that follow."""
+"""Cases for the Mamba operators. A state is checked through the outputs of later steps."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,66 +12,77 @@ from vllm_cann.ops.interface import Backend
 from vllm_cann.ops.mamba import MambaHeads
 from vllm_cann.ops.types import MambaMetadata
 
-# The tokens of each request, by its block. First prompts, one of a single token and one shorter
-# than a convolution. Then decodes around a chunk, and decodes alone.
+# Each step maps a request's block to its query length. The first has prompts, of which one is a
+# single token and one is shorter than a convolution. Then come decodes around a chunk, and decodes
+# alone.
 _STEPS = {3: 2, 1: 131, 6: 1, 4: 64}, {6: 1, 3: 70, 1: 1, 4: 3}, {4: 1, 1: 1, 3: 1, 6: 1}
 _REPLAYS = {1: 1, 6: 1, 3: 1}, {3: 1, 4: 1, 6: 1, 1: 1}, {6: 1}
-_BLOCKS, _USED, _GRAPH_TOKENS = 8, [0, 1, 3, 4, 6], 4
+_BLOCKS = 8
+_USED = [0, 1, 3, 4, 6]
+_GRAPH_TOKENS = 4
 
 Layer = Callable[[Backend, Tensor, Tensor, MambaMetadata], Tensor]  # given inputs and states
 
 
-def _batch(ops: Backend, counts: dict[int, int], requests: int) -> MambaMetadata:
-    spare = [0] * (requests - len(counts))
-    starts = np.cumsum([0, *counts.values(), *spare], dtype=np.int32)
-    blocks = np.array([*counts, *spare], np.int32)
+def _metadata(ops: Backend, query_lens: dict[int, int], requests: int) -> MambaMetadata:
+    padding = [0] * (requests - len(query_lens))
+    starts = np.cumsum([0, *query_lens.values(), *padding], dtype=np.int32)
+    blocks = np.array([*query_lens, *padding], np.int32)
     on_device = partial(torch.tensor, device=ops.device)
     return MambaMetadata(on_device(starts), on_device(blocks), starts, blocks)
 
 
-def _follow(
-    trial: Trial, layer: Layer, inputs: Callable[[int], Tensor], start: Tensor, roundings: float
+def _check_steps(
+    trial: Trial, layer: Layer, inputs: Callable[[int], Tensor], initial: Tensor, roundings: float
 ) -> None:
-    """Eager steps with and without padding, and then a graph, while unused blocks hold NaNs."""
-    ops, reference = trial.backend, trial.reference
-    start = start.expand(_BLOCKS, *start.shape).clone().fill_(torch.nan)
-    start[_USED] = 0
-    states, expected_states = start.to(ops.device, copy=True), start.clone()
+    """Run eager steps with and without padding, then a graph. Unused blocks hold NaNs."""
+    ops = trial.backend
+    reference = trial.reference
+    initial = initial.expand(_BLOCKS, *initial.shape).clone().fill_(torch.nan)
+    initial[_USED] = 0
+    states = initial.to(ops.device, copy=True)
+    expected_states = initial.clone()
 
-    def judge(out: Tensor, x: Tensor, counts: dict[int, int]) -> None:
-        real, batch = sum(counts.values()), _batch(reference, counts, len(counts))
-        expected = layer(reference, x[:real], expected_states, batch)
-        trial.assert_close(out[:real], expected, roundings)
-        require(out.cpu().isfinite().all(), "a spare token's output is not finite")
+    def check(out: Tensor, x: Tensor, query_lens: dict[int, int]) -> None:
+        num_tokens = sum(query_lens.values())
+        batch = _metadata(reference, query_lens, len(query_lens))
+        expected = layer(reference, x[:num_tokens], expected_states, batch)
+        trial.assert_close(out[:num_tokens], expected, roundings)
+        require(out.cpu().isfinite().all(), "a padding token's output is not finite")
 
-    for counts, spare in zip(_STEPS, (3, 0, 0), strict=True):
-        x, batch = inputs(sum(counts.values()) + spare), _batch(ops, counts, len(counts) + spare)
+    for query_lens, padding in zip(_STEPS, (3, 0, 0), strict=True):
+        x = inputs(sum(query_lens.values()) + padding)
+        batch = _metadata(ops, query_lens, len(query_lens) + padding)
         with ops.forward_pass():
-            judge(layer(ops, guarded(ops, x), states, batch), x, counts)
+            check(layer(ops, guarded(ops, x), states, batch), x, query_lens)
 
-    staged, batch = guarded(ops, inputs(_GRAPH_TOKENS)), _batch(ops, {}, _GRAPH_TOKENS)
-    graph = ops.capture(lambda: layer(ops, staged, states, batch))
-    for counts in _REPLAYS:
-        x, new = inputs(_GRAPH_TOKENS), _batch(ops, counts, _GRAPH_TOKENS)
-        staged.copy_(x)
+    graph_input = guarded(ops, inputs(_GRAPH_TOKENS))
+    batch = _metadata(ops, {}, _GRAPH_TOKENS)
+    graph = ops.capture(lambda: layer(ops, graph_input, states, batch))
+    for query_lens in _REPLAYS:
+        x = inputs(_GRAPH_TOKENS)
+        new = _metadata(ops, query_lens, _GRAPH_TOKENS)
+        graph_input.copy_(x)
         batch.query_start_loc.copy_(new.query_start_loc)
         batch.blocks.copy_(new.blocks)
-        batch.query_start_loc_np[:], batch.host_blocks[:] = new.query_start_loc_np, new.host_blocks
-        judge(graph.replay(), x, counts)
-    is_untouched = states.cpu().flatten(1).isnan().equal(start.flatten(1).isnan())
+        batch.query_start_loc_np[:] = new.query_start_loc_np
+        batch.host_blocks[:] = new.host_blocks
+        check(graph.replay(), x, query_lens)
+    is_untouched = states.cpu().flatten(1).isnan().equal(initial.flatten(1).isnan())
     require(is_untouched, "a block that no request owns was written")
 
 
 def convolve(trial: Trial, width: int, channels: int, has_bias: bool) -> None:
-    taps, bias = trial.random(channels, width, scale=0.5).float(), trial.random(channels).float()
+    taps = trial.random(channels, width, scale=0.5).float()
+    bias = trial.random(channels).float()
     weights = {d: (taps.to(d), bias.to(d)) for d in (trial.backend.device, taps.device)}
 
-    def layer(ops: Backend, x: Tensor, history: Tensor, batch: MambaMetadata) -> Tensor:
+    def layer(ops: Backend, x: Tensor, conv_state: Tensor, batch: MambaMetadata) -> Tensor:
         taps, bias = weights[ops.device]
-        return ops.mamba.convolve(x, taps, bias if has_bias else None, history, batch)
+        return ops.mamba.convolve(x, taps, bias if has_bias else None, conv_state, batch)
 
-    history = torch.empty(width - 1, channels, dtype=trial.dtype)
-    _follow(trial, layer, lambda tokens: trial.random(tokens, channels), history, 1)
+    conv_state = torch.empty(width - 1, channels, dtype=trial.dtype)
+    _check_steps(trial, layer, lambda tokens: trial.random(tokens, channels), conv_state, 1)
 
 
 def recur(
@@ -88,29 +99,29 @@ def recur(
     vectors = trial.random(3, heads).float()
     vectors[1] = -torch.logspace(1, -2.5, heads)
     weights = {d: vectors.to(d) for d in (trial.backend.device, vectors.device)}
-    one_key = trial.random(parts[1])
+    repeated_key = trial.random(parts[1])
 
     def inputs(tokens: int) -> Tensor:
         x = trial.random(tokens, sum(parts))
         query, key, _, _, gates = x.split(parts, 1)
         if keys_repeat:
-            key.copy_(one_key)
+            key.copy_(repeated_key)
             gates.add_(4)
         if not is_delta:  # for results of about 1
             query.mul_(0.1 * key_size**-0.5)
         return x
 
-    def layer(ops: Backend, x: Tensor, matrices: Tensor, batch: MambaMetadata) -> Tensor:
+    def layer(ops: Backend, x: Tensor, ssm_state: Tensor, batch: MambaMetadata) -> Tensor:
         query, key, value, steps, gates = x.split(parts, 1)
         query, key = (v.unflatten(1, (key_heads, -1)) for v in (query, key))
         step_bias, rates, skip = weights[ops.device]
         call = MambaHeads(query, key, value.unflatten(1, (heads, -1)), steps, step_bias, rates)
         if not is_delta:
-            return ops.mamba.scan(call, skip, matrices, batch)
-        return ops.mamba.delta_rule(call, gates, matrices, batch).mul(key_size**0.5)
+            return ops.mamba.scan(call, skip, ssm_state, batch)
+        return ops.mamba.delta_rule(call, gates, ssm_state, batch).mul(key_size**0.5)
 
-    matrices = torch.empty(int(room * heads * size * key_size), dtype=state_type or trial.dtype)
-    _follow(trial, layer, inputs, matrices, 4)
+    ssm_state = torch.empty(int(room * heads * size * key_size), dtype=state_type or trial.dtype)
+    _check_steps(trial, layer, inputs, ssm_state, 4)
 
 
 def gated_norm(trial: Trial) -> None:
@@ -119,12 +130,14 @@ def gated_norm(trial: Trial) -> None:
         return ops.mamba.gated_norm(*inputs, 1e-2, first)
 
     for shape, first in ((3, 128), False), ((2, 75), True), ((1, 1536), True):
-        x, gate = trial.random(5, *shape, scale=0.3), trial.random(5, *shape)
+        x = trial.random(5, *shape, scale=0.3)
+        gate = trial.random(5, *shape)
         weight = trial.random(*shape[not first :])
         trial.compare(partial(compute, x=x, gate=gate, weight=weight, first=first))
 
 
-_scan, _delta_rule = partial(recur, is_delta=False), partial(recur, is_delta=True)
+_scan = partial(recur, is_delta=False)
+_delta_rule = partial(recur, is_delta=True)
 CHECKS: dict[str, Callable[[Trial], None]] = {
     "convolve": partial(convolve, width=4, channels=640, has_bias=True),
     "convolve-ragged": partial(convolve, width=2, channels=37, has_bias=False),

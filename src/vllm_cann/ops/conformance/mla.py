@@ -1,4 +1,4 @@
-"""Attention over a cache of latents (MLA)."""
+"""Cases for multi-head latent attention (MLA)."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from vllm_cann.hardware.mla import MLAShape
-from vllm_cann.ops.conformance.attention import VERIFYING, WIDTH, GraphBatch, batch_of, unsettled
+from vllm_cann.ops.conformance.attention import (
+    DECODE_QUERY_LEN,
+    SPEC_DECODE_STEPS,
+    GraphBatch,
+    make_metadata,
+    with_planned_seq_lens,
+)
 from vllm_cann.ops.conformance.trial import Trial, guarded, require
 from vllm_cann.ops.interface import Backend
 from vllm_cann.ops.kv_cache import KVCache
@@ -26,30 +32,37 @@ _LONG = [600, 5], [40, 3], [1, 1]  # past a mask of 512, and through several chu
 
 class _Weights:
     def __init__(self, trial: Trial, shape: MLAShape) -> None:
-        self.shape, self._trial = shape, trial
+        self.shape = shape
+        self._trial = trial
         outputs = shape.heads * (shape.qk_nope_head_dim + shape.v_head_dim)
         self.up, self.other_up = trial.random(
             2, outputs, shape.kv_lora_rank, scale=shape.kv_lora_rank**-0.5
         )
         self._norm = 1 + trial.random(shape.kv_lora_rank, scale=0.2)
         angles = torch.arange(700.0)[:, None] * 0.8 ** torch.arange(shape.qk_rope_head_dim // 2)
-        self._table = (1.1 * torch.cat((angles.cos(), angles.sin()), 1)).to(trial.dtype)  # as YaRN
+        self._rope_table = (1.1 * torch.cat((angles.cos(), angles.sin()), 1)).to(
+            trial.dtype
+        )  # as YaRN
 
     def layer(self, ops: Backend, context_tokens: int = 128) -> MLALayer:
-        norm, table, up = (x.to(ops.device) for x in (self._norm, self._table, self.up))
+        norm, rope_table, up = (x.to(ops.device) for x in (self._norm, self._rope_table, self.up))
         scale = 1.5 * (self.shape.qk_nope_head_dim + self.shape.qk_rope_head_dim) ** -0.5
         weights = ops.pack_weight(up.clone()), ops.mla.absorb(self.shape, up)
-        return MLALayer(self.shape, scale, norm, 0.01, table, *weights, context_tokens)
+        return MLALayer(self.shape, scale, norm, 0.01, rope_table, *weights, context_tokens)
 
-    def inputs(self, counts: Sequence[int], lengths: Sequence[int], spare: int) -> list[Tensor]:
+    def inputs(
+        self, query_lens: Sequence[int], seq_lens: Sequence[int], padding: int
+    ) -> list[Tensor]:
         """The query, the compressed tokens and their positions."""
-        heads, rank, qk_nope_head_dim, qk_rope_head_dim, _ = self.shape
-        places = [at for n, end in zip(counts, lengths, strict=True) for at in range(end - n, end)]
-        tokens = len(places) + spare
+        heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, _ = self.shape
+        positions = [
+            at for n, end in zip(query_lens, seq_lens, strict=True) for at in range(end - n, end)
+        ]
+        tokens = len(positions) + padding
         return [
             self._trial.random(tokens, heads, qk_nope_head_dim + qk_rope_head_dim),
-            self._trial.random(tokens, rank + qk_rope_head_dim, scale=1.5),
-            torch.tensor(places + [0] * spare, dtype=torch.int64),
+            self._trial.random(tokens, kv_lora_rank + qk_rope_head_dim, scale=1.5),
+            torch.tensor(positions + [0] * padding, dtype=torch.int64),
         ]
 
 
@@ -63,91 +76,126 @@ def _allocate(
 def _attend(
     ops: Backend, layer: MLALayer, cache: KVCache, batch: AttentionMetadata, inputs: list[Tensor]
 ) -> Tensor:
-    """The output, between two rows of sevens."""
+    """The output, between two guard rows of sevens."""
     query, compressed, positions = inputs
-    frame = query.new_full((len(query) + 2, layer.shape.heads, layer.shape.v_head_dim), 7)
+    padded = query.new_full((len(query) + 2, layer.shape.heads, layer.shape.v_head_dim), 7)
     new = ops.mla.store(query, compressed, positions, layer, cache, batch)
-    ops.mla.attend(new, layer, cache, batch, frame[1:-1])
-    return frame
+    ops.mla.attend(new, layer, cache, batch, padded[1:-1])
+    return padded
 
 
 def attention(
-    shape: MLAShape, block_size: int, steps: Sequence[list[int]], trial: Trial, most: int = 1
+    shape: MLAShape,
+    block_size: int,
+    steps: Sequence[list[int]],
+    trial: Trial,
+    decode_query_len: int = 1,
 ) -> None:
-    """`most` is the batch's width."""
-    weights, totals = _Weights(trial, shape), np.cumsum(steps, axis=0).tolist()
-    requests, width = len(steps[0]), -(-max(totals[-1]) // block_size)
-    table = torch.randperm(requests * width, generator=trial.generator).view(requests, width) + 1
-    activations = [weights.inputs(*step, spare=2) for step in zip(steps, totals, strict=True)]
+    """Run `steps`, each of which lists the requests' query lengths."""
+    weights = _Weights(trial, shape)
+    seq_lens_by_step = np.cumsum(steps, axis=0).tolist()
+    requests = len(steps[0])
+    blocks_per_request = -(-max(seq_lens_by_step[-1]) // block_size)
+    blocks = torch.randperm(requests * blocks_per_request, generator=trial.generator) + 1
+    block_table = blocks.view(requests, blocks_per_request)
+    activations = [
+        weights.inputs(*step, padding=2) for step in zip(steps, seq_lens_by_step, strict=True)
+    ]
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
-        cache = _allocate(ops, requests * width + 1, block_size, shape, trial.dtype)
-        size = (requests * width + 1) * block_size * (shape.kv_lora_rank + shape.qk_rope_head_dim)
-        require(cache.keys.numel() + cache.values.numel() == size, "a latent is not held once")
-        for pages in cache.keys, cache.values:  # what earlier owners left, no request may feel
+        cache = _allocate(ops, requests * blocks_per_request + 1, block_size, shape, trial.dtype)
+        size = (
+            (requests * blocks_per_request + 1)
+            * block_size
+            * (shape.kv_lora_rank + shape.qk_rope_head_dim)
+        )
+        require(
+            cache.keys.numel() + cache.values.numel() == size,
+            "the MLA cache does not hold exactly one entry per token",
+        )
+        for pages in cache.keys, cache.values:  # stale values must not affect any request
             pages[1:].fill_(torch.nan)
-        layer, results = weights.layer(ops), []
-        for counts, lengths, (*floats, positions) in zip(steps, totals, activations, strict=True):
+        layer = weights.layer(ops)
+        results = []
+        for query_lens, seq_lens, (*floats, positions) in zip(
+            steps, seq_lens_by_step, activations, strict=True
+        ):
             inputs = [*(guarded(ops, x) for x in floats), positions.to(ops.device)]
-            batch = unsettled(batch_of(ops, counts, lengths, table, block_size, 2), most)
-            frame = _attend(ops, layer, cache, batch, inputs).cpu()
-            require((frame[[0, -1]] == 7).all(), "attention wrote outside its output")
-            require(frame[-3:].isfinite().all(), "a spare token's output is not finite")
-            results.append(frame[1:-3])
+            batch = with_planned_seq_lens(
+                make_metadata(ops, query_lens, seq_lens, block_table, block_size, 2),
+                decode_query_len,
+            )
+            padded = _attend(ops, layer, cache, batch, inputs).cpu()
+            require((padded[[0, -1]] == 7).all(), "attention wrote outside its output")
+            require(padded[-3:].isfinite().all(), "a padding token's output is not finite")
+            results.append(padded[1:-3])
         return tuple(results)
 
     trial.compare(compute, roundings=3)
 
 
-def replayed_decode(trial: Trial, width: int = 1) -> None:
-    """One graph serves batches that change, and then an up-projection that does."""
-    weights, table = _Weights(trial, DEEPSEEK), torch.arange(1, 13).view(4, 3)
-    prompts, steps = [127, 3, 40, 255], ([1, 1, 1, 1], [1, 0, 0, 1], [1, 1, 0, 1])
-    totals = (np.cumsum([prompts, *steps], axis=0) + width - 1).tolist()[1:]  # no draft is accepted
+def replayed_decode(trial: Trial, decode_query_len: int = 1) -> None:
+    """One graph serves changing batches, and sees a reloaded up-projection."""
+    weights = _Weights(trial, DEEPSEEK)
+    block_table = torch.arange(1, 13).view(4, 3)
+    prompts = [127, 3, 40, 255]
+    steps = [1, 1, 1, 1], [1, 0, 0, 1], [1, 1, 0, 1]
+    seq_lens_by_step = (np.cumsum([prompts, *steps], axis=0) + decode_query_len - 1).tolist()[
+        1:
+    ]  # no draft is accepted
     first = weights.inputs(prompts, prompts, 0)
     later = [
-        weights.inputs([width * n for n in counts], ends, width * counts.count(0))
-        for counts, ends in zip(steps, totals, strict=True)
+        weights.inputs(
+            [decode_query_len * n for n in query_lens], ends, decode_query_len * query_lens.count(0)
+        )
+        for query_lens, ends in zip(steps, seq_lens_by_step, strict=True)
     ]
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
         cache = _allocate(ops, 13, 128, DEEPSEEK, trial.dtype)
         layer = weights.layer(ops)
         attend = partial(_attend, ops, layer, cache)
-        attend(batch_of(ops, prompts, prompts, table, 128, 0), [x.to(ops.device) for x in first])
-        fixed = GraphBatch(ops, table, width)
+        attend(
+            make_metadata(ops, prompts, prompts, block_table, 128, 0),
+            [x.to(ops.device) for x in first],
+        )
+        graph_batch = GraphBatch(ops, block_table, decode_query_len)
         inputs = [torch.zeros_like(x, device=ops.device) for x in later[0]]
-        graph, results = ops.capture(lambda: attend(fixed.batch, inputs)), []
-        for counts, lengths, values in zip(steps, totals, later, strict=True):
-            if counts is steps[-1]:
+        graph = ops.capture(lambda: attend(graph_batch.batch, inputs))
+        results = []
+        for query_lens, seq_lens, values in zip(steps, seq_lens_by_step, later, strict=True):
+            if query_lens is steps[-1]:
                 ops.repack_weight(layer.up_projection, up := weights.other_up.to(ops.device))
                 ops.mla.absorb(DEEPSEEK, up, into=layer.absorbed)
-            fixed.stage(counts, lengths)
+            graph_batch.update(query_lens, seq_lens)
             for target, source in zip(inputs, values, strict=True):
                 ops.upload(source, target)
-            results.append(graph.replay()[1 : 1 + sum(counts) * width].clone())
+            results.append(graph.replay()[1 : 1 + sum(query_lens) * decode_query_len].clone())
         return tuple(results)
 
     trial.compare(compute, roundings=3)
 
 
 def sparse_attention(trial: Trial) -> None:
-    """A token that is given some positions must equal one whose context holds only those."""
-    ops, chosen = trial.backend, [3, 17, 39]
-    weights, table = _Weights(trial, DEEPSEEK), torch.tensor([[1]])
+    """Attention to top-k positions must equal attention to a context of only those."""
+    ops = trial.backend
+    chosen = [3, 17, 39]
+    weights = _Weights(trial, DEEPSEEK)
+    block_table = torch.tensor([[1]])
     inputs = [x.to(ops.device) for x in weights.inputs([40], [40], 0)]
-    layer, cache = weights.layer(ops), _allocate(ops, 2, 128, DEEPSEEK, trial.dtype)
-    batch = batch_of(ops, [40], [40], table, 128, 0)
+    layer = weights.layer(ops)
+    cache = _allocate(ops, 2, 128, DEEPSEEK, trial.dtype)
+    batch = make_metadata(ops, [40], [40], block_table, 128, 0)
     indices = torch.tensor([[0, -1, -1, -1]] * 39 + [[*chosen, -1]], dtype=torch.int32)
     out = inputs[0].new_empty(40, DEEPSEEK.heads, DEEPSEEK.v_head_dim)
     new = ops.mla.store(inputs[0], inputs[1], inputs[2], layer, cache, batch)
     ops.mla.attend(new, layer, cache, batch, out, indices.to(ops.device))
-    short = batch_of(ops, [3], [3], table, 128, 0)
+    short = make_metadata(ops, [3], [3], block_table, 128, 0)
     expected = _attend(ops, layer, cache, short, [x[chosen] for x in inputs])
     trial.assert_close(out[-1], expected[-2], roundings=3)
 
 
-# Only the reference has these yet. A back end that gains one moves it to `CHECKS`.
+# Only the reference passes these. Move a case to `CHECKS` when a back end supports it.
 REFERENCE_CHECKS: dict[str, Callable[[Trial], None]] = {"latent-top-k": sparse_attention}
 CHECKS: dict[str, Callable[[Trial], None]] = {
     "latent-mixed": partial(attention, DEEPSEEK, 128, _STEPS),
@@ -155,6 +203,8 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "latent-128-heads": partial(attention, DEEPSEEK._replace(heads=128), 128, ([50, 1], [1, 2])),
     "latent-other-sizes": partial(attention, MLAShape(5, 48, 32, 16, 80), 16, _STEPS),
     "latent-replayed": replayed_decode,
-    "latent-drafts": partial(attention, DEEPSEEK, 128, VERIFYING, most=WIDTH),
-    "latent-drafts-replayed": partial(replayed_decode, width=WIDTH),
+    "latent-drafts": partial(
+        attention, DEEPSEEK, 128, SPEC_DECODE_STEPS, decode_query_len=DECODE_QUERY_LEN
+    ),
+    "latent-drafts-replayed": partial(replayed_decode, decode_query_len=DECODE_QUERY_LEN),
 }

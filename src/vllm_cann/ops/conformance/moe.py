@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vllm_cann.ops.conformance.quant import Kind
+from vllm_cann.ops.conformance.quant import QuantScheme
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, guarded, require
 from vllm_cann.ops.interface import Backend
 from vllm_cann.ops.moe import PackedExperts, Routing
 from vllm_cann.ops.quant import INT8_PER_TOKEN, QuantizedWeight
 
-# Each has an expert without rows. The last is more rows than a kernel takes at once.
+# Rows per expert. Each list has an empty expert, and the last exceeds a kernel's batch of rows.
 _COUNTS = [0, 1, 0, 0, 1], [3, 0, 9, 2, 7], [130, 1, 0, 900, 40]
-_SET = torch.empty(0)  # stands for a tensor that the case makes
+_PLACEHOLDER = torch.empty(0)  # replaced by a tensor that the case makes
 
 
 def route(experts: int, routing: Routing, trial: Trial) -> None:
@@ -25,7 +25,7 @@ def route(experts: int, routing: Routing, trial: Trial) -> None:
     bias = torch.randn(experts, generator=trial.generator) * 0.2
     factors = trial.random(experts, scale=0.2) + 1
 
-    def rule(ops: Backend) -> Routing:
+    def device_routing(ops: Backend) -> Routing:
         return replace(
             routing,
             bias=None if routing.bias is None else bias.to(ops.device),
@@ -33,28 +33,36 @@ def route(experts: int, routing: Routing, trial: Trial) -> None:
         )
 
     def by_expert(ops: Backend, values: Tensor) -> tuple[Tensor, Tensor]:
-        weights, chosen = ops.moe.route(guarded(ops, values), rule(ops))
+        weights, chosen = ops.moe.route(guarded(ops, values), device_routing(ops))
         require(chosen.dtype == torch.int32, "the experts are not int32")
         chosen, order = chosen.cpu().sort(1)
         return weights.cpu().float().gather(1, order), chosen
 
     for values in logits, logits[:1], logits.float():
         trial.compare(partial(by_expert, values=values), roundings=2)
-    logits[0], logits[1], logits[2, 3] = torch.nan, -torch.inf, torch.inf
+    logits[0] = torch.nan
+    logits[1] = -torch.inf
+    logits[2, 3] = torch.inf
     _, chosen = by_expert(trial.backend, logits)
-    require(((chosen >= 0) & (chosen < experts)).all(), "logits that are not finite break it")
+    require(
+        ((chosen >= 0) & (chosen < experts)).all(),
+        "non-finite logits gave an expert id out of range",
+    )
 
 
-def _choices(trial: Trial, tokens: int, experts: int, top_k: int) -> Tensor:
-    """No token chooses the last expert."""
+def _random_topk_ids(trial: Trial, tokens: int, experts: int, top_k: int) -> Tensor:
+    """Random expert ids, in which no token chooses the last expert."""
     return torch.rand(tokens, experts - 1, generator=trial.generator).topk(top_k).indices.int()
 
 
 def sort_and_combine(trial: Trial) -> None:
     for tokens, experts, top_k, size in (1, 8, 2, 64), (300, 70, 6, 136), (9, 4, 1, 32):
-        x, chosen = trial.random(tokens, size), _choices(trial, tokens, experts, top_k)
-        results, weights = trial.random(tokens * top_k, size), trial.random(tokens, top_k) / top_k
-        exact, summed = [], []
+        x = trial.random(tokens, size)
+        chosen = _random_topk_ids(trial, tokens, experts, top_k)
+        results = trial.random(tokens * top_k, size)
+        weights = trial.random(tokens, top_k) / top_k
+        exact = []
+        summed = []
         for ops in trial.backend, trial.reference:
             choices = chosen.to(ops.device)
             rows, order = ops.moe.sort(guarded(ops, x), choices, experts)
@@ -68,12 +76,14 @@ def sort_and_combine(trial: Trial) -> None:
 
 def held_experts(trial: Trial) -> None:
     """A table maps choices to physical experts, of which this rank holds only a range."""
-    x, weights = trial.random(40, 64), trial.random(40, 3) / 3
-    matrices, chosen = trial.random(4, 64, 64, scale=0.125), _choices(trial, 40, 9, 3)
+    x = trial.random(40, 64)
+    weights = trial.random(40, 3) / 3
+    matrices = trial.random(4, 64, 64, scale=0.125)
+    chosen = _random_topk_ids(trial, 40, 9, 3)
     table = torch.rand(2, 12, generator=trial.generator).argsort(1)[:, :9].int().contiguous()
     replica_indices = torch.arange(40, dtype=torch.int32) % 2
 
-    def mixed(ops: Backend, held: range) -> Tensor:
+    def compute(ops: Backend, held: range) -> Tensor:
         physical_ids = ops.moe.place(
             *(given.to(ops.device) for given in (chosen, replica_indices, table))
         )
@@ -83,16 +93,17 @@ def held_experts(trial: Trial) -> None:
         return ops.moe.combine(results, order, weights.to(ops.device), has_gaps=True)
 
     for held in range(4), range(5, 9), range(12, 16):
-        trial.compare(partial(mixed, held=held), roundings=3)
+        trial.compare(partial(compute, held=held), roundings=3)
 
 
-def move(kind: Kind | None, trial: Trial) -> None:
+def move(scheme: QuantScheme | None, trial: Trial) -> None:
     """Copying an expert's memory over another's makes the two give equal results."""
-    ops, counts = trial.backend, torch.tensor([2, 0, 2]).to(trial.backend.device)
-    if kind is None:
+    ops = trial.backend
+    counts = torch.tensor([2, 0, 2]).to(trial.backend.device)
+    if scheme is None:
         packed: PackedExperts = ops.moe.pack(trial.random(3, 64, 256).to(ops.device))
     else:
-        packed = _pack_both(trial, kind, 3, 64, 256)[0]
+        packed = _pack_both(trial, scheme, 3, 64, 256)[0]
     for memory in ops.moe.memory_by_expert(packed):
         memory[2].copy_(memory[0])
     results = ops.moe.multiply(trial.random(2, 256).repeat(2, 1).to(ops.device), packed, counts)
@@ -110,7 +121,8 @@ def _assert_multiplies(
 
 
 def multiply(columns: int, depth: int, trial: Trial) -> None:
-    ops, weights = trial.backend, trial.random(2, 5, columns, depth, scale=depth**-0.5)
+    ops = trial.backend
+    weights = trial.random(2, 5, columns, depth, scale=depth**-0.5)
     packed = ops.moe.pack(weights[0].to(ops.device, copy=True))
     _assert_multiplies(trial, packed, weights[0], depth)
     assert_equal(ops.moe.unpack(packed), weights[0])
@@ -121,37 +133,40 @@ def multiply(columns: int, depth: int, trial: Trial) -> None:
 
 
 def _pack_both(
-    trial: Trial, kind: Kind, experts: int, columns: int, depth: int
+    trial: Trial, scheme: QuantScheme, experts: int, columns: int, depth: int
 ) -> tuple[PackedExperts, PackedExperts]:
     """Pack for the back end, and for the reference with the input spec that the back end chose."""
     weights: list[QuantizedWeight] = [
-        replace(kind.weight(trial, columns, depth), bias=None) for _ in range(experts)
+        replace(scheme.weight(trial, columns, depth), bias=None) for _ in range(experts)
     ]
     packed = trial.backend.moe.pack_quantized(weights, trial.dtype)
     require(
-        packed.input_spec in (kind.input_spec, None),
+        packed.input_spec in (scheme.input_spec, None),
         "the experts quantize their input to another spec",
     )
     weights = [replace(weight, input_spec=packed.input_spec) for weight in weights]
     return packed, trial.reference.moe.pack_quantized(weights, trial.dtype)
 
 
-def multiply_quantized(kind: Kind, trial: Trial) -> None:
+def multiply_quantized(scheme: QuantScheme, trial: Trial) -> None:
     for columns, depth in (208, 512), (48, 256):
-        _assert_multiplies(trial, *_pack_both(trial, kind, 5, columns, depth), depth)
+        _assert_multiplies(trial, *_pack_both(trial, scheme, 5, columns, depth), depth)
 
 
-def layer(kind: Kind | None, trial: Trial) -> None:
+def layer(scheme: QuantScheme | None, trial: Trial) -> None:
     """All operators in one graph, whose replays send tokens to other experts."""
-    ops, experts, size = trial.backend, 8, 256
-    packed, plain = [], []
+    ops = trial.backend
+    experts = 8
+    size = 256
+    packed = []
+    plain = []
     for columns in 2 * size, size:
-        if kind is None:
+        if scheme is None:
             weights = trial.random(experts, columns, size, scale=size**-0.5)
             pair: tuple[PackedExperts, PackedExperts]
             pair = ops.moe.pack(weights.to(ops.device, copy=True)), weights
         else:
-            pair = _pack_both(trial, kind, experts, columns, size)
+            pair = _pack_both(trial, scheme, experts, columns, size)
         packed.append(pair[0])
         plain.append(pair[1])
 
@@ -165,13 +180,15 @@ def layer(kind: Kind | None, trial: Trial) -> None:
     inputs = [tensor.to(ops.device) for tensor in (trial.random(6, size), torch.zeros(6, experts))]
     graph = ops.capture(lambda: forward(ops, packed, *inputs))
     for _ in range(2):
-        x, logits = trial.random(6, size), torch.randn(6, experts, generator=trial.generator)
+        x = trial.random(6, size)
+        logits = torch.randn(6, experts, generator=trial.generator)
         inputs[0].copy_(x)
         inputs[1].copy_(logits)
-        actual, expected = graph.replay().cpu(), forward(trial.reference, plain, x, logits)
-        if kind is None:
+        actual = graph.replay().cpu()
+        expected = forward(trial.reference, plain, x, logits)
+        if scheme is None:
             trial.assert_close(actual, expected, roundings=4)
-        else:  # a fused form rounds once where others round twice, so an integer may differ by one
+        else:  # fusion skips a rounding, so a quantized value may differ by one
             error = (actual.float() - expected.float()).norm() / expected.float().norm()
             require(error < 0.02, f"the layer is off by {error:.1%}")
 
@@ -181,30 +198,30 @@ _ROUTINGS = {
     "softmax": (32, Routing(8)),
     "renormalized": (60, Routing(4, renormalize=True, scale=1.5)),
     "sigmoid": (7, Routing(1, sigmoid=True)),
-    "biased": (128, Routing(8, sigmoid=True, bias=_SET, renormalize=True)),
-    "biased-softmax": (24, Routing(3, bias=_SET)),
+    "biased": (128, Routing(8, sigmoid=True, bias=_PLACEHOLDER, renormalize=True)),
+    "biased-softmax": (24, Routing(3, bias=_PLACEHOLDER)),
     "groups": (160, _GROUPED),
     "sigmoid-groups": (64, replace(_GROUPED, sigmoid=True, renormalize=True)),
-    "biased-groups": (256, replace(_GROUPED, sigmoid=True, bias=_SET, renormalize=True)),
-    "pairs": (16, replace(_GROUPED, top_k=4, sigmoid=True, bias=_SET, renormalize=True)),
-    "one-per-group": (64, Routing(8, one_per_group=True, factors=_SET)),
+    "biased-groups": (256, replace(_GROUPED, sigmoid=True, bias=_PLACEHOLDER, renormalize=True)),
+    "pairs": (16, replace(_GROUPED, top_k=4, sigmoid=True, bias=_PLACEHOLDER, renormalize=True)),
+    "one-per-group": (64, Routing(8, one_per_group=True, factors=_PLACEHOLDER)),
 }
-_KINDS = {
-    "w8a8": Kind("int8", INT8_PER_TOKEN),
-    "w8a16": Kind("int8", None, has_offsets=True),
-    "w4a8": Kind("int4", INT8_PER_TOKEN),
-    "w4a8-groups-64": Kind("int4", INT8_PER_TOKEN, 64),
-    "w4a8-groups-256": Kind("int4", INT8_PER_TOKEN, 256),
+_SCHEMES = {
+    "w8a8": QuantScheme("int8", INT8_PER_TOKEN),
+    "w8a16": QuantScheme("int8", None, has_offsets=True),
+    "w4a8": QuantScheme("int4", INT8_PER_TOKEN),
+    "w4a8-groups-64": QuantScheme("int4", INT8_PER_TOKEN, 64),
+    "w4a8-groups-256": QuantScheme("int4", INT8_PER_TOKEN, 256),
 }
 CHECKS: dict[str, Callable[[Trial], None]] = {
-    **{f"route-{name}": partial(route, *rule) for name, rule in _ROUTINGS.items()},
+    **{f"route-{name}": partial(route, *case) for name, case in _ROUTINGS.items()},
     "experts-sort": sort_and_combine,
     "experts-held": held_experts,
     "experts-move": partial(move, None),
-    **{f"{name}-experts-move": partial(move, kind) for name, kind in _KINDS.items()},
+    **{f"{name}-experts-move": partial(move, scheme) for name, scheme in _SCHEMES.items()},
     "experts": partial(multiply, 304, 176),
     "experts-ragged": partial(multiply, 37, 51),
     "experts-layer": partial(layer, None),
-    **{f"{name}-experts": partial(multiply_quantized, kind) for name, kind in _KINDS.items()},
-    **{f"{name}-experts-layer": partial(layer, _KINDS[name]) for name in ("w8a8", "w4a8")},
+    **{f"{name}-experts": partial(multiply_quantized, scheme) for name, scheme in _SCHEMES.items()},
+    **{f"{name}-experts-layer": partial(layer, _SCHEMES[name]) for name in ("w8a8", "w4a8")},
 }

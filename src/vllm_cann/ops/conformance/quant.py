@@ -24,8 +24,8 @@ from vllm_cann.ops.quant import (
 
 
 @dataclass(frozen=True)
-class Kind:
-    """A kind of integer layer, from which a case draws random weights."""
+class QuantScheme:
+    """An integer quantization scheme, from which a case draws random weights."""
 
     dtype: QuantDtype
     input_spec: QuantSpec | None
@@ -38,7 +38,8 @@ class Kind:
 
     def weight(self, trial: Trial, columns: int, depth: int) -> QuantizedWeight:
         """A random weight. Its scales are exact in every float type, to allow a close check."""
-        half, shape = 2 ** (self.bits - 1), (columns, depth // (self.group_size or depth))
+        half = 2 ** (self.bits - 1)
+        shape = columns, depth // (self.group_size or depth)
 
         def integers(low: int, high: int, *size: int) -> Tensor:
             return torch.randint(low, high, size, generator=trial.generator)
@@ -60,9 +61,13 @@ class Kind:
         )
 
 
-def _assert_matches(trial: Trial, weight: QuantizedWeight, x: Tensor, counts: list[int]) -> None:
-    ops, reference = trial.backend, trial.reference
-    packed, inputs = ops.pack_quantized(weight, trial.dtype), guarded(ops, x)
+def _assert_matches(
+    trial: Trial, weight: QuantizedWeight, x: Tensor, row_counts: list[int]
+) -> None:
+    ops = trial.backend
+    reference = trial.reference
+    packed = ops.pack_quantized(weight, trial.dtype)
+    inputs = guarded(ops, x)
     allowed = {weight.input_spec}
     if weight.input_spec in (INT8_PER_TOKEN, INT8_DYNAMIC):
         allowed |= {INT8_PER_TOKEN, None}
@@ -76,37 +81,47 @@ def _assert_matches(trial: Trial, weight: QuantizedWeight, x: Tensor, counts: li
         plain = reference.pack_quantized(replace(weight, input_spec=input_spec), trial.dtype)
         return reference.quantized_linear(x, plain, torch.float32)
 
-    results = [ops.quantized_linear(inputs[:count], packed) for count in counts]
-    whole = ops.quantized_linear(inputs[None], packed, torch.float32)[0].cpu()
+    results = [ops.quantized_linear(inputs[:count], packed) for count in row_counts]
+    full = ops.quantized_linear(inputs[None], packed, torch.float32)[0].cpu()
     if packed.input_spec == INT8_DYNAMIC:
-        wanted, exact = whole, expected(None)
+        wanted = full
+        exact = expected(None)
         per_token = (expected(INT8_PER_TOKEN) - exact).norm()
-        require((whole - exact).norm() <= per_token, "it is less exact than per-token quantization")
+        require(
+            (full - exact).norm() <= per_token,
+            "dynamic quantization is less exact than per-token quantization",
+        )
     else:
         wanted = expected(packed.input_spec)
-        trial.assert_close(whole, wanted, roundings=2)
-    trial.assert_close(results, [wanted[:count].to(trial.dtype) for count in counts], roundings=2)
+        trial.assert_close(full, wanted, roundings=2)
+    trial.assert_close(
+        results, [wanted[:count].to(trial.dtype) for count in row_counts], roundings=2
+    )
 
 
-def linear(kind: Kind, trial: Trial) -> None:
-    for columns, depth, counts in (
+def linear(scheme: QuantScheme, trial: Trial) -> None:
+    for columns, depth, row_counts in (
         (1100, 384, [1, 2, 3, 4, 5, 6, 7, 8, 9, 21]),
         (40, 192, [131, 1030]),
-        (37, 192 if kind.group_size else 198, [1, 9]),
+        (37, 192 if scheme.group_size else 198, [1, 9]),
     ):
-        x = trial.random(max(counts), depth, scale=0.5)
+        x = trial.random(max(row_counts), depth, scale=0.5)
         x[:, 5] += 8  # an outlier, as models have; a static range clips it
         x[-1] = 0
-        weight = kind.weight(trial, columns, depth)
-        _assert_matches(trial, replace(weight, bias=None) if columns == 40 else weight, x, counts)
+        weight = scheme.weight(trial, columns, depth)
+        _assert_matches(
+            trial, replace(weight, bias=None) if columns == 40 else weight, x, row_counts
+        )
 
 
-def extremes(kind: Kind, trial: Trial) -> None:
+def extremes(scheme: QuantScheme, trial: Trial) -> None:
     """Rows of the largest weights meet rows of the largest activations: no sum may saturate."""
-    half, weight = 2 ** (kind.bits - 1), kind.weight(trial, 16, 192)
-    weight.values[0::2], weight.values[1::2] = -half, half - 1
+    half = 2 ** (scheme.bits - 1)
+    weight = scheme.weight(trial, 16, 192)
+    weight.values[0::2] = -half
+    weight.values[1::2] = half - 1
     x = torch.zeros(64, 192)
-    for row in range(32):  # so many large values in each group, of one sign
+    for row in range(32):  # row + 1 large values in each group, of one sign
         x.view(2, 32, -1, 32)[:, row, :, : row + 1] = torch.tensor([3.0, -3.0]).view(2, 1, 1)
     ops = trial.backend
     packed = ops.pack_quantized(weight, trial.dtype)
@@ -115,16 +130,18 @@ def extremes(kind: Kind, trial: Trial) -> None:
     torch.testing.assert_close(result.cpu(), exact, rtol=0.05, atol=0.05)
 
 
-def huge_vocabulary(kind: Kind, trial: Trial) -> None:
-    _assert_matches(trial, kind.weight(trial, 66000, 64), trial.random(2, 64), [2])
+def huge_vocabulary(scheme: QuantScheme, trial: Trial) -> None:
+    _assert_matches(trial, scheme.weight(trial, 66000, 64), trial.random(2, 64), [2])
 
 
-def head(kind: Kind, columns: int, depth: int, trial: Trial) -> None:
+def head(scheme: QuantScheme, columns: int, depth: int, trial: Trial) -> None:
     """The inputs are exact under every input spec, so only the result's rounding shows."""
-    ops, reference, weight = trial.backend, trial.reference, kind.weight(trial, columns, depth)
+    ops = trial.backend
+    reference = trial.reference
+    weight = scheme.weight(trial, columns, depth)
     steps = torch.randint(-100, 100, (19, depth), generator=trial.generator)
     steps[:, ::GROUP] = 127
-    if kind.input_spec == INT8_STATIC:
+    if scheme.input_spec == INT8_STATIC:
         steps[:, 1:3] = torch.tensor([-200, 200])  # which its range clips
     x = (steps * 2**-6).to(trial.dtype)
     packed = ops.pack_quantized_head(weight, trial.dtype)
@@ -135,10 +152,13 @@ def head(kind: Kind, columns: int, depth: int, trial: Trial) -> None:
         assert_unrounded(logits, expected[:count])
 
 
-def after_norm(kind: Kind, trial: Trial) -> None:
-    """The fused form rounds once where the others round twice, so an integer may differ by one."""
-    weight, x, residual = kind.weight(trial, 48, 256), trial.random(5, 256), trial.random(5, 256)
-    gain, bias = trial.random(256, scale=0.1) + 0.5, trial.random(256, scale=0.3)
+def after_norm(scheme: QuantScheme, trial: Trial) -> None:
+    """A fused norm and quantization. It skips a rounding, so an integer may differ by one."""
+    weight = scheme.weight(trial, 48, 256)
+    x = trial.random(5, 256)
+    residual = trial.random(5, 256)
+    gain = trial.random(256, scale=0.1) + 0.5
+    bias = trial.random(256, scale=0.3)
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
         packed = ops.pack_quantized(weight, trial.dtype)
@@ -156,11 +176,11 @@ def after_norm(kind: Kind, trial: Trial) -> None:
     )
 
 
-def reload(kind: Kind, is_head: bool, trial: Trial) -> None:
+def reload(scheme: QuantScheme, is_head: bool, trial: Trial) -> None:
     """`tensors` is complete: copying them from another packed layer gives that layer's results."""
     ops = trial.backend
     pack = ops.pack_quantized_head if is_head else ops.pack_quantized
-    old, new = (pack(kind.weight(trial, 64, 192), trial.dtype) for _ in range(2))
+    old, new = (pack(scheme.weight(trial, 64, 192), trial.dtype) for _ in range(2))
     require(old.constants == new.constants, "the constants depend on the weight's values")
     for name, target in old.tensors.items():
         if target.dim() == 2 and not target.is_contiguous():  # NZ is copied only as stored
@@ -223,26 +243,26 @@ def float_blocks(spec: QuantSpec, input_spec: QuantSpec | None, trial: Trial) ->
 
 
 KINDS = {
-    "w8a8-static": Kind("int8", INT8_STATIC),
-    "w8a8": Kind("int8", INT8_PER_TOKEN),
-    "w8a8-fine": Kind("int8", INT8_DYNAMIC),
-    "w8a16": Kind("int8", None),
-    "w8a16-offsets": Kind("int8", None, has_offsets=True),
-    "w8a16-groups": Kind("int8", None, 64, has_offsets=True),
-    "w4a8": Kind("int4", INT8_PER_TOKEN),
-    "w4a8-groups": Kind("int4", INT8_PER_TOKEN, 96),
-    "w4a8-fine": Kind("int4", INT8_DYNAMIC, 32),
+    "w8a8-static": QuantScheme("int8", INT8_STATIC),
+    "w8a8": QuantScheme("int8", INT8_PER_TOKEN),
+    "w8a8-fine": QuantScheme("int8", INT8_DYNAMIC),
+    "w8a16": QuantScheme("int8", None),
+    "w8a16-offsets": QuantScheme("int8", None, has_offsets=True),
+    "w8a16-groups": QuantScheme("int8", None, 64, has_offsets=True),
+    "w4a8": QuantScheme("int4", INT8_PER_TOKEN),
+    "w4a8-groups": QuantScheme("int4", INT8_PER_TOKEN, 96),
+    "w4a8-fine": QuantScheme("int4", INT8_DYNAMIC, 32),
 }
-_QUANTIZED_INPUTS = [name for name, kind in KINDS.items() if kind.input_spec is not None]
-_EXACT_INPUTS = [name for name, kind in KINDS.items() if kind.input_spec != INT8_DYNAMIC]
+_QUANTIZED_INPUTS = [name for name, scheme in KINDS.items() if scheme.input_spec is not None]
+_EXACT_INPUTS = [name for name, scheme in KINDS.items() if scheme.input_spec != INT8_DYNAMIC]
 CHECKS: dict[str, Callable[[Trial], None]] = {
-    **{name: partial(linear, kind) for name, kind in KINDS.items()},
+    **{name: partial(linear, scheme) for name, scheme in KINDS.items()},
     **{f"{name}-extremes": partial(extremes, KINDS[name]) for name in _QUANTIZED_INPUTS},
     **{f"{name}-vocabulary": partial(huge_vocabulary, KINDS[name]) for name in ("w8a8", "w8a16")},
     **{f"head-{name}": partial(head, KINDS[name], 37, 384) for name in _EXACT_INPUTS},
     "head-vocabulary": partial(head, KINDS["w8a8"], 66000, 64),
     **{f"{name}-norm": partial(after_norm, KINDS[name]) for name in ("w8a8-static", "w8a8")},
-    **{f"{name}-reload": partial(reload, kind, False) for name, kind in KINDS.items()},
+    **{f"{name}-reload": partial(reload, scheme, False) for name, scheme in KINDS.items()},
     **{f"head-{name}-reload": partial(reload, KINDS[name], True) for name in _EXACT_INPUTS},
 }
 

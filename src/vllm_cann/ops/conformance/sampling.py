@@ -1,4 +1,4 @@
-"""Choosing tokens. Logits are always float32."""
+"""Cases for sampling. Logits are always float32."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,15 +18,16 @@ def argmax(trial: Trial) -> None:
 
 
 def top_k_top_p(largest_k: int | None, use_p: bool, trial: Trial) -> None:
-    ops, size = trial.backend, 4099
+    ops = trial.backend
+    size = 4099
     logits = trial.random(8, size, scale=3).float()  # 16-bit values have many ties
     logits[6, 5:] = -torch.inf
     logits[7] *= 0.01
     counts = torch.tensor([1, 5, 50, 2000, size, size, 20, 900], dtype=torch.int32)
     k = counts.clamp(max=largest_k) if largest_k else None
     p = torch.tensor([0.5, 0.9, 1.0, 0.95, 0.0, 0.8, 0.99, 0.3]) if use_p else None
-    k_there, p_there = (None if limit is None else limit.to(ops.device) for limit in (k, p))
-    kept = ops.top_k_top_p(guarded(ops, logits), k_there, p_there, largest_k or size).cpu()
+    device_k, device_p = (None if limit is None else limit.to(ops.device) for limit in (k, p))
+    kept = ops.top_k_top_p(guarded(ops, logits), device_k, device_p, largest_k or size).cpu()
     expected = trial.reference.top_k_top_p(logits, k, p, largest_k or size)
     if p is not None:  # of the tokens that tie at the edge of the nucleus, one or more must stay
         edge = expected.nan_to_num(neginf=torch.inf).amin(1, keepdim=True)
@@ -36,13 +37,15 @@ def top_k_top_p(largest_k: int | None, use_p: bool, trial: Trial) -> None:
 
 
 def distribution(trial: Trial) -> None:
-    draws, ops = 20_000, trial.backend
+    draws = 20_000
+    ops = trial.backend
     logits = trial.random(37).float()
     logits[[0, 20, 36]] = -torch.inf
     uniform = 1 - torch.rand(draws, generator=trial.generator)
     uniform[:2] = torch.tensor([2.0**-24, 1.0])
     tokens = ops.sample(logits.repeat(draws, 1).to(ops.device), uniform.to(ops.device)).cpu()
-    counts, expected = tokens.bincount(minlength=37), logits.softmax(0) * draws
+    counts = tokens.bincount(minlength=37)
+    expected = logits.softmax(0) * draws
     require(counts[expected == 0].sum() == 0, "a forbidden token was drawn")
     chi_square = ((counts - expected).square() / expected)[expected > 0].sum()
     # With 33 degrees of freedom, a right sampler exceeds 80 about once in 100,000 runs.
@@ -53,7 +56,8 @@ def seeding(trial: Trial) -> None:
     ops = trial.backend
     logits = trial.random(1, 5000).float().repeat(6, 1).to(ops.device)
     draws = torch.tensor([0.3, 0.1, 0.9, 0.3, 0.5, 0.7]).to(ops.device)
-    tokens, alone = ops.sample(logits, draws).tolist(), ops.sample(logits[:1], draws[2:3]).tolist()
+    tokens = ops.sample(logits, draws).tolist()
+    alone = ops.sample(logits[:1], draws[2:3]).tolist()
     require(tokens[0] == tokens[3] and tokens[2] == alone[0], "a draw did not repeat its token")
     require(len(set(tokens)) == 5, "different draws gave one token")
 

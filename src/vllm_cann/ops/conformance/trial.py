@@ -1,4 +1,4 @@
-"""What every case needs: seeded inputs, and comparison within a dtype's rounding."""
+"""Seeded inputs for the cases, and comparisons within a dtype's rounding error."""
 
 from collections.abc import Callable
 
@@ -9,13 +9,16 @@ from torch.utils._pytree import tree_map_only
 from vllm_cann.ops.interface import Backend
 from vllm_cann.ops.reference import ReferenceBackend
 
-_GUARD = 8
+_GUARD_COLUMNS = 8
 _SUMMING_ERROR = 1e-5
 
 
 class Trial:
+    """One run of a case: the back end under test, the reference, a dtype and a seeded generator."""
+
     def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
-        self.backend, self.dtype = backend, dtype
+        self.backend = backend
+        self.dtype = dtype
         self.reference = ReferenceBackend()
         self.generator = torch.Generator().manual_seed(0)
 
@@ -28,21 +31,28 @@ class Trial:
         self.assert_close(compute(self.backend), compute(self.reference), roundings)
 
     def assert_close(self, actual: object, expected: object, roundings: float = 1) -> None:
-        """For values of about 1. Float32 is allowed the error of summing in another order."""
-        step = max(torch.finfo(self.dtype).eps, _SUMMING_ERROR) * roundings
-        torch.testing.assert_close(_on_host(actual), _on_host(expected), rtol=step, atol=step)
+        """Compare values of magnitude about 1, allowing `roundings` rounding errors.
+
+        In float32, the tolerance is the error of summing in another order.
+        """
+        tolerance = max(torch.finfo(self.dtype).eps, _SUMMING_ERROR) * roundings
+        torch.testing.assert_close(
+            _on_host(actual), _on_host(expected), rtol=tolerance, atol=tolerance
+        )
 
 
 def assert_unrounded(actual: Tensor, expected: Tensor) -> None:
-    """For float32 results of about 1, which must not have passed through the operands' type."""
+    """Compare float32 results of about 1, which must not have been rounded to 16 bits."""
     torch.testing.assert_close(actual.cpu(), expected, rtol=_SUMMING_ERROR, atol=_SUMMING_ERROR)
 
 
 def guarded(ops: Backend, values: Tensor) -> Tensor:
-    """The values on the device, as a view with NaNs around each row: a stray read shows."""
+    """Copy `values` to the device, with NaNs around each row to expose out-of-bounds reads."""
     rows = values.reshape(len(values), -1)
-    frame = torch.nn.functional.pad(rows, (_GUARD, _GUARD, 1, 1), value=torch.nan).to(ops.device)
-    return frame[1:-1, _GUARD:-_GUARD].view(values.shape)
+    padded = torch.nn.functional.pad(
+        rows, (_GUARD_COLUMNS, _GUARD_COLUMNS, 1, 1), value=torch.nan
+    ).to(ops.device)
+    return padded[1:-1, _GUARD_COLUMNS:-_GUARD_COLUMNS].view(values.shape)
 
 
 def assert_equal(actual: Tensor, expected: Tensor) -> None:

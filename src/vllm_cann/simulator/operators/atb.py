@@ -1,7 +1,7 @@
-"""Attention from the ATB library, which is all that the 310P has.
+"""Attention from the ATB library, the only attention that the 310P has.
 
-These operators have no documentation of their own. Limits credited to it are from their `_v2`
-siblings in `torch_npu.atb`, which run the same ATB operations.
+These operators have no documentation of their own. Limits marked `Source.DOCS` come from their
+`_v2` siblings in `torch_npu.atb`, which run the same ATB operations.
 """
 
 from collections.abc import Iterator
@@ -12,24 +12,24 @@ from vllm_cann.hardware import Chip
 from vllm_cann.simulator.chips import A2_A3_310P, MODELLED_ON_310P, ONLY_310P
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_nz
-from vllm_cann.simulator.operators.attention_math import CAUSAL, EVERYTHING, Request, attend
+from vllm_cann.simulator.operators.attention_math import CAUSAL, EVERYTHING, RequestQKV, attend
 from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,
     refuse_unmodelled,
     require_contiguous,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
 )
 from vllm_cann.simulator.operators.masks import SIDE, CausalMask
-from vllm_cann.simulator.operators.paging import PagedCache, blocks_within
+from vllm_cann.simulator.operators.paging import PagedKVCache, blocks_within
 
 TILE = 16
 CACHES = ("key_cache", "value_cache")
 
 # vllm-ascend hides a key with -inf, and torch_npu's test with -60000.
-_FLASH_MASK = CausalMask(hidden=(-torch.inf, -60000), tiled=True)
+_FLASH_MASK = CausalMask(masked_values=(-torch.inf, -60000), tiled=True)
 
 
 class ReshapeAndCache(Operator, name="atb::_npu_reshape_and_cache", chips=A2_A3_310P):
@@ -38,7 +38,7 @@ class ReshapeAndCache(Operator, name="atb::_npu_reshape_and_cache", chips=A2_A3_
     def check(self, call: Call, chip: Chip) -> None:
         require_one_type(call, ("key", "value", *CACHES), HALF_FLOATS, Source.PRACTICE)
         require_one_type(call, ("slot_indices",), (torch.int32,), Source.PRACTICE)
-        require_rank(call, "key", 3, Source.PRACTICE)
+        require_ndim(call, "key", 3, Source.PRACTICE)
         require_shape(call, "value", call.key.shape, Source.PRACTICE)
         require_shape(call, "slot_indices", call.key.shape[:1], Source.PRACTICE)
         _, kv_heads, head_size = call.key.shape
@@ -71,7 +71,7 @@ class FlashAttention(Operator, name="atb::_npu_flash_attention_v3", chips=ONLY_3
 
     def check(self, call: Call, chip: Chip) -> None:
         require(call.mask_type in (None, 3), "mask_type must be 3", Source.WHEEL)
-        _check_fresh_tokens(call, others=("mask",))
+        _check_unpaged(call, others=("mask",))
         require_shape(call, "mask", (1, SIDE // TILE, SIDE, TILE), Source.WHEEL)
         require(is_nz(call.mask), "mask must be NZ", Source.WHEEL)
 
@@ -83,24 +83,24 @@ class FlashAttention(Operator, name="atb::_npu_flash_attention_v3", chips=ONLY_3
         )
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        call.out.copy_(attend(_fresh_requests(call), call.scale_value, CAUSAL)[0])
+        call.out.copy_(attend(_unpaged_requests(call), call.scale_value, CAUSAL)[0])
         return None
 
 
 class UnmaskedAttention(Operator, name="atb::_npu_flash_attention_unpad", chips=MODELLED_ON_310P):
-    """Each token sees all of its request."""
+    """Bidirectional attention within each request."""
 
     on_host = ("seq_len",)
 
     def check(self, call: Call, chip: Chip) -> None:
-        _check_fresh_tokens(call, others=())
+        _check_unpaged(call, others=())
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        call.out.copy_(attend(_fresh_requests(call), call.scale_value, EVERYTHING)[0])
+        call.out.copy_(attend(_unpaged_requests(call), call.scale_value, EVERYTHING)[0])
         return None
 
 
-def _check_fresh_tokens(call: Call, others: tuple[str, ...]) -> None:
+def _check_unpaged(call: Call, others: tuple[str, ...]) -> None:
     _check_query_and_out(call, others=("key", "value", *others))
     tokens, _, head_size = call.query.shape
     for name in ("key", "value"):
@@ -109,13 +109,15 @@ def _check_fresh_tokens(call: Call, others: tuple[str, ...]) -> None:
     require(len(call.seq_len) <= 2000, "a call takes at most 2000 requests", Source.DOCS)
 
 
-def _fresh_requests(call: Call) -> Iterator[Request]:
+def _unpaged_requests(call: Call) -> Iterator[RequestQKV]:
     lengths = call.seq_len.tolist()
-    return map(Request, *(tensor.split(lengths) for tensor in (call.query, call.key, call.value)))
+    return map(
+        RequestQKV, *(tensor.split(lengths) for tensor in (call.query, call.key, call.value))
+    )
 
 
 class _AttentionOverCache(Operator):
-    """Each request's queries are the last of its `context_lens` tokens, all in the cache."""
+    """Paged attention. A request's queries are the last of its `context_lens` cached tokens."""
 
     in_nz = (*CACHES, "mask")
 
@@ -127,12 +129,13 @@ class _AttentionOverCache(Operator):
         requests = len(self.query_lengths(call))
         require(requests <= 2048, "a call takes at most 2048 requests", Source.DOCS)
         require_one_type(call, ("block_table", "context_lens"), (torch.int32,), Source.DOCS)
-        require_rank(call, "block_table", 2, Source.DOCS)
+        require_ndim(call, "block_table", 2, Source.DOCS)
         require_shape(call, "block_table", (requests, call.block_table.shape[1]), Source.DOCS)
         require_shape(call, "context_lens", (requests,), Source.DOCS)
 
     def check_values(self, call: Call, chip: Chip) -> None:
-        table, blocks = call.block_table, len(call.key_cache)
+        table = call.block_table
+        blocks = len(call.key_cache)
         require(
             ((table >= 0) & (table < blocks)).all(),
             f"every entry of block_table, used or not, must lie in [0, {blocks})",
@@ -184,7 +187,7 @@ class SplitFuseAttention(
         _check_query_and_out(call, others=(*CACHES, "mask"))
         _check_query_lengths(call)
         self.check_paging(call)
-        require_rank(call, "mask", 4, Source.PRACTICE)
+        require_ndim(call, "mask", 4, Source.PRACTICE)
         rows = len(call.query) + -len(call.query) % TILE
         require_shape(call, "mask", (1, call.mask.shape[1], rows, TILE), Source.PRACTICE)
         require(is_nz(call.mask), "mask must be NZ", Source.PRACTICE)
@@ -203,8 +206,8 @@ class SplitFuseAttention(
             )
 
 
-def _cache(call: Call, chip: Chip) -> PagedCache:
-    view = PagedCache.from_tiles if chip.name == "310p" else PagedCache
+def _cache(call: Call, chip: Chip) -> PagedKVCache:
+    view = PagedKVCache.from_tiles if chip.name == "310p" else PagedKVCache
     return view(call.key_cache, call.value_cache)
 
 
@@ -218,7 +221,7 @@ def _check_head_size(head_size: int) -> None:
 
 def _check_query_and_out(call: Call, others: tuple[str, ...]) -> None:
     require_one_type(call, ("query", *others, "out"), (torch.float16,), Source.DOCS)
-    require_rank(call, "query", 3, Source.DOCS)
+    require_ndim(call, "query", 3, Source.DOCS)
     tokens, heads, head_size = call.query.shape
     require(tokens and heads, "query must not be empty", Source.DOCS)
     require(heads == call.num_heads, f"num_heads must be the query's {heads}", Source.DOCS)
@@ -234,7 +237,7 @@ def _check_query_and_out(call: Call, others: tuple[str, ...]) -> None:
 
 def _check_query_lengths(call: Call) -> None:
     require_one_type(call, ("seq_len",), (torch.int32,), Source.PRACTICE)
-    require_rank(call, "seq_len", 1, Source.PRACTICE)
+    require_ndim(call, "seq_len", 1, Source.PRACTICE)
     lengths = call.seq_len.tolist()
     # The documentation rounds the tokens up to a multiple of 16. vllm-ascend does not.
     require(
@@ -246,7 +249,7 @@ def _check_query_lengths(call: Call) -> None:
 
 def _check_tiled_caches(call: Call, kv_heads: int, head_size: int) -> None:
     _check_head_size(head_size)
-    require_rank(call, "key_cache", 4, Source.DOCS)
+    require_ndim(call, "key_cache", 4, Source.DOCS)
     blocks, _, block_size, _ = call.key_cache.shape
     shape = (blocks, kv_heads * head_size // TILE, block_size, TILE)
     for name in CACHES:

@@ -1,4 +1,4 @@
-"""torch's own operators. Their arithmetic is the CPU's; what a chip accepts of them is less."""
+"""torch's own operators, with the CPU's arithmetic and a chip's narrower limits."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from torch._ops import OpOverload
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_nz
-from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results, in_turn
+from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results, round_robin
 
 
 class Aten(Operator):
@@ -49,22 +49,22 @@ class FormatCast(Cast):
         require(not is_float32, "float32 is never cast to another format", Source.PRACTICE)
 
 
-def widened_product(left: Tensor, right: Tensor) -> Tensor:
-    """In slices that stay in the host's cache, a weight is widened four times as fast."""
+def matmul_in_float32(left: Tensor, right: Tensor) -> Tensor:
+    """Convert the weight in slices that fit the host's cache, which is four times as fast."""
     return torch.cat([left @ part.float() for part in torch.split(right, 256, -1)], -1)
 
 
-class MatrixProduct(Aten):
+class Matmul(Aten):
     in_nz = "mat2", "other"
 
     def check(self, call: Call, chip: Chip) -> None:
         if hasattr(call, "out_dtype"):
-            self._check_wide_result(call, chip)
+            self._check_out_dtype(call, chip)
         dtypes = {value.dtype for value in vars(call).values() if isinstance(value, Tensor)}
         require(len(dtypes) == 1, "the operands must be of one type", Source.ASSUMED)
         require(dtypes.pop().is_floating_point, "the operands must be floats", Source.ASSUMED)
 
-    def _check_wide_result(self, call: Call, chip: Chip) -> None:
+    def _check_out_dtype(self, call: Call, chip: Chip) -> None:
         is_modelled = self._op is torch.ops.aten.mm.dtype and call.out_dtype == torch.float32
         require(is_modelled, "out_dtype is not modelled, but for float32 from mm", Source.ASSUMED)
         require(
@@ -74,38 +74,38 @@ class MatrixProduct(Aten):
         )
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        """Summed in float32, as the matrix unit does. Few hosts are quick at 16 bits anyway."""
+        """Sum in float32, as the matrix unit does. Most hosts are also slow at 16 bits."""
         left: Tensor = getattr(call, "mat1", call.self).float()
         right: Tensor = call.other if hasattr(call, "other") else call.mat2
         if right.dim() < 2:
             return left @ right.float()
-        product = widened_product(left, right)
+        result = matmul_in_float32(left, right)
         if hasattr(call, "mat1"):
-            product = product * call.alpha + (call.self.float() * call.beta if call.beta else 0)
-        return product
+            result = result * call.alpha + (call.self.float() * call.beta if call.beta else 0)
+        return result
 
 
 class Indexed(Aten):
-    """An index out of range faults, and the CPU kernel says so."""
+    """An operator that takes indices. The CPU kernel reports an index out of range."""
 
     def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
-        return name == "indices" or tensor.dim() == 0  # torch_npu copies them over
+        return name == "indices" or tensor.dim() == 0  # torch_npu copies them to the device
 
 
-class ByRows(Indexed):
+class RowIndexed(Indexed):
     def blocks_used(self, call: Call, chip: Chip) -> Blocks:
         return None if call.dim else ([call.self], call.index)
 
 
 class TopK(Aten):
-    def sketch(self, call: Call) -> Results:
-        return None, in_turn(call.self, call.k)
+    def dry_run_results(self, call: Call) -> Results:
+        return None, round_robin(call.self, call.k)
 
 
 class Random(Aten):
-    """The values follow the NPU generator's seed and offset, but are not a card's."""
+    """A random operator. Values follow the NPU generator's state, but differ from a device's."""
 
-    def freeze(self, call: Call) -> None:
+    def save_host_state(self, call: Call) -> None:
         npu = torch.npu  # type: ignore[attr-defined]
         generator = call.generator or npu.default_generators[npu.current_device()]
         call.seed = hash((generator.initial_seed(), generator.get_offset())) % 2**32
@@ -134,19 +134,19 @@ _NAMES = {
     Cast: "_npu_dtype_cast npu_dtype_cast",
     OnWholeStorage: "clone zero",
     FormatCast: "npu_format_cast _npu_format_cast",
-    MatrixProduct: "addmm bmm matmul mm",
+    Matmul: "addmm bmm matmul mm",
     Indexed: """
         embedding gather index index_copy index_fill index_put scatter scatter_add index_add
         _index_put_impl
     """,
-    ByRows: "index_copy_ index_select",
+    RowIndexed: "index_copy_ index_select",
     TopK: "topk",
     Random: "normal uniform",
 }
-_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_MODELS = {name: model for model, names in _NAMES.items() for name in names.split()}
 
 
 def model_of(op: OpOverload) -> Operator | None:
     name = op.overloadpacket.__name__
-    kind = _KINDS.get(name) or _KINDS.get(name.removesuffix("_"))
-    return kind and kind(op)
+    model = _MODELS.get(name) or _MODELS.get(name.removesuffix("_"))
+    return model and model(op)

@@ -11,7 +11,10 @@ _QUERIES_AT_ONCE = 128  # bounds the size of a mask
 
 
 class Band(NamedTuple):
-    """How many keys a query sees on each side of its own. The last query owns the last key."""
+    """The number of keys that a query sees before and after its own position.
+
+    The last query is aligned with the last key.
+    """
 
     before: int
     after: int
@@ -21,31 +24,33 @@ CAUSAL = Band(UNLIMITED, 0)
 EVERYTHING = Band(UNLIMITED, UNLIMITED)
 
 
-class Request(NamedTuple):
-    """Each tensor is [tokens, heads, head size]."""
+class RequestQKV(NamedTuple):
+    """One request's query, key and value, each [tokens, heads, head size]."""
 
     query: Tensor
     key: Tensor
     value: Tensor
 
 
-def attend(requests: Iterable[Request], scale: float, band: Band) -> tuple[Tensor, Tensor]:
-    """The output [T, H, D] and the logarithm of the softmax's denominator [T, H, 1]."""
-    outputs, log_sums = [], []
+def attend(requests: Iterable[RequestQKV], scale: float, band: Band) -> tuple[Tensor, Tensor]:
+    """The output [T, H, D] and the softmax's log-sum-exp [T, H, 1]."""
+    outputs = []
+    lses = []
     for query, key, value in requests:
-        queries, keys = query.shape[0], key.shape[0]
+        queries = query.shape[0]
+        keys = key.shape[0]
         for row in range(0, queries, _QUERIES_AT_ONCE):
-            part = Request(query[row : row + _QUERIES_AT_ONCE], key, value)
-            output, log_sum = _attend_from(keys - queries + row, part, scale, band)
+            part = RequestQKV(query[row : row + _QUERIES_AT_ONCE], key, value)
+            output, lse = _attend_from(keys - queries + row, part, scale, band)
             outputs.append(output)
-            log_sums.append(log_sum)
-    return torch.cat(outputs), torch.cat(log_sums)
+            lses.append(lse)
+    return torch.cat(outputs), torch.cat(lses)
 
 
 def _attend_from(
-    position: int, request: Request, scale: float, band: Band
+    position: int, request: RequestQKV, scale: float, band: Band
 ) -> tuple[Tensor, Tensor]:
-    """Attention for queries whose first one owns the key at `position`."""
+    """Attention for consecutive queries, of which the first is at `position`."""
     query, key, value = request
     rows, heads, _ = query.shape
     start = max(0, position - band.before)
@@ -59,7 +64,7 @@ def _attend_from(
         for part in (query, key[start:stop], value[start:stop])
     )
     # The kernel behind scaled_dot_product_attention, which also returns the log-sum-exp.
-    output, log_sum = torch._scaled_dot_product_flash_attention_for_cpu(
+    output, lse = torch._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, attn_mask=mask, scale=scale
     )
-    return output[0].transpose(0, 1), log_sum.mT.reshape(rows, heads, 1)
+    return output[0].transpose(0, 1), lse.mT.reshape(rows, heads, 1)

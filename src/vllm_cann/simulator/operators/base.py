@@ -1,4 +1,4 @@
-"""What the simulator knows of one operator."""
+"""The base classes of simulated operators."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.hardware import Chip
-from vllm_cann.simulator.chips import Chips
+from vllm_cann.simulator.chips import SupportedChips
 
 Results = Tensor | Sequence[Tensor | None] | None
 Blocks = tuple[Sequence[Tensor], Tensor] | None
@@ -20,10 +20,11 @@ class Call(SimpleNamespace):
 
 
 class Operator:
-    """Subclass it as `class RmsNorm(Operator, name="npu::npu_rms_norm", chips=...)`.
+    """The model of one operator: its limits and its arithmetic.
 
-    Before `check`, the dispatcher has refused what no operator takes: a type that the chip lacks,
-    and a tensor whose device or format is not as the three tuples below say.
+    Subclass it as `class RmsNorm(Operator, name="npu::npu_rms_norm", chips=...)`. Before `check`
+    runs, the dispatcher refuses dtypes that the chip lacks, and tensors whose device or format
+    contradicts `on_host` or `in_nz`.
     """
 
     on_host: ClassVar[tuple[str, ...]] = ()  # tensors that must be CPU tensors
@@ -31,9 +32,13 @@ class Operator:
     overwrites: ClassVar[tuple[str, ...]] = ()  # tensors written, though the schema does not say so
     crosses_devices = False
 
-    chips: ClassVar[Chips | None] = None  # given with `name`; torch's own operators have none
+    chips: ClassVar[SupportedChips | None] = (
+        None  # given with `name`; torch's own operators have none
+    )
 
-    def __init_subclass__(cls, name: str | None = None, chips: Chips | None = None) -> None:
+    def __init_subclass__(
+        cls, name: str | None = None, chips: SupportedChips | None = None
+    ) -> None:
         if name:
             assert chips, f"{name} must list the chips that have it"
             cls.chips = chips
@@ -42,55 +47,57 @@ class Operator:
     def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
         return False
 
-    def freeze(self, call: Call) -> None:
+    def save_host_state(self, call: Call) -> None:
         """Add to the call any state of the host that the kernel takes at its launch."""
 
     def check(self, call: Call, chip: Chip) -> None:
         """Limits on shapes, types, strides, formats and host values. Reads no device memory."""
 
     def check_values(self, call: Call, chip: Chip) -> None:
-        """Limits on what device memory holds, such as masks and indices. Tensors as `compute`'s."""
+        """Limits on device values, such as masks and indices. Gets `compute`'s tensors."""
 
     def blocks_used(self, call: Call, chip: Chip) -> Blocks:
-        """Tensors of which it touches only some places in dimension 0, and those places. So a
-        transfer may fill one request's blocks while kernels work on those of others."""
+        """The caches that the call touches only in part, and the blocks that it touches.
+
+        This lets a KV transfer fill one request's blocks while kernels use other blocks.
+        """
         return None
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        """The arithmetic, on CPU tensors that alias the device's memory, NZ ones by logical index.
+        """Compute the results, on CPU tensors that alias device memory (NZ in logical order).
 
-        Each result is rounded into the output that torch_npu made for it, and None leaves that one
-        alone. An operator that returns nothing writes into its arguments.
+        Each result is cast into the output that torch_npu allocated for it. None leaves that output
+        unchanged. An operator without outputs writes into its arguments.
         """
         raise NotImplementedError
 
-    def sketch(self, call: Call) -> Results:
-        """In a dry run: the integer results that zeros would misstate. Reads only integers."""
+    def dry_run_results(self, call: Call) -> Results:
+        """The integer results of a dry run, where zeros would mislead. Reads only integers."""
         return None
 
 
-def in_turn(scores: Tensor, count: int) -> Tensor:
-    """So many choices for each row, spread evenly over the columns."""
+def round_robin(scores: Tensor, count: int) -> Tensor:
+    """`count` column indices for each row, spread evenly over the columns."""
     return torch.arange(scores.shape[:-1].numel() * count) % scores.shape[-1]
 
 
 class Collective(Operator):
-    """An operator that trades data with every rank of the communicator named in `group_ep`."""
+    """An operator that exchanges data with every rank of the communicator `group_ep`."""
 
     counted_as: ClassVar[str]
 
-    def terms(self, call: Call, chip: Chip) -> str:
-        """The call in words, which all ranks must agree on."""
+    def signature(self, call: Call, chip: Chip) -> str:
+        """A description of the call, which must be equal on all ranks."""
         raise NotImplementedError
 
     def pack(self, call: Call, chip: Chip) -> list[tuple[Tensor, Tensor]]:
-        """For each rank, int32 labels [rows, 2], which are not counted, and uint8 rows."""
+        """For each rank, int32 labels [rows, 2] and uint8 rows. Only rows count as traffic."""
         raise NotImplementedError
 
     def unpack(self, call: Call, chip: Chip, arrived: list[tuple[Tensor, Tensor]]) -> Results:
-        """In the place of `compute`. What each rank packed for this one has arrived flat."""
+        """Compute the results from each rank's labels and flattened rows. Replaces `compute`."""
         raise NotImplementedError
 
     def buffer_bytes(self, call: Call, chip: Chip) -> int:
-        """The least that HCCL_BUFFSIZE must give."""
+        """The smallest HCCL buffer that holds the call."""
         return 0

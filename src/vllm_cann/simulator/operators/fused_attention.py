@@ -14,7 +14,7 @@ from vllm_cann.simulator.operators.attention_math import (
     EVERYTHING,
     UNLIMITED,
     Band,
-    Request,
+    RequestQKV,
     attend,
 )
 from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results
@@ -23,17 +23,19 @@ from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,
     refuse_unmodelled,
     require_contiguous,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
 )
 from vllm_cann.simulator.operators.masks import SIDE, CausalMask
-from vllm_cann.simulator.operators.paging import PagedCache, blocks_within
+from vllm_cann.simulator.operators.paging import PagedKVCache, blocks_within
 
-UNMASKED_MODE, CAUSAL_MODE, BAND_MODE = 0, 3, 4
-LARGEST_INT32 = 2**31 - 1
+UNMASKED_MODE = 0
+CAUSAL_MODE = 3
+BAND_MODE = 4
+INT32_MAX = 2**31 - 1
 
-_MASK = CausalMask(hidden=(1,))
+_MASK = CausalMask(masked_values=(1,))
 _UNMODELLED_ATTENTION_ARGUMENTS: dict[str, int | None] = {
     **dict.fromkeys(("dequant_scale1", "dequant_scale2", "quant_scale1", "quant_scale2")),
     **dict.fromkeys(("quant_offset2", "antiquant_scale", "antiquant_offset")),
@@ -59,7 +61,7 @@ class ScatterPaKvCache(Operator, name="npu::npu_scatter_pa_kv_cache", chips=A2_A
         require_one_type(call, data, (*FLOATS, torch.int8), Source.DOCS)
         require_one_type(call, ("slot_mapping",), (torch.int32, torch.int64), Source.DOCS)
         require_contiguous(call, (*data, "slot_mapping"), Source.DOCS)
-        require_rank(call, "key", 3, Source.DOCS)
+        require_ndim(call, "key", 3, Source.DOCS)
         require_shape(call, "value", (*call.key.shape[:2], call.value.shape[-1]), Source.DOCS)
         require_shape(call, "slot_mapping", call.key.shape[:1], Source.DOCS)
         pages = call.key_cache.shape[:2]
@@ -67,32 +69,34 @@ class ScatterPaKvCache(Operator, name="npu::npu_scatter_pa_kv_cache", chips=A2_A
         require_shape(call, "value_cache", (*pages, *call.value.shape[1:]), Source.DOCS)
 
     def check_values(self, call: Call, chip: Chip) -> None:
-        PagedCache(call.key_cache, call.value_cache).check_slots(call.slot_mapping, Source.DOCS)
+        PagedKVCache(call.key_cache, call.value_cache).check_slots(call.slot_mapping, Source.DOCS)
 
     def blocks_used(self, call: Call, chip: Chip) -> Blocks:
         return (call.key_cache, call.value_cache), call.slot_mapping // call.key_cache.shape[1]
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        PagedCache(call.key_cache, call.value_cache).write(call.key, call.value, call.slot_mapping)
+        PagedKVCache(call.key_cache, call.value_cache).write(
+            call.key, call.value, call.slot_mapping
+        )
         return None
 
 
 class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score", chips=A2_A3):
-    """Over float keys in the TND layout, or over int8 keys or latents in layouts that take them.
+    """Attention over float keys in the TND layout, over an int8 cache, or for MLA decode.
 
-    The documentation gives TND no paging, no float16, no grouped heads, one head size and fewer
-    queries than keys, and says that one-token requests ignore the band. vllm-ascend relies on the
-    opposite of each, so the limits of the other layouts apply instead. It also wants a block for
-    each use of one, which requests that share a prefix cannot promise.
+    For TND, the documentation allows no paging, no float16, no grouped heads, one head size and
+    fewer queries than keys, and says that one-token requests ignore the band. vllm-ascend relies on
+    the opposite of each, so the limits of the other layouts apply instead. The documentation also
+    wants a separate block for each entry of the block table, which prefix caching rules out.
     """
 
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, _UNMODELLED_ATTENTION_ARGUMENTS)
-        if mla_decode.is_meant(call):
+        if mla_decode.is_mla_call(call):
             refuse_unmodelled(call, dict.fromkeys(int8_cache.SCALES + int8_cache.OFFSETS))
             mla_decode.check(call)
             _check_block_table(call)
-            if mla_decode.is_ragged(call):
+            if mla_decode.is_tnd(call):
                 _check_sparse_mode(call)
             return
         if _is_int8(call):
@@ -127,19 +131,19 @@ class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score",
         return caches, blocks_within(call.block_table, lengths, call.block_size)
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        if mla_decode.is_meant(call):
+        if mla_decode.is_mla_call(call):
             return mla_decode.compute(call), None
-        output, log_sum = _decode_int8(call) if _is_int8(call) else _attend_tnd(call)
-        return output, log_sum if call.softmax_lse_flag else None
+        output, lse = _decode_int8(call) if _is_int8(call) else _attend_tnd(call)
+        return output, lse if call.softmax_lse_flag else None
 
 
 def _attend_tnd(call: Call) -> tuple[Tensor, Tensor]:
     queries = call.query.split(_differences(call.actual_seq_lengths))
     lengths = _key_lengths(call)
     requests = (
-        map(Request, queries, call.key.split(lengths), call.value.split(lengths))
+        map(RequestQKV, queries, call.key.split(lengths), call.value.split(lengths))
         if call.block_table is None
-        else PagedCache(call.key, call.value).requests(queries, call.block_table, lengths)
+        else PagedKVCache(call.key, call.value).requests(queries, call.block_table, lengths)
     )
     band = {
         UNMASKED_MODE: EVERYTHING,
@@ -153,7 +157,7 @@ def _decode_int8(call: Call) -> tuple[Tensor, Tensor]:
     lengths = _key_lengths(call)
     tokens = call.query.view(int8_cache.query_shape(call))[:, None]
     queries = [token if keys else token[:0] for token, keys in zip(tokens, lengths, strict=True)]
-    requests = PagedCache(call.key, call.value).requests(queries, call.block_table, lengths)
+    requests = PagedKVCache(call.key, call.value).requests(queries, call.block_table, lengths)
     return int8_cache.decode(call, requests)
 
 
@@ -191,7 +195,7 @@ def _check_tnd(call: Call) -> None:
     refuse_unmodelled(call, dict.fromkeys(int8_cache.SCALES + int8_cache.OFFSETS))
     require_one_type(call, ("query", "key", "value"), HALF_FLOATS, Source.DOCS)
     require_contiguous(call, ("query", "key", "value"), Source.DOCS)
-    require_rank(call, "query", 3, Source.DOCS)
+    require_ndim(call, "query", 3, Source.DOCS)
     _check_query_shape(call, *call.query.shape)
     _check_cumulative(call.actual_seq_lengths, "actual_seq_lengths", len(call.query))
     # From the documentation of the _v2 operator, which runs the same kernels.
@@ -202,7 +206,7 @@ def _check_tnd(call: Call) -> None:
         Source.DOCS,
     )
     if call.block_table is None:
-        _check_fresh_keys(call)
+        _check_unpaged_keys(call)
     else:
         require(
             call.block_size in (128, 256, 384, 512),
@@ -244,7 +248,7 @@ def _check_query_shape(call: Call, tokens: int, heads: int, head_size: int) -> N
     )
 
 
-def _check_fresh_keys(call: Call) -> None:
+def _check_unpaged_keys(call: Call) -> None:
     require(call.block_size == 0, "block_size needs a block_table", Source.ASSUMED)
     require_shape(call, "key", (len(call.key), _kv_heads(call), call.query.shape[2]), Source.DOCS)
     _check_cumulative(call.actual_seq_lengths_kv, "actual_seq_lengths_kv", len(call.key))
@@ -259,13 +263,13 @@ def _check_paged_keys(call: Call, head_size: int) -> None:
 
 def _check_block_table(call: Call) -> None:
     require(
-        call.key.numel() <= LARGEST_INT32,
+        call.key.numel() <= INT32_MAX,
         f"a cache's element count must fit in int32, and {call.key.numel()} does not",
         Source.DOCS,
     )
     lengths = _key_lengths(call)
     require_one_type(call, ("block_table",), (torch.int32,), Source.DOCS)
-    require_rank(call, "block_table", 2, Source.DOCS)
+    require_ndim(call, "block_table", 2, Source.DOCS)
     require_shape(call, "block_table", (len(lengths), call.block_table.shape[1]), Source.DOCS)
     capacity = call.block_table.shape[1] * call.block_size
     require(
@@ -276,7 +280,8 @@ def _check_block_table(call: Call) -> None:
 
 
 def _check_sparse_mode(call: Call) -> None:
-    mode, mask = call.sparse_mode, call.atten_mask
+    mode = call.sparse_mode
+    mask = call.atten_mask
     require(
         mode in (UNMASKED_MODE, CAUSAL_MODE, BAND_MODE),
         f"in TND, sparse_mode must be 0, 3 or 4, not {mode}",

@@ -1,4 +1,4 @@
-"""Products in which each run of rows has a matrix of its own."""
+"""Grouped matmuls, in which each run of rows has its own weight matrix."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -14,27 +14,28 @@ from vllm_cann.simulator.operators.base import Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
     FLOATS,
     HALF_FLOATS,
-    LONGEST_AXIS,
+    MAX_AXIS_SIZE,
+    dtype_from_code,
     given,
     refuse_unmodelled,
     require_contiguous,
     require_dense,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
-    type_named,
 )
 from vllm_cann.simulator.operators.quantizing import quantize_rows
 
-_MOST_GROUPS = 1024
-_NIBBLES = 8  # in an int32, the first in its lowest bits, each in two's complement
-_A8W4_GROUP, _A8W4_DEPTH = 256, 18432
-_MOST_FUSED_COLUMNS = 10240
-_EXTRAS = "bias scale per_token_scale antiquant_scale antiquant_offset"
+_MAX_GROUPS = 1024
+_INT4_PER_INT32 = 8  # two's complement, the first in the lowest bits
+_A8W4_GROUP = 256
+_A8W4_MAX_DEPTH = 18432
+_MAX_FUSED_COLUMNS = 10240
+_OPTIONAL_TENSORS = "bias scale per_token_scale antiquant_scale antiquant_offset"
 
 
-class _Form(Enum):
-    """A documented case, and the optional tensors that it takes."""
+class _Scheme(Enum):
+    """A documented quantization scheme. Its value lists the optional tensors that it takes."""
 
     FLOAT = ""
     A8W8 = "scale per_token_scale"
@@ -42,74 +43,77 @@ class _Form(Enum):
     WEIGHT_ONLY = "antiquant_scale antiquant_offset"
 
     @classmethod
-    def of(cls, call: Call) -> "_Form":
+    def of(cls, call: Call) -> "_Scheme":
         if call.x.dtype == int8:
             return cls.A8W4 if call.weight.dtype == int32 else cls.A8W8
         return cls.FLOAT if call.weight.is_floating_point() else cls.WEIGHT_ONLY
 
 
-def _single(call: Call) -> Call:
-    """The call with a tensor in place of each list of one."""
-    single = Call(**vars(call))
-    for name in given(call, f"x weight {_EXTRAS}"):
+def _unwrap_lists(call: Call) -> Call:
+    """A copy of the call in which each one-tensor list is replaced by its tensor."""
+    unwrapped = Call(**vars(call))
+    for name in given(call, f"x weight {_OPTIONAL_TENSORS}"):
         tensors = getattr(call, name)
         require(len(tensors) == 1, f"only one tensor in {name} is modelled", Source.ASSUMED)
-        setattr(single, name, tensors[0])
-    return single
+        setattr(unwrapped, name, tensors[0])
+    return unwrapped
 
 
 def _check_groups(call: Call, weight: str) -> None:
-    require_rank(call, "x", 2, Source.DOCS)
-    require_rank(call, weight, 3, Source.DOCS)
+    require_ndim(call, "x", 2, Source.DOCS)
+    require_ndim(call, weight, 3, Source.DOCS)
     require(isinstance(call.group_list, Tensor), "group_list must be a tensor", Source.ASSUMED)
     require_one_type(call, ("group_list",), (int64,), Source.DOCS)
     require_shape(call, "group_list", getattr(call, weight).shape[:1], Source.DOCS)
 
 
 def _counts(call: Call) -> list[int]:
-    are_counts, listed = getattr(call, "group_list_type", 0), call.group_list
+    are_counts = getattr(call, "group_list_type", 0)
+    listed = call.group_list
     counts: list[int] = (listed if are_counts else listed.diff(prepend=listed[:1] * 0)).tolist()
     return counts
 
 
 def _by_group(call: Call, multiply: Callable[[int, Tensor], Tensor]) -> Tensor:
-    """Rows that no group covers are never written, so they come out as NaN."""
-    counts, x = _counts(call), call.x.float()
+    """Multiply each group's rows. Rows after the last group are never written, so they are NaN."""
+    counts = _counts(call)
+    x = call.x.float()
     runs = enumerate(x[: sum(counts)].split(counts))
-    products = [multiply(group, rows) for group, rows in runs if len(rows)]
-    columns = (products[0] if products else multiply(0, torch.zeros_like(x[:1]))).shape[1]
-    return torch.cat([*products, x.new_full((len(x) - sum(counts), columns), torch.nan)])
+    results = [multiply(group, rows) for group, rows in runs if len(rows)]
+    columns = (results[0] if results else multiply(0, torch.zeros_like(x[:1]))).shape[1]
+    return torch.cat([*results, x.new_full((len(x) - sum(counts), columns), torch.nan)])
 
 
-def _widened(matrix: Tensor) -> Tensor:
+def _unpack_to_float(matrix: Tensor) -> Tensor:
     if matrix.dtype != int32:
         return matrix.float()
     pairs = matrix.view(int8)
     return torch.stack((pairs << 4 >> 4, pairs >> 4), -1).flatten(1).float()
 
 
-def _for_each_input(scales: Tensor, depth: int) -> Tensor:
-    """[N] or [groups, N] as [K, N]."""
+def _expand_scales(scales: Tensor, depth: int) -> Tensor:
+    """Expand scales [N] or [groups, N] to [K, N]."""
     rows: Tensor = torch.atleast_2d(scales).float()
     return rows.repeat_interleave(depth // len(rows), 0)
 
 
-class _Grouped(Operator):
+class _GroupedMatmulBase(Operator):
     def check_values(self, call: Call, chip: Chip) -> None:
-        counts, x = _counts(call), call.x[0] if isinstance(call.x, list) else call.x
+        counts = _counts(call)
+        x = call.x[0] if isinstance(call.x, list) else call.x
         require(min(counts) >= 0, "no group may have fewer than 0 rows", Source.DOCS)
         # The documentation says "equal", but MC2 and expert parallelism always leave rows over.
         require(sum(counts) <= len(x), "group_list must not exceed the rows of x", Source.PRACTICE)
 
 
-class GroupedMatmul(_Grouped, name="npu::npu_grouped_matmul", chips=A2_A3_310P):
-    """One x, one weight [groups, K, N] and one result, split along the rows."""
+class GroupedMatmul(_GroupedMatmulBase, name="npu::npu_grouped_matmul", chips=A2_A3_310P):
+    """A grouped matmul of one x and one weight [groups, K, N], split along the rows."""
 
     in_nz = ("weight",)
 
     def check(self, call: Call, chip: Chip) -> None:
         unmodelled = "offset activation_input activation_quant_scale activation_quant_offset"
-        call = _single(call)
+        call = _unwrap_lists(call)
         _check_groups(call, "weight")
         unmodelled += " tuning_config x_dtype weight_dtype scale_dtype per_token_scale_dtype"
         refuse_unmodelled(call, {**dict.fromkeys(unmodelled.split()), "act_type": 0})
@@ -118,22 +122,23 @@ class GroupedMatmul(_Grouped, name="npu::npu_grouped_matmul", chips=A2_A3_310P):
         require(call.group_list_type in (0, 1), "group_list_type must be 0 or 1", Source.DOCS)
         require_contiguous(call, ("x",), Source.DOCS)
         require_dense(call, ("weight",), Source.DOCS)
-        (groups, depth, columns), form = call.weight.shape, _Form.of(call)
-        least = 1 + call.group_list_type
+        groups, depth, columns = call.weight.shape
+        scheme = _Scheme.of(call)
+        min_groups = 1 + call.group_list_type
         require(
-            least <= groups <= _MOST_GROUPS,
-            f"there must be {least} to {_MOST_GROUPS} groups",
+            min_groups <= groups <= _MAX_GROUPS,
+            f"there must be {min_groups} to {_MAX_GROUPS} groups",
             Source.DOCS,
         )
         if call.weight.dtype == int32:
-            columns *= _NIBBLES
+            columns *= _INT4_PER_INT32
             is_plain = not (is_transposed(call.weight) or is_nz(call.weight))
             require(is_plain, "only a plain ND weight of int4 is modelled", Source.ASSUMED)
         require_shape(call, "x", (len(call.x), depth), Source.DOCS)
         require(call.x.numel() and columns, "empty operands are not modelled", Source.ASSUMED)
         require(
-            max(depth, 0 if is_transposed(call.weight) else columns) <= LONGEST_AXIS,
-            f"the last dimension of x and of the stored weight must be at most {LONGEST_AXIS}",
+            max(depth, 0 if is_transposed(call.weight) else columns) <= MAX_AXIS_SIZE,
+            f"the last dimension of x and of the stored weight must be at most {MAX_AXIS_SIZE}",
             Source.DOCS,
         )
         if chip.name == "310p":
@@ -141,37 +146,38 @@ class GroupedMatmul(_Grouped, name="npu::npu_grouped_matmul", chips=A2_A3_310P):
             require(columns % 16 == 0, "N must be a multiple of 16", Source.DOCS)
             require(is_nz(call.weight), "the weight must be NZ", Source.PRACTICE)
         require(
-            given(call, _EXTRAS) == tuple(form.value.split()),
-            f"these operands are modelled with {form.value or 'no bias or scales'}",
+            given(call, _OPTIONAL_TENSORS) == tuple(scheme.value.split()),
+            f"these operands are modelled with {scheme.value or 'no bias or scales'}",
             Source.ASSUMED,
         )
         if call.x.dtype == int8:
-            self._check_integers(call, form, columns)
+            self._check_integers(call, scheme, columns)
             return
         require(
-            type_named(call.output_dtype) in (None, call.x.dtype),
+            dtype_from_code(call.output_dtype) in (None, call.x.dtype),
             "output_dtype must be that of x",
             Source.DOCS,
         )
-        if form is _Form.FLOAT:
+        if scheme is _Scheme.FLOAT:
             require_one_type(call, ("x", "weight"), FLOATS, Source.DOCS)
         else:
             self._check_weight_only(call, columns)
 
     @staticmethod
-    def _check_integers(call: Call, form: _Form, columns: int) -> None:
-        (groups, depth, _), output = call.weight.shape, type_named(call.output_dtype)
+    def _check_integers(call: Call, scheme: _Scheme, columns: int) -> None:
+        groups, depth, _ = call.weight.shape
+        output = dtype_from_code(call.output_dtype)
         require(output in HALF_FLOATS, "output_dtype must be a 16-bit float", Source.DOCS)
         require_one_type(call, ("per_token_scale",), (float32,), Source.DOCS)
         require_shape(call, "per_token_scale", (len(call.x),), Source.DOCS)
-        if form is _Form.A8W8:
+        if scheme is _Scheme.A8W8:
             require_one_type(call, ("weight",), (int8,), Source.DOCS)
             wanted = bfloat16 if output == bfloat16 else float32
             require_one_type(call, ("scale",), (wanted,), Source.DOCS)
             require_shape(call, "scale", (groups, columns), Source.PRACTICE)
             return
         require(call.group_list_type == 1, "int4 with int8 takes only counts", Source.CANN)
-        require(depth <= _A8W4_DEPTH, f"K must be at most {_A8W4_DEPTH}", Source.CANN)
+        require(depth <= _A8W4_MAX_DEPTH, f"K must be at most {_A8W4_MAX_DEPTH}", Source.CANN)
         require_one_type(call, ("bias",), (float32,), Source.CANN)
         require_shape(call, "bias", (groups, columns), Source.CANN)
         require_one_type(call, ("scale",), (int64,), Source.CANN)
@@ -187,7 +193,8 @@ class GroupedMatmul(_Grouped, name="npu::npu_grouped_matmul", chips=A2_A3_310P):
         require_one_type(call, names, HALF_FLOATS, Source.DOCS)
         require_one_type(call, ("weight",), (int8, int32), Source.DOCS)
         require(not is_nz(call.weight), "weight must be ND beside a float x", Source.ASSUMED)
-        (groups, depth, _), parts = call.weight.shape, call.antiquant_scale.shape[1:-1]
+        groups, depth, _ = call.weight.shape
+        parts = call.antiquant_scale.shape[1:-1]
         if parts:
             require(call.weight.dtype == int32, "only int4 is scaled in groups", Source.DOCS)
             require(depth % parts[0] == 0, "the groups of scales must divide K", Source.DOCS)
@@ -195,25 +202,28 @@ class GroupedMatmul(_Grouped, name="npu::npu_grouped_matmul", chips=A2_A3_310P):
             require_shape(call, name, (groups, *parts[:1], columns), Source.DOCS)
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        call = _single(call)
-        form, depth = _Form.of(call), call.x.shape[1]
+        call = _unwrap_lists(call)
+        scheme = _Scheme.of(call)
+        depth = call.x.shape[1]
 
         def multiply(group: int, rows: Tensor) -> Tensor:
-            matrix = _widened(call.weight[group])
-            if form is _Form.A8W4:  # x is split into two int4, which takes 8 from it
-                scales = _for_each_input(call.scale[group].int().view(float32), depth)
-                product: Tensor = (rows - 8) @ (matrix * scales) + call.bias[group]
-                return product
-            if form is _Form.WEIGHT_ONLY:
-                matrix += _for_each_input(call.antiquant_offset[group], depth)
-                matrix *= _for_each_input(call.antiquant_scale[group], depth)
-            return rows @ matrix * (call.scale[group] if form is _Form.A8W8 else 1)
+            matrix = _unpack_to_float(call.weight[group])
+            if scheme is _Scheme.A8W4:  # the kernel splits x into two int4, which subtracts 8
+                scales = _expand_scales(call.scale[group].int().view(float32), depth)
+                result: Tensor = (rows - 8) @ (matrix * scales) + call.bias[group]
+                return result
+            if scheme is _Scheme.WEIGHT_ONLY:
+                matrix += _expand_scales(call.antiquant_offset[group], depth)
+                matrix *= _expand_scales(call.antiquant_scale[group], depth)
+            return rows @ matrix * (call.scale[group] if scheme is _Scheme.A8W8 else 1)
 
         result = _by_group(call, multiply)
         return result if call.per_token_scale is None else result * call.per_token_scale[:, None]
 
 
-class GroupedMatmulSwigluQuant(_Grouped, name="npu::npu_grouped_matmul_swiglu_quant", chips=A2_A3):
+class GroupedMatmulSwigluQuant(
+    _GroupedMatmulBase, name="npu::npu_grouped_matmul_swiglu_quant", chips=A2_A3
+):
     in_nz = ("weight",)
 
     def check(self, call: Call, chip: Chip) -> None:
@@ -230,21 +240,21 @@ class GroupedMatmulSwigluQuant(_Grouped, name="npu::npu_grouped_matmul_swiglu_qu
         require_shape(call, "weight_scale", (groups, columns), Source.DOCS)
         require_shape(call, "x_scale", (len(call.x),), Source.DOCS)
         require(
-            depth % 16 == columns % 32 == 0 and columns <= _MOST_FUSED_COLUMNS,
-            f"the weight must be whole tiles, and N at most {_MOST_FUSED_COLUMNS}",
+            depth % 16 == columns % 32 == 0 and columns <= _MAX_FUSED_COLUMNS,
+            f"the weight must be whole tiles, and N at most {_MAX_FUSED_COLUMNS}",
             Source.ASSUMED,
         )
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        product = _by_group(call, lambda n, x: x @ call.weight[n].float() * call.weight_scale[n])
-        gate, up = (product * call.x_scale[:, None]).chunk(2, 1)
+        result = _by_group(call, lambda n, x: x @ call.weight[n].float() * call.weight_scale[n])
+        gate, up = (result * call.x_scale[:, None]).chunk(2, 1)
         return quantize_rows(gate * gate.sigmoid() * up)
 
 
 class QuantGroupedMatmulDequant(
-    _Grouped, name="npu::npu_quant_grouped_matmul_dequant", chips=ONLY_310P
+    _GroupedMatmulBase, name="npu::npu_quant_grouped_matmul_dequant", chips=ONLY_310P
 ):
-    """Quantizes each row and multiplies it by a weight [groups, N, K]. It has no documentation."""
+    """An undocumented matmul that quantizes each row, with a weight [groups, N, K]."""
 
     in_nz = ("quantized_weight",)
 
@@ -265,7 +275,7 @@ class QuantGroupedMatmulDequant(
         def multiply(group: int, rows: Tensor) -> Tensor:
             quantized, scales = quantize_rows(rows)
             sums = quantized.float() @ call.quantized_weight[group].float().T
-            product: Tensor = sums * call.weight_scale[group] * scales
-            return product
+            result: Tensor = sums * call.weight_scale[group] * scales
+            return result
 
         return _by_group(call, multiply)

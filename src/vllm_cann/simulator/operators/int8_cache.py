@@ -1,4 +1,4 @@
-"""What fused infer attention does differently over an int8 cache, at one query token a request."""
+"""Fused infer attention over an int8 cache, at one query token a request."""
 
 from collections.abc import Iterable
 
@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators.attention_math import EVERYTHING, UNLIMITED, Request, attend
+from vllm_cann.simulator.operators.attention_math import EVERYTHING, UNLIMITED, RequestQKV, attend
 from vllm_cann.simulator.operators.base import Call
 from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,
     given,
     require_contiguous,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
     require_shape_among,
 )
 
 SCALES = "key_antiquant_scale", "value_antiquant_scale"
 OFFSETS = "key_antiquant_offset", "value_antiquant_offset"
-_MOST_KEYS = 262144
+_MAX_KEYS = 262144
 
 
 def check_query(call: Call) -> None:
@@ -34,7 +34,7 @@ def check_query(call: Call) -> None:
     require_one_type(call, ("key", "value"), (torch.int8,), Source.DOCS)
     require(call.block_table is not None, "only a paged int8 cache is modelled", Source.ASSUMED)
     require_contiguous(call, ("query", "key", "value"), Source.DOCS)
-    require_rank(call, "query", len(layout), Source.DOCS)
+    require_ndim(call, "query", len(layout), Source.DOCS)
     size = dict(zip(layout, call.query.shape, strict=True))
     require(size["S"] == 1, "a paged int8 cache takes one query token a request", Source.DOCS)
     require(
@@ -59,8 +59,8 @@ def check_lengths(call: Call) -> None:
         Source.DOCS,
     )
     require(
-        max(call.actual_seq_lengths_kv) <= _MOST_KEYS,
-        f"a request has at most {_MOST_KEYS} keys",
+        max(call.actual_seq_lengths_kv) <= _MAX_KEYS,
+        f"a request has at most {_MAX_KEYS} keys",
         Source.DOCS,
     )
     require(
@@ -100,7 +100,8 @@ def check_mask(call: Call) -> None:
         f"atten_mask must cover the {capacity} keys of a row of block_table",
         Source.DOCS,
     )
-    requests, keys = len(call.query), mask.shape[-1]
+    requests = len(call.query)
+    keys = mask.shape[-1]
     shapes = [(requests, keys), (requests, 1, 1, keys), (1, 1, keys), (1, 1, 1, keys)]
     require_shape_among(call, "atten_mask", shapes, Source.DOCS)
     require_contiguous(call, ("atten_mask",), Source.DOCS)
@@ -124,25 +125,26 @@ def _visible(call: Call, index: int) -> Tensor:
     return rows[index, : call.actual_seq_lengths_kv[index]] == 0
 
 
-def _restored(stored: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
-    """The offset is added, so it is the negative of a zero point."""
+def _dequantize(stored: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
+    """Dequantize keys or values. The offset is added, so it is the negative of a zero point."""
     values = stored.flatten(1).float()
     if offset is not None:
         values += offset.flatten()
     return (values * scale.flatten()).view(stored.shape)
 
 
-def decode(call: Call, requests: Iterable[Request]) -> tuple[Tensor, Tensor]:
-    """As `attend`. `requests` are those that have keys; the others give zeros, and no log-sum."""
+def decode(call: Call, requests: Iterable[RequestQKV]) -> tuple[Tensor, Tensor]:
+    """Like `attend`, given the requests that have keys. Other rows get zeros and a NaN LSE."""
     shape = query_shape(call)
     output = torch.zeros(shape, dtype=torch.float32, device="cpu")
-    log_sum = output.new_full((*shape[:2], 1), torch.nan)
+    lse = output.new_full((*shape[:2], 1), torch.nan)
     indices = [index for index, length in enumerate(call.actual_seq_lengths_kv) if length]
     for index, (token, key, value) in zip(indices, requests, strict=True):
         if call.atten_mask is not None:
             visible = _visible(call, index)
-            key, value = key[visible], value[visible]
-        key = _restored(key, call.key_antiquant_scale, call.key_antiquant_offset)
-        value = _restored(value, call.value_antiquant_scale, call.value_antiquant_offset)
-        output[index], log_sum[index] = attend([Request(token, key, value)], call.scale, EVERYTHING)
-    return output, log_sum
+            key = key[visible]
+            value = value[visible]
+        key = _dequantize(key, call.key_antiquant_scale, call.key_antiquant_offset)
+        value = _dequantize(value, call.value_antiquant_scale, call.value_antiquant_offset)
+        output[index], lse[index] = attend([RequestQKV(token, key, value)], call.scale, EVERYTHING)
+    return output, lse

@@ -1,4 +1,4 @@
-"""Products of int8 activations and int8 weights."""
+"""Matmuls of int8 activations and int8 weights."""
 
 from typing import NamedTuple
 
@@ -9,19 +9,19 @@ from vllm_cann.hardware import Chip
 from vllm_cann.simulator.chips import A2_A3_310P
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_nz, is_transposed
-from vllm_cann.simulator.operators.aten import widened_product
+from vllm_cann.simulator.operators.aten import matmul_in_float32
 from vllm_cann.simulator.operators.base import Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
-    LONGEST_AXIS,
+    MAX_AXIS_SIZE,
+    dtype_from_code,
     given,
     refuse_unmodelled,
     require_contiguous,
     require_dense,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
     require_shape_among,
-    type_named,
 )
 
 # The matrix unit scales by the top 19 bits of a float32, which hold 10 bits of its fraction.
@@ -34,9 +34,9 @@ def _top_19_bits(bits: Tensor) -> Tensor:
 
 
 def _exact_sums(x1: Tensor, x2: Tensor) -> Tensor:
-    depth = 1024  # float32 holds any sum of so many products of bytes
+    depth = 1024  # float32 sums this many int8 products exactly
     parts = zip(torch.split(x1.float(), depth, -1), torch.split(x2, depth), strict=True)
-    return torch.stack([widened_product(*part).int() for part in parts]).sum(0)
+    return torch.stack([matmul_in_float32(*part).int() for part in parts]).sum(0)
 
 
 class _Types(NamedTuple):
@@ -75,7 +75,7 @@ class QuantMatmul(Operator, name="npu::npu_quant_matmul", chips=A2_A3_310P):
         if call.bias is not None:
             require_shape(call, "bias", (columns,), Source.CANN)
         if call.pertoken_scale is not None:
-            require_rank(call, "x1", 2, Source.PRACTICE)
+            require_ndim(call, "x1", 2, Source.PRACTICE)
             require_shape(call, "pertoken_scale", call.x1.shape[:1], Source.DOCS)
         if chip.name == "310p":
             require(
@@ -91,7 +91,8 @@ class QuantMatmul(Operator, name="npu::npu_quant_matmul", chips=A2_A3_310P):
 
     @staticmethod
     def _check_operands(call: Call) -> None:
-        x1, x2 = call.x1, call.x2
+        x1 = call.x1
+        x2 = call.x2
         require(
             x1.dtype == x2.dtype == torch.int8,
             "x1 and x2 must be int8; int4 is not modelled",
@@ -105,8 +106,8 @@ class QuantMatmul(Operator, name="npu::npu_quant_matmul", chips=A2_A3_310P):
             require(operand.numel(), f"{name} must not be empty", Source.DOCS)
             last = operand.shape[-2 if is_transposed(operand) else -1]
             require(
-                last <= LONGEST_AXIS,
-                f"the last dimension of {name}, as it is stored, must be at most {LONGEST_AXIS}, "
+                last <= MAX_AXIS_SIZE,
+                f"the last dimension of {name}, as it is stored, must be at most {MAX_AXIS_SIZE}, "
                 f"not {last}",
                 Source.CANN,
             )
@@ -114,7 +115,7 @@ class QuantMatmul(Operator, name="npu::npu_quant_matmul", chips=A2_A3_310P):
     @staticmethod
     def _check_types(call: Call, chip: Chip) -> None:
         rows = _310P_TYPES if chip.name == "310p" else _A_SERIES_TYPES
-        case = type_named(call.output_dtype), call.pertoken_scale is not None
+        case = dtype_from_code(call.output_dtype), call.pertoken_scale is not None
         matching = [row for row in rows if (row.output, row.per_token) == case]
         require(
             matching,
@@ -135,15 +136,16 @@ class QuantMatmul(Operator, name="npu::npu_quant_matmul", chips=A2_A3_310P):
         )
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        bias, scale = call.bias, call.scale
-        if type_named(call.output_dtype) == int32:  # the sums, which no scale touches
+        bias = call.bias
+        scale = call.scale
+        if dtype_from_code(call.output_dtype) == int32:  # the raw sums, with no scale
             sums = _exact_sums(call.x1, call.x2)
             return sums if bias is None else sums + bias
-        if type_named(call.output_dtype) == float16 and call.pertoken_scale is None:
+        if dtype_from_code(call.output_dtype) == float16 and call.pertoken_scale is None:
             # torch_npu puts a float32 scale through npu_trans_quant_param first.
             bits = scale.int() if scale.dtype == int64 else scale.view(int32)
             scale = _top_19_bits(bits).view(float32)
-        result = widened_product(call.x1.float(), call.x2)
+        result = matmul_in_float32(call.x1.float(), call.x2)
         if bias is not None and bias.dtype == int32:
             result += bias
         result *= scale
@@ -169,6 +171,6 @@ class TransQuantParam(Operator, name="npu::npu_trans_quant_param", chips=A2_A3_3
 
     def compute(self, call: Call, chip: Chip) -> Results:
         bits: Tensor = call.scale.view(torch.uint32).long()
-        if call.round_mode:  # to the nearest, and halves to the even one
+        if call.round_mode:  # round half to even
             bits = bits + (1 << _DROPPED_BITS - 1) - 1 + (bits >> _DROPPED_BITS & 1)
         return _top_19_bits(bits) | _SCALE_MARK

@@ -11,8 +11,8 @@ from vllm_cann.simulator.operators.limits import (
     FLOATS,
     refuse_unmodelled,
     require_contiguous,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
 )
 
@@ -21,7 +21,7 @@ _ROTARY_MUL_LAYOUTS = ("BNSD", "BSND", "SBND")
 
 def _check_norm_shapes(x: Tensor, gamma: Tensor) -> None:
     require(2 <= x.dim() <= 8, f"the input must have 2 to 8 dimensions, not {x.dim()}", Source.DOCS)
-    # The text also asks for two dimensions in gamma, but its own example has one.
+    # The documentation also asks for two dimensions in gamma, but its example has one.
     require(
         gamma.dim() > 0 and gamma.shape == x.shape[-gamma.dim() :],
         f"gamma {list(gamma.shape)} must match the last dimensions of the input {list(x.shape)}",
@@ -45,7 +45,7 @@ class RmsNorm(Operator, name="npu::npu_rms_norm", chips=A2_A3_310P):
 
 
 class AddRmsNorm(Operator, name="npu::npu_add_rms_norm", chips=A2_A3_310P):
-    """Undocumented, so it takes the plain norm's limits. vllm-ascend calls it on every chip."""
+    """An undocumented operator, given `RmsNorm`'s limits. vllm-ascend calls it on every chip."""
 
     def check(self, call: Call, chip: Chip) -> None:
         require_one_type(call, ("x1", "x2", "gamma"), FLOATS, Source.ASSUMED)
@@ -58,7 +58,7 @@ class AddRmsNorm(Operator, name="npu::npu_add_rms_norm", chips=A2_A3_310P):
 
 
 class SwiGlu(Operator, name="npu::npu_swiglu", chips=A2_A3_310P):
-    """Documented for the A2 only, but vllm-ascend calls it on every chip."""
+    """SwiGLU. It is documented for the A2 only, but vllm-ascend calls it on every chip."""
 
     def check(self, call: Call, chip: Chip) -> None:
         x = call.input
@@ -85,10 +85,10 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
     x = x.float()
     if mode == "half":
         first, second = x.chunk(2, -1)
-        quarter_turn = torch.cat((-second, first), -1)
+        rotated = torch.cat((-second, first), -1)
     else:
-        quarter_turn = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
-    return x * cos.float() + quarter_turn * sin.float()
+        rotated = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    return x * cos.float() + rotated * sin.float()
 
 
 class ApplyRotaryPosEmb(Operator, name="npu::npu_apply_rotary_pos_emb", chips=A2_A3_310P):
@@ -99,7 +99,7 @@ class ApplyRotaryPosEmb(Operator, name="npu::npu_apply_rotary_pos_emb", chips=A2
         require(call.rotary_mode == "half", "rotary_mode must be half", Source.DOCS)
         require_one_type(call, ("query", "key", "cos", "sin"), FLOATS, Source.DOCS)
         for name in ("query", "key"):
-            require_rank(call, name, len(call.layout), Source.DOCS)
+            require_ndim(call, name, len(call.layout), Source.DOCS)
             require(getattr(call, name).numel(), f"{name} must not be empty", Source.DOCS)
         *tokens, _, head_size = call.query.shape
         require(
@@ -108,7 +108,7 @@ class ApplyRotaryPosEmb(Operator, name="npu::npu_apply_rotary_pos_emb", chips=A2
         require_shape(call, "key", (*tokens, call.key.shape[-2], head_size), Source.DOCS)
         for name in ("cos", "sin"):
             require_shape(call, name, (*tokens, 1, head_size), Source.PRACTICE)
-        # Nothing says that an update in place finds its way back into a strided view.
+        # No source says that an in-place update reaches a strided view.
         require_contiguous(call, ("query", "key"), Source.ASSUMED)
 
     def compute(self, call: Call, chip: Chip) -> Results:
@@ -118,7 +118,7 @@ class ApplyRotaryPosEmb(Operator, name="npu::npu_apply_rotary_pos_emb", chips=A2
 
 
 class RotaryMul(Operator, name="npu::npu_rotary_mul", chips=A2_A3):
-    """As with `jit_compile=False`, which is documented for the A2 and A3 only."""
+    """Rotary embedding with `jit_compile=False`, which is documented for the A2 and A3 only."""
 
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, {"rotate": None})
@@ -127,7 +127,7 @@ class RotaryMul(Operator, name="npu::npu_rotary_mul", chips=A2_A3):
             mode in ("half", "interleave"), "rotary_mode must be half or interleave", Source.DOCS
         )
         require_one_type(call, ("input", "r1", "r2"), FLOATS, Source.DOCS)
-        require_rank(call, "input", 4, Source.DOCS)
+        require_ndim(call, "input", 4, Source.DOCS)
         head_size = call.input.shape[-1]
         require(
             head_size < 896 and head_size % 2 == 0,
@@ -135,9 +135,9 @@ class RotaryMul(Operator, name="npu::npu_rotary_mul", chips=A2_A3):
             Source.DOCS,
         )
         require_shape(call, "r2", call.r1.shape, Source.DOCS)
-        readings = self._readings(call)
+        layouts = self._possible_layouts(call)
         require(
-            readings,
+            layouts,
             f"r1 {list(call.r1.shape)} does not broadcast over {list(call.input.shape)} in a way "
             f"that {mode} mode supports",
             Source.DOCS,
@@ -145,15 +145,15 @@ class RotaryMul(Operator, name="npu::npu_rotary_mul", chips=A2_A3):
         require(
             any(
                 (max(size["B"], size["N"]) if mode == "half" else size["B"] * size["N"]) < 1000
-                for size in readings
+                for size in layouts
             ),
             "batch and heads must each be below 1000, and in interleave mode their product too",
             Source.DOCS,
         )
 
     @staticmethod
-    def _readings(call: Call) -> list[dict[str, int]]:
-        """The input's size by axis, in each layout that r1 fits. The call does not name one."""
+    def _possible_layouts(call: Call) -> list[dict[str, int]]:
+        """The input's size by axis, for each layout that fits r1. The call names no layout."""
         axes_of_r1 = ("SD", "BSD", "BNSD") if call.rotary_mode == "half" else ("SD",)
         sizes = [dict(zip(axes, call.input.shape, strict=True)) for axes in _ROTARY_MUL_LAYOUTS]
         return [

@@ -10,7 +10,7 @@ from vllm_cann.simulator.operators.base import Call
 
 HALF_FLOATS = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF_FLOATS, torch.float32)
-LONGEST_AXIS = 65535  # of an operand of a quantized product
+MAX_AXIS_SIZE = 65535  # of an operand of a quantized matmul
 
 _SCALAR_TYPES = {
     1: torch.int8,
@@ -21,13 +21,13 @@ _SCALAR_TYPES = {
 }
 
 
-def type_named(number: int | None) -> torch.dtype | int | None:
-    """torch_npu's schemas take a dtype as its number in c10. One that nothing models stays so."""
+def dtype_from_code(number: int | None) -> torch.dtype | int | None:
+    """The dtype for a c10 type code, as torch_npu's schemas take. Unknown codes pass through."""
     return None if number is None else _SCALAR_TYPES.get(number, number)
 
 
 def given(call: Call, names: str) -> tuple[str, ...]:
-    """Those of the names, which spaces separate, whose arguments are not None."""
+    """The space-separated `names` whose arguments are not None."""
     return tuple(name for name in names.split() if getattr(call, name) is not None)
 
 
@@ -55,9 +55,9 @@ def require_shape_among(
     require(found in shapes, f"{name} must have shape {listed}, not {list(found)}", source)
 
 
-def require_rank(call: Call, name: str, rank: int, source: Source) -> None:
+def require_ndim(call: Call, name: str, ndim: int, source: Source) -> None:
     found = getattr(call, name).dim()
-    require(found == rank, f"{name} must have {rank} dimensions, not {found}", source)
+    require(found == ndim, f"{name} must have {ndim} dimensions, not {found}", source)
 
 
 def require_contiguous(call: Call, names: tuple[str, ...], source: Source) -> None:

@@ -1,7 +1,7 @@
 """The gated delta rule.
 
-The docstrings name the terms of its formula but leave the formula out. It is the published one:
-S = a S + b (v - a S k) k^T with a = e^g, and then o = scale S q.
+torch_npu's docstrings name the terms of the formula but leave the formula out. The simulator uses
+the published one: S = a S + b (v - a S k) k^T with a = e^g, and then o = scale S q.
 """
 
 from collections.abc import Iterator
@@ -17,12 +17,12 @@ from vllm_cann.simulator.operators.limits import (
     given,
     refuse_unmodelled,
     require_contiguous,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
 )
 
-_MOST_RECURRENT_TOKENS = 8
+_MAX_RECURRENT_TOKENS = 8
 
 
 def _check(call: Call, chip: Chip, state: str, *others: str) -> None:
@@ -31,8 +31,9 @@ def _check(call: Call, chip: Chip, state: str, *others: str) -> None:
     require_one_type(call, ("query", "key", "value", "beta", state), (torch.bfloat16,), Source.DOCS)
     require_one_type(call, ("actual_seq_lengths", *others), (torch.int32,), Source.DOCS)
     for name, rank in ("query", 3), ("value", 3), (state, 4), ("actual_seq_lengths", 1):
-        require_rank(call, name, rank, Source.DOCS)
-    (tokens, key_heads, key_size), (_, heads, size) = call.query.shape, call.value.shape
+        require_ndim(call, name, rank, Source.DOCS)
+    tokens, key_heads, key_size = call.query.shape
+    _, heads, size = call.value.shape
     require_shape(call, "key", call.query.shape, Source.DOCS)
     require_shape(call, "value", (tokens, heads, size), Source.DOCS)
     require_shape(call, state, (len(getattr(call, state)), heads, size, key_size), Source.DOCS)
@@ -57,14 +58,15 @@ def _sequences(call: Call) -> Iterator[list[int]]:
 
 
 def _step(call: Call, token: int, state: Tensor) -> tuple[Tensor, Tensor]:
-    sharers = call.value.shape[1] // call.key.shape[1]
+    heads_per_key = call.value.shape[1] // call.key.shape[1]
     query, key = (
-        x[token, :, :, None].float().repeat_interleave(sharers, 0) for x in (call.query, call.key)
+        x[token, :, :, None].float().repeat_interleave(heads_per_key, 0)
+        for x in (call.query, call.key)
     )
     if call.g is not None:
         state = call.g[token].exp().view(-1, 1, 1) * state
-    surprise = call.value[token, :, :, None] - state @ key
-    state = torch.baddbmm(state, call.beta[token].view(-1, 1, 1) * surprise, key.mT)
+    delta = call.value[token, :, :, None] - state @ key
+    state = torch.baddbmm(state, call.beta[token].view(-1, 1, 1) * delta, key.mT)
     return call.scale * (state @ query)[..., 0], state
 
 
@@ -80,14 +82,15 @@ class RecurrentGatedDeltaRule(Operator, name="npu::npu_recurrent_gated_delta_rul
 
     def check_values(self, call: Call, chip: Chip) -> None:
         _check_lengths(call)
-        is_short = (call.actual_seq_lengths <= _MOST_RECURRENT_TOKENS).all()
-        require(is_short, f"each length must be at most {_MOST_RECURRENT_TOKENS}", Source.DOCS)
+        is_short = (call.actual_seq_lengths <= _MAX_RECURRENT_TOKENS).all()
+        require(is_short, f"each length must be at most {_MAX_RECURRENT_TOKENS}", Source.DOCS)
         indices = call.ssm_state_indices
         is_inside = ((indices >= 0) & (indices < len(call.state))).all()
         require(is_inside, "ssm_state_indices must lie within the state", Source.DOCS)
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        out, indices = torch.empty(call.value.shape), call.ssm_state_indices.tolist()
+        out = torch.empty(call.value.shape)
+        indices = call.ssm_state_indices.tolist()
         for tokens in _sequences(call):
             state = call.state[indices[tokens[0]]].float()
             for token in tokens:
@@ -97,12 +100,15 @@ class RecurrentGatedDeltaRule(Operator, name="npu::npu_recurrent_gated_delta_rul
 
 
 class ChunkGatedDeltaRule(Operator, name="npu::npu_chunk_gated_delta_rule", chips=A2_A3):
-    """Its docstring repeats the other's limit of 8 tokens, but its own example has 100."""
+    """The chunked form, for prefill.
+
+    Its docstring repeats the recurrent form's limit of 8 tokens, but its own example has 100.
+    """
 
     def check(self, call: Call, chip: Chip) -> None:
         _check(call, chip, "initial_state")
-        is_one_each = len(call.initial_state) == len(call.actual_seq_lengths)
-        require(is_one_each, "initial_state must have a row for each length", Source.DOCS)
+        has_row_per_request = len(call.initial_state) == len(call.actual_seq_lengths)
+        require(has_row_per_request, "initial_state must have a row for each length", Source.DOCS)
         require(call.value.shape[1] <= 64, "there must be at most 64 heads", Source.DOCS)
         sizes = call.query.shape[2], call.value.shape[2]
         require(sizes == (128, 128), "heads must have size 128", Source.DOCS)
@@ -111,7 +117,8 @@ class ChunkGatedDeltaRule(Operator, name="npu::npu_chunk_gated_delta_rule", chip
         _check_lengths(call)
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        out, states = torch.empty(call.value.shape), call.initial_state.float()
+        out = torch.empty(call.value.shape)
+        states = call.initial_state.float()
         for request, tokens in enumerate(_sequences(call)):
             state = states[request]
             for token in tokens:

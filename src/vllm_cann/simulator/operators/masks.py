@@ -9,13 +9,16 @@ SIDE = 2048
 
 
 class CausalMask:
-    """A square matrix with one of the `hidden` values above the diagonal and 0 elsewhere.
+    """A square matrix with one of `masked_values` above the diagonal and 0 elsewhere.
 
-    Kernels cut the mask for any position out of it, so other contents give garbage.
+    Kernels slice the mask for any position out of this matrix, so other contents give garbage.
     """
 
-    def __init__(self, hidden: tuple[float, ...], tiled: bool = False, side: int = SIDE) -> None:
-        self._hidden, self._side = hidden, side
+    def __init__(
+        self, masked_values: tuple[float, ...], tiled: bool = False, side: int = SIDE
+    ) -> None:
+        self._masked_values = masked_values
+        self._side = side
         self._tiled = tiled  # stored as [columns / 16, rows, 16]
         self._last_match: NDArray[np.int64] = np.empty(0, np.int64)
 
@@ -26,7 +29,9 @@ class CausalMask:
             return True
         square = mask.reshape(-1, self._side, 16).transpose(0, 1) if self._tiled else mask
         square = square.reshape(self._side, self._side).float()
-        if any(square.equal(torch.full_like(square, value).triu_(1)) for value in self._hidden):
+        if any(
+            square.equal(torch.full_like(square, value).triu_(1)) for value in self._masked_values
+        ):
             self._last_match = bits.copy()
             return True
         return False

@@ -1,4 +1,4 @@
-"""MC2: sending tokens to the ranks that hold their experts, and summing what comes back."""
+"""MC2: dispatching tokens to the ranks that hold their experts, and combining the results."""
 
 from typing import NamedTuple
 
@@ -12,15 +12,16 @@ from vllm_cann.simulator.operators.base import Call, Collective, Results
 from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,
     refuse_unmodelled,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
     require_shape_among,
 )
 from vllm_cann.simulator.operators.quantizing import quantize_rows
 
-_MOST_CHOICES, _MOST_EXPERTS = 16, 1024
-_INFO_A_ROW = 128  # integers of assist_info_for_combine
+_MAX_TOP_K = 16
+_MAX_EXPERTS = 1024
+_INFO_PER_ROW = 128  # integers of assist_info_for_combine
 _UNMODELLED = {
     **dict.fromkeys(("elastic_info", "performance_info")),
     **dict.fromkeys(("tp_rank_id", "expert_shard_type", "shared_expert_rank_num"), 0),
@@ -38,25 +39,34 @@ class _Limits(NamedTuple):
 
 _LIMITS = {
     "a2": _Limits(16, 256, 24, range(32, 7168 + 1, 32)),
-    "a3": _Limits(2, 512, _MOST_EXPERTS, range(1024, 8192 + 1)),
+    "a3": _Limits(2, 512, _MAX_EXPERTS, range(1024, 8192 + 1)),
 }
 
 
 class _Mc2(Collective):
-    """A choice is a place in the flattened `expert_ids` of the rank that made it."""
+    """The limits that dispatch and combine share.
 
-    rows: str  # the argument that holds the tokens
+    A choice is an index into the flattened `expert_ids` of the rank that owns the token.
+    """
+
+    tokens_argument: str  # the name of the argument that holds the tokens
 
     def check(self, call: Call, chip: Chip) -> None:
         limits = _LIMITS[chip.name]
         refuse_unmodelled(call, _UNMODELLED)
         require(call.tp_world_size in (0, 1), "a TP domain is not modelled", Source.ASSUMED)
-        require(call.comm_alg != "hierarchy", "two levels are not modelled", Source.ASSUMED)
-        require_one_type(call, (self.rows,), HALF_FLOATS, Source.DOCS)
+        require(
+            call.comm_alg != "hierarchy",
+            "comm_alg hierarchy (two levels) is not modelled",
+            Source.ASSUMED,
+        )
+        require_one_type(call, (self.tokens_argument,), HALF_FLOATS, Source.DOCS)
         require_one_type(call, ("expert_ids",), (torch.int32,), Source.DOCS)
-        for name in self.rows, "expert_ids":
-            require_rank(call, name, 2, Source.DOCS)
-        (tokens, k), ranks, experts = call.expert_ids.shape, call.ep_world_size, call.moe_expert_num
+        for name in self.tokens_argument, "expert_ids":
+            require_ndim(call, name, 2, Source.DOCS)
+        tokens, k = call.expert_ids.shape
+        ranks = call.ep_world_size
+        experts = call.moe_expert_num
         require(
             ranks >= limits.min_ranks, f"MC2 needs {limits.min_ranks} ranks or more", Source.DOCS
         )
@@ -66,8 +76,8 @@ class _Mc2(Collective):
             Source.DOCS,
         )
         require(
-            0 < experts <= _MOST_EXPERTS and experts % ranks == 0,
-            f"moe_expert_num must be a multiple of ep_world_size, up to {_MOST_EXPERTS}",
+            0 < experts <= _MAX_EXPERTS and experts % ranks == 0,
+            f"moe_expert_num must be a multiple of ep_world_size, up to {_MAX_EXPERTS}",
             Source.DOCS,
         )
         require(
@@ -75,16 +85,16 @@ class _Mc2(Collective):
             f"a rank may hold {limits.max_experts_per_rank} experts",
             Source.DOCS,
         )
-        most = min(_MOST_CHOICES, experts)
-        require(0 < k <= most, f"a token must choose from 1 to {most} experts", Source.DOCS)
-        sizes = limits.hidden_sizes  # their lower end is let pass, for the sake of tiny models
+        max_k = min(_MAX_TOP_K, experts)
+        require(0 < k <= max_k, f"a token must choose from 1 to {max_k} experts", Source.DOCS)
+        sizes = limits.hidden_sizes  # the minimum is not enforced, to allow tiny models
         require(
-            self._hidden(call) in range(sizes.step, sizes.stop, sizes.step),
+            self._hidden_size(call) in range(sizes.step, sizes.stop, sizes.step),
             f"the hidden size must be a multiple of {sizes.step} below {sizes.stop}",
             Source.DOCS,
         )
         require(
-            _most_tokens(call) >= tokens and call.global_bs % ranks == 0,
+            _max_tokens_per_rank(call) >= tokens and call.global_bs % ranks == 0,
             "global_bs must be 0, or ep_world_size times the most tokens of any rank",
             Source.DOCS,
         )
@@ -93,38 +103,44 @@ class _Mc2(Collective):
             require_shape(call, "x_active_mask", (tokens,), Source.DOCS)
 
     def check_values(self, call: Call, chip: Chip) -> None:
-        real = _real_ids(call)
+        active_ids = _active_expert_ids(call)
         if call.x_active_mask is not None:
-            is_first = call.x_active_mask[: len(real)].all()
+            is_first = call.x_active_mask[: len(active_ids)].all()
             require(is_first, "x_active_mask must put the real tokens first", Source.DOCS)
-        is_valid = (real >= 0) & (real < call.moe_expert_num)
+        is_valid = (active_ids >= 0) & (active_ids < call.moe_expert_num)
         require(is_valid.all(), "expert_ids must be from 0 to below moe_expert_num", Source.DOCS)
-        require(real.sort().values.diff().all(), "a token may choose an expert once", Source.DOCS)
+        require(
+            active_ids.sort().values.diff().all(), "a token may choose an expert once", Source.DOCS
+        )
 
-    def terms(self, call: Call, chip: Chip) -> str:
+    def signature(self, call: Call, chip: Chip) -> str:
         tokens, k = call.expert_ids.shape
         must_match = chip.name == "a3" or call.x_active_mask is not None
         return (
             f"{self.counted_as} of {f'{tokens} ' if must_match else ''}tokens of "
-            f"{self._hidden(call)} {getattr(call, self.rows).dtype}, to {k} of "
-            f"{call.moe_expert_num} experts (global_bs {_most_tokens(call) * call.ep_world_size})"
+            f"{self._hidden_size(call)} {getattr(call, self.tokens_argument).dtype}, to {k} of "
+            f"{call.moe_expert_num} experts "
+            f"(global_bs {_max_tokens_per_rank(call) * call.ep_world_size})"
         )
 
     def buffer_bytes(self, call: Call, chip: Chip) -> int:
-        row, tokens, k = 2 * self._hidden(call), _most_tokens(call), call.expert_ids.shape[1]
-        if chip.name == "a2":  # the A2 packs its rows, and the A3 has a place for each
+        row = 2 * self._hidden_size(call)
+        tokens = _max_tokens_per_rank(call)
+        k = call.expert_ids.shape[1]
+        if chip.name == "a2":  # the A2 packs its rows; the A3 reserves room for each
             return 2 * (_capacity(call) * row + 2 * 2**20)
         sent = int(call.moe_expert_num) * _aligned(_aligned(row, 32) + 64, 512)
         return 2 * tokens * (sent + int(k + call.shared_expert_num) * _aligned(row, 512))
 
-    def _hidden(self, call: Call) -> int:
-        return int(getattr(call, self.rows).shape[1])
+    def _hidden_size(self, call: Call) -> int:
+        return int(getattr(call, self.tokens_argument).shape[1])
 
 
 class Dispatch(_Mc2, name="npu::npu_moe_distribute_dispatch_v2", chips=A2_A3):
-    """Rows arrive in the order of their experts, and then of their ranks. The rest is undefined."""
+    """MC2's dispatch. Rows arrive sorted by expert, then by rank. Unused rows are undefined."""
 
-    counted_as, rows = "mc2_dispatch", "x"
+    counted_as = "mc2_dispatch"
+    tokens_argument = "x"
 
     def check(self, call: Call, chip: Chip) -> None:
         super().check(call, chip)
@@ -133,26 +149,38 @@ class Dispatch(_Mc2, name="npu::npu_moe_distribute_dispatch_v2", chips=A2_A3):
             require(chip.name == "a2", "only the A2 takes expert_scales", Source.DOCS)
             _require_weights(call)
         require(call.quant_mode in (0, 2), "quant_mode must be 0 or 2", Source.DOCS)
-        require(len(call.x) == len(call.expert_ids), "expert_ids needs a row a token", Source.DOCS)
+        require(
+            len(call.x) == len(call.expert_ids),
+            "expert_ids must have a row for each token of x",
+            Source.DOCS,
+        )
 
-    def terms(self, call: Call, chip: Chip) -> str:
-        return f"{super().terms(call, chip)} with quant_mode {call.quant_mode}"
+    def signature(self, call: Call, chip: Chip) -> str:
+        return f"{super().signature(call, chip)} with quant_mode {call.quant_mode}"
 
     def pack(self, call: Call, chip: Chip) -> _Parts:
-        ids, rows = _real_ids(call).flatten(), _as_bytes(call.x)
+        ids = _active_expert_ids(call).flatten()
+        rows = _as_bytes(call.x)
         if call.quant_mode:
             rows = torch.cat([*map(_as_bytes, quantize_rows(call.x))], 1)
-        labels = torch.stack([ids % _local(call), torch.arange(len(ids))], 1).int()
+        labels = torch.stack([ids % _num_local_experts(call), torch.arange(len(ids))], 1).int()
         return [
-            (mine := labels[ids // _local(call) == rank], rows[mine[:, 1] // _choices(call)])
+            (
+                rank_labels := labels[ids // _num_local_experts(call) == rank],
+                rows[rank_labels[:, 1] // _top_k(call)],
+            )
             for rank in range(call.ep_world_size)
         ]
 
     def unpack(self, call: Call, chip: Chip, arrived: _Parts) -> Results:
-        hidden, ranks = self._hidden(call), call.ep_world_size
-        labels, origins, data = _merged(arrived, hidden + 4 if call.quant_mode else 2 * hidden)
-        places, order = (labels[:, 0] * ranks + origins).sort(stable=True)
-        data, count = data[order], len(order)
+        hidden = self._hidden_size(call)
+        ranks = call.ep_world_size
+        labels, source_ranks, data = _concat_ranks(
+            arrived, hidden + 4 if call.quant_mode else 2 * hidden
+        )
+        sort_keys, order = (labels[:, 0] * ranks + source_ranks).sort(stable=True)
+        data = data[order]
+        count = len(order)
         scales = torch.full((_capacity(call),), torch.nan)
         if call.quant_mode:
             rows = torch.full((len(scales), hidden), 127, dtype=torch.int8)
@@ -161,19 +189,20 @@ class Dispatch(_Mc2, name="npu::npu_moe_distribute_dispatch_v2", chips=A2_A3):
         else:
             rows = torch.full((len(scales), hidden), torch.nan, dtype=call.x.dtype)
             rows[:count] = _from_bytes(data, rows.dtype)
-        info = torch.full((len(rows), _INFO_A_ROW), -1)
-        info[:count, :2] = torch.stack([origins, labels[:, 1]], 1)[order]
-        received = places.bincount(minlength=call.moe_expert_num)
+        info = torch.full((len(rows), _INFO_PER_ROW), -1)
+        info[:count, :2] = torch.stack([source_ranks, labels[:, 1]], 1)[order]
+        received = sort_keys.bincount(minlength=call.moe_expert_num)
         counts = received.view(-1, ranks).sum(1)
         counts = counts if call.expert_token_nums_type else counts.cumsum(0)
-        spare = torch.full((0 if call.expert_scales is None else _two_level_counts(call),), -1)
-        return rows, scales, info, counts, torch.cat([received.cumsum(0), spare]), None, None
+        extra = torch.full((0 if call.expert_scales is None else _two_level_counts(call),), -1)
+        return rows, scales, info, counts, torch.cat([received.cumsum(0), extra]), None, None
 
 
 class Combine(_Mc2, name="npu::npu_moe_distribute_combine_v2", chips=A2_A3):
-    """The rows of tokens that the mask leaves out are undefined."""
+    """MC2's combine. The rows of tokens that `x_active_mask` leaves out are undefined."""
 
-    counted_as, rows = "mc2_combine", "expand_x"
+    counted_as = "mc2_combine"
+    tokens_argument = "expand_x"
 
     def check(self, call: Call, chip: Chip) -> None:
         super().check(call, chip)
@@ -181,13 +210,13 @@ class Combine(_Mc2, name="npu::npu_moe_distribute_combine_v2", chips=A2_A3):
         integers = "assist_info_for_combine", "ep_send_counts"
         require_one_type(call, integers, (torch.int32,), Source.DOCS)
         _require_weights(call)
-        require_shape(call, "expand_x", (_capacity(call), self._hidden(call)), Source.DOCS)
-        require_shape(call, integers[0], (_capacity(call) * _INFO_A_ROW,), Source.DOCS)
-        shapes = [(call.moe_expert_num + spare,) for spare in (0, _two_level_counts(call))]
+        require_shape(call, "expand_x", (_capacity(call), self._hidden_size(call)), Source.DOCS)
+        require_shape(call, integers[0], (_capacity(call) * _INFO_PER_ROW,), Source.DOCS)
+        shapes = [(call.moe_expert_num + extra,) for extra in (0, _two_level_counts(call))]
         require_shape_among(call, "ep_send_counts", shapes, Source.DOCS)
 
     def pack(self, call: Call, chip: Chip) -> _Parts:
-        info = call.assist_info_for_combine.view(-1, _INFO_A_ROW)
+        info = call.assist_info_for_combine.view(-1, _INFO_PER_ROW)
         count = int(call.ep_send_counts[call.moe_expert_num - 1])
         require(
             count == (info[:, 0] >= 0).sum() and (info[:, 0] < call.ep_world_size).all(),
@@ -195,21 +224,24 @@ class Combine(_Mc2, name="npu::npu_moe_distribute_combine_v2", chips=A2_A3):
             Source.DOCS,
         )
         rows = _as_bytes(call.expand_x)
-        return [(info[at := info[:, 0] == r, :2], rows[at]) for r in range(call.ep_world_size)]
+        return [(info[mask := info[:, 0] == r, :2], rows[mask]) for r in range(call.ep_world_size)]
 
     def unpack(self, call: Call, chip: Chip, arrived: _Parts) -> Results:
-        hidden, real = self._hidden(call), _real_ids(call)
-        labels, origins, data = _merged(arrived, 2 * hidden)
+        hidden = self._hidden_size(call)
+        active_ids = _active_expert_ids(call)
+        labels, source_ranks, data = _concat_ranks(arrived, 2 * hidden)
         choices, order = labels[:, 1].long().sort()
         require(
-            torch.equal(choices, torch.arange(real.numel()))
-            and torch.equal(origins[order], real.flatten().long() // _local(call)),
+            torch.equal(choices, torch.arange(active_ids.numel()))
+            and torch.equal(
+                source_ranks[order], active_ids.flatten().long() // _num_local_experts(call)
+            ),
             "expert_ids and x_active_mask must be those of the dispatch",
             Source.DOCS,
         )
-        rows = _from_bytes(data[order], call.expand_x.dtype).float().view(*real.shape, hidden)
+        rows = _from_bytes(data[order], call.expand_x.dtype).float().view(*active_ids.shape, hidden)
         result = torch.full((len(call.expert_ids), hidden), torch.nan)
-        result[: len(real)] = (rows * call.expert_scales[: len(real), :, None]).sum(1)
+        result[: len(active_ids)] = (rows * call.expert_scales[: len(active_ids), :, None]).sum(1)
         return result
 
 
@@ -219,31 +251,35 @@ def _require_weights(call: Call) -> None:
 
 
 def _two_level_counts(call: Call) -> int:
-    """What torch_npu adds to the counts when a dispatch has expert_scales. A server has 8 ranks."""
+    """The extra counts that torch_npu allocates with expert_scales, at 8 ranks a server."""
     ranks = int(call.ep_world_size)
-    return 2 * _most_tokens(call) * ranks * _choices(call) * (ranks // 8)
+    return 2 * _max_tokens_per_rank(call) * ranks * _top_k(call) * (ranks // 8)
 
 
-def _real_ids(call: Call) -> Tensor:
+def _active_expert_ids(call: Call) -> Tensor:
     ids: Tensor = call.expert_ids
     return ids if call.x_active_mask is None else ids[: int(call.x_active_mask.sum())]
 
 
-def _choices(call: Call) -> int:
+def _top_k(call: Call) -> int:
     return int(call.expert_ids.shape[1])
 
 
-def _local(call: Call) -> int:
+def _num_local_experts(call: Call) -> int:
     return int(call.moe_expert_num // call.ep_world_size)
 
 
-def _most_tokens(call: Call) -> int:
+def _max_tokens_per_rank(call: Call) -> int:
     return int(call.global_bs // call.ep_world_size if call.global_bs else len(call.expert_ids))
 
 
 def _capacity(call: Call) -> int:
     """The most rows that can arrive at one rank."""
-    return _most_tokens(call) * int(call.ep_world_size) * min(_local(call), _choices(call))
+    return (
+        _max_tokens_per_rank(call)
+        * int(call.ep_world_size)
+        * min(_num_local_experts(call), _top_k(call))
+    )
 
 
 def _aligned(size: int, unit: int) -> int:
@@ -260,8 +296,8 @@ def _from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
     return rows
 
 
-def _merged(arrived: _Parts, width: int) -> tuple[Tensor, Tensor, Tensor]:
+def _concat_ranks(arrived: _Parts, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """All ranks' labels, the rank that each came from, and the rows."""
     labels, rows = zip(*arrived, strict=True)
-    origins = torch.arange(len(labels)).repeat_interleave(torch.tensor([*map(len, labels)]))
-    return torch.cat(labels), origins, torch.cat(rows).view(-1, width)
+    source_ranks = torch.arange(len(labels)).repeat_interleave(torch.tensor([*map(len, labels)]))
+    return torch.cat(labels), source_ranks, torch.cat(rows).view(-1, width)

@@ -1,4 +1,4 @@
-"""The operators around latent attention (MLA), and ring attention for its prefills."""
+"""The operators around MLA, and ring attention for its prefills."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.chips import A2_A3
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators.attention_math import CAUSAL, EVERYTHING, Request, attend
+from vllm_cann.simulator.operators.attention_math import CAUSAL, EVERYTHING, RequestQKV, attend
 from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
     FLOATS,
@@ -14,24 +14,26 @@ from vllm_cann.simulator.operators.limits import (
     given,
     refuse_unmodelled,
     require_contiguous,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
     require_shape_among,
 )
 from vllm_cann.simulator.operators.masks import CausalMask
-from vllm_cann.simulator.operators.mla_decode import RANK, ROPE_SIZE
-from vllm_cann.simulator.operators.paging import PagedCache, blocks_within
+from vllm_cann.simulator.operators.mla_decode import KV_LORA_RANK, ROPE_HEAD_DIM
+from vllm_cann.simulator.operators.paging import PagedKVCache, blocks_within
 
-HEAD_SIZE, RING_SIDE = 128, 512
+HEAD_SIZE = 128
+RING_SIDE = 512
 _RING_MASKS = {
-    torch.float16: CausalMask(hidden=(-torch.inf,), side=RING_SIDE),
-    torch.bfloat16: CausalMask(hidden=(1,), side=RING_SIDE),
+    torch.float16: CausalMask(masked_values=(-torch.inf,), side=RING_SIDE),
+    torch.bfloat16: CausalMask(masked_values=(1,), side=RING_SIDE),
 }
 
 
 def _interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    even, odd = x[..., 0::2].float(), x[..., 1::2].float()
+    even = x[..., 0::2].float()
+    odd = x[..., 1::2].float()
     return torch.cat((even, odd), -1) * cos + torch.cat((-odd, even), -1) * sin
 
 
@@ -39,11 +41,11 @@ class InterleaveRope(Operator, name="npu::npu_interleave_rope", chips=A2_A3):
     def check(self, call: Call, chip: Chip) -> None:
         require_one_type(call, ("x", "cos", "sin"), HALF_FLOATS, Source.DOCS)
         require_contiguous(call, ("x", "cos", "sin"), Source.DOCS)
-        require_rank(call, "x", 4, Source.DOCS)
+        require_ndim(call, "x", 4, Source.DOCS)
         batch, heads, tokens, _ = call.x.shape
-        require_shape(call, "x", (batch, heads, tokens, ROPE_SIZE), Source.DOCS)
+        require_shape(call, "x", (batch, heads, tokens, ROPE_HEAD_DIM), Source.DOCS)
         require_shape_among(
-            call, "cos", [(batch, 1, n, ROPE_SIZE) for n in (1, tokens)], Source.DOCS
+            call, "cos", [(batch, 1, n, ROPE_HEAD_DIM) for n in (1, tokens)], Source.DOCS
         )
         require_shape(call, "sin", call.cos.shape, Source.DOCS)
 
@@ -52,7 +54,10 @@ class InterleaveRope(Operator, name="npu::npu_interleave_rope", chips=A2_A3):
 
 
 class KvRmsNormRopeCache(Operator, name="npu::npu_kv_rmsnorm_rope_cache", chips=A2_A3):
-    """The documentation wants a block for each row of `kv`. vllm-ascend gives each token a row."""
+    """MLA's fused norm, rope and cache write.
+
+    The documentation wants a block for each row of `kv`. vllm-ascend gives each token a row.
+    """
 
     overwrites = ("k_cache", "ckv_cache")
 
@@ -66,34 +71,32 @@ class KvRmsNormRopeCache(Operator, name="npu::npu_kv_rmsnorm_rope_cache", chips=
         require_one_type(call, floats, HALF_FLOATS, Source.DOCS)
         require_one_type(call, ("index",), (torch.int64,), Source.DOCS)
         require_contiguous(call, self.overwrites, Source.ASSUMED)
-        require_rank(call, "kv", 4, Source.DOCS)
+        require_ndim(call, "kv", 4, Source.DOCS)
         batch, _, tokens, _ = call.kv.shape
         shapes = {
-            "kv": (batch, 1, tokens, RANK + ROPE_SIZE),
-            "gamma": (RANK,),
-            "cos": (batch, 1, tokens, ROPE_SIZE),
-            "sin": (batch, 1, tokens, ROPE_SIZE),
+            "kv": (batch, 1, tokens, KV_LORA_RANK + ROPE_HEAD_DIM),
+            "gamma": (KV_LORA_RANK,),
+            "cos": (batch, 1, tokens, ROPE_HEAD_DIM),
+            "sin": (batch, 1, tokens, ROPE_HEAD_DIM),
             "index": (batch * tokens,),
-            "k_cache": (*call.k_cache.shape[:2], 1, ROPE_SIZE),
-            "ckv_cache": (*call.k_cache.shape[:2], 1, RANK),
+            "k_cache": (*call.k_cache.shape[:2], 1, ROPE_HEAD_DIM),
+            "ckv_cache": (*call.k_cache.shape[:2], 1, KV_LORA_RANK),
         }
         for name, shape in shapes.items():
             require_shape(call, name, shape, Source.DOCS)
 
     def check_values(self, call: Call, chip: Chip) -> None:
-        PagedCache(call.k_cache, call.ckv_cache).check_slots(call.index, Source.DOCS)
+        PagedKVCache(call.k_cache, call.ckv_cache).check_slots(call.index, Source.DOCS)
 
     def blocks_used(self, call: Call, chip: Chip) -> Blocks:
         return (call.k_cache, call.ckv_cache), call.index // call.k_cache.shape[1]
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        latent, rope = call.kv.float().split(RANK, -1)
-        latent = (
-            latent * (latent.square().mean(-1, keepdim=True) + call.epsilon).rsqrt() * call.gamma
-        )
-        new = [x.to(call.kv.dtype) for x in (_interleave_rope(rope, call.cos, call.sin), latent)]
-        rope, latent = (x.flatten(0, 2) for x in new)
-        PagedCache(call.k_cache, call.ckv_cache).write(rope, latent, call.index)
+        kv_c, rope = call.kv.float().split(KV_LORA_RANK, -1)
+        kv_c = kv_c * (kv_c.square().mean(-1, keepdim=True) + call.epsilon).rsqrt() * call.gamma
+        new = [x.to(call.kv.dtype) for x in (_interleave_rope(rope, call.cos, call.sin), kv_c)]
+        rope, kv_c = (x.flatten(0, 2) for x in new)
+        PagedKVCache(call.k_cache, call.ckv_cache).write(rope, kv_c, call.index)
         return [None, None, *(new if call.is_output_kv else ())]
 
 
@@ -101,31 +104,31 @@ class TransposeBatchMatmul(Operator, name="npu::npu_transpose_batchmatmul", chip
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, {"bias": None, "scale": None, "batch_split_factor": 1})
         require_one_type(call, ("input", "weight"), FLOATS, Source.DOCS)
-        orders = self._orders(call)
+        perms = self._perms(call)
         require(
-            orders[0] in ([0, 1, 2], [1, 0, 2]) and orders[1:] == [[0, 1, 2], [1, 0, 2]],
+            perms[0] in ([0, 1, 2], [1, 0, 2]) and perms[1:] == [[0, 1, 2], [1, 0, 2]],
             "perm_x1 must be [0, 1, 2] or [1, 0, 2], perm_x2 [0, 1, 2] and perm_y [1, 0, 2]",
             Source.DOCS,
         )
         for name in "input", "weight":
-            require_rank(call, name, 3, Source.DOCS)
-        batch, _, depth = (call.input.shape[axis] for axis in orders[0])
+            require_ndim(call, name, 3, Source.DOCS)
+        batch, _, depth = (call.input.shape[axis] for axis in perms[0])
         columns = call.weight.shape[2]
         require_shape(call, "weight", (batch, depth, columns), Source.DOCS)
         require(depth % 16 == columns % 16 == 0, "K and N must be multiples of 16", Source.DOCS)
         require(
-            max(batch, columns, depth * (batch if orders[0][0] else 1)) < 65536,
+            max(batch, columns, depth * (batch if perms[0][0] else 1)) < 65536,
             "B, K and N must be below 65536, and B * K too if the input is transposed",
             Source.DOCS,
         )
 
     @staticmethod
-    def _orders(call: Call) -> list[list[int]]:
-        orders = call.perm_x1 or (0, 1, 2), call.perm_x2 or (0, 1, 2), call.perm_y or (1, 0, 2)
-        return [list(order) for order in orders]
+    def _perms(call: Call) -> list[list[int]]:
+        perms = call.perm_x1 or (0, 1, 2), call.perm_x2 or (0, 1, 2), call.perm_y or (1, 0, 2)
+        return [list(perm) for perm in perms]
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        left: Tensor = call.input.permute(self._orders(call)[0])
+        left: Tensor = call.input.permute(self._perms(call)[0])
         return torch.bmm(left.float(), call.weight.float()).transpose(0, 1)
 
 
@@ -144,11 +147,11 @@ class PagedCacheLoad(
         require_one_type(call, data, (*HALF_FLOATS, torch.int8), Source.DOCS)
         require_one_type(call, indices, (torch.int32,), Source.DOCS)
         require_contiguous(call, data, Source.ASSUMED)
-        require_rank(call, "block_table", 2, Source.DOCS)
+        require_ndim(call, "block_table", 2, Source.DOCS)
         for name in indices[1:]:
             require_shape(call, name, (len(call.block_table),), Source.DOCS)
         for name in "key", "value":
-            require_rank(call, f"{name}_cache", 4, Source.DOCS)
+            require_ndim(call, f"{name}_cache", 4, Source.DOCS)
             token = getattr(call, f"{name}_cache").shape[2:]
             require_shape(call, f"{name}_cache", (*call.key_cache.shape[:2], *token), Source.DOCS)
             require_shape(call, name, (len(call.key), *token), Source.DOCS)
@@ -157,7 +160,8 @@ class PagedCacheLoad(
 
     def check_values(self, call: Call, chip: Chip) -> None:
         blocks, size = call.key_cache.shape[:2]
-        starts, lengths = self._starts(call), call.context_lens
+        starts = self._starts(call)
+        lengths = call.context_lens
         require(lengths.sum() == len(call.key), "context_lens must sum to key's rows", Source.DOCS)
         require(not (starts % size).any(), "seq_starts must be whole blocks", Source.PRACTICE)
         require(
@@ -166,7 +170,7 @@ class PagedCacheLoad(
             "each context must lie within its row of block_table",
             Source.DOCS,
         )
-        used = self._places(call)[0]
+        used = self._token_locations(call)[0]
         require(
             ((used >= 0) & (used < blocks)).all(),
             f"the blocks in use must lie in [0, {blocks})",
@@ -174,7 +178,8 @@ class PagedCacheLoad(
         )
 
     def blocks_used(self, call: Call, chip: Chip) -> Blocks:
-        ends, size = self._starts(call) + call.context_lens, call.key_cache.shape[1]
+        ends = self._starts(call) + call.context_lens
+        size = call.key_cache.shape[1]
         return (call.key_cache, call.value_cache), blocks_within(call.block_table, ends, size)
 
     @staticmethod
@@ -182,40 +187,47 @@ class PagedCacheLoad(
         starts: Tensor = call.context_lens * 0 if call.seq_starts is None else call.seq_starts
         return starts
 
-    def _places(self, call: Call) -> tuple[Tensor, Tensor]:
-        """Each token's block, and its offset there."""
+    def _token_locations(self, call: Call) -> tuple[Tensor, Tensor]:
+        """Each token's block, and its offset in that block."""
         spans = zip(self._starts(call).tolist(), call.context_lens.tolist(), strict=True)
         positions = torch.cat([torch.arange(start, start + length) for start, length in spans])
-        rows, size = torch.repeat_interleave(call.context_lens.long()), call.key_cache.shape[1]
+        rows = torch.repeat_interleave(call.context_lens.long())
+        size = call.key_cache.shape[1]
         return call.block_table[rows, positions // size].long(), positions % size
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        places = self._places(call)
-        return call.key_cache[places], call.value_cache[places]
+        locations = self._token_locations(call)
+        return call.key_cache[locations], call.value_cache[locations]
 
 
 class RingMla(Operator, name="atb::npu_ring_mla", chips=A2_A3):
-    """The documentation wants no fewer keys than queries, unless there are none. That is enforced
-    only under the mask, as vllm-ascend merges contexts of any length."""
+    """MLA prefill attention, which can merge its result into an earlier one.
+
+    The documentation wants no fewer keys than queries, unless there are none. That limit is
+    enforced only with the mask, because vllm-ascend merges contexts of any length.
+    """
 
     on_host = ("seqlen",)
 
     def check(self, call: Call, chip: Chip) -> None:
         require(hasattr(call, "output"), "only the form with outputs is modelled", Source.ASSUMED)
-        merges, queries, keys = _merges(call), len(call.q_nope), len(call.k_nope)
+        merges = _merges_previous(call)
+        queries = len(call.q_nope)
+        keys = len(call.k_nope)
         previous = given(call, "pre_out prev_lse")
         require(
             len(previous) == 2 * merges,
             "calc_type_default takes pre_out and prev_lse, and the first ring neither",
             Source.DOCS,
         )
-        heads, kv_heads = call.head_num, call.kv_head_num
+        heads = call.head_num
+        kv_heads = call.kv_head_num
         require(heads == kv_heads, "grouped heads are not modelled", Source.ASSUMED)
         shapes = {
             "q_nope": (queries, heads, HEAD_SIZE),
-            "q_rope": (queries, heads, ROPE_SIZE),
+            "q_rope": (queries, heads, ROPE_HEAD_DIM),
             "k_nope": (keys, heads, HEAD_SIZE),
-            "k_rope": (keys, heads, ROPE_SIZE),
+            "k_rope": (keys, heads, ROPE_HEAD_DIM),
             "value": (keys, heads, HEAD_SIZE),
             "mask": (RING_SIDE, RING_SIDE),
             "output": (queries, heads, HEAD_SIZE),
@@ -245,7 +257,7 @@ class RingMla(Operator, name="atb::npu_ring_mla", chips=A2_A3):
         )
         require(queries.min() > 0, "each request must have queries", Source.DOCS)
         require(
-            keys.min() >= (0 if _merges(call) else 1),
+            keys.min() >= (0 if _merges_previous(call) else 1),
             "in the first ring, each request must have keys",
             Source.ASSUMED,
         )
@@ -264,21 +276,22 @@ class RingMla(Operator, name="atb::npu_ring_mla", chips=A2_A3):
         parts = (
             torch.cat((call.q_nope, call.q_rope), -1).split(queries.tolist()),
             torch.cat((call.k_nope, call.k_rope), -1).split(keys.tolist()),
-            torch.nn.functional.pad(call.value, (0, ROPE_SIZE)).split(keys.tolist()),
+            torch.nn.functional.pad(call.value, (0, ROPE_HEAD_DIM)).split(keys.tolist()),
         )
-        requests = [request for request in map(Request, *parts) if len(request.key)]
+        requests = [request for request in map(RequestQKV, *parts) if len(request.key)]
         band = CAUSAL if call.mask_type == "mask_type_triu" else EVERYTHING
-        output, log_sum = attend(requests, call.qk_scale, band)
-        output, rows = output[..., :HEAD_SIZE], (keys > 0).repeat_interleave(queries)
-        if _merges(call):
+        output, lse = attend(requests, call.qk_scale, band)
+        output = output[..., :HEAD_SIZE]
+        rows = (keys > 0).repeat_interleave(queries)
+        if _merges_previous(call):
             before = call.prev_lse.T[rows, :, None]
-            total = torch.logaddexp(before, log_sum)
-            output = output * (log_sum - total).exp() + call.pre_out[rows] * (before - total).exp()
-            log_sum = total
+            total = torch.logaddexp(before, lse)
+            output = output * (lse - total).exp() + call.pre_out[rows] * (before - total).exp()
+            lse = total
         call.output[rows] = output.to(call.output.dtype)  # a request without keys is skipped
-        call.softmax_lse.T[rows] = log_sum[..., 0]
+        call.softmax_lse.T[rows] = lse[..., 0]
         return None
 
 
-def _merges(call: Call) -> bool:
+def _merges_previous(call: Call) -> bool:
     return bool(call.calc_type == "calc_type_default")

@@ -1,7 +1,7 @@
-"""Fused infer attention over a paged cache of latents, at up to 16 query tokens a request.
+"""Fused infer attention over a paged MLA cache, at up to 16 query tokens a request.
 
-The wheel's docstring allows only 32, 64 or 128 heads, blocks of 16 or 128, and no NBSD result.
-The limits here are from torch_npu's current manual, and vllm-ascend relies on them.
+The wheel's docstring allows only 32, 64 or 128 heads, blocks of 16 or 128, and no NBSD result. The
+limits here are from torch_npu's current manual, and vllm-ascend relies on them.
 """
 
 from itertools import pairwise
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators.attention_math import CAUSAL, Request, attend
+from vllm_cann.simulator.operators.attention_math import CAUSAL, RequestQKV, attend
 from vllm_cann.simulator.operators.base import Call
 from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,
@@ -21,26 +21,28 @@ from vllm_cann.simulator.operators.limits import (
     require_shape,
 )
 
-RANK, ROPE_SIZE, MOST_TOKENS = 512, 64, 16
+KV_LORA_RANK = 512
+ROPE_HEAD_DIM = 64
+MAX_QUERY_LEN = 16
 _OPERANDS = "query", "query_rope", "key", "key_rope", "value"
 
 
-def is_meant(call: Call) -> bool:
+def is_mla_call(call: Call) -> bool:
     return bool(given(call, "query_rope key_rope"))
 
 
-def is_ragged(call: Call) -> bool:
+def is_tnd(call: Call) -> bool:
     return bool(call.input_layout.startswith("TND"))
 
 
-def _counts(call: Call) -> list[int]:
-    if not is_ragged(call):
+def _query_lens(call: Call) -> list[int]:
+    if not is_tnd(call):
         return [1] * len(call.query)
     return [end - start for start, end in pairwise((0, *call.actual_seq_lengths))]
 
 
-def _check_counts(call: Call) -> None:
-    if not is_ragged(call):
+def _check_query_lens(call: Call) -> None:
+    if not is_tnd(call):
         refuse_unmodelled(call, {"atten_mask": None, "sparse_mode": 0})
         require(not call.actual_seq_lengths, "actual_seq_lengths is not modelled", Source.ASSUMED)
         return
@@ -50,70 +52,79 @@ def _check_counts(call: Call) -> None:
         Source.DOCS,
     )
     require(
-        all(0 < count <= MOST_TOKENS for count in _counts(call)),
-        f"over latents, a request has 1 to {MOST_TOKENS} query tokens",
+        all(0 < count <= MAX_QUERY_LEN for count in _query_lens(call)),
+        f"in MLA, a request has 1 to {MAX_QUERY_LEN} query tokens",
         Source.DOCS,
     )
-    mode = 3 if max(_counts(call)) > 1 else 0
+    mode = 3 if max(_query_lens(call)) > 1 else 0
     require(call.sparse_mode == mode, f"these requests need sparse_mode {mode}", Source.DOCS)
 
 
 def check(call: Call) -> None:
-    both = len(given(call, "query_rope key_rope")) == 2
-    require(both, "query_rope and key_rope must be given together", Source.DOCS)
+    has_both = len(given(call, "query_rope key_rope")) == 2
+    require(has_both, "query_rope and key_rope must be given together", Source.DOCS)
     require(
         call.input_layout in ("BNSD", "BNSD_NBSD", "TND", "TND_NTD"),
-        "for latents, only the layouts BNSD, BNSD_NBSD, TND and TND_NTD are modelled",
+        "for MLA, only the layouts BNSD, BNSD_NBSD, TND and TND_NTD are modelled",
         Source.ASSUMED,
     )
     refuse_unmodelled(call, {"softmax_lse_flag": False})
-    _check_counts(call)
+    _check_query_lens(call)
     require_one_type(call, _OPERANDS, HALF_FLOATS, Source.DOCS)
     require_contiguous(call, _OPERANDS, Source.DOCS)
-    tokens, heads, block_size = len(call.query), call.num_heads, call.block_size
-    unit = () if is_ragged(call) else (1,)
+    tokens = len(call.query)
+    heads = call.num_heads
+    block_size = call.block_size
+    seq_axis = () if is_tnd(call) else (1,)
     require(
         heads in (1, 2, 4, 8, 16, 32, 64, 128),
         f"num_heads must be a power of two up to 128, not {heads}",
         Source.DOCS,
     )
     require(call.num_key_value_heads == 1, "num_key_value_heads must be 1", Source.DOCS)
-    require(call.block_table is not None, "latents must be paged", Source.DOCS)
+    require(call.block_table is not None, "the MLA cache must be paged", Source.DOCS)
     require(
         0 < block_size <= 1024 and block_size % 16 == 0,
         f"block_size must be a multiple of 16 up to 1024, not {block_size}",
         Source.DOCS,
     )
-    for name, size in zip(_OPERANDS, (RANK, ROPE_SIZE, RANK, ROPE_SIZE, RANK), strict=True):
+    for name, size in zip(
+        _OPERANDS,
+        (KV_LORA_RANK, ROPE_HEAD_DIM, KV_LORA_RANK, ROPE_HEAD_DIM, KV_LORA_RANK),
+        strict=True,
+    ):
         rows = (
-            (tokens, heads, *unit) if name.startswith("query") else (len(call.key), 1, block_size)
+            (tokens, heads, *seq_axis)
+            if name.startswith("query")
+            else (len(call.key), 1, block_size)
         )
         require_shape(call, name, (*rows, size), Source.DOCS)
     is_shared = call.key.data_ptr() == call.value.data_ptr()
     require(is_shared, "key and value must be the same latents", Source.PRACTICE)
     lengths = call.actual_seq_lengths_kv or ()
     require(
-        len(lengths) == len(_counts(call)) and min(lengths) > 0,
+        len(lengths) == len(_query_lens(call)) and min(lengths) > 0,
         "actual_seq_lengths_kv must give each request some keys",
         Source.ASSUMED,
     )
     if hasattr(call, "out"):
         named = Call(query=call.query, attention_out=call.out[0])
         axes = (heads, tokens) if "_" in call.input_layout else (tokens, heads)
-        require_shape(named, "attention_out", (*axes, *unit, RANK), Source.DOCS)
+        require_shape(named, "attention_out", (*axes, *seq_axis, KV_LORA_RANK), Source.DOCS)
         require_one_type(named, ("query", "attention_out"), HALF_FLOATS, Source.DOCS)
         require_contiguous(named, ("attention_out",), Source.ASSUMED)
 
 
 def compute(call: Call) -> Tensor:
-    whole = torch.cat((call.query, call.query_rope), -1).flatten(2)
-    queries, requests = whole.split(_counts(call)), []
+    full_query = torch.cat((call.query, call.query_rope), -1).flatten(2)
+    queries = full_query.split(_query_lens(call))
+    requests = []
     for query, row, length in zip(
         queries, call.block_table, call.actual_seq_lengths_kv, strict=True
     ):
         blocks = row[: -(-length // call.block_size)].long()
         keys = torch.cat((call.key[blocks], call.key_rope[blocks]), -1)
-        keys = keys.view(-1, 1, RANK + ROPE_SIZE)[:length]
-        requests.append(Request(query, keys, keys))
-    output = attend(requests, call.scale, CAUSAL)[0][..., :RANK]
+        keys = keys.view(-1, 1, KV_LORA_RANK + ROPE_HEAD_DIM)[:length]
+        requests.append(RequestQKV(query, keys, keys))
+    output = attend(requests, call.scale, CAUSAL)[0][..., :KV_LORA_RANK]
     return output.transpose(0, 1) if "_" in call.input_layout else output

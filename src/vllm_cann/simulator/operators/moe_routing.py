@@ -1,4 +1,4 @@
-"""Choosing experts, sorting tokens by expert, and putting them back."""
+"""MoE routing: top-k gating, and permuting tokens by expert and back."""
 
 import torch
 from torch import Tensor
@@ -6,22 +6,24 @@ from torch import Tensor
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.chips import A2_A3
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators.base import Call, Operator, Results, in_turn
+from vllm_cann.simulator.operators.base import Call, Operator, Results, round_robin
 from vllm_cann.simulator.operators.limits import (
     FLOATS,
     given,
     refuse_unmodelled,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
 )
 from vllm_cann.simulator.operators.quantizing import quantize_rows
 
-_MOST_CHOICES, _MOST_GATED, _MOST_SORTED = 1024, 2048, 10240
+_MAX_TOP_K = 1024
+_MAX_GATING_EXPERTS = 2048
+_MAX_ROUTING_EXPERTS = 10240
 
 
-def _best(values: Tensor, count: int) -> Tensor:
-    """Of equal values, the first wins."""
+def _stable_topk(values: Tensor, count: int) -> Tensor:
+    """The indices of the largest values. Ties go to the lower index."""
     return values.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
@@ -30,28 +32,29 @@ class GatingTopKSoftmax(Operator, name="npu::npu_moe_gating_top_k_softmax", chip
         refuse_unmodelled(call, {"finished": None})
         require_one_type(call, ("x",), FLOATS, Source.DOCS)
         require(call.x.dim() in (2, 3), "x must have 2 or 3 dimensions", Source.DOCS)
-        most = min(call.x.shape[-1], _MOST_CHOICES)
-        require(0 < call.k <= most, f"k must be from 1 to {most}", Source.DOCS)
+        max_k = min(call.x.shape[-1], _MAX_TOP_K)
+        require(0 < call.k <= max_k, f"k must be from 1 to {max_k}", Source.DOCS)
 
     def compute(self, call: Call, chip: Chip) -> Results:
         scores = call.x.float().softmax(-1).flatten(0, -2)
-        experts = _best(scores, call.k)
+        experts = _stable_topk(scores, call.k)
         return scores.gather(1, experts), experts, torch.arange(experts.numel()).view(call.k, -1).T
 
-    def sketch(self, call: Call) -> Results:
-        return None, in_turn(call.x, call.k)
+    def dry_run_results(self, call: Call) -> Results:
+        return None, round_robin(call.x, call.k)
 
 
 class GatingTopK(
     Operator, name="npu::npu_moe_gating_top_k", chips=A2_A3.known_from(Source.PRACTICE)
 ):
-    """Sigmoid scores are always renormalised, and softmax scores never."""
+    """Grouped top-k gating. Sigmoid scores are always renormalised, and softmax scores never."""
 
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, {"input_ids": None, "tid2eid": None, "out_flag": False})
         require_one_type(call, given(call, "x bias"), FLOATS, Source.DOCS)
-        require_rank(call, "x", 2, Source.DOCS)
-        experts, groups = call.x.shape[1], call.group_count
+        require_ndim(call, "x", 2, Source.DOCS)
+        experts = call.x.shape[1]
+        groups = call.group_count
         if call.bias is not None:
             require_shape(call, "bias", (experts,), Source.DOCS)
         require(call.renorm == 0, "renorm must be 0", Source.DOCS)
@@ -64,33 +67,37 @@ class GatingTopK(
         )
         size = experts // groups
         require(
-            (size + -size % 32) * groups <= _MOST_GATED,
-            f"with each group padded to a multiple of 32, there may be {_MOST_GATED} experts",
+            (size + -size % 32) * groups <= _MAX_GATING_EXPERTS,
+            f"with each group padded to a multiple of 32, there may be "
+            f"{_MAX_GATING_EXPERTS} experts",
             Source.DOCS,
         )
         require(1 <= call.k_group <= groups, "k_group must be from 1 to group_count", Source.DOCS)
-        most = size * call.k_group
-        require(1 <= call.k <= most, f"k must be from 1 to {most}", Source.DOCS)
+        max_k = size * call.k_group
+        require(1 <= call.k <= max_k, f"k must be from 1 to {max_k}", Source.DOCS)
 
     def compute(self, call: Call, chip: Chip) -> Results:
         scores = call.x.float().sigmoid() if call.norm_type else call.x.float().softmax(1)
         biased = scores if call.bias is None else scores + call.bias.float()
         groups = biased.view(len(biased), call.group_count, -1)
-        totals = groups.gather(2, _best(groups, 1 + call.group_select_mode)).sum(2)
-        numbers = torch.arange(scores.shape[1]).view(call.group_count, -1)
-        candidates = numbers[_best(totals, call.k_group).sort().values].flatten(1)
-        experts = candidates.gather(1, _best(biased.gather(1, candidates), call.k))
+        group_scores = groups.gather(2, _stable_topk(groups, 1 + call.group_select_mode)).sum(2)
+        expert_ids = torch.arange(scores.shape[1]).view(call.group_count, -1)
+        candidates = expert_ids[_stable_topk(group_scores, call.k_group).sort().values].flatten(1)
+        experts = candidates.gather(1, _stable_topk(biased.gather(1, candidates), call.k))
         weights = scores.gather(1, experts)
         if call.norm_type:
             weights = weights / (weights.sum(1, keepdim=True) + call.eps)
         return weights * call.routed_scaling_factor, experts, None
 
-    def sketch(self, call: Call) -> Results:
-        return None, in_turn(call.x, call.k)
+    def dry_run_results(self, call: Call) -> Results:
+        return None, round_robin(call.x, call.k)
 
 
 class InitRouting(Operator, name="npu::npu_moe_init_routing_v2", chips=A2_A3):
-    """A choice outside the active range gets the index -1, and leaves a row undefined."""
+    """The permutation of tokens by expert.
+
+    An expert id outside the active range gets the index -1, and leaves a row undefined.
+    """
 
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, dict.fromkeys(("scale", "offset", "x_dtype")))
@@ -102,7 +109,7 @@ class InitRouting(Operator, name="npu::npu_moe_init_routing_v2", chips=A2_A3):
         require_one_type(call, ("x",), types, Source.DOCS)
         require_one_type(call, ("expert_idx",), (torch.int32,), Source.DOCS)
         for name in "x", "expert_idx":
-            require_rank(call, name, 2, Source.DOCS)
+            require_ndim(call, name, 2, Source.DOCS)
         require_shape(call, "expert_idx", (len(call.x), call.expert_idx.shape[1]), Source.DOCS)
         require(
             call.active_num in (-1, 0, call.expert_idx.numel()),
@@ -110,8 +117,8 @@ class InitRouting(Operator, name="npu::npu_moe_init_routing_v2", chips=A2_A3):
             Source.ASSUMED,
         )
         require(
-            0 < call.expert_num <= _MOST_SORTED,
-            f"expert_num must be from 1 to {_MOST_SORTED}",
+            0 < call.expert_num <= _MAX_ROUTING_EXPERTS,
+            f"expert_num must be from 1 to {_MAX_ROUTING_EXPERTS}",
             Source.DOCS,
         )
         first, end = call.active_expert_range or (0, call.expert_num)
@@ -139,20 +146,24 @@ class InitRouting(Operator, name="npu::npu_moe_init_routing_v2", chips=A2_A3):
             rows, scales = quantize_rows(rows)
         return rows, index, torch.tensor([len(run) for run in runs]), scales
 
-    def sketch(self, call: Call) -> Results:
+    def dry_run_results(self, call: Call) -> Results:
         counts = call.expert_idx.flatten().bincount(minlength=call.expert_num)
         return None, None, counts[slice(*call.active_expert_range or (0, call.expert_num))]
 
 
 class TokenUnpermute(Operator, name="npu::_npu_moe_token_unpermute", chips=A2_A3):
-    """torch_npu documents only bfloat16 rows and int64 indices. vllm-ascend passes these."""
+    """The inverse permutation, with a weighted sum.
+
+    torch_npu documents only bfloat16 rows and int64 indices. The dtypes here are those that
+    vllm-ascend passes.
+    """
 
     def check(self, call: Call, chip: Chip) -> None:
         require(not call.padded_mode, "padded_mode must be False", Source.DOCS)
         require_one_type(call, given(call, "permuted_tokens probs"), FLOATS, Source.PRACTICE)
         require_one_type(call, ("sorted_indices",), (torch.int32,), Source.PRACTICE)
         for name in given(call, "permuted_tokens probs"):
-            require_rank(call, name, 2, Source.DOCS)
+            require_ndim(call, name, 2, Source.DOCS)
         rows = len(call.permuted_tokens)
         require_shape(call, "sorted_indices", (rows,), Source.DOCS)
         require(

@@ -1,4 +1,4 @@
-"""Turning activations into int8, alone or at the end of a norm."""
+"""Quantizing activations to int8, alone or fused with a norm."""
 
 import torch
 from torch import Tensor
@@ -11,22 +11,22 @@ from vllm_cann.simulator.operators.layers import normalize
 from vllm_cann.simulator.operators.limits import (
     FLOATS,
     HALF_FLOATS,
+    dtype_from_code,
     given,
     refuse_unmodelled,
     require_one_type,
     require_shape,
     require_shape_among,
-    type_named,
 )
 
 
 def to_int8(values: Tensor) -> Tensor:
-    """Halves go to the even neighbour, the ends saturate, and NaN becomes 0."""
+    """Round half to even and saturate. NaN becomes 0."""
     return values.nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's largest magnitude becomes 127. A row of zeros stays so, with a scale of 0."""
+    """Quantize each row so that its largest magnitude is 127. A row of zeros gets the scale 0."""
     x = x.float()
     scales = x.abs().amax(-1, keepdim=True) / 127
     return to_int8(x / scales), scales
@@ -39,7 +39,7 @@ def _quantize(x: Tensor, scales: Tensor, zero_points: Tensor | None, divides: bo
 
 def _require_int8_result(call: Call, name: str) -> None:
     require(
-        type_named(getattr(call, name)) in (None, torch.int8),
+        dtype_from_code(getattr(call, name)) in (None, torch.int8),
         f"{name} must be int8; other results are not modelled",
         Source.ASSUMED,
     )
@@ -50,12 +50,12 @@ def _require_divisors(call: Call, name: str) -> None:
 
 
 class Quantize(Operator, name="npu::npu_quantize", chips=A2_A3_310P):
-    """Two kernels, with different types: one divides by the scales and the other multiplies."""
+    """Static quantization. `div_mode` picks a kernel that divides or multiplies by the scales."""
 
     def check(self, call: Call, chip: Chip) -> None:
         x = call.input
         require(
-            type_named(call.dtype) in (torch.qint8, torch.int8),
+            dtype_from_code(call.dtype) in (torch.qint8, torch.int8),
             "dtype must be qint8; other results are not modelled",
             Source.ASSUMED,
         )
@@ -87,7 +87,11 @@ class Quantize(Operator, name="npu::npu_quantize", chips=A2_A3_310P):
 
 
 class DynamicQuant(Operator, name="npu::npu_dynamic_quant", chips=A2_A3_310P):
-    """torch_npu's documentation leaves out the 310P. CANN's has it, and vllm-ascend calls it."""
+    """Per-token quantization.
+
+    torch_npu's documentation leaves out the 310P. CANN's includes it, and vllm-ascend calls it
+    there.
+    """
 
     def check(self, call: Call, chip: Chip) -> None:
         x = call.input
@@ -110,14 +114,12 @@ class DynamicQuant(Operator, name="npu::npu_dynamic_quant", chips=A2_A3_310P):
         return quantize_rows(call.input.float() * smoothing)
 
 
-def _check_norm(call: Call, inputs: str, least_rank: int) -> None:
-    """A norm over the last dimension of the first of `inputs`, or of their sum."""
+def _check_norm(call: Call, inputs: str, min_ndim: int) -> None:
+    """Check a norm over the last dimension of the sum of `inputs`."""
     first, *others = inputs.split()
     x = getattr(call, first)
     require_one_type(call, given(call, f"{inputs} gamma beta"), HALF_FLOATS, Source.DOCS)
-    require(
-        least_rank <= x.dim() <= 8, f"{first} must have {least_rank} to 8 dimensions", Source.DOCS
-    )
+    require(min_ndim <= x.dim() <= 8, f"{first} must have {min_ndim} to 8 dimensions", Source.DOCS)
     require(x.numel(), f"{first} must not be empty", Source.DOCS)
     for name in others:
         require_shape(call, name, x.shape, Source.CANN)
@@ -133,12 +135,15 @@ def _normed(call: Call, x: Tensor) -> Tensor:
 class AddRmsNormQuant(
     Operator, name="npu::npu_add_rms_norm_quant", chips=A2_A3.known_from(Source.PRACTICE)
 ):
-    """Documented for the 310P too, but not the version of the kernel that torch_npu calls."""
+    """A fused add, norm and static quantization.
+
+    The documentation lists the 310P too, but not for the kernel version that torch_npu calls.
+    """
 
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, {"scales2": None, "zero_points2": None, "axis": -1})
         _require_int8_result(call, "dst_type")
-        _check_norm(call, "x1 x2", least_rank=1)
+        _check_norm(call, "x1 x2", min_ndim=1)
         types = {"scales1": torch.float32, "zero_points1": torch.int32}
         for name in given(call, "scales1 zero_points1"):
             wanted = types[name] if call.x1.dtype == torch.float16 else torch.bfloat16
@@ -164,7 +169,7 @@ class AddRmsNormDynamicQuant(Operator, name="npu::npu_add_rms_norm_dynamic_quant
             "output_mask must be None or [True, False]; the second result is not modelled",
             Source.ASSUMED,
         )
-        _check_norm(call, "x1 x2", least_rank=2)
+        _check_norm(call, "x1 x2", min_ndim=2)
 
     def compute(self, call: Call, chip: Chip) -> Results:
         total = call.x1.float() + call.x2.float()

@@ -9,8 +9,8 @@ from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.operators.base import Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
     FLOATS,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
 )
 
@@ -20,7 +20,7 @@ LARGEST_K = 1024
 class TopKTopP(Operator, name="npu::npu_top_k_top_p", chips=A2_A3):
     def check(self, call: Call, chip: Chip) -> None:
         require(call.p is not None or call.k is not None, "p or k must be given", Source.DOCS)
-        require_rank(call, "logits", 2, Source.DOCS)
+        require_ndim(call, "logits", 2, Source.DOCS)
         require_one_type(call, ("logits",), FLOATS, Source.DOCS)
         if call.p is not None:
             require_one_type(call, ("logits", "p"), FLOATS, Source.DOCS)

@@ -1,4 +1,4 @@
-"""Products of float activations and int8 or int4 weights."""
+"""Matmuls of float activations and int8 or int4 weights."""
 
 import torch
 from torch import Tensor
@@ -10,27 +10,31 @@ from vllm_cann.simulator.formats import is_transposed
 from vllm_cann.simulator.operators.base import Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,
-    LONGEST_AXIS,
+    MAX_AXIS_SIZE,
     given,
     refuse_unmodelled,
     require_contiguous,
     require_dense,
+    require_ndim,
     require_one_type,
-    require_rank,
     require_shape,
     require_shape_among,
 )
 
-_NIBBLES = 8  # in an int32, the first in its lowest bits, each in two's complement
+_INT4_PER_INT32 = 8  # two's complement, the first in the lowest bits
 _COLUMNS_AT_ONCE = 256  # so that the float weight stays in the host's cache
 
 
 def _unpacked_shape(weight: Tensor) -> tuple[int, int]:
-    """[K, N]. int4 is packed along the axis that runs through memory."""
+    """The weight's [K, N]. int4 is packed along the contiguous axis."""
     rows, columns = weight.shape
     if weight.dtype == torch.int8:
         return rows, columns
-    return (rows * _NIBBLES, columns) if is_transposed(weight) else (rows, columns * _NIBBLES)
+    return (
+        (rows * _INT4_PER_INT32, columns)
+        if is_transposed(weight)
+        else (rows, columns * _INT4_PER_INT32)
+    )
 
 
 def _unpacked(weight: Tensor) -> Tensor:
@@ -54,14 +58,14 @@ class WeightQuantMatmul(Operator, name="npu::npu_weight_quant_batchmatmul", chip
         weights = (torch.int8,) if chip.name == "310p" else (torch.int8, torch.int32)
         require_one_type(call, ("weight",), weights, Source.DOCS)
         for name in ("x", "weight"):
-            require_rank(call, name, 2, Source.DOCS)
+            require_ndim(call, name, 2, Source.DOCS)
         require_dense(call, ("x", "weight"), Source.DOCS)
         depth, columns = _unpacked_shape(call.weight)
         require_shape(call, "x", (len(call.x), depth), Source.WHEEL)
         require(call.x.numel() and columns, "the operands must not be empty", Source.DOCS)
         require(
-            max(depth, columns, len(call.x) if is_transposed(call.x) else 0) <= LONGEST_AXIS,
-            f"K and N, and M if x is transposed, must be at most {LONGEST_AXIS}",
+            max(depth, columns, len(call.x) if is_transposed(call.x) else 0) <= MAX_AXIS_SIZE,
+            f"K and N, and M if x is transposed, must be at most {MAX_AXIS_SIZE}",
             Source.DOCS,
         )
         self._check_scales(call, chip)
@@ -86,7 +90,7 @@ class WeightQuantMatmul(Operator, name="npu::npu_weight_quant_batchmatmul", chip
         require_shape_among(call, "antiquant_scale", shapes, Source.DOCS)
         for name in given(call, "antiquant_scale antiquant_offset"):
             require_shape(call, name, call.antiquant_scale.shape, Source.DOCS)
-            # Beside a transposed weight, CANN reads them as transposed without looking.
+            # With a transposed weight, CANN reads these as transposed, whatever their strides.
             matrix = torch.atleast_2d(getattr(call, name))
             require(
                 (matrix.T if is_transposed(call.weight) else matrix).is_contiguous(),
@@ -95,7 +99,8 @@ class WeightQuantMatmul(Operator, name="npu::npu_weight_quant_batchmatmul", chip
             )
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        x, weight = call.x.float(), _unpacked(call.weight)
+        x = call.x.float()
+        weight = _unpacked(call.weight)
         depth, columns = weight.shape
         group = call.antiquant_group_size or depth
         scale, *offsets = (
@@ -104,20 +109,20 @@ class WeightQuantMatmul(Operator, name="npu::npu_weight_quant_batchmatmul", chip
         )
         parts = []
         for start in range(0, columns, _COLUMNS_AT_ONCE):
-            chosen = slice(start, start + _COLUMNS_AT_ONCE)
-            part = weight[:, chosen].float()
+            part_columns = slice(start, start + _COLUMNS_AT_ONCE)
+            part = weight[:, part_columns].float()
             for index, rows in enumerate(part.split(group)):
                 for offset in offsets:
-                    rows.add_(offset[index, chosen])
-                rows.mul_(scale[index, chosen])
+                    rows.add_(offset[index, part_columns])
+                rows.mul_(scale[index, part_columns])
             parts.append(x @ part)
-        product = torch.cat(parts, -1)
-        return product if call.bias is None else product + call.bias
+        result = torch.cat(parts, -1)
+        return result if call.bias is None else result + call.bias
 
 
 class ConvertWeightToInt4Pack(Operator, name="npu::npu_convert_weight_to_int4pack", chips=A2_A3):
-    """torch_npu itself packs, on the host. It waits for the device, and launches nothing."""
+    """int4 packing, which torch_npu does on the host after a sync, with no launch."""
 
     def check(self, call: Call, chip: Chip) -> None:
         require_one_type(call, ("weight",), (torch.int32,), Source.DOCS)
-        require_rank(call, "weight", 2, Source.DOCS)
+        require_ndim(call, "weight", 2, Source.DOCS)
