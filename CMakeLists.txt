@@ -7,8 +7,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 
-# One library for each level. In a single one, the linker could hand an inline function compiled
-# for AVX-512 to the AVX2 kernels.
+# Each SIMD level gets its own library. In a shared library, the linker could give the AVX2 kernels
+# an inline function that was compiled for AVX-512.
 function(add_level level)
   string(TOUPPER ${level} macro)
   add_library(${level} MODULE ${sources})
@@ -17,7 +17,7 @@ function(add_level level)
   target_compile_options(${level} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off ${ARGN})
   # GCC 12 wrongly finds uninitialised values in its own AVX-512 headers.
   target_compile_options(${level} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
-  # Or each file would spend half a second on these.
+  # Precompiling these headers saves half a second for each file.
   target_precompile_headers(${level} PRIVATE <algorithm> <cmath> <stdexcept> <vector> csrc/cpu/simd.h)
   target_link_libraries(${level} PRIVATE Threads::Threads)
   install(TARGETS ${level} DESTINATION vllm_cann/_kernels)
@@ -45,7 +45,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 # The simulator's CANN. torch_npu opens the other libraries by name, and finds their symbols in
-# this one, on which they depend.
+# ascendcl, on which they depend.
 file(GLOB simulator_sources CONFIGURE_DEPENDS csrc/simulator/*.cpp)
 add_library(ascendcl SHARED ${simulator_sources})
 target_compile_options(ascendcl PRIVATE -Wall -Wextra -O1)

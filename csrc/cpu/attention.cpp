@@ -1,13 +1,13 @@
-// Causal attention over a paged cache, with a running softmax: no score matrix is ever built.
+// Causal attention over a paged cache, with an online softmax that never builds the score matrix.
 //
-// For each block and KV head, keys are a packed [block, head] matrix and values a packed
-// [head, block] one, so both halves of attention are the product that linear layers use.
-// The head size is padded to a whole panel.
+// For each block and KV head, keys are a packed [block, head] matrix and values a packed [head,
+// block] matrix. Both halves of attention therefore use the matmul of the linear layers. The head
+// size is padded to a whole panel.
 //
-// An 8-bit cache is multiplied as it is: its scales go into the queries and onto the results.
-#include "pool.h"
-#include "product.h"
+// An int8 cache is not dequantized. Its scales are applied to the queries and to the results.
+#include "matmul.h"
 #include "tape.h"
+#include "thread_pool.h"
 #include "vector_math.h"
 
 namespace {
@@ -15,23 +15,23 @@ namespace {
 constexpr Index kKeysPerTile = 64, kRowsPerTask = 96;
 
 struct Cache {
-    FloatData keys;  // with the type of the activations, also where the pages hold 8 bits
+    FloatData keys;  // has the activations' dtype, even if the cache is int8
     void* values;
     Index kv_heads, block_size, head_size;
-    // For 8 bits, and else null: [keys, values][scales, offsets][KV head][head size].
-    const float* rounding;
+    // Null unless the cache is int8: [keys, values][scales, offsets][KV head][head size].
+    const float* kv_scales;
 
     enum Part { kKeys, kValues };
     const float* scales(Part part, Index head) const {
-        return rounding + (2 * part * kv_heads + head) * head_size;
+        return kv_scales + (2 * part * kv_heads + head) * head_size;
     }
     const float* offsets(Part part, Index head) const { return scales(part, kv_heads + head); }
 
-    // Calls visit with a value of the activations' type and one of the pages'.
+    // Calls visit with a value of the activations' type and a value of the cache's type.
     template <class Visit>
     void with_types(Visit visit) const {
         with_float_type(keys.dtype,
-                        [&](auto type) { rounding ? visit(type, int8_t{}) : visit(type, type); });
+                        [&](auto type) { kv_scales ? visit(type, int8_t{}) : visit(type, type); });
     }
 
     Index padded_head() const { return round_up(head_size, kPanelRows); }
@@ -44,11 +44,11 @@ struct WriteArgs {
     Cache cache;
     const void *key, *value;
     Index key_stride, value_stride;
-    const int32_t* slots;
+    const int32_t* slot_mapping;
     Index tokens;
 };
 
-// One head of a key or a value, in the type T of the pages.
+// One head of a key or a value, converted to the cache's type T.
 template <class T, class A>
 const T* to_store(const Cache& cache, Cache::Part part, Index head, const A* from) {
     if constexpr (std::is_same_v<T, A>) {
@@ -69,9 +69,9 @@ const T* to_store(const Cache& cache, Cache::Part part, Index head, const A* fro
 template <class A, class T>
 void write_token(const WriteArgs& args, Index head, Index token) {
     const Cache& cache = args.cache;
-    if (args.slots[token] < cache.block_size) return;  // a spare token
-    Index page = cache.page(args.slots[token] / cache.block_size, head);
-    Index at = args.slots[token] % cache.block_size, size = cache.head_size;
+    if (args.slot_mapping[token] < cache.block_size) return;  // a padding token
+    Index page = cache.page(args.slot_mapping[token] / cache.block_size, head);
+    Index at = args.slot_mapping[token] % cache.block_size, size = cache.head_size;
     const T* key =
         to_store<T>(cache, Cache::kKeys, head,
                     static_cast<const A*>(args.key) + token * args.key_stride + head * size);
@@ -91,7 +91,7 @@ void write_token(const WriteArgs& args, Index head, Index token) {
 
 void write_cache(const WriteArgs& args) {
     args.cache.with_types([&](auto type, auto stored) {
-        // Each element lands in another cache line, so it costs as much as a run of them.
+        // Each element lands in a different cache line, so count it as several.
         for_each_row(args.cache.kv_heads * args.tokens, 8 * args.cache.head_size, [&](Index row) {
             write_token<decltype(type), decltype(stored)>(args, row / args.tokens,
                                                           row % args.tokens);
@@ -104,11 +104,11 @@ struct AttendArgs {
     void* out;
     const void* query;
     Index query_stride, tokens, heads;
-    const int32_t *query_starts, *lengths, *block_table;
-    Index requests, table_stride;
-    double scale, soft_cap;  // 0: no cap
-    Index window;            // 0: none
-    const float* slopes;     // ALiBi, one for each head; may be null
+    const int32_t *query_start_loc, *seq_lens, *block_table;
+    Index requests, block_table_stride;
+    double scale, soft_cap;     // 0: no cap
+    Index window;               // 0: none
+    const float* alibi_slopes;  // ALiBi, one for each head; may be null
 };
 
 // Consecutive query tokens of one request.
@@ -116,7 +116,7 @@ struct Span {
     Index request, first_token, tokens, first_position;
 };
 
-// One span against one KV head. A row is one token's query in one of the heads that share it.
+// Attention for one span and one KV head. A row is one token's query in one query head.
 template <class A, class T>
 class Task {
 public:
@@ -124,16 +124,16 @@ public:
         : args_(args),
           span_(span),
           kv_head_(kv_head),
-          group_(args.heads / args.cache.kv_heads),
-          rows_(span.tokens * group_),
+          heads_per_kv_(args.heads / args.cache.kv_heads),
+          rows_(span.tokens * heads_per_kv_),
           width_(args.cache.padded_head()) {
-        thread_local Scratch queries, scores, weights, sums, totals, peaks, shifts;
+        thread_local Scratch queries, scores, weights, sums, totals, row_max, shifts;
         queries_ = queries.take<Left<T>>(rows_ * width_);
         scores_ = scores.take(rows_ * kKeysPerTile);
         weights_ = weights.take<Left<T>>(rows_ * kKeysPerTile);
         sums_ = sums.take(rows_ * width_);
         totals_ = totals.take(rows_ * kLanes);
-        peaks_ = peaks.take(rows_);
+        row_max_ = row_max.take(rows_);
         shifts_ = shifts.take(rows_);
     }
 
@@ -142,7 +142,7 @@ public:
         start();
         const Index end = span_.first_position + span_.tokens,
                     oldest = oldest_key(span_.first_position);
-        const int32_t* blocks = args_.block_table + span_.request * args_.table_stride;
+        const int32_t* blocks = args_.block_table + span_.request * args_.block_table_stride;
         // Tiles lie at fixed positions, so chunking a prompt differently changes no rounding.
         Index key = oldest - oldest % cache.block_size % kKeysPerTile;
         auto page_of = [&](Index key) {
@@ -161,41 +161,42 @@ public:
                          divide_up(count, kPanelRows), round_up(cache.head_size, 2), scores_,
                          kKeysPerTile, false, values});
             const Index padded = round_up(count, kPanelRows);
-            if (args_.soft_cap != 0 || args_.slopes) adjust_scores(key, padded);
+            if (args_.soft_cap != 0 || args_.alibi_slopes) adjust_scores(key, padded);
             mask_scores(key, count, padded);
-            weigh(padded);
+            update_softmax(padded);
             add_values(values, count, key + count < end ? keys_from(key + count) : nullptr);
         }
         finish();
     }
 
 private:
-    static constexpr bool kIsRounded = std::is_same_v<T, int8_t>;
+    static constexpr bool kIsQuantized = std::is_same_v<T, int8_t>;
 
     Index oldest_key(Index position) const {
         return args_.window ? std::max<Index>(0, position - args_.window + 1) : 0;
     }
 
     Index offset_of(Index row, Index token_stride) const {
-        Index head = kv_head_ * group_ + row % group_;
-        return (span_.first_token + row / group_) * token_stride + head * args_.cache.head_size;
+        Index head = kv_head_ * heads_per_kv_ + row % heads_per_kv_;
+        return (span_.first_token + row / heads_per_kv_) * token_stride +
+               head * args_.cache.head_size;
     }
 
     void start() {
         std::fill_n(queries_, rows_ * width_, Left<T>{});
         std::fill_n(sums_, rows_ * width_, 0.0f);
         std::fill_n(totals_, rows_ * kLanes, 0.0f);
-        std::fill_n(peaks_, rows_, std::numeric_limits<float>::lowest());
+        std::fill_n(row_max_, rows_, std::numeric_limits<float>::lowest());
         for (Index row = 0; row < rows_; row++) {
             auto* query = static_cast<const A*>(args_.query) + offset_of(row, args_.query_stride);
             convert(queries_ + row * width_, query, args_.cache.head_size);
             shifts_[row] = 0;
-            if constexpr (kIsRounded) take_in_key_scales(row);
+            if constexpr (kIsQuantized) apply_key_scales(row);
         }
     }
 
-    // The offsets shift all of a row's scores alike, which only a soft cap notices.
-    void take_in_key_scales(Index row) {
+    // The offsets shift all of a row's scores equally, which matters only under a soft cap.
+    void apply_key_scales(Index row) {
         const float *scales = args_.cache.scales(Cache::kKeys, kv_head_),
                     *offsets = args_.cache.offsets(Cache::kKeys, kv_head_);
         float* query = queries_ + row * width_;
@@ -218,8 +219,10 @@ private:
         for (Index row = 0; row < rows_; row++) {
             float* scores = scores_ + row * kKeysPerTile;
             const float slope =
-                args_.slopes ? args_.slopes[kv_head_ * group_ + row % group_] / scale : 0;
-            const int own_key = span_.first_position + row / group_ - first_key;
+                args_.alibi_slopes
+                    ? args_.alibi_slopes[kv_head_ * heads_per_kv_ + row % heads_per_kv_] / scale
+                    : 0;
+            const int own_key = span_.first_position + row / heads_per_kv_ - first_key;
             for (int at = 0; at < padded; at += kLanes) {
                 Floats score = load<Floats>(scores + at);
                 if (cap != 0) score = cap * hyperbolic_tangent((score + shifts_[row]) / cap);
@@ -235,7 +238,7 @@ private:
             const int first = oldest_key(position) - first_key,
                       last = std::min(position - first_key, count - 1);
             if (first <= 0 && last == padded - 1) continue;
-            for (Index row = token * group_; row < (token + 1) * group_; row++) {
+            for (Index row = token * heads_per_kv_; row < (token + 1) * heads_per_kv_; row++) {
                 float* scores = scores_ + row * kKeysPerTile;
                 for (int at = 0; at < padded; at += kLanes) {
                     Ints keys = lane_numbers() + at;
@@ -246,26 +249,26 @@ private:
         }
     }
 
-    // Turns scores into weights relative to the highest score that each row has seen. The peaks
-    // come first, for all rows, so that no exponential has to wait for one.
-    void weigh(Index padded) {
+    // Turns scores into weights relative to each row's running maximum. All maxima are computed
+    // first, so that no exponential waits for them.
+    void update_softmax(Index padded) {
         const float to_exponent = args_.scale * kLog2E;
         for (Index row = 0; row < rows_; row++) {
             const float* scores = scores_ + row * kKeysPerTile;
             Floats highest = splat(-kInfinity);
             for (Index at = 0; at < padded; at += kLanes)
                 highest = larger(load<Floats>(scores + at), highest);
-            const float peak = max_of(highest) * to_exponent;
-            if (!(peak > peaks_[row])) continue;
-            Floats shrink = power_of_two(splat(peaks_[row] - peak));
-            scale_sums(row, shrink);
-            store(totals_ + row * kLanes, load<Floats>(totals_ + row * kLanes) * shrink);
-            peaks_[row] = peak;
+            const float tile_max = max_of(highest) * to_exponent;
+            if (!(tile_max > row_max_[row])) continue;
+            Floats rescale = power_of_two(splat(row_max_[row] - tile_max));
+            scale_sums(row, rescale);
+            store(totals_ + row * kLanes, load<Floats>(totals_ + row * kLanes) * rescale);
+            row_max_[row] = tile_max;
         }
         for (Index row = 0; row < rows_; row++) {
             const float* scores = scores_ + row * kKeysPerTile;
             Left<T>* weights = weights_ + row * kKeysPerTile;
-            Floats total = load<Floats>(totals_ + row * kLanes), offset = splat(-peaks_[row]);
+            Floats total = load<Floats>(totals_ + row * kLanes), offset = splat(-row_max_[row]);
             for (Index at = 0; at < padded; at += kLanes) {
                 Floats weight = power_of_two(
                     multiply_add(load<Floats>(scores + at), splat(to_exponent), offset));
@@ -288,8 +291,8 @@ private:
             multiply<T>({weights_, kKeysPerTile, rows_, values, stride, panels, even, sums_, width_,
                          true, next_keys});
         if (even == count) return;
-        // The product takes keys in pairs, and the slot after the last may hold a stale infinity,
-        // which even a zero weight would turn into NaN. So the last value is paired with zeros.
+        // The matmul takes keys in pairs. The slot after the last key may hold a stale infinity,
+        // which even a zero weight would turn into NaN, so the last value is paired with zeros.
         thread_local Scratch scratch;
         T* pairs = scratch.take<T>(2 * width_);
         for (Index panel = 0; panel < panels; panel++) {
@@ -307,7 +310,7 @@ private:
         const Index size = args_.cache.head_size;
         for (Index row = 0; row < rows_; row++) {
             scale_sums(row, splat(1 / sum_of(load<Floats>(totals_ + row * kLanes))));
-            if constexpr (kIsRounded) apply_value_scales(row);
+            if constexpr (kIsQuantized) apply_value_scales(row);
             convert(static_cast<A*>(args_.out) + offset_of(row, args_.heads * size),
                     sums_ + row * width_, size);
         }
@@ -315,9 +318,9 @@ private:
 
     const AttendArgs& args_;
     const Span span_;
-    const Index kv_head_, group_, rows_, width_;
+    const Index kv_head_, heads_per_kv_, rows_, width_;
     Left<T>*queries_, *weights_;
-    float *scores_, *sums_, *totals_, *peaks_, *shifts_;
+    float *scores_, *sums_, *totals_, *row_max_, *shifts_;
 };
 
 void attend(const AttendArgs& args) {
@@ -325,18 +328,18 @@ void attend(const AttendArgs& args) {
     const Index span_tokens = std::max<Index>(1, kRowsPerTask * kv_heads / args.heads);
     std::vector<Span> spans;
     for (Index request = 0; request < args.requests; request++) {
-        Index end = args.query_starts[request + 1];
-        for (Index token = args.query_starts[request]; token < end; token += span_tokens)
+        Index end = args.query_start_loc[request + 1];
+        for (Index token = args.query_start_loc[request]; token < end; token += span_tokens)
             spans.push_back({request, token, std::min(span_tokens, end - token),
-                             args.lengths[request] - (end - token)});
+                             args.seq_lens[request] - (end - token)});
     }
-    // The longest go first, so that threads finish together.
+    // The longest spans go first, so that threads finish together.
     auto cost = [](const Span& span) { return span.tokens * (span.first_position + span.tokens); };
     std::sort(spans.begin(), spans.end(), [&](auto& a, auto& b) { return cost(a) > cost(b); });
     args.cache.with_types([&](auto type, auto stored) {
         auto* out = static_cast<decltype(type)*>(args.out);
         const Index width = args.heads * args.cache.head_size;
-        std::fill(out + args.query_starts[args.requests] * width, out + args.tokens * width,
+        std::fill(out + args.query_start_loc[args.requests] * width, out + args.tokens * width,
                   decltype(type){});
         parallel_for(spans.size() * kv_heads, [&](Index task) {
             Task<decltype(type), decltype(stored)>(args, spans[task / kv_heads], task % kv_heads)

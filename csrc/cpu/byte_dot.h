@@ -1,5 +1,5 @@
-// Dot products of bytes at each level. A 32-bit lane holds four unsigned weights of one output,
-// and meets the same four signed activations as every other lane.
+// Dot products of bytes for each SIMD level. Each 32-bit lane holds four unsigned weights of one
+// output. All lanes are multiplied by the same four signed activations.
 #pragma once
 
 #include <initializer_list>
@@ -25,7 +25,7 @@ INLINE Ints dot_portably(Ints sums, Words weights, Words x) {
 #if defined(LEVEL_AVX2) || defined(LEVEL_AVX512)
 
 // Without VNNI, a lane keeps two 16-bit sums: of its first two bytes, and of its last two. Each
-// pair of products must fit 16 bits, as must a sum when it is widened. On the way it may wrap.
+// pair of products must fit 16 bits, and so must the final sum. Partial sums may wrap.
 constexpr bool kHasShortSums = true, kHasSignedDot = false;
 
 #if defined(LEVEL_AVX2)
@@ -59,7 +59,7 @@ constexpr bool kHasShortSums = false;
 INLINE Ints widen_sums(Ints sums) { return sums; }
 
 #if defined(LEVEL_NEON_DOT)
-constexpr bool kHasSignedDot = true;  // it takes the weights as signed too
+constexpr bool kHasSignedDot = true;  // the weights are signed too
 INLINE Ints dot(Ints sums, Words weights, Words x) {
     return bits_as<Ints>(
         vdotq_s32(bits_as<int32x4_t>(sums), bits_as<int8x16_t>(weights), bits_as<int8x16_t>(x)));

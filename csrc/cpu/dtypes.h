@@ -41,13 +41,13 @@ INLINE Ints nearest_integers(Floats values) {
     return bits_as<Ints>(bits_as<Words>(values + rounder) - bits_as<Words>(rounder));
 }
 
-INLINE Ints round_to_bytes(Floats values) {
+INLINE Ints round_to_int8(Floats values) {
     values = values > -128.0f ? values : splat(-128);
     return nearest_integers(values > 127.0f ? splat(127) : values);
 }
 
 INLINE void store_floats(int8_t* to, Floats values) {
-    store(to, narrow_to_bytes(round_to_bytes(values)));
+    store(to, narrow_to_bytes(round_to_int8(values)));
 }
 INLINE void store_floats(float* to, Floats values) { store(to, values); }
 INLINE void store_floats(Float16* to, Floats values) { store(to, narrow_half(values)); }
@@ -100,7 +100,7 @@ struct FloatData {
     }
 };
 
-// Indices come from requests, so they are checked before any thread follows one.
+// Indices come from requests, so they are checked before any thread uses them.
 inline void require_below(const int64_t* indices, Index count, Index limit, const char* message) {
     auto outside = [=](int64_t index) { return index < 0 || index >= limit; };
     if (std::any_of(indices, indices + count, outside)) throw std::out_of_range(message);

@@ -1,9 +1,9 @@
-// Strided element-by-element operators: what a recording needs to replay, without Python, the
-// plain torch calls that a model makes between its layers.
+// Strided elementwise operators. They let a graph replay, without Python, the plain torch calls
+// that a model makes between its layers.
 #include <cmath>
 
-#include "pool.h"
 #include "tape.h"
+#include "thread_pool.h"
 #include "vector_math.h"
 
 namespace {
@@ -104,7 +104,7 @@ void compute(Operation operation, float* a, const float* b, Index size) {
         case Operation::kGeluTanh:
             return vectors(
                 [](V x, V) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
-        case Operation::kGelu: return vectors([](V x, V) { return x * normal_below(x); });
+        case Operation::kGelu: return vectors([](V x, V) { return x * normal_cdf(x); });
         case Operation::kPower:
             return scalars([](float x, float y) {
                 return y == 2 ? x * x : y == 3 ? x * x * x : std::pow(x, y);
@@ -116,7 +116,7 @@ void compute(Operation operation, float* a, const float* b, Index size) {
     }
 }
 
-// As in torch, a sum wraps, and a shift that is too long or negative leaves no bit of the value.
+// As in torch, a sum wraps, and a shift that is negative or too long shifts out every bit.
 int64_t combine(Operation operation, int64_t a, int64_t b) {
     switch (operation) {
         case Operation::kAnd: return a & b;

@@ -1,7 +1,7 @@
-// Attention among the tokens of a span, in both directions and with no cache.
-#include "pool.h"
-#include "product.h"
+// Bidirectional attention within each span of tokens, with no KV cache.
+#include "matmul.h"
 #include "tape.h"
+#include "thread_pool.h"
 #include "vector_math.h"
 
 namespace {
@@ -72,7 +72,7 @@ public:
             const Index at = first_row + row - first_key;
             std::fill(own, own + std::max<Index>(0, at - reach), -kInfinity);
             std::fill(own + std::min(length_ - first_key, at + reach + 1), own + keys, -kInfinity);
-            totals[row] = weigh(own, weights + row * stride, keys);
+            totals[row] = softmax_weights(own, weights + row * stride, keys);
         }
         for (Index key = 0; key < keys; key += kKeysAtOnce)
             multiply<T>({weights + key, stride, rows, values_ + (first_key + key) * kPanelRows,
@@ -87,8 +87,8 @@ public:
     }
 
 private:
-    // Weights relative to the highest score. Returns their sum.
-    float weigh(const float* scores, Left<T>* weights, Index count) const {
+    // Writes the softmax's weights relative to the highest score, and returns their sum.
+    float softmax_weights(const float* scores, Left<T>* weights, Index count) const {
         const Floats to_exponent = splat(args_.scale * kLog2E);
         Floats highest = splat(-kInfinity), total{};
         for (Index at = 0; at < count; at += kLanes)
@@ -110,7 +110,7 @@ private:
 
 void encoder_attention(const EncoderArgs& args) {
     const Index heads = args.spans * args.heads;
-    // With few heads for the threads, each is shared out, and packed again by each that takes part.
+    // With too few heads for the threads, several tasks share a head, and each packs it again.
     const Index parts = heads ? divide_up(2 * thread_count(), heads) : 0;
     with_float_type(args.out.dtype, [&](auto type) {
         parallel_for(heads * parts, [&](Index task) {

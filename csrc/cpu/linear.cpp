@@ -1,8 +1,8 @@
 // out = x @ weight.T + bias, on a packed weight or on one for each expert.
-#include "grouping.h"
-#include "pool.h"
-#include "product.h"
+#include "grouped_matmul.h"
+#include "matmul.h"
 #include "tape.h"
+#include "thread_pool.h"
 
 namespace {
 
@@ -18,7 +18,7 @@ struct LinearArgs {
     Index rows, x_stride, columns, depth;
 };
 
-// Rows of x, converted for the product and padded to an even depth.
+// Rows of x, converted for the matmul and padded to an even depth.
 template <class T>
 struct Slab {
     Left<T>* left;
@@ -28,7 +28,7 @@ struct Slab {
 template <class T>
 Slab<T> convert_slab(const LinearArgs& args, Index first_row, Index rows) {
     thread_local Scratch scratch;
-    // An odd number of cache lines apart, rows do not compete for the same cache sets.
+    // Rows that are an odd number of cache lines apart do not compete for cache sets.
     constexpr Index kPerLine = 64 / sizeof(Left<T>);
     Index stride = (divide_up(args.depth + 1, kPerLine) | 1) * kPerLine;
     Left<T>* left = scratch.take<Left<T>>(rows * stride);
@@ -41,14 +41,16 @@ Slab<T> convert_slab(const LinearArgs& args, Index first_row, Index rows) {
 }
 
 template <class T>
-void multiply_in_chunks(Product<T> product) {
-    const Index chunks = product.rows <= kTileRows ? 1 : divide_up(product.depth, kDepthChunk);
-    const Index chunk = round_up(divide_up(product.depth, chunks), 2);
-    for (Index left = product.depth; left > 0; left -= chunk) {
-        product.depth = std::min(chunk, left);
-        product.upcoming = left > chunk ? product.panels + chunk * kPanelRows : nullptr;
-        multiply(product);
-        product.left += chunk, product.panels += chunk * kPanelRows, product.accumulate = true;
+void multiply_in_chunks(MatmulArgs<T> matmul) {
+    const Index chunks = matmul.rows <= kTileRows ? 1 : divide_up(matmul.depth, kDepthChunk);
+    const Index chunk = round_up(divide_up(matmul.depth, chunks), 2);
+    for (Index left = matmul.depth; left > 0; left -= chunk) {
+        matmul.depth = std::min(chunk, left);
+        matmul.next_weights = left > chunk ? matmul.panels + chunk * kPanelRows : nullptr;
+        multiply(matmul);
+        matmul.left += chunk;
+        matmul.panels += chunk * kPanelRows;
+        matmul.accumulate = true;
     }
 }
 
@@ -66,16 +68,16 @@ void run_task(const LinearArgs& args, const Slab<T>& slab, Index first_row, Inde
     };
 
     const T* weight = static_cast<const T*>(args.weight);
-    Index loose = std::clamp(rows_in_panels(args.columns, args.depth), first_column, end_column);
-    if (loose > first_column)
+    Index unpacked = std::clamp(rows_in_panels(args.columns, args.depth), first_column, end_column);
+    if (unpacked > first_column)
         multiply_panels(weight + first_column * depth, first_column,
-                        (loose - first_column) / kPanelRows);
-    for (; loose < end_column; loose += kPanelRows) {
+                        (unpacked - first_column) / kPanelRows);
+    for (; unpacked < end_column; unpacked += kPanelRows) {
         T* panel = panel_scratch.take<T>(panel_size);
         std::fill_n(panel, panel_size, T{});
-        for (Index row = 0; row < std::min(kPanelRows, end_column - loose); row++)
-            put_panel_row(panel, row, weight + (loose + row) * args.depth, args.depth);
-        multiply_panels(panel, loose, 1);
+        for (Index row = 0; row < std::min(kPanelRows, end_column - unpacked); row++)
+            put_panel_row(panel, row, weight + (unpacked + row) * args.depth, args.depth);
+        multiply_panels(panel, unpacked, 1);
     }
 
     const Index columns = end_column - first_column;
@@ -105,9 +107,9 @@ void multiply_slab(const LinearArgs& args, const Slab<T>& slab) {
         return std::min(args.columns, split_point(panels, column_parts, part) * kPanelRows);
     };
     parallel_for(row_parts * column_parts, [&](Index task) {
-        Index down = task / column_parts, across = task % column_parts;
-        run_task(args, slab, row_at(down), row_at(down + 1) - row_at(down), column_at(across),
-                 column_at(across + 1));
+        Index row_part = task / column_parts, column_part = task % column_parts;
+        run_task(args, slab, row_at(row_part), row_at(row_part + 1) - row_at(row_part),
+                 column_at(column_part), column_at(column_part + 1));
     });
 }
 
@@ -121,7 +123,7 @@ void linear(const LinearArgs& args) {
 
 struct GroupedArgs {
     LinearArgs all;  // with the experts' weights end to end
-    Groups groups;
+    ExpertCounts groups;
 };
 
 void grouped_linear(const GroupedArgs& args) {

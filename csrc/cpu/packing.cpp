@@ -1,7 +1,7 @@
 // Packing weights, and reading rows back out of them.
 #include "panel.h"
-#include "pool.h"
 #include "tape.h"
+#include "thread_pool.h"
 
 namespace {
 

@@ -1,8 +1,8 @@
 // The packed layout of weights and of the KV cache, the same at every level.
 //
 // A panel is 16 rows of a [rows, depth] matrix, stored depth-major so that one vector load feeds
-// 16 outputs. Bfloat16 keeps each row's values in pairs along the depth: a 32-bit lane is then
-// what the pair dot product takes, and elsewhere widens with one shift or one mask.
+// 16 outputs. Bfloat16 keeps each row's values in pairs along the depth. A 32-bit lane then feeds
+// the pair dot product, or converts to float with one shift or one mask.
 #pragma once
 
 #include "dtypes.h"

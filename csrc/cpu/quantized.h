@@ -1,4 +1,4 @@
-// Integer weights, as backends/cpu/quantized.py packs them, and a linear layer's arguments.
+// Quantized weights, as backends/cpu/quant.py packs them, and a linear layer's arguments.
 //
 // Columns are padded to whole panels and the depth to whole groups. A panel's group is 8 steps of
 // 64 bytes: in step s, byte 4c + b is column c's weight at depth 4s + b, plus 128. With 4 bits,
@@ -6,23 +6,23 @@
 #pragma once
 
 #include "byte_dot.h"
-#include "grouping.h"
+#include "grouped_matmul.h"
 #include "panel.h"
 
 constexpr Index kGroup = 32, kSteps = kGroup / 4, kStepBytes = 4 * kPanelRows;
 
-// Numbered as in ops/quant.py.
-enum class Rounding : Index { kNone, kStatic, kPerToken, kFine };
+// How activations are quantized. Numbered as `input_mode` in backends/cpu/quant.py.
+enum class InputMode : Index { kNone, kStatic, kPerToken, kDynamic };
 
 struct QuantizedArgs {
     FloatData out, x;
     Index rows, x_stride;
     const uint8_t* values;
     const Float16* group_scales;   // [panel][group >> group_shift][column], on top of `scales`
-    const Float16* group_offsets;  // likewise, taken off the weights; may be null
+    const Float16* group_offsets;  // the same layout; subtracted from weights; may be null
     const float *scales, *bias;    // for each column
     Index columns, depth, bits, group_shift;
-    Rounding rounding;
+    InputMode input_mode;
     double input_scale, input_offset;  // if static; the bias makes up for the offset
 
     Index panels() const { return divide_up(columns, kPanelRows); }
@@ -30,16 +30,16 @@ struct QuantizedArgs {
     Index panel_bytes() const { return groups() * bits * kStepBytes; }
     Index scales_per_panel() const { return (((groups() - 1) >> group_shift) + 1) * kPanelRows; }
 
-    // A run of groups shares its scales, and is summed in integers. Leaving them costs as much as
-    // a third of a group's products.
+    // A run of groups shares its scales, and is summed in integers. Converting the sums to float
+    // costs as much as a third of a group's multiplications.
     Index groups_per_run() const {
         if (kHasShortSums) return 1;
-        const Index longest = rounding == Rounding::kFine ? 2 : 10;  // as powers of two
+        const Index longest = input_mode == InputMode::kDynamic ? 2 : 10;  // as powers of two
         return Index{1} << std::min(group_shift, longest);
     }
 
-    // Fetches what `finish` would otherwise wait for. Each row's results lie in another cache line.
-    void expect_results(Index panel, Index first_row, Index count) const {
+    // Prefetches what `finish` reads and writes. Each row's outputs lie in a different cache line.
+    void prefetch_outputs(Index panel, Index first_row, Index count) const {
         __builtin_prefetch(scales + panel * kPanelRows, 0, 2);
         __builtin_prefetch(bias + panel * kPanelRows, 0, 2);
         const Index size = out.dtype == Dtype::kFloat32 ? 4 : 2;
@@ -77,7 +77,7 @@ struct QuantizedArgs {
 // Every array holds the experts' parts end to end.
 struct GroupedQuantizedArgs {
     QuantizedArgs all;
-    Groups groups;
+    ExpertCounts groups;
 
     QuantizedArgs of(Index expert) const {
         QuantizedArgs own = all;
@@ -85,26 +85,27 @@ struct GroupedQuantizedArgs {
         own.values += panels * all.panel_bytes();
         own.group_scales += panels * all.scales_per_panel();
         if (own.group_offsets) own.group_offsets += panels * all.scales_per_panel();
-        own.scales += panels * kPanelRows, own.bias += panels * kPanelRows;
+        own.scales += panels * kPanelRows;
+        own.bias += panels * kPanelRows;
         return own;
     }
 };
 
-// A group of one token's activations, rounded.
-struct RoundedGroup {
+// One quantized group of a token's activations.
+struct QuantizedGroup {
     int8_t values[kGroup];
     float scale;
-    // In a run's first group: where its sums begin, so that what was added to the weights drops
-    // out.
+    // Set in a run's first group: the initial sum, which cancels the weights' added 128 or 8.
     int32_t start;
 };
 
-// How a product reads its weights.
-enum class Form {
-    kNibbles,
-    kBytes,
-    kSplitBytes,  // as two nibbles in turn: 16-bit sums can then take any activations
+// How the matmul reads its weights.
+enum class WeightFormat {
+    kInt4,
+    kInt8,
+    kSplitInt8,  // as two nibbles in turn, so that 16-bit sums cannot overflow
 };
 
-// Writes each group of one row of x, `stride` groups apart.
-void round_row(const QuantizedArgs& args, Form form, Index row, RoundedGroup* to, Index stride);
+// Quantizes one row of x, and writes its groups `stride` apart.
+void quantize_row(const QuantizedArgs& args, WeightFormat format, Index row, QuantizedGroup* to,
+                  Index stride);

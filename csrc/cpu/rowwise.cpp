@@ -1,13 +1,13 @@
 // Norms, rope and SwiGLU. Each reads a row once, works in float and rounds once.
 #include <cmath>
 
-#include "pool.h"
 #include "tape.h"
+#include "thread_pool.h"
 #include "vector_math.h"
 
 namespace {
 
-// Floats for `parts` rows of a thread's work, each with a vector of zeros after it.
+// Per-thread scratch for `parts` rows of floats, each followed by a vector of zeros.
 class Rows {
 public:
     Rows(Index parts, Index size) : size_(size), stride_(round_up(size, kLanes) + kLanes) {
@@ -48,7 +48,7 @@ struct NormArgs {
     FloatData residual, sum;  // if given, x + residual is normalised, and also written to sum
     Index outer, outer_stride, inner, inner_stride, size;
     double epsilon;
-    Index centred;  // layer norm
+    Index is_layer_norm;
 };
 
 void norm(const NormArgs& args) {
@@ -62,7 +62,7 @@ void norm(const NormArgs& args) {
             update(x, rows.read(1, args.residual, row * size), size, add);
             args.sum.write(row * size, x, size);
         }
-        if (args.centred) {
+        if (args.is_layer_norm) {
             float mean = mean_of(x, size, [](Floats value) { return value; });
             update(x, x, size, [=](Floats value, Floats) { return value - mean; });
             store(x + size, Floats{});
@@ -97,7 +97,7 @@ void mean(const MeanArgs& args) {
 struct RopeArgs {
     FloatData out, x, table;
     const int64_t* positions;  // [tokens][axes]
-    const int64_t* pair_axes;  // by which of a token's positions each pair turns, if it has several
+    const int64_t* pair_axes;  // the position axis of each pair, if there are several
     Index axes, tokens, x_stride, width, head_size, table_rows, rotary_size, halves;
 };
 
@@ -123,7 +123,7 @@ void rope(const RopeArgs& args) {
         const int64_t* positions = args.positions + token * args.axes;
         args.table.read(positions[0] * args.rotary_size, rows[1], args.rotary_size);
         for (Index axis = 1; axis < args.axes; axis++) {
-            if (positions[axis] == positions[0]) continue;  // as in all text
+            if (positions[axis] == positions[0]) continue;  // always so for text tokens
             args.table.read(positions[axis] * args.rotary_size, rows[2], args.rotary_size);
             for (Index at = 0; at < args.rotary_size; at++)
                 if (args.pair_axes[at % pairs] == axis) rows[1][at] = rows[2][at];

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <functional>
 
-#include "pool.h"
 #include "tape.h"
+#include "thread_pool.h"
 #include "vector_math.h"
 
 namespace {
@@ -100,7 +100,7 @@ void top_k_top_p(const FilterArgs& args) {
 }
 
 template <class W>
-INLINE W scramble(W bits) {
+INLINE W hash_bits(W bits) {
     bits = (bits ^ bits >> 16) * 0x85ebca6bu;
     bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
     return bits ^ bits >> 16;
@@ -109,7 +109,7 @@ INLINE W scramble(W bits) {
 // 31 random bits that depend on nothing but the seed and the token.
 template <class W>
 INLINE W noise(W token, uint64_t seed) {
-    return scramble(scramble(token + scramble(uint32_t(seed))) ^ uint32_t(seed >> 32)) >> 1;
+    return hash_bits(hash_bits(token + hash_bits(uint32_t(seed))) ^ uint32_t(seed >> 32)) >> 1;
 }
 
 struct SampleArgs {
@@ -118,8 +118,9 @@ struct SampleArgs {
     const float* draws;
 };
 
-// A race: each token draws an exponential time, divided by its probability, and the earliest wins.
-// Unlike inverting the cumulative distribution, a rounding change in the logits rarely alters it.
+// The exponential race: each token draws an exponential time, divided by its probability, and the
+// earliest wins. Unlike with an inverse CDF, rounding errors in the logits rarely change the
+// winner.
 void sample(const SampleArgs& args) {
     const Logits& logits = args.logits;
     for_each_row(logits.rows, logits.size, [&](Index row) {
@@ -139,7 +140,10 @@ void sample(const SampleArgs& args) {
             if (!(bounds[token] > fastest)) continue;
             double time = -std::log1p(-(noise(uint32_t(token), seed) + 0.5) * 0x1p-31);
             double speed = std::exp(double(values[token]) - peak) / time;
-            if (speed > fastest) fastest = speed, winner = token;
+            if (speed > fastest) {
+                fastest = speed;
+                winner = token;
+            }
         }
         args.out[row] = winner < 0 ? logits.first_highest(row) : winner;
     });

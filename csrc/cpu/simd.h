@@ -68,7 +68,7 @@ INLINE To bits_as(From value) {
 
 // Keeps the compiler from holding on to addresses and values that it derived from the pointer.
 template <class T>
-INLINE void forget(const T*& pointer) {
+INLINE void hide_from_optimizer(const T*& pointer) {
     const T* opaque = pointer;
     asm volatile("" : "+r"(opaque));
     pointer = opaque;

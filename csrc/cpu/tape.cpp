@@ -5,11 +5,11 @@
 #include <mutex>
 #include <string>
 
-#include "pool.h"
+#include "thread_pool.h"
 
 namespace {
 
-std::mutex one_caller;  // the pool runs one job at a time
+std::mutex tape_mutex;  // the pool runs one job at a time
 
 struct ThreadArgs {
     Index count;
@@ -27,7 +27,7 @@ EXPORT const char* run_tape(const char* tape, Index size) {
         void (*kernel)(const char*, Index);
         Index size;
     };
-    std::lock_guard<std::mutex> lock(one_caller);
+    std::lock_guard<std::mutex> lock(tape_mutex);
     try {
         for (const char* end = tape + size; tape < end;) {
             auto entry = load<Entry>(tape);

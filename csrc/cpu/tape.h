@@ -1,6 +1,6 @@
 // How Python calls kernels. A tape is a run of entries, each the address of a kernel, the size of
 // its arguments in bytes, and the arguments: a struct whose every field is 8 bytes wide.
-// An eager call is a tape of one entry, and a recorded step is a long one.
+// An eager call is a tape of one entry, and a captured graph is a long tape.
 #pragma once
 
 #include "dtypes.h"

@@ -37,8 +37,8 @@ constexpr float kLog2E = 1.44269504f;
 // 2^x for x up to 127, to about two units in the last place. Zero below -100: smaller results
 // would soon be subnormal, which some processors compute a hundred times slower.
 INLINE Floats power_of_two(Floats x) {
-    constexpr float kRounder =
-        0x1.8p23f + 127;  // leaves the biased nearest integer in the low bits
+    // Adding this leaves the biased nearest integer in the low bits.
+    constexpr float kRounder = 0x1.8p23f + 127;
     constexpr float kTerms[] = {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
     Floats shifted = x + kRounder, rest = x - (shifted - kRounder);
     Floats series = splat(0.00132647271f);  // a minimax fit of 2^rest
@@ -46,7 +46,7 @@ INLINE Floats power_of_two(Floats x) {
     return x < -100.0f ? Floats{} : series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
 }
 
-// Stays at e^88 above 88.
+// e^x, clamped to e^88.
 INLINE Floats exponential(Floats x) {
     return power_of_two((x > 88.0f ? splat(88.0f) : x) * kLog2E);
 }
@@ -60,8 +60,8 @@ INLINE Floats hyperbolic_tangent(Floats x) {
     return square < 0.03f ? series : 2.0f * sigmoid(x + x) - 1.0f;
 }
 
-// The standard normal distribution's mass below x, to 2e-7: Abramowitz and Stegun's 7.1.26.
-INLINE Floats normal_below(Floats x) {
+// The standard normal CDF, to within 2e-7: Abramowitz and Stegun's 7.1.26.
+INLINE Floats normal_cdf(Floats x) {
     constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
     Floats t = 1.0f / multiply_add(larger(x, -x), splat(0.3275911f * 0.70710678f), splat(1));
     Floats series = splat(1.061405429f);

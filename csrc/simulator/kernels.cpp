@@ -6,7 +6,7 @@
 #define K(name)                                                     \
     EXPORT int aclnn##name##GetWorkspaceSize() { return kSuccess; } \
     EXPORT int aclnn##name(void*, uint64_t, void*, Stream* stream) { return launch(stream); }
-// This one does more, below, so its plain form gets another name.
+// ConstantPadNd is defined below, so the macro's version gets another name.
 #define aclnnConstantPadNd plain_pad
 #define aclnnConstantPadNdGetWorkspaceSize plain_pad_workspace
 #include "kernels.inc"
@@ -28,40 +28,41 @@ EXPORT int aclopCompileAndExecuteV2(Ignored, int, Ignored, Ignored, int, Ignored
     return launch(stream);
 }
 
-// torch_npu asks CANN how large a tensor becomes in another format, so these keep their shape.
-struct Description {
+// torch_npu asks CANN for a tensor's size in another format, so descriptors keep their shape.
+struct TensorDesc {
     std::vector<int64_t> shape;
     int dtype;
     int64_t offset;
     const void* storage;
 };
 
-EXPORT Description* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype, Ignored,
-                                    int64_t offset, int, Ignored, uint64_t, const void* storage) {
-    return new Description{{shape, shape + rank}, dtype, offset, storage};
+EXPORT TensorDesc* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype, Ignored,
+                                   int64_t offset, int, Ignored, uint64_t, const void* storage) {
+    return new TensorDesc{{shape, shape + rank}, dtype, offset, storage};
 }
-EXPORT int aclDestroyTensor(Description* tensor) {
+EXPORT int aclDestroyTensor(TensorDesc* tensor) {
     delete tensor;
     return kSuccess;
 }
 
 // ProcessGroupHCCL pads a row for all_gather with this kernel, outside any operator.
-static thread_local Description unpadded, padded;
+static thread_local TensorDesc unpadded, padded;
 
-EXPORT int aclnnConstantPadNdGetWorkspaceSize(const Description* from, Ignored, Ignored,
-                                              const Description* to) {
-    unpadded = *from, padded = *to;
+EXPORT int aclnnConstantPadNdGetWorkspaceSize(const TensorDesc* from, Ignored, Ignored,
+                                              const TensorDesc* to) {
+    unpadded = *from;
+    padded = *to;
     return kSuccess;
 }
 EXPORT int aclnnConstantPadNd(void*, uint64_t, void*, Stream* stream) {
     launch(stream);
     if (is_hollow() || unpadded.shape.size() != 2 || unpadded.shape[0] != 1) return kSuccess;
-    return ask("dispatcher.pad_row",
-               {int64_t(stream), unpadded.dtype, int64_t(unpadded.storage), unpadded.offset,
-                unpadded.shape[1], int64_t(padded.storage), padded.shape[1]});
+    return call_python("dispatcher.pad_row",
+                       {int64_t(stream), unpadded.dtype, int64_t(unpadded.storage), unpadded.offset,
+                        unpadded.shape[1], int64_t(padded.storage), padded.shape[1]});
 }
 
-EXPORT int aclnnNpuFormatCastCalculateSizeAndFormat(const Description* tensor, int format, int,
+EXPORT int aclnnNpuFormatCastCalculateSizeAndFormat(const TensorDesc* tensor, int format, int,
                                                     int64_t** shape, uint64_t* rank, int* actual) {
     constexpr int kNz = 29, kInt8 = 2;
     std::vector<int64_t> stored = tensor->shape;

@@ -1,4 +1,4 @@
-// The ACL runtime. Whatever orders work or owns memory is forwarded to the Python device.
+// The ACL runtime. Calls that order work or manage memory are forwarded to runtime.py.
 #include "runtime.h"
 
 #include <cstring>
@@ -38,7 +38,7 @@ State& state = simulator_state;
 
 template <class... Arguments>
 int forward(const char* call, Arguments... arguments) {
-    return ask(call, {int64_t(arguments)...});
+    return call_python(call, {int64_t(arguments)...});
 }
 
 template <class... Arguments>
@@ -73,14 +73,14 @@ int launch(Stream* stream) {
     return kSuccess;
 }
 
-int ask(const char* call, std::initializer_list<int64_t> arguments) {
-    // It is null once Python has ended.
+int call_python(const char* call, std::initializer_list<int64_t> arguments) {
+    // The callback is null once Python has shut down.
     return state.device ? state.device(call, arguments.begin()) : kSuccess;
 }
 
-int communicate(Stream* stream, const char* call, std::initializer_list<int64_t> arguments) {
+int launch_collective(Stream* stream, const char* call, std::initializer_list<int64_t> arguments) {
     if (!stream->graph) state.launches++;
-    return state.is_hollow ? kSuccess : ask(call, arguments);
+    return state.is_hollow ? kSuccess : call_python(call, arguments);
 }
 
 int open_device() { return current_device; }
@@ -204,7 +204,7 @@ EXPORT int aclrtQueryEventStatus(void* event, int32_t* is_complete) {
     return enqueue("query_event", event, is_complete);
 }
 
-// torch_npu makes an external event of a word of device memory, which it clears, and these calls.
+// torch_npu builds an external event from these calls and a word of device memory that it clears.
 EXPORT int aclrtValueWrite(void* word, uint64_t value, uint32_t, Stream* stream) {
     return enqueue("write_flag", stream, word, value);
 }

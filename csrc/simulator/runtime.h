@@ -1,4 +1,4 @@
-// What the stand-ins for CANN's libraries share. src/vllm_cann/simulator/cann.py is the other half.
+// Shared by the simulated CANN libraries. src/vllm_cann/simulator/cann.py is the Python side.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 constexpr int kSuccess = 0, kNotSupported = 207000;
 
-// Python writes these fields, so that the commonest questions are answered without it.
+// Python writes these fields, so that frequent queries need no call into Python.
 struct Stream {
     int64_t graph;        // being captured, or 0
     int64_t is_updating;  // inside a task update
@@ -17,11 +17,11 @@ struct Stream {
 // Counts one kernel, and notes its stream for the operator that is being dispatched.
 int launch(Stream* stream);
 
-// Calls a method of the Python device.
-int ask(const char* call, std::initializer_list<int64_t> arguments);
+// Calls the named method of the simulator's Python side.
+int call_python(const char* call, std::initializer_list<int64_t> arguments);
 
-// The same for a collective, which counts as a launch and belongs to no operator.
-int communicate(Stream* stream, const char* call, std::initializer_list<int64_t> arguments);
+// Like call_python, for a collective. It counts as a launch and belongs to no operator.
+int launch_collective(Stream* stream, const char* call, std::initializer_list<int64_t> arguments);
 
 int open_device();
 bool is_hollow();

@@ -27,8 +27,8 @@ EXPORT int aclrtGetSysParamOpt(int, int64_t* value) {
     return kSuccess;
 }
 
-// A CUDA build of torch has claimed allocator options that torch_npu claims again as it loads,
-// which aborts the process. So they are put aside for that time, and then put back.
+// A CUDA build of torch registers allocator options that torch_npu registers again as it loads,
+// which aborts the process. So torch's options are removed during the import, and then restored.
 EXPORT void simulator_put_allocator_options(void* libc10, bool aside) {
     const char* name =
         "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev";

@@ -14,8 +14,9 @@ from vllm_cann.backends.cpu import runnable_levels
 from vllm_cann.files import find_built
 
 ROOT = Path(__file__).parents[2]
-CROSS_COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
-# Each has no more than its level needs, so that a stray instruction faults.
+CROSS_COMPILER = "aarch64-linux-gnu-g++"
+QEMU = "qemu-aarch64"
+# Each processor model has only its level's instructions, so that any other instruction faults.
 ARM_MODELS = {"neon": "cortex-a72", "neon_dot": "neoverse-n1"}
 # The leak checker cannot run under qemu.
 SANITIZER_OPTIONS = "ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=halt_on_error=1"
@@ -24,14 +25,16 @@ SANITIZER_OPTIONS = "ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=halt_on_error=1
 @dataclass(frozen=True)
 class Build:
     level: str
-    sanitizers: str = ""  # without any, it is the code that ships
+    sanitizers: str = ""  # empty for the release build
 
     def __str__(self):
         return "-".join(filter(None, (self.level, *self.sanitizers.split(","))))
 
     def command(self, folder, source=ROOT, arm_model=None):
-        """Builds what is missing or stale in the folder."""
-        compiler, options, prefix = "c++", [], []
+        """The replayer's command line. Builds whatever is missing or stale in `folder`."""
+        compiler = "c++"
+        options = []
+        prefix = []
         is_foreign = self.level in ARM_MODELS and platform.machine() != "aarch64"
         if is_foreign:
             compiler = CROSS_COMPILER
@@ -40,7 +43,7 @@ class Build:
             _require_tools(QEMU)
             prefix = [QEMU, "-cpu", arm_model or ARM_MODELS[self.level]]
             prefix += ["-L", "/usr/aarch64-linux-gnu"] if is_foreign else []
-            # Or qemu would list the pages of ASan's shadow for 48 bits, and run out of memory.
+            # With 48-bit addresses, qemu runs out of memory listing ASan's shadow pages.
             prefix += ["-R", str(2**39)] if self.sanitizers else []
         _require_tools(compiler)
         flags = []
@@ -56,17 +59,21 @@ class Build:
         if self.sanitizers or is_foreign or source != ROOT:
             options += [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_CXX_FLAGS={' '.join(flags)}"]
             library = build_level(self.level, source, folder, options)
-        replayer, code = folder / "replayer", Path(__file__).with_name("replayer.cpp")
+        replayer = folder / "replayer"
+        code = Path(__file__).with_name("replayer.cpp")
         if not replayer.exists() or replayer.stat().st_mtime < code.stat().st_mtime:
             _run(compiler, "-std=c++17", *flags, code, "-o", replayer, "-ldl")
         return [*prefix, replayer, library]
 
 
 class Replayers:
-    """A process for each build, and another whenever one has ended."""
+    """The replayer processes: one for each build, restarted when it has ended."""
 
     def __init__(self, folder, source=ROOT):
-        self.folder, self._source, self._commands, self._libraries = folder, source, {}, {}
+        self.folder = folder
+        self._source = source
+        self._commands = {}
+        self._libraries = {}
 
     def library(self, build):
         if build not in self._commands:
@@ -92,7 +99,7 @@ def build_level(level, source, folder, options):
 
 
 def _fixed_addresses():
-    """GCC 12's sanitizers may fail where addresses are very random. A container may forbid this."""
+    """A prefix that turns off ASLR, if allowed. GCC 12's sanitizers can fail under ASLR."""
     prefix = ["setarch", "-R"]
     return [] if subprocess.run([*prefix, "true"], capture_output=True).returncode else prefix
 

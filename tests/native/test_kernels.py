@@ -1,4 +1,4 @@
-"""The properties, on the code that ships and under sanitizers; and faults, which must be caught."""
+"""Checks the kernels' properties, also under sanitizers, and that planted faults are caught."""
 
 import re
 import shutil
@@ -13,9 +13,11 @@ from tests.native.properties import PROPERTIES, check
 from vllm_cann.backends.cpu import CpuBackend, runnable_levels
 from vllm_cann.ops.conformance import CASES
 
-SEEDS, MORE_SEEDS = range(12), range(120)
+SEEDS = range(12)
+MORE_SEEDS = range(120)
 MEMORY = "address,undefined"
-BEST, LEVELS = runnable_levels()[0], dict.fromkeys([*runnable_levels(), *ARM_MODELS])
+BEST = runnable_levels()[0]
+LEVELS = dict.fromkeys([*runnable_levels(), *ARM_MODELS])
 IN_CI = [*map(Build, LEVELS), Build(BEST, MEMORY)]
 OTHERS = [*(Build(level, MEMORY) for level in LEVELS if level != BEST), Build(BEST, "thread")]
 
@@ -38,7 +40,8 @@ def test_properties_reach_every_kernel(backend):
 @pytest.mark.parametrize("build", marked(IN_CI, "long") + marked(OTHERS, "long", "rare"))
 def test_property_holds(backend, build, name):
     is_installed = not build.sanitizers and build.level in runnable_levels()
-    check(backend, name, SEEDS[:6] if is_installed else SEEDS)  # those take the whole suite too
+    # Installed levels need fewer seeds, because they also run the conformance suite.
+    check(backend, name, SEEDS[:6] if is_installed else SEEDS)
 
 
 @pytest.mark.parametrize("name", PROPERTIES)
@@ -108,7 +111,7 @@ FAULTS = {
     ),
     "wrong-lane": (
         Build("neon"),
-        ("product.cpp", "fmla %0.4s, %1.4s, %2.4s", "fmla %0.4s, %1.4s, %2.s[0]"),
+        ("matmul.cpp", "fmla %0.4s, %1.4s, %2.4s", "fmla %0.4s, %1.4s, %2.s[0]"),
         ("linear", "not close"),
     ),
     "wrong-lane-of-bytes": (

@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "thread_pool.h"
 
 #include <linux/futex.h>
 #include <pthread.h>
@@ -14,12 +14,12 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Longer than the engine's work between two steps, so that threads sleep only when it is idle.
-constexpr auto kStayAwake = std::chrono::milliseconds(2);
+// Longer than the engine's work between two steps, so that threads sleep only in an idle engine.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
 constexpr int kSpinsPerYield = 256;
 
-// A job ends when its tasks have, not when every thread has checked in. So a thread that has
-// lost its core to another process delays nothing unless it holds a task.
+// A job ends when its tasks are done, without waiting for every thread. A thread that has lost its
+// core to another process therefore delays nothing, unless it holds a task.
 struct {
     void (*run)(const void*, Index);
     const void* context;
@@ -53,18 +53,18 @@ void serve(int number) {
     pthread_setname_np(pthread_self(), "cann-kernels");
     auto has_work = [=] { return number < threads.load() && job.unclaimed.load() > 0; };
     for (;;) {
-        auto bedtime = Clock::time_point::max();
+        auto sleep_at = Clock::time_point::max();
         for (int spins = 1; !has_work(); spins++) {
             relax(spins);
             if (spins % kSpinsPerYield != 0) continue;
             auto now = Clock::now();
-            bedtime = std::min(bedtime, now + kStayAwake);
-            if (now < bedtime && number < threads.load()) continue;
+            sleep_at = std::min(sleep_at, now + kSpinTime);
+            if (now < sleep_at && number < threads.load()) continue;
             int calls = wake_calls.load();
             sleepers++;
             if (!has_work()) syscall(SYS_futex, &wake_calls, FUTEX_WAIT_PRIVATE, calls, nullptr);
             sleepers--;
-            bedtime = Clock::time_point::max();
+            sleep_at = Clock::time_point::max();
         }
         work_while_tasks_remain();
     }
@@ -90,7 +90,9 @@ void run_tasks(Index count, void (*run)(const void*, Index), const void* context
         for (Index task = 0; task < count; task++) run(context, task);
         return;
     }
-    job.run = run, job.context = context, job.count = count;
+    job.run = run;
+    job.context = context;
+    job.count = count;
     job.unfinished = count;
     job.unclaimed = count;
     if (sleepers.load() > 0) {

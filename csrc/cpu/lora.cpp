@@ -1,31 +1,33 @@
-// out += x @ a.T @ b.T, where each row has its own adapter's a and b.
+// LoRA: out += x @ a.T @ b.T, where each row uses the a and b of its own adapter.
 //
-// Rows are sorted by adapter, so that each run of them is two ordinary products.
-#include "pool.h"
-#include "product.h"
+// Rows are sorted by adapter, so that each run of rows takes two ordinary matmuls: shrink and
+// expand.
+#include "matmul.h"
 #include "tape.h"
+#include "thread_pool.h"
 
 namespace {
 
 constexpr Index kBlockRows = 48, kTaskPanels = 16, kTaskColumns = kTaskPanels * kPanelRows;
 constexpr Index kSlabRows = 768;  // converted at a time, which bounds the scratch memory
 
-// Both matrices are whole panels of even depth, one after another for each group.
-struct Term {
+// One term of an adapter, which adds to `width` output columns from `start`. Both matrices are
+// whole panels of even depth, stored one group after another.
+struct LoRAWeights {
     const void* a;  // of all the slot's terms, stacked
     const void* b;
     Index rank, start, width;  // all 0 in a term that is not used
 };
 
-struct AdapterArgs {
+struct LoRAArgs {
     FloatData out;
     Index out_stride;
     const void* x;  // of the weights' type
     Index x_stride;
-    const int64_t* ids;  // in place of x
+    const int64_t* ids;  // replaces x for an embedding
     Index rows, depth;
-    FloatData weights;  // which the terms point into
-    const Term* terms;
+    FloatData weights;  // the buffer that the terms point into
+    const LoRAWeights* terms;
     Index terms_per_slot;
     const int32_t* slots;   // by token
     const int32_t* tokens;  // by row; null if each row is a token
@@ -37,26 +39,27 @@ struct Row {
     Index slot, group, at;
 };
 
-// Sorted rows that share their matrices.
+// Sorted rows that use the same adapter and group.
 struct Block {
-    const Term* terms;
+    const LoRAWeights* terms;
     Index group, first, rows, ranks;  // ranks: the rows of a
 };
 
-// Some panels of a block's a, or of one term's b, which reads the low-rank values from `low`.
+// Some panels of a block's a (shrink) or of one term's b (expand). An expand reads the shrink's
+// results from column `low`.
 struct Task {
     const Block* block;
-    const Term* term;
+    const LoRAWeights* term;
     Index low, column, columns;
 };
 
-Index stacked_ranks(const Term* terms, Index count) {
+Index stacked_ranks(const LoRAWeights* terms, Index count) {
     Index ranks = 0;
     for (Index at = 0; at < count; at++) ranks += round_up(terms[at].rank, kPanelRows);
     return ranks;
 }
 
-void find_adapted_rows(const AdapterArgs& args, std::vector<Row>& rows) {
+void find_lora_rows(const LoRAArgs& args, std::vector<Row>& rows) {
     rows.clear();
     for (Index at = 0, group = 0, start = 0; at < args.rows; at++) {
         while (args.counts && at >= start + args.counts[group]) {
@@ -69,8 +72,8 @@ void find_adapted_rows(const AdapterArgs& args, std::vector<Row>& rows) {
     }
 }
 
-void sort_adapted_rows(const AdapterArgs& args, std::vector<Row>& rows) {
-    find_adapted_rows(args, rows);
+void sort_lora_rows(const LoRAArgs& args, std::vector<Row>& rows) {
+    find_lora_rows(args, rows);
     std::sort(rows.begin(), rows.end(), [](const Row& a, const Row& b) {
         return a.group != b.group ? a.group < b.group
                : a.slot != b.slot ? a.slot < b.slot
@@ -81,24 +84,25 @@ void sort_adapted_rows(const AdapterArgs& args, std::vector<Row>& rows) {
 template <class T>
 class Slab {
 public:
-    Slab(const AdapterArgs& args, const Row* rows, Index count) : args_(args), rows_(rows) {
+    Slab(const LoRAArgs& args, const Row* rows, Index count) : args_(args), rows_(rows) {
         thread_local Scratch left_scratch, low_scratch;
-        Index most_ranks = 0;
+        Index max_ranks = 0;
         for (Index at = 0; at < count; at++) {
-            const bool joins = at && rows[at].slot == rows[at - 1].slot &&
-                               rows[at].group == rows[at - 1].group &&
-                               blocks_.back().rows < kBlockRows;
-            if (!joins) {
-                const Term* terms = args.terms + rows[at].slot * args.terms_per_slot;
+            const bool extends_block = at && rows[at].slot == rows[at - 1].slot &&
+                                       rows[at].group == rows[at - 1].group &&
+                                       blocks_.back().rows < kBlockRows;
+            if (!extends_block) {
+                const LoRAWeights* terms = args.terms + rows[at].slot * args.terms_per_slot;
                 const Index ranks = stacked_ranks(terms, args.terms_per_slot);
                 blocks_.push_back({terms, rows[at].group, at, 0, ranks});
-                most_ranks = std::max(most_ranks, ranks);
+                max_ranks = std::max(max_ranks, ranks);
             }
             blocks_.back().rows++;
         }
-        low_stride_ = odd_lines(most_ranks), low_ = low_scratch.take<Left<T>>(count * low_stride_);
+        low_stride_ = padded_stride(max_ranks);
+        low_ = low_scratch.take<Left<T>>(count * low_stride_);
         if (args.ids) return;
-        left_stride_ = odd_lines(args.depth + 1);
+        left_stride_ = padded_stride(args.depth + 1);
         left_ = left_scratch.take<Left<T>>(count * left_stride_);
         for_each_row(count, args.depth, [&](Index row) {
             auto* x = static_cast<const T*>(args.x) + rows[row].at * args.x_stride;
@@ -115,7 +119,7 @@ public:
             const Index share = round_up(divide_up(block.ranks, shares), kPanelRows);
             split(shrinks, {&block, block.terms, 0, 0, block.ranks}, std::min(share, kTaskColumns));
             for (Index at = 0; at < args_.terms_per_slot; at++) {
-                const Term* term = block.terms + at;
+                const LoRAWeights* term = block.terms + at;
                 split(expands, {&block, term, stacked_ranks(block.terms, at), 0, term->width},
                       kTaskColumns);
             }
@@ -128,8 +132,8 @@ public:
 private:
     static constexpr Index kSumsStride = kTaskColumns + kPanelRows;
 
-    // An odd number of cache lines apart, rows do not compete for the same cache sets.
-    static Index odd_lines(Index count) {
+    // Rows that are an odd number of cache lines apart do not compete for cache sets.
+    static Index padded_stride(Index count) {
         constexpr Index kPerLine = 64 / sizeof(Left<T>);
         return (divide_up(count, kPerLine) | 1) * kPerLine;
     }
@@ -178,37 +182,37 @@ private:
 
     void expand(const Task& task) const {
         const Block& block = *task.block;
-        const Term& term = *task.term;
+        const LoRAWeights& term = *task.term;
         const Index depth = round_up(term.rank, 2);
         const Index first = block.group * round_up(term.width, kPanelRows) + task.column;
-        float* changes = sums();
+        float* deltas = sums();
         multiply<T>({low_ + block.first * low_stride_ + task.low, low_stride_, block.rows,
                      static_cast<const T*>(term.b) + first * depth, depth * kPanelRows,
-                     divide_up(task.columns, kPanelRows), depth, changes, kSumsStride, false,
+                     divide_up(task.columns, kPanelRows), depth, deltas, kSumsStride, false,
                      nullptr});
         float values[kTaskColumns] = {};
-        for (Index row = 0; row < block.rows; row++, changes += kSumsStride) {
+        for (Index row = 0; row < block.rows; row++, deltas += kSumsStride) {
             const Index offset =
                 rows_[block.first + row].at * args_.out_stride + term.start + task.column;
             args_.out.read(offset, values, task.columns);
             for (Index at = 0; at < task.columns; at += kLanes)
-                store(values + at, load<Floats>(values + at) + load<Floats>(changes + at));
+                store(values + at, load<Floats>(values + at) + load<Floats>(deltas + at));
             args_.out.write(offset, values, task.columns);
         }
     }
 
-    const AdapterArgs& args_;
+    const LoRAArgs& args_;
     const Row* rows_;
     std::vector<Block> blocks_;
     Left<T>*left_ = nullptr, *low_ = nullptr;
     Index left_stride_ = 0, low_stride_ = 0;
 };
 
-void add_adapters(const AdapterArgs& args) {
+void add_adapters(const LoRAArgs& args) {
     if (args.ids)
         require_below(args.ids, args.rows, args.depth, "an id is outside the embedding table");
     thread_local std::vector<Row> rows;
-    sort_adapted_rows(args, rows);
+    sort_lora_rows(args, rows);
     with_float_type(args.weights.dtype, [&](auto type) {
         for (Index first = 0, count = rows.size(); first < count; first += kSlabRows)
             Slab<decltype(type)>(args, &rows[first], std::min(kSlabRows, count - first)).run();
@@ -217,4 +221,4 @@ void add_adapters(const AdapterArgs& args) {
 
 }  // namespace
 
-KERNEL(add_adapters, AdapterArgs)
+KERNEL(add_adapters, LoRAArgs)

@@ -1,4 +1,4 @@
-// The one matrix product, shared by linear layers and attention:
+// The matmul that linear layers and attention share:
 // sums[row, column] (+)= left[row, :] . panels[column, :].
 //
 // Every sum runs over the depth in order, in one accumulator, whatever the tile's shape. A token's
@@ -7,12 +7,12 @@
 
 #include "panel.h"
 
-// What the left operand is converted to, to meet panels of type T.
+// The type that the left operand is converted to, for panels of type T.
 template <class T>
 using Left = std::conditional_t<kHasPairDot && std::is_same_v<T, Bfloat16>, Bfloat16, float>;
 
 template <class T>
-struct Product {
+struct MatmulArgs {
     const Left<T>* left;
     Index left_stride, rows;
     const T* panels;
@@ -21,9 +21,9 @@ struct Product {
     float* sums;
     Index sums_stride;
     bool accumulate;
-    const T* upcoming;  // the panels of the caller's next product, to prefetch; may be null
+    const T* next_weights;  // the panels of the caller's next matmul, to prefetch; may be null
 };
 
 // Defined for float, Bfloat16, Float16 and int8_t.
 template <class T>
-void multiply(const Product<T>& product);
+void multiply(const MatmulArgs<T>& matmul);

@@ -21,7 +21,7 @@ void parallel_for(Index count, const Body& body) {
         &body);
 }
 
-// Where part number `part` begins when total things are split as evenly as can be.
+// The first index of `part`, when `total` items are split evenly into `parts`.
 constexpr Index split_point(Index total, Index parts, Index part) { return total * part / parts; }
 
 // Calls body(row) for each row. Small jobs stay on one thread: sharing costs about a microsecond.
@@ -37,7 +37,7 @@ void for_each_row(Index rows, Index elements_per_row, const Body& body) {
     });
 }
 
-// Memory that only grows, aligned to cache lines. Declare it thread_local. One vector past the
+// A buffer that only grows, aligned to cache lines. Declare it thread_local. One vector past the
 // count is addressable, so loops need no scalar tail. The contents are arbitrary.
 class Scratch {
 public:
@@ -45,7 +45,7 @@ public:
     T* take(Index count) {
         size_t lines = count * sizeof(T) / sizeof(Line) + 2;
         if (lines_.size() < lines) lines_ = std::vector<Line>(lines);
-#if defined(__SANITIZE_ADDRESS__)  // holds callers to the promise: no more room, and only NaNs
+#if defined(__SANITIZE_ADDRESS__)  // catch reads past the extra vector, or of unset values
         const size_t promised = count * sizeof(T) + sizeof(Floats);
         ASAN_POISON_MEMORY_REGION(lines_.data(), lines_.size() * sizeof(Line));
         ASAN_UNPOISON_MEMORY_REGION(lines_.data(), promised);

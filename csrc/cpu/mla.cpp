@@ -1,14 +1,15 @@
-// Latent attention (MLA) in the absorbed form: queries are projected into the space of the latents,
-// attend to those as keys and values at once, and the results are projected out again.
+// Multi-head latent attention (MLA) in the absorbed form. Queries are projected into the latent
+// space, the cached latents serve as both keys and values, and the results are projected back.
 //
-// The cache is row-major. Scores take its rows as the product's left operand, against panels of
-// queries, and the weighted sum takes them as panels, made for 64 keys at a time.
+// The cache is row-major. For the scores, its rows are the matmul's left operand and the queries
+// are the panels. For the weighted sum, its rows are packed into panels, 64 keys at a time.
 //
-// The context is cut at fixed positions into chunks, each with its own softmax, which are merged in
-// order by log-sum-exp. So threads can share one long request, and no batch changes any rounding.
-#include "pool.h"
-#include "product.h"
+// The context is cut into chunks at fixed positions. Each chunk has its own softmax, and chunks are
+// merged in order by log-sum-exp. So threads can share a long request, and a token's result does
+// not depend on the batch.
+#include "matmul.h"
 #include "tape.h"
+#include "thread_pool.h"
 #include "vector_math.h"
 
 namespace {
@@ -18,14 +19,14 @@ constexpr Index kRowsPerSlab = 6144;  // bounds the scratch memory of a long pro
 
 struct Cache {
     FloatData latents;
-    void* ropes;
-    Index block_size, rank, rope_size;
+    void* key_ropes;
+    Index block_size, kv_lora_rank, qk_rope_head_dim;
 };
 
 struct WriteArgs {
     Cache cache;
-    const void *latent, *rope;
-    const int32_t* slots;
+    const void *latent, *key_rope;
+    const int32_t* slot_mapping;
     Index tokens;
 };
 
@@ -33,15 +34,15 @@ void write_latents(const WriteArgs& args) {
     const Cache& cache = args.cache;
     with_float_type(cache.latents.dtype, [&](auto type) {
         using T = decltype(type);
-        for_each_row(args.tokens, cache.rank, [&](Index token) {
-            const Index slot = args.slots[token];
-            if (slot < cache.block_size) return;  // a spare token
+        for_each_row(args.tokens, cache.kv_lora_rank, [&](Index token) {
+            const Index slot = args.slot_mapping[token];
+            if (slot < cache.block_size) return;  // a padding token
             auto put = [&](void* pages, const void* rows, Index size) {
                 convert(static_cast<T*>(pages) + slot * size,
                         static_cast<const T*>(rows) + token * size, size);
             };
-            put(cache.latents.address, args.latent, cache.rank);
-            put(cache.ropes, args.rope, cache.rope_size);
+            put(cache.latents.address, args.latent, cache.kv_lora_rank);
+            put(cache.key_ropes, args.key_rope, cache.qk_rope_head_dim);
         });
     });
 }
@@ -52,52 +53,53 @@ struct AttendArgs {
     const void* query;
     Index token_stride, head_stride;
     const void* query_rope;
-    const void* key_weight;     // packed [heads * rank, plain size]
-    const void* up_projection;  // packed [heads * (plain size + value size), rank]
-    Index tokens, heads, plain_size, value_size;
-    const int32_t *query_starts, *lengths, *block_table;
-    Index requests, table_stride;
+    const void* key_weight;  // packed [heads * kv_lora_rank, qk_nope_head_dim]
+    // packed [heads * (qk_nope_head_dim + v_head_dim), kv_lora_rank]
+    const void* up_projection;
+    Index tokens, heads, qk_nope_head_dim, v_head_dim;
+    const int32_t *query_start_loc, *seq_lens, *block_table;
+    Index requests, block_table_stride;
     double scale;
 };
 
 // Consecutive query tokens of one request. A row is one token's query in one head.
 struct Span {
     Index request, first_token, tokens, first_position;
-    Index first_row;  // among the slab's, where each span begins a panel
+    Index first_row;  // within the slab; each span starts a new panel
 
     Index keys() const { return first_position + tokens; }
 };
 
-// For each row: the weighted sum of latents, the sum of the weights, and the exponent that both
-// are relative to.
+// A partial attention result. For each row: the weighted sum of latents, the sum of the weights,
+// and the maximum exponent that both are relative to.
 struct Partial {
     float* values;
-    Index rank;
+    Index kv_lora_rank;
 
-    static Index stride(Index rank) { return rank + kPanelRows; }
-    float* sums(Index row) const { return values + row * stride(rank); }
-    float& total(Index row) const { return sums(row)[rank]; }
-    float& peak(Index row) const { return sums(row)[rank + 1]; }
-    Partial from(Index row) const { return {sums(row), rank}; }
+    static Index stride(Index kv_lora_rank) { return kv_lora_rank + kPanelRows; }
+    float* sums(Index row) const { return values + row * stride(kv_lora_rank); }
+    float& total(Index row) const { return sums(row)[kv_lora_rank]; }
+    float& row_max(Index row) const { return sums(row)[kv_lora_rank + 1]; }
+    Partial from(Index row) const { return {sums(row), kv_lora_rank}; }
 
     void merge(const Partial& other, Index row) const {
-        const float highest = std::max(peak(row), other.peak(row));
-        const Floats ours = power_of_two(splat(peak(row) - highest)),
-                     theirs = power_of_two(splat(other.peak(row) - highest));
+        const float highest = std::max(row_max(row), other.row_max(row));
+        const Floats own_scale = power_of_two(splat(row_max(row) - highest)),
+                     other_scale = power_of_two(splat(other.row_max(row) - highest));
         float* to = sums(row);
         const float* more = other.sums(row);
-        for (Index at = 0; at < rank; at += kLanes)
-            store(to + at,
-                  multiply_add(load<Floats>(more + at), theirs, load<Floats>(to + at) * ours));
-        total(row) = total(row) * ours[0] + other.total(row) * theirs[0];
-        peak(row) = highest;
+        for (Index at = 0; at < kv_lora_rank; at += kLanes)
+            store(to + at, multiply_add(load<Floats>(more + at), other_scale,
+                                        load<Floats>(to + at) * own_scale));
+        total(row) = total(row) * own_scale[0] + other.total(row) * other_scale[0];
+        row_max(row) = highest;
     }
 };
 
-// Two latents, as two steps of depth in every panel of a tile.
+// Packs two latents as two steps of depth in every panel of a tile.
 template <class T>
-void put_pair(T* panels, const T* first, const T* second, Index rank) {
-    for (Index at = 0; at < rank; at += kPanelRows, panels += kPanelRows * kKeysPerTile) {
+void put_pair(T* panels, const T* first, const T* second, Index kv_lora_rank) {
+    for (Index at = 0; at < kv_lora_rank; at += kPanelRows, panels += kPanelRows * kKeysPerTile) {
         if constexpr (std::is_same_v<T, Bfloat16>) {
             for (Index row = 0; row < kPanelRows; row += kLanes)
                 store(panels + 2 * row, zero_extend(load<HalfWords>(first + at + row)) |
@@ -109,7 +111,7 @@ void put_pair(T* panels, const T* first, const T* second, Index rank) {
     }
 }
 
-// One span against one chunk of its context.
+// Attention for one span and one chunk of its context.
 template <class T>
 class Chunk {
 public:
@@ -127,68 +129,74 @@ public:
 
     void attend(const T* query_panels, const Partial& result) {
         for (Index key = 0; key < keys_; key += kKeysPerTile) score(query_panels, key);
-        weigh(result);
+        softmax(result);
         for (Index key = 0; key < keys_; key += kKeysPerTile) add_latents(key, result);
     }
 
 private:
     Index slot(Index key) const {
         const Index position = first_key_ + key, size = cache_.block_size;
-        return args_.block_table[span_.request * args_.table_stride + position / size] * size +
+        return args_.block_table[span_.request * args_.block_table_stride + position / size] *
+                   size +
                position % size;
     }
     const T* latent(Index key) const {
-        return static_cast<const T*>(cache_.latents.address) + slot(key) * cache_.rank;
+        return static_cast<const T*>(cache_.latents.address) + slot(key) * cache_.kv_lora_rank;
     }
 
     void score(const T* query_panels, Index first) {
         thread_local Scratch scratch;
-        const Index rank = cache_.rank, width = rank + cache_.rope_size;
+        const Index kv_lora_rank = cache_.kv_lora_rank,
+                    width = kv_lora_rank + cache_.qk_rope_head_dim;
         const Index count = std::min(kKeysPerTile, keys_ - first);
         Left<T>* left = scratch.take<Left<T>>(kKeysPerTile * width);
         for (Index key = 0; key < count; key++) {
-            auto* rope = static_cast<const T*>(cache_.ropes) + slot(first + key) * cache_.rope_size;
-            convert(left + key * width, latent(first + key), rank);
-            convert(left + key * width + rank, rope, cache_.rope_size);
+            auto* key_rope = static_cast<const T*>(cache_.key_ropes) +
+                             slot(first + key) * cache_.qk_rope_head_dim;
+            convert(left + key * width, latent(first + key), kv_lora_rank);
+            convert(left + key * width + kv_lora_rank, key_rope, cache_.qk_rope_head_dim);
         }
         multiply<T>({left, width, count, query_panels, kPanelRows * width, padded_ / kPanelRows,
                      width, scores_ + first * padded_, padded_, false, nullptr});
     }
 
     // Scores are [key, row], so each lane is a softmax of its own.
-    void weigh(const Partial& result) {
+    void softmax(const Partial& result) {
         const float to_exponent = args_.scale * kLog2E;
         for (Index row = 0; row < rows_; row += kLanes) {
             Ints last_key;
             for (int lane = 0; lane < kLanes; lane++)
                 last_key[lane] = span_.first_position + (row + lane) / args_.heads - first_key_;
-            Floats peak = splat(std::numeric_limits<float>::lowest()), total = {};
+            Floats row_max = splat(std::numeric_limits<float>::lowest()), total = {};
             for (int key = 0; key < keys_; key++) {
                 float* at = scores_ + key * padded_ + row;
                 Floats score = last_key >= key ? load<Floats>(at) * to_exponent : splat(-kInfinity);
-                peak = larger(score, peak);
+                row_max = larger(score, row_max);
                 store(at, score);
             }
             for (int key = 0; key < keys_; key++) {
                 float* at = scores_ + key * padded_ + row;
-                Floats weight = power_of_two(load<Floats>(at) - peak);
+                Floats weight = power_of_two(load<Floats>(at) - row_max);
                 total += weight;
                 store(at, weight);
             }
-            for (int lane = 0; lane < std::min<Index>(kLanes, rows_ - row); lane++)
-                result.total(row + lane) = total[lane], result.peak(row + lane) = peak[lane];
+            for (int lane = 0; lane < std::min<Index>(kLanes, rows_ - row); lane++) {
+                result.total(row + lane) = total[lane];
+                result.row_max(row + lane) = row_max[lane];
+            }
         }
     }
 
     void add_latents(Index first, const Partial& result) {
         thread_local Scratch panel_scratch, weight_scratch;
-        const Index rank = cache_.rank, count = std::min(kKeysPerTile, keys_ - first);
-        T* panels = panel_scratch.take<T>(rank * kKeysPerTile);
+        const Index kv_lora_rank = cache_.kv_lora_rank,
+                    count = std::min(kKeysPerTile, keys_ - first);
+        T* panels = panel_scratch.take<T>(kv_lora_rank * kKeysPerTile);
         Left<T>* weights = weight_scratch.take<Left<T>>(rows_ * kKeysPerTile);
-        // The product takes keys in pairs. An odd one out is repeated, at no weight.
+        // The matmul takes keys in pairs. An odd last key is repeated with a weight of zero.
         for (Index key = 0; key < count; key += 2)
             put_pair(panels + key * kPanelRows, latent(first + key),
-                     latent(first + std::min(key + 1, count - 1)), rank);
+                     latent(first + std::min(key + 1, count - 1)), kv_lora_rank);
         float column[kKeysPerTile] = {};
         for (Index row = 0; row < rows_; row++) {
             for (Index key = 0; key < count; key++)
@@ -196,8 +204,8 @@ private:
             convert(weights + row * kKeysPerTile, column, kKeysPerTile);
         }
         multiply<T>({weights, kKeysPerTile, rows_, panels, kPanelRows * kKeysPerTile,
-                     rank / kPanelRows, round_up(count, 2), result.values, Partial::stride(rank),
-                     first > 0, nullptr});
+                     kv_lora_rank / kPanelRows, round_up(count, 2), result.values,
+                     Partial::stride(kv_lora_rank), first > 0, nullptr});
     }
 
     const AttendArgs& args_;
@@ -215,17 +223,17 @@ public:
         : args_(args),
           first_token_(first_token),
           tokens_(end_token - first_token),
-          rank_(args.cache.rank),
-          width_(rank_ + args.cache.rope_size),
+          kv_lora_rank_(args.cache.kv_lora_rank),
+          width_(kv_lora_rank_ + args.cache.qk_rope_head_dim),
           span_tokens_(std::max<Index>(1, kRowsPerSpan / args.heads)) {
         Index rows = 0;
         for (Index request = 0; request < args.requests; request++) {
-            const Index last = args.query_starts[request + 1], end = std::min(last, end_token);
-            Index token = std::max<Index>(args.query_starts[request], first_token);
+            const Index last = args.query_start_loc[request + 1], end = std::min(last, end_token);
+            Index token = std::max<Index>(args.query_start_loc[request], first_token);
             for (; token < end; token += span_tokens_) {
                 const Index count = std::min(span_tokens_, end - token);
                 spans_.push_back(
-                    {request, token, count, args.lengths[request] - last + token, rows});
+                    {request, token, count, args.seq_lens[request] - last + token, rows});
                 for (Index at = 0; at < count; at++) token_rows_.push_back(rows + at * args.heads);
                 rows += round_up(count * args.heads, kPanelRows);
             }
@@ -233,25 +241,27 @@ public:
         thread_local Scratch queries, panels, results;
         queries_ = queries.take<T>(rows * width_);
         panels_ = panels.take<T>(rows * width_);
-        results_ = {results.take(rows * Partial::stride(rank_)), rank_};
+        results_ = {results.take(rows * Partial::stride(kv_lora_rank_)), kv_lora_rank_};
     }
 
     void run() {
         parallel_for(args_.heads, [&](Index head) { absorb(head); });
-        // The longest go first, so that threads finish together.
+        // The longest spans go first, so that threads finish together.
         auto cost = [](const Span& span) { return span.tokens * span.keys(); };
         std::sort(spans_.begin(), spans_.end(),
                   [&](auto& a, auto& b) { return cost(a) > cost(b); });
         Index work = 0, shared = 0;
         for (const Span& span : spans_) work += cost(span);
         for (const Span& span : spans_) shared += 2 * thread_count() * cost(span) > work;
-        share_by_chunks(shared);
-        parallel_for(spans_.size() - shared, [&](Index at) { attend_alone(spans_[shared + at]); });
+        attend_split_spans(shared);
+        parallel_for(spans_.size() - shared,
+                     [&](Index at) { attend_whole_span(spans_[shared + at]); });
         parallel_for(args_.heads, [&](Index head) { project_out(head); });
     }
 
 private:
-    // One head's rows, from `read(token, row)` to `write(token, row)`, through a packed weight.
+    // Multiplies one head's rows by a packed weight, from `read(token, row)` to `write(token,
+    // row)`.
     template <class Read, class Write>
     void project(const T* weight, Index columns, Index depth, Read read, Write write) const {
         thread_local Scratch left_scratch, sums_scratch;
@@ -268,31 +278,34 @@ private:
     }
 
     void absorb(Index head) const {
-        const Index size = args_.plain_size, rope_size = args_.cache.rope_size;
+        const Index size = args_.qk_nope_head_dim, qk_rope_head_dim = args_.cache.qk_rope_head_dim;
         auto* query = static_cast<const T*>(args_.query) + head * args_.head_stride;
-        auto* ropes = static_cast<const T*>(args_.query_rope) + head * rope_size;
+        auto* query_ropes = static_cast<const T*>(args_.query_rope) + head * qk_rope_head_dim;
         project(
-            static_cast<const T*>(args_.key_weight) + head * rank_ * size, rank_, size,
+            static_cast<const T*>(args_.key_weight) + head * kv_lora_rank_ * size, kv_lora_rank_,
+            size,
             [&](Index token, Left<T>* row) {
                 convert(row, query + (first_token_ + token) * args_.token_stride, size);
             },
             [&](Index token, const float* absorbed) {
                 T* row = queries_ + (token_rows_[token] + head) * width_;
-                convert(row, absorbed, rank_);
-                convert(row + rank_, ropes + (first_token_ + token) * args_.heads * rope_size,
-                        rope_size);
+                convert(row, absorbed, kv_lora_rank_);
+                convert(row + kv_lora_rank_,
+                        query_ropes + (first_token_ + token) * args_.heads * qk_rope_head_dim,
+                        qk_rope_head_dim);
             });
     }
 
     void project_out(Index head) const {
-        const Index size = args_.value_size, row = (head + 1) * args_.plain_size + head * size;
+        const Index size = args_.v_head_dim,
+                    row = (head + 1) * args_.qk_nope_head_dim + head * size;
         T* out = static_cast<T*>(args_.out) + (first_token_ * args_.heads + head) * size;
         project(
-            static_cast<const T*>(args_.up_projection) + row * rank_, size, rank_,
+            static_cast<const T*>(args_.up_projection) + row * kv_lora_rank_, size, kv_lora_rank_,
             [&](Index token, Left<T>* mean) {
                 const Partial result = results_.from(token_rows_[token] + head);
                 const float factor = 1 / result.total(0);
-                for (Index at = 0; at < rank_; at += kLanes)
+                for (Index at = 0; at < kv_lora_rank_; at += kLanes)
                     store_floats(mean + at, load<Floats>(result.values + at) * factor);
             },
             [&](Index token, const float* value) {
@@ -303,59 +316,62 @@ private:
     void pack_queries(const Span& span) const {
         const Index rows = span.tokens * args_.heads;
         T* panels = panels_ + span.first_row * width_;
-        if (Index loose = rows % kPanelRows)
-            std::fill_n(panels + (rows - loose) * width_, kPanelRows * width_, T{});
+        if (Index unpacked = rows % kPanelRows)
+            std::fill_n(panels + (rows - unpacked) * width_, kPanelRows * width_, T{});
         for (Index row = 0; row < rows; row++)
             put_panel_row(panels + (row - row % kPanelRows) * width_, row % kPanelRows,
                           queries_ + (span.first_row + row) * width_, width_);
     }
 
-    // A span's first chunk goes straight into its result, and any other into `spare`.
-    void attend_chunk(const Span& span, Index key, const Partial& spare) const {
+    // A span's first chunk is written to the span's result, and a later chunk to `chunk_result`.
+    void attend_chunk(const Span& span, Index key, const Partial& chunk_result) const {
         Chunk<T>(args_, span, key)
-            .attend(panels_ + span.first_row * width_, key ? spare : results_.from(span.first_row));
+            .attend(panels_ + span.first_row * width_,
+                    key ? chunk_result : results_.from(span.first_row));
     }
 
-    void attend_alone(const Span& span) const {
+    void attend_whole_span(const Span& span) const {
         thread_local Scratch scratch;
         const Index rows = span.tokens * args_.heads;
-        const Partial spare{scratch.take(rows * Partial::stride(rank_)), rank_};
+        const Partial chunk_result{scratch.take(rows * Partial::stride(kv_lora_rank_)),
+                                   kv_lora_rank_};
         pack_queries(span);
         for (Index key = 0; key < span.keys(); key += kKeysPerChunk) {
-            attend_chunk(span, key, spare);
+            attend_chunk(span, key, chunk_result);
             for (Index row = 0; key && row < rows; row++)
-                results_.from(span.first_row).merge(spare, row);
+                results_.from(span.first_row).merge(chunk_result, row);
         }
     }
 
-    // For the first spans, each of which would keep one thread busy while the others wait.
-    void share_by_chunks(Index count) const {
+    // Splits the `count` longest spans by chunk, or each would occupy one thread while others wait.
+    void attend_split_spans(Index count) const {
         thread_local Scratch scratch;
         std::vector<std::pair<const Span*, Index>> jobs;
         for (Index at = 0; at < count; at++)
             for (Index key = 0; key < spans_[at].keys(); key += kKeysPerChunk)
                 jobs.emplace_back(&spans_[at], key);
         const Index wave = 4 * thread_count(), rows = span_tokens_ * args_.heads;
-        const Partial spares{scratch.take(wave * rows * Partial::stride(rank_)), rank_};
+        const Partial chunk_results{scratch.take(wave * rows * Partial::stride(kv_lora_rank_)),
+                                    kv_lora_rank_};
         parallel_for(count, [&](Index at) { pack_queries(spans_[at]); });
         for (Index first = 0, total = jobs.size(); first < total; first += wave) {
             const Index size = std::min(wave, total - first);
             parallel_for(size, [&](Index job) {
                 auto [span, key] = jobs[first + job];
-                attend_chunk(*span, key, spares.from(job * rows));
+                attend_chunk(*span, key, chunk_results.from(job * rows));
             });
-            for_each_row(rows, size * rank_, [&](Index row) {
+            for_each_row(rows, size * kv_lora_rank_, [&](Index row) {
                 for (Index job = 0; job < size; job++) {
                     auto [span, key] = jobs[first + job];
                     if (key && row < span->tokens * args_.heads)
-                        results_.from(span->first_row).merge(spares.from(job * rows), row);
+                        results_.from(span->first_row).merge(chunk_results.from(job * rows), row);
                 }
             });
         }
     }
 
     const AttendArgs& args_;
-    const Index first_token_, tokens_, rank_, width_, span_tokens_;
+    const Index first_token_, tokens_, kv_lora_rank_, width_, span_tokens_;
     std::vector<Span> spans_;
     std::vector<Index> token_rows_;
     T *queries_, *panels_;
@@ -363,7 +379,7 @@ private:
 };
 
 void attend_latents(const AttendArgs& args) {
-    const Index tokens = args.query_starts[args.requests], width = args.heads * args.value_size;
+    const Index tokens = args.query_start_loc[args.requests], width = args.heads * args.v_head_dim;
     const Index step = std::max<Index>(1, kRowsPerSlab / args.heads);
     with_float_type(args.cache.latents.dtype, [&](auto type) {
         using T = decltype(type);

@@ -1,8 +1,8 @@
-// A linear layer on 8-bit weights and float activations. Weights are widened a block at a time.
-#include "pool.h"
-#include "product.h"
+// A linear layer on int8 weights and float activations. Weights are dequantized block by block.
+#include "matmul.h"
 #include "quantized.h"
 #include "tape.h"
+#include "thread_pool.h"
 
 namespace {
 
@@ -11,7 +11,7 @@ constexpr Index kBlockPanels = 3, kBlockGroups = 4;
 constexpr Index kPanelFloats = kBlockGroups * kGroup * kPanelRows;
 constexpr Index kTaskRows = 96, kSlabRows = 8 * kTaskRows;
 
-void widen_group(const QuantizedArgs& args, Index panel, Index group, float* to) {
+void dequantize_group(const QuantizedArgs& args, Index panel, Index group, float* to) {
     const uint8_t* from = args.values + panel * args.panel_bytes() + group * kSteps * kStepBytes;
     const Index first = panel * args.scales_per_panel() + (group >> args.group_shift) * kPanelRows;
     for (Index column = 0; column < kPanelRows; column += kLanes) {
@@ -40,8 +40,8 @@ void run_task(const QuantizedArgs& args, const float* x, Index stride, Index fir
         const Index groups = std::min(kBlockGroups, args.groups() - first);
         for (Index panel = 0; panel < panels; panel++) {
             for (Index group = 0; group < groups; group++)
-                widen_group(args, first_panel + panel, first + group,
-                            block + panel * kPanelFloats + group * kGroup * kPanelRows);
+                dequantize_group(args, first_panel + panel, first + group,
+                                 block + panel * kPanelFloats + group * kGroup * kPanelRows);
         }
         multiply<float>({x + first * kGroup, stride, rows, block, kPanelFloats, panels,
                          groups * kGroup, sums, kSumsStride, first > 0, nullptr});
@@ -53,7 +53,7 @@ void run_task(const QuantizedArgs& args, const float* x, Index stride, Index fir
 void grouped_widening_linear(const GroupedQuantizedArgs& args) {
     thread_local Scratch scratch;
     const QuantizedArgs& all = args.all;
-    // An odd number of cache lines apart, rows do not compete for the same cache sets.
+    // Rows that are an odd number of cache lines apart do not compete for cache sets.
     const Index stride = all.groups() * kGroup + 16;
     for_each_slab(args.groups, all.rows, kTileRows, kTaskRows, kSlabRows, [&](auto& blocks) {
         const Index first = blocks[0].first_row;

@@ -1,6 +1,6 @@
-// Choosing each token's experts, sorting tokens by expert, and summing the experts' results.
-#include "pool.h"
+// MoE routing: choosing each token's experts, sorting tokens by expert, and combining the results.
 #include "tape.h"
+#include "thread_pool.h"
 #include "vector_math.h"
 
 namespace {
@@ -15,10 +15,10 @@ struct RouteArgs {
     double scale;
 };
 
-// What is still to be had is finite, so that even a token of NaNs gets distinct experts.
-constexpr float kLeast = std::numeric_limits<float>::lowest(), kTaken = -kInfinity;
+// Scores that are not yet taken are finite, so that even a token of NaNs gets distinct experts.
+constexpr float kLowest = std::numeric_limits<float>::lowest(), kTaken = -kInfinity;
 
-float at_least_finite(float value) { return value > kLeast ? value : kLeast; }
+float at_least_finite(float value) { return value > kLowest ? value : kLowest; }
 
 Index take_best(float* values, Index count) {
     float* best = std::max_element(values, values + count);
@@ -40,41 +40,46 @@ void to_scores(float* x, Index count, bool is_sigmoid) {
     for (Index at = 0; at < count; at += kLanes) store(x + at, load<Floats>(x + at) * factor);
 }
 
-void close_groups(const RouteArgs& args, float* merit, float* worth) {
+void mask_groups(const RouteArgs& args, float* biased_scores, float* group_scores) {
     const Index size = args.experts / args.groups;
     for (Index group = 0; group < args.groups; group++) {
-        float best = kLeast, second = kLeast;
-        for (const float *at = merit + group * size, *end = at + size; at < end; at++)
-            second = std::max(second, std::min(best, *at)), best = std::max(best, *at);
-        worth[group] = at_least_finite(args.bias && size > 1 ? best + second : best);
+        float best = kLowest, second = kLowest;
+        for (const float *at = biased_scores + group * size, *end = at + size; at < end; at++) {
+            second = std::max(second, std::min(best, *at));
+            best = std::max(best, *at);
+        }
+        group_scores[group] = at_least_finite(args.bias && size > 1 ? best + second : best);
     }
-    for (Index open = 0; open < args.top_groups; open++) take_best(worth, args.groups);
+    for (Index kept = 0; kept < args.top_groups; kept++) take_best(group_scores, args.groups);
     for (Index group = 0; group < args.groups; group++) {
-        if (worth[group] != kTaken) std::fill_n(merit + group * size, size, kTaken);
+        if (group_scores[group] != kTaken) std::fill_n(biased_scores + group * size, size, kTaken);
     }
 }
 
 void route_token(const RouteArgs& args, Index token) {
     thread_local Scratch scratch;
-    const Index experts = args.experts, room = experts + kLanes, size = experts / args.groups;
-    float *scores = scratch.take(3 * room), *merit = scores + room, *spare = merit + room;
+    const Index experts = args.experts, padded = experts + kLanes, size = experts / args.groups;
+    float *scores = scratch.take(3 * padded), *biased_scores = scores + padded,
+          *work = biased_scores + padded;
     args.logits.read(token * args.stride, scores, experts);
     to_scores(scores, experts, args.is_sigmoid);
-    args.bias ? args.bias.read(0, merit, experts) : void(std::fill_n(merit, experts, 0.0f));
-    for (Index at = 0; at < experts; at++) merit[at] = at_least_finite(merit[at] + scores[at]);
-    if (args.top_groups < args.groups) close_groups(args, merit, spare);
+    args.bias ? args.bias.read(0, biased_scores, experts)
+              : void(std::fill_n(biased_scores, experts, 0.0f));
+    for (Index at = 0; at < experts; at++)
+        biased_scores[at] = at_least_finite(biased_scores[at] + scores[at]);
+    if (args.top_groups < args.groups) mask_groups(args, biased_scores, work);
 
     float *weights = args.weights + token * args.top_k, total = 0;
     int32_t* chosen = args.chosen + token * args.top_k;
     for (Index at = 0; at < args.top_k; at++) {
-        chosen[at] = args.one_per_group ? at * size + take_best(merit + at * size, size)
-                                        : take_best(merit, experts);
+        chosen[at] = args.one_per_group ? at * size + take_best(biased_scores + at * size, size)
+                                        : take_best(biased_scores, experts);
         total += weights[at] = scores[chosen[at]];
     }
     const float scale = args.renormalize ? args.scale / (total + 1e-20f) : args.scale;
-    if (args.factors) args.factors.read(0, spare, experts);
+    if (args.factors) args.factors.read(0, work, experts);
     for (Index at = 0; at < args.top_k; at++)
-        weights[at] *= args.factors ? scale * spare[chosen[at]] : scale;
+        weights[at] *= args.factors ? scale * work[chosen[at]] : scale;
 }
 
 void route(const RouteArgs& args) {
@@ -83,17 +88,17 @@ void route(const RouteArgs& args) {
 }
 
 struct PlaceArgs {
-    int32_t* slots;
-    const int32_t *chosen, *lanes, *table;
-    Index tokens, top_k, lane_count, experts;
+    int32_t* physical_ids;
+    const int32_t *chosen, *replica_indices, *table;
+    Index tokens, top_k, num_replicas, experts;
 };
 
 void place(const PlaceArgs& args) {
     for (Index at = 0; at < args.tokens * args.top_k; at++) {
-        const Index lane = args.lanes[at / args.top_k], expert = args.chosen[at];
-        if (lane < 0 || lane >= args.lane_count || expert < 0 || expert >= args.experts)
-            throw std::out_of_range("a token's choice is outside the table of slots");
-        args.slots[at] = args.table[lane * args.experts + expert];
+        const Index replica = args.replica_indices[at / args.top_k], expert = args.chosen[at];
+        if (replica < 0 || replica >= args.num_replicas || expert < 0 || expert >= args.experts)
+            throw std::out_of_range("a token's choice is outside the table of physical experts");
+        args.physical_ids[at] = args.table[replica * args.experts + expert];
     }
 }
 
@@ -103,27 +108,27 @@ struct SortArgs {
     int32_t* places;
     const char* x;
     const int32_t* chosen;
-    Index tokens, top_k, experts, first_held, held, stride_bytes, row_bytes;
+    Index tokens, top_k, experts, first_held, num_held, stride_bytes, row_bytes;
 };
 
 void sort_by_expert(const SortArgs& args) {
     thread_local Scratch scratch;
     const Index choices = args.tokens * args.top_k;
-    auto held_as = [&](Index at) {
+    auto local_expert = [&](Index at) {
         const Index number = args.chosen[at] - args.first_held;
-        return number < args.held ? number : -1;
+        return number < args.num_held ? number : -1;
     };
-    std::fill_n(args.counts, args.held, 0);
+    std::fill_n(args.counts, args.num_held, 0);
     for (Index at = 0; at < choices; at++) {
         if (args.chosen[at] < 0 || args.chosen[at] >= args.experts)
             throw std::out_of_range("a token's choice is outside the experts");
-        if (held_as(at) >= 0) args.counts[held_as(at)]++;
+        if (local_expert(at) >= 0) args.counts[local_expert(at)]++;
     }
-    Index* next = scratch.take<Index>(args.held);
-    for (Index expert = 0, row = 0; expert < args.held; row += args.counts[expert++])
+    Index* next = scratch.take<Index>(args.num_held);
+    for (Index expert = 0, row = 0; expert < args.num_held; row += args.counts[expert++])
         next[expert] = row;
     for (Index at = 0; at < choices; at++)
-        args.places[at] = held_as(at) < 0 ? -1 : next[held_as(at)]++;
+        args.places[at] = local_expert(at) < 0 ? -1 : next[local_expert(at)]++;
     for_each_row(choices, args.row_bytes / 8, [&](Index at) {
         if (args.places[at] < 0) return;
         std::memcpy(args.rows + args.places[at] * args.row_bytes,
@@ -153,17 +158,17 @@ struct CombineArgs {
 void combine(const CombineArgs& args) {
     for_each_row(args.tokens, args.top_k * args.size, [&](Index token) {
         thread_local Scratch scratch;
-        const Index room = round_up(args.size, kLanes);
-        float *total = scratch.take(2 * room + args.top_k), *row = total + room;
-        float* weights = row + room;
-        std::fill_n(total, 2 * room, 0.0f);
+        const Index padded = round_up(args.size, kLanes);
+        float *total = scratch.take(2 * padded + args.top_k), *row = total + padded;
+        float* weights = row + padded;
+        std::fill_n(total, 2 * padded, 0.0f);
         args.weights.read(token * args.top_k, weights, args.top_k);
         for (Index choice = 0; choice < args.top_k; choice++) {
             const Index place = args.places[token * args.top_k + choice];
             if (place < 0) continue;
             args.rows.read(place * args.stride, row, args.size);
             const Floats weight = splat(weights[choice]);
-            for (Index at = 0; at < room; at += kLanes)
+            for (Index at = 0; at < padded; at += kLanes)
                 store(total + at,
                       multiply_add(load<Floats>(row + at), weight, load<Floats>(total + at)));
         }

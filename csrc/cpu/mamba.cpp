@@ -1,9 +1,9 @@
-// Layers that keep a state for each request: a causal convolution, Mamba-2's scan, the gated delta
-// rule, and the norm that follows them.
+// The Mamba operators: a causal convolution, Mamba-2's scan, the gated delta rule and the gated
+// norm.
 #include <cmath>
 
-#include "pool.h"
 #include "tape.h"
+#include "thread_pool.h"
 #include "vector_math.h"
 
 namespace {
@@ -24,24 +24,25 @@ struct Strided {
     }
 };
 
-struct Requests {
-    const int32_t *starts, *blocks;
+struct MambaMetadata {
+    const int32_t *query_start_loc, *blocks;
     Index count, tokens, cache_blocks;
 
-    // Checks the blocks, and gives spare tokens an output of zeros.
+    // Checks the blocks, and zeroes the outputs of padding tokens.
     void prepare(const FloatData& out, Index width) const {
         for (Index request = 0; request < count; request++)
             if (blocks[request] < 0 || blocks[request] >= cache_blocks)
                 throw std::out_of_range("a state is outside the cache");
-        if (starts[count] > tokens) throw std::out_of_range("a request is outside the batch");
+        if (query_start_loc[count] > tokens)
+            throw std::out_of_range("a request is outside the batch");
         with_float_type(out.dtype, [&](auto type) {
             auto* rows = static_cast<decltype(type)*>(out.address);
-            std::fill(rows + starts[count] * width, rows + tokens * width, type);
+            std::fill(rows + query_start_loc[count] * width, rows + tokens * width, type);
         });
     }
 };
 
-// Each thread's floats. They start as zeros, so that loops need no scalar tail.
+// Per-thread scratch, zeroed so that loops need no scalar tail.
 float* zeroed_floats(Index count) {
     thread_local Scratch scratch;
     float* floats = scratch.take(count);
@@ -62,48 +63,49 @@ struct ConvolveArgs {
     FloatData out;
     Strided x;
     const float *taps, *bias;
-    FloatData history;
+    FloatData conv_state;
     Index width, channels;
-    Requests requests;
+    MambaMetadata batch;
 };
 
 void convolve(const ConvolveArgs& args) {
     constexpr Index kSlab = 512;  // the channels of one task
     const Index width = args.width, channels = args.channels, slabs = divide_up(channels, kSlab);
-    args.requests.prepare(args.out, channels);
-    parallel_for(args.requests.count * slabs, [&](Index task) {
+    args.batch.prepare(args.out, channels);
+    parallel_for(args.batch.count * slabs, [&](Index task) {
         const Index request = task / slabs, first = task % slabs * kSlab;
-        const Index start = args.requests.starts[request], end = args.requests.starts[request + 1];
+        const Index start = args.batch.query_start_loc[request],
+                    end = args.batch.query_start_loc[request + 1];
         if (start == end) return;
         const Index count = std::min(kSlab, channels - first);
         float* taps = zeroed_floats((2 * width + 2) * kSlab);
         float *ring = taps + width * kSlab, *bias = ring + width * kSlab, *sums = bias + kSlab;
         auto input = [&](Index age) { return ring + age % width * kSlab; };
         auto stored = [&](Index row) {
-            return (args.requests.blocks[request] * (width - 1) + row) * channels + first;
+            return (args.batch.blocks[request] * (width - 1) + row) * channels + first;
         };
         for (Index tap = 0; tap < width; tap++)
             for (Index at = 0; at < count; at++)
                 taps[tap * kSlab + at] = args.taps[(first + at) * width + tap];
         if (args.bias) convert(bias, args.bias + first, count);
         for (Index row = 0; row < width - 1; row++)
-            args.history.read(stored(row), input(row), count);
+            args.conv_state.read(stored(row), input(row), count);
 
         for (Index done = 0; done < end - start; done++) {
             args.x.read(start + done, first, input(done + width - 1), count);
             for (Index tap = 0; tap < width; tap++) {
-                const float *x = input(done + tap), *sofar = tap ? sums : bias;
+                const float *x = input(done + tap), *previous = tap ? sums : bias;
                 for (Index at = 0; at < count; at += kLanes)
                     store(sums + at,
                           multiply_add(load<Floats>(x + at), load<Floats>(taps + tap * kSlab + at),
-                                       load<Floats>(sofar + at)));
+                                       load<Floats>(previous + at)));
             }
             for (Index at = 0; at < count; at += kLanes)
                 store(sums + at, silu(load<Floats>(sums + at)));
             args.out.write((start + done) * channels + first, sums, count);
         }
         for (Index row = 0; row < width - 1; row++)
-            args.history.write(stored(row), input(end - start + row), count);
+            args.conv_state.write(stored(row), input(end - start + row), count);
     });
 }
 
@@ -113,14 +115,14 @@ struct RecurArgs {
     Strided gates;  // for the delta rule
     const float *step_bias, *rates;
     const float* skip;  // for Mamba-2
-    FloatData matrices;
-    Index room, key_heads, key_size, heads, value_size;
+    FloatData ssm_state;
+    Index state_stride, key_heads, key_size, heads, value_size;
     double epsilon;
-    Requests requests;
+    MambaMetadata batch;
 };
 
-// A head's state is stored as [key size, value size]. Vectors then run along the values, and no
-// product needs a sum across lanes. A tile of them stays in the first cache for both passes.
+// A head's state is stored as [key size, value size]. Vectors then run along the values, so no sum
+// crosses lanes. A tile of the state stays in the L1 cache for both passes.
 constexpr Index kTileVectors = 4, kTile = kTileVectors * kLanes;
 
 struct Token {
@@ -128,7 +130,7 @@ struct Token {
     float decay, gain, skip;
 };
 
-// Turns one tile of values into results.
+// Advances one tile of the state by a token, and replaces `values` with the outputs.
 template <bool IsDelta>
 INLINE void advance(float* state, Index stride, Index key_size, Token token, float* values) {
     Floats update[kTileVectors] = {}, result[kTileVectors];
@@ -157,23 +159,24 @@ INLINE void advance(float* state, Index stride, Index key_size, Token token, flo
     UNROLLED for (Index v = 0; v < kTileVectors; v++) store(values + v * kLanes, result[v]);
 }
 
-void scale_to_length(float* row, Index size, float length, float epsilon) {
+void l2_normalize(float* row, Index size, float length, float epsilon) {
     const float scale = length / std::sqrt(sum_of_squares(row, size) + epsilon);
     for (Index at = 0; at < size; at += kLanes) store(row + at, load<Floats>(row + at) * scale);
 }
 
 void recur_one_head(const RecurArgs& args, Index request, Index head) {
-    const Index start = args.requests.starts[request], end = args.requests.starts[request + 1];
+    const Index start = args.batch.query_start_loc[request],
+                end = args.batch.query_start_loc[request + 1];
     if (start == end) return;
     const Index keys = args.key_size, size = args.value_size, stride = round_up(size, kTile);
     const Index shared = head / (args.heads / args.key_heads) * keys;
-    const Index stored = args.requests.blocks[request] * args.room + head * keys * size;
+    const Index stored = args.batch.blocks[request] * args.state_stride + head * keys * size;
     float* values = zeroed_floats(stride + 2 * round_up(keys, kLanes));
     float *query = values + stride, *key = query + round_up(keys, kLanes);
     thread_local Scratch scratch;
     float* state = scratch.take(keys * stride);
     for (Index row = 0; row < keys; row++) {
-        args.matrices.read(stored + row * size, state + row * stride, size);
+        args.ssm_state.read(stored + row * size, state + row * stride, size);
         std::fill(state + row * stride + size, state + (row + 1) * stride, 0.0f);
     }
     for (Index at = start; at < end; at++) {
@@ -189,8 +192,8 @@ void recur_one_head(const RecurArgs& args, Index request, Index head) {
             for (Index tile = 0; tile < size; tile += kTile)
                 advance<false>(state + tile, stride, keys, token, values + tile);
         } else {
-            scale_to_length(query, keys, 1 / std::sqrt(float(keys)), args.epsilon);
-            scale_to_length(key, keys, 1, args.epsilon);
+            l2_normalize(query, keys, 1 / std::sqrt(float(keys)), args.epsilon);
+            l2_normalize(key, keys, 1, args.epsilon);
             token.gain = sigmoid(splat(args.gates.at(at, head)))[0];
             for (Index tile = 0; tile < size; tile += kTile)
                 advance<true>(state + tile, stride, keys, token, values + tile);
@@ -198,12 +201,12 @@ void recur_one_head(const RecurArgs& args, Index request, Index head) {
         args.out.write((at * args.heads + head) * size, values, size);
     }
     for (Index row = 0; row < keys; row++)
-        args.matrices.write(stored + row * size, state + row * stride, size);
+        args.ssm_state.write(stored + row * size, state + row * stride, size);
 }
 
 void recur(const RecurArgs& args) {
-    args.requests.prepare(args.out, args.heads * args.value_size);
-    parallel_for(args.requests.count * args.heads,
+    args.batch.prepare(args.out, args.heads * args.value_size);
+    parallel_for(args.batch.count * args.heads,
                  [&](Index task) { recur_one_head(args, task / args.heads, task % args.heads); });
 }
 

@@ -1,11 +1,11 @@
-// Sharing out a grouped product, in which each expert multiplies its own run of sorted rows.
+// Splits a grouped matmul into tasks. Each expert multiplies its own run of sorted rows.
 #pragma once
 
 #include <vector>
 
-#include "pool.h"
+#include "thread_pool.h"
 
-struct Groups {
+struct ExpertCounts {
     const int64_t* counts;  // of each expert's rows
     Index experts;
 };
@@ -15,10 +15,10 @@ struct Block {
     Index expert, first_row, rows;
 };
 
-// Calls body(blocks) for each slab: blocks in a row, which one job converts and the next
-// multiplies. A decode step is one slab, so all threads stream the chosen experts side by side.
+// Calls body(blocks) for each slab: consecutive blocks, which one job converts and the next
+// multiplies. A decode step is one slab, so all threads stream the chosen experts in parallel.
 template <class Body>
-void for_each_slab(const Groups& groups, Index total_rows, Index tile_rows, Index block_rows,
+void for_each_slab(const ExpertCounts& groups, Index total_rows, Index tile_rows, Index block_rows,
                    Index slab_rows, const Body& body) {
     thread_local std::vector<Block> kept;
     std::vector<Block>& blocks = kept;
@@ -30,8 +30,10 @@ void for_each_slab(const Groups& groups, Index total_rows, Index tile_rows, Inde
         const Index tiles = divide_up(count, tile_rows), parts = divide_up(count, block_rows);
         for (Index part = 0, start = 0, end; part < parts; part++, start = end) {
             end = std::min(count, split_point(tiles, parts, part + 1) * tile_rows);
-            if (!blocks.empty() && first + end - blocks[0].first_row > slab_rows)
-                body(blocks), blocks.clear();
+            if (!blocks.empty() && first + end - blocks[0].first_row > slab_rows) {
+                body(blocks);
+                blocks.clear();
+            }
             blocks.push_back({expert, first + start, end - start});
         }
     }
@@ -42,8 +44,8 @@ inline Index rows_of(const std::vector<Block>& blocks) {
     return blocks.back().first_row + blocks.back().rows - blocks[0].first_row;
 }
 
-// Calls body(block's number, first panel, end panel) on the threads. Panels come in strips, of
-// which a task takes as many as it may while each thread still gets several tasks.
+// Calls body(block index, first panel, end panel) on the threads. A task takes whole strips of
+// panels, as many as still leave several tasks for each thread.
 template <class Body>
 void for_each_task(Index blocks, Index panels, Index strip, Index task_panels, const Body& body) {
     constexpr Index kTasksPerThread = 4;

@@ -1,18 +1,18 @@
-#include "product.h"
+#include "matmul.h"
 
 #include <array>
 #include <utility>
 
-#include "pool.h"
+#include "thread_pool.h"
 
 namespace {
 
 constexpr int kVectorsPerPanel = kPanelRows / kLanes;
-constexpr int kMostPanels = 4;  // streams enough to fill one core's share of memory bandwidth
-constexpr Index kPrefetchBytes = 1536;  // ahead, over all the panels that a tile streams
+constexpr int kMaxPanels = 4;           // enough streams to fill one core's memory bandwidth
+constexpr Index kPrefetchBytes = 1536;  // the distance, summed over a tile's panels
 
 constexpr int panels_per_tile(int rows) {
-    return std::clamp(kSums / (rows * kVectorsPerPanel), 1, kMostPanels);
+    return std::clamp(kSums / (rows * kVectorsPerPanel), 1, kMaxPanels);
 }
 
 template <class T>
@@ -44,8 +44,8 @@ INLINE auto panel_vector(const T* pair, int vector, int odd) {
 }
 INLINE Floats broadcast(const float* value) { return splat(*value); }
 
-// A tile takes every register. Left to choose among the forms of the instruction, GCC moves sums
-// from one register to another, and then to the stack.
+// A tile uses every register. Without the assembly, GCC picks forms of the instruction that move
+// sums between registers, and then spills them.
 template <class V>
 INLINE void accumulate(Floats& sum, V a, V b) {
 #if defined(__FMA__) && !defined(EMULATE_SIMD)
@@ -65,26 +65,26 @@ INLINE void accumulate(Floats& sum, V a, V b) {
 }
 
 template <class T, int Rows, int Panels>
-void multiply_tile(const Product<T>& product, const Tile<T>& tile) {
+void multiply_tile(const MatmulArgs<T>& matmul, const Tile<T>& tile) {
     constexpr int kVectors = Panels * kVectorsPerPanel;
     constexpr int kStepsPerPair = std::is_same_v<Left<T>, Bfloat16> ? 1 : 2;
-    const Index left_stride = product.left_stride, sums_stride = product.sums_stride;
+    const Index left_stride = matmul.left_stride, sums_stride = matmul.sums_stride;
     const Index prefetch_drift = tile.prefetch_step - 2 * kPanelRows * sizeof(T);
-    const Left<T>*left = tile.left, *end = left + product.depth;
+    const Left<T>*left = tile.left, *end = left + matmul.depth;
     const T* panels[Panels];
     UNROLLED for (int at = 0; at < Panels; at++) panels[at] =
-        tile.panels + at * product.panel_stride;
+        tile.panels + at * matmul.panel_stride;
     Index prefetch_offset = tile.prefetch - reinterpret_cast<const char*>(tile.panels);
     float* out = tile.sums;
 
     // No branch and no early exit here: either makes GCC keep second copies of the sums.
-    static constexpr float kZeros[kMostPanels * kPanelRows] = {};
-    const float* before = product.accumulate ? out : kZeros;
-    const Index before_stride = product.accumulate ? sums_stride : 0;
+    static constexpr float kZeros[kMaxPanels * kPanelRows] = {};
+    const float* initial = matmul.accumulate ? out : kZeros;
+    const Index initial_stride = matmul.accumulate ? sums_stride : 0;
     Floats sums[Rows][kVectors];
     UNROLLED for (int row = 0; row < Rows; row++) {
         UNROLLED for (int vector = 0; vector < kVectors; vector++) {
-            sums[row][vector] = load<Floats>(before + row * before_stride + vector * kLanes);
+            sums[row][vector] = load<Floats>(initial + row * initial_stride + vector * kLanes);
         }
     }
     do {
@@ -119,8 +119,8 @@ void multiply_tile(const Product<T>& product, const Tile<T>& tile) {
                 }
             }
             left += 2 / kStepsPerPair;
-            forget(left);
-            UNROLLED for (const T*& panel : panels) forget(panel);
+            hide_from_optimizer(left);
+            UNROLLED for (const T*& panel : panels) hide_from_optimizer(panel);
         }
         UNROLLED for (const T*& panel : panels) panel += 2 * kPanelRows;
         prefetch_offset += prefetch_drift;
@@ -132,52 +132,52 @@ void multiply_tile(const Product<T>& product, const Tile<T>& tile) {
     }
 }
 
-// Entry (rows - 1) * kMostPanels + panels - 1. Shapes that would not fit the registers are never
-// asked for, and repeat a smaller one.
+// The kernel for a shape is entry (rows - 1) * kMaxPanels + panels - 1. Shapes that do not fit the
+// registers are never used, and their entries repeat a smaller shape.
 template <class T, int... Entry>
 constexpr auto tile_kernels(std::integer_sequence<int, Entry...>) {
-    return std::array{&multiply_tile<T, Entry / kMostPanels + 1,
-                                     std::min(Entry % kMostPanels + 1,
-                                              panels_per_tile(Entry / kMostPanels + 1))>...};
+    return std::array{&multiply_tile<T, Entry / kMaxPanels + 1,
+                                     std::min(Entry % kMaxPanels + 1,
+                                              panels_per_tile(Entry / kMaxPanels + 1))>...};
 }
 
 }  // namespace
 
 template <class T>
-void multiply(const Product<T>& product) {
+void multiply(const MatmulArgs<T>& matmul) {
     static constexpr auto kernels =
-        tile_kernels<T>(std::make_integer_sequence<int, kTileRows * kMostPanels>{});
+        tile_kernels<T>(std::make_integer_sequence<int, kTileRows * kMaxPanels>{});
     constexpr Index kPairBytes = 2 * kPanelRows * sizeof(T);
-    const Index row_tiles = divide_up(product.rows, kTileRows);
+    const Index row_tiles = divide_up(matmul.rows, kTileRows);
     const Index groups =
-        divide_up(product.panel_count, panels_per_tile(divide_up(product.rows, row_tiles)));
-    const Index short_rows = product.rows / row_tiles, tall_tiles = product.rows % row_tiles;
+        divide_up(matmul.panel_count, panels_per_tile(divide_up(matmul.rows, row_tiles)));
+    const Index short_rows = matmul.rows / row_tiles, tall_tiles = matmul.rows % row_tiles;
     const Index prefetch_step = divide_up(kPairBytes, row_tiles);
-    // One tile over long panels streams them. Otherwise the tiles share out fetching the next
-    // group's, so that memory is busy all the while that they compute.
-    const bool streams = row_tiles == 1 && product.depth > 256;
-    const Index prefetch_share = product.depth / 2 * kPairBytes / row_tiles;
+    // A single tile streams long panels. Otherwise each tile prefetches a part of the next group's
+    // panels, which keeps memory busy during the arithmetic.
+    const bool streams = row_tiles == 1 && matmul.depth > 256;
+    const Index prefetch_share = matmul.depth / 2 * kPairBytes / row_tiles;
 
     for (Index group = 0, first = 0, end; group < groups; group++, first = end) {
-        end = split_point(product.panel_count, groups, group + 1);
-        Tile<T> tile{product.left, product.panels + first * product.panel_stride,
-                     product.sums + first * kPanelRows, nullptr, prefetch_step};
+        end = split_point(matmul.panel_count, groups, group + 1);
+        Tile<T> tile{matmul.left, matmul.panels + first * matmul.panel_stride,
+                     matmul.sums + first * kPanelRows, nullptr, prefetch_step};
         const T* next =
-            group + 1 < groups ? product.panels + end * product.panel_stride : product.upcoming;
+            group + 1 < groups ? matmul.panels + end * matmul.panel_stride : matmul.next_weights;
         tile.prefetch = !streams && next ? reinterpret_cast<const char*>(next)
                                          : reinterpret_cast<const char*>(tile.panels) +
                                                kPrefetchBytes / (end - first);
         for (Index number = 0; number < row_tiles; number++) {
             Index rows = short_rows + (number < tall_tiles);
-            kernels[(rows - 1) * kMostPanels + end - first - 1](product, tile);
-            tile.left += rows * product.left_stride;
-            tile.sums += rows * product.sums_stride;
+            kernels[(rows - 1) * kMaxPanels + end - first - 1](matmul, tile);
+            tile.left += rows * matmul.left_stride;
+            tile.sums += rows * matmul.sums_stride;
             tile.prefetch += prefetch_share;
         }
     }
 }
 
-template void multiply(const Product<float>&);
-template void multiply(const Product<Bfloat16>&);
-template void multiply(const Product<Float16>&);
-template void multiply(const Product<int8_t>&);
+template void multiply(const MatmulArgs<float>&);
+template void multiply(const MatmulArgs<Bfloat16>&);
+template void multiply(const MatmulArgs<Float16>&);
+template void multiply(const MatmulArgs<int8_t>&);

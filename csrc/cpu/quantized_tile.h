@@ -1,4 +1,4 @@
-// The innermost loop of a linear layer on integers: a few rows against a few panels.
+// The innermost loop of a quantized linear layer: a few rows times a few panels.
 //
 // Each run of groups is summed exactly, and the runs in order, in float. A token's result therefore
 // does not depend on what else is in the batch.
@@ -9,11 +9,11 @@
 constexpr int kVectorsPerPanel = kPanelRows / kLanes;
 constexpr Index kCacheLine = 64;
 
-template <Form F>
+template <WeightFormat F>
 struct TileShape {
-    // As a rule the registers hold integer sums, and the float totals stay in memory. But 4-bit
-    // weights have short runs, and VNNI is through one before its totals could be stored.
-    static constexpr bool kHoldsTotals = F == Form::kNibbles && kLanes == 16 && !kHasShortSums;
+    // Usually the registers hold integer sums, and the float totals stay in memory. But int4
+    // weights have short runs, which VNNI finishes faster than the totals could be stored.
+    static constexpr bool kHoldsTotals = F == WeightFormat::kInt4 && kLanes == 16 && !kHasShortSums;
     static constexpr int kIntegerSums = kHoldsTotals ? 12 : kSums == 24 ? 24 : 8;
     static constexpr int kRows = kHoldsTotals   ? 6
                                  : kLanes == 16 ? 8
@@ -25,33 +25,33 @@ struct TileShape {
 };
 
 struct Tile {
-    const RoundedGroup* x;  // [group][kRows]
+    const QuantizedGroup* x;  // [group][kRows]
     Index first_row, first_panel, panel_step;
-    const uint8_t* upcoming;  // weights for later tiles, to fetch so many bytes of with each group
-    Index upcoming_step;
+    const uint8_t* next_weights;  // to prefetch, `next_weights_step` bytes for each group
+    Index next_weights_step;
 };
 
 // One step's weights in one vector of a panel, given the panel at the start of the group.
-template <Form F>
+template <WeightFormat F>
 INLINE Words weights_at(const uint8_t* group, int vector, int step, int pass) {
-    Words bytes = load<Words>(group + (F == Form::kNibbles ? step / 2 : step) * kStepBytes +
+    Words bytes = load<Words>(group + (F == WeightFormat::kInt4 ? step / 2 : step) * kStepBytes +
                               vector * sizeof(Words));
-    if (F == Form::kBytes) return kHasSignedDot ? bytes ^ 0x80808080u : bytes;
-    bool is_high = F == Form::kNibbles ? step % 2 : pass == 0;
+    if (F == WeightFormat::kInt8) return kHasSignedDot ? bytes ^ 0x80808080u : bytes;
+    bool is_high = F == WeightFormat::kInt4 ? step % 2 : pass == 0;
     return (is_high ? bytes >> 4 : bytes) & 0x0f0f0f0fu;
 }
 
-template <Form F>
-constexpr Index kGroupBytes = kSteps * kStepBytes / (F == Form::kNibbles ? 2 : 1);
+template <WeightFormat F>
+constexpr Index kGroupBytes = kSteps * kStepBytes / (F == WeightFormat::kInt4 ? 2 : 1);
 
-template <Form F, int Rows, int Vectors>
+template <WeightFormat F, int Rows, int Vectors>
 INLINE void add_group(Ints (&sums)[Rows][Vectors], const uint8_t*& weights, Index panel_stride,
-                      const RoundedGroup*& x, int pass) {
+                      const QuantizedGroup*& x, int pass) {
     UNROLLED for (int step = 0; step < kSteps; step++) {
-        if (pass == 0 && (F != Form::kNibbles || step % 2 == 0)) {
+        if (pass == 0 && (F != WeightFormat::kInt4 || step % 2 == 0)) {
             UNROLLED for (int panel = 0; panel < Vectors / kVectorsPerPanel; panel++) {
                 const uint8_t* at = weights + step * kGroupBytes<F> / kSteps + panel * panel_stride;
-                // A full tile finds its weights in the second-level cache, and others in memory.
+                // A full tile's weights are in the L2 cache; a smaller tile's are in memory.
                 Rows == TileShape<F>::kRows ? __builtin_prefetch(at + 512)
                                             : __builtin_prefetch(at + 2048, 0, 2);
             }
@@ -67,23 +67,25 @@ INLINE void add_group(Ints (&sums)[Rows][Vectors], const uint8_t*& weights, Inde
                 sums[row][vector] = dot(sums[row][vector], held[vector], four);
             }
         }
-        forget(weights), forget(x);
+        hide_from_optimizer(weights);
+        hide_from_optimizer(x);
     }
 }
 
-template <Form F, int Rows, int Panels>
+template <WeightFormat F, int Rows, int Panels>
 void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
-    constexpr int kVectors = Panels * kVectorsPerPanel, kPasses = F == Form::kSplitBytes ? 2 : 1;
+    constexpr int kVectors = Panels * kVectorsPerPanel,
+                  kPasses = F == WeightFormat::kSplitInt8 ? 2 : 1;
     constexpr int kRows = TileShape<F>::kRows;
     const Index groups = args.groups(), group_shift = args.group_shift, run = args.groups_per_run();
     const Index panel_stride = tile.panel_step * args.panel_bytes();
     const Index scale_stride = tile.panel_step * args.scales_per_panel();
     const uint8_t* weights = args.values + tile.first_panel * args.panel_bytes();
     const Float16* scales = args.group_scales + tile.first_panel * args.scales_per_panel();
-    const uint8_t *upcoming = tile.upcoming, *wanted = upcoming;
-    const RoundedGroup* x = tile.x;
+    const uint8_t *next_weights = tile.next_weights, *prefetch_end = next_weights;
+    const QuantizedGroup* x = tile.x;
     UNROLLED for (int panel = 0; panel < Panels; panel++)
-        args.expect_results(tile.first_panel + panel * tile.panel_step, tile.first_row, Rows);
+        args.prefetch_outputs(tile.first_panel + panel * tile.panel_step, tile.first_row, Rows);
     Floats in_registers[Rows][kVectors], in_memory[Rows][kVectors];
     auto* totals = TileShape<F>::kHoldsTotals ? in_registers : in_memory;
     UNROLLED for (int row = 0; row < Rows; row++) {
@@ -91,30 +93,32 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
     }
 
     for (Index group = 0; group < groups; group += run) {
-        const RoundedGroup* end = x + std::min(run, groups - group) * kRows;
+        const QuantizedGroup* end = x + std::min(run, groups - group) * kRows;
         UNROLLED for (int pass = 0; pass < kPasses; pass++) {
-            if (pass > 0) weights -= kGroupBytes<F>, x -= kRows;  // such a run is one group
+            if (pass > 0) {  // a split run is one group
+                weights -= kGroupBytes<F>;
+                x -= kRows;
+            }
             Ints sums[Rows][kVectors];
             UNROLLED for (int row = 0; row < Rows; row++) {
                 UNROLLED for (Ints& sum : sums[row]) sum = Ints{} + (pass ? 0 : x[row].start);
             }
             do {
                 if (pass == 0) {
-                    for (wanted += tile.upcoming_step; upcoming < wanted; upcoming += kCacheLine)
-                        __builtin_prefetch(upcoming, 0, 2);
+                    for (prefetch_end += tile.next_weights_step; next_weights < prefetch_end;
+                         next_weights += kCacheLine)
+                        __builtin_prefetch(next_weights, 0, 2);
                 }
                 add_group<F>(sums, weights, panel_stride, x, pass);
-                weights += kGroupBytes<F>, x += kRows;
+                weights += kGroupBytes<F>;
+                x += kRows;
             } while (!kHasShortSums && x < end);
 
-            if constexpr (!TileShape<F>::kHoldsTotals)
-                asm volatile(""
-                             : "+r"(totals)
-                             :
-                             : "memory");  // or GCC loads them early, and spills
+            // Without this barrier, GCC loads the totals early and spills them.
+            if constexpr (!TileShape<F>::kHoldsTotals) asm volatile("" : "+r"(totals) : : "memory");
             UNROLLED for (int vector = 0; vector < kVectors; vector++) {
-                Floats weight_scale = splat(F == Form::kSplitBytes && pass == 0 ? 16 : 1);
-                if (F == Form::kNibbles) {
+                Floats weight_scale = splat(F == WeightFormat::kSplitInt8 && pass == 0 ? 16 : 1);
+                if (F == WeightFormat::kInt4) {
                     const Float16* at = scales + vector / kVectorsPerPanel * scale_stride +
                                         (group >> group_shift) * kPanelRows;
                     weight_scale = load_floats(at + vector % kVectorsPerPanel * kLanes);
