@@ -94,6 +94,7 @@ def said(host):
         SERVER,
         P310,
         SERVER | {"VLLM_CANN_DEVICE": "cpu"},
+        SERVER | {"VLLM_CANN_STALL_TIMEOUT_SECONDS": "0"},
         SERVER | {"VLLM_CANN_DEVICE": "sim-a3"},
         SERVER | {"ASCEND_RT_VISIBLE_DEVICES": "0,1", "/site/vllm_cann/": None},
         SERVER | {"HCCL_SOCKET_IFNAME": "absent,l", "GLOO_SOCKET_IFNAME": "lo"},

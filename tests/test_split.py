@@ -117,7 +117,9 @@ def test_both_flows_answer_as_one_server_without_recomputing(model):
 )
 def test_the_end_of_one_ends_all(victim, kind, status, last_words, tmp_path):
     with bind("127.0.0.1", 0) as probe:
-        command = [COMMAND, "split", tmp_path, "--port", str(probe.getsockname()[1]), "-tp", "2"]
+        command = [COMMAND, "split", tmp_path, "--port", str(probe.getsockname()[1])]
+    (tmp_path / "serve.yaml").write_text("tensor-parallel-size: 3")
+    command += ["--config", tmp_path / "serve.yaml"]
     variables = {"VLLM_CANN_DEVICE": "sim-a2", "ASCEND_RT_VISIBLE_DEVICES": "1,2,3,5,6"}
     command += ["--prefill-flags=-tp 1"]
     with psutil.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE) as split:
@@ -126,7 +128,7 @@ def test_the_end_of_one_ends_all(victim, kind, status, last_words, tmp_path):
             servers = split.children()
             roles = {"kv_consumer" if "kv_consumer" in str(s.cmdline()) else "": s for s in servers}
             devices = [roles[r].environ()["ASCEND_RT_VISIBLE_DEVICES"] for r in ("", "kv_consumer")]
-            assert devices == ["1,2", "3,5,6"]
+            assert devices == ["1", "2,3,5,6"]
             roles.get(victim, split).send_signal(kind)
             assert last_words in split.communicate(timeout=60)[1].decode()
             assert split.returncode == status

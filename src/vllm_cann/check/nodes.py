@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from vllm.config import VllmConfig
 from vllm.utils.math_utils import cdiv
 
-from vllm_cann.check.report import Layout, Port
+from vllm_cann.check.report import ParallelLayout, Port
 from vllm_cann.config import kv_transfer, network
 from vllm_cann.config.expert_placement import expert_ranks
 from vllm_cann.hardware import Chip
@@ -17,9 +17,9 @@ _MOONCAKE_FIRST_PORT = 20000
 _MOONCAKE_PORTS_PER_DEVICE = 1000
 
 
-def layout_of(config: VllmConfig) -> Layout:
+def layout_of(config: VllmConfig) -> ParallelLayout:
     parallel = config.parallel_config
-    return Layout(
+    return ParallelLayout(
         tensor_parallel_size=parallel.tensor_parallel_size,
         pipeline_parallel_size=parallel.pipeline_parallel_size,
         data_parallel_size=parallel.data_parallel_size,

@@ -5,7 +5,7 @@ from msgspec import Struct, field
 FORMAT_VERSION = 1
 
 
-class Layout(Struct):
+class ParallelLayout(Struct):
     tensor_parallel_size: int
     pipeline_parallel_size: int
     data_parallel_size: int
@@ -71,7 +71,7 @@ class Bound(Struct):
 
 class Suggestion(Struct):
     flags: list[str]
-    layout: Layout
+    layout: ParallelLayout
     kv_cache: Capacity | None
     bound: Bound | None
 
@@ -90,7 +90,7 @@ class Report(Struct):
     fits: bool = False
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    layout: Layout | None = None
+    layout: ParallelLayout | None = None
     memory: list[DeviceMemory] = field(default_factory=list)  # by pipeline stage
     kv_cache: Capacity | None = None
     graphs: Graphs | None = None

@@ -8,6 +8,7 @@ import os
 import shlex
 import socket
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_cann.cli import proxy
@@ -78,11 +79,11 @@ def run(arguments: argparse.Namespace) -> int:
                 f"With {word} the proxy could not reach the servers. Remove that flag, or start "
                 "the servers yourself and use `vllm-cann proxy`."
             )
+    proxy.prepare_process(arguments)
     resources = _resource_variables(words)
     listener = bind(arguments.host, arguments.port)
     with bind("127.0.0.1", 0) as one, bind("127.0.0.1", 0) as other:
         prefiller, decoder = (Address(*probe.getsockname()) for probe in (one, other))
-    proxy.prepare_process(arguments)
     options = proxy.options_with(
         arguments,
         prefillers=[prefiller],
@@ -188,8 +189,21 @@ def _devices_needed(words: list[str]) -> int | None:
         flags = f"--{kind}-parallel-size", f"--{kind}_parallel_size", f"-{kind[0]}p"
         parser.add_argument(*flags, dest=kind, type=size, default=1)
     parser.add_argument("--device-ids", "--device_ids")
-    given = parser.parse_known_args(words)[0]
+    parser.add_argument("--config")
+    file_flags = _flags_in_config_file(parser.parse_known_args(words)[0].config)
+    given = parser.parse_known_args([*file_flags, *words])[0]
     return None if given.device_ids else given.tensor * given.pipeline * given.data
+
+
+def _flags_in_config_file(path: str | None) -> list[str]:
+    """The options of vLLM's `--config` file. If the file is faulty, the server says why."""
+    import yaml
+
+    document = None
+    with suppress(OSError, yaml.YAMLError):
+        document = yaml.safe_load(Path(path).read_bytes()) if path else None
+    options = document if isinstance(document, dict) else {}
+    return [f"--{name}={value}" for name, value in options.items() if value is not None]
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -87,8 +87,8 @@ class AscendOptions(OptionGroup):
         Also("VLLM_ASCEND_ENABLE_NZ", "enable_weight_nz_layout"),
     ] = 1
     """Which weights are stored in NZ, the matrix unit's layout. 0 (or false): none. 1 (or true):
-    the weights of [W8A8 layers](quantization.md). 2: float weights too. The 310P always uses NZ. A
-    tied LM head in NZ needs a second copy of the embedding."""
+    the weights of [W8A8 layers](quantization.md). 2: float weights too, except the LM head. The
+    310P always uses NZ for these layers."""
     enable_cpu_binding: bool | None = None
     """Pins the worker to its share of the cores on its card's NUMA node. Unset: on for Arm hosts,
     and off for others."""

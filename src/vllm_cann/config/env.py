@@ -18,12 +18,11 @@ from vllm_cann.hardware.devices import (
     visible_devices,
 )
 
-DEVICE, CPU_LEVEL, CPU_THREADS = VARIABLES = (
-    "VLLM_CANN_DEVICE",
-    "VLLM_CANN_CPU_LEVEL",
-    "VLLM_CANN_CPU_THREADS",
-)
+DEVICE = "VLLM_CANN_DEVICE"
+CPU_LEVEL = "VLLM_CANN_CPU_LEVEL"
+CPU_THREADS = "VLLM_CANN_CPU_THREADS"
 STALL_TIMEOUT = "VLLM_CANN_STALL_TIMEOUT_SECONDS"
+VARIABLES = DEVICE, CPU_LEVEL, CPU_THREADS, STALL_TIMEOUT
 SERVERS_ON_HOST = "_VLLM_CANN_SERVERS_ON_HOST"  # from `vllm-cann split`, to its servers
 DRY_RUN = "_VLLM_CANN_DRY_RUN"  # from `vllm-cann check`
 _Device = Literal["cpu", "npu", "sim-310p", "sim-a2", "sim-a3"]

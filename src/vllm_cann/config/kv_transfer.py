@@ -276,7 +276,7 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if options.transport == "mooncake":
         yield from _mooncake_problems(config, options)
     if options.transport == "datadist" and (chip is None or not chip.features.datadist):
-        yield f"{given.kv_connector} needs an A2 or an A3. Use CannConnector, or {TCP_FIX}."
+        yield f"LLMDataDist needs an A2 or an A3. To transfer over TCP instead, {TCP_FIX}."
 
 
 def _mooncake_problems(config: VllmConfig, options: TransferOptions) -> Iterator[str]:

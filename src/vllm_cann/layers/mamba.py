@@ -60,7 +60,7 @@ class Mixer:
     def _recur(self, x: Tensor, steps: Tensor, batch: MambaMetadata) -> Tensor:
         raise NotImplementedError
 
-    def _mix(self, x: Tensor, steps: Tensor, width: int) -> Tensor:
+    def _run_mixer(self, x: Tensor, steps: Tensor, width: int) -> Tensor:
         """Run the convolution and the recurrence, giving [tokens, width].
 
         In a piecewise graph this is a graph break, like attention.
@@ -70,15 +70,15 @@ class Mixer:
         ops = current_backend()
         batch = metadata.batch
         if metadata.has_graph_break:
-            ops.graph_break(self._mix_into, x, steps, out := x.new_empty(len(x), width))
+            ops.graph_break(self._run_mixer_into, x, steps, out := x.new_empty(len(x), width))
             return out
         taps = self.conv1d.weight.data[:, 0]
         bias = self.conv1d.bias
         x = ops.mamba.convolve(x, taps, bias, self.kv_cache.parts["conv"], batch)
         return self._recur(x, steps, batch).flatten(1)
 
-    def _mix_into(self, x: Tensor, steps: Tensor, out: Tensor) -> None:
-        out.copy_(self._mix(x, steps, out.shape[1]))
+    def _run_mixer_into(self, x: Tensor, steps: Tensor, out: Tensor) -> None:
+        out.copy_(self._run_mixer(x, steps, out.shape[1]))
 
 
 @MambaMixer2.register_oot
@@ -95,7 +95,7 @@ class CannMambaMixer2(Mixer, MambaMixer2):
             projected = projected * mup_vector
         widths = self._per_rank(self.intermediate_size, self.conv_dim, self.num_heads)
         gate, x, steps = projected.split(widths, 1)
-        x = self._mix(x, steps, widths[0])
+        x = self._run_mixer(x, steps, widths[0])
         if self.use_rms_norm:
             x = self._normed(x, gate)
         else:  # one operator, so the result is rounded only once
@@ -149,7 +149,7 @@ class CannGatedDeltaNet(Mixer, QwenGatedDeltaNetAttention):
         else:
             x, gate = x.split(self._per_rank(self.conv_dim, self.value_dim), 1)
         shape = len(x), -1, self.head_v_dim
-        x = self._mix(x, steps, *self._per_rank(self.value_dim)).view(shape)
+        x = self._run_mixer(x, steps, *self._per_rank(self.value_dim)).view(shape)
         gate = gate.view(shape)
         x = current_backend().mamba.gated_norm(x, gate, self.norm.weight, self.norm.eps, False)
         out: Tensor = self.out_proj(x.flatten(1))[0]

@@ -17,7 +17,7 @@ from vllm_cann.moe.comm_method import MoECommMethod
 from vllm_cann.moe.token_dispatch import TOKEN_DISPATCHERS
 
 
-def mix(
+def expert_parallel_forward(
     parallel_state: ParallelState,
     forward_metadata: ForwardMetadata,
     runner: Any,

@@ -25,7 +25,7 @@ from vllm_cann.distributed.dp_sync import get_forward_metadata
 from vllm_cann.distributed.parallel_state import get_parallel_state
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.packing import PackedLinearMethod, weight_of
-from vllm_cann.moe.expert_parallel import mix
+from vllm_cann.moe.expert_parallel import expert_parallel_forward
 from vllm_cann.moe.method import BackendRouter, MoEMethod, refuse_experts_with
 from vllm_cann.ops import UnsupportedError
 from vllm_cann.ops.moe import Routing
@@ -138,7 +138,9 @@ class _Runner(MoERunner):
         self, hidden_states: Tensor, router_logits: Tensor, *args: Any, **kw: Any
     ) -> Tensor:
         if self._parallel_state and (forward_metadata := get_forward_metadata()):
-            return mix(self._parallel_state, forward_metadata, self, hidden_states, router_logits)
+            return expert_parallel_forward(
+                self._parallel_state, forward_metadata, self, hidden_states, router_logits
+            )
         return super().forward(hidden_states, router_logits, *args, **kw)
 
     def _select_forward(self) -> Callable[..., Any]:

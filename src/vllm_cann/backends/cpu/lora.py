@@ -1,4 +1,4 @@
-"""The LoRA operators on the CPU, with weights laid out as csrc/cpu/adapters.cpp reads them."""
+"""The LoRA operators on the CPU, with weights laid out as csrc/cpu/lora.cpp reads them."""
 
 from collections.abc import Sequence
 
@@ -26,9 +26,9 @@ def _padded(size: int, step: int) -> int:
     return size + -size % step
 
 
-def _in_whole_panels(ssm_state: Tensor) -> Tensor:
-    _, rows, depth = ssm_state.shape
-    return functional.pad(ssm_state, (0, depth % 2, 0, -rows % PANEL_ROWS))
+def _in_whole_panels(matrices: Tensor) -> Tensor:
+    _, rows, depth = matrices.shape
+    return functional.pad(matrices, (0, depth % 2, 0, -rows % PANEL_ROWS))
 
 
 class _CpuStackedWeights(StackedLoRAWeights):
@@ -54,9 +54,9 @@ class _CpuStackedWeights(StackedLoRAWeights):
             return
         free = self._weights[slot]
 
-        def pack(ssm_state: Tensor) -> int:
+        def pack(matrices: Tensor) -> int:
             nonlocal free
-            plain = ssm_state.flatten(0, 1)
+            plain = matrices.flatten(0, 1)
             packed = free[: plain.numel()].view(plain.shape)
             free = free[plain.numel() :]
             self._backend.repack_weight(packed, plain)

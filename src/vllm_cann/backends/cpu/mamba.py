@@ -19,7 +19,7 @@ class CpuMamba(MambaOps):
     ) -> Tensor:
         channels, width = taps.shape
         fits = x.shape[1] == channels and conv_state.shape[1:] == (width - 1, channels)
-        calls.require(fits, "the input or the history does not fit the taps")
+        calls.require(fits, "the input or the conv state does not fit the taps")
         out = x.new_empty(x.shape)
         weights = _floats(taps, channels, width), _floats(bias, channels)
         arguments = *typed(out), *_strided(x), *weights, *typed(conv_state), width, channels
