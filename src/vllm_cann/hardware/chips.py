@@ -18,6 +18,12 @@ class Operators:
     quantized_kv_attention: bool  # attention that reads an int8 KV cache
     rotary_mul: bool  # rope for any head size
     top_k_top_p: bool
+    mla_prolog: bool  # MLA's projections, norms, rope and cache write in one operator
+    qkv_norm_rope_cache: bool  # the norms of queries and keys, rope and the cache write in one
+    gemma_rms_norm: bool
+    matmul_reduce_scatter: bool
+    fused_mc2: bool  # MC2's dispatch, the experts' matmuls and combine in one operator
+    dequant_swiglu_quant: bool
     float32_matmul: bool
     quant_matmul_int32_result: bool
     quant_matmul_float_bias: bool
@@ -76,6 +82,7 @@ class Chip:
     most_tokens: int | None
     most_heads_per_kv_head: int | None
     streams: int
+    vector_buffer_bytes: int  # on each vector core; it limits the heads of fused rope
 
     def block_sizes_for(self, head_size: int) -> list[int]:
         """The block sizes that attention takes with this head size.
@@ -111,6 +118,12 @@ A2 = Chip(
         quantized_kv_attention=True,
         rotary_mul=True,
         top_k_top_p=True,
+        mla_prolog=True,
+        qkv_norm_rope_cache=True,
+        gemma_rms_norm=True,
+        matmul_reduce_scatter=True,
+        fused_mc2=True,
+        dequant_swiglu_quant=True,
         float32_matmul=True,
         quant_matmul_int32_result=True,
         quant_matmul_float_bias=True,
@@ -133,6 +146,7 @@ A2 = Chip(
     most_tokens=65536,
     most_heads_per_kv_head=64,
     streams=2048,
+    vector_buffer_bytes=192 * 2**10,
     mc2=MC2Limits(
         min_ranks=16,
         max_tokens=256,
@@ -178,6 +192,12 @@ P310 = Chip(
         quantized_kv_attention=False,
         rotary_mul=False,
         top_k_top_p=False,
+        mla_prolog=False,
+        qkv_norm_rope_cache=False,
+        gemma_rms_norm=False,
+        matmul_reduce_scatter=False,
+        fused_mc2=False,
+        dequant_swiglu_quant=False,
         float32_matmul=False,
         quant_matmul_int32_result=False,
         quant_matmul_float_bias=False,
@@ -200,6 +220,7 @@ P310 = Chip(
     most_tokens=None,
     most_heads_per_kv_head=None,
     streams=2048,
+    vector_buffer_bytes=256 * 2**10,
     mc2=None,
 )
 CHIPS = {chip.name: chip for chip in (P310, A2, A3)}
