@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator import datadist
 from vllm_cann.simulator.cann import COUNTERS, Cann
+from vllm_cann.simulator.device_work import DeviceWork
 from vllm_cann.simulator.dispatch import Dispatcher
 from vllm_cann.simulator.errors import SimulatorError
 from vllm_cann.simulator.hccl import Hccl
@@ -32,6 +33,19 @@ class Counts:
     operators: Counter[str] = field(default_factory=Counter)  # launched, captured or updated
     collectives: Counter[str] = field(default_factory=Counter)  # launched or replayed
     bytes_sent: Counter[str] = field(default_factory=Counter)  # to other ranks, by collective
+    # The rest is by operator, for calls that were launched or captured. "contiguous" stands for
+    # the copies that CANN makes of strided inputs, and back into strided outputs.
+    kernels: Counter[str] = field(default_factory=Counter)
+    ai_cpu: Counter[str] = field(default_factory=Counter)  # calls that run on the AI CPU
+    # The bytes of caches, states and tables that a call copies in full to use a part of them.
+    whole_copies: Counter[str] = field(default_factory=Counter)
+
+    def add_work(self, work: DeviceWork) -> None:
+        self.kernels.update([work.name, *["contiguous"] * work.strided_copies])
+        if work.runs_on_ai_cpu:
+            self.ai_cpu[work.name] += 1
+        if work.whole_copy_bytes:
+            self.whole_copies[work.name] += work.whole_copy_bytes
 
 
 class Simulator:
@@ -58,6 +72,7 @@ class Simulator:
         state = self._cann.state
         before = [getattr(state, name) for name in COUNTERS]
         self._dispatcher.on_launch.append(lambda name: counts.operators.update([name]))
+        self._dispatcher.on_work.append(counts.add_work)
         timeline = self.runtime.timeline
         traffic = TrafficCounter(counts.collectives, counts.bytes_sent)
         with timeline.lock:
@@ -70,6 +85,7 @@ class Simulator:
                     timeline.run_until(lambda: not traffic.unknown)
                 timeline.traffic.remove(traffic)
             self._dispatcher.on_launch.pop()
+            self._dispatcher.on_work.pop()
             for name, start in zip(COUNTERS, before, strict=True):
                 setattr(counts, name, getattr(state, name) - start)
 

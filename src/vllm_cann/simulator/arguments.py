@@ -33,7 +33,7 @@ def boxed(op: OpOverload, args: tuple[Any, ...]) -> list[Any]:
 
 def check(operator: Operator, call: Call, chip: Chip) -> None:
     devices = set()
-    for name, tensor in _tensors(call):
+    for name, tensor in tensors(call):
         if name in operator.on_host:
             require(tensor.is_cpu, f"{name} must be on the host", Source.PRACTICE)
         elif not tensor.is_cpu:
@@ -78,8 +78,8 @@ class QueuedCall:
 
     def __init__(self, op: OpOverload, operator: Operator, call: Call, result: Any) -> None:
         self.accesses: list[MemoryAccess] = []
-        written = {*_written(op), *operator.overwrites}
-        self.call = Call(**{n: self._snapshot(v, n in written) for n, v in vars(call).items()})
+        names = {*written(op), *operator.overwrites}
+        self.call = Call(**{n: self._snapshot(v, n in names) for n, v in vars(call).items()})
         self.outputs = self._snapshot(_as_list(result), writes=True)
 
     def store(self, results: Results) -> None:
@@ -107,7 +107,7 @@ def _as_list(results: Any) -> list[Any]:
     return list(results) if isinstance(results, list | tuple) else [results]
 
 
-def _tensors(call: Call) -> Iterator[tuple[str, Tensor]]:
+def tensors(call: Call) -> Iterator[tuple[str, Tensor]]:
     for name, value in vars(call).items():
         for item in value if isinstance(value, list | tuple) else (value,):
             if isinstance(item, Tensor):
@@ -125,5 +125,5 @@ def _takes_tensor(op: OpOverload) -> list[bool]:
 
 
 @cache
-def _written(op: OpOverload) -> list[str]:
+def written(op: OpOverload) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from vllm_cann.simulator import arguments, dry
 from vllm_cann.simulator.cann import Cann
+from vllm_cann.simulator.device_work import DeviceWork, work_of
 from vllm_cann.simulator.errors import SimulatorError, Source, require
 from vllm_cann.simulator.hccl import Hccl
 from vllm_cann.simulator.links import Message
@@ -57,6 +58,7 @@ class Dispatcher:
         self._hccl = hccl
         self._frames = _Frames()
         self.on_launch: list[Callable[[str], None]] = []
+        self.on_work: list[Callable[[DeviceWork], None]] = []  # not called for task updates
 
     def attach(self) -> None:
         libraries = {name: torch.library.Library(name, "IMPL") for name in _NAMESPACES}
@@ -145,6 +147,7 @@ class Dispatcher:
             frame.stream = None
             waits = thread.waits
             reads = thread.reads
+            updates = self._cann.state.updated_launches
             result = real_kernel.call_boxed(keys, *boxed, **kwargs)
         except RuntimeError as error:  # torch_npu may report no more than an error code
             raise self._cann.fault or error from None
@@ -167,6 +170,10 @@ class Dispatcher:
         self._check(op, partial(arguments.check_results, result, self._chip))
         for listener in self.on_launch:
             listener(name)
+        if self.on_work and self._cann.state.updated_launches == updates:
+            work = work_of(op, operator, call, self._chip)
+            for work_listener in self.on_work:
+                work_listener(work)
         with _disable_current_modes(), self._runtime.lock:
             if not (is_skipped or (is_dry and not dry.is_bookkeeping(result))):
                 self._runtime.submit(frame.stream, self._task(op, operator, call, result))

@@ -27,13 +27,22 @@ class Aten(Operator):
 class Copy(Aten):
     in_nz = "self", "src"
     crosses_devices = True
+    only_writes = ("self",)
 
     def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
         return True
 
+    def takes_strided(self, call: Call, name: str) -> bool:
+        """The copy of a strided tensor is the whole work, unless there is also a cast."""
+        source = getattr(call, "src", call.self)
+        dtype = getattr(call, "dtype", None) or call.self.dtype
+        is_one_copy = source is getattr(call, name) or source.is_contiguous()
+        return bool(source.dtype == dtype and is_one_copy)
+
 
 class OnWholeStorage(Aten):
     in_nz = ("self",)
+    reads_strided = ("self",)
 
 
 class Cast(Aten):
@@ -56,6 +65,7 @@ def matmul_in_float32(left: Tensor, right: Tensor) -> Tensor:
 
 class Matmul(Aten):
     in_nz = "mat2", "other"
+    reads_transposed = True
 
     def check(self, call: Call, chip: Chip) -> None:
         if hasattr(call, "out_dtype"):
@@ -87,6 +97,8 @@ class Matmul(Aten):
 
 class Indexed(Aten):
     """An operator that takes indices. The CPU kernel reports an index out of range."""
+
+    uses_part_of = "self", "weight"
 
     def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
         return name == "indices" or tensor.dim() == 0  # torch_npu copies them to the device

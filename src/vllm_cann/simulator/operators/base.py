@@ -30,6 +30,11 @@ class Operator:
     on_host: ClassVar[tuple[str, ...]] = ()  # tensors that must be CPU tensors
     in_nz: ClassVar[tuple[str, ...]] = ()  # tensors that may be NZ; all others must not be
     overwrites: ClassVar[tuple[str, ...]] = ()  # tensors written, though the schema does not say so
+    # CANN copies a strided tensor before the kernel, and copies it back if the kernel writes it.
+    reads_strided: ClassVar[tuple[str, ...]] = ()  # tensors that it uses in place instead
+    only_writes: ClassVar[tuple[str, ...]] = ()  # tensors that it only copies back
+    uses_part_of: ClassVar[tuple[str, ...]] = ()  # caches and tables, whose copy is a whole copy
+    reads_transposed: ClassVar[bool] = False  # true of every matmul
     crosses_devices = False
 
     chips: ClassVar[SupportedChips | None] = (
@@ -42,6 +47,7 @@ class Operator:
         if name:
             assert chips, f"{name} must list the chips that have it"
             cls.chips = chips
+            cls.reads_transposed |= "matmul" in name
             OPERATORS[name] = cls()
 
     def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
@@ -52,6 +58,18 @@ class Operator:
 
     def check(self, call: Call, chip: Chip) -> None:
         """Limits on shapes, types, strides, formats and host values. Reads no device memory."""
+
+    def takes_strided(self, call: Call, name: str) -> bool:
+        """Whether CANN uses the strided tensor `name` without a copy."""
+        return name in self.reads_strided
+
+    def runs_on_ai_cpu(self, call: Call, chip: Chip) -> bool:
+        """Whether CANN gives the call to the slow general cores. Reads no device memory."""
+        return False
+
+    def whole_copy_bytes(self, call: Call, chip: Chip) -> int:
+        """The size of a contiguous tensor that CANN copies in full, to use only a part of it."""
+        return 0
 
     def check_values(self, call: Call, chip: Chip) -> None:
         """Limits on device values, such as masks and indices. Gets `compute`'s tensors."""
