@@ -33,6 +33,7 @@ class DPSyncState(NamedTuple):
     scoring_rounds: int = 0  # LM head calls for prompt logprobs
     drafter_tokens: int = 0  # tokens in the draft model's first forward pass
     drafting: int = 0  # requests that get draft tokens
+    has_lora: int = False
     lacks_weights: int = False
     update_tag: int = 0  # equal on ranks that have had the same weight updates
     negated_update_tag: int = 0  # its maximum gives the minimum of `update_tag`

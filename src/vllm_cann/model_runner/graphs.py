@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import BatchDescriptor, get_forward_context, set_forward_context
 from vllm.logger import init_logger
@@ -96,6 +98,14 @@ class GraphManager:
             self._capture_sizes = sizes
         self.steps.clear()
 
+    @torch.inference_mode()
+    def count_collectives(self, tokens: int) -> int:
+        """Run an empty batch of this size eagerly, and return how many collectives it calls."""
+        self.buffers.stage(InputBatch.empty(), tokens)
+        with _CollectiveCounter() as counter:
+            self.run(BatchExecutionDescriptor(CUDAGraphMode.NONE, tokens))
+        return counter.count
+
     def stage(
         self,
         batch: InputBatch,
@@ -118,15 +128,15 @@ class GraphManager:
     ) -> BatchExecutionDescriptor:
         """Choose the smallest graph that fits every DP rank.
 
-        If none does, all ranks run eagerly.
+        If none does, all ranks run eagerly. HCCL needs all ranks to replay the same capture, so
+        they all take the graph with LoRA if one of them does.
         """
         sizes = self._capture_sizes.mixed if dp_state.has_prefill else self._capture_sizes.decode
         at = bisect_left(sizes, dp_state.tokens, key=lambda desc: desc.tokens)
         if at == len(sizes) or not dp_state.is_unsplit:
             return BatchExecutionDescriptor(CUDAGraphMode.NONE, max(1, tokens), has_lora)
-        return BatchExecutionDescriptor(
-            sizes[at].mode, sizes[at].tokens, has_lora or self._capture_sizes.variants[0]
-        )
+        has_lora = has_lora or bool(dp_state.has_lora) or self._capture_sizes.variants[0]
+        return BatchExecutionDescriptor(sizes[at].mode, sizes[at].tokens, has_lora)
 
     def run(
         self, desc: BatchExecutionDescriptor, num_real_tokens: int = 1, max_tokens: int = 1
@@ -223,3 +233,13 @@ class GraphManager:
         ):
             get_forward_context().additional_kwargs[KEY] = forward_metadata
             yield
+
+
+class _CollectiveCounter(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.count += op.namespace == "c10d"
+        return op(*args, **kwargs or {})

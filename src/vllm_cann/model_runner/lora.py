@@ -12,6 +12,7 @@ from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestError
 
+from vllm_cann.distributed.dp_sync import DPSyncState
 from vllm_cann.errors import LaunchError
 from vllm_cann.lora.manager import CannWorkerLoRAManager, LoadedLoRA
 from vllm_cann.model_runner.request_state import InputBatch
@@ -29,6 +30,9 @@ class NoLoRARunner:
 
     def load(self, metadata: StepMetadata, report: StepReport) -> None:
         """Load the adapters that waiting requests need."""
+
+    def extend_dp_state(self, dp_state: DPSyncState, batch: InputBatch) -> DPSyncState:
+        return dp_state
 
     def activate(self, batch: InputBatch, metadata: StepMetadata, report: StepReport) -> list[str]:
         """Put the batch's adapters into slots.
@@ -86,6 +90,9 @@ class LoRARunner(NoLoRARunner):
                 report.errors[request_id] = RequestError(CLIENT_ERROR, str(error))
             else:
                 report.lora_digests[adapter.adapter_id] = self._manager.digest(adapter.adapter_id)
+
+    def extend_dp_state(self, dp_state: DPSyncState, batch: InputBatch) -> DPSyncState:
+        return dp_state._replace(has_lora=any(r.lora_request for r in batch.requests))
 
     def activate(self, batch: InputBatch, metadata: StepMetadata, report: StepReport) -> list[str]:
         wanted = {

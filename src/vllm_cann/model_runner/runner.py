@@ -334,7 +334,7 @@ class ModelRunner(LoRAModelRunnerMixin):
         local_state = DPSyncState(
             batch.num_tokens, not is_decode, not cut, *(u.num_tokens for u in ubatches)
         )
-        for feature in (state.lm_head, state.spec_decode):
+        for feature in (state.lm_head, state.spec_decode, self.lora):
             local_state = feature.extend_dp_state(local_state, batch) if feature else local_state
         return self.gate.extend_dp_state(local_state).all_reduced(), ubatches
 
