@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from vllm_cann.ops.kv_cache import CachePart, KVCache
 from vllm_cann.ops.lora import LoRAOps
@@ -295,6 +296,15 @@ class Backend(ABC):
         out = x if rows is None else x.new_empty(rows, *x.shape[1:])
         self.graph_break(call, out, x)
         return out
+
+    def matmul_reduce_scatter(
+        self, group: ProcessGroup, packed: Tensor
+    ) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """A `linear(x, packed)` that also reduce-scatters its rows, which must divide evenly.
+
+        None if the device cannot fuse the two for this weight. All ranks must ask together.
+        """
+        return None
 
     def on_side_stream(
         self, function: Callable[[Tensor], Tensor], x: Tensor

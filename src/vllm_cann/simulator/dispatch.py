@@ -193,11 +193,11 @@ class Dispatcher:
             raise SimulatorError(f"{op} on the {self._chip}: {error}") from None
 
     def _check_group(self, operator: Collective, call: Call) -> None:
-        comm = self._hccl.by_name(call.group_ep)
+        group = operator.group(call)
+        comm = self._hccl.by_name(group.name)
         require(
-            (call.ep_rank_id, call.ep_world_size) == (comm.link.rank, comm.link.size),
-            f"ep_rank_id and ep_world_size must be the group's {comm.link.rank} and "
-            f"{comm.link.size}",
+            group.rank in (None, comm.link.rank) and group.size == comm.link.size,
+            f"the rank and world size must be the group's {comm.link.rank} and {comm.link.size}",
             Source.DOCS,
         )
         needed = operator.buffer_bytes(call, self._chip)
@@ -206,7 +206,7 @@ class Dispatcher:
             f"HCCL_BUFFSIZE must be {-(-needed // 2**20)} or more for this call",
             Source.DOCS,
         )
-        comm.claim(for_mc2=True)
+        comm.claim(for_mc2=operator.needs_own_group)
 
     def _task(
         self, op: OpOverload, operator: Operator, call: Call, result: Any
@@ -254,7 +254,7 @@ class Dispatcher:
     ) -> CollectiveTask:
         call = queued.call
         chip = self._chip
-        comm = self._hccl.by_name(call.group_ep)
+        comm = self._hccl.by_name(operator.group(call).name)
         signature = operator.signature(call, chip)
 
         def pack() -> tuple[dict[int, Message], int]:

@@ -11,6 +11,7 @@ import torch
 import torch_npu
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn import functional
 from torch_npu import npu
 
@@ -27,6 +28,7 @@ from vllm_cann.backends.ascend.graphs import AclGraphPieces, Capture, GraphResou
 from vllm_cann.backends.ascend.logits import QuantizedHead, float32_matmul, pack_head
 from vllm_cann.backends.ascend.lora import AscendLoRA
 from vllm_cann.backends.ascend.mamba import AscendMamba
+from vllm_cann.backends.ascend.matmul_reduce_scatter import fused_matmul_reduce_scatter
 from vllm_cann.backends.ascend.mla import AscendMLA
 from vllm_cann.backends.ascend.moe import AscendMoE
 from vllm_cann.backends.ascend.quant_kv_cache import (
@@ -318,6 +320,11 @@ class AscendBackend(AscendContext):
         out = x if rows is None else x.new_empty(rows, *x.shape[1:])
         call(out, x)  # an ACL graph can capture a collective
         return out
+
+    def matmul_reduce_scatter(
+        self, group: ProcessGroup, packed: Tensor
+    ) -> Callable[[Tensor, Tensor], Tensor] | None:
+        return fused_matmul_reduce_scatter(self.chip, group, packed)
 
     def on_side_stream(
         self, function: Callable[[Tensor], Tensor], x: Tensor

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -99,10 +99,22 @@ def round_robin(scores: Tensor, count: int) -> Tensor:
     return torch.arange(scores.shape[:-1].numel() * count) % scores.shape[-1]
 
 
+class Group(NamedTuple):
+    """A communicator, as a call's arguments describe it."""
+
+    name: str
+    size: int
+    rank: int | None  # None if the call does not give it
+
+
 class Collective(Operator):
-    """An operator that exchanges data with every rank of the communicator `group_ep`."""
+    """An operator that exchanges data with every rank of a communicator."""
 
     counted_as: ClassVar[str]
+    needs_own_group: ClassVar[bool] = True  # which no other collective uses
+
+    def group(self, call: Call) -> Group:
+        return Group(call.group_ep, call.ep_world_size, call.ep_rank_id)
 
     def signature(self, call: Call, chip: Chip) -> str:
         """A description of the call, which must be equal on all ranks."""
