@@ -155,6 +155,12 @@ REACHES = {
         ],
         "vllm.sampling_params:SamplingParams": ["return self._stop_token_ids_set"],
     },
+    "scheduler/steady_decode.py": {
+        "vllm.v1.request:Request.append_output_token_ids": [
+            "self._output_token_ids.append(",
+            "self._all_token_ids.append(",
+        ],
+    },
     "worker/base.py": {
         "vllm.v1.worker.gpu_worker:Worker": [
             "self._make_model_runner(",
@@ -215,7 +221,17 @@ REACHES = {
     },
     "moe/expert_parallel.py": {
         "vllm.model_executor.layers.fused_moe.runner.moe_runner": [
-            "def _maybe_apply_routed_scale_to_output("
+            "def _maybe_apply_routed_scale_to_output(",
+            "fused_output *= self.routed_scaling_factor",
+        ],
+        "vllm.model_executor.models.deepseek_v2:DeepseekV2MLP.forward": [
+            "x = self.act_fn(gate_up)\n        x, _ = self.down_proj(x)"
+        ],
+        "vllm.model_executor.models.glm4_moe:Glm4MoeMLP.forward": [
+            "x = self.act_fn(gate_up)\n        x, _ = self.down_proj(x)"
+        ],
+        "vllm.model_executor.models.qwen3_moe:Qwen3MoeMLP.forward": [
+            "(self.act_fn, gate_up, self.down_proj)\n        out, _ = self.down_proj(out)"
         ],
         "vllm.model_executor.layers.fused_moe.runner.shared_experts:SharedExperts": [
             "self._layer = "

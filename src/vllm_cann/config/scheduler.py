@@ -13,6 +13,7 @@ from vllm_cann.errors import LaunchError
 
 KEY = "ascend_scheduler_config"
 RECOMPUTE_KEY = "recompute_scheduler_enable"
+BALANCE_KEY = "enable_balance_scheduling"
 WATERMARK = 0.01
 _LONG_SHARE = 0.04  # of the longest sequence
 _NAME = f"--additional-config {KEY}"
@@ -21,6 +22,7 @@ _VLLM_FIELDS = {field.name for field in dataclasses.fields(SchedulerConfig) if f
 _READ_EARLIER = "async_scheduling", "disable_hybrid_kv_cache_manager", "scheduler_cls"
 _FROM_THE_MODEL = "runner_type", "is_multimodal_model"
 _SCHEDULER = "vllm_cann.scheduler.scheduler.CannScheduler"
+_VLLM_SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
 _PREFILL_FIRST = [
     "vllm_cann.scheduler.prefill_first.PrefillFirstScheduler",
     "vllm_cann.scheduler.prefill_first.AsyncPrefillFirstScheduler",
@@ -64,6 +66,18 @@ class SchedulingKeys(OptionGroup):
         False
     )
     """A [decode server](disaggregation.md) returns a preempted request to the proxy."""
+    balances_dp: Annotated[
+        bool, Only(f"scheduler_config.{BALANCE_KEY}", BALANCE_KEY, "VLLM_ASCEND_BALANCE_SCHEDULING")
+    ] = False
+    """For an MoE model under DP: while one rank runs `--max-num-seqs` requests, no rank admits a
+    new one. Fewer steps then hold a prefill, and first tokens come later."""
+
+
+def balances_dp(config: VllmConfig) -> bool:
+    """A server of disaggregated prefill is left out, since its waiting requests hold leases."""
+    transfer = config.kv_transfer_config
+    is_split = transfer is not None and transfer.kv_role in ("kv_producer", "kv_consumer")
+    return SchedulingKeys.read(source_of(config)).balances_dp and not is_split
 
 
 _OVERRIDABLE = sorted(_VLLM_FIELDS - {*_FROM_THE_MODEL, *SchedulerOptions.model_fields})
@@ -173,6 +187,13 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
                 f" {KEY} admits a prompt only if all of its blocks fit.",
             )
     yield from ((f"{_NAME}.{key}", remark) for key, remark in keys.items())
+    step_together = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+    is_asked_for = SchedulingKeys.read(source_of(config)).balances_dp
+    if is_asked_for and not (step_together and balances_dp(config)):
+        yield (
+            f"--additional-config {BALANCE_KEY}",
+            " It needs an MoE model under DP, on a server that both prefills and decodes.",
+        )
 
 
 def has_foreign_scheduler(config: VllmConfig) -> bool:
@@ -190,13 +211,13 @@ class CannSchedulerConfig(SchedulerConfig):
         ours = resolve_obj_by_qualname(_SCHEDULER)
         if issubclass(chosen, ours):
             return chosen
-        if not issubclass(chosen, ours.__base__):
+        if not issubclass(chosen, resolve_obj_by_qualname(_VLLM_SCHEDULER)):
             raise LaunchError(
                 f"--scheduler-cls {chosen.__name__} must be a subclass of vLLM's Scheduler, which "
                 "the plugin extends to keep the KV cache consistent with the weights. Derive "
                 f"{chosen.__name__} from Scheduler."
             )
-        return type(chosen.__name__, (ours, chosen), {})
+        return type(chosen.__name__, (ours, chosen), {"__module__": ours.__module__})
 
 
 def choose_scheduler(config: VllmConfig) -> None:

@@ -14,12 +14,12 @@ from vllm.logger import init_logger
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_cann.scheduler.connector_hooks import SupportsCacheKeys
+from vllm_cann.scheduler.dp_balance import BalancedScheduler
 from vllm_cann.scheduler.long_rope import LongRopeRequests
 from vllm_cann.scheduler.lora import LoRATracker
 from vllm_cann.scheduler.outputs import (
@@ -28,6 +28,7 @@ from vllm_cann.scheduler.outputs import (
     StepMetadata,
     WeightsState,
 )
+from vllm_cann.scheduler.steady_decode import SteadyDecodeScheduler
 
 logger = init_logger("vllm.cann")
 
@@ -41,7 +42,7 @@ class _Step(NamedTuple):
     held: list[str]  # the requests that waited for weights when it was built
 
 
-class CannScheduler(Scheduler):
+class CannScheduler(SteadyDecodeScheduler, BalancedScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         connectors: tuple[object, ...] = self.connector, self.ec_connector
@@ -102,12 +103,16 @@ class CannScheduler(Scheduler):
         if self.lora_config:
             self._loras.begin_step(self.running)
         pause_state = self._pause_state
+        max_requests = self.max_num_active_reqs
+        if self.is_any_rank_full:
+            self.max_num_active_reqs = 0
         if self._weights.problem:  # an empty step asks the workers whether that is still so
             self._pause_state = PauseState.PAUSED_ALL
         try:
             step = self._schedule(throttle_prefills)
         finally:
             self._pause_state = pause_state
+            self.max_num_active_reqs = max_requests
         StepMetadata(
             weights=self._weights,
             update_finished_at=self._update_finished_at,
