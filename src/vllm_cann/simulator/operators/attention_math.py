@@ -33,7 +33,7 @@ class RequestQKV(NamedTuple):
 
 
 def attend(requests: Iterable[RequestQKV], scale: float, band: Band) -> tuple[Tensor, Tensor]:
-    """The output [T, H, D] and the softmax's log-sum-exp [T, H, 1]."""
+    """The output [T, H, D] and the softmax's log-sum-exp [T, H, 1]. Both are NaN without keys."""
     outputs = []
     lses = []
     for query, key, value in requests:
@@ -53,6 +53,9 @@ def _attend_from(
     """Attention for consecutive queries, of which the first is at `position`."""
     query, key, value = request
     rows, heads, _ = query.shape
+    if not len(key):
+        undefined = query.new_full((rows, heads, value.shape[-1]), torch.nan, dtype=torch.float32)
+        return undefined, undefined[..., :1]
     start = max(0, position - band.before)
     stop = min(key.shape[0], position + rows + band.after)
     mask = None  # a lone query sees exactly the keys from start to stop

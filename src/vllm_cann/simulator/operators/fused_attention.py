@@ -19,7 +19,6 @@ from vllm_cann.simulator.operators.attention_math import (
 )
 from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results
 from vllm_cann.simulator.operators.limits import (
-    FLOATS,
     HALF_FLOATS,
     refuse_unmodelled,
     require_contiguous,
@@ -28,7 +27,7 @@ from vllm_cann.simulator.operators.limits import (
     require_shape,
 )
 from vllm_cann.simulator.operators.masks import SIDE, CausalMask
-from vllm_cann.simulator.operators.paging import PagedKVCache, blocks_within
+from vllm_cann.simulator.operators.paging import PagedKVCache, blocks_within, require_dense_blocks
 
 UNMASKED_MODE = 0
 CAUSAL_MODE = 3
@@ -48,6 +47,14 @@ _UNMODELLED_ATTENTION_ARGUMENTS: dict[str, int | None] = {
 
 
 class ScatterPaKvCache(Operator, name="npu::npu_scatter_pa_kv_cache", chips=A2_A3):
+    """The cache write.
+
+    CANN's documentation allows strided keys and values, but only in a mode that torch_npu cannot
+    select. In torch_npu's mode, CANN neither copies them nor gives the kernel their strides.
+    """
+
+    reads_strided = "key_cache", "value_cache"
+
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(
             call, dict.fromkeys(("compress_lens", "compress_seq_offsets", "seq_lens"))
@@ -58,15 +65,21 @@ class ScatterPaKvCache(Operator, name="npu::npu_scatter_pa_kv_cache", chips=A2_A
             Source.DOCS,
         )
         data = ("key", "value", "key_cache", "value_cache")
-        require_one_type(call, data, (*FLOATS, torch.int8), Source.DOCS)
+        require_one_type(call, data, (*HALF_FLOATS, torch.int8), Source.CANN)
         require_one_type(call, ("slot_mapping",), (torch.int32, torch.int64), Source.DOCS)
-        require_contiguous(call, (*data, "slot_mapping"), Source.DOCS)
+        require_contiguous(call, ("key", "value", "slot_mapping"), Source.CANN)
+        require_dense_blocks(call, self.reads_strided)
         require_ndim(call, "key", 3, Source.DOCS)
         require_shape(call, "value", (*call.key.shape[:2], call.value.shape[-1]), Source.DOCS)
         require_shape(call, "slot_mapping", call.key.shape[:1], Source.DOCS)
         pages = call.key_cache.shape[:2]
         require_shape(call, "key_cache", (*pages, *call.key.shape[1:]), Source.DOCS)
         require_shape(call, "value_cache", (*pages, *call.value.shape[1:]), Source.DOCS)
+        require(
+            len(call.key) <= pages.numel(),
+            f"a cache of {pages.numel()} slots takes at most that many tokens, not {len(call.key)}",
+            Source.CANN,
+        )
 
     def check_values(self, call: Call, chip: Chip) -> None:
         PagedKVCache(call.key_cache, call.value_cache).check_slots(call.slot_mapping, Source.DOCS)
@@ -88,7 +101,11 @@ class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score",
     fewer queries than keys, and says that one-token requests ignore the band. vllm-ascend relies on
     the opposite of each, so the limits of the other layouts apply instead. The documentation also
     wants a separate block for each entry of the block table, which prefix caching rules out.
+
+    vllm-ascend pads a paged batch with requests that have no keys. Their result is NaN here.
     """
+
+    reads_strided = "key", "value"
 
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, _UNMODELLED_ATTENTION_ARGUMENTS)
@@ -194,9 +211,10 @@ def _check_tnd(call: Call) -> None:
     )
     refuse_unmodelled(call, dict.fromkeys(int8_cache.SCALES + int8_cache.OFFSETS))
     require_one_type(call, ("query", "key", "value"), HALF_FLOATS, Source.DOCS)
-    require_contiguous(call, ("query", "key", "value"), Source.DOCS)
+    require_contiguous(call, ("query",), Source.DOCS)
     require_ndim(call, "query", 3, Source.DOCS)
     _check_query_shape(call, *call.query.shape)
+    require(call.query.shape[2] <= 256, "in TND, the head size must be at most 256", Source.CANN)
     _check_cumulative(call.actual_seq_lengths, "actual_seq_lengths", len(call.query))
     # From the documentation of the _v2 operator, which runs the same kernels.
     require(len(call.actual_seq_lengths) <= 4096, "a call takes at most 4096 requests", Source.DOCS)
@@ -249,15 +267,22 @@ def _check_query_shape(call: Call, tokens: int, heads: int, head_size: int) -> N
 
 
 def _check_unpaged_keys(call: Call) -> None:
-    require(call.block_size == 0, "block_size needs a block_table", Source.ASSUMED)
+    require_contiguous(call, ("key", "value"), Source.DOCS)
     require_shape(call, "key", (len(call.key), _kv_heads(call), call.query.shape[2]), Source.DOCS)
     _check_cumulative(call.actual_seq_lengths_kv, "actual_seq_lengths_kv", len(call.key))
+    lengths = zip(_differences(call.actual_seq_lengths), _key_lengths(call), strict=True)
+    require(
+        all(keys or not queries for queries, keys in lengths),
+        "without a block_table, a request with queries must have keys",
+        Source.ASSUMED,
+    )
 
 
 def _check_paged_keys(call: Call, head_size: int) -> None:
     width = _kv_heads(call) * head_size
     require(width <= 65535, f"KV heads * head size must be at most 65535, not {width}", Source.DOCS)
     require_shape(call, "key", (len(call.key), call.block_size, width), Source.PRACTICE)
+    require_dense_blocks(call, ("key", "value"))
     _check_block_table(call)
 
 
@@ -301,16 +326,11 @@ def _check_sparse_mode(call: Call) -> None:
             f"sparse_mode {mode} would ignore pre_tokens and next_tokens",
             Source.DOCS,
         )
-    lengths = list(zip(_differences(call.actual_seq_lengths), _key_lengths(call), strict=True))
     if mode == UNMASKED_MODE:
-        require(
-            all(keys or not queries for queries, keys in lengths),
-            "a request with queries must have keys",
-            Source.ASSUMED,
-        )
         return
+    lengths = zip(_differences(call.actual_seq_lengths), _key_lengths(call), strict=True)
     require(
-        all(queries <= keys for queries, keys in lengths),
+        all(queries <= keys or not keys for queries, keys in lengths),
         "a request must have at least as many keys as queries",
         Source.DOCS,
     )
