@@ -143,7 +143,7 @@ class TestEagerSteps:
         assert operators["npu::npu_swiglu"] == LAYERS
         assert operators["npu::npu_add_rms_norm"] == 2 * LAYERS
         assert operators["npu::npu_rms_norm"] == 2 * LAYERS + 1
-        assert operators["aten::stack"] == 2  # the angles, and the tokens with their peaks
+        assert operators["aten::stack"] == 1  # the angles
         assert operators["aten::index_select"] == 3  # token ids, angles, and the rows to sample
 
     def test_layers_share_their_masks(self, simulator, chip, llm):

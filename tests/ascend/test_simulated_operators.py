@@ -81,6 +81,7 @@ RESULTS = [
     ("rotary_mul", INTERLEAVE | {"rotary_mode": "interleave"}, "", [interleaved(turned(ROPE_Q))]),
     ("top", {}, "", [LOGITS.where(KEPT, -inf)]),
     ("top", {"p": None, "k": ints([2, 3, 1])}, "", [LOGITS.where(KEPT, -inf)]),
+    ("top", {"p": None, "k": ints([0, 4, 2000])}, "", [LOGITS]),
     ("scatter", {}, CACHES, [written(K), written(V)]),
     ("cache_nd", {}, CACHES, [written(K), written(V)]),
     ("cache_nz", {}, CACHES, [tiles(written(new).flatten(2)) for new in (K, V)]),

@@ -1,9 +1,10 @@
 """An architecture that needs a GPU's kernels fails at start, and the error names it."""
 
 import pytest
+import torch
 
 from tests.engines import config_only, engine
-from tests.families.cases import DTYPE, covers
+from tests.families.cases import DTYPE, covers, runs
 from vllm_cann import LaunchError
 from vllm_cann.model_runner.unsupported import refusing_unsupported_operators
 
@@ -26,6 +27,15 @@ def test_a_layer_that_refuses_names_its_model(tmp_path):
         engine(config_only(tmp_path, "gpt_oss")),
     ):
         pass
+
+
+@runs("a2")
+def test_an_operator_that_only_the_simulator_lacks_is_not_blamed_on_the_device(simulator):
+    with pytest.raises(RuntimeError) as caught, refusing_unsupported_operators("Model"):
+        torch.ones(2, device="npu").tan()
+    (note,) = caught.value.__notes__
+    assert "aten.tan.default, which the simulator does not model" in note
+    assert "device lacks" not in note
 
 
 def test_an_error_that_only_mentions_cuda_keeps_its_type_and_traceback(tmp_path):

@@ -16,6 +16,8 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from vllm_cann.ops import Backend
 from vllm_cann.ops.kv_cache import CachePart
 
+_CLEARED_AT_ONCE = 16  # blocks; a chip needs scratch memory for their zeros
+
 
 def mamba_parts(spec: MambaSpec) -> list[CachePart]:
     (conv_shape, ssm_shape) = spec.shapes
@@ -41,9 +43,11 @@ def clear_and_copy(
     targets: NDArray[np.int32],
 ) -> None:
     if cleared:
-        blocks = ops.to_device(cleared, torch.int64)
-        for tensor in tensors:
-            tensor.index_fill_(0, blocks, 0)
+        # The 310P has no index_fill_, and the other chips copy the whole tensor for it.
+        for blocks in ops.to_device(cleared, torch.int64).split(_CLEARED_AT_ONCE):
+            for tensor in tensors:
+                zeros = tensor.new_zeros(1).expand(len(blocks), *tensor.shape[1:])
+                tensor.index_copy_(0, blocks, zeros)
     if len(sources):
         old, new = (ops.to_device(blocks, torch.int64) for blocks in (sources, targets))
         for tensor in tensors:

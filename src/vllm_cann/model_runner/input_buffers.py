@@ -188,15 +188,17 @@ class InputBuffers:
         token_to_request, positions = self._ops.to_device(host_values, torch.int64)
         by_token = lags[token_to_request]
         axes = max(1, self.extras.rope_axes)
-        positions = positions - by_token
+        positions = (positions - by_token).int()
         device["token_sources"][:tokens].sub_(by_token)
         device["positions"].view(-1, axes)[:tokens].sub_(by_token[:, None])
         device["seq_lens"][: len(counts)].sub_(lags.int())
         for at, group in enumerate(self._requests.groups):
             table = device["block_table", at].view(self._max_requests, -1)
             size = group.page_size
-            blocks = table[token_to_request, positions // size]
-            slots = slot_mapping(blocks, positions.int(), size, group.tokens_per_entry or 1)
+            # A Python divisor would make this int64, which the 310P divides on its AI CPU.
+            columns = positions // positions.new_full((1,), size)
+            blocks = table[token_to_request, columns]
+            slots = slot_mapping(blocks, positions, size, group.tokens_per_entry or 1)
             device["slots", at][:tokens].copy_(slots)
 
     def sync_seq_lens(self) -> None:

@@ -14,13 +14,14 @@ import torch
 from numpy.typing import NDArray
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
-from vllm.utils.math_utils import cdiv
+from vllm.utils.math_utils import cdiv, round_up
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from vllm_cann.kv_cache.allocator import CacheGroup
 from vllm_cann.ops import Backend
 
 Integers = NDArray[np.int64]
+TOKEN_GROUP = 16  # a row of `RequestState.token_ids` has whole groups of this many
 _NO_SAMPLING = SamplingParams()
 
 
@@ -162,9 +163,8 @@ class RequestState:
         # The extra columns are for the token sampled at the last position, and for its draft
         # tokens.
         allocate = torch.zeros if drafts else torch.empty  # unused draft columns are read too
-        self.token_ids = allocate(
-            (capacity, max_length + 1 + drafts), dtype=torch.int32, device=ops.device
-        )
+        width = round_up(max_length + 1 + drafts, TOKEN_GROUP)
+        self.token_ids = allocate((capacity, width), dtype=torch.int32, device=ops.device)
         self.token_ids[0, 0] = 0  # padding tokens read this id
         self.block_tables = [
             np.zeros(

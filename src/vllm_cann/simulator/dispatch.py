@@ -165,7 +165,8 @@ class Dispatcher:
             return result
         if operator is None:
             raise SimulatorError(
-                f"The simulator does not know the operator {op}. Model it in simulator/operators/."
+                f"The simulator does not know the operator {op}, though a card may have it. "
+                "Model it in simulator/operators/."
             )
         self._check(op, partial(arguments.check_results, result, self._chip))
         for listener in self.on_launch:

@@ -98,7 +98,11 @@ class _AscendStackedWeights(StackedLoRAWeights):
             _, width, rank = term.b.shape
             targets = a.narrow(1, used, rank), b.narrow(1, term.start, width).narrow(2, used, rank)
             for target, source in zip(targets, (term.a, term.b), strict=True):
-                target.copy_(self._backend.to_device(source.contiguous(), self.shape.dtype))
+                values = self._backend.to_device(source.contiguous(), self.shape.dtype)
+                if target.stride(-1) == 1:
+                    target.copy_(values)
+                else:  # the AI CPU would make a copy into a transposed slice
+                    target.mT.copy_(values.mT)
             used += rank
         self._ranks[slot] = used + -used % TILE
 

@@ -5,14 +5,13 @@ import torch_npu
 from torch import Tensor
 
 from vllm_cann.hardware import Chip
-
-_LARGEST_FUSED_K = 1024
+from vllm_cann.ops.counting import count_true
 
 
 def top_k_top_p(
     chip: Chip, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
 ) -> Tensor:
-    if chip.operators.top_k_top_p and (k is None or largest_k <= _LARGEST_FUSED_K):
+    if chip.operators.top_k_top_p:
         kept: Tensor = torch_npu.npu_top_k_top_p(logits, p, k)
         return kept
     rising = logits.sort().values
@@ -21,8 +20,9 @@ def top_k_top_p(
     if p is not None:
         if k is not None:
             rising.masked_fill_(rising < floor, -torch.inf)
-        outside = rising.softmax(1).cumsum(1)[:, :-1] <= 1 - p[:, None]
-        floor = rising.gather(1, outside.sum(1, keepdim=True))
+        outside = rising.softmax(1).cumsum(1) <= 1 - p[:, None]
+        first_kept = count_true(outside).clamp(max=logits.shape[1] - 1)
+        floor = rising.gather(1, first_kept.long()[:, None])
     return logits.masked_fill_(logits < floor, -torch.inf)
 
 
@@ -32,4 +32,4 @@ def sample(logits: Tensor, draws: Tensor) -> Tensor:
     vLLM's GPU method, which uses exponential noise, would cost a launch for each seeded request.
     """
     mass = logits.softmax(1).cumsum(1)
-    return (mass < mass[:, -1:] * draws[:, None]).sum(1, dtype=torch.int32)
+    return count_true(mass < mass[:, -1:] * draws[:, None])

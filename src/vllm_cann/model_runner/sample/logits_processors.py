@@ -2,6 +2,9 @@
 
 A processor is built for the rows of logits that use it, and handles them all at once. It reads
 earlier tokens on the device, because under async scheduling the host has not yet seen the latest.
+
+Processors use whole rows or flat indices. On an Ascend chip, most other forms of indexing run on
+the slow AI CPU.
 """
 
 from abc import ABC, abstractmethod
@@ -27,7 +30,7 @@ class TokenHistory:
     longest: int
 
     def lengths(self, rows: Tensor) -> Tensor:
-        return self.ends[rows] % self.token_ids.shape[1]
+        return self.ends.index_select(0, rows) % self.token_ids.shape[1]
 
     def last(self, rows: Tensor, count: int) -> Tensor:
         """The last tokens, [rows, count], newest first.
@@ -35,7 +38,8 @@ class TokenHistory:
         Values before a request's start are junk.
         """
         back = torch.arange(1, count + 1, device=rows.device)
-        return self.token_ids.view(-1)[(self.ends[rows, None] - back).clamp(min=0)].long()
+        indices = (self.ends.index_select(0, rows)[:, None] - back).clamp_(min=0)
+        return _take(self.token_ids.view(-1), indices)
 
 
 class LogitsProcessor(ABC):
@@ -60,6 +64,12 @@ class LogitsProcessor(ABC):
     def _tensor(self, values: Sequence[object], dtype: torch.dtype = torch.int64) -> Tensor:
         return self._ops.to_device(values, dtype)
 
+    def _columns(
+        self, records: Sequence[tuple[float, ...]], dtype: torch.dtype = torch.int64
+    ) -> tuple[Tensor, ...]:
+        """A contiguous tensor for each field of the records."""
+        return self._tensor(list(zip(*records, strict=True)), dtype).unbind()
+
 
 class AllowedTokens(LogitsProcessor):
     @staticmethod
@@ -72,13 +82,15 @@ class AllowedTokens(LogitsProcessor):
             for row, r in requests.items()
             for token in r.sampling_params.allowed_token_ids or ()
         ]
-        self._indices = self._tensor(indices).unbind(1)
+        self._indices = self._columns(indices)
 
     def __call__(self, logits: Tensor, history: TokenHistory) -> None:
-        kept = logits[self._indices]
+        rows, tokens = self._indices
+        flat, indices = _flatten(logits, rows, tokens)
+        kept = flat.index_select(0, indices).masked_fill_(tokens >= logits.shape[1], -torch.inf)
         nothing = logits.new_full((len(self._rows), logits.shape[1]), -torch.inf)
         logits.index_copy_(0, self._rows, nothing)  # the 310P has no index_fill_
-        logits[self._indices] = kept
+        flat.index_copy_(0, indices, kept)
 
 
 class LogitBias(LogitsProcessor):
@@ -92,11 +104,12 @@ class LogitBias(LogitsProcessor):
             for row, request in requests.items()
             for token, bias in (request.sampling_params.logit_bias or {}).items()
         }
-        self._indices = self._tensor(list(biases)).unbind(1)
+        self._indices = self._columns(list(biases))
         self._biases = self._tensor(list(biases.values()), torch.float32)
 
     def __call__(self, logits: Tensor, history: TokenHistory) -> None:
-        logits[self._indices] += self._biases
+        rows, tokens = self._indices
+        _add(logits, rows, tokens, self._biases)
 
 
 class Penalties(LogitsProcessor):
@@ -112,7 +125,7 @@ class Penalties(LogitsProcessor):
 
     def _prepare(self, requests: dict[int, CachedRequest]) -> None:
         strengths = [self._strengths(request.sampling_params) for request in requests.values()]
-        self._strength_columns = self._tensor(strengths, torch.float32).split(1, dim=1)
+        self._strength_columns = [x[:, None] for x in self._columns(strengths, torch.float32)]
         self._prompt_lengths = self._tensor([r.prompt_len for r in requests.values()])
 
     def __call__(self, logits: Tensor, history: TokenHistory) -> None:
@@ -123,12 +136,15 @@ class Penalties(LogitsProcessor):
         # Pad a shorter history with its newest token. The duplicates write the same value again.
         tokens = tokens.where(age < lengths, tokens[:, :1])
         is_output = (age < lengths - self._prompt_lengths[:, None]).float()
-        counts = logits.new_zeros(len(tokens), logits.shape[1]).scatter_add_(1, tokens, is_output)
-        counts = counts.gather(1, tokens)
-        indices = (self._rows[:, None], tokens)
-        seen = logits[indices]
+        counts = logits.new_zeros(len(tokens), logits.shape[1])
+        own_rows = torch.arange(len(tokens), device=logits.device)
+        counts, indices = _flatten(counts, own_rows[:, None], tokens)
+        counts = _take(counts.index_add_(0, indices.view(-1), is_output.view(-1)), indices)
+        flat, indices = _flatten(logits, self._rows[:, None], tokens)
+        seen = _take(flat, indices)
         seen = torch.where(seen > 0, seen / repetition, seen * repetition)
-        logits[indices] = seen - frequency * counts - presence * (counts > 0)
+        seen = seen - frequency * counts - presence * (counts > 0)
+        flat.index_copy_(0, indices.view(-1), seen.view(-1))
 
 
 class BadWords(LogitsProcessor):
@@ -179,7 +195,7 @@ class MinTokens(LogitsProcessor):
             for row, request in requests.items()
             for token in request.sampling_params.all_stop_token_ids
         ]
-        self._stops = self._tensor(stops).unbind(1)
+        self._stops = self._columns(stops)
         with_grammar = [row for row, r in requests.items() if r.sampling_params.structured_outputs]
         self._grammar_rows = self._tensor(with_grammar) if with_grammar else None
 
@@ -189,11 +205,11 @@ class MinTokens(LogitsProcessor):
         if self._grammar_rows is None:
             _forbid(logits, rows, tokens, where=is_short)
             return
-        before = logits[self._grammar_rows]
+        before = logits.index_select(0, self._grammar_rows)
         _forbid(logits, rows, tokens, where=is_short)
-        after = logits[self._grammar_rows]
+        after = logits.index_select(0, self._grammar_rows)
         is_complete = after.amax(1, keepdim=True) == -torch.inf
-        logits[self._grammar_rows] = before.where(is_complete, after)
+        logits.index_copy_(0, self._grammar_rows, before.where(is_complete, after))
 
 
 LOGITS_PROCESSORS: tuple[type[LogitsProcessor], ...] = (
@@ -235,12 +251,30 @@ def apply_grammar(
         allowed = np.unpackbits(packed, axis=1, count=logits.shape[1], bitorder="little")
         at = ops.to_device(rows, torch.int64)
         forbidden = ops.to_device(allowed == 0, torch.bool)
-        logits[at] = logits[at].masked_fill_(forbidden, -torch.inf)
+        logits.index_copy_(0, at, logits.index_select(0, at).masked_fill_(forbidden, -torch.inf))
 
 
 def _forbid(logits: Tensor, rows: Tensor, tokens: Tensor, where: Tensor) -> None:
-    # A tokenizer may have more tokens than the model has logits, and vLLM accepts their ids.
-    last = logits.shape[1] - 1
-    change = torch.where(where & (tokens <= last), -torch.inf, 0.0).float()
-    # Accumulate instead of assigning, because a token may be listed twice.
-    logits.index_put_((rows, tokens.clamp(max=last)), change, accumulate=True)
+    _add(logits, rows, tokens, torch.where(where, -torch.inf, 0.0).float())
+
+
+def _add(logits: Tensor, rows: Tensor, tokens: Tensor, changes: Tensor) -> None:
+    """Add each change to its logit. A token may be listed twice, or have no logit."""
+    flat, indices = _flatten(logits, rows, tokens)
+    flat.index_add_(0, indices, changes.masked_fill(tokens >= logits.shape[1], 0))
+
+
+def _flatten(logits: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """A flat view of the logits, with any gaps between their rows, and the tokens' indices in it.
+
+    A tokenizer may have more tokens than the model has logits, and vLLM accepts their ids. They
+    get their row's last index, so that they never reach another request's row.
+    """
+    count, width = logits.shape
+    stride = logits.stride(0)
+    flat = logits.as_strided([(count - 1) * stride + width], [1])
+    return flat, rows * stride + tokens.clamp(max=width - 1)
+
+
+def _take(flat: Tensor, indices: Tensor) -> Tensor:
+    return flat.index_select(0, indices.view(-1)).view(indices.shape)

@@ -10,11 +10,15 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.outputs import LogprobsTensors
 
 from vllm_cann.ops import Backend
+from vllm_cann.ops.counting import count_true
 
 
 def scores_of(logits: Tensor, tokens: Tensor, config: ModelConfig) -> Tensor:
     """The logits or logprobs of `tokens` in each row, as `--logprobs-mode` selects."""
-    scores = logits.gather(1, tokens)
+    return _normalized(logits.gather(1, tokens), logits, config)
+
+
+def _normalized(scores: Tensor, logits: Tensor, config: ModelConfig) -> Tensor:
     if config.logprobs_mode.endswith("logits"):
         return scores
     total = logits.logsumexp(1, keepdim=True)
@@ -44,14 +48,18 @@ class LogprobColumns:
         if not any(named):
             return cls(config, asked)
         padded = [ids + [-1] * (asked - len(ids)) for ids in named]
-        return cls(config, asked, ops.to_device(padded, torch.int64))
+        return cls(config, asked, ops.to_device(padded, torch.int32))
 
     def gather(self, logits: Tensor, chosen: Tensor) -> LogprobsTensors:
-        chosen = chosen.long()[:, None]
-        others = logits.topk(min(self.top, logits.shape[1])).indices
+        chosen = chosen[:, None]
+        own = logits.gather(1, chosen.long())
+        # Use the values of topk: the 310P would gather that many on its AI CPU.
+        values, others = logits.topk(min(self.top, logits.shape[1]))
+        others = others.int()
         if self.named is not None:
             others = torch.nn.functional.pad(others, (0, self.top - others.shape[1]))
             others = others.where(self.named < 0, self.named)
-        tokens = torch.cat((chosen, others), dim=1)
-        ranks = (logits >= logits.gather(1, chosen)).sum(1, dtype=torch.int32)
-        return LogprobsTensors(tokens.int(), scores_of(logits, tokens, self.config), ranks)
+            values = logits.gather(1, others.long())
+        tokens = torch.cat((chosen.int(), others), dim=1)
+        scores = _normalized(torch.cat((own, values), dim=1), logits, self.config)
+        return LogprobsTensors(tokens, scores, count_true(logits >= own))

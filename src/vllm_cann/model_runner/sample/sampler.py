@@ -189,7 +189,12 @@ class Sampler:
         hidden: Tensor,
     ) -> SamplerOutput:
         logits = self._compute_logits(hidden).float()
-        peaks = [logits.amax(1)]
+        if not logits.is_cpu:
+            # A padded vocabulary leaves gaps between the rows. Each kernel would copy them out.
+            logits = logits.contiguous()
+        is_filtered = metadata.processors or grammar is not None or self._is_masked is not None
+        packed = logits.new_empty(3 if is_filtered else 2, len(logits))
+        torch.amax(logits, 1, out=packed[1])
         if self._is_masked is not None:
             logits.masked_fill_(self._is_masked[: logits.shape[1]], -torch.inf)
         if grammar is not None:
@@ -199,12 +204,12 @@ class Sampler:
         for processor in metadata.processors:
             processor(logits, history)
         metadata.apply_temperature(logits)
-        if metadata.processors or grammar is not None or self._is_masked is not None:
-            peaks.append(logits.amax(1))
+        if is_filtered:
+            torch.amax(logits, 1, out=packed[2])
         logits = metadata.narrow(logits)
-        tokens = metadata.choose(logits, draws).int()
+        packed = packed.view(torch.int32)
+        tokens = packed[0].copy_(metadata.choose(logits, draws))
         self._token_ids.view(-1).index_copy_(0, history.ends, tokens)
-        packed = torch.stack([tokens, *(peak.view(torch.int32) for peak in peaks)])
 
         if metadata.columns is None:
             return SamplerOutput(packed, None)

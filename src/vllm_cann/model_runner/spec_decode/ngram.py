@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from vllm.utils.math_utils import cdiv
 
 from vllm_cann.distributed.dp_sync import DPSyncState
-from vllm_cann.model_runner.request_state import InputBatch
+from vllm_cann.model_runner.request_state import TOKEN_GROUP, InputBatch
 from vllm_cann.model_runner.spec_decode.rejection_sampler import VerifyResult
 from vllm_cann.model_runner.spec_decode.speculator import Speculator
 from vllm_cann.model_runner.spec_decode.state import NO_DRAFT, SpecDecodeState
@@ -19,7 +21,11 @@ class NgramSpeculator(Speculator):
         self, spec_state: SpecDecodeState, token_ids: Tensor, shortest: int, longest: int
     ) -> None:
         self._spec_state = spec_state
-        self._token_ids = token_ids
+        # To select rows from a slice of the table, an Ascend chip would first copy the whole slice.
+        # The texts are therefore selected in groups of tokens.
+        self._groups = token_ids.view(-1, TOKEN_GROUP)
+        self._groups_per_row = token_ids.shape[1] // TOKEN_GROUP
+        self._columns = torch.arange(self._groups_per_row, device=token_ids.device)
         self._sizes = (shortest, longest)
 
     def start(
@@ -29,9 +35,11 @@ class NgramSpeculator(Speculator):
             return
         spec_state = self._spec_state
         length = int(batch.seq_lens[batch.sampling].max()) + 1
+        columns = self._columns[: cdiv(length, TOKEN_GROUP)]
         for rows in verify_result.rows.split(max(1, _TOKENS_AT_ONCE // length)):
-            texts = self._token_ids[:, :length][rows]
-            newest = spec_state.progress[rows, None]
+            groups = rows[:, None] * self._groups_per_row + columns
+            texts = self._groups.index_select(0, groups.view(-1)).view(len(rows), -1)
+            newest = spec_state.progress.index_select(0, rows)[:, None]
             spec_state.store_drafts(
                 rows, continuations(texts, newest, spec_state.offsets, *self._sizes)
             )
@@ -48,14 +56,18 @@ def continuations(
     length = texts.shape[1]
     positions = torch.arange(length, dtype=torch.int32, device=texts.device)
     backwards = positions[: min(longest, length)]
-    ending = texts.gather(1, (newest - backwards).clamp(min=0))
+    ending = texts.gather(1, (newest - backwards).clamp(min=0).long())
     # Both are indexed by the last position of a match.
     is_matching = positions < newest
     sizes = torch.zeros_like(texts)
-    for back in range(len(backwards)):
-        is_same = texts[:, : length - back] == ending[:, back, None]
-        is_matching = is_matching[:, back - length :] & is_same
-        sizes[:, back:] += is_matching
+    # Shifts of the flattened texts are contiguous. They reach into the previous text, so a match
+    # is then cut at its own text's start.
+    shifts = functional.pad(texts.view(-1), (len(backwards), 0)).unfold(0, texts.numel(), 1)
+    shifts = shifts.view(-1, *texts.shape).unbind()
+    for shifted, token in zip(reversed(shifts), ending.T.contiguous()[..., None], strict=False):
+        is_matching &= shifted == token
+        sizes += is_matching
+    sizes.clamp_(max=positions + 1)
     size = sizes.amax(1, keepdim=True)
     end = (positions * (sizes == size)).amax(1, keepdim=True)
     sources = end + 1 + offsets % (newest - end).clamp(min=1)

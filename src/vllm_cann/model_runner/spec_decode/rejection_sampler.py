@@ -16,6 +16,7 @@ from vllm_cann.model_runner.request_state import InputBatch
 from vllm_cann.model_runner.sample import SamplerOutput
 from vllm_cann.model_runner.spec_decode.state import NO_DRAFT, SpecDecodeState
 from vllm_cann.ops import Backend
+from vllm_cann.ops.counting import count_true
 
 
 class VerifyResult(NamedTuple):
@@ -55,9 +56,9 @@ class RejectionSampler:
         # request stops there, the next step repeats the sample and reports the failure.
         is_usable = samples.peaks.abs().sum(0) < torch.inf
         misses = ~(is_drawn & is_usable[self._following]).view_as(self.drafts)
-        accepted = (misses.int().cumsum(1) == 0).sum(1)
+        accepted = count_true(misses.cumsum(1, dtype=torch.int32) == 0)
         min_progress = self._ops.to_device(
-            batch.seq_lens[batch.sampling] - batch.num_draft_tokens, torch.int64
+            batch.seq_lens[batch.sampling] - batch.num_draft_tokens, torch.int32
         )
         self._spec_state.advance(self.requests, self._rows, min_progress + accepted)
-        return VerifyResult(self._rows, (self.drafts != NO_DRAFT).sum(1), accepted)
+        return VerifyResult(self._rows, count_true(self.drafts != NO_DRAFT), accepted)

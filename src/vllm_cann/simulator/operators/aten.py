@@ -7,12 +7,27 @@ from torch._ops import OpOverload
 from vllm_cann.hardware import Chip
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_nz
+from vllm_cann.simulator.operators import aten_shapes, aten_types
 from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results, round_robin
 
 
 class Aten(Operator):
     def __init__(self, op: OpOverload) -> None:
         self._op = op
+        name = op.overloadpacket.__name__
+        self._name = name if name.endswith("__") else name.removesuffix("_")
+        if self._name in ("max", "min") and op._overloadname.startswith("dim"):
+            self._name += ".dim"
+
+    def check(self, call: Call, chip: Chip) -> None:
+        aten_types.check(self._name, call, chip)
+        if not isinstance(self, Copy | OnWholeStorage):  # torch_npu has other ways to copy
+            aten_shapes.check(call)
+
+    def runs_on_ai_cpu(self, call: Call, chip: Chip) -> bool:
+        if aten_types.runs_on_ai_cpu(self._name, call, chip):
+            return True
+        return aten_shapes.runs_on_ai_cpu(self._name, call, chip)
 
     def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
         return tensor.dim() == 0  # a number
@@ -39,6 +54,9 @@ class Copy(Aten):
         is_one_copy = source is getattr(call, name) or source.is_contiguous()
         return bool(source.dtype == dtype and is_one_copy)
 
+    def runs_on_ai_cpu(self, call: Call, chip: Chip) -> bool:
+        return _casts_on_ai_cpu(call, chip)
+
 
 class OnWholeStorage(Aten):
     in_nz = ("self",)
@@ -50,6 +68,9 @@ class Cast(Aten):
 
     def compute(self, call: Call, chip: Chip) -> Results:
         return getattr(call, "src", _first(call))  # NZ values stay in logical order
+
+    def runs_on_ai_cpu(self, call: Call, chip: Chip) -> bool:
+        return _casts_on_ai_cpu(call, chip)
 
 
 class FormatCast(Cast):
@@ -104,7 +125,18 @@ class Indexed(Aten):
         return name == "indices" or tensor.dim() == 0  # torch_npu copies them to the device
 
 
+class IndexFill(Indexed):
+    def whole_copy_bytes(self, call: Call, chip: Chip) -> int:
+        """It has no kernel that works in place."""
+        return int(call.self.nbytes)
+
+
 class RowIndexed(Indexed):
+    def whole_copy_bytes(self, call: Call, chip: Chip) -> int:
+        """Along any other axis than the first, `index_copy_` transposes the whole tensor."""
+        is_transposed = self._name == "index_copy" and call.dim % max(1, call.self.dim())
+        return call.self.nbytes if is_transposed else 0
+
     def blocks_used(self, call: Call, chip: Chip) -> Blocks:
         return None if call.dim else ([call.self], call.index)
 
@@ -132,6 +164,12 @@ def _first(call: Call) -> Tensor:
     return tensor
 
 
+def _casts_on_ai_cpu(call: Call, chip: Chip) -> bool:
+    source = getattr(call, "src", _first(call))
+    target = getattr(call, "dtype", None) or _first(call).dtype
+    return aten_types.is_ai_cpu_cast(source.dtype, target, chip)
+
+
 _NAMES = {
     Aten: """
         abs add addcmul all amax amin any arange argmax argmin bitwise_and bitwise_not bitwise_or
@@ -141,6 +179,7 @@ _NAMES = {
         repeat round rsqrt rsub sigmoid silu sin sort sqrt stack sub sum tanh tril triu where
         zeros zeros_like _log_softmax _softmax
         bucketize linalg_vector_norm linspace repeat_interleave __lshift__ __rshift__ softplus log1p
+        _foreach_add
     """,
     Copy: "copy _to_copy",
     Cast: "_npu_dtype_cast npu_dtype_cast",
@@ -148,9 +187,9 @@ _NAMES = {
     FormatCast: "npu_format_cast _npu_format_cast",
     Matmul: "addmm bmm matmul mm",
     Indexed: """
-        embedding gather index index_copy index_fill index_put scatter scatter_add index_add
-        _index_put_impl
+        embedding gather index index_copy index_put scatter scatter_add index_add _index_put_impl
     """,
+    IndexFill: "index_fill",
     RowIndexed: "index_copy_ index_select",
     TopK: "topk",
     Random: "normal uniform",

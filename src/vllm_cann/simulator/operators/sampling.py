@@ -14,8 +14,6 @@ from vllm_cann.simulator.operators.limits import (
     require_shape,
 )
 
-LARGEST_K = 1024
-
 
 class TopKTopP(Operator, name="npu::npu_top_k_top_p", chips=A2_A3):
     def check(self, call: Call, chip: Chip) -> None:
@@ -32,19 +30,15 @@ class TopKTopP(Operator, name="npu::npu_top_k_top_p", chips=A2_A3):
     def check_values(self, call: Call, chip: Chip) -> None:
         if call.p is not None:
             require(((call.p >= 0) & (call.p <= 1)).all(), "p must lie in [0, 1]", Source.DOCS)
-        if call.k is not None:
-            largest = min(LARGEST_K, call.logits.shape[1])
-            require(
-                ((call.k >= 1) & (call.k <= largest)).all(),
-                f"k must lie in [1, {largest}]",
-                Source.DOCS,
-            )
 
     def compute(self, call: Call, chip: Chip) -> Results:
         logits: Tensor = call.logits.float()
         ascending, order = logits.sort(dim=-1, stable=True)
         if call.k is not None:
-            kth_largest = ascending.gather(1, logits.shape[1] - call.k.long()[:, None])
+            # CANN takes any k, though torch_npu documents 1 to 1,024. vllm-ascend relies on that.
+            size = logits.shape[1]
+            k = call.k.long().clamp(max=size).masked_fill(call.k <= 0, size)
+            kth_largest = ascending.gather(1, size - k[:, None])
             ascending.masked_fill_(ascending < kth_largest, -torch.inf)
         if call.p is not None:
             in_tail = ascending.softmax(-1).cumsum(-1) <= 1 - call.p.float()[:, None]
