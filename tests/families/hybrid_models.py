@@ -32,9 +32,10 @@ HYBRIDS = {
 
 
 @torch.no_grad()
-def save_hybrid(name, folder, seed=0):
+def save_hybrid(name, folder, seed=0, **changes):
     torch.manual_seed(seed)
-    model = randomize(AutoModelForCausalLM.from_config(tiny_config(*HYBRIDS[name])))
+    model_type, config = HYBRIDS[name]
+    model = randomize(AutoModelForCausalLM.from_config(tiny_config(model_type, config | changes)))
     for path, weight in model.named_parameters():
         if path.endswith("A_log"):  # some heads remember a whole prompt, so a lost state shows
             weight.copy_(torch.linspace(-6, 0, len(weight)))

@@ -88,8 +88,8 @@ def test_a_hybrid_matches_transformers_in_chunks_graphs_and_prefix_hits(hybrid, 
             outputs += hits
         assert_replayed(llm, CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE, CUDAGraphMode.NONE)
     if simulator:
-        fused = {"npu::npu_chunk_gated_delta_rule", "npu::npu_recurrent_gated_delta_rule"}
-        assert (fused <= {*counts.operators}) == (name == "qwen3-next" and DEVICE != "310p")
+        is_fused = "npu::npu_recurrent_gated_delta_rule" in counts.operators
+        assert is_fused == (name == "qwen3-next" and DEVICE != "310p")
     assert_matches_transformers(model, DTYPE, outputs)
 
 

@@ -39,6 +39,8 @@ class Mixer:
     conv1d: Any
     kv_cache: Any  # a `KVCache` with the parts "conv" and "ssm"
     tp_size: int
+    taps: Tensor
+    register_buffer: Any
 
     def get_cache_checkpoint_alignment(self) -> None:
         """None: a state is saved only at a step's end, so prompts must be chunked at blocks."""
@@ -52,6 +54,11 @@ class Mixer:
         self.conv1d.quant_method = _ConvWeightMethod()
         for weight in (*self.conv1d.parameters(), *vectors):
             weight.data = weight.data.float()
+        taps = current_backend().mamba.pack_taps(torch.zeros_like(self.conv1d.weight.data[:, 0]))
+        self.register_buffer("taps", taps, persistent=False)
+
+    def derive_weights(self) -> None:
+        self.taps.copy_(self.conv1d.weight.data[:, 0])
 
     def _per_rank(self, *sizes: int) -> list[int]:
         """Each size divided among the TP ranks."""
@@ -72,9 +79,7 @@ class Mixer:
         if metadata.has_graph_break:
             ops.graph_break(self._run_mixer_into, x, steps, out := x.new_empty(len(x), width))
             return out
-        taps = self.conv1d.weight.data[:, 0]
-        bias = self.conv1d.bias
-        x = ops.mamba.convolve(x, taps, bias, self.kv_cache.parts["conv"], batch)
+        x = ops.mamba.convolve(x, self.taps, self.conv1d.bias, self.kv_cache.parts["conv"], batch)
         return self._recur(x, steps, batch).flatten(1)
 
     def _run_mixer_into(self, x: Tensor, steps: Tensor, out: Tensor) -> None:
@@ -135,33 +140,38 @@ class CannGatedDeltaNet(Mixer, QwenGatedDeltaNetAttention):
         }
         self._adapt(unsupported, self.A_log, self.dt_bias)
         self.register_buffer("rates", torch.zeros_like(self.A_log.data), persistent=False)
+        # Qwen3-Next groups the outputs of its projections by key head.
+        self._groups = self.num_k_heads // self.tp_size if self.gqa_interleaved_layout else 1
 
     def derive_weights(self) -> None:
+        super().derive_weights()
         self.rates.copy_(-self.A_log.data.exp())
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        ops = current_backend().mamba
         x = self.in_proj_qkvz(hidden_states)[0]
         steps = self.in_proj_ba(hidden_states)[0]
-        if self.gqa_interleaved_layout:  # the outputs are grouped by key head
-            *parts, gate, gains, steps = self.fix_query_key_value_ordering(x, steps)
-            x = torch.cat([v.flatten(1) for v in parts], 1)
-            steps = torch.cat([gains, steps], 1)
+        if self._groups > 1:
+            widths = self._per_rank(self.key_dim, self.key_dim, self.value_dim, self.value_dim)
+            *parts, gate = ops.split(x, widths, self._groups)
+            x = torch.cat(parts, 1)
         else:
-            x, gate = x.split(self._per_rank(self.conv_dim, self.value_dim), 1)
+            x, gate = ops.split(x, self._per_rank(self.conv_dim, self.value_dim))
         shape = len(x), -1, self.head_v_dim
         x = self._run_mixer(x, steps, *self._per_rank(self.value_dim)).view(shape)
         gate = gate.view(shape)
-        x = current_backend().mamba.gated_norm(x, gate, self.norm.weight, self.norm.eps, False)
+        x = ops.gated_norm(x, gate, self.norm.weight, self.norm.eps, False)
         out: Tensor = self.out_proj(x.flatten(1))[0]
         return out
 
     def _recur(self, x: Tensor, steps: Tensor, batch: MambaMetadata) -> Tensor:
-        *shared, value = x.split(self._per_rank(self.key_dim, self.key_dim, self.value_dim), 1)
+        ops = current_backend().mamba
+        *shared, value = ops.split(x, self._per_rank(self.key_dim, self.key_dim, self.value_dim))
         query, key = (v.unflatten(1, (-1, self.head_k_dim)) for v in shared)
         value = value.unflatten(1, (-1, self.head_v_dim))
-        (gains, steps) = steps.chunk(2, 1)
+        gains, steps = ops.split(steps, [value.shape[1]] * 2, self._groups)
         heads = MambaHeads(query, key, value, steps, self.dt_bias, self.rates)
-        return current_backend().mamba.delta_rule(heads, gains, self.kv_cache.parts["ssm"], batch)
+        return ops.delta_rule(heads, gains, self.kv_cache.parts["ssm"], batch)
 
 
 @ChunkGatedDeltaRule.register_oot

@@ -5,7 +5,7 @@ request's state is zero. A state may have its own dtype, to which it is rounded 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -41,6 +41,21 @@ class MambaOps(ABC):
     `ssm_state` is contiguous, with one row per block. A row may be longer than a state, which the
     back end stores at its start in any layout.
     """
+
+    def pack_taps(self, taps: Tensor) -> Tensor:
+        """`convolve`'s taps with the strides that it reads fastest."""
+        return taps
+
+    def split(self, x: Tensor, widths: Sequence[int], groups: int = 1) -> list[Tensor]:
+        """Split the columns of `x`, with the strides that the other operators read fastest.
+
+        The columns are `groups` equal runs, and each run holds its share of every result in turn.
+        """
+        if groups == 1:
+            return list(x.split_with_sizes(widths, 1))
+        shares = [width // groups for width in widths]
+        runs = x.view(len(x), groups, -1)
+        return [part.flatten(1) for part in runs.split_with_sizes(shares, 2)]
 
     @abstractmethod
     def convolve(

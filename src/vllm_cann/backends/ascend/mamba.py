@@ -3,23 +3,21 @@
 Only the delta rule has fused operators. CANN's causal convolutions need the Ascend 950.
 """
 
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cache, cached_property
+from math import gcd
 
 import numpy as np
 import torch
-import torch_npu
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from vllm_cann.backends.ascend.context import AscendContext
 from vllm_cann.backends.ascend.mamba_chunks import ChunkedScan, ScanInputs
+from vllm_cann.backends.ascend.mamba_fused import FusedDeltaRule
 from vllm_cann.ops import MambaMetadata
 from vllm_cann.ops.mamba import NORM_EPSILON, MambaHeads, MambaOps
-
-# The stricter of the two fused operators' limits.
-_FUSED_HEAD_SIZE = 128
-_MAX_FUSED_HEADS = 64
 
 
 class _Requests:
@@ -84,16 +82,33 @@ class _Step:
 class AscendMamba(MambaOps):
     def __init__(self, backend: AscendContext) -> None:
         self._backend = backend
+        self._fused = FusedDeltaRule(backend)
+
+    def pack_taps(self, taps: Tensor) -> Tensor:
+        return taps.T.contiguous().T
+
+    def split(self, x: Tensor, widths: Sequence[int], groups: int = 1) -> list[Tensor]:
+        """One gather makes all results contiguous, where CANN would copy each slice."""
+        if len(x) == groups == 1:
+            return super().split(x, widths)
+        unit = gcd(*widths) // groups
+        shares = tuple(width // groups // unit for width in widths)
+        order = self._backend.once_a_pass(cache, _split_order)(len(x) * groups, shares, x.device)
+        gathered = x.reshape(-1, unit).index_select(0, order).view(-1)
+        parts = gathered.split_with_sizes([len(x) * width for width in widths])
+        return [part.view(len(x), -1) for part in parts]
 
     def convolve(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, conv_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
         taps, kept, once = taps.T, taps.shape[1] - 1, self._backend.once_a_pass
         if self._is_decode(batch, x):
-            blocks = once(Tensor.long, batch.blocks)
-            window = torch.cat([conv_state.index_select(0, blocks).float(), x[:, None].float()], 1)
-            conv_state.index_copy_(0, blocks, window[:, 1:].to(conv_state.dtype))
-            sums = (window * taps).sum(1)
+            # With time as the first axis, the new state is a contiguous part of the window.
+            rows = once(_conv_rows, batch.blocks, kept)
+            history = conv_state.flatten(0, 1)
+            window = torch.cat([history.index_select(0, rows).to(x.dtype), x])
+            history.index_copy_(0, rows, window[len(x) :].to(history.dtype))
+            sums = (window.view(-1, *x.shape) * taps[:, None]).sum(0)
         elif not batch.query_start_loc_np[-1]:
             return x.new_zeros(x.shape)
         else:
@@ -113,34 +128,45 @@ class AscendMamba(MambaOps):
     def scan(self, x: MambaHeads, skip: Tensor, ssm_state: Tensor, batch: MambaMetadata) -> Tensor:
         steps = functional.softplus(x.steps + x.step_bias)
         operands = ScanInputs(x.query, x.key, x.value, steps * x.rates, steps, is_delta=False)
-        out = self._recur(operands, ssm_state, batch)
+        out = self._recur(operands, 1.0, ssm_state, batch)
         return out.addcmul_(x.value.float(), skip[:, None]).to(x.value.dtype)
 
     def delta_rule(
         self, x: MambaHeads, gates: Tensor, ssm_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
         log_decay = functional.softplus(x.steps + x.step_bias) * x.rates
-        size = x.key.shape[2]
-        dtype = torch.bfloat16 if self._is_fused(x.key, x.value, ssm_state) else torch.float32
-        # An RMS norm gives length sqrt(size), which the weights scale to the length wanted.
-        query, key = (
-            self._backend.rms_norm(
-                v.to(dtype), v.new_full((size,), weight, dtype=dtype), NORM_EPSILON / size
-            )
-            for v, weight in ((x.query, 1 / size), (x.key, size**-0.5))
+        shapes = x.key, x.value, ssm_state
+        is_all_fused = self._fused.can_advance(*shapes) and (
+            self._is_decode(batch, x.value) or self._fused.can_prefill(*shapes)
         )
+        dtype = torch.bfloat16 if is_all_fused else torch.float32
+        size = x.key.shape[2]
+        weight = self._backend.once_a_pass(self._unit_length_weight, size, dtype)
+        both = _stack(x.query, x.key).to(dtype)
+        query, key = self._backend.rms_norm(both, weight, NORM_EPSILON / size)
+        scale = size**-0.5
+        if not is_all_fused:  # only the fused operators apply a scale
+            query, scale = query * scale, 1.0
         gain = gates.to(dtype).sigmoid()
         operands = ScanInputs(query, key, x.value, log_decay, gain, is_delta=True)
-        return self._recur(operands, ssm_state, batch).to(x.value.dtype)
+        return self._recur(operands, scale, ssm_state, batch).to(x.value.dtype)
 
     def gated_norm(
         self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, gate_first: bool
     ) -> Tensor:
         norm = self._backend.rms_norm
-        factor = functional.silu(gate.float())
         if gate_first:
-            return (norm(x * factor, None, epsilon) * weight).to(x.dtype)
-        return (norm(x.float(), None, epsilon) * weight * factor).to(x.dtype)
+            return (norm(x * functional.silu(gate.float()), None, epsilon) * weight).to(x.dtype)
+        if weight.dim() == 1:
+            normed = norm(x, weight, epsilon)
+        else:
+            normed = (norm(x.float(), None, epsilon) * weight).to(x.dtype)
+        # As many kernels as SiLU and a product, with one rounding fewer.
+        return self._backend.swiglu(torch.cat([gate.flatten(1), normed.flatten(1)], 1)).view_as(x)
+
+    def _unit_length_weight(self, size: int, dtype: torch.dtype) -> Tensor:
+        """An RMS norm gives length sqrt(size), and this weight scales that to 1."""
+        return torch.full((size,), size**-0.5, dtype=dtype, device=self._backend.device)
 
     def _is_decode(self, batch: MambaMetadata, x: Tensor) -> bool:
         """Whether token n belongs to request n."""
@@ -148,63 +174,62 @@ class AscendMamba(MambaOps):
             return True
         return len(batch.blocks) == len(x) and bool((np.diff(batch.query_start_loc_np) == 1).all())
 
-    def _is_fused(self, key: Tensor, value: Tensor, ssm_state: Tensor) -> bool:
-        _, heads, size = value.shape
-        return (
-            value.dtype == ssm_state.dtype == torch.bfloat16
-            and size == key.shape[2] == _FUSED_HEAD_SIZE
-            and heads <= _MAX_FUSED_HEADS
-            and ssm_state.shape[1] % (heads * size * size) == 0
-        )
-
-    def _recur(self, x: ScanInputs, ssm_state: Tensor, batch: MambaMetadata) -> Tensor:
-        is_fused = x.is_delta and self._is_fused(x.key, x.value, ssm_state)
-        advance = _advance_fused if is_fused else _advance
+    def _recur(
+        self, x: ScanInputs, scale: float, ssm_state: Tensor, batch: MambaMetadata
+    ) -> Tensor:
         if self._is_decode(batch, x.value):
-            return advance(x, ssm_state, self._backend.once_a_pass(Tensor.long, batch.blocks))
-        out = x.value.new_zeros(x.value.shape, dtype=torch.bfloat16 if is_fused else torch.float32)
+            return self._decode(x, scale, ssm_state, batch.blocks)
+        out = x.value.new_zeros(x.value.shape, dtype=x.gain.dtype)
         for part in self._backend.once_a_pass(_Step, self._backend, batch).parts:
             chosen = x.map(lambda v, tokens=part.tokens: v.index_select(0, tokens))  # type: ignore[misc]
             if part.counts[0] == 1:
-                results = advance(chosen, ssm_state, part.blocks)
+                results = self._decode(chosen, scale, ssm_state, part.blocks)
             else:
-                results = _prefill(chosen, ssm_state, part, is_fused)
-            out.index_copy_(0, part.tokens, results)
+                results = self._prefill(chosen, scale, ssm_state, part)
+            out.index_copy_(0, part.tokens, results.to(out.dtype))
+        return out
+
+    def _decode(self, x: ScanInputs, scale: float, ssm_state: Tensor, blocks: Tensor) -> Tensor:
+        if x.is_delta and self._fused.can_advance(x.key, x.value, ssm_state):
+            return self._fused.advance(x, scale, ssm_state, blocks)
+        return _advance(x, ssm_state, self._backend.once_a_pass(Tensor.long, blocks))
+
+    def _prefill(
+        self, x: ScanInputs, scale: float, ssm_state: Tensor, requests: _Requests
+    ) -> Tensor:
+        states = _read(x, ssm_state, requests.blocks)
+        if x.gain.dtype == torch.bfloat16:  # `delta_rule` chose the fused operators
+            out, states = self._fused.prefill(x, scale, states.contiguous(), requests.device_counts)
+        else:
+            states = states.float().contiguous()
+            out = requests.chunks.run(x, states)
+        _write(states, ssm_state, requests.blocks)
         return out
 
 
-def _prefill(x: ScanInputs, ssm_state: Tensor, requests: _Requests, is_fused: bool) -> Tensor:
-    states = _read(x, ssm_state, requests.blocks)
-    out: Tensor
-    if is_fused:
-        out, states = torch_npu.npu_chunk_gated_delta_rule(
-            x.query,
-            x.key,
-            x.value,
-            **{"beta": x.gain, "g": x.log_decay, "scale": 1.0},
-            initial_state=states.contiguous(),
-            actual_seq_lengths=requests.device_counts,
-        )
-    else:
-        states = states.float().contiguous()
-        out = requests.chunks.run(x, states)
-    _write(states, ssm_state, requests.blocks)
-    return out
+def _split_order(runs: int, shares: tuple[int, ...], device: torch.device) -> Tensor:
+    """The indices that gather the first share of every run, then the second share, and so on."""
+    places = torch.arange(runs * sum(shares), dtype=torch.int32, device=device).view(runs, -1)
+    return torch.cat([part.flatten() for part in places.split_with_sizes(shares, 1)])
 
 
-def _advance_fused(x: ScanInputs, ssm_state: Tensor, blocks: Tensor) -> Tensor:
-    """Advance each request by one token, updating the states in place."""
-    states = ssm_state.view(-1, *x.value.shape[1:], x.key.shape[2])
-    out: Tensor = torch_npu.npu_recurrent_gated_delta_rule(
-        x.query,
-        x.key,
-        x.value.contiguous(),
-        states,
-        **{"beta": x.gain, "g": x.log_decay, "scale": 1.0},
-        actual_seq_lengths=torch.ones_like(blocks, dtype=torch.int32),
-        ssm_state_indices=(blocks * (len(states) // len(ssm_state))).int(),
+def _conv_rows(blocks: Tensor, kept: int) -> Tensor:
+    """The row of every request's oldest input, then of its next input, and so on."""
+    ages = torch.arange(kept, dtype=blocks.dtype, device=blocks.device)
+    return torch.add(ages[:, None], blocks, alpha=kept).flatten().long()
+
+
+def _stack(first: Tensor, second: Tensor) -> Tensor:
+    """`torch.stack`, without a kernel if `split` has left the two next to each other."""
+    is_adjacent = (
+        first.is_contiguous()
+        and second.is_contiguous()
+        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+        and second.data_ptr() == first.data_ptr() + first.nbytes
     )
-    return out
+    if is_adjacent:
+        return first.as_strided((2, first.numel()), (first.numel(), 1)).view(2, *first.shape)
+    return torch.stack([first, second])
 
 
 def _advance(x: ScanInputs, ssm_state: Tensor, blocks: Tensor) -> Tensor:

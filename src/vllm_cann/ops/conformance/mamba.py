@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import log10
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_cann.ops.conformance.trial import Trial, guarded, require
+from vllm_cann.ops.conformance.trial import Trial, assert_equal, guarded, require
 from vllm_cann.ops.interface import Backend
 from vllm_cann.ops.mamba import MambaHeads
 from vllm_cann.ops.types import MambaMetadata
@@ -75,7 +76,10 @@ def _check_steps(
 def convolve(trial: Trial, width: int, channels: int, has_bias: bool) -> None:
     taps = trial.random(channels, width, scale=0.5).float()
     bias = trial.random(channels).float()
-    weights = {d: (taps.to(d), bias.to(d)) for d in (trial.backend.device, taps.device)}
+    weights = {
+        ops.device: (ops.mamba.pack_taps(taps.to(ops.device)), bias.to(ops.device))
+        for ops in (trial.reference, trial.backend)
+    }
 
     def layer(ops: Backend, x: Tensor, conv_state: Tensor, batch: MambaMetadata) -> Tensor:
         taps, bias = weights[ops.device]
@@ -92,12 +96,13 @@ def recur(
     room: float = 1,
     state_type: torch.dtype | None = None,
     keys_repeat: bool = False,
+    steepest_rate: float = 10,
 ) -> None:
     key_heads, key_size, heads, size = sizes
     parts = [key_heads * key_size] * 2 + [heads * size, heads, heads]
     # From heads that forget at once, to heads that remember a whole prompt.
     vectors = trial.random(3, heads).float()
-    vectors[1] = -torch.logspace(1, -2.5, heads)
+    vectors[1] = -torch.logspace(log10(steepest_rate), -2.5, heads)
     weights = {d: vectors.to(d) for d in (trial.backend.device, vectors.device)}
     repeated_key = trial.random(parts[1])
 
@@ -124,6 +129,19 @@ def recur(
     _check_steps(trial, layer, inputs, ssm_state, 4)
 
 
+def split(trial: Trial) -> None:
+    widths = 12, 12, 36
+    for tokens, groups in (1, 1), (5, 1), (1, 3), (5, 3):
+        x = trial.random(tokens, sum(widths))
+        parts = trial.backend.mamba.split(x.to(trial.backend.device), widths, groups)
+        runs = [
+            run.split_with_sizes([width // groups for width in widths], 1)
+            for run in x.chunk(groups, 1)
+        ]
+        for part, *shares in zip(parts, *runs, strict=True):
+            assert_equal(part, torch.cat(shares, 1))
+
+
 def gated_norm(trial: Trial) -> None:
     def compute(ops: Backend, x: Tensor, gate: Tensor, weight: Tensor, first: bool) -> Tensor:
         inputs = guarded(ops, x), guarded(ops, gate), weight.to(ops.device)
@@ -144,9 +162,12 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "scan": partial(_scan, sizes=(2, 128, 4, 64)),
     "scan-ragged": partial(_scan, sizes=(1, 21, 3, 70), room=1.5, state_type=torch.float32),
     "delta-rule": partial(_delta_rule, sizes=(2, 128, 4, 128), room=2),
+    "delta-rule-steep": partial(_delta_rule, sizes=(1, 128, 3, 128), steepest_rate=200),
+    "delta-rule-float32": partial(_delta_rule, sizes=(1, 128, 2, 128), state_type=torch.float32),
     "delta-rule-ragged": partial(_delta_rule, sizes=(2, 21, 6, 70), room=1.5),
     "delta-rule-repeated-keys": partial(
         _delta_rule, sizes=(1, 32, 3, 16), state_type=torch.float32, keys_repeat=True
     ),
+    "split": split,
     "gated-norm": gated_norm,
 }
