@@ -137,12 +137,14 @@ class TestEagerSteps:
                 generate(llm, [tokens], greedy(1))
             assert calls.names == [operator] * LAYERS
 
-    def test_a_layer_is_fused_and_a_step_gathers_its_angles_once(self, simulator, llm):
+    def test_a_layer_is_fused_and_a_step_gathers_its_angles_once(self, simulator, chip, llm):
         operators = self.operators(simulator, llm, random_prompts([9], seed=2)[0])
-        assert operators["npu::npu_apply_rotary_pos_emb"] == LAYERS
+        apart = LAYERS * (chip.name == "310p")  # layers whose rope is not fused with their norms
+        assert operators["npu::npu_apply_rotary_pos_emb"] == apart
+        assert operators["npu::npu_qkv_rms_norm_rope_cache"] == LAYERS - apart
         assert operators["npu::npu_swiglu"] == LAYERS
         assert operators["npu::npu_add_rms_norm"] == 2 * LAYERS
-        assert operators["npu::npu_rms_norm"] == 2 * LAYERS + 1
+        assert operators["npu::npu_rms_norm"] == 2 * apart + 1
         assert operators["aten::stack"] == 1  # the angles
         assert operators["aten::index_select"] == 3  # token ids, angles, and the rows to sample
 

@@ -39,6 +39,7 @@ WRONG = {
     "norm": [
         ("input, gamma must have one type", {"gamma": GAMMA.float()}),
         ("2 to 8 dimensions", {"input": X[0]}),
+        ("must not be negative", {"epsilon": -0.1}),
         ("must match the last dimensions", {"gamma": z(32)}),
     ],
     "add_norm": [
@@ -229,7 +230,7 @@ WRONG_CHIP = [
     *((name, P310, "only the A2 and A3", {}) for name in ("rotary_mul", "top", "scatter", "fresh")),
     ("flash", A_SERIES, "only the 310P", {}),
     *((name, A_SERIES, "on the 310P only", {}) for name in ("decode", "splitfuse")),
-    ("swiglu", P310, "multiple of 32", {"input": z(3, 48)}),
+    ("swiglu", P310, "multiple of 64 bytes", {"input": z(3, 96)}),
 ]
 REFUSALS = WRONG_CHIP + [
     (name, VALID[name][1], *row) for name, rows in WRONG.items() for row in rows

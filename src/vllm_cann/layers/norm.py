@@ -2,6 +2,7 @@
 
 from torch import Tensor
 from vllm import ir
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 
 from vllm_cann.device import current_backend
 
@@ -39,3 +40,16 @@ def _add_rms_norm(
     variance_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     return current_backend().add_rms_norm(x, x_residual, weight, epsilon)
+
+
+@GemmaRMSNorm.register_oot
+class CannGemmaRMSNorm(GemmaRMSNorm):
+    def forward_oot(
+        self, x: Tensor, residual: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        weight = self.weight.data
+        if weight.shape != x.shape[-1:]:
+            return self.forward_native(x, residual)
+        if residual is None:
+            return current_backend().gemma_rms_norm(x, weight, self.variance_epsilon)
+        return current_backend().add_gemma_rms_norm(x, residual, weight, self.variance_epsilon)

@@ -13,6 +13,7 @@ from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.kv_cache.allocator import KVCacheAllocator
 from vllm_cann.layers.long_rope import replace_long_ropes
 from vllm_cann.layers.mamba import refusing_unsupported_mamba
+from vllm_cann.layers.qk_norm import fuse_qk_norms_with_rope
 from vllm_cann.model_loader.loader import load_model
 from vllm_cann.model_loader.packing import PackedWeights
 from vllm_cann.model_runner.lora import create_lora_runner
@@ -39,6 +40,9 @@ class LoadedModel:
         self.weights = PackedWeights(self.model)
         with refusing_unsupported_operators(architecture):
             self.draft_model = _load_draft_model(config, self.model)
+        for model in (self.model, self.draft_model):
+            if model is not None:
+                fuse_qk_norms_with_rope(model)
         self.lora = create_lora_runner(config, ops, self.model)
         self.pp = PPHandler(config, ops, self.model)
         require_layers(parallel_state, self.model, self.pp.is_last)

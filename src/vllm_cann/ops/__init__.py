@@ -18,6 +18,7 @@ from vllm_cann.ops.types import (
     AttentionOptions,
     MambaMetadata,
     NotRecordableError,
+    QKNorms,
     UnsupportedError,
 )
 
@@ -33,6 +34,7 @@ __all__ = [
     "KVCache",
     "MambaMetadata",
     "NotRecordableError",
+    "QKNorms",
     "QuantSpec",
     "QuantSupport",
     "QuantizedActivation",

@@ -29,7 +29,7 @@ from vllm_cann.ops.quant import (
     QuantSpec,
     QuantSupport,
 )
-from vllm_cann.ops.types import AttentionMetadata, AttentionOptions
+from vllm_cann.ops.types import AttentionMetadata, AttentionOptions, QKNorms
 
 
 class Graph(Protocol):
@@ -40,6 +40,16 @@ class Graph(Protocol):
 
         A back end's graphs share memory: the result is valid until any of them replays again.
         """
+
+
+def split_gated_heads(qkv: Tensor, heads: int, kv_heads: int) -> list[Tensor]:
+    """Split a projection in which each query head is followed by its gate.
+
+    The results are views of the queries, keys, values and gates, each [tokens, heads, head size].
+    """
+    by_head = qkv.view(len(qkv), 2 * (heads + kv_heads), -1)
+    pairs, key, value = torch.split(by_head, [2 * heads, kv_heads, kv_heads], 1)
+    return [pairs[:, ::2], key, value, pairs[:, 1::2]]
 
 
 class Backend(ABC):
@@ -132,6 +142,16 @@ class Backend(ABC):
     ) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum."""
 
+    def gemma_rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """`rms_norm` by 1 + weight, a sum that is not rounded to 16 bits."""
+        return self.rms_norm(x, weight.float() + 1, epsilon)
+
+    def add_gemma_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        """Gemma's norm of x + residual, and that sum."""
+        return self.add_rms_norm(x, residual, weight.float() + 1, epsilon)
+
     @abstractmethod
     def rope(
         self,
@@ -150,6 +170,35 @@ class Backend(ABC):
         With `axes`, an int64 for each pair, positions are [axes, tokens], and each pair turns by
         the position on its axis (M-rope). May overwrite query and key.
         """
+
+    def fuses_qk_norms(self, norms: QKNorms, table: Tensor, halves: bool) -> bool:
+        """Whether `qk_norm_rope` can beat separate calls. This may wait for the device."""
+        return False
+
+    def qk_norm_rope(
+        self,
+        positions: Tensor,
+        qkv: Tensor,
+        norms: QKNorms,
+        table: Tensor,
+        halves: bool,
+        axes: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Split a projection, and apply the norms and then `rope` to its queries and keys.
+
+        Each result is [tokens, heads * head size]. The values may be a view of `qkv`.
+        """
+        size = norms.head_size
+        query, key, value = torch.split(qkv, norms.widths, 1)
+        query, key = (
+            self.rms_norm(x.view(len(x), -1, size), weight, norms.epsilon).flatten(1)
+            for x, weight in ((query, norms.query_weight), (key, norms.key_weight))
+        )
+        return *self.rope(positions, query, key, size, table, halves, axes), value
+
+    def split_gated_qkv(self, qkv: Tensor, heads: int, kv_heads: int) -> list[Tensor]:
+        """`split_gated_heads`, with contiguous results."""
+        return [part.contiguous() for part in split_gated_heads(qkv, heads, kv_heads)]
 
     @abstractmethod
     def swiglu(self, x: Tensor) -> Tensor:

@@ -61,6 +61,26 @@ class AttentionOptions:
     is_causal: bool = True  # False for `encoder_attention`, where a window extends both ways
 
 
+@dataclass(frozen=True)
+class QKNorms:
+    """The RMS norms of each query and key head in a fused QKV projection."""
+
+    heads: int
+    kv_heads: int
+    query_weight: Tensor  # [head size], in the projection's dtype
+    key_weight: Tensor
+    epsilon: float
+
+    @property
+    def head_size(self) -> int:
+        return len(self.query_weight)
+
+    @property
+    def widths(self) -> list[int]:
+        """The columns of the projection's queries, keys and values."""
+        return [count * self.head_size for count in (self.heads, self.kv_heads, self.kv_heads)]
+
+
 class UnsupportedError(Exception):
     """The device does not support an operation. The message says which."""
 

@@ -4,21 +4,21 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from vllm_cann.device import current_backend
 from vllm_cann.ops import QuantizedLinear
 
-# Decoder layers in which nothing but one projection reads each of these norms.
-_PLAIN_LAYERS = {
-    "LlamaDecoderLayer",
-    "MistralDecoderLayer",
-    "Qwen3DecoderLayer",
-    "Glm4DecoderLayer",
-}
+_BEFORE_ATTENTION = {"input_layernorm": "self_attn.qkv_proj"}
+_BOTH = _BEFORE_ATTENTION | {"post_attention_layernorm": "mlp.gate_up_proj"}
+# For each decoder layer, the norms that nothing but one projection reads.
 _NEXT_LINEAR = {
-    "input_layernorm": "self_attn.qkv_proj",
-    "post_attention_layernorm": "mlp.gate_up_proj",
+    "LlamaDecoderLayer": _BOTH,
+    "MistralDecoderLayer": _BOTH,
+    "Qwen3DecoderLayer": _BOTH,
+    "Glm4DecoderLayer": _BOTH,
+    "Qwen3MoeDecoderLayer": _BEFORE_ATTENTION,
+    "Qwen3_5DecoderLayer": _BOTH,  # a layer may lack either projection
 }
 
 
@@ -28,7 +28,7 @@ class RMSNormQuant(nn.Module):
     next_linear: QuantizedLinear | None = None
     bias: Tensor | None
 
-    def __init__(self, norm: RMSNorm) -> None:
+    def __init__(self, norm: RMSNorm | GemmaRMSNorm) -> None:
         super().__init__()
         self.weight = norm.weight
         self.variance_epsilon = norm.variance_epsilon
@@ -42,9 +42,12 @@ class RMSNormQuant(nn.Module):
             model.set_submodule(name, norm := cls(norm))
         return norm if isinstance(norm, cls) else None
 
+    def _factors(self) -> Tensor:
+        return self.weight.data
+
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         ops = current_backend()
-        weight = self.weight.data
+        weight = self._factors()
         epsilon = self.variance_epsilon
         bias = None if self.bias is None else self.bias.data
         if residual is None:
@@ -57,9 +60,37 @@ class RMSNormQuant(nn.Module):
         return QuantizedActivation(*fields), total
 
 
+class GemmaRMSNormQuant(RMSNormQuant):
+    """The same for Gemma's norm. It rounds 1 + weight to 16 bits only before rounding to 8."""
+
+    @classmethod
+    def in_place_of(cls, model: nn.Module, name: str) -> RMSNormQuant | None:
+        norm = model.get_submodule(name)
+        if isinstance(norm, GemmaRMSNorm):
+            model.set_submodule(name, norm := cls(norm))
+        return norm if isinstance(norm, cls) else None
+
+    def _factors(self) -> Tensor:
+        return self.weight.data + 1
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        ops = current_backend()
+        if residual is None:
+            return ops.gemma_rms_norm(x, self.weight.data, self.variance_epsilon)
+        if self.next_linear is None:
+            return ops.add_gemma_rms_norm(x, residual, self.weight.data, self.variance_epsilon)
+        return super().forward(x, residual)
+
+
 def fuse_norms_with_quant(model: nn.Module) -> None:
-    for layer in [layer for layer in model.modules() if type(layer).__name__ in _PLAIN_LAYERS]:
-        for name, next_linear in _NEXT_LINEAR.items():
-            packed = getattr(layer.get_submodule(next_linear).quant_method, "packed", None)
-            if packed is not None and (norm := RMSNormQuant.in_place_of(layer, name)):
+    for layer in list(model.modules()):
+        for name, next_linear in _NEXT_LINEAR.get(type(layer).__name__, {}).items():
+            linear = dict(layer.named_modules()).get(next_linear)
+            packed = getattr(getattr(linear, "quant_method", None), "packed", None)
+            if packed is None:
+                continue
+            norm = RMSNormQuant.in_place_of(layer, name)
+            if norm is None and packed.input_spec and current_backend().launches_are_costly:
+                norm = GemmaRMSNormQuant.in_place_of(layer, name)
+            if norm is not None:
                 norm.next_linear = packed

@@ -44,6 +44,7 @@ class Attention(ABC):
     """The paged attention of one chip family."""
 
     has_window: bool
+    head_axis: int  # of `zeroed_pages`: the heads divide it evenly, in order
     mask: Tensor | None = None  # the compressed causal mask of fused infer attention
 
     def __init__(self, device: torch.device, pages: AscendPages) -> None:
@@ -79,6 +80,7 @@ class FusedInferAttention(Attention):
     """Attention on the A2 and A3, where one fused operator picks its kernel from its arguments."""
 
     has_window = True
+    head_axis = 2
     _CAUSAL = 3
     _BAND = 4
 
@@ -93,9 +95,13 @@ class FusedInferAttention(Attention):
         return self._pages.zeros(blocks, block_size, kv_heads, head_size, dtype=dtype)
 
     def store(self, x: AttentionInputs, slots: Tensor) -> None:
-        torch_npu.npu_scatter_pa_kv_cache(
-            x.key, x.value, x.cache.keys, x.cache.values, slots, cache_mode="Norm"
-        )
+        caches = x.cache.keys, x.cache.values
+        capacity = caches[0].shape[:2].numel()
+        parts = [(x.key, x.value, slots)]
+        if len(slots) > capacity:  # CANN refuses that, and padding may outgrow a tiny cache
+            parts = list(zip(*(torch.split(whole, capacity) for whole in parts[0]), strict=True))
+        for key, value, part in parts:
+            torch_npu.npu_scatter_pa_kv_cache(key, value, *caches, part, cache_mode="Norm")
 
     def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
         arguments = self._arguments(x, step.query_ends)
@@ -132,9 +138,9 @@ class FusedInferAttention(Attention):
             get_workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
             return get_workspace(**arguments, **lengths()), x.out.new_empty(1, dtype=torch.float32)
 
-        workspace, unused_lse = capture.shared(
-            (x.query.shape, x.key.shape, x.options.window, x.cache.keys.dtype), scratch
-        )
+        shapes = x.query.shape, x.key.shape, batch.decode_query_len
+        kind = *shapes, x.options.window, x.cache.keys.dtype
+        workspace, unused_lse = capture.shared(kind, scratch)
         arguments.update(query=borrowed(arguments["query"]), workspace=borrowed(workspace))
         call = partial(self._operator, **arguments, out=[borrowed(out), borrowed(unused_lse)])
         capture.updatable(call, capture.shared((self, id(batch)), lambda: lengths))
@@ -147,11 +153,12 @@ class FusedInferAttention(Attention):
             "num_heads": x.query.shape[1],
             "num_key_value_heads": x.key.shape[1],
             "scale": x.options.scale,
-            "atten_mask": self.mask,
-            "sparse_mode": self._CAUSAL,
         }
         if window := x.options.window:  # a band covers the token itself and `pre_tokens` before it
-            arguments.update(sparse_mode=self._BAND, pre_tokens=window - 1, next_tokens=0)
+            arguments.update(atten_mask=self.mask, sparse_mode=self._BAND)
+            arguments.update(pre_tokens=window - 1, next_tokens=0)
+        elif len(query_ends) < len(x.query):  # a request's only token sees all of its keys
+            arguments.update(atten_mask=self.mask, sparse_mode=self._CAUSAL)
         return arguments
 
 
@@ -159,6 +166,7 @@ class AtbAttention(Attention):
     """Attention on the 310P: float16, a cache in NZ format, and three operators from ATB."""
 
     has_window = False
+    head_axis = 1
 
     def __init__(self, device: torch.device, pages: AscendPages) -> None:
         super().__init__(device, pages)

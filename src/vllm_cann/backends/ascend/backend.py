@@ -1,9 +1,11 @@
 """The operators, as calls to torch_npu."""
 
+import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cache as memoized
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,15 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional
 from torch_npu import npu
 
-from vllm_cann.backends.ascend import encoder_attention, formats, guards, quant, rope, sampling
+from vllm_cann.backends.ascend import (
+    encoder_attention,
+    formats,
+    guards,
+    qk_norm_rope,
+    quant,
+    rope,
+    sampling,
+)
 from vllm_cann.backends.ascend.attention import (
     AtbAttention,
     Attention,
@@ -42,6 +52,7 @@ from vllm_cann.ops import (
     AttentionOptions,
     Graph,
     KVCache,
+    QKNorms,
     QuantizedActivation,
     QuantizedLinear,
     QuantizedWeight,
@@ -49,9 +60,19 @@ from vllm_cann.ops import (
     QuantSupport,
     UnsupportedError,
 )
+from vllm_cann.ops.interface import split_gated_heads
 from vllm_cann.ops.kv_cache import CachePart
 
+logger = logging.getLogger("vllm.cann")
+
 _ATTENTION = {"atb": AtbAttention, "fused_infer": FusedInferAttention}
+
+
+def _gated_order(tokens: int, heads: int, kv_heads: int, device: torch.device) -> Tensor:
+    """The numbers of all tokens' query heads, then of their keys, values and gates."""
+    numbers = torch.arange(tokens * 2 * (heads + kv_heads), dtype=torch.int32, device=device)
+    parts = split_gated_heads(numbers.view(tokens, -1), heads, kv_heads)
+    return torch.cat([part.flatten() for part in parts])
 
 
 class AscendBackend(AscendContext):
@@ -59,14 +80,17 @@ class AscendBackend(AscendContext):
 
     launches_are_costly = queues_work = True
     graphs_are_ragged = False
+    _is_for_ge = False  # GE fuses norms and rope itself, and cannot convert all fused operators
 
     def __init__(self, chip: Chip, index: int, nz_mode: int) -> None:
         super().__init__(chip, index, nz_mode)
         self._attention = _ATTENTION[chip.attention](self.device, self.pages)
+        self.pages.head_axis = self._attention.head_axis
         self.causal_mask = self._attention.mask
         self._quantized_attention: Attention | None = None  # made with the first 8-bit cache
         self._graph_resources: Callable[[], GraphResources | None] = lambda: None
         self._unit_weights: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._qk_norm_verdicts: dict[tuple[object, ...], bool] = {}
         self.moe = AscendMoE(self)
         self.mla = AscendMLA(self)
         self.mamba = AscendMamba(self)
@@ -148,6 +172,24 @@ class AscendBackend(AscendContext):
         normed, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, epsilon)
         return normed, total
 
+    def gemma_rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        if not self._has_gemma_rms_norm(x, weight):
+            return super().gemma_rms_norm(x, weight, epsilon)
+        normed: Tensor = torch_npu.npu_gemma_rms_norm(x.contiguous(), weight, epsilon)[0]
+        return normed
+
+    def add_gemma_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        if not self._has_gemma_rms_norm(x, weight) or residual.dtype != x.dtype:
+            return super().add_gemma_rms_norm(x, residual, weight, epsilon)
+        total = x + residual
+        return self.gemma_rms_norm(total, weight, epsilon), total
+
+    def _has_gemma_rms_norm(self, x: Tensor, weight: Tensor) -> bool:
+        has_operator = self.chip.operators.gemma_rms_norm and not self._is_for_ge
+        return has_operator and x.dtype == weight.dtype and x.numel() > 0
+
     def _unit_weight(self, x: Tensor) -> Tensor:
         key = x.shape[-1], x.dtype
         if key not in self._unit_weights:
@@ -164,11 +206,70 @@ class AscendBackend(AscendContext):
         halves: bool,
         axes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        sizes = max(query.shape[1], key.shape[1]) // head_size, head_size, table.shape[1]
+        if halves and not self._is_for_ge and rope.suits_mrope(self.chip, *sizes):
+            rows, table = self.once_a_pass(rope.lookup, positions, table, query.dtype, axes)
+            heads = query.contiguous(), key.contiguous()
+            query, key = torch_npu.npu_mrope(rows, *heads, table, head_size, mrope_section=[0] * 3)
+            return query, key
         angles = self.once_a_pass(rope.Angles.gather, positions, table, halves, query.dtype, axes)
         return rope.rotate(self.chip, query, key, head_size, table, angles)
 
+    def fuses_qk_norms(self, norms: QKNorms, table: Tensor, halves: bool) -> bool:
+        if not self._has_qk_norm_rope(norms, table, halves):
+            return False
+        case = norms.heads, norms.kv_heads, norms.query_weight.dtype
+        if case not in self._qk_norm_verdicts:
+            fault = qk_norm_rope.find_fault(self, norms)
+            self._qk_norm_verdicts[case] = fault is None
+            if fault is not None:
+                logger.warning("Not fusing the query and key norms with rope, as %s", fault)
+        return self._qk_norm_verdicts[case]
+
+    def _has_qk_norm_rope(self, norms: QKNorms, table: Tensor, halves: bool) -> bool:
+        has_operator = self.chip.operators.qkv_norm_rope_cache and not self._is_for_ge
+        return has_operator and qk_norm_rope.fits(norms, table, halves)
+
+    def qk_norm_rope(
+        self,
+        positions: Tensor,
+        qkv: Tensor,
+        norms: QKNorms,
+        table: Tensor,
+        halves: bool,
+        axes: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if len(qkv) > qk_norm_rope.MAX_TOKENS or not self._has_qk_norm_rope(norms, table, halves):
+            return super().qk_norm_rope(positions, qkv, norms, table, halves, axes)
+        angles = self.once_a_pass(rope.Angles.gather, positions, table, halves, qkv.dtype, axes)
+        slots = self.once_a_pass(qk_norm_rope.skipped_slots, positions)
+        query, key, value = self._opaquely(
+            partial(qk_norm_rope.run, norms),
+            [qkv, angles.cos, angles.sin, slots],
+            [(len(qkv), width) for width in norms.widths],
+        )
+        return query, key, value
+
+    def split_gated_qkv(self, qkv: Tensor, heads: int, kv_heads: int) -> list[Tensor]:
+        """One gather of heads, in place of a copy of each of the four parts."""
+        tokens = len(qkv)
+        counts = heads, kv_heads, kv_heads, heads
+        order = self.once_a_pass(memoized, _gated_order)(tokens, heads, kv_heads, qkv.device)
+        rows = qkv.reshape(len(order), -1).index_select(0, order)
+        parts = torch.split(rows, [tokens * count for count in counts])
+        return [part.view(tokens, count, -1) for part, count in zip(parts, counts, strict=True)]
+
+    def _opaquely(
+        self,
+        function: Callable[..., list[Tensor]],
+        inputs: list[Tensor],
+        shapes: list[tuple[int, ...]],
+    ) -> list[Tensor]:
+        """Call a function whose results have these shapes. A compiler must not look into it."""
+        return function(*inputs)
+
     def swiglu(self, x: Tensor) -> Tensor:
-        if self.chip.features.needs_aligned_shapes and x.shape[-1] % 32:
+        if self.chip.features.needs_aligned_shapes and x.shape[-1] % 64:
             gate, up = x.chunk(2, -1)
             return functional.silu(gate) * up
         result: Tensor = torch_npu.npu_swiglu(x)

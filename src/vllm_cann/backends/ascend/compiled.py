@@ -109,6 +109,14 @@ class _HiddenLatentAttention(AscendMLA):
         shapes: list[tuple[int, ...]] = [(len(compressed), 1, 1, size) for size in sizes]
         return hide(lambda *inputs: write(*inputs, *fixed)[2:], [compressed, cos, sin], shapes)
 
+    def _prolog(self, inputs: list[Tensor], *fixed: Any) -> list[Tensor]:
+        run = super()._prolog
+        if not self._backend.is_tracing:
+            return run(inputs, *fixed)
+        heads, rank, _, rope_size, _ = fixed[1].shape
+        shapes = [(len(inputs[0]), heads, size) for size in (rank, rope_size)]
+        return hide(lambda *given: run([*given], *fixed), inputs, [*shapes])
+
     def _decode_in_graph(self, query: Tensor, new: MLAInputs, *fixed: Any) -> Tensor:
         decode = super()._decode_in_graph
         if not self._backend.is_tracing:
@@ -118,7 +126,8 @@ class _HiddenLatentAttention(AscendMLA):
             return [decode(query, MLAInputs(query, *others), *fixed)]
 
         tokens, heads, rank = query.shape
-        return hide(call, [query, *new[1:]], [(heads, tokens, rank)])[0]
+        others = [x for x in new[1:] if x is not None]
+        return hide(call, [query, *others], [(heads, tokens, rank)])[0]
 
 
 class NpugraphBackend(CompilingBackend):
@@ -145,6 +154,14 @@ class NpugraphBackend(CompilingBackend):
             return self._record(step)
         finally:
             _hidden.clear()
+
+    def _opaquely(
+        self,
+        function: Callable[..., list[Tensor]],
+        inputs: list[Tensor],
+        shapes: list[tuple[int, ...]],
+    ) -> list[Tensor]:
+        return hide(function, inputs, shapes) if self.is_tracing else function(*inputs)
 
     def collective(
         self, call: Callable[[Tensor, Tensor], None], x: Tensor, rows: int | None

@@ -36,6 +36,8 @@ class GeGraph:
 
 
 class GeBackend(CompilingBackend):
+    _is_for_ge = True
+
     def __init__(
         self,
         chip: Chip,

@@ -19,7 +19,6 @@ class AscendPages(PageAccess):
     def __init__(self, stream: npu.Stream, chip: Chip) -> None:
         self._stream = stream
         self.layout = chip.kv_cache_layout
-        self.head_axis = 1 if chip.attention == "atb" else 2
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         if self.alignment == 1:

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from vllm_cann.hardware import Chip
 
 _PAIRED_SIZES = 64, 128  # The rotary sizes at which one kernel rotates both the query and the key.
+_RESERVED_BYTES = 4096  # of a vector core's buffer, for the angles and for CANN itself
 _scaled_tables = WeakIdKeyDictionary()
 
 
@@ -34,13 +35,46 @@ class Angles(NamedTuple):
         axes: Tensor | None = None,
     ) -> "Angles":
         tokens = positions.shape[-1]
-        rows = table.index_select(0, positions.flatten()).view(-1, tokens, 2, table.shape[1] // 2)
-        if axes is not None:
-            rows = rows.gather(0, axes.expand(1, tokens, 2, -1))
-        rows = rows[0].to(dtype).transpose(0, 1)
+        rows = _rows(positions, table, dtype, axes).transpose(0, 1)
         both = torch.stack((rows, rows), dim=2 if halves else 3)
         cos, sin = both.view(2, 1, tokens, 1, -1)
         return cls(cos, sin, halves)
+
+
+def _rows(positions: Tensor, table: Tensor, dtype: torch.dtype, axes: Tensor | None) -> Tensor:
+    """Each token's cosines and sines, as [tokens, 2, pairs]."""
+    tokens = positions.shape[-1]
+    rows = table.index_select(0, positions.flatten()).view(-1, tokens, 2, table.shape[1] // 2)
+    if axes is not None:
+        rows = rows.gather(0, axes.expand(1, tokens, 2, -1))
+    return rows[0].to(dtype)
+
+
+def lookup(
+    positions: Tensor, table: Tensor, dtype: torch.dtype, axes: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The positions and the table for `npu_mrope`, which knows only a few patterns of axes."""
+    if axes is None and table.dtype == dtype:
+        return positions.long().contiguous(), table
+    rows = _rows(positions, table, dtype, axes).flatten(1)
+    return torch.arange(len(rows), device=rows.device), rows
+
+
+def suits_mrope(chip: Chip, heads: int, head_size: int, size: int) -> bool:
+    """Whether `npu_mrope` can rotate the start of each head, which saves cutting it out."""
+    return (
+        chip.operators.rotary_mul  # the same chips have both
+        and size < head_size
+        and size % 32 == head_size % 32 == 0
+        and heads * (8 * size + head_size) * 4 <= chip.vector_buffer_bytes - _RESERVED_BYTES
+    )
+
+
+def _fits_paired(chip: Chip, query: Tensor, key: Tensor) -> bool:
+    """The kernel buffers five copies of a token's heads, and widens bfloat16 to float32."""
+    itemsize = 2 if query.dtype == torch.float16 else 4
+    token_bytes = (query.shape[2] + key.shape[2]) * query.shape[3] * itemsize
+    return 5 * token_bytes <= chip.vector_buffer_bytes - _RESERVED_BYTES
 
 
 def rotate(
@@ -49,7 +83,7 @@ def rotate(
     size = angles.cos.shape[-1]
     heads = [x.view(1, len(x), -1, head_size) for x in (query, key)]
     parts = [(x if size == head_size else x[..., :size]).contiguous() for x in heads]
-    if angles.halves and size in _PAIRED_SIZES:
+    if angles.halves and size in _PAIRED_SIZES and _fits_paired(chip, *parts):
         rotated = torch_npu.npu_apply_rotary_pos_emb(*parts, angles.cos, angles.sin)
     elif not chip.operators.rotary_mul or _exceeds_one(table):
         rotated = [_rotate_unfused(x, angles) for x in parts]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded, guarded, require
 from vllm_cann.ops.interface import Backend
+from vllm_cann.ops.types import QKNorms
 
 
 def linear(rows: range | list[int], columns: int, depth: int, trial: Trial) -> None:
@@ -77,22 +78,67 @@ def norms(shape: tuple[int, ...], trial: Trial) -> None:
             ops.rms_norm(inputs, device_weight.float(), 1e-6),
             ops.rms_norm(guarded(ops, tiny), None, 1e-5),  # here epsilon matters
             *ops.add_rms_norm(inputs, guarded(ops, residual), device_weight, 1e-6),
+            ops.gemma_rms_norm(inputs, device_weight, 1e-6),
+            *ops.add_gemma_rms_norm(inputs, guarded(ops, residual), device_weight, 1e-6),
             inputs,
         )
 
     trial.compare(compute, roundings=2)
 
 
-def rope(head_size: int, rotary_size: int, halves: bool, trial: Trial, scale: float = 1) -> None:
+def _table(trial: Trial, rotary_size: int, scale: float = 1) -> Tensor:
     angles = torch.rand(5000, rotary_size // 2, generator=trial.generator) * 7
-    table = torch.cat((angles.cos(), angles.sin()), dim=1).mul(scale).to(trial.dtype)
-    positions = torch.tensor([0, 4999, 17, 17, 3, 4096, 1])
-    query = trial.random(7, 6 * head_size)
-    key = trial.random(7, 2 * head_size)
+    return torch.cat((angles.cos(), angles.sin()), dim=1).mul(scale).to(trial.dtype)
+
+
+def _positions(trial: Trial, tokens: int, pairs: int, has_axes: bool) -> list[Tensor]:
+    """The positions, and for M-rope also each pair's axis."""
+    positions = torch.randint(5000, (3, tokens), generator=trial.generator)
+    positions[0, :7] = torch.tensor([0, 4999, 17, 17, 3, 4096, 1])
+    return [positions, torch.arange(pairs) % 3] if has_axes else [positions[0]]
+
+
+def rope(
+    head_size: int,
+    rotary_size: int,
+    halves: bool,
+    trial: Trial,
+    scale: float = 1,
+    shape: tuple[int, int, int] = (7, 6, 2),  # tokens, heads and KV heads
+    has_axes: bool = False,
+) -> None:
+    tokens, *heads = shape
+    table = _table(trial, rotary_size, scale)
+    query, key = (trial.random(tokens, count * head_size) for count in heads)
+    indices = _positions(trial, tokens, rotary_size // 2, has_axes)
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
-        inputs = positions.to(ops.device), guarded(ops, query), guarded(ops, key)
-        return ops.rope(*inputs, head_size, table.to(ops.device), halves)
+        positions, *axes = (index.to(ops.device) for index in indices)
+        inputs = positions, guarded(ops, query), guarded(ops, key)
+        return ops.rope(*inputs, head_size, table.to(ops.device), halves, *axes)
+
+    trial.compare(compute, roundings=2)
+
+
+def split_gated_qkv(trial: Trial) -> None:
+    qkv = trial.random(5, 16 * 32)
+    trial.compare(lambda ops: tuple(ops.split_gated_qkv(guarded(ops, qkv), 6, 2)), roundings=1)
+
+
+def qk_norm_rope(head_size: int, has_axes: bool, trial: Trial) -> None:
+    table = _table(trial, head_size)
+    qkv = trial.random(35, 10 * head_size, scale=3)
+    qkv[1] *= 1e-3  # here epsilon matters
+    weights = trial.random(2, head_size, scale=0.5)
+    indices = _positions(trial, len(qkv), head_size // 2, has_axes)
+
+    def compute(ops: Backend) -> tuple[Tensor, ...]:
+        positions, *axes = (index.to(ops.device) for index in indices)
+        norms = QKNorms(6, 2, weights[0].to(ops.device), weights[1].to(ops.device), 1e-5)
+        inputs = guarded(ops, qkv)
+        return *ops.qk_norm_rope(
+            positions, inputs, norms, table.to(ops.device), True, *axes
+        ), inputs
 
     trial.compare(compute, roundings=2)
 
@@ -128,6 +174,14 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "rope-half-of-128": partial(rope, 128, 64, True),
     "rope-scaled": partial(rope, 96, 96, True, scale=1.14),
     "rope-neighbours": partial(rope, 128, 64, False),
+    "rope-partial-axes": partial(rope, 256, 64, True, has_axes=True),
+    "rope-many-heads": partial(rope, 128, 128, True, shape=(50, 104, 104)),
+    "rope-partial-many-heads": partial(rope, 128, 64, True, shape=(7, 80, 8)),
+    "rope-after-norms": partial(qk_norm_rope, 128, False),
+    "rope-after-norms-axes": partial(qk_norm_rope, 128, True),
+    "rope-after-norms-64": partial(qk_norm_rope, 64, False),
+    "split-gated-qkv": split_gated_qkv,
+    "swiglu-48": partial(swiglu, 3, 48),
     "swiglu": partial(swiglu, 20, 2560),
     "swiglu-ragged": partial(swiglu, 3, 21),
 }

@@ -19,6 +19,10 @@ from vllm_cann.simulator.operators.limits import (
 _ROTARY_MUL_LAYOUTS = ("BNSD", "BSND", "SBND")
 
 
+def vector_buffer_bytes(chip: Chip) -> int:
+    return (256 if chip.name == "310p" else 192) * 2**10
+
+
 def _check_norm_shapes(x: Tensor, gamma: Tensor) -> None:
     require(2 <= x.dim() <= 8, f"the input must have 2 to 8 dimensions, not {x.dim()}", Source.DOCS)
     # The documentation also asks for two dimensions in gamma, but its example has one.
@@ -39,17 +43,26 @@ class RmsNorm(Operator, name="npu::npu_rms_norm", chips=A2_A3_310P):
     def check(self, call: Call, chip: Chip) -> None:
         require_one_type(call, ("input", "gamma"), FLOATS, Source.DOCS)
         _check_norm_shapes(call.input, call.gamma)
+        require(call.epsilon >= 0, "epsilon must not be negative", Source.CANN)
 
     def compute(self, call: Call, chip: Chip) -> Results:
         return normalize(call.input.float(), call.gamma, call.epsilon)
 
 
-class AddRmsNorm(Operator, name="npu::npu_add_rms_norm", chips=A2_A3_310P):
-    """An undocumented operator, given `RmsNorm`'s limits. vllm-ascend calls it on every chip."""
-
+class GemmaRmsNorm(RmsNorm, name="npu::npu_gemma_rms_norm", chips=A2_A3):
     def check(self, call: Call, chip: Chip) -> None:
-        require_one_type(call, ("x1", "x2", "gamma"), FLOATS, Source.ASSUMED)
-        require_shape(call, "x2", call.x1.shape, Source.ASSUMED)
+        super().check(call, chip)
+        require(call.input.numel(), "the input must not be empty", Source.DOCS)
+        require_contiguous(call, ("input", "gamma"), Source.DOCS)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        return normalize(call.input.float(), 1 + call.gamma.float(), call.epsilon)
+
+
+class AddRmsNorm(Operator, name="npu::npu_add_rms_norm", chips=A2_A3_310P):
+    def check(self, call: Call, chip: Chip) -> None:
+        require_one_type(call, ("x1", "x2", "gamma"), FLOATS, Source.CANN)
+        require_shape(call, "x2", call.x1.shape, Source.CANN)
         _check_norm_shapes(call.x1, call.gamma)
 
     def compute(self, call: Call, chip: Chip) -> Results:
@@ -58,7 +71,7 @@ class AddRmsNorm(Operator, name="npu::npu_add_rms_norm", chips=A2_A3_310P):
 
 
 class SwiGlu(Operator, name="npu::npu_swiglu", chips=A2_A3_310P):
-    """SwiGLU. It is documented for the A2 only, but vllm-ascend calls it on every chip."""
+    """SwiGLU. torch_npu documents it for the A2 only, but CANN has it on every chip."""
 
     def check(self, call: Call, chip: Chip) -> None:
         x = call.input
@@ -70,9 +83,9 @@ class SwiGlu(Operator, name="npu::npu_swiglu", chips=A2_A3_310P):
             Source.DOCS,
         )
         require(
-            chip.name != "310p" or x.shape[-1] % 32 == 0,
-            f"the last dimension must be a multiple of 32, not {x.shape[-1]}",
-            Source.PRACTICE,
+            chip.name != "310p" or x.shape[call.dim :].numel() * x.itemsize % 128 == 0,
+            f"each half of a row of {list(x.shape)} must be a multiple of 64 bytes",
+            Source.CANN,
         )
 
     def compute(self, call: Call, chip: Chip) -> Results:
@@ -81,7 +94,7 @@ class SwiGlu(Operator, name="npu::npu_swiglu", chips=A2_A3_310P):
         return activated
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
     x = x.float()
     if mode == "half":
         first, second = x.chunk(2, -1)
@@ -110,10 +123,28 @@ class ApplyRotaryPosEmb(Operator, name="npu::npu_apply_rotary_pos_emb", chips=A2
             require_shape(call, name, (*tokens, 1, head_size), Source.PRACTICE)
         # No source says that an in-place update reaches a strided view.
         require_contiguous(call, ("query", "key"), Source.ASSUMED)
+        heads = call.query.shape[-2] + call.key.shape[-2]
+        require(
+            self._buffer_bytes(call, chip, heads) <= vector_buffer_bytes(chip),
+            f"the {heads} query and key heads of a token must fit in a vector core's buffer",
+            Source.CANN,
+        )
+
+    @staticmethod
+    def _buffer_bytes(call: Call, chip: Chip, heads: int) -> int:
+        """The kernel holds several copies of a token, and one more if a core has several tokens."""
+        cores = 8 if chip.name == "310p" else 40  # in the smallest model
+        has_spare_cores = call.query.shape[:-2].numel() <= cores
+        token_copies, angle_copies = (4, 2) if has_spare_cores else (5, 4)
+        itemsize = call.query.itemsize
+        per_channel = token_copies * heads * itemsize + angle_copies * itemsize
+        if call.query.dtype == torch.bfloat16:  # it is widened to float32, and so are the angles
+            per_channel += token_copies * heads * itemsize + 8
+        return int(per_channel * call.query.shape[-1])
 
     def compute(self, call: Call, chip: Chip) -> Results:
         for heads in (call.query, call.key):
-            heads.copy_(_rotate(heads, call.cos, call.sin, "half"))
+            heads.copy_(rotate(heads, call.cos, call.sin, "half"))
         return call.query, call.key
 
 
@@ -171,4 +202,4 @@ class RotaryMul(Operator, name="npu::npu_rotary_mul", chips=A2_A3):
         )
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        return _rotate(call.input, call.r1, call.r2, call.rotary_mode)
+        return rotate(call.input, call.r1, call.r2, call.rotary_mode)
