@@ -15,5 +15,7 @@ COPY . .
 RUN uv pip install --system --no-cache --torch-backend cpu . && rm -rf build
 
 WORKDIR /
-ENTRYPOINT ["bash", "-c", "source /usr/local/Ascend/ascend-toolkit/set_env.sh && source /usr/local/Ascend/nnal/atb/set_env.sh && exec \"$@\"", "--"]
+# Only the 310P needs NNAL, so the other chips' base images may lack it.
+ENV NNAL_SCRIPT=/usr/local/Ascend/nnal/atb/set_env.sh
+ENTRYPOINT ["bash", "-c", "source /usr/local/Ascend/ascend-toolkit/set_env.sh && if [ -f $NNAL_SCRIPT ]; then source $NNAL_SCRIPT; fi && exec \"$@\"", "--"]
 CMD ["vllm-cann", "selftest"]

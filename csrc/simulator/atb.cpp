@@ -86,12 +86,3 @@ uint64_t Utils::GetTensorSize(const Tensor&) { return 0; }
 }  // namespace atb
 
 #pragma GCC visibility pop
-
-// Newer operators go through ATB's C interface.
-#define C_OPERATION(name)                                                 \
-    EXPORT int Atb##name##GetWorkspaceSize() { return kSuccess; }         \
-    EXPORT int Atb##name(void*, uint64_t, void*, atb::Context* context) { \
-        return launch(context->stream);                                   \
-    }
-C_OPERATION(PagedCacheLoad)
-C_OPERATION(RingMLA)

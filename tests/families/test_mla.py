@@ -31,9 +31,9 @@ from vllm_cann import LaunchError
 
 V2, V3 = LATENT
 LAYERS = [f"model.layers.{n}.self_attn.attn" for n in range(2)]
-RING, GATHER = "atb::npu_ring_mla", "atb::npu_paged_cache_load"
-ABSORBED = "npu::npu_fused_infer_attention_score"
-# A step is wider than ring attention's mask of 512, and a context is gathered 512 at a time.
+ATTENTION, GATHER = "npu::npu_fused_infer_attention_score", "npu::npu_gather_pa_kv_cache"
+MERGE, PER_HEAD = "npu::npu_attention_update", "npu::npu_transpose_batchmatmul"
+# A context is gathered 512 tokens at a time.
 LONG = {"dtype": DTYPE, "max_model_len": 4200, "max_num_batched_tokens": 600, "max_num_seqs": 4}
 
 
@@ -97,8 +97,8 @@ def test_v3_matches_transformers_in_chunks_and_past_the_original_length(deepseek
             assert layer.rotary_emb.cos_sin_cache is table and len(table) == 4096 * 40
             pages = layer.kv_cache.values, layer.kv_cache.keys
             assert [part[0, 0].numel() for part in pages] == [512, 64]
-    steps = (operators[RING] - operators[GATHER]) // len(LAYERS)
-    assert ON_CPU or operators[GATHER] > 2 * steps * len(LAYERS) > 0
+    steps = -(-sum(map(len, prompts)) // LONG["max_num_batched_tokens"])
+    assert ON_CPU or operators[GATHER] == operators[MERGE] > 2 * steps * len(LAYERS)
     for output in outputs:
         assert_matches_transformers(model, DTYPE, [output])
 
@@ -114,10 +114,10 @@ def test_v2_takes_prefix_hits_with_chunking_off(deepseek, simulator):
         for prompts in [first[:257]], [first[:650] + other, other, first[:130] + other]:
             with launches(simulator) as operators:
                 outputs += scored(llm, prompts, [1] * len(prompts))
-            runs.append([operators[name] // len(LAYERS) for name in (ABSORBED, RING, GATHER)])
+            runs.append([operators[name] // len(LAYERS) for name in (PER_HEAD, ATTENTION, GATHER)])
         assert not runner_of(llm).state.graph_manager.graphs
     assert [output.num_cached_tokens for output in outputs[2:]] == [256, 640, 0, 128]
-    assert ON_CPU or runs == [[1, 0, 0], [0, 2, 1]]
+    assert ON_CPU or runs == [[2, 1, 0], [0, 2, 1]]
     assert_matches_transformers(model, dtype, outputs)
 
 

@@ -8,6 +8,7 @@ from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.attention.mla_attention import unified_mla_attention_with_output
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
 from vllm.model_executor.layers.rotary_embedding import (
     DeepseekScalingRotaryEmbedding,
@@ -16,13 +17,14 @@ from vllm.model_executor.layers.rotary_embedding import (
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, MLAAttentionSpec
 
+from vllm_cann.config.ascend import AscendOptions
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware.mla import MLAShape
 from vllm_cann.layers.attention import CannAttentionBackend, CannAttentionMetadata
-from vllm_cann.ops import KVCache
+from vllm_cann.ops import KVCache, QuantizedLinear, UnsupportedError
 from vllm_cann.ops.kv_cache import CachePart
-from vllm_cann.ops.mla import MLAInputs, MLALayer, mla_parts
+from vllm_cann.ops.mla import FusedProjections, MLAInputs, MLALayer, MLAProjections, mla_parts
 
 _PROJECTIONS = "fused_qkv_a_proj kv_a_proj_with_mqa q_a_layernorm q_b_proj q_proj g_proj o_proj"
 
@@ -32,6 +34,7 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
     """The projections around MLA. It skips vLLM's constructor, which builds a GPU layer."""
 
     mla_attn: Any
+    _fused: FusedProjections | None = None
 
     def __init__(
         self,
@@ -67,6 +70,23 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
             setattr(self, name, getattr(mla_modules, name))
         self.q_lora_rank = q_lora_rank
         self.mla_attn = CannMLAAttention(f"{prefix}.attn", shape, scale, mla_modules)
+        self._may_fuse = q_lora_rank is not None and _allows_fusion(get_current_vllm_config())
+
+    def derive_weights(self: Any) -> None:
+        """Fuse the projections once they are packed, and follow each later reload."""
+        if self._fused is not None:
+            try:
+                self._fused.derive_weights()
+            except UnsupportedError as reason:
+                raise LaunchError(
+                    f"The new weights do not fit: {reason}. Start a new engine for them."
+                ) from None
+        elif self._may_fuse:
+            self._may_fuse = False  # graphs are captured by the time of a reload
+            down, norm, up = self.fused_qkv_a_proj, self.q_a_layernorm, self.q_b_proj
+            if isinstance(norm, RMSNorm) and down.bias is None and up.bias is None:
+                weights = _packed(down), norm.weight.data, norm.variance_epsilon, _packed(up)
+                self._fused = current_backend().mla.fuse(MLAProjections(*weights))
 
     def forward(
         self: Any,
@@ -75,6 +95,18 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
         llama_4_scaling: Tensor | None = None,
         skip_o_proj: bool = False,
     ) -> Tensor:
+        new = None
+        if self._fused is not None and llama_4_scaling is None:
+            new = self.mla_attn.store_fused(hidden_states, positions, self._fused)
+        if new is None:
+            new = self.mla_attn.store(*self._project(hidden_states, llama_4_scaling), positions)
+        out: Tensor = self.mla_attn(new)
+        if self.g_proj is not None:
+            out = out * self.g_proj(hidden_states)[0].sigmoid()
+        return out if skip_o_proj else self.o_proj(out)[0]
+
+    def _project(self: Any, hidden_states: Tensor, scaling: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The query and the compressed tokens."""
         if (rank := self.q_lora_rank) is None:
             query = self.q_proj(hidden_states)[0]
             compressed = self.kv_a_proj_with_mqa(hidden_states)[0]
@@ -83,12 +115,20 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
             query = self.q_b_proj(self.q_a_layernorm(both[:, :rank]))[0]
             compressed = both[:, rank:]
         query = query.view(len(query), self.mla_attn.shape.heads, -1)
-        if llama_4_scaling is not None:
-            query *= llama_4_scaling
-        out: Tensor = self.mla_attn(query, compressed, positions)
-        if self.g_proj is not None:
-            out = out * self.g_proj(hidden_states)[0].sigmoid()
-        return out if skip_o_proj else self.o_proj(out)[0]
+        if scaling is not None:
+            query *= scaling
+        return query, compressed
+
+
+def _allows_fusion(config: VllmConfig) -> bool:
+    """LoRA hooks the layers that fusion skips. GE's conversion of it cannot be tested."""
+    options = AscendOptions.of(config)
+    return options.enable_mlapo and config.lora_config is None and not options.torchair.uses_ge
+
+
+def _packed(layer: Any) -> Tensor | QuantizedLinear:
+    packed: Tensor | QuantizedLinear | None = getattr(layer.quant_method, "packed", None)
+    return layer.weight.data if packed is None else packed
 
 
 def _is_interleaved_rope(rope: object, size: int) -> bool:
@@ -108,6 +148,7 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
         self.layer_name = name
         self.shape = shape
         self._scale = scale
+        self._results: list[Tensor] = []  # vLLM's entry point drops what `forward_impl` returns
         self.kv_a_layernorm = modules.kv_a_layernorm
         self.kv_b_proj = modules.kv_b_proj
         self.rotary_emb = modules.rotary_emb
@@ -183,29 +224,44 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
             self._context_tokens,
         )
 
-    def forward(self, query: Tensor, compressed: Tensor, positions: Tensor) -> Tensor:
+    def store(self, query: Tensor, compressed: Tensor, positions: Tensor) -> MLAInputs:
+        batch = get_attention_context(self.layer_name)[0].batch
         ops = current_backend()
+        return ops.mla.store(query, compressed, positions, self._layer, self.kv_cache, batch)
+
+    def store_fused(
+        self, hidden: Tensor, positions: Tensor, fused: FusedProjections
+    ) -> MLAInputs | None:
         metadata = get_attention_context(self.layer_name)[0]
-        cache = self.kv_cache
-        new = ops.mla.store(query, compressed, positions, self._layer, cache, metadata.batch)
-        out = query.new_empty(len(query), self.shape.heads, self.shape.v_head_dim)
-        if metadata.has_graph_break:
-            ops.graph_break(self._through_vllm, *new, out)
-        else:
-            self._through_vllm(*new, out)
+        if metadata.has_graph_break:  # a piecewise graph serves prefills too
+            return None
+        fixed = fused, self._layer, self.kv_cache, metadata.batch
+        return current_backend().mla.store_fused(hidden, positions, *fixed)
+
+    def forward(self, new: MLAInputs) -> Tensor:
+        out = new.query.new_empty(len(new.query), self.shape.heads, self.shape.v_head_dim)
+        if not get_attention_context(self.layer_name)[0].has_graph_break:
+            return self._through_vllm(out, *new).flatten(1)
+        current_backend().graph_break(self._attend_into, out, *(x for x in new if x is not None))
         return out.flatten(1)
 
-    def _through_vllm(self, query: Tensor, query_rope: Tensor, *others: Tensor) -> None:
+    def _attend_into(self, out: Tensor, *new: Tensor) -> None:
+        if (result := self._through_vllm(out, *new)) is not out:
+            out.copy_(result)
+
+    def _through_vllm(self, out: Tensor, *new: Any) -> Tensor:
         """Call `forward_impl` through vLLM's entry point, which runs the KV connector's hooks."""
+        query, query_rope, latent, key_rope = new
         unified_mla_attention_with_output(
-            query, *others, self.layer_name, mqa_q_prepared=query_rope
+            query, latent, key_rope, out, self.layer_name, mqa_q_prepared=query_rope
         )
+        return self._results.pop()
 
     def forward_impl(
         self,
         query: Tensor,
-        latent: Tensor,
-        key_rope: Tensor,
+        latent: Tensor | None,
+        key_rope: Tensor | None,
         cache: KVCache,
         metadata: CannAttentionMetadata,
         output: Tensor,
@@ -213,7 +269,8 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
         **unused: None,
     ) -> None:
         new = MLAInputs(query, mqa_q_prepared, latent, key_rope)
-        current_backend().mla.attend(new, self._layer, cache, metadata.batch, output)
+        result = current_backend().mla.attend(new, self._layer, cache, metadata.batch, output)
+        self._results.append(result)
 
 
 @DeepseekScalingRotaryEmbedding.register_oot

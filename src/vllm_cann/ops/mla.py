@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vllm_cann.hardware.mla import MLAShape
 from vllm_cann.ops.kv_cache import CachePart, KVCache
+from vllm_cann.ops.quant import QuantizedLinear
 from vllm_cann.ops.types import AttentionMetadata
 
 
@@ -32,12 +33,32 @@ class MLALayer:
 
 
 class MLAInputs(NamedTuple):
-    """A step's tokens after norm and rope. A back end chooses the order within the rope parts."""
+    """A step's tokens after norm and rope. A back end chooses the order within the rope parts.
 
-    query: Tensor  # [tokens, heads, qk_nope_head_dim]
+    After `MLAOps.store_fused`, the keys are only in the cache, and the query is already absorbed.
+    """
+
+    query: Tensor  # [tokens, heads, qk_nope_head_dim], or kv_lora_rank wide if absorbed
     query_rope: Tensor  # [tokens, heads, qk_rope_head_dim]
-    latent: Tensor  # [tokens, kv_lora_rank]
-    key_rope: Tensor  # [tokens, qk_rope_head_dim]
+    latent: Tensor | None = None  # [tokens, kv_lora_rank]
+    key_rope: Tensor | None = None  # [tokens, qk_rope_head_dim]
+
+
+class MLAProjections(NamedTuple):
+    """The packed layers that turn hidden states into the inputs of `MLAOps.store`."""
+
+    down: Tensor | QuantizedLinear  # to the low-rank query, followed by the compressed token
+    norm_weight: Tensor  # [q_lora_rank]
+    epsilon: float
+    up: Tensor | QuantizedLinear  # from the normed low-rank query to the query
+
+
+class FusedProjections(ABC):
+    """`MLAProjections` in the form that a back end's fused kernel reads."""
+
+    @abstractmethod
+    def derive_weights(self) -> None:
+        """Follow a reload of the projections, in place. May raise `UnsupportedError`."""
 
 
 def mla_parts(shape: MLAShape, dtype: torch.dtype) -> list[CachePart]:
@@ -76,6 +97,25 @@ class MLAOps(ABC):
         [tokens, kv_lora_rank + qk_rope_head_dim].
         """
 
+    def fuse(self, projections: MLAProjections) -> FusedProjections | None:
+        """Prepare for `store_fused`, or return None if there is no such kernel for these layers."""
+        return None
+
+    def store_fused(
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        fused: FusedProjections,
+        layer: MLALayer,
+        cache: KVCache,
+        batch: AttentionMetadata,
+    ) -> MLAInputs | None:
+        """The projections and `store` at once. Does nothing and returns None if there is a prefill.
+
+        A captured call suits only decodes. Quantized layers quantize each token by its own range.
+        """
+        return None
+
     @abstractmethod
     def attend(
         self,
@@ -85,8 +125,9 @@ class MLAOps(ABC):
         batch: AttentionMetadata,
         out: Tensor,
         topk_indices: Tensor | None = None,
-    ) -> None:
-        """Attend causally, after `store`, into the contiguous [tokens, heads, v_head_dim] `out`.
+    ) -> Tensor:
+        """Attend causally, after `store`. Returns the contiguous [tokens, heads, v_head_dim] `out`,
+        or a new tensor in its place if that saves a copy.
 
         With `topk_indices`, int32 [tokens, k], a token attends only to those positions of its
         request, and -1 pads a row. A back end without sparse attention raises `UnsupportedError`.
@@ -138,7 +179,7 @@ class ReferenceMLA(MLAOps):
         batch: AttentionMetadata,
         out: Tensor,
         topk_indices: Tensor | None = None,
-    ) -> None:
+    ) -> Tensor:
         out.zero_()
         shape = layer.shape
         starts = batch.query_start_loc.tolist()
@@ -159,3 +200,4 @@ class ReferenceMLA(MLAOps):
                 is_masked = is_masked | (topk_indices[tokens, :, None] != positions).all(1)
             weights = (scores * layer.scale).masked_fill(is_masked, -torch.inf).softmax(-1)
             out[tokens] = torch.einsum("hqk,khd->qhd", weights, values)
+        return out

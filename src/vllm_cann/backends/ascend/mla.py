@@ -1,8 +1,8 @@
 """Multi-head latent attention (MLA) on the A2 and A3.
 
 A decoding request, with or without draft tokens, attends to the latents directly. For more tokens
-it is cheaper to up-project the latents: ring attention then runs over the new tokens, and over each
-chunk of the cached context.
+it is cheaper to up-project the latents: attention then runs over the new tokens and over each chunk
+of the cached context, and the results are merged by their log sums.
 """
 
 from functools import cache as memoized
@@ -17,12 +17,12 @@ from vllm_cann.backends.ascend.attention import graph_query_ends
 from vllm_cann.backends.ascend.context import AscendContext
 from vllm_cann.backends.ascend.graphs import borrowed
 from vllm_cann.backends.ascend.mla_metadata import ContextChunk, MLAMetadata, PrefillGroup
+from vllm_cann.backends.ascend.mla_prolog import Prolog
 from vllm_cann.backends.ascend.rope import Angles
 from vllm_cann.hardware.mla import MLAShape
 from vllm_cann.ops import AttentionMetadata, KVCache, UnsupportedError
-from vllm_cann.ops.mla import MLAInputs, MLALayer, MLAOps
+from vllm_cann.ops.mla import FusedProjections, MLAInputs, MLALayer, MLAOps, MLAProjections
 
-_MASK_SIDE = 512
 _KEEP = (0, 1, 2)
 _SWAP = (1, 0, 2)
 
@@ -30,7 +30,6 @@ _SWAP = (1, 0, 2)
 class AscendMLA(MLAOps):
     def __init__(self, backend: AscendContext) -> None:
         self._backend = backend
-        self._masks: dict[torch.dtype, Tensor] = {}
 
     def absorb(
         self, shape: MLAShape, weight: Tensor, into: tuple[Tensor, ...] = ()
@@ -47,7 +46,6 @@ class AscendMLA(MLAOps):
 
     def prepare(self, shape: MLAShape, block_size: int, dtype: torch.dtype) -> None:
         chip = self._backend.chip
-        device = self._backend.device
         if problem := shape.problem_on(chip):
             raise UnsupportedError(problem)
         if (
@@ -57,10 +55,6 @@ class AscendMLA(MLAOps):
             raise UnsupportedError(
                 f"the {chip} has no latent attention for {dtype} in blocks of {block_size}"
             )
-        if dtype not in self._masks:
-            masked = -torch.inf if dtype == torch.float16 else 1
-            square = torch.full((_MASK_SIDE, _MASK_SIDE), masked, dtype=dtype, device="cpu")
-            self._masks[dtype] = square.triu_(1).to(device)
 
     def store(
         self,
@@ -71,15 +65,19 @@ class AscendMLA(MLAOps):
         cache: KVCache,
         batch: AttentionMetadata,
     ) -> MLAInputs:
-        # Both operators read interleaved pairs, and write them in the half-split (NeoX) order.
-        angles = self._backend.once_a_pass(
-            Angles.gather, positions, layer.rope_table, True, query.dtype
-        )
-        cos, sin = (x.view(len(query), 1, 1, -1) for x in angles[:2])
+        cos, sin = (x[:, None, None] for x in self._angles(positions, layer, query.dtype))
         nope, rope = query.split(layer.shape.qk_nope_head_dim, -1)
         rope = torch_npu.npu_interleave_rope(rope.contiguous().unsqueeze(2), cos, sin).squeeze(2)
         *_, key_rope, latent = self._write(compressed[:, None, None], cos, sin, layer, cache, batch)
         return MLAInputs(nope, rope, latent.flatten(1), key_rope.flatten(1))
+
+    def _angles(self, positions: Tensor, layer: MLALayer, dtype: torch.dtype) -> list[Tensor]:
+        """The cosines and sines, each [tokens, qk_rope_head_dim].
+
+        MLA's operators read interleaved pairs, and write them in the half-split (NeoX) order.
+        """
+        angles = self._backend.once_a_pass(Angles.gather, positions, layer.rope_table, True, dtype)
+        return [x.view(len(positions), -1) for x in (angles.cos, angles.sin)]
 
     def _write(
         self,
@@ -106,6 +104,41 @@ class AscendMLA(MLAOps):
         )
         return list(results)
 
+    def fuse(self, projections: MLAProjections) -> FusedProjections | None:
+        can_fuse = self._backend.chip.operators.mla_prolog and Prolog.fits(projections)
+        return Prolog(projections) if can_fuse else None
+
+    def store_fused(
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        fused: FusedProjections,
+        layer: MLALayer,
+        cache: KVCache,
+        batch: AttentionMetadata,
+    ) -> MLAInputs | None:
+        assert isinstance(fused, Prolog)
+        if self._backend.capture_in_progress is None and self._step(layer, cache, batch).prefills:
+            return None
+        cos, sin = self._angles(positions, layer, hidden.dtype)
+        return MLAInputs(*self._prolog([hidden, cos, sin], fused, layer, cache, batch))
+
+    def _prolog(
+        self,
+        inputs: list[Tensor],
+        prolog: Prolog,
+        layer: MLALayer,
+        cache: KVCache,
+        batch: AttentionMetadata,
+    ) -> list[Tensor]:
+        hidden, cos, sin = inputs
+        slots = self._backend.once_a_pass(Tensor.long, batch.slot_mapping)
+        return prolog(hidden, cos, sin, slots, layer, cache)
+
+    def _step(self, layer: MLALayer, cache: KVCache, batch: AttentionMetadata) -> MLAMetadata:
+        plan = _planner(cache.keys.shape[1], layer.context_tokens)
+        return self._backend.once_a_pass(plan, self._backend, batch)
+
     def attend(
         self,
         new: MLAInputs,
@@ -114,34 +147,37 @@ class AscendMLA(MLAOps):
         batch: AttentionMetadata,
         out: Tensor,
         topk_indices: Tensor | None = None,
-    ) -> None:
+    ) -> Tensor:
         if topk_indices is not None:
             raise UnsupportedError(f"the {self._backend.chip} has no sparse latent attention yet")
-        ops = self._backend
-        (to_latents, to_values) = layer.absorbed
-        if ops.capture_in_progress is not None:
-            query = self._per_head(new.query, to_latents, _SWAP)
-            latents = self._decode_in_graph(query, new, layer, cache, batch)
-            out.copy_(self._per_head(latents, to_values, _KEEP))
-            return
-        plan = _planner(cache.keys.shape[1], layer.context_tokens)
-        step = ops.once_a_pass(plan, ops, batch)
+        to_latents, to_values = layer.absorbed
+
+        def absorbed(query: Tensor) -> Tensor:
+            return query if new.latent is None else self._per_head(query, to_latents, _SWAP)
+
+        if self._backend.capture_in_progress is not None:
+            latents = self._decode_in_graph(absorbed(new.query), new, layer, cache, batch)
+            return self._per_head(latents, to_values, _KEEP)
+        step = self._step(layer, cache, batch)
         if step.tokens < len(out):
             out[step.tokens :].zero_()
         if group := step.decodes:
-            query = self._per_head(group.tokens.of(new.query), to_latents, _SWAP)
+            query = absorbed(group.tokens.of(new.query))
             rope = group.tokens.of(new.query_rope)
             latents, _ = torch_npu.npu_fused_infer_attention_score(
                 **self._arguments(query, rope, layer, cache, group.block_table, group.query_ends),
                 actual_seq_lengths_kv=group.lengths,
             )
             latents = latents.view(layer.shape.heads, len(query), -1)
-            group.tokens.put(self._per_head(latents, to_values, _KEEP), out)
-        if group := step.prefills:
-            chosen = MLAInputs(*map(group.tokens.of, new))
-            result = group.tokens.room_in(out)
-            self._prefill(chosen, layer, cache, group, step.chunks, result)
+            result = self._per_head(latents, to_values, _KEEP)
+            if len(result) == len(out):
+                return result
             group.tokens.put(result, out)
+        if group := step.prefills:
+            result = group.tokens.room_in(out)
+            self._prefill(new, layer, cache, group, step.chunks, result)
+            group.tokens.put(result, out)
+        return out
 
     def _per_head(self, x: Tensor, weights: Tensor, order: tuple[int, ...]) -> Tensor:
         """One matmul per head. `order` permutes `x` to heads first; the result is tokens first."""
@@ -210,50 +246,56 @@ class AscendMLA(MLAOps):
         chunks: list[ContextChunk],
         out: Tensor,
     ) -> None:
-        heads, rank, qk_nope_head_dim, qk_rope_head_dim, _ = layer.shape
-        query = new.query.contiguous()
-        log_sums = out.new_empty(heads, len(out), dtype=torch.float32)
+        assert new.latent is not None and new.key_rope is not None
+        heads, rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim = layer.shape
+        query, query_rope = (group.tokens.of(x).contiguous() for x in (new.query, new.query_rope))
+        rows = out.view(-1, v_head_dim)
 
-        def ring(latent: Tensor, key_rope: Tensor, lengths: Tensor, **mode: Any) -> None:
+        def attend(
+            latent: Tensor, key_rope: Tensor, key_ends: list[int], **mask: Any
+        ) -> tuple[Tensor, Tensor]:
             both = self._backend.linear(latent.flatten(1), layer.up_projection, None)
-            key, value = (
-                x.contiguous() for x in both.view(len(both), heads, -1).split(qk_nope_head_dim, -1)
-            )
-            key_rope = key_rope.view(-1, 1, qk_rope_head_dim).expand(-1, heads, -1).contiguous()
-            torch_npu.atb.npu_ring_mla(
+            key, value = both.view(len(both), heads, -1).split(qk_nope_head_dim, -1)
+            result, log_sums = torch_npu.npu_fused_infer_attention_score(
                 query,
-                new.query_rope,
-                key,
-                key_rope,
-                value,
-                self._masks[out.dtype],
-                lengths,
-                head_num=heads,
-                kv_head_num=heads,
-                qk_scale=layer.scale,
-                kernel_type="kernel_type_high_precision",
-                input_layout="type_bsnd",
-                output=out,
-                softmax_lse=log_sums,
-                **mode,
+                key.contiguous(),
+                value.contiguous(),
+                query_rope=query_rope,
+                key_rope=key_rope.view(-1, 1, qk_rope_head_dim).expand(-1, heads, -1).contiguous(),
+                input_layout="TND",
+                actual_seq_lengths=group.query_ends,
+                actual_seq_lengths_kv=key_ends,
+                num_heads=heads,
+                num_key_value_heads=heads,
+                scale=layer.scale,
+                softmax_lse_flag=bool(chunks),
+                **mask,
             )
+            return result.view_as(rows), log_sums.flatten()
 
-        ring(*new[2:], group.counts, mask_type="mask_type_triu", calc_type="calc_type_first_ring")
-        merging = {"pre_out": out, "prev_lse": log_sums, "calc_type": "calc_type_default"}
+        causal = {"sparse_mode": 3, "atten_mask": self._backend.causal_mask}
+        keys = group.tokens.of(new.latent), group.tokens.of(new.key_rope)
+        # Keep the result in `out`, so that a chunk needs no more memory than the profile run did.
+        rows[:], log_sums = attend(*keys, group.query_ends, **causal)
         for chunk in chunks:
             latent, key_rope = (
-                out.new_empty(chunk.tokens, 1, size) for size in (rank, qk_rope_head_dim)
+                out.new_empty(chunk.key_ends[-1], 1, size) for size in (rank, qk_rope_head_dim)
             )
-            torch_npu.atb.npu_paged_cache_load(
+            torch_npu.npu_gather_pa_kv_cache(
                 cache.values,
                 cache.keys,
                 group.block_table,
                 chunk.lengths,
-                seq_starts=chunk.starts,
-                key=latent,
-                value=key_rope,
+                latent,
+                key_rope,
+                seq_offset=chunk.starts,
             )
-            ring(latent, key_rope, chunk.seq_lens_np, mask_type="no_mask", **merging)
+            # A request with no keys in this chunk gets a log sum of +inf, which the merge skips.
+            part, part_sums = attend(latent, key_rope, chunk.key_ends)
+            rows[:], log_sums = torch_npu.npu_attention_update(
+                [log_sums, part_sums], [rows, part], update_type=1
+            )
+            del part
 
 
 def decoding(

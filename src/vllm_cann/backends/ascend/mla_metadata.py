@@ -40,10 +40,9 @@ class TokenRows:
 class ContextChunk:
     """One piece of each prefill's cached context. A request's piece may be empty."""
 
-    tokens: int
     starts: Tensor
     lengths: Tensor
-    seq_lens_np: Tensor  # [2, requests] on the host: the query lengths and the key lengths
+    key_ends: list[int]  # the running total of the lengths
 
 
 class PrefillGroup:
@@ -53,7 +52,6 @@ class PrefillGroup:
         counts = np.diff(batch.query_start_loc_np)
         self.tokens = TokenRows(ops, chosen.repeat(counts))
         self.block_table = TokenRows(ops, chosen).of(batch.block_table)
-        self.counts = torch.from_numpy(counts[chosen])
         self.query_ends: list[int] = counts[chosen].cumsum().tolist()
         self._batch = batch
         self._chosen = chosen
@@ -80,8 +78,7 @@ class MLAMetadata:
             for (starts, lengths), on_host in zip(
                 ops.to_device(plan, torch.int32), plan[:, 1], strict=True
             ):
-                both = torch.stack((self.prefills.counts, torch.from_numpy(on_host)))
-                self.chunks.append(ContextChunk(int(on_host.sum()), starts, lengths, both))
+                self.chunks.append(ContextChunk(starts, lengths, on_host.cumsum().tolist()))
 
 
 def _pieces(contexts: NDArray[np.int32], block_size: int, room: int) -> Iterator[NDArray[np.int64]]:

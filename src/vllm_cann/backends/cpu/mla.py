@@ -66,7 +66,7 @@ class CpuMLA(MLAOps):
         batch: AttentionMetadata,
         out: Tensor,
         topk_indices: Tensor | None = None,
-    ) -> None:
+    ) -> Tensor:
         if topk_indices is not None:
             raise UnsupportedError("cpu has no sparse latent attention yet")
         heads, rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim = layer.shape
@@ -95,3 +95,4 @@ class CpuMLA(MLAOps):
             batch.block_table.stride(0),
             float(layer.scale),
         )
+        return out

@@ -1,6 +1,7 @@
 """Cases for multi-head latent attention (MLA)."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,10 +16,12 @@ from vllm_cann.ops.conformance.attention import (
     make_metadata,
     with_planned_seq_lens,
 )
+from vllm_cann.ops.conformance.quant import QuantScheme
 from vllm_cann.ops.conformance.trial import Trial, guarded, require
 from vllm_cann.ops.interface import Backend
 from vllm_cann.ops.kv_cache import KVCache
-from vllm_cann.ops.mla import MLALayer, mla_parts
+from vllm_cann.ops.mla import MLAInputs, MLALayer, MLAProjections, mla_parts
+from vllm_cann.ops.quant import INT8_PER_TOKEN, QuantizedLinear
 from vllm_cann.ops.types import AttentionMetadata
 
 DEEPSEEK = MLAShape(
@@ -27,7 +30,11 @@ DEEPSEEK = MLAShape(
 # New tokens for each request, step by step. Prompts; then decodes between prefills, of which one
 # has no context; decodes alone; and contexts of very different lengths.
 _STEPS = [126, 1, 37, 0], [1, 150, 1, 5], [1, 1, 1, 1], [3, 1, 0, 0], [9, 3, 27, 2]
-_LONG = [600, 5], [40, 3], [1, 1]  # past a mask of 512, and through several chunks
+_LONG = [600, 5], [40, 3], [1, 1]  # through several chunks
+_HIDDEN_SIZE = 1024  # the smallest that Ascend fuses
+_QUERY_RANK = 1536
+# A fused kernel skips a rounding before it quantizes the query, so some int8 values differ by 1.
+_INT8_TOLERANCE = 2**-5
 
 
 class _Weights:
@@ -55,15 +62,19 @@ class _Weights:
     ) -> list[Tensor]:
         """The query, the compressed tokens and their positions."""
         heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, _ = self.shape
-        positions = [
-            at for n, end in zip(query_lens, seq_lens, strict=True) for at in range(end - n, end)
-        ]
-        tokens = len(positions) + padding
+        positions = _positions(query_lens, seq_lens, padding)
+        tokens = len(positions)
         return [
             self._trial.random(tokens, heads, qk_nope_head_dim + qk_rope_head_dim),
             self._trial.random(tokens, kv_lora_rank + qk_rope_head_dim, scale=1.5),
-            torch.tensor(positions + [0] * padding, dtype=torch.int64),
+            positions,
         ]
+
+
+def _positions(query_lens: Sequence[int], seq_lens: Sequence[int], padding: int) -> Tensor:
+    spans = zip(query_lens, seq_lens, strict=True)
+    positions = [at for count, end in spans for at in range(end - count, end)]
+    return torch.tensor(positions + [0] * padding, dtype=torch.int64)
 
 
 def _allocate(
@@ -80,7 +91,9 @@ def _attend(
     query, compressed, positions = inputs
     padded = query.new_full((len(query) + 2, layer.shape.heads, layer.shape.v_head_dim), 7)
     new = ops.mla.store(query, compressed, positions, layer, cache, batch)
-    ops.mla.attend(new, layer, cache, batch, padded[1:-1])
+    out = padded[1:-1]
+    if (result := ops.mla.attend(new, layer, cache, batch, out)) is not out:
+        out.copy_(result)
     return padded
 
 
@@ -176,6 +189,67 @@ def replayed_decode(trial: Trial, decode_query_len: int = 1) -> None:
     trial.compare(compute, roundings=3)
 
 
+def _store_projected(
+    ops: Backend,
+    hidden: Tensor,
+    positions: Tensor,
+    projections: MLAProjections,
+    layer: MLALayer,
+    cache: KVCache,
+    batch: AttentionMetadata,
+) -> MLAInputs:
+    def linear(x: Tensor, packed: Tensor | QuantizedLinear) -> Tensor:
+        if isinstance(packed, Tensor):
+            return ops.linear(x, packed, None)
+        return ops.quantized_linear(x, packed)
+
+    down, norm_weight, epsilon, up = projections
+    both = linear(hidden, down)
+    query = linear(ops.rms_norm(both[:, :_QUERY_RANK], norm_weight, epsilon), up)
+    query = query.view(len(query), layer.shape.heads, -1)
+    return ops.mla.store(query, both[:, _QUERY_RANK:], positions, layer, cache, batch)
+
+
+def fused_projections(is_quantized: bool, trial: Trial) -> None:
+    """Where a back end fuses the projections, its decodes share a cache with unfused prefills."""
+    weights = _Weights(trial, DEEPSEEK)
+    block_table = torch.tensor([[3, 1], [2, 4]])
+    steps = [127, 3], [1, 1], [1, 5], [1, 1]
+    seq_lens_by_step = np.cumsum(steps, axis=0).tolist()
+    hidden = [trial.random(sum(step) + 1, _HIDDEN_SIZE) for step in steps]
+    norm_weight = 1 + trial.random(_QUERY_RANK, scale=0.2)
+    shapes = (_QUERY_RANK + 512 + 64, _HIDDEN_SIZE), (DEEPSEEK.heads * (128 + 64), _QUERY_RANK)
+    floats = [trial.random(*shape, scale=shape[1] ** -0.5) for shape in shapes]
+    scheme = QuantScheme("int8", INT8_PER_TOKEN)
+    integers = [replace(scheme.weight(trial, *shape), bias=None) for shape in shapes]
+
+    def compute(ops: Backend) -> tuple[Tensor, ...]:
+        cache = _allocate(ops, 5, 128, DEEPSEEK, trial.dtype)
+        layer = weights.layer(ops)
+        down, up = (
+            [ops.pack_quantized(weight, trial.dtype) for weight in integers]
+            if is_quantized
+            else [ops.pack_weight(weight.to(ops.device, copy=True)) for weight in floats]
+        )
+        projections = MLAProjections(down, norm_weight.to(ops.device), 0.3, up)
+        fused = ops.mla.fuse(projections)
+        results = []
+        for query_lens, seq_lens, x in zip(steps, seq_lens_by_step, hidden, strict=True):
+            batch = make_metadata(ops, query_lens, seq_lens, block_table, 128, 1)
+            inputs = guarded(ops, x), _positions(query_lens, seq_lens, 1).to(ops.device)
+            new = fused and ops.mla.store_fused(*inputs, fused, layer, cache, batch)
+            new = new or _store_projected(ops, *inputs, projections, layer, cache, batch)
+            out = new.query.new_empty(len(x), DEEPSEEK.heads, DEEPSEEK.v_head_dim)
+            results.append(ops.mla.attend(new, layer, cache, batch, out)[:-1].cpu())
+        return tuple(results)
+
+    if is_quantized:
+        found, expected = map(compute, (trial.backend, trial.reference))
+        torch.testing.assert_close(found, expected, rtol=_INT8_TOLERANCE, atol=_INT8_TOLERANCE)
+    else:
+        trial.compare(compute, roundings=4)
+
+
 def sparse_attention(trial: Trial) -> None:
     """Attention to top-k positions must equal attention to a context of only those."""
     ops = trial.backend
@@ -189,7 +263,7 @@ def sparse_attention(trial: Trial) -> None:
     indices = torch.tensor([[0, -1, -1, -1]] * 39 + [[*chosen, -1]], dtype=torch.int32)
     out = inputs[0].new_empty(40, DEEPSEEK.heads, DEEPSEEK.v_head_dim)
     new = ops.mla.store(inputs[0], inputs[1], inputs[2], layer, cache, batch)
-    ops.mla.attend(new, layer, cache, batch, out, indices.to(ops.device))
+    out = ops.mla.attend(new, layer, cache, batch, out, indices.to(ops.device))
     short = make_metadata(ops, [3], [3], block_table, 128, 0)
     expected = _attend(ops, layer, cache, short, [x[chosen] for x in inputs])
     trial.assert_close(out[-1], expected[-2], roundings=3)
@@ -203,6 +277,8 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "latent-128-heads": partial(attention, DEEPSEEK._replace(heads=128), 128, ([50, 1], [1, 2])),
     "latent-other-sizes": partial(attention, MLAShape(5, 48, 32, 16, 80), 16, _STEPS),
     "latent-replayed": replayed_decode,
+    "latent-fused": partial(fused_projections, False),
+    "latent-fused-w8a8": partial(fused_projections, True),
     "latent-drafts": partial(
         attention, DEEPSEEK, 128, SPEC_DECODE_STEPS, decode_query_len=DECODE_QUERY_LEN
     ),

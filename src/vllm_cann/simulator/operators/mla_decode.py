@@ -1,7 +1,8 @@
 """Fused infer attention over a paged MLA cache, at up to 16 query tokens a request.
 
 The wheel's docstring allows only 32, 64 or 128 heads, blocks of 16 or 128, and no NBSD result. The
-limits here are from torch_npu's current manual, and vllm-ascend relies on them.
+limits here are from torch_npu's current manual and CANN's source, and vllm-ascend relies on them.
+It also pads a batch with requests that have no keys, for which the kernel writes zeros.
 """
 
 from itertools import pairwise
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm_cann.simulator.errors import Source, require
-from vllm_cann.simulator.operators.attention_math import CAUSAL, RequestQKV, attend
+from vllm_cann.simulator.operators.attention_math import CAUSAL, EVERYTHING, RequestQKV, attend
 from vllm_cann.simulator.operators.base import Call
 from vllm_cann.simulator.operators.limits import (
     HALF_FLOATS,
@@ -23,6 +24,8 @@ from vllm_cann.simulator.operators.limits import (
 
 KV_LORA_RANK = 512
 ROPE_HEAD_DIM = 64
+HEAD_SIZE = 128  # of a query or key without its rope part, and of a value
+HEAD_COUNTS = 1, 2, 4, 8, 16, 32, 64, 128
 MAX_QUERY_LEN = 16
 _OPERANDS = "query", "query_rope", "key", "key_rope", "value"
 
@@ -52,12 +55,11 @@ def _check_query_lens(call: Call) -> None:
         Source.DOCS,
     )
     require(
-        all(0 < count <= MAX_QUERY_LEN for count in _query_lens(call)),
-        f"in MLA, a request has 1 to {MAX_QUERY_LEN} query tokens",
+        all(0 <= count <= MAX_QUERY_LEN for count in _query_lens(call)),
+        f"in MLA, a request has at most {MAX_QUERY_LEN} query tokens",
         Source.DOCS,
     )
-    mode = 3 if max(_query_lens(call)) > 1 else 0
-    require(call.sparse_mode == mode, f"these requests need sparse_mode {mode}", Source.DOCS)
+    require(call.sparse_mode in (0, 3), "in TND, MLA takes sparse_mode 0 or 3", Source.CANN)
 
 
 def check(call: Call) -> None:
@@ -77,7 +79,7 @@ def check(call: Call) -> None:
     block_size = call.block_size
     seq_axis = () if is_tnd(call) else (1,)
     require(
-        heads in (1, 2, 4, 8, 16, 32, 64, 128),
+        heads in HEAD_COUNTS,
         f"num_heads must be a power of two up to 128, not {heads}",
         Source.DOCS,
     )
@@ -101,11 +103,10 @@ def check(call: Call) -> None:
         require_shape(call, name, (*rows, size), Source.DOCS)
     is_shared = call.key.data_ptr() == call.value.data_ptr()
     require(is_shared, "key and value must be the same latents", Source.PRACTICE)
-    lengths = call.actual_seq_lengths_kv or ()
     require(
-        len(lengths) == len(_query_lens(call)) and min(lengths) > 0,
-        "actual_seq_lengths_kv must give each request some keys",
-        Source.ASSUMED,
+        len(call.actual_seq_lengths_kv or ()) == len(_query_lens(call)),
+        "actual_seq_lengths_kv must have one entry for each request",
+        Source.CANN,
     )
     if hasattr(call, "out"):
         named = Call(query=call.query, attention_out=call.out[0])
@@ -126,5 +127,8 @@ def compute(call: Call) -> Tensor:
         keys = torch.cat((call.key[blocks], call.key_rope[blocks]), -1)
         keys = keys.view(-1, 1, KV_LORA_RANK + ROPE_HEAD_DIM)[:length]
         requests.append(RequestQKV(query, keys, keys))
-    output = attend(requests, call.scale, CAUSAL)[0][..., :KV_LORA_RANK]
+    band = CAUSAL if call.sparse_mode else EVERYTHING
+    output = attend(requests, call.scale, band)[0][..., :KV_LORA_RANK]
+    has_no_keys = torch.tensor(call.actual_seq_lengths_kv) == 0
+    output[has_no_keys.repeat_interleave(torch.tensor(_query_lens(call)))] = 0
     return output.transpose(0, 1) if "_" in call.input_layout else output
