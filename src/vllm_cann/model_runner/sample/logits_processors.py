@@ -136,11 +136,11 @@ class Penalties(LogitsProcessor):
         # Pad a shorter history with its newest token. The duplicates write the same value again.
         tokens = tokens.where(age < lengths, tokens[:, :1])
         is_output = (age < lengths - self._prompt_lengths[:, None]).float()
-        counts = logits.new_zeros(len(tokens), logits.shape[1])
-        own_rows = torch.arange(len(tokens), device=logits.device)
-        counts, indices = _flatten(counts, own_rows[:, None], tokens)
-        counts = _take(counts.index_add_(0, indices.view(-1), is_output.view(-1)), indices)
         flat, indices = _flatten(logits, self._rows[:, None], tokens)
+        counts = torch.empty_like(flat)  # only the tokens' own entries are used
+        counts.index_copy_(0, indices.view(-1), is_output.new_zeros(indices.numel()))
+        counts.index_add_(0, indices.view(-1), is_output.view(-1))
+        counts = _take(counts, indices)
         seen = _take(flat, indices)
         seen = torch.where(seen > 0, seen / repetition, seen * repetition)
         seen = seen - frequency * counts - presence * (counts > 0)
@@ -273,7 +273,7 @@ def _flatten(logits: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tens
     count, width = logits.shape
     stride = logits.stride(0)
     flat = logits.as_strided([(count - 1) * stride + width], [1])
-    return flat, rows * stride + tokens.clamp(max=width - 1)
+    return flat, tokens.clamp(max=width - 1).add(rows, alpha=stride)
 
 
 def _take(flat: Tensor, indices: Tensor) -> Tensor:
