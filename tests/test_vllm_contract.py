@@ -68,6 +68,15 @@ def test_every_field_has_been_reviewed(message):
     assert {name for name in names if name[0] != "_"} == set(REVIEWED[message].split())
 
 
+_QKV_SPLIT = """-> torch.Tensor:
+        qkv, _ = self.qkv_proj(hidden_states)
+        q, k, v = qkv.split([self.q_size, self.kv_size, self.kv_size], dim=-1)"""
+_AFTER_QK_NORMS = """k = k_by_head.view(k.shape)
+        q, k = self.rotary_emb(positions, q, k)
+        attn_output = self.attn(q, k, v)
+        output, _ = self.o_proj(attn_output)
+        return output"""
+
 # For each row of the table in docs/upgrading.md, by its first file: objects or source files of
 # other packages, and the code that each must contain for the plugin's reach to work.
 REACHES = {
@@ -199,6 +208,16 @@ REACHES = {
         "vllm.model_executor.layers.rotary_embedding:RotaryEmbedding._compute_cos_sin_cache": [
             "def "
         ],
+        "vllm.model_executor.models.qwen3:Qwen3Attention.forward": [_QKV_SPLIT, _AFTER_QK_NORMS],
+        "vllm.model_executor.models.qwen3_moe:Qwen3MoeAttention.forward": [
+            _QKV_SPLIT,
+            _AFTER_QK_NORMS,
+        ],
+        "vllm.model_executor.models.qwen3_next:Qwen3NextAttention": [
+            "q, k, v, gate = self._project_qkv_gate(qkv, positions)",
+            "q, gate = torch.chunk(q_gate, 2, dim=-1)",
+            "self.attn_output_gate =",
+        ],
     },
     "layers/logits.py": {
         "vllm.model_executor.layers.logits_processor:LogitsProcessor": ["self._get_logits("],
@@ -313,6 +332,7 @@ REACHES = {
     "backends/ascend/formats.py": {
         "torch_npu/npu/_graph_tree.py": ["_C._construct_storage_from_data_pointer"],
         "torch_npu/npu/graphs.py": ["_weak_ref_tensor"],
+        "torch/jit/_script.py": ["torch._C.ScriptList(obj)"],
         "torch_npu/npu/memory.py": ["_C._npu_customAllocator"],
     },
     "backends/ascend/mc2.py": {

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch_npu
 from torch import bfloat16, float16
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from tests.ascend.test_simulated_operators import attended, run, written
@@ -236,6 +237,36 @@ def test_one_token_without_a_window_gets_no_mask(backend, monkeypatch, tokens, w
     x = noise(tokens, 1, 16).npu()
     backend.attention(x, x, x, cache, batch, AttentionOptions(1, window), torch.empty_like(x))
     assert [(call.sparse_mode, call.atten_mask is None) for call in calls] == [(mode, not mode)]
+
+
+@pytest.mark.usefixtures("a_series")
+def test_the_layers_of_a_replay_share_one_converted_list_of_lengths(backend):
+    cache = backend.allocate_cache(attention_parts(1, 16, float16), 2, 128)
+    slots, starts, lengths = ints([129]), ints([0, 1]), ints([1])
+    on_device = (x.npu() for x in (slots, starts, lengths, ints([[1]])))
+    batch = AttentionMetadata(*on_device, starts.numpy(), lengths.numpy())
+    x = noise(1, 1, 16).npu()
+    given = []
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if "actual_seq_lengths" in (kwargs or {}):
+                given.append((kwargs["actual_seq_lengths"], kwargs["actual_seq_lengths_kv"]))
+            return function(*args, **kwargs or {})
+
+    def two_layers():
+        out = torch.empty_like(x)
+        for _ in range(2):
+            backend.attention(x, x, x, cache, batch, AttentionOptions(0), out)
+        return out
+
+    graph = backend.capture(two_layers)
+    lengths[0] = 2  # an empty slot, and then the new token
+    with Spy():
+        out = graph.replay()
+    assert_near(out, x.cpu() / 2)
+    (ends, first), (_, second) = given
+    assert first is second and type(ends) is type(first) is torch._C.ScriptList
 
 
 # The last layer is counted, since the first of its kind also does the work that all of them share.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch_npu
 from torch import Tensor
 from torch_npu import npu
@@ -18,6 +19,18 @@ def borrowed(tensor: Tensor) -> Tensor:
     """A weak alias of `tensor`, which lets other graphs of the pool reuse its memory."""
     alias: Tensor = torch_npu._C._weak_ref_tensor(tensor)
     return alias
+
+
+def _converted(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with their lists of integers in torch's own form.
+
+    Each call converts a Python list anew. At 256 requests, that is most of the time of an update.
+    """
+    converted = dict(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, list) and value and isinstance(value[0], int):
+            converted[name] = torch._C.ScriptList(value)
+    return converted
 
 
 class GraphResources:
@@ -71,7 +84,7 @@ class _Piece:
             try:
                 if host_arguments is not source:
                     source = host_arguments
-                    arguments = host_arguments()
+                    arguments = _converted(host_arguments())
                 npu.graph_task_update_begin(stream, task_group)
                 try:
                     call(**arguments)
@@ -112,7 +125,7 @@ class Capture:
         value: T = self._shared[key]
         return value
 
-    def updatable(self, call: Callable[..., object], host_arguments: HostArguments) -> None:
+    def updatable(self, call: partial[object], host_arguments: HostArguments) -> None:
         """Run `call`, with keyword arguments that each replay takes anew from `host_arguments`."""
         call(**host_arguments())
 
@@ -136,7 +149,7 @@ class AclGraphPieces(Capture):
             output = borrowed(function())
         return AclGraph(self._steps, output)
 
-    def updatable(self, call: Callable[..., object], host_arguments: HostArguments) -> None:
+    def updatable(self, call: partial[object], host_arguments: HostArguments) -> None:
         stream = self._resources.capture_stream
         done = npu.ExternalEvent()
         done.wait(stream)
@@ -144,6 +157,7 @@ class AclGraphPieces(Capture):
         npu.graph_task_group_begin(stream)
         call(**host_arguments())
         task_group = npu.graph_task_group_end(stream)
+        call = partial(call, **_converted(call.keywords))
         self._piece.updates.append(_Update(call, host_arguments, task_group, done))
 
     def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
