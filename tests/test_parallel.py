@@ -10,6 +10,7 @@ from vllm.config import CUDAGraphMode
 from tests.engines import config_only, configure
 from tests.families.layouts import save_model
 from vllm_cann import LaunchError
+from vllm_cann.config import hccl, parallel_checks
 from vllm_cann.config.parallel import ParallelOptions
 from vllm_cann.distributed.dbo import ubatch_split_point
 from vllm_cann.eplb.expert_map import default_placement
@@ -56,6 +57,8 @@ def deepseek(tmp_path_factory):
         ({"chip": A2, "expert_ranks": 16, "slots": 24}, 252, MC2),
         ({"chip": A2, "expert_ranks": 16, "slots": 25}, 8, GATHER),
         ({"chip": A2, "expert_ranks": 8}, 8, GATHER),
+        ({"chip": A2, "expert_ranks": 24}, 8, GATHER),
+        ({"chip": A2, "expert_ranks": 320, "slots": 1}, 8, GATHER),
         ({"chip": A2}, 253, GATHER),
         ({"chip": A2, "largest_graph": 4096}, 1025, GATHER),
         ({"chip": P310}, 8, GATHER),
@@ -186,12 +189,65 @@ def test_the_defaults_of_enable_eplb_give_way_to_older_keys(deepseek):
         (EP | {"enable_ep_weight_filter": True}, {}, "--enable-ep-weight-filter"),
         ({"tensor_parallel_size": 2, "pipeline_parallel_size": 4}, {}, "3 layers"),
         ({"data_parallel_size": 3}, {}, "experts of width 64"),
+        ({"load_format": "bigtensorloader"}, {}, "a loader of vllm-ascend's"),
     ],
     ids=str,
 )
 def test_a_layout_is_refused_before_a_rank_starts(deepseek, options, keys, words):
     with pytest.raises(LaunchError, match=words):
         configure(deepseek, **options, additional_config=keys)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "keys", "words"),
+    [
+        (8, {}, ""),
+        (4, {"moe_comm_method": "all_to_all", "dynamic_eplb": True}, ""),
+        (8, {"finegrained_tp_config": {"mlp_tensor_parallel_size": 8}}, ""),
+        (
+            8,
+            {"moe_comm_method": "all_to_all"},
+            "moe_comm_method all_to_all needs an all-to-all of 8",
+        ),
+        (8, {"dynamic_eplb": True}, "Moving experts"),
+        (8, {"oproj_tensor_parallel_size": 8}, "oproj_tensor_parallel_size needs"),
+    ],
+    ids=str,
+)
+def test_the_310p_has_all_to_all_for_four_ranks(deepseek, ranks, keys, words):
+    config = configure(deepseek, **EP | {"data_parallel_size": ranks}, additional_config=keys)
+    found = " ".join(hccl.problems(config, P310))
+    assert words in found if words else not found
+    assert not [*hccl.problems(config, A2)]
+
+
+def test_a_310p_s_groups_stay_on_one_host(deepseek, tiny):
+    def problems(model, **sizes):
+        config = configure(model, **sizes)
+        config.parallel_config.nnodes = 2
+        config.parallel_config.data_parallel_size_local = 1
+        assert not [*hccl.problems(config, A2), *hccl.remarks(config, A2)]
+        return " ".join(hccl.problems(config, P310))
+
+    assert "only within one host" in problems(tiny("qwen3"), tensor_parallel_size=2)
+    assert "only within one host" in problems(deepseek, **EP)
+    assert not problems(tiny("qwen3"), data_parallel_size=2)  # its ranks serve apart
+
+
+def test_doubtful_uses_of_hccl_get_a_remark(deepseek, monkeypatch):
+    config = configure(deepseek, **EP, pipeline_parallel_size=2, enable_dbo=True)
+    assert not [*hccl.remarks(config, A2)]
+    monkeypatch.setenv("HCCL_OP_EXPANSION_MODE", "AIV")
+    (on_a2,), (on_310p,) = (hccl.remarks(config, chip) for chip in (A2, P310))
+    assert "at the same time" in on_a2 and "send and receive" in on_310p
+
+
+def test_forced_mc2_needs_a_documented_group_size(deepseek):
+    config = configure(deepseek, **EP)
+    config.additional_config = {"moe_comm_method": "mc2"}
+    (problem,) = parallel_checks.problems(config, A2)
+    assert "needs 16, 32, 64, 128 or 256 ranks" in problem
+    assert not [*parallel_checks.problems(config, A3)]
 
 
 def test_a_bad_map_names_its_layer_and_device(deepseek, tmp_path):
@@ -247,9 +303,10 @@ def test_the_memory_check_counts_one_rank(tmp_path):
 
 def test_collectives_take_from_the_streams_for_graphs(deepseek, monkeypatch):
     config = configure(deepseek, **EP, tensor_parallel_size=2)
-    assert (stream_budget(configure(deepseek)), stream_budget(config)) == (1800, 344)
+    assert [stream_budget(configure(deepseek), chip) for chip in (A2, P310)] == [1736, 744]
+    assert stream_budget(config, A2) == 331
     monkeypatch.setenv("HCCL_OP_EXPANSION_MODE", "AIV")
-    assert stream_budget(config) == 450
+    assert (stream_budget(config, A2), stream_budget(config, P310)) == (434, 132)
 
 
 def test_the_graphs_of_a_deep_model_are_thinned_to_that_budget(deepseek):
@@ -260,7 +317,7 @@ def test_the_graphs_of_a_deep_model_are_thinned_to_that_budget(deepseek):
             for m in ("FULL", "PIECEWISE")
         )
     )
-    budget = stream_budget(configure(deepseek, **EP, tensor_parallel_size=2))
+    budget = stream_budget(configure(deepseek, **EP, tensor_parallel_size=2), A2)
     kept = wanted.within_budget(94, budget)  # Qwen3-235B's layers
     assert kept.streams(94) <= budget and kept.decode == wanted.decode
     assert [desc.tokens for desc in kept.mixed] == [1, 48, 256]

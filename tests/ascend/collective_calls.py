@@ -1,5 +1,6 @@
 """What each of three ranks does and expects, with torch.distributed over the simulated HCCL."""
 
+import gc
 import os
 import time
 from contextlib import contextmanager, nullcontext
@@ -177,6 +178,27 @@ def graphs_replay_and_count(rank):
     assert counts.bytes_sent == {"all_reduce": 2 * 32, "all_gather": 2 * 48}
 
 
+def captured_all_reduces(x, count):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        for _ in range(count):
+            dist.all_reduce(x)
+    return graph
+
+
+@scenario
+def ranks_must_replay_the_same_capture(rank):
+    x = values(0).npu()
+    first, second = (captured_all_reduces(x, 1) for _ in range(2))
+    with fails(r"from capture \d+, but rank . called all_reduce .* from capture \d+"):
+        (second if rank.index == 1 else first).replay()
+    with fails("Ranks disagree.*from capture"):
+        dist.all_reduce(x) if rank.index == 1 else first.replay()
+    x.copy_(values(0))
+    second.replay()
+    same(x, values(0) * SIZE)
+
+
 @scenario
 def only_bytes_for_other_ranks_count(rank):
     x, out = values(0).npu(), torch.empty(6, device="npu")
@@ -289,6 +311,19 @@ def a_deadlock_is_found_behind_a_busy_host_but_a_late_rank_is_none(rank):
                 dist.recv(torch.empty(1), 1, rank.host)  # this host waits for no device
         if rank.index == 1:
             dist.send(torch.empty(1), 0, rank.host)
+
+
+@scenario
+def a_310p_has_events_for_two_graphs_of_64_layers(rank):
+    if rank.chip.name != "310p":
+        return
+    x = values(0).npu()
+    graphs = [captured_all_reduces(x, 129) for _ in range(2)]
+    with pytest.raises(RuntimeError, match="Too many events"):
+        captured_all_reduces(x, 129)
+    graphs.clear()
+    gc.collect()
+    captured_all_reduces(x, 129)
 
 
 def a_dead_peer_is_noticed(rank):

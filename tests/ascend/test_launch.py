@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import psutil
 import pytest
 import torch
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, KVTransferConfig
 
 from tests.engines import (
     config_only,
@@ -152,7 +152,19 @@ class TestMemory:
         del other_program
 
 
+@runs("310p", "310p")
+def test_mooncake_is_refused_where_it_cannot_read_device_memory(tiny):
+    transfer = KVTransferConfig(kv_connector="MooncakeConnectorV1", kv_role="kv_producer")
+    with pytest.raises(LaunchError, match=r'HIXL.*"transport": "tcp"'):
+        configure(tiny("qwen3"), kv_transfer_config=transfer)
+
+
 class TestGraphSizes:
+    def test_ranks_that_are_short_of_events_capture_only_decode_steps(self, tiny, chip):
+        config = configure(tiny("qwen3"), tensor_parallel_size=2)
+        expected = "FULL_DECODE_ONLY" if chip.name == "310p" else "FULL_AND_PIECEWISE"
+        assert config.compilation_config.cudagraph_mode.name == expected
+
     @pytest.mark.parametrize(("requests", "sizes"), [(12, None), (20, None), (20, [2, 8])])
     def test_a_full_batch_replays(self, tiny, requests, sizes):
         graphs = {"cudagraph_mode": "FULL_DECODE_ONLY"}
@@ -170,11 +182,11 @@ class TestGraphSizes:
         with simulator.hollow(), engine(model, compilation_config=graphs, **options) as llm:
             generate(llm, random_prompts([4] * 24), greedy(2))
             graph_manager = runner_of(llm).state.graph_manager
-            assert [len(graph.steps) for graph in graph_manager.graphs.values()] == [199] * 18
+            assert [len(graph.steps) for graph in graph_manager.graphs.values()] == [199] * 17
             assert {(r.mode, r.tokens) for r in graph_manager.steps} >= {
                 (CUDAGraphMode.PIECEWISE, 24)
             }
-        assert log().count("would take 2400 streams, and the budget is 1800") == 1
+        assert log().count("would take 2400 streams, and the budget is 1736") == 1
 
     @runs("a2")
     def test_a_draft_model_s_graphs_count_towards_the_budget(self, tmp_path, simulator, log):
@@ -191,7 +203,7 @@ class TestGraphSizes:
                 drafter.decode_graph_manager,
             )
             graphs = [graph for graph_manager in models for graph in graph_manager.graphs.values()]
-        assert 1500 < 50 * len(graphs) <= 1800 and "and the budget is 1800" in log()
+        assert 1500 < 50 * len(graphs) <= 1736 and "and the budget is 1736" in log()
 
 
 def test_a_model_that_cannot_be_captured_is_told_apart_before_the_capture(chip):

@@ -311,10 +311,15 @@ class TestGraphs:
                 x.neg_()
                 graph.capture_end()
                 graphs.append(graph)
-        assert len(graphs) > 1800
+        assert len(graphs) > chip.streams - 184
         graphs.clear()
         gc.collect()
         captured(x.neg_)
+
+    def test_the_list_of_visible_devices_ends_at_a_space(self, simulator, monkeypatch):
+        for text, count in ("0,1 ", 2), ("0, 1", 1), (" 0,1", 0):
+            monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", text)
+            assert simulator.runtime.device_count() == count
 
 
 class TestCounters:

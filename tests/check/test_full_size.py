@@ -29,7 +29,14 @@ def test_a_recipe_fits(check, soc, devices, line):
     assert len(RECIPES) == _PAGE.count("```sh")
     code, report = check(soc, devices, re.sub(r"vllm serve [\w-]+/|\\\n", "", line))
     assert (code, report["problems"]) == (0, [])
-    assert not re.search("no effect|streams|HCCL_BUFFSIZE", str(report["warnings"]))
+    assert not re.search("no effect|streams|events|HCCL_BUFFSIZE", str(report["warnings"]))
+
+
+def test_a_310p_with_tp_captures_the_graphs_that_its_events_allow(check):
+    launch = "Qwen3-8B -tp 2 --dtype float16 --max-model-len 2048 --max-num-seqs 32"
+    code, report = check("310p", 2, launch)
+    assert (code, report["graphs"]["decode_sizes"]) == (0, [1, 32])
+    assert "would take 1314 events" in str(report["warnings"])  # 6 sizes, 73 all-reduces, 3 events
 
 
 @pytest.mark.rare

@@ -49,7 +49,7 @@ def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> Non
     finally:
         if worker.memory_use:
             stage.memory = DeviceMemory(chip.memory, **asdict(worker.memory_use))
-    stage.graphs = _graphs(config, worker)
+    stage.graphs = _graphs(config, chip, worker)
     held = npu.memory_reserved()
     npu.reset_peak_memory_stats()
     try:
@@ -78,7 +78,7 @@ def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> Non
     )
 
 
-def _graphs(config: VllmConfig, worker: DryWorker) -> Graphs | None:
+def _graphs(config: VllmConfig, chip: Chip, worker: DryWorker) -> Graphs | None:
     if config.is_mm_encoder_only or not worker.model_runner.state.graph_manager.graphs:
         return None
     sizes = worker.sizes
@@ -88,7 +88,7 @@ def _graphs(config: VllmConfig, worker: DryWorker) -> Graphs | None:
         decode_sizes=[] if pools else [desc.tokens for desc in sizes.decode],
         prefill_sizes=[desc.tokens for desc in sizes.mixed],
         streams=sizes.streams(worker.attention_layers()[0]),
-        stream_budget=stream_budget(config),
+        stream_budget=stream_budget(config, chip),
     )
 
 

@@ -38,6 +38,8 @@ class DryWorker(AscendWorker):
     def capture_sizes(self) -> CaptureSizes:
         """Captures only the largest graphs, since the smaller ones would reuse their memory."""
         self.sizes = sizes = super().capture_sizes()
+        if sizes.events:  # these are few, and the simulator then checks that all of them fit
+            return sizes
         return replace(sizes, decode=sizes.decode[-1:], mixed=sizes.mixed[-1:])
 
 

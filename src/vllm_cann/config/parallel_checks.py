@@ -129,11 +129,14 @@ def _experts_problems(
         return
     if options.moe_comm_method == "mc2" and not (chip and chip.mc2):
         yield f"The {chip or 'cpu'} has no MC2. Remove moe_comm_method."
-    elif options.moe_comm_method == "mc2" and chip and chip.mc2 and ranks < chip.mc2.min_ranks:
-        yield (
-            f"MC2 on the {chip} needs {chip.mc2.min_ranks} ranks or more, but expert parallelism "
-            f"has {ranks}. Remove moe_comm_method."
-        )
+    elif options.moe_comm_method == "mc2" and chip and chip.mc2:
+        *smaller, largest = sizes = chip.mc2.group_sizes
+        listed = f"{sizes[0]} to" if isinstance(sizes, range) else f"{str(smaller)[1:-1]} or"
+        if ranks not in sizes:
+            yield (
+                f"MC2 on the {chip} needs {listed} {largest} ranks, but expert parallelism has "
+                f"{ranks}. Remove moe_comm_method."
+            )
     try:
         first_placement(config, options)
     except LaunchError as error:

@@ -1,5 +1,6 @@
 """What each Ascend chip can do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -22,7 +23,6 @@ class Operators:
     qkv_norm_rope_cache: bool  # the norms of queries and keys, rope and the cache write in one
     gemma_rms_norm: bool
     matmul_reduce_scatter: bool
-    fused_mc2: bool  # MC2's dispatch, the experts' matmuls and combine in one operator
     dequant_swiglu_quant: bool
     float32_matmul: bool
     quant_matmul_int32_result: bool
@@ -34,13 +34,12 @@ class Operators:
 class Features:
     """The other ways in which chips differ."""
 
-    datadist: bool  # CANN's LLMDataDist
+    datadist: bool  # CANN's LLMDataDist, and HIXL, which Mooncake uses
     ge: bool  # CANN's graph engine can convert its attention
     fusion_patterns: bool  # npugraph_ex's patterns use only operators that it has
     nz_weights_only: bool  # its matmuls read weights in NZ, and quantized ones as [outputs, inputs]
     # Matmuls need multiples of 16, and SwiGLU and dynamic quantization rows of multiples of 32.
     needs_aligned_shapes: bool
-    two_chips_per_card: bool  # behind one PCI function
     fast_all_to_all: bool  # it beats sending every token to every rank
     super_pods: bool  # hosts share one HCCS network
 
@@ -49,11 +48,25 @@ class Features:
 class MC2Limits:
     """The limits of MC2, the operators that dispatch tokens to experts and combine the results."""
 
-    min_ranks: int
+    group_sizes: Sequence[int]  # in ranks, as documented
     max_tokens: int  # that one rank may send in a call
     needs_equal_tokens: bool  # all ranks must pass the same number
+    packs_rows: bool  # in the HCCL buffer; else each expert has room for every token
     hidden_sizes: range  # as documented; the simulator allows smaller ones
     max_experts_per_rank: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HcclLimits:
+    """The limits of HCCL, the library of collectives."""
+
+    spans_hosts: bool
+    max_all_to_all_ranks: int | None
+    is_send_certain: bool  # false if its documentation disagrees on send and receive
+    connects_first: bool  # a group must connect before device memory is allocated
+    has_aiv: bool  # HCCL_OP_EXPANSION_MODE=AIV
+    rdma_timeouts: range  # of HCCL_RDMA_TIMEOUT
+    exec_timeouts: range  # of HCCL_EXEC_TIMEOUT, without AIV
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +87,7 @@ class Chip:
     operators: Operators
     features: Features
     mc2: MC2Limits | None
+    hccl: HcclLimits
     block_sizes: tuple[int, ...]  # the preferred one first
     largest_head: int  # head sizes are multiples of 16 up to this
     block_elements: int  # the most that block size * head size may be
@@ -82,6 +96,7 @@ class Chip:
     most_tokens: int | None
     most_heads_per_kv_head: int | None
     streams: int
+    graph_events: int | None  # that all graphs may hold; None if CANN falls back on software events
     vector_buffer_bytes: int  # on each vector core; it limits the heads of fused rope
 
     def block_sizes_for(self, head_size: int) -> list[int]:
@@ -122,7 +137,6 @@ A2 = Chip(
         qkv_norm_rope_cache=True,
         gemma_rms_norm=True,
         matmul_reduce_scatter=True,
-        fused_mc2=True,
         dequant_swiglu_quant=True,
         float32_matmul=True,
         quant_matmul_int32_result=True,
@@ -135,22 +149,32 @@ A2 = Chip(
         fusion_patterns=True,
         nz_weights_only=False,
         needs_aligned_shapes=False,
-        two_chips_per_card=False,
         fast_all_to_all=False,
         super_pods=False,
     ),
     block_sizes=(128, 256, 384, 512),
-    largest_head=496,
-    block_elements=512 * 496,
+    largest_head=256,
+    block_elements=512 * 256,
     most_requests=4096,
     most_tokens=65536,
     most_heads_per_kv_head=64,
-    streams=2048,
+    streams=1984,
+    graph_events=None,
     vector_buffer_bytes=192 * 2**10,
+    hccl=HcclLimits(
+        spans_hosts=True,
+        max_all_to_all_ranks=None,
+        is_send_certain=True,
+        connects_first=False,
+        has_aiv=True,
+        rdma_timeouts=range(5, 20 + 1),
+        exec_timeouts=range(2**31),
+    ),
     mc2=MC2Limits(
-        min_ranks=16,
+        group_sizes=(16, 32, 64, 128, 256),
         max_tokens=256,
         needs_equal_tokens=False,
+        packs_rows=True,
         hidden_sizes=range(32, 7168 + 1, 32),
         max_experts_per_rank=24,
     ),
@@ -159,14 +183,15 @@ A3 = replace(
     A2,
     name="a3",
     soc_names=("Ascend910_9391", "Ascend910_93"),
-    soc_versions=range(250, 257),
+    soc_versions=range(250, 260),
     pci_id=0xD803,
     devices_per_node=16,
     features=replace(A2.features, fast_all_to_all=True, super_pods=True),
     mc2=MC2Limits(
-        min_ranks=2,
+        group_sizes=range(2, 768 + 1),
         max_tokens=512,
         needs_equal_tokens=True,
+        packs_rows=False,
         hidden_sizes=range(1024, 8192 + 1),
         max_experts_per_rank=None,
     ),
@@ -196,7 +221,6 @@ P310 = Chip(
         qkv_norm_rope_cache=False,
         gemma_rms_norm=False,
         matmul_reduce_scatter=False,
-        fused_mc2=False,
         dequant_swiglu_quant=False,
         float32_matmul=False,
         quant_matmul_int32_result=False,
@@ -209,7 +233,6 @@ P310 = Chip(
         fusion_patterns=False,
         nz_weights_only=True,
         needs_aligned_shapes=True,
-        two_chips_per_card=True,
         fast_all_to_all=False,
         super_pods=False,
     ),
@@ -219,8 +242,18 @@ P310 = Chip(
     most_requests=2000,
     most_tokens=None,
     most_heads_per_kv_head=None,
-    streams=2048,
+    streams=992,
+    graph_events=1023,
     vector_buffer_bytes=256 * 2**10,
+    hccl=HcclLimits(
+        spans_hosts=False,
+        max_all_to_all_ranks=4,
+        is_send_certain=False,
+        connects_first=True,
+        has_aiv=False,
+        rdma_timeouts=range(5, 24 + 1),
+        exec_timeouts=range(1, 17340 + 1),
+    ),
     mc2=None,
 )
 CHIPS = {chip.name: chip for chip in (P310, A2, A3)}

@@ -1,6 +1,5 @@
 """Choosing the batch sizes for which graphs are captured."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -8,11 +7,17 @@ from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_cann.config.ascend import TorchairOptions
 from vllm_cann.config.expert_placement import expert_ranks
+from vllm_cann.config.hccl import uses_aiv
 from vllm_cann.config.parallel import ParallelOptions
 from vllm_cann.errors import LaunchError
+from vllm_cann.hardware import Chip
+from vllm_cann.model_runner.sample.sampler import MAX_GRAPHS as MAX_SAMPLER_GRAPHS
 
-# A device has 2,048 streams. The rest are left for sampler graphs, torch_npu's pool and CANN.
-STREAM_BUDGET = 1800
+# torch_npu records one event before a collective, one after it, and one for its future.
+EVENTS_PER_COLLECTIVE = 3
+# These are left for torch_npu's pools, for eager work and for CANN.
+_SPARE_STREAMS = 120
+_SPARE_EVENTS = 33
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,9 @@ class CaptureSizes:
     # Decode batch size -> number of requests, which is the size of a draft model's later passes.
     requests: Mapping[int, int] = field(default_factory=dict)
     drafter_layers: int = 0  # the draft model's attention layers, if it has graphs too
+    # The events that a graph of the model holds, and one of the draft model. 0 if not counted.
+    graph_events: int = 0
+    drafter_events: int = 0
 
     @classmethod
     def configured(
@@ -83,17 +91,27 @@ class CaptureSizes:
         target_streams = sum(1 + self._graph_breaks(desc, layers) for desc in self.distinct)
         if not (draft_layers := self.drafter_layers):
             return target_streams
-        # A draft model captures the same sizes, and the decode sizes again for its later passes.
-        passes = [*{*self.decode, *self.mixed}, *self.decode]
         return target_streams + sum(
-            1 + min(2 * draft_layers, self._graph_breaks(desc, draft_layers)) for desc in passes
+            1 + min(2 * draft_layers, self._graph_breaks(desc, draft_layers))
+            for desc in self._drafter_graphs
         )
+
+    @property
+    def events(self) -> int:
+        """The number of device events that these graphs hold."""
+        target_events = len(self.distinct) * self.graph_events
+        return target_events + len(self._drafter_graphs) * self.drafter_events
+
+    @property
+    def _drafter_graphs(self) -> list[BatchExecutionDescriptor]:
+        """A draft model captures the same sizes, and the decode sizes again for later passes."""
+        return [*{*self.decode, *self.mixed}, *self.decode]
 
     def _graph_breaks(self, desc: BatchExecutionDescriptor, layers: int) -> int:
         at_attention = layers if desc.mode == CUDAGraphMode.PIECEWISE else 0
         return at_attention + self.moe_graph_breaks.get(desc.tokens, 0)
 
-    def within_budget(self, layers: int, budget: int = STREAM_BUDGET) -> "CaptureSizes":
+    def within_budget(self, layers: int, budget: int) -> "CaptureSizes":
         """Drop sizes until the graphs need at most `budget` streams.
 
         Sizes with graph breaks are dropped first. The remaining sizes are evenly spaced and include
@@ -121,8 +139,34 @@ class CaptureSizes:
             kept = replace(self, decode=decode, mixed=_evenly_spaced(self.mixed, mixed))
         return kept
 
+    def within_events(self, budget: int) -> "CaptureSizes":
+        """Drop graphs until the rest hold at most `budget` events. None may be left.
 
-def stream_budget(config: VllmConfig) -> int:
+        Mixed sizes go first, and the graphs without LoRA go before the last decode size.
+        """
+        mixed = range(len(self.mixed), -1, -1)
+        decode = range(len(self.decode), 0, -1)
+        candidates = [replace(self, mixed=_evenly_spaced(self.mixed, count)) for count in mixed]
+        for count in decode:
+            kept = _evenly_spaced(self.decode, count)
+            # A pooling model has the same graphs in both lists.
+            candidates.append(replace(self, decode=kept, mixed=kept * (self.mixed == self.decode)))
+        candidates.append(replace(candidates[-1], variants=self.variants[-1:]))
+        fitting = (sizes for sizes in candidates if sizes.events <= budget)
+        return next(fitting, replace(self, decode=[], mixed=[]))
+
+
+def event_budget(config: VllmConfig, chip: Chip) -> int | None:
+    """How many events the model's graphs may hold, or None if there is no limit."""
+    if chip.graph_events is None:
+        return None
+    # Under TP a sampler graph gathers the logits. The profile run's graph stays too, and a new
+    # graph is captured before the oldest is dropped.
+    gathers = (MAX_SAMPLER_GRAPHS + 2) * (config.parallel_config.tensor_parallel_size > 1)
+    return chip.graph_events - _SPARE_EVENTS - gathers * EVENTS_PER_COLLECTIVE
+
+
+def stream_budget(config: VllmConfig, chip: Chip) -> int:
     """How many graph pieces fit in the device's streams.
 
     A piece takes extra streams for each communication group that it uses.
@@ -131,9 +175,10 @@ def stream_budget(config: VllmConfig) -> int:
     options = ParallelOptions.of(config)
     groups = (parallel.tensor_parallel_size > 1) + (parallel.data_parallel_size > 1)
     others = options.multistream_overlap_shared_expert + bool(options.finegrained_tp_config.sizes)
-    if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV":
-        return STREAM_BUDGET // (1 + groups + (expert_ranks(config) > 1) + others)
-    return (STREAM_BUDGET - 40 * groups) // (1 + 2 * groups + others)
+    streams = chip.streams - MAX_SAMPLER_GRAPHS - _SPARE_STREAMS
+    if uses_aiv(chip):
+        return streams // (1 + groups + (expert_ranks(config) > 1) + others)
+    return (streams - 40 * groups) // (1 + 2 * groups + others)
 
 
 def ascend_decode_sizes(config: VllmConfig, torchair: TorchairOptions) -> list[int]:
@@ -171,5 +216,5 @@ def _evenly_spaced(
     descs: list[BatchExecutionDescriptor], count: int
 ) -> list[BatchExecutionDescriptor]:
     if count <= 1:
-        return descs[-1:]
+        return descs[-1:] * count
     return [descs[round(at * (len(descs) - 1) / (count - 1))] for at in range(count)]

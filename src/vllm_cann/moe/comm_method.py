@@ -36,7 +36,7 @@ class MoECommSelector:
     def mc2_share(self) -> int:
         """The tokens per rank that MC2 should handle, or 0 if MC2 is never used."""
         limits = self.chip.mc2 if self.chip else None
-        if limits is None or self.expert_ranks < limits.min_ranks:
+        if limits is None or self.expert_ranks not in limits.group_sizes:
             return 0
         is_suited = not self.needs_every_token and self.hidden_size in limits.hidden_sizes
         is_suited &= self.slots <= (limits.max_experts_per_rank or self.slots)
@@ -54,8 +54,7 @@ class MoECommSelector:
         """The HCCL buffer size for `share` tokens per rank, from torch_npu's documentation."""
         row = 2 * self.hidden_size
         ranks = self.expert_ranks
-        # The A2 packs its rows.
-        if self.chip and self.chip.mc2 and not self.chip.mc2.needs_equal_tokens:
+        if self.chip and self.chip.mc2 and self.chip.mc2.packs_rows:
             return 2 * (share * ranks * min(self.slots, self.top_k) * row + 2 * 2**20)
         places = ranks * self.slots * round_up(round_up(row, 32) + 64, 512)
         return 2 * share * (places + self.top_k * round_up(row, 512))

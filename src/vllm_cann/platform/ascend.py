@@ -39,6 +39,7 @@ class AscendPlatform(CannPlatform):
         from vllm.config.utils import is_runtime_default
 
         from vllm_cann.config.ascend import AscendOptions
+        from vllm_cann.config.hccl import layers_use_collectives
 
         model = vllm_config.model_config
         cache = vllm_config.cache_config
@@ -47,9 +48,15 @@ class AscendPlatform(CannPlatform):
             _refuse_if_float16_overflows(model.hf_config.model_type)
         if not (cache.user_specified_block_size or cache.num_gpu_blocks):
             cache.block_size = next(iter(_chip().block_sizes_for(model.get_head_size())), 128)
-        if (
-            is_runtime_default(compilation.cudagraph_mode)
-            and AscendOptions.of(vllm_config).torchair.enabled
+        # Where only a few graphs fit, decode steps gain the most from them.
+        is_short_of_events = (
+            _chip().graph_events is not None
+            and layers_use_collectives(vllm_config)
+            and model.runner_type != "pooling"
+            and vllm_config.optimization_level != 0
+        )
+        if is_runtime_default(compilation.cudagraph_mode) and (
+            is_short_of_events or AscendOptions.of(vllm_config).torchair.enabled
         ):
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         if compilation.cudagraph_mode == CUDAGraphMode.FULL:

@@ -20,6 +20,7 @@ from vllm_cann.config import (
     Settings,
     catalog,
     datadist,
+    hccl,
     ignored,
     kv_transfer,
     lora,
@@ -113,7 +114,7 @@ def apply_defaults(config: VllmConfig, platform: PlatformDefaults) -> None:
             _prepare_nodes(parallel, settings)
             choose_implementation(config.model_config)
             warn(_options_without_effect(config, settings))
-            for remark in datadist.remarks(config):
+            for remark in *datadist.remarks(config), *hccl.remarks(config, settings.chip):
                 logger.warning("%s", remark)
         if parallel.worker_cls == "auto":
             parallel.worker_cls = platform.worker_class
@@ -140,6 +141,7 @@ def _problems(config: VllmConfig, settings: Settings) -> Iterator[str]:
         mamba,
         spec_decode,
         parallel_checks,
+        hccl,
         scheduler,
         kv_transfer,
         datadist,

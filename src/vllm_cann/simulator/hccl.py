@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
 from itertools import count
 from uuid import uuid4
@@ -39,6 +39,7 @@ _REDUCE_OPS: dict[int, tuple[str, _ReduceFn]] = {
 }
 _Spans = dict[int, range]  # by rank
 _EMPTY = range(0)
+_MAX_RANKS_ON_310P = {"all_to_all": 4, "all_gather": 32, "reduce_scatter": 32}
 
 
 @dataclass(eq=False)
@@ -48,6 +49,8 @@ class Communicator:
     device: int
     buffer: range  # half to send from, and half to receive in
     is_for_mc2: bool | None = None  # None until the first call
+    # Numbers the graphs that use it, by their ids. All ranks capture those in the same order.
+    captures: dict[int, int] = field(default_factory=dict)
 
     def claim(self, for_mc2: bool) -> None:
         require(
@@ -98,6 +101,7 @@ class Hccl:
         try:
             detector_address = self._detector.address if has_peers else ""
             link = HcclLink(root if has_peers else None, rank, size, comm_name, detector_address)
+            self._require_reachable(link)
         except BaseException:
             with self._runtime.lock:
                 self._runtime.memory.free(start)
@@ -108,6 +112,17 @@ class Hccl:
         handle = ctypes.c_int64.from_address(out).value = next(self._handles)
         self._communicators[handle] = Communicator(
             comm_name, link, device, range(start, start + length)
+        )
+
+    def _require_reachable(self, link: HcclLink) -> None:
+        hosts = sorted({address.partition(" ")[0] for address in link.addresses})
+        is_reachable = len(hosts) == 1 or self._chip.name != "310p"
+        if not is_reachable:
+            link.close()
+        require(
+            is_reachable,
+            f"HCCL on the {self._chip} works within one host, but the ranks are on {hosts}",
+            Source.CANN,
         )
 
     def name(self, handle: int, out: int) -> None:
@@ -293,6 +308,16 @@ class Hccl:
         comm = self._communicators[handle]
         headers = {}
         comm.claim(for_mc2=False)
+        if self._chip.name == "310p" and (most := _MAX_RANKS_ON_310P.get(name)):
+            require(
+                comm.link.size <= most,
+                f"{name} on the {self._chip} reaches {most} ranks, not {comm.link.size}",
+                Source.CANN,
+            )
+        # HCCL pairs a captured call only with those of the same capture, even if others are equal.
+        if graph := self._runtime.graph_of(stream):
+            number = comm.captures.setdefault(graph.id, len(comm.captures) + 1)
+            signature += f" from capture {number}"
         for peer in sends:
             call = signature
             size = len(sends[peer])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import threading
 import time
@@ -203,6 +204,9 @@ def _tensor(buffer: bytearray) -> torch.Tensor:
 
 def _timeout(name: str) -> float:
     text = os.environ.get(name, str(_TIMEOUTS[name]))
+    is_aiv = os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV"
+    if is_aiv and name == "HCCL_EXEC_TIMEOUT" and re.fullmatch(r"\d+\.\d\d?", text):
+        return float(text) or _TIMEOUTS[name]
     if not text.isdecimal():
         raise SimulatorError(f"{name} is {text!r}. Set it to a whole number of seconds.")
     return int(text) or _TIMEOUTS[name]  # 0 means no limit on a real device

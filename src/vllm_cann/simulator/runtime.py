@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -27,6 +28,9 @@ from vllm_cann.simulator.streams import (
 )
 
 _HBM_KINDS = 4, 5
+_STREAMS = {"310p": 992, "a2": 1984, "a3": 1984}
+# The A2 and A3 have 65,536 events, and their graphs take software events when those run short.
+_EVENTS = {"310p": 1023}
 
 
 @dataclass(eq=False)
@@ -39,6 +43,7 @@ class Graph:
     work_items: list[tuple[Stream, Work]] = field(default_factory=list)
     signals: set[Signal] = field(default_factory=set)  # between the graph's streams
     groups: list[int] = field(default_factory=list)
+    events: int = 0  # the hardware events that it holds until it is destroyed
 
 
 class _ThreadCounts(threading.local):
@@ -86,10 +91,9 @@ class Runtime:
         if listed is None:
             return self.chip.devices_per_node
         visible = [-1]
-        for entry in listed.split(","):
-            if not (
-                entry.strip().isdecimal() and visible[-1] < int(entry) < self.chip.devices_per_node
-            ):
+        # CANN stops reading at any other character, even a space.
+        for entry in re.split("[^0-9,]", listed)[0].split(","):
+            if not (entry and visible[-1] < int(entry) < self.chip.devices_per_node):
                 break
             visible.append(int(entry))
         return len(visible) - 1
@@ -241,6 +245,7 @@ class Runtime:
     def record(self, stream: int, event: int) -> None:
         signal = self._signals[event] = Signal()
         if graph := self._capturing.get(stream):
+            self._take_event(graph)
             graph.signals.add(signal)
         self.submit(stream, Record(signal))
 
@@ -269,6 +274,20 @@ class Runtime:
         self._signals.pop(event, None)
 
     # Graphs
+
+    def graph_of(self, stream: int) -> Graph | None:
+        """The graph that the stream is being captured into."""
+        return self._capturing.get(stream)
+
+    def _take_event(self, graph: Graph) -> None:
+        if limit := _EVENTS.get(self.chip.name):
+            require(
+                sum(other.events for other in list(self._graphs.values())) < limit,
+                f"Too many events: the {self.chip} has {limit}, and a graph keeps one for each "
+                "record that it captures. torch_npu records three around a collective",
+                Source.CANN,
+            )
+            graph.events += 1
 
     def begin_capture(self, stream: int, is_global: int) -> None:
         graph = Graph(next(self._ids), {}, None if is_global else threading.get_ident())
@@ -335,10 +354,11 @@ class Runtime:
             stream for graph in list(self._graphs.values()) for stream in graph.streams.values()
         )
         used = sum(stream.device == device for stream in (*self._streams.values(), *graph_streams))
+        limit = _STREAMS[self.chip.name]
         require(
-            used < self.chip.streams,
-            f"Too many streams: a device has {self.chip.streams}, and each graph takes one or more",
-            Source.PRACTICE,
+            used < limit,
+            f"Too many streams: a device has {limit}, and each graph takes one or more",
+            Source.CANN,
         )
         return Stream(device)
 

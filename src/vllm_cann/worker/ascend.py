@@ -15,13 +15,22 @@ from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
 from vllm_cann.config import Settings, kv_transfer
 from vllm_cann.config.ascend import AscendOptions
+from vllm_cann.config.hccl import layers_use_collectives
 from vllm_cann.device import open_backend
+from vllm_cann.distributed.comm_group import CommGroup
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory
-from vllm_cann.hardware.devices import VISIBLE_DEVICES, cores_near
+from vllm_cann.hardware.cores import cores_near
+from vllm_cann.hardware.devices import VISIBLE_DEVICES
 from vllm_cann.kv_cache.recorded_size import steady_kv_cache_bytes
 from vllm_cann.kv_cache.sizing import MemoryUse, block_use, kv_cache_bytes, multimodal_bytes
-from vllm_cann.model_runner.capture_sizes import CaptureSizes, ascend_decode_sizes, stream_budget
+from vllm_cann.model_runner.capture_sizes import (
+    EVENTS_PER_COLLECTIVE,
+    CaptureSizes,
+    ascend_decode_sizes,
+    event_budget,
+    stream_budget,
+)
 from vllm_cann.moe.comm_method import MoECommMethod
 from vllm_cann.ops import Backend
 from vllm_cann.worker.base import CannWorker, logger
@@ -42,6 +51,7 @@ class AscendWorker(CannWorker):
         if not self._is_dry:
             self._bind_to_cores(settings)  # first, so that CANN's threads inherit the affinity
         compiling = options.torchair if options.compiles and not self._is_dry else None
+        npu.empty_cache()  # or the back end's masks may pin a large block that was freed earlier
         ops = open_backend(settings, self.local_rank, options.weight_nz_mode, compiling)
         ops.pages.alignment = kv_transfer.cache_alignment(self.vllm_config)
         if self.parallel_config.world_size_across_dp > 1:
@@ -81,6 +91,26 @@ class AscendWorker(CannWorker):
             logger.warning(
                 "enable_cpu_binding has no effect: no cores are known to be near device %d.", device
             )
+
+    def _open_groups(self, backend: str) -> None:
+        super()._open_groups(backend)
+        if self._chip.hccl.connects_first:  # a group connects at its first collective
+            for group in self._used_groups():
+                group.all_reduce(torch.zeros(1, device=self.device))
+
+    def _used_groups(self) -> list[CommGroup]:
+        """The groups that layers will use. Each takes device memory once it has connected."""
+        layout = self._layout
+        options = layout.options
+        groups = [layout.tp, *(CommGroup(g.device_group) for g in layout.regrouped.values())]
+        if not layout.owns_moe_comm:
+            return groups
+        exchanges = options.moe_comm_method == "all_to_all"
+        if not exchanges:
+            groups.append(layout.dp)
+        if exchanges or layout.uses_flashcomm or options.eplb_config.dynamic_eplb:
+            groups.append(layout.ep)
+        return groups
 
     def size_kv_cache(self, layers: list[Any], weights: int) -> int:
         """Run the largest possible step, and give the KV cache the memory that remains."""
@@ -148,8 +178,8 @@ class AscendWorker(CannWorker):
 
     def capture_sizes(self) -> CaptureSizes:
         layers, drafts = self.attention_layers()
-        wanted = replace(self._configured_sizes(), drafter_layers=drafts)
-        budget = stream_budget(self.vllm_config)
+        wanted = self._within_events(replace(self._configured_sizes(), drafter_layers=drafts))
+        budget = stream_budget(self.vllm_config, self._chip)
         sizes = wanted.within_budget(layers, budget)
         if sizes != wanted:
             logger.warning(
@@ -167,6 +197,30 @@ class AscendWorker(CannWorker):
                 "Decode graphs of sizes %s are not compiled, because all-to-all breaks the graph. "
                 "Only graphs that use MC2 or all-gather can be compiled.",
                 with_breaks,
+            )
+        return sizes
+
+    def _within_events(self, wanted: CaptureSizes) -> CaptureSizes:
+        budget = event_budget(self.vllm_config, self._chip)
+        has_graphs = wanted.distinct and not self.vllm_config.is_mm_encoder_only
+        if budget is None or not (has_graphs and layers_use_collectives(self.vllm_config)):
+            return wanted
+        state = self.model_runner.state
+        speculator = state.draft_model_speculator
+        tokens = max(desc.tokens for desc in wanted.distinct)
+        events = EVENTS_PER_COLLECTIVE * state.graph_manager.count_collectives(tokens)
+        if self._layout.options.multistream_overlap_shared_expert:  # it forks and joins a stream
+            events += 2 * len(self.vllm_config.compilation_config.static_all_moe_layers)
+        drafts = speculator.graph_manager.count_collectives(tokens) if speculator else 0
+        wanted = replace(wanted, graph_events=events, drafter_events=EVENTS_PER_COLLECTIVE * drafts)
+        sizes = wanted.within_events(budget)
+        if sizes != wanted:
+            logger.warning(
+                "The collectives of these graphs would take %d events, and the budget is %d. "
+                "Keeping sizes %s for decoding and %s for prompts.",
+                wanted.events,
+                budget,
+                *([desc.tokens for desc in kept] for kept in (sizes.decode, sizes.mixed)),
             )
         return sizes
 
