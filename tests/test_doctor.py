@@ -70,6 +70,8 @@ SERVER = {
 }
 P310 = {**SERVER, f"{CARD}/device": "0xd500", OPS: "package_name=Ascend-cann-310p-ops"}
 SIMULATED = {**LAPTOP, "VLLM_CANN_DEVICE": "sim-a2"}
+AIV = {"HCCL_OP_EXPANSION_MODE": "AIV"}
+MOONCAKE = package("mooncake-transfer-engine-npu", "1")
 
 
 def build(root, parts):
@@ -93,6 +95,11 @@ def said(host):
         SIMULATED | CPU_TORCH,
         SERVER,
         P310,
+        P310 | {"HCCL_RDMA_TIMEOUT": "24"},
+        SERVER | {TOOLKIT: None, f"{HOME}/share/info/runtime/version.info": "Version=9.2.0"},
+        SERVER | AIV | {"HCCL_EXEC_TIMEOUT": "0.05", "HCCL_RDMA_TC": "132"},
+        SERVER | MOONCAKE | {"/etc/hccn.conf": ""},
+        SERVER | MOONCAKE | {f"{DRIVER}/tools/hccn_tool": ""},
         SERVER | {"VLLM_CANN_DEVICE": "cpu"},
         SERVER | {"VLLM_CANN_STALL_TIMEOUT_SECONDS": "0"},
         SERVER | {"VLLM_CANN_DEVICE": "sim-a3"},
@@ -153,6 +160,7 @@ FAULTS = [
     (SERVER, {"/dev/hisi_hdc": None}, "error", "lacks /dev/hisi_hdc"),
     (SERVER, {"/sys/": None}, "error", "Set SOC_VERSION"),
     (SERVER, {"ASCEND_RT_VISIBLE_DEVICES": "2,3"}, "error", "from 0 to 1"),
+    (SERVER, {"ASCEND_RT_VISIBLE_DEVICES": "0, 1"}, "error", "no spaces"),
     (SIMULATED, {"ASCEND_RT_VISIBLE_DEVICES": "1,0"}, "error", "from 0 to 7"),
     # The driver, CANN and NNAL
     (SERVER, {DRIVER: None}, "error", f"no driver in {DRIVER}"),
@@ -181,7 +189,7 @@ FAULTS = [
     (SERVER, {TOOLKIT: None}, "warning", "no record"),
     (SERVER, {OPS: "version=9.1.0"}, "warning", "is 9.1.0, but the toolkit is 9.2.0"),
     (SERVER, {f"{CARD}/device": "0xd803"}, "error", "Install Ascend-cann-A3-ops"),
-    (SERVER, {f"{ASCEND}/nnal": None}, "warning", "MLA needs it. Install NNAL"),
+    (P310, {f"{ASCEND}/nnal": None}, "error", "Attention needs it. Install NNAL"),
     (P310, {"LD_LIBRARY_PATH": LIBRARIES.replace(ATB, "/a")}, "error", "nnal/atb/set_env.sh"),
     (P310, {"LD_LIBRARY_PATH": LIBRARIES.replace("abi_1", "abi_0")}, "error", "C++ ABI"),
     (P310, {f"{ATB}/version.info": "Ascend-cann-atb : 8.2.RC1"}, "error", "NNAL is 8.2.RC1"),
@@ -194,6 +202,12 @@ FAULTS = [
     (SERVER, {"HCCL_SOCKET_IFNAME": "=l"}, "error", "HCCL_SOCKET_IFNAME==l"),
     (SERVER, {"HCCL_BUFFSIZE": "1024M"}, "error", "HCCL_BUFFSIZE=1024M"),
     (SERVER, {"HCCL_CONNECT_TIMEOUT": "60"}, "error", "from 120 to 7200"),
+    (SERVER, {"HCCL_RDMA_TIMEOUT": "21"}, "error", "from 5 to 20"),
+    (SERVER, {"HCCL_RDMA_TC": "130"}, "error", "a multiple of 4 from 0 to 252"),
+    (SERVER, {"HCCL_EXEC_TIMEOUT": "0.05"}, "error", "a whole number"),
+    (SERVER, AIV | {"HCCL_EXEC_TIMEOUT": "5s"}, "error", "at most two decimals"),
+    (P310, AIV | {"HCCL_EXEC_TIMEOUT": "0"}, "error", "from 1 to 17340"),
+    (SERVER, MOONCAKE, "warning", "mount the host's /etc/hccn.conf"),
     (SIMULATED, {"HCCL_CONNECT_TIMEOUT": "60"}, "warning", "On a card"),
     (LAPTOP, {"http_proxy": "http://a:secret@b", "no_proxy": "localhost"}, "warning", "Add 127."),
 ]
@@ -203,6 +217,10 @@ FAULTS = [
 def test_one_fault_gives_one_finding(tmp_path, sound, fault, severity, words):
     (finding,) = said(build(tmp_path, sound | fault))
     assert finding.startswith(severity) and words in finding and "secret" not in finding
+
+
+def test_an_a2_needs_no_nnal(tmp_path):
+    assert said(build(tmp_path, SERVER | {f"{ASCEND}/nnal": None})) == []
 
 
 def test_it_shows_the_versions(tmp_path):

@@ -22,11 +22,11 @@ _SHARED_FILES = "/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc"
 def versions(host: Host) -> dict[str, str | None]:
     if not host.loads_cann:
         return {}
-    chip = _chip(host)
+    chip = installed_chip(host)
     return {
         "cards": f"{devices.device_count(host.root)} x {chip}" if chip else None,
         "driver": host.record(f"{_driver_folder(host)}/version.info").get("version"),
-        "cann": _cann_record(host, "toolkit").get("version"),
+        "cann": _cann_version(host),
         "nnal": _nnal_version(host),
     }
 
@@ -111,16 +111,16 @@ def _cann(host: Host) -> Iterator[Finding]:
             state = f"is {folder}, which does not exist" if folder else "is not set"
             yield error("cann", f"{name} {state}, so torch_npu will not load.", fix)
             return
-    version = _cann_record(host, "toolkit").get("version")
+    version = _cann_version(host)
     ops = _cann_record(host, "ops")
     if not version:
         yield warning("cann", f"{home} has no record of the toolkit's version.", fix)
     elif _major_minor(version) != _major_minor(CANN):
         report = error if _major_minor(version) < _major_minor(CANN) else warning
         problem = f"CANN is {version}, but the pinned torch-npu is built for {CANN}."
-        yield report("cann", problem, f"Install the toolkit, ops and NNAL of CANN {CANN}.")
+        yield report("cann", problem, f"Install the toolkit and ops of CANN {CANN}.")
         return
-    chip = _chip(host)
+    chip = installed_chip(host)
     wanted = f"Ascend-cann-{_OPS_PACKAGES[chip.name] if chip else 'CHIP'}-ops"
     install = f"Install {wanted} {version or CANN}."
     if not host.library("libascendcl.so"):
@@ -140,27 +140,31 @@ def _cann(host: Host) -> Iterator[Finding]:
 
 
 def _nnal(host: Host) -> Iterator[Finding]:
-    if host.device != "npu":
+    chip = installed_chip(host) if host.device == "npu" else None
+    if chip is None or chip.attention != "atb":
         return
-    chip = _chip(host)
     library = host.library("libatb.so")
     version = _nnal_version(host)
-    is_needed = chip is not None and chip.attention == "atb"
-    report = error if is_needed else warning
-    use = "Attention" if is_needed else "MLA"
     script = _set_env(host, "nnal/atb")
     install = f"Install NNAL {CANN}, and source its atb/set_env.sh."
     fix = f"Run `source {script} --cxx_abi=1`." if script else install
     if not library:
-        yield report("nnal", f"The dynamic loader does not find libatb.so. {use} needs it.", fix)
+        yield error("nnal", "The dynamic loader does not find libatb.so. Attention needs it.", fix)
     elif "cxx_abi_0" in library:
-        yield report(
-            "nnal",
-            f"{library} is built for a different C++ ABI than torch. {use} needs this library.",
-            fix,
-        )
+        problem = f"{library} is built for a different C++ ABI than torch."
+        yield error("nnal", f"{problem} Attention needs this library.", fix)
     elif version and _major_minor(version) != _major_minor(CANN):
-        yield report("nnal", f"NNAL is {version}. {use} needs NNAL {CANN}.", install)
+        yield error("nnal", f"NNAL is {version}. Attention needs NNAL {CANN}.", install)
+
+
+def _device_addresses(host: Host) -> Iterator[Finding]:
+    if host.device != "npu" or not host.package("mooncake-transfer-engine-npu"):
+        return
+    tool = f"{_driver_folder(host)}/tools/hccn_tool"
+    if not (host.has("/etc/hccn.conf") or host.has(tool)):
+        problem = f"Mooncake reads the devices' addresses from /etc/hccn.conf or {tool}."
+        fix = "In a container, mount the host's /etc/hccn.conf."
+        yield warning("mooncake", f"{problem} This host has neither.", fix)
 
 
 def _refusal(subject: str, check: Callable[..., object], *arguments: object) -> Iterator[Finding]:
@@ -171,7 +175,7 @@ def _refusal(subject: str, check: Callable[..., object], *arguments: object) -> 
         yield error(subject, f"{problem}.", fix)
 
 
-def _chip(host: Host) -> Chip | None:
+def installed_chip(host: Host) -> Chip | None:
     with suppress(LaunchError, OSError, ValueError):  # `_devices` reports it
         return devices.installed_chip(host.environment, host.root)
     return None
@@ -185,6 +189,12 @@ def _driver_folder(host: Host) -> str:
 def _cann_record(host: Host, package: str) -> dict[str, str]:
     home = host.variable("ASCEND_HOME_PATH")
     return host.record(f"{home}/{platform.machine()}-linux/ascend_{package}_install.info")
+
+
+def _cann_version(host: Host) -> str | None:
+    """The toolkit's version, or else the one that CANN's runtime reports as its own."""
+    runtime = f"{host.variable('ASCEND_HOME_PATH')}/share/info/runtime/version.info"
+    return (_cann_record(host, "toolkit") or host.record(runtime)).get("version")
 
 
 def _nnal_version(host: Host) -> str | None:
@@ -202,4 +212,4 @@ def _major_minor(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
-CHECKS = settings, _devices, _driver, _cann, _nnal
+CHECKS = settings, _devices, _driver, _cann, _nnal, _device_addresses

@@ -1,5 +1,6 @@
 """Checks of the network variables, against this host's interfaces. No name is looked up."""
 
+import re
 import socket
 from collections.abc import Iterator
 from ipaddress import ip_address
@@ -7,19 +8,20 @@ from urllib import request
 
 import psutil
 
+from vllm_cann.cli.doctor.ascend import installed_chip
 from vllm_cann.cli.doctor.findings import Finding, error, warning
 from vllm_cann.cli.doctor.host import Host
+from vllm_cann.hardware import CHIPS
 
 _ADDRESSES = "VLLM_HOST_IP", "HCCL_IF_IP"
-_HCCL_RANGES = {  # as HCCL's parser has them
-    "HCCL_BUFFSIZE": (1, 2**31 - 1),
-    "HCCL_CONNECT_TIMEOUT": (120, 7200),
-    "HCCL_EXEC_TIMEOUT": (0, 2**31 - 1),
-    "HCCL_IF_BASE_PORT": (1024, 65520),
-    "HCCL_RDMA_TIMEOUT": (5, 24),
-    "HCCL_RDMA_RETRY_CNT": (1, 7),
-    "HCCL_RDMA_SL": (0, 7),
-    "HCCL_RDMA_TC": (0, 255),
+_EXEC_TIMEOUT = "HCCL_EXEC_TIMEOUT"
+_HCCL_RANGES = {  # the chip adds two
+    "HCCL_BUFFSIZE": range(1, 2**31),
+    "HCCL_CONNECT_TIMEOUT": range(120, 7200 + 1),
+    "HCCL_IF_BASE_PORT": range(1024, 65520 + 1),
+    "HCCL_RDMA_RETRY_CNT": range(1, 7 + 1),
+    "HCCL_RDMA_SL": range(7 + 1),
+    "HCCL_RDMA_TC": range(0, 255 + 1, 4),
 }
 
 
@@ -57,11 +59,22 @@ def _interfaces(host: Host) -> Iterator[Finding]:
 
 
 def _hccl_numbers(host: Host) -> Iterator[Finding]:
-    for name, (least, most) in _HCCL_RANGES.items():
+    ranges = dict(_HCCL_RANGES)
+    report = error if host.device == "npu" else warning
+    if chip := CHIPS.get(host.device.removeprefix("sim-")) or installed_chip(host):
+        ranges["HCCL_RDMA_TIMEOUT"] = chip.hccl.rdma_timeouts
+        ranges[_EXEC_TIMEOUT] = chip.hccl.exec_timeouts
+    if chip and chip.hccl.has_aiv and host.variable("HCCL_OP_EXPANSION_MODE") == "AIV":
+        del ranges[_EXEC_TIMEOUT]  # HCCL takes hundredths here, and lowers a value that is too high
+        value = _in_effect(host, _EXEC_TIMEOUT)
+        if value and not re.fullmatch(r"\d+(\.\d\d?)?", value):
+            fix = "Unset it, or give seconds from 0 to 1091, with at most two decimals."
+            yield report(_EXEC_TIMEOUT, f"On a card, HCCL refuses {_EXEC_TIMEOUT}={value}.", fix)
+    for name, allowed in ranges.items():
         value = _in_effect(host, name)
-        if value and not (value.isdecimal() and least <= int(value) <= most):
-            fix = f"Unset it, or give a whole number from {least} to {most}."
-            report = error if host.device == "npu" else warning
+        if value and not (value.isdecimal() and int(value) in allowed):
+            kind = "whole number" if allowed.step == 1 else f"multiple of {allowed.step}"
+            fix = f"Unset it, or give a {kind} from {allowed[0]} to {allowed[-1]}."
             yield report(name, f"On a card, HCCL refuses {name}={value}.", fix)
 
 
