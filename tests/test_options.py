@@ -189,23 +189,34 @@ IGNORED_KEYS = """
 finegrained_tp_config.embedding_tensor_parallel_size
 finegrained_tp_config.olora_tensor_parallel_size eplb_config.eplb_policy_type eplb_policy_type
 eplb_config.eplb_heat_collection_stage eplb_config.load_collection_phase enable_kv_nz
-torchair_graph_config.enable_kv_nz scheduler_config.enable_balance_scheduling
-enable_balance_scheduling profiling_chunk_config scheduler_config.profiling_chunk_config
+torchair_graph_config.enable_kv_nz profiling_chunk_config scheduler_config.profiling_chunk_config
 scheduler_config.short_request_first_config scheduler_config.batch_job_sched_config
 scheduler_config.dyntra_lb_config short_request_first_config
 ascend_compilation_config.fuse_norm_quant ascend_compilation_config.fuse_qknorm_rope
 ascend_compilation_config.fuse_muls_add ascend_compilation_config.enable_static_kernel
-ascend_fusion_config pa_shape_list enable_mlapo enable_fused_mc2 mega_moe_max_tokens rl_config
+ascend_fusion_config pa_shape_list enable_fused_mc2 mega_moe_max_tokens rl_config
 enable_prefill_mc2 enable_mc2_hierarchy_comm kv_cache_dtype xlite_graph_config dump_config
 torchair_graph_config.enable_multistream_mla torchair_graph_config.enable_super_kernel
 dump_config_path msmonitor_use_daemon enable_dsa_cp enable_sparse_sfa_c8 enable_sparse_li_c8
 c8_enable_reshape_optim enable_transpose_kv_cache_by_block enable_reduce_sample mix_placement
 rejection_sampler_config dynamic_spec_config multistream_dsv4_dsa_overlap
+finegrained_tp_config.shared_expert_tensor_parallel_size mc2_comm_alg eplb_config.stair_config
+finegrained_tp_config.qkv_iproj_tensor_parallel_size enable_force_eplb force_eplb_peak_to_mean
+finegrained_tp_config.gproj_tensor_parallel_size quantized_all_reduce_config combine_quant_mode
+enable_kvpp expert_offload_config engram_config shared_engram enable_pcp_o_proj_weight_sharding
+enable_pcp_embedding_lmhead_weight_sharding sfa_dcp_force_tmajor_restore fp8_mode
+mlapo_keep_prefill_weights gdn_internal_prefill_checkpoints multistream_engram_overlap
+ascend_compilation_config.enable_super_kernel ascend_warmup_config npu_op_timeout_seconds
+scheduler_config.decoder_append_prefill_enable runtime_config runtime_config_path
+runtime_config_hot_reload runtime_report_dir runtime_dump_dir kv_pool_range_debug
+torch_npu_profiler_with_stack ascend_log_path megamoe_shared_expert_fusion enable_sparse_li_c4
+enable_sparse_sfa_turboquant sparse_kv_offload_config
 """
 IGNORED_VARIABLES = """
 VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE VLLM_ASCEND_ENABLE_DENSE_OPTIMIZE
-VLLM_ASCEND_ENABLE_MLAPO VLLM_ASCEND_ENABLE_FUSED_MC2 VLLM_ASCEND_BALANCE_SCHEDULING HCCL_SO_PATH
-COMPILE_CUSTOM_KERNELS VLLM_VERSION
+VLLM_ASCEND_ENABLE_FUSED_MC2 HCCL_SO_PATH
+COMPILE_CUSTOM_KERNELS VLLM_VERSION VLLM_ASCEND_ENABLE_BATCH_MEMCPY
+VLLM_ASCEND_FUSION_OP_TRANSPOSE_KV_CACHE_BY_BLOCK
 """
 
 
@@ -221,6 +232,24 @@ def test_each_ignored_name_gets_one_warning_with_a_reason(serve, said):
     assert sorted(named) == sorted((IGNORED_KEYS + IGNORED_VARIABLES).split())
 
 
+def test_what_the_newer_mooncake_connectors_add_is_named(serve, said):
+    extra = ["use_layerwise", "kv_lease_duration", "pull_transfer_mode", "transfer_max_workers"]
+    extra += "qos_priority", "transfer_backend", "memfabric_transfer_protocol"
+    extra += ["local_decode_benchmark"]
+    given = TRANSFER | {"kv_connector": "MooncakeD2RHConnectorV1"}
+    given |= {"kv_connector_extra_config": dict.fromkeys(extra, 1) | {"transport": "tcp"}}
+    serve(keys(given, "--kv-transfer-config"))
+    *of_keys, of_name = said()
+    pattern = r".*\.(\w+) has no effect on cpu\. (?!Did you|The closest)\w.*"
+    assert [re.fullmatch(pattern, line)[1] for line in of_keys] == extra
+    assert of_name.endswith("It runs as MooncakeConnectorV1.")
+
+
+def test_vllm_ascends_moe_back_end_is_named(serve, said):
+    serve("--moe-backend deep_gemm_mega_moe")
+    assert said() == ["--kernel-config moe_backend has no effect on cpu."]
+
+
 def test_honoured_variables_get_no_warning(serve, said):
     line = "VLLM_ASCEND_ENABLE_FLASHCOMM1=1 VLLM_ASCEND_ENABLE_DBO=0 VLLM_LLMDD_RPC_PORT=6000"
     serve(f"{line} VLLM_ASCEND_EXTERNAL_DP_LB_ENABLED=1 -tp 2 --fail-on-environ-validation")
@@ -233,7 +262,7 @@ def test_honoured_variables_get_no_warning(serve, said):
         ("VLLM_ASCEND_ENABLE_FLASHCOM1", " Did you mean VLLM_ASCEND_ENABLE_FLASHCOMM1?"),
         ("VLLM_ASCNED_ENABLE_NZ", " Did you mean VLLM_ASCEND_ENABLE_NZ?"),
         ("VLLM_CANN_DEVISE", " Did you mean VLLM_CANN_DEVICE?"),
-        ("VLLM_ASCEND_ENABLE_MLAP", ALSO_IGNORED.format("VLLM_ASCEND_ENABLE_MLAPO")),
+        ("VLLM_ASCEND_ENABLE_MLAP", " Did you mean VLLM_ASCEND_ENABLE_MLAPO?"),
         ("VLLM_ASCEND_SOMETHING_ELSE", ""),
         ("enable_cpu_bindng", " Did you mean enable_cpu_binding?"),
         ("torchair_config", " Did you mean torchair_graph_config?"),
@@ -243,7 +272,7 @@ def test_honoured_variables_get_no_warning(serve, said):
         ("use_cached_graph", " Did you mean torchair_graph_config.use_cached_graph?"),
         ("num_redundant_expert", " Did you mean eplb_config.num_redundant_experts?"),
         ("eplb_config.enable_dbo", " Did you mean enable_dbo, at the top level?"),
-        ("enable_mlap", ALSO_IGNORED.format("enable_mlapo")),
+        ("pa_shape_lis", ALSO_IGNORED.format("pa_shape_list")),
         ("mlp_over_all_ranks", ""),
     ],
 )
@@ -277,6 +306,7 @@ def test_only_the_launcher_of_several_servers_warns(serve, said):
         (spelt("torchair_graph_config.use_cached_graph", 1), 'needs "enabled": true'),
         (spelt("expert_map_path", "a\0b"), "expert_map_path cannot be .* No file can have"),
         (spelt("dump_config", "x" * 2**16), "may have 65536 characters and 16 levels"),
+        (keys({"backend": "sparse_hccl"}, "--weight-transfer-config"), "config is not supported"),
         (spelt("a." * 16 + "a", 1), "16 levels"),
     ],
     ids=lambda text: text[:60],

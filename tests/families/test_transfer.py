@@ -78,8 +78,13 @@ def test_a_quantized_decoder_drafts_from_a_latent_cache(site, served, drafted):
     assert "Recorded" in decoder.log and "lacks this server's drafter" not in decoder.log
 
 
-@runs(on="cpu a2 310p", rare="cpu a2 310p")
-@pytest.mark.parametrize("transport", ["tcp", "mooncake"])
+@pytest.mark.parametrize(
+    "transport",
+    [
+        pytest.param("tcp", marks=runs(on="cpu a2 310p", rare="cpu a2 310p")),
+        pytest.param("mooncake", marks=runs(on="cpu a2", rare="cpu a2")),
+    ],
+)
 def test_transfers_run_beside_steps_in_any_order(site, served, tiny, transport):
     model, transfer = served(tiny("qwen3")), {"kv_connector_extra_config": {"transport": transport}}
     servers = started(site.prefiller(model, _EAGER, transfer), site.decoder(model, "", transfer))

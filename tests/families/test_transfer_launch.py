@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -34,6 +35,9 @@ def launch(tiny, monkeypatch):
     ("name", "module"),
     [
         ("MooncakeConnectorV1", None),
+        ("MooncakeConnectorV2", None),
+        ("MooncakePullConnector", None),
+        ("MooncakePushConnector", None),
         ("MooncakeConnector", "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_connector"),
         ("MooncakeLayerwiseConnector", "vllm_ascend.distributed.mooncake_layerwise_connector"),
     ],
@@ -42,7 +46,7 @@ def test_vllm_ascends_names_lead_to_the_connector(launch, log, name, module):
     sizes = {"dp_size": 1, "tp_size": 1}
     keys = {"kv_connector": name, "kv_connector_module_path": module}
     config = launch(keys, extra={"prefill": sizes, "decode": sizes})
-    assert config.kv_transfer_config.kv_connector_module_path == MODULE
+    assert KVConnectorFactory.get_connector_class(config.kv_transfer_config).__module__ == MODULE
     assert TransferOptions.of(config).transport == "mooncake" and "no effect" not in log()
 
 

@@ -29,10 +29,15 @@ from vllm_cann.hardware import Chip
 
 ALIGNMENT = 2 * 2**20  # of registered tensors, or a link over HCCS may fail
 MODULE = "vllm_cann.transfer.connector"
+_STAGED = "MooncakeD2RHConnectorV1"
 TRANSPORTS = {  # by the connector's name
     "CannConnector": "tcp",
     "MooncakeConnectorV1": "mooncake",
+    "MooncakeConnectorV2": "mooncake",
     "MooncakeConnector": "mooncake",
+    "MooncakePullConnector": "mooncake",
+    "MooncakePushConnector": "mooncake",
+    _STAGED: "mooncake",
     "MooncakeHybridConnector": "mooncake",
     "MooncakeLayerwiseConnector": "mooncake",
     "LLMDataDistCMgrConnector": "datadist",
@@ -106,7 +111,8 @@ class ExtraOptions(OptionGroup):
     transport: Literal["tcp", "mooncake", "datadist"] | None = None
     """The transport for KV blocks. Unset: chosen by the connector's name."""
     mooncake_protocol: Literal["ascend", "tcp", "rdma"] | None = None
-    """The protocol of the Mooncake transport. Unset: `ascend` on the device `npu`, else `tcp`."""
+    """The protocol of the Mooncake transport. The device `npu` always uses `ascend`. Elsewhere the
+    default is `tcp`, and `rdma` falls back on TCP if Mooncake finds no adapter."""
     kv_load_failure_policy: Literal["recompute", "fail"] | None = None
     """Applies if vLLM's own key of this name is unset. With `fail`, a failed transfer ends its
     request with status 500. If neither key is set, the decode server recomputes the prompt."""
@@ -169,7 +175,7 @@ class TransferOptions:
         hosts = variables.host, os.getenv("VLLM_HOST_IP"), os.getenv("HCCL_IF_IP")
         return cls(
             transport=extra.transport or TRANSPORTS[name],
-            mooncake_protocol=extra.mooncake_protocol or ("ascend" if has_cards else "tcp"),
+            mooncake_protocol="ascend" if has_cards else extra.mooncake_protocol or "tcp",
             is_producer=given.is_kv_producer,
             is_consumer=given.is_kv_consumer,
             host=next((host for host in hosts if host not in (None, "", "0.0.0.0")), "")
@@ -273,7 +279,12 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
             f"{options.port_flag} leads to port {options.port}, which does not exist. Change "
             f"{options.port_flag} so that the port is from 0 to 65535."
         )
-    if options.transport == "mooncake":
+    if options.transport == "mooncake" and chip and not chip.features.datadist:
+        yield (
+            f"Mooncake reads device memory through HIXL, which the {chip} lacks. To transfer over "
+            f"TCP instead, {TCP_FIX}."
+        )
+    elif options.transport == "mooncake":
         yield from _mooncake_problems(config, options)
     if options.transport == "datadist" and (chip is None or not chip.features.datadist):
         yield f"LLMDataDist needs an A2 or an A3. To transfer over TCP instead, {TCP_FIX}."
@@ -338,10 +349,17 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     options = TransferOptions.of(config)
     if extra.mooncake_protocol and options.transport != "mooncake":
         yield f"{_FLAG} {_EXTRA}.mooncake_protocol", " It is for the Mooncake transport."
+    elif extra.mooncake_protocol not in (None, options.mooncake_protocol):
+        yield (
+            f"{_FLAG} {_EXTRA}.mooncake_protocol",
+            " Mooncake's build for cards always uses ascend.",
+        )
     if os.getenv(_DEVICES) and not options.has_an_old_mooncake:
         yield _DEVICES, f" It is for Mooncake's Ascend builds that are older than {_MOONCAKE}-npu."
     if options.port_flag == _PORT and given.kv_port != KVTransferConfig.kv_port:
         yield f"{_FLAG} kv_port", f" Set this connector's port with {_PORT}."
+    if given.kv_connector == _STAGED:
+        yield f"{_STAGED}'s staging in host memory", " It runs as MooncakeConnectorV1."
     if given.enable_permute_local_kv:
         yield f"{_FLAG} enable_permute_local_kv", ""
     if given.kv_buffer_device != config.device_config.device_type:

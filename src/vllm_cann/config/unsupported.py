@@ -83,6 +83,7 @@ _CUDA_GROUPS = {
         "max_prefill_cudagraph_capture_tokens",
     ),
 }
+_ASCEND_LOADERS = "bigtensorloader", "netloader", "rfork"
 _MODEL_KINDS = {
     "is_encoder_decoder": "an encoder-decoder model",
     "is_diffusion": "a diffusion model",
@@ -107,6 +108,11 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     for flag, path in _FEATURES.items():
         if attrgetter(path)(config):
             yield f"{flag} is not supported yet. Remove it."
+    if (loader := config.load_config.load_format) in _ASCEND_LOADERS:
+        yield (
+            f"--load-format {loader} is a loader of vllm-ascend's, which is not supported. Remove "
+            "it and --model-loader-extra-config, to read the checkpoint itself."
+        )
     for name in _MULTIMODAL_FEATURES:
         if getattr(model.multimodal_config, name, None):
             yield f"--{name.replace('_', '-')} is not supported. Remove it."

@@ -278,4 +278,5 @@ class CannConnector(SupportsCacheKeys, KVConnectorBase_V1, SupportsHMA):
 
 
 MooncakeConnectorV1 = MooncakeConnector = MooncakeHybridConnector = CannConnector
-MooncakeLayerwiseConnector = LLMDataDistCMgrConnector = CannConnector
+MooncakeConnectorV2 = MooncakePullConnector = MooncakePushConnector = CannConnector
+MooncakeD2RHConnectorV1 = MooncakeLayerwiseConnector = LLMDataDistCMgrConnector = CannConnector

@@ -38,6 +38,8 @@ class Mooncake(Transport):
         for name in "TRANSFER_TIMEOUT", "TCP_PROGRESS_TIMEOUT_SEC", "TCP_STATUS_TIMEOUT_SEC":
             os.environ.setdefault(f"MC_{name}", seconds)
         os.environ.setdefault(LINK_VARIABLE, str(int(1000 * options.link_seconds)))
+        if options.mooncake_protocol == "tcp":  # or the library takes RDMA if it finds an adapter
+            os.environ.setdefault("MC_FORCE_TCP", "1")
         try:
             from mooncake.engine import TransferEngine
         except ImportError as error:
