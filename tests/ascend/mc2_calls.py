@@ -36,7 +36,9 @@ def has_mc2(rank):
     if rank.chip.name == "a3":
         return True
     x, ids, _ = inputs(rank.index)
-    with fails("16 ranks or more" if rank.chip.name == "a2" else "only the A2 and A3"):
+    with fails(
+        "ep_world_size must be in .8, 16" if rank.chip.name == "a2" else "only the A2 and A3"
+    ):
         Mc2(rank).dispatch(x.npu(), ids.npu())
     return False
 
@@ -90,7 +92,7 @@ def mc2_replays(rank):
     x, ids, weights = held = [tensor.npu() for tensor in inputs(rank.index)]
     with torch.npu.graph(graph):
         sent = mc2.dispatch(x, ids)
-        out = mc2.combine(sent[0] * 2, ids, weights, sent)
+        out = mc2.combine(sent[0] * 2, ids, weights, sent, shared_expert_x=x)
     for seed in 1, 2:
         x, ids, weights = fresh = inputs(rank.index, seed)
         for target, source in zip(held, fresh, strict=True):
@@ -99,7 +101,7 @@ def mc2_replays(rank):
             graph.replay()
         assert counts.collectives == {"mc2_dispatch": 1, "mc2_combine": 1}
         assert counts.bytes_sent["mc2_dispatch"] == (ids // LOCAL != rank.index).sum() * 128
-        torch.testing.assert_close(out.cpu(), (2 * x * weights.sum(1, keepdim=True)).half())
+        torch.testing.assert_close(out.cpu(), (2 * x * weights.sum(1, keepdim=True) + x).half())
 
 
 @scenario
@@ -124,6 +126,8 @@ def mc2_keeps_to_its_limits(rank):
     with fails("those of the dispatch"):
         sent = mc2.dispatch(x, ids)
         mc2.combine(sent[0], ((ids.cpu() + LOCAL) % EXPERTS).npu(), weights, sent)
+    with fails("shared_expert_x must have shape"):
+        mc2.combine(sent[0], ids, weights, sent, shared_expert_x=x[1:])
     with fails("a process group of its own"):
         dist.all_reduce(x, group=mc2.group)
     with fails("A race.*mc2_dispatch"):
@@ -134,6 +138,41 @@ def mc2_keeps_to_its_limits(rank):
     small.hccl_config = {"hccl_buffer_size": 1}
     with fails("HCCL_BUFFSIZE must be 5 or more"):
         Mc2(rank, pg_options=small).dispatch(x.repeat(100, 1), ids.repeat(100, 1))
+
+
+@scenario
+def a_matmul_scatters_its_sums(rank):
+    pair = dist.new_group([0, 1], backend="hccl")
+    if rank.index == 2:
+        return
+    name = pair._get_backend(torch.device("npu")).get_hccl_comm_name(rank.index)
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(2, rows, 256, generator=generator).half() / 4 for rows in (6, 32))
+
+    def run(x=x[rank.index], weight=weight[rank.index], ranks=2, mode="aiv"):
+        operands = x.npu(), weight.npu().T, name, ranks
+        return torch.ops.npu.npu_mm_reduce_scatter_base(*operands, comm_mode=mode)
+
+    if rank.chip.name == "310p":
+        with fails("only the A2 and A3"):
+            run()
+        return
+    dist.all_reduce(x.npu(), group=pair)  # unlike MC2, it shares its group
+    with rank.simulator.counting() as counts:
+        share = run().cpu()
+    expected = (x.float() @ weight.float().mT).sum(0).chunk(2)[rank.index]
+    torch.testing.assert_close(share.float(), expected, rtol=2e-3, atol=2e-3)
+    assert counts.bytes_sent == {"matmul_reduce_scatter": 3 * 32 * 2}
+    with fails('must be "aiv"'):
+        run(mode=None)
+    with fails("must be 2, 4 or 8"):
+        run(ranks=16)
+    with fails("must be the group's"):
+        run(x[0, :4], ranks=4)
+    with fails("K must be from 256"):
+        run(x[0, :, :128].contiguous(), weight[0, :, :128].contiguous())
+    with fails("multiple of world_size"):
+        run(x[0, :5])
 
 
 @scenario

@@ -2,6 +2,7 @@
 
 import torch
 from torch import bfloat16, float16, float32, int8, int32, int64
+from torch.nn.functional import silu
 
 from tests.ascend.valid_calls import A_SERIES, P310, ints, noise, nz, place, strided, z
 
@@ -48,6 +49,7 @@ def product(x, matrices):
 W8A8 = product(BYTES * STEPS[:, None], LEVELS * SCALES[:, None])
 VALID = {
     "softmax gate": ("npu_moe_gating_top_k_softmax", A_SERIES, {"x": SHARES.log(), "k": 2}),
+    "softmax gate v2": ("npu_moe_gating_top_k_softmax_v2", A_SERIES, {"x": SHARES.log(), "k": 2}),
     "gate": (
         "npu_moe_gating_top_k",
         A_SERIES,
@@ -89,6 +91,17 @@ VALID = {
         {"x": BYTES, "weight": nz(LEVELS), "group_list": ENDS}
         | {"weight_scale": SCALES, "x_scale": STEPS},
     ),
+    "swiglu experts v2": (
+        "npu_grouped_matmul_swiglu_quant_v2",
+        A_SERIES,
+        {"x": BYTES, "weight": one(nz(LEVELS)), "group_list": COUNTS, "group_list_type": 1}
+        | {"weight_scale": one(SCALES), "x_scale": STEPS},
+    ),
+    "swiglu quant": (
+        "npu_dequant_swiglu_quant",
+        A_SERIES,
+        {"x": ROWS, "activate_left": True, "quant_mode": 1},
+    ),
     "310p experts": (
         "npu_quant_grouped_matmul_dequant",
         P310,
@@ -100,7 +113,20 @@ VALID = {
 _SHIFTED = (LEVELS + OFFSETS.float().repeat_interleave(256, 1)) * GROUP_SCALES.repeat_interleave(
     256, 1
 )
+_SWIGLU = rounded(silu(W8A8[:, :16]) * W8A8[:, 16:])
+_ONE_EXPERT = {"weight": one(NIBBLES[:1]), "group_list": longs([5])}
+_ONE_EXPERT |= {"scale": one(GROUP_SCALES[:1].view(int32).long())}
+_ONE_EXPERT |= {"bias": one(8 * BY_GROUPS[:1].sum(1))}
+# The first choice has no weight and the last no row, so neither of their rows of NaN is read.
+_SKIPPED = {
+    "sorted_indices": ints([-1, 0, 1, 4, 5, 6]),
+    "probs": (torch.arange(6.0) / 8).view(3, 2),
+}
+_SKIPPED["permuted_tokens"] = ROWS.index_fill(0, longs([2, 3]), torch.nan)
 _RESULTS = [
+    ("softmax gate v2", {}, [[[0.4, 0.3], [0.5, 0.25]], [[1, 3], [0, 3]]]),
+    ("softmax gate v2", {"renorm": 1}, [[[4 / 7, 3 / 7], [2 / 3, 1 / 3]], [[1, 3], [0, 3]]]),
+    ("gate", {"x": SCORES.log(), "norm_type": 0, "k_group": 2, "renorm": 1}, [[[9 / 16, 7 / 16]]]),
     ("softmax gate", {}, [[[0.4, 0.3], [0.5, 0.25]], [[1, 3], [0, 3]], [[0, 2], [1, 3]]]),
     ("gate", {}, [[[9 / 11, 2 / 11]], [[0, 2]]]),
     ("gate", {"group_select_mode": 1, "routed_scaling_factor": 1.3}, [[[0.7, 0.6]], [[4, 5]]]),
@@ -110,6 +136,7 @@ _RESULTS = [
     ("sort", {"quant_mode": 1}, [rounded(SORTED)[0], PLACES, None, rounded(SORTED)[1]]),
     ("sort", {"active_expert_range": [2, 4]}, [None, [0, -1, -1, 2, 3, 1], [2, 2]]),
     ("unsort", {}, [ROWS[[2, 1, 5]] * PROBS[:, :1] + ROWS[[0, 4, 3]] * PROBS[:, 1:]]),
+    ("unsort", _SKIPPED, [torch.stack([ROWS[0], 2 * ROWS[1] + 3 * ROWS[4], 4 * ROWS[5]]) / 8]),
     ("experts", {}, [product(X, MATRICES)]),
     ("experts", {"group_list": ENDS, "group_list_type": 0}, [product(X, MATRICES)]),
     ("w8a8 experts", {}, [W8A8]),
@@ -119,8 +146,14 @@ _RESULTS = [
         {"bias": one(z(3, 32, dtype=float32))},
         [product((BYTES - 8.0) * STEPS[:, None], BY_GROUPS)],
     ),
+    ("w4a8 experts", {"group_list_type": 0}, [product(BYTES * STEPS[:, None], BY_GROUPS)]),
+    ("w4a8 experts", _ONE_EXPERT, [BYTES * STEPS[:, None] @ BY_GROUPS[0]]),
     ("w4a16 experts", {}, [product(X, _SHIFTED)]),
-    ("swiglu experts", {}, rounded(torch.nn.functional.silu(W8A8[:, :16]) * W8A8[:, 16:])),
+    ("swiglu experts", {}, _SWIGLU),
+    ("swiglu experts v2", {}, _SWIGLU),
+    ("swiglu experts v2", {"group_list": ENDS, "group_list_type": 0}, _SWIGLU),
+    ("swiglu quant", {}, rounded(silu(ROWS[:, :16].float()) * ROWS[:, 16:])),
+    ("swiglu quant", {"activate_left": False}, rounded(silu(ROWS[:, 16:].float()) * ROWS[:, :16])),
     ("310p experts", {}, [W8A8]),
 ]
 RESULTS = [
@@ -141,12 +174,16 @@ WRONG = {
         ("k must be from 1 to 4", {"k": 5}),
         ("k must be from 1 to 1024", {"x": z(1, 2000), "k": 1025}),
     ],
+    "softmax gate v2": [
+        ("output_softmax is not modelled", {"output_softmax": True}),
+        ("renorm must be 0 or 1", {"renorm": 2}),
+    ],
     "gate": [
         ("out_flag is not modelled", {"out_flag": True}),
         ("x, bias must have one type", {"bias": z(6)}),
         ("x must have 2 dimensions", {"x": SCORES[None]}),
         ("bias must have shape [6]", {"bias": SCORES}),
-        ("renorm must be 0", {"renorm": 1}),
+        ("renorm must be 0 or 1", {"renorm": 2}),
         ("norm_type must be 0 or 1", {"norm_type": 2}),
         ("groups of more than 2", {"group_count": 3}),
         ("there may be 2048 experts", {"x": z(1, 260), "group_count": 65}),
@@ -170,12 +207,13 @@ WRONG = {
     ],
     "unsort": [
         ("padded_mode must be False", {"padded_mode": True}),
-        ("probs must have one type", {"probs": PROBS.float()}),
+        ("probs must have one type", {"probs": PROBS.int()}),
         ("sorted_indices must have one type", {"sorted_indices": PLACES.long()}),
         ("probs must have 2 dimensions", {"probs": PROBS.flatten()}),
         ("sorted_indices must have shape [6]", {"sorted_indices": PLACES[:4]}),
         ("an element for each row", {"probs": PROBS[:2]}),
-        ("must be rows of", {"sorted_indices": PLACES - 1}),
+        ("may have 512 choices", {"probs": z(1, 513)}),
+        ("must not be negative", {"sorted_indices": PLACES - 1}),
     ],
     "experts": [
         ("only one tensor in x", {"x": lambda: [X.npu(), X.npu()]}),
@@ -195,6 +233,7 @@ WRONG = {
         ("x must have shape [5, 512]", {"x": one(X[:, :16].contiguous())}),
         ("empty operands", {"x": one(X[:0])}),
         ("at most 65535", sized(depth=65536, columns=16)),
+        ("whole tiles", sized(depth=24)),
         ("with no bias or scales", {"bias": one(z(3, 32))}),
         ("output_dtype must be that of x", {"output_dtype": float32}),
         ("x, weight must have one type", sized(dtype=float32)),
@@ -207,13 +246,18 @@ WRONG = {
         ("per_token_scale must have one type", {"per_token_scale": one(STEPS.half())}),
         ("per_token_scale must have shape [5]", {"per_token_scale": one(STEPS[:, None])}),
         ("weight must have one type", {"weight": one(MATRICES)}),
+        ("whole tiles", {"weight": one(nz(z(3, 512, 48, dtype=int8)))}),
         ("scale must have one type", {"output_dtype": bfloat16}),
         ("scale must have shape [3, 32]", {"scale": one(GROUP_SCALES)}),
     ],
     "w4a8 experts": [
         ("only a plain ND weight", {"weight": lambda: [NIBBLES.mT.contiguous().npu().mT]}),
         ("with bias scale per_token_scale", {"bias": None}),
-        ("takes only counts", {"group_list": ENDS, "group_list_type": 0}),
+        ("not exceed the rows of x", {"group_list": ENDS, "group_list_type": 0}),
+        (
+            "K must be a multiple of 64",
+            {"x": one(z(5, 96, dtype=int8)), "weight": one(z(3, 96, 4, dtype=int32))},
+        ),
         (
             "K must be at most 18432",
             {"x": one(z(5, 18688, dtype=int8)), "weight": one(z(3, 18688, 4, dtype=int32))},
@@ -241,6 +285,23 @@ WRONG = {
         ("whole tiles", {"weight": nz(z(3, 512, 48, dtype=int8)), "weight_scale": z(3, 48)}),
         ("fewer than 0 rows", {"group_list": COUNTS}),
     ],
+    "swiglu experts v2": [
+        ("dequant_mode is not modelled", {"dequant_mode": 1}),
+        ("group_list_type must be 0 or 1", {"group_list_type": 2}),
+        ("must be NZ", {"weight": one(LEVELS)}),
+        (
+            "N at most 10240",
+            {"x": BYTES[:, :16].contiguous(), "weight_scale": one(z(3, 10272))}
+            | {"weight": one(nz(z(3, 16, 10272, dtype=int8)))},
+        ),
+    ],
+    "swiglu quant": [
+        ("group_index is not modelled", {"group_index": longs([6])}),
+        ("quant_mode is not modelled", {"quant_mode": 0}),
+        ("x must have one type", {"x": ROWS.float()}),
+        ("an even number of columns", {"x": z(2, 33)}),
+        ("less than 192 KiB", {"x": z(2, 9856)}),
+    ],
     "310p experts": [
         ("x_scale is not modelled", {"x_scale": STEPS}),
         ("quant_mode is not modelled", {"quant_mode": "pertensor"}),
@@ -252,6 +313,7 @@ WRONG = {
     ],
 }
 _A_SERIES_ONLY = "softmax gate", "gate", "sort", "unsort", "swiglu experts"
+_A_SERIES_ONLY += "softmax gate v2", "swiglu experts v2", "swiglu quant"
 REFUSALS = [
     *((name, VALID[name][1], *row) for name, rows in WRONG.items() for row in rows),
     *((name, P310, "only the A2 and A3", {}) for name in _A_SERIES_ONLY),

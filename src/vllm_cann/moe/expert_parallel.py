@@ -4,6 +4,7 @@ Across TP ranks a result has one of two forms. A *part* is a partial sum with a 
 A *share* is fully summed, but has only this rank's rows.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from vllm_cann.distributed.comm_group import CommGroup, padded
 from vllm_cann.distributed.dp_sync import ForwardMetadata
 from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.moe.comm_method import MoECommMethod
-from vllm_cann.moe.token_dispatch import TOKEN_DISPATCHERS
+from vllm_cann.moe.token_dispatch import TOKEN_DISPATCHERS, mc2
 
 
 def expert_parallel_forward(
@@ -46,9 +47,13 @@ def expert_parallel_forward(
     if forward_metadata.splits and not forward_metadata.uses_flashcomm:
         x = tp_group.share_of(x)
         logits = logits if runner.gate else tp_group.share_of(logits)
-    routed = _routed(
-        parallel_state, forward_metadata, runner, x, runner.gate(x)[0] if runner.gate else logits
-    )
+    logits = runner.gate(x)[0] if runner.gate else logits
+    is_share = parallel_state.replicates_shared_experts or tp_group.size == 1
+    is_scaled = runner.routed_scaling_factor == 1
+    addend = None
+    if forward_metadata.method is MoECommMethod.MC2 and is_share and is_scaled:
+        addend, shared = shared, None  # MC2's combine adds it, which saves a kernel
+    routed = _routed(parallel_state, forward_metadata, runner, x, logits, addend)
     if finish_shared:
         shared = finish_shared()
     shared, routed = runner._maybe_apply_routed_scale_to_output(shared, routed)
@@ -67,6 +72,7 @@ def _routed(
     runner: Any,
     x: Tensor,
     logits: Tensor,
+    addend: Tensor | None,
 ) -> Tensor:
     layer = runner.routed_experts
     rows = padded(x, len(forward_metadata.replica_indices))
@@ -80,12 +86,18 @@ def _routed(
     if layer.apply_router_weight_on_input:
         rows = rows * weights.to(rows.dtype)
         weights = torch.ones_like(weights)
-    physical_ids = current_backend().moe.place(
-        expert_ids, forward_metadata.replica_indices, layer.table
-    )
-    return TOKEN_DISPATCHERS[forward_metadata.method](
-        parallel_state, forward_metadata, layer, rows, weights, physical_ids
-    )[: len(x)]
+    # Placing also keeps padding from the experts. That pays only if DP ranks pad to the busiest
+    # one, and MC2 masks its padding itself.
+    drops_padding = parallel_state.dp.size > 1 and forward_metadata.method is not MoECommMethod.MC2
+    physical_ids = expert_ids
+    if drops_padding or not layer.is_identity:
+        physical_ids = current_backend().moe.place(
+            expert_ids, forward_metadata.replica_indices, layer.table, layer.is_identity
+        )
+    dispatch = TOKEN_DISPATCHERS[forward_metadata.method]
+    if addend is not None:
+        dispatch = partial(mc2, shared=padded(addend, len(rows)))
+    return dispatch(parallel_state, forward_metadata, layer, rows, weights, physical_ids)[: len(x)]
 
 
 def _sum(terms: list[Tensor]) -> Tensor | None:

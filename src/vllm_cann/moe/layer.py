@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
@@ -27,6 +28,7 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.packing import PackedLinearMethod, weight_of
 from vllm_cann.moe.expert_parallel import expert_parallel_forward
 from vllm_cann.moe.method import BackendRouter, MoEMethod, refuse_experts_with
+from vllm_cann.moe.shared_experts import fuse_swiglu_with_quant
 from vllm_cann.ops import UnsupportedError
 from vllm_cann.ops.moe import Routing
 
@@ -133,6 +135,18 @@ class _Runner(MoERunner):
         count = self.moe_config.num_logical_experts
         if isinstance(router, BackendRouter) and (problem := router.routing().problem(count)):
             raise LaunchError(f"Cannot route tokens: {problem}. Fix the model's config.json.")
+        self._move_scale_to_router()
+        if self.shared_experts is not None:
+            fuse_swiglu_with_quant(self.shared_experts._layer)
+
+    def _move_scale_to_router(self) -> None:
+        """Scale the routing weights instead of the experts' sum, which saves a kernel."""
+        may_overflow = self.moe_config.in_dtype == torch.float16
+        is_linear = not self.routed_experts.apply_router_weight_on_input
+        router = self.router
+        if isinstance(router, _BiasedRouter | _GroupedRouter) and is_linear and not may_overflow:
+            router.routed_scaling_factor *= self.routed_scaling_factor
+            self.routed_scaling_factor = 1.0
 
     def forward(
         self, hidden_states: Tensor, router_logits: Tensor, *args: Any, **kw: Any
@@ -158,6 +172,10 @@ class _Runner(MoERunner):
 @GateLinear.register_oot
 class _Gate(GateLinear):
     """A gate that computes its logits in `out_dtype`, without rounding to the model's dtype."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.out_dtype = self.out_dtype or current_backend().moe.logits_dtype
 
     def forward(self, x: Tensor) -> Any:
         if not isinstance(self.quant_method, PackedLinearMethod) or self.skip_bias_add:

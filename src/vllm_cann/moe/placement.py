@@ -1,5 +1,6 @@
 """Expert placement: which logical experts a rank stores, and the logical-to-physical map."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_cann.device import current_backend
@@ -41,12 +43,14 @@ class PlacedExperts(RoutedExperts):
 
     placement: Placement  # [ranks, physical experts per rank]: the logical expert of each
     held: list[int]  # this rank's row of `placement`
+    is_identity: bool  # physical ids equal logical ids, and neither EPLB nor a map can change that
 
     def __init__(self, name: str, dtype: torch.dtype, moe: Any, *args: Any, **kwargs: Any) -> None:
         parallel_state = get_parallel_state()
         assert parallel_state is not None
         self.number = _moe_layer_index(name, parallel_state)
         self._rank = moe.ep_rank
+        self._all_layers = parallel_state.config.compilation_config.static_forward_context
         placement = np.arange(moe.num_logical_experts)[None]
         if parallel_state.placement is not None:
             placement = parallel_state.placement[self.number]
@@ -55,6 +59,9 @@ class PlacedExperts(RoutedExperts):
                     f"{name} has {moe.num_logical_experts} experts, and config.json says "
                     f"{placement.max() + 1}. Remove --enable-expert-parallel."
                 )
+        is_in_order = np.array_equal(placement.ravel(), np.arange(moe.num_logical_experts))
+        is_fixed = not parallel_state.options.eplb_config.has_placement_by_layer
+        self.is_identity = is_in_order and is_fixed
         moe.num_local_experts = self._slot_count = placement.shape[1]
         super().__init__(name, dtype, moe, *args, **kwargs)
         shape = (REPLICA_PERIOD + 1, moe.num_logical_experts)
@@ -70,6 +77,18 @@ class PlacedExperts(RoutedExperts):
     @property
     def own_slots(self) -> range:
         return range(self._rank * self._slot_count, (self._rank + 1) * self._slot_count)
+
+    @cached_property
+    def needs_finite_padding(self) -> bool:
+        """Whether a NaN in a padding token's result could reach a request.
+
+        Padding may be stored in block 0. Full attention never reads that block for a request, but
+        a sliding window or a Mamba layer may. Ask only after the draft model has been loaded.
+        """
+        return any(
+            isinstance(layer, MambaBase) or getattr(layer, "sliding_window", None)
+            for layer in self._all_layers.values()
+        )
 
     def adopt(self, placement: Placement) -> None:
         """Switch to `placement`. The table is updated in place, so graphs stay valid."""

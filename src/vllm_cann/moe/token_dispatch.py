@@ -34,10 +34,11 @@ def all_gather(
     """Gather all tokens on every rank. Unless TP ranks split the tokens, the result is a part."""
     group = parallel_state.ep if forward_metadata.splits else parallel_state.dp
     if group.size > 1:
-        choices = group.all_gather(torch.cat([weights.float(), physical_ids.float()], 1))
-        weights, numbers = choices.chunk(2, 1)
+        # The weights travel as their bits, so that one collective carries them with the ids.
+        choices = torch.cat([weights.float().view(torch.int32), physical_ids], 1)
+        bits, physical_ids = (half.contiguous() for half in group.all_gather(choices).chunk(2, 1))
+        weights = bits.view(torch.float32)
         x = group.all_gather(x)
-        physical_ids = numbers.int()
     placement_args = layer.placement.size + 1, layer.own_slots
     return group.reduce_scatter(
         layer.method.fused_moe(layer, x, weights, physical_ids, *placement_args)
@@ -93,12 +94,15 @@ def mc2(
     x: Tensor,
     weights: Tensor,
     physical_ids: Tensor,
+    shared: Tensor | None = None,
 ) -> Tensor:
+    """Also adds `shared`, the shared experts' result for the same tokens."""
     assert parallel_state.fused_dispatcher is not None
     gate_up = layer.method.packed(layer)[0]
     run = partial(layer.method.run, layer)
+    tokens = x, weights, physical_ids, forward_metadata.is_real
     return parallel_state.fused_dispatcher(
-        x, weights, physical_ids, forward_metadata.is_real, layer.placement.size, gate_up, run
+        *tokens, layer.placement.size, gate_up, run, shared, layer.needs_finite_padding
     )
 
 

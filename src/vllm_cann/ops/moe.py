@@ -83,16 +83,21 @@ class FusedDispatcher(Protocol):
         num_physical_experts: int,
         next_weights: PackedExperts,
         run: Callable[[Rows, Tensor], Tensor],
+        shared: Tensor | None,
+        needs_finite_padding: bool,
     ) -> Tensor:
-        """Dispatch tokens to their experts' ranks, call `run`, and combine the results.
+        """Dispatch tokens to their experts' ranks, call `run`, and sum the results and `shared`.
 
         Each rank holds an equal, contiguous range of the physical experts. `run` gets the rows and
-        counts of this rank's range. Real tokens come before padding.
+        counts of this rank's range. Real tokens come before padding, whose results may be NaN
+        unless `needs_finite_padding` is set.
         """
 
 
 class MoEOps(ABC):
     """A back end's operators for MoE layers."""
+
+    logits_dtype: torch.dtype | None = None  # that saves `route` a cast; None is the model's dtype
 
     # Weights
 
@@ -130,10 +135,15 @@ class MoEOps(ABC):
         """The MC2 dispatcher for `group`. The unused groups in `others` get smaller buffers."""
         raise UnsupportedError("this device has no MC2")
 
-    def place(self, chosen: Tensor, replica_indices: Tensor, table: Tensor) -> Tensor:
-        """Map chosen experts to physical ones: table[replica index, expert]. All are int32."""
-        at = chosen + replica_indices[:, None] * table.shape[1]
-        return table.view(-1).index_select(0, at.view(-1)).view_as(chosen)
+    def place(
+        self, chosen: Tensor, replica_indices: Tensor, table: Tensor, is_identity: bool = False
+    ) -> Tensor:
+        """Map chosen experts to physical ones: table[replica index, expert]. All are int32.
+
+        Set `is_identity` if the last row holds only the number of experts, and the others map each
+        expert to itself. `chosen` may then be overwritten.
+        """
+        return table[replica_indices[:, None], chosen]
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -165,6 +175,9 @@ class MoEOps(ABC):
         """Each expert's rows @ its matrix.T. Quantized weights first quantize the rows."""
 
     @abstractmethod
+    def swiglu(self, x: Tensor, next_weights: PackedExperts | None = None) -> Rows:
+        """`Backend.swiglu`. The result may be quantized for the next experts or linear layer."""
+
     def multiply_swiglu(
         self,
         rows: Rows,
@@ -172,7 +185,8 @@ class MoEOps(ABC):
         counts: Tensor,
         next_weights: PackedExperts | None = None,
     ) -> Rows:
-        """`Backend.swiglu` of `multiply`. The result may be quantized for `next_weights`."""
+        """`swiglu` of `multiply`."""
+        return self.swiglu(self.multiply(rows, packed, counts), next_weights)
 
     @abstractmethod
     def combine(
@@ -270,16 +284,9 @@ class ReferenceMoE(MoEOps):
         results = torch.cat([part @ matrix.T for part, matrix in parts]).to(rows.dtype)
         return functional.pad(results, (0, 0, 0, len(rows) - len(results)))
 
-    def multiply_swiglu(
-        self,
-        rows: Rows,
-        packed: PackedExperts,
-        counts: Tensor,
-        next_weights: PackedExperts | None = None,
-    ) -> Rows:
-        result = self.multiply(rows, packed, counts)
-        gate, up = result.float().chunk(2, 1)
-        return (functional.silu(gate) * up).to(result.dtype)
+    def swiglu(self, x: Tensor, next_weights: PackedExperts | None = None) -> Rows:
+        gate, up = x.float().chunk(2, 1)
+        return (functional.silu(gate) * up).to(x.dtype)
 
     def combine(
         self, rows: Tensor, order: TokenPermutation, weights: Tensor, has_gaps: bool = False

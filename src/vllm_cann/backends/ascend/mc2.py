@@ -8,7 +8,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_cann.backends.ascend import moe_quant
-from vllm_cann.hardware import Chip
+from vllm_cann.backends.ascend.context import AscendContext
 from vllm_cann.hardware.devices import HCCL_BUFFER_MEGABYTES, hccl_buffer_megabytes
 from vllm_cann.ops import QuantizedActivation
 from vllm_cann.ops.moe import PackedExperts, Rows
@@ -25,8 +25,10 @@ def keep_default_buffers(groups: list[Any]) -> None:
 class Mc2:
     """The `FusedDispatcher` on torch_npu's dispatch and combine operators."""
 
-    def __init__(self, chip: Chip, group: Any) -> None:
+    def __init__(self, backend: AscendContext, group: Any) -> None:
         """`group` must not be used for anything else."""
+        self._backend = backend
+        chip = backend.chip
         name = group._get_backend(torch.device("npu")).get_hccl_comm_name(group.rank())
         self._takes_mask = chip.mc2 is not None and chip.mc2.needs_equal_tokens
         self._options = {
@@ -46,6 +48,8 @@ class Mc2:
         num_physical_experts: int,
         next_weights: PackedExperts,
         run: Callable[[Rows, Tensor], Tensor],
+        shared: Tensor | None,
+        needs_finite_padding: bool,
     ) -> Tensor:
         quantizes = moe_quant.takes_quantized_rows(next_weights)
         weights = weights.float().contiguous()
@@ -65,7 +69,9 @@ class Mc2:
                 **options,
             )
         )
-        options |= {"tp_send_counts": from_tp} if self._takes_mask else {}
+        options |= (
+            {"tp_send_counts": from_tp, "shared_expert_x": shared} if self._takes_mask else {}
+        )
         total: Tensor = torch_npu.npu_moe_distribute_combine_v2(
             expand_x=run(QuantizedActivation(rows, token_scales) if quantizes else rows, counts),
             assist_info_for_combine=origins,
@@ -74,5 +80,10 @@ class Mc2:
             expand_scales=scales,
             **options,
         )
+        if not self._takes_mask:
+            return total if shared is None else total + shared
+        if not needs_finite_padding:
+            return total
         # The operator leaves masked rows uninitialized.
-        return total.masked_fill(~is_real[:, None], 0) if self._takes_mask else total
+        is_padding = self._backend.once_a_pass(torch.logical_not, is_real)
+        return total.masked_fill_(is_padding[:, None], 0)

@@ -20,8 +20,10 @@ from vllm_cann.ops.moe import (
     Rows,
     TokenPermutation,
 )
+from vllm_cann.ops.quant import INT8_PER_TOKEN
 
 _MOST_GATED = 2048  # experts, with each group padded to a multiple of 32
+_INT32_MAX = 2**31 - 1
 
 
 class AscendMoE(MoEOps):
@@ -30,10 +32,12 @@ class AscendMoE(MoEOps):
     def __init__(self, backend: AscendContext) -> None:
         self._backend = backend
         self._is_fused = backend.chip.operators.moe_routing  # it has the routing operators
+        if self._is_fused and backend.chip.operators.float32_matmul:
+            self.logits_dtype = torch.float32  # as a routing bias and MC2's weights must be
 
     def pack(self, weights: Tensor) -> Tensor:
         moe_quant.check_shape(self._backend.chip, *weights.shape)
-        return self._backend.pack_weight(weights)
+        return self._backend.pack_weight(weights) if moe_quant.is_whole_tiles(weights) else weights
 
     def unpack(self, packed: Tensor) -> Tensor:
         return self._backend.unpack_weight(packed)
@@ -56,7 +60,17 @@ class AscendMoE(MoEOps):
 
     def fused_dispatcher(self, group: ProcessGroup, others: list[ProcessGroup]) -> FusedDispatcher:
         keep_default_buffers(others)
-        return Mc2(self._backend.chip, group)
+        return Mc2(self._backend, group)
+
+    def place(
+        self, chosen: Tensor, replica_indices: Tensor, table: Tensor, is_identity: bool = False
+    ) -> Tensor:
+        rows, experts = table.shape
+        if is_identity:
+            is_padding = self._backend.once_a_pass(torch.eq, replica_indices, rows - 1)
+            return chosen.masked_fill_(is_padding[:, None], experts)
+        at = chosen.add(replica_indices[:, None], alpha=experts)
+        return table.view(-1).index_select(0, at.view(-1)).view_as(chosen)
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         size = logits.shape[1] // routing.groups
@@ -78,14 +92,15 @@ class AscendMoE(MoEOps):
         else:
             is_plain = routing.top_groups == routing.groups and routing.bias is None
             if can_fuse and is_plain and not routing.sigmoid:
-                weights, chosen, _ = torch_npu.npu_moe_gating_top_k_softmax(
-                    logits.contiguous(), None, routing.top_k
+                weights, chosen, _ = torch_npu.npu_moe_gating_top_k_softmax_v2(
+                    logits.contiguous(), k=routing.top_k, renorm=int(routing.renormalize)
                 )
             else:
                 weights, chosen = _choose(logits, routing)
-            if routing.renormalize:
-                total = weights.sum(1, keepdim=True)
-                weights = weights / (total if is_plain and not routing.sigmoid else total + 1e-20)
+                if routing.renormalize:
+                    total = weights.sum(1, keepdim=True)
+                    is_positive = is_plain and not routing.sigmoid
+                    weights = weights / (total if is_positive else total + 1e-20)
             if routing.scale != 1:
                 weights = weights * routing.scale
         if routing.factors is not None:
@@ -137,6 +152,18 @@ class AscendMoE(MoEOps):
         assert isinstance(rows, Tensor) and isinstance(packed, Tensor)
         return moe_quant.matmul(rows, packed.data.transpose(1, 2), counts)
 
+    def swiglu(self, x: Tensor, next_weights: PackedExperts | None = None) -> Rows:
+        chip = self._backend.chip
+        input_spec = next_weights.input_spec if isinstance(next_weights, QuantizedLinear) else None
+        # A vector core holds ten rows, and its share of the float32 scales.
+        needed_bytes = 10 * x.shape[1] * x.itemsize + len(x) / 10
+        can_fuse = chip.operators.dequant_swiglu_quant and needed_bytes < chip.vector_buffer_bytes
+        if not (can_fuse and input_spec == INT8_PER_TOKEN):
+            return self._backend.swiglu(x)
+        return QuantizedActivation(
+            *torch_npu.npu_dequant_swiglu_quant(x, activate_left=True, quant_mode=1)
+        )
+
     def multiply_swiglu(
         self,
         rows: Rows,
@@ -150,21 +177,21 @@ class AscendMoE(MoEOps):
             and packed.fuses_swiglu
         ):
             return packed.multiply_swiglu(rows, counts)
-        return self._backend.swiglu(self.multiply(rows, packed, counts))
+        return super().multiply_swiglu(rows, packed, counts, next_weights)
 
     def combine(
         self, rows: Tensor, order: TokenPermutation, weights: Tensor, has_gaps: bool = False
     ) -> Tensor:
         places = order.places
+        if self._is_fused:
+            # The operator skips an index beyond the last row, but would read row -1.
+            places = places & _INT32_MAX if has_gaps else places
+            total: Tensor = torch_npu.npu_moe_token_unpermute(rows, places, probs=weights)
+            return total
         if has_gaps:  # point gaps at the unused last row, zeroed because it may hold NaN
             is_absent = places < 0
             rows[-1:].masked_fill_(is_absent.any(), 0)
             places = places.masked_fill(is_absent, len(rows) - 1)
-        if self._is_fused:
-            total: Tensor = torch_npu.npu_moe_token_unpermute(
-                rows, places, probs=weights.to(rows.dtype)
-            )
-            return total
         by_token = rows.index_select(0, places).view(*weights.shape, -1)
         return (by_token * weights.to(rows.dtype)[..., None]).sum(1)
 

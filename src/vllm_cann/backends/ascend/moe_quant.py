@@ -29,8 +29,9 @@ from vllm_cann.ops.quant import (
 
 _MOST_EXPERTS = 1024
 _MOST_FUSED_COLUMNS = 10240
+_TILE_BYTES = 32  # of one row of an NZ tile
 _W4A8_GROUP = 256  # the only group size of the W4A8 operator
-_W4A8_MOST_INPUTS = 18432
+_W4A8_DEPTHS = range(64, 18432 + 1, 64)
 
 
 def check_shape(chip: Chip, experts: int, columns: int, depth: int) -> None:
@@ -42,6 +43,12 @@ def check_shape(chip: Chip, experts: int, columns: int, depth: int) -> None:
         raise UnsupportedError(
             f"the {chip} takes experts with sides in multiples of 16, not {columns} x {depth}"
         )
+
+
+def is_whole_tiles(matrices: Tensor) -> bool:
+    """Whether NZ needs no padding. The A2 and A3 refuse padded experts."""
+    _, rows, length = matrices.shape
+    return rows % formats.TILE == 0 and length * matrices.itemsize % _TILE_BYTES == 0
 
 
 def matmul(rows: Tensor, matrices: Tensor, counts: Tensor, **options: Any) -> Tensor:
@@ -76,13 +83,12 @@ class W8A8Experts(QuantizedExperts):
     ) -> None:
         self._dtype = dtype
         matrices = torch.stack([weight.values.T for weight in weights]).to(to)
+        in_nz = in_nz and is_whole_tiles(matrices)
         self._matrices = formats.cast(matrices, formats.NZ) if in_nz else matrices
         self._scales = torch.stack([weight.scales[:, 0] for weight in weights]).to(to)
         # For a bfloat16 result, the unfused matmul takes only bfloat16 scales.
         self._plain_scales = self._scales.to(dtype) if dtype == torch.bfloat16 else self._scales
-        _, depth, columns = matrices.shape
-        is_tiled = in_nz and depth % formats.TILE == 0 and columns % 32 == 0
-        self.fuses_swiglu = is_tiled and columns <= _MOST_FUSED_COLUMNS
+        self.fuses_swiglu = in_nz and matrices.shape[2] <= _MOST_FUSED_COLUMNS
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -98,8 +104,8 @@ class W8A8Experts(QuantizedExperts):
 
     def multiply_swiglu(self, rows: Rows, counts: Tensor) -> QuantizedActivation:
         values, token_scales = _quantized(rows)
-        inner, inner_scales, _ = torch_npu.npu_grouped_matmul_swiglu_quant(
-            values, self._matrices, counts.cumsum(0), self._scales, token_scales
+        inner, inner_scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
+            values, [self._matrices], [self._scales], token_scales, counts, group_list_type=1
         )
         return QuantizedActivation(inner, inner_scales)
 
@@ -155,8 +161,9 @@ class FusedQuantW8A8Experts(QuantizedExperts):
 
     def multiply(self, rows: Rows, counts: Tensor) -> Tensor:
         assert isinstance(rows, Tensor)
+        ends = counts.cumsum(0, dtype=torch.int32).long()  # in int64 it would run on the AI CPU
         result: Tensor = torch_npu.npu_quant_grouped_matmul_dequant(
-            rows.contiguous(), self._matrices, self._scales, counts.cumsum(0), quant_mode="pertoken"
+            rows.contiguous(), self._matrices, self._scales, ends, quant_mode="pertoken"
         )
         return result
 
@@ -218,7 +225,7 @@ def pack(
     columns, depth = first.values.shape
     check_shape(chip, len(weights), columns, depth)
     is_int4 = first.spec.dtype == "int4"
-    inputs = None if is_int4 and depth > _W4A8_MOST_INPUTS else first.input_spec
+    inputs = None if is_int4 and depth not in _W4A8_DEPTHS else first.input_spec
     kernel = kernels(chip).select(first.spec, inputs)
     if is_int4 and columns % 8:
         raise UnsupportedError(

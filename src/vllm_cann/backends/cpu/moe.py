@@ -46,7 +46,9 @@ class CpuMoE(MoEOps):
         arrays = packed.tensors.values()
         return [array.view(packed.matrices, -1).view(torch.int8) for array in arrays]
 
-    def place(self, chosen: Tensor, replica_indices: Tensor, table: Tensor) -> Tensor:
+    def place(
+        self, chosen: Tensor, replica_indices: Tensor, table: Tensor, is_identity: bool = False
+    ) -> Tensor:
         calls.require(
             chosen.dtype == replica_indices.dtype == table.dtype == torch.int32,
             "the indices are not int32",
@@ -131,14 +133,8 @@ class CpuMoE(MoEOps):
         self._backend.launch(kernel, *typed(out), *typed(rows), *arguments, counts, experts)
         return out
 
-    def multiply_swiglu(
-        self,
-        rows: Rows,
-        packed: PackedExperts,
-        counts: Tensor,
-        next_weights: PackedExperts | None = None,
-    ) -> Rows:
-        return self._backend.swiglu(self.multiply(rows, packed, counts))
+    def swiglu(self, x: Tensor, next_weights: PackedExperts | None = None) -> Rows:
+        return self._backend.swiglu(x)
 
     def combine(
         self, rows: Tensor, order: TokenPermutation, weights: Tensor, has_gaps: bool = False

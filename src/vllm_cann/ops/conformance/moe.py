@@ -95,6 +95,11 @@ def held_experts(trial: Trial) -> None:
     for held in range(4), range(5, 9), range(12, 16):
         trial.compare(partial(compute, held=held), roundings=3)
 
+    identity = torch.tensor([[*range(9)], [9] * 9], dtype=torch.int32)
+    operands = (x.to(trial.backend.device, copy=True) for x in (chosen, replica_indices, identity))
+    physical_ids = trial.backend.moe.place(*operands, is_identity=True)
+    assert_equal(physical_ids, trial.reference.moe.place(chosen, replica_indices, identity))
+
 
 def move(scheme: QuantScheme | None, trial: Trial) -> None:
     """Copying an expert's memory over another's makes the two give equal results."""
@@ -149,7 +154,10 @@ def _pack_both(
 
 
 def multiply_quantized(scheme: QuantScheme, trial: Trial) -> None:
-    for columns, depth in (208, 512), (48, 256):
+    shapes = [(208, 512), (48, 256)]
+    if not scheme.group_size:
+        shapes.append((32, 96))  # a depth that the W4A8 operator refuses
+    for columns, depth in shapes:
         _assert_multiplies(trial, *_pack_both(trial, scheme, 5, columns, depth), depth)
 
 

@@ -29,6 +29,7 @@ from vllm_cann.simulator.operators.quantizing import quantize_rows
 _MAX_GROUPS = 1024
 _INT4_PER_INT32 = 8  # two's complement, the first in the lowest bits
 _A8W4_GROUP = 256
+_A8W4_DEPTH_STEP = 64
 _A8W4_MAX_DEPTH = 18432
 _MAX_FUSED_COLUMNS = 10240
 _OPTIONAL_TENSORS = "bias scale per_token_scale antiquant_scale antiquant_offset"
@@ -52,8 +53,9 @@ class _Scheme(Enum):
 def _unwrap_lists(call: Call) -> Call:
     """A copy of the call in which each one-tensor list is replaced by its tensor."""
     unwrapped = Call(**vars(call))
-    for name in given(call, f"x weight {_OPTIONAL_TENSORS}"):
-        tensors = getattr(call, name)
+    for name in f"x weight weight_scale {_OPTIONAL_TENSORS}".split():
+        if not isinstance(tensors := getattr(call, name, None), list):
+            continue
         require(len(tensors) == 1, f"only one tensor in {name} is modelled", Source.ASSUMED)
         setattr(unwrapped, name, tensors[0])
     return unwrapped
@@ -67,8 +69,20 @@ def _check_groups(call: Call, weight: str) -> None:
     require_shape(call, "group_list", getattr(call, weight).shape[:1], Source.DOCS)
 
 
+def _require_whole_tiles(weight: Tensor) -> None:
+    """An NZ tile has 16 rows of 32 bytes, in the order in which the weight is stored."""
+    rows, length = (weight.mT if is_transposed(weight) else weight).shape[1:]
+    require(
+        not is_nz(weight) or rows % 16 == length * weight.itemsize % 32 == 0,
+        "an NZ weight must be whole tiles of 16 rows and 32 bytes",
+        Source.CANN,
+    )
+
+
 def _counts(call: Call) -> list[int]:
-    are_counts = getattr(call, "group_list_type", 0)
+    # With int8 activations and int4 weights, CANN ignores group_list_type.
+    is_a8w4 = call.x.dtype == int8 and call.weight.dtype == int32
+    are_counts = is_a8w4 or getattr(call, "group_list_type", 0)
     listed = call.group_list
     counts: list[int] = (listed if are_counts else listed.diff(prepend=listed[:1] * 0)).tolist()
     return counts
@@ -99,11 +113,11 @@ def _expand_scales(scales: Tensor, depth: int) -> Tensor:
 
 class _GroupedMatmulBase(Operator):
     def check_values(self, call: Call, chip: Chip) -> None:
+        call = _unwrap_lists(call)
         counts = _counts(call)
-        x = call.x[0] if isinstance(call.x, list) else call.x
         require(min(counts) >= 0, "no group may have fewer than 0 rows", Source.DOCS)
-        # The documentation says "equal", but MC2 and expert parallelism always leave rows over.
-        require(sum(counts) <= len(x), "group_list must not exceed the rows of x", Source.PRACTICE)
+        # torch_npu says "equal", but MC2 and expert parallelism always leave rows over.
+        require(sum(counts) <= len(call.x), "group_list must not exceed the rows of x", Source.CANN)
 
 
 class GroupedMatmul(_GroupedMatmulBase, name="npu::npu_grouped_matmul", chips=A2_A3_310P):
@@ -124,7 +138,7 @@ class GroupedMatmul(_GroupedMatmulBase, name="npu::npu_grouped_matmul", chips=A2
         require_dense(call, ("weight",), Source.DOCS)
         groups, depth, columns = call.weight.shape
         scheme = _Scheme.of(call)
-        min_groups = 1 + call.group_list_type
+        min_groups = 1 if scheme is _Scheme.A8W4 else 1 + call.group_list_type
         require(
             min_groups <= groups <= _MAX_GROUPS,
             f"there must be {min_groups} to {_MAX_GROUPS} groups",
@@ -145,6 +159,7 @@ class GroupedMatmul(_GroupedMatmulBase, name="npu::npu_grouped_matmul", chips=A2
             require_one_type(call, ("x", "weight"), (float16,), Source.DOCS)
             require(columns % 16 == 0, "N must be a multiple of 16", Source.DOCS)
             require(is_nz(call.weight), "the weight must be NZ", Source.PRACTICE)
+        _require_whole_tiles(call.weight)
         require(
             given(call, _OPTIONAL_TENSORS) == tuple(scheme.value.split()),
             f"these operands are modelled with {scheme.value or 'no bias or scales'}",
@@ -176,7 +191,11 @@ class GroupedMatmul(_GroupedMatmulBase, name="npu::npu_grouped_matmul", chips=A2
             require_one_type(call, ("scale",), (wanted,), Source.DOCS)
             require_shape(call, "scale", (groups, columns), Source.PRACTICE)
             return
-        require(call.group_list_type == 1, "int4 with int8 takes only counts", Source.CANN)
+        require(
+            depth % _A8W4_DEPTH_STEP == 0,
+            f"K must be a multiple of {_A8W4_DEPTH_STEP}",
+            Source.CANN,
+        )
         require(depth <= _A8W4_MAX_DEPTH, f"K must be at most {_A8W4_MAX_DEPTH}", Source.CANN)
         require_one_type(call, ("bias",), (float32,), Source.CANN)
         require_shape(call, "bias", (groups, columns), Source.CANN)
@@ -228,7 +247,7 @@ class GroupedMatmulSwigluQuant(
 
     def check(self, call: Call, chip: Chip) -> None:
         for name in "bias", "offset":
-            require(getattr(call, name) is None, f"{name} must be None", Source.DOCS)
+            require(getattr(call, name, None) is None, f"{name} must be None", Source.DOCS)
         _check_groups(call, "weight")
         require_one_type(call, ("x", "weight"), (int8,), Source.DOCS)
         require_one_type(call, ("weight_scale",), FLOATS, Source.DOCS)
@@ -239,10 +258,12 @@ class GroupedMatmulSwigluQuant(
         require_shape(call, "x", (len(call.x), depth), Source.DOCS)
         require_shape(call, "weight_scale", (groups, columns), Source.DOCS)
         require_shape(call, "x_scale", (len(call.x),), Source.DOCS)
+        _require_whole_tiles(call.weight)
+        require(groups <= _MAX_GROUPS, f"there may be {_MAX_GROUPS} groups", Source.DOCS)
         require(
-            depth % 16 == columns % 32 == 0 and columns <= _MAX_FUSED_COLUMNS,
-            f"the weight must be whole tiles, and N at most {_MAX_FUSED_COLUMNS}",
-            Source.ASSUMED,
+            depth <= MAX_AXIS_SIZE and columns <= _MAX_FUSED_COLUMNS,
+            f"K must be at most {MAX_AXIS_SIZE}, and N at most {_MAX_FUSED_COLUMNS}",
+            Source.CANN,
         )
 
     def compute(self, call: Call, chip: Chip) -> Results:
@@ -251,10 +272,28 @@ class GroupedMatmulSwigluQuant(
         return quantize_rows(gate * gate.sigmoid() * up)
 
 
+class GroupedMatmulSwigluQuantV2(
+    GroupedMatmulSwigluQuant, name="npu::npu_grouped_matmul_swiglu_quant_v2", chips=A2_A3
+):
+    """The version that also takes counts. Only its W8A8 form is modelled."""
+
+    def check(self, call: Call, chip: Chip) -> None:
+        unmodelled = "smooth_scale weight_assist_matrix tuning_config x_dtype weight_dtype"
+        unmodelled += " weight_scale_dtype x_scale_dtype"
+        refuse_unmodelled(call, dict.fromkeys(unmodelled.split()))
+        refuse_unmodelled(call, {"dequant_mode": 0, "dequant_dtype": 6})  # torch's code for float32
+        refuse_unmodelled(call, {"quant_mode": 0, "quant_dtype": 1})  # and for int8
+        require(call.group_list_type in (0, 1), "group_list_type must be 0 or 1", Source.DOCS)
+        super().check(_unwrap_lists(call), chip)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        return super().compute(_unwrap_lists(call), chip)
+
+
 class QuantGroupedMatmulDequant(
     _GroupedMatmulBase, name="npu::npu_quant_grouped_matmul_dequant", chips=ONLY_310P
 ):
-    """An undocumented matmul that quantizes each row, with a weight [groups, N, K]."""
+    """A matmul that quantizes each row, with a weight [groups, N, K]. Only CANN documents it."""
 
     in_nz = ("quantized_weight",)
 
@@ -265,11 +304,11 @@ class QuantGroupedMatmulDequant(
         types = {"x": float16, "quantized_weight": int8, "weight_scale": float32}
         for name, dtype in types.items():
             require_one_type(call, (name,), (dtype,), Source.WHEEL)
-        require_contiguous(call, ("quantized_weight",), Source.PRACTICE)
+        require_contiguous(call, ("quantized_weight",), Source.CANN)
         groups, columns, depth = call.quantized_weight.shape
         require_shape(call, "x", (len(call.x), depth), Source.WHEEL)
         require_shape(call, "weight_scale", (groups, columns), Source.WHEEL)
-        require(depth % 16 == columns % 16 == 0, "N and K must be multiples of 16", Source.ASSUMED)
+        require(depth % 16 == columns % 16 == 0, "N and K must be multiples of 16", Source.CANN)
 
     def compute(self, call: Call, chip: Chip) -> Results:
         def multiply(group: int, rows: Tensor) -> Tensor:

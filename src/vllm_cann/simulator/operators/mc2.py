@@ -1,5 +1,6 @@
 """MC2: dispatching tokens to the ranks that hold their experts, and combining the results."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,15 +32,16 @@ _Parts = list[tuple[Tensor, Tensor]]
 
 
 class _Limits(NamedTuple):
-    min_ranks: int
+    group_sizes: Sequence[int]
     max_tokens: int
     max_experts_per_rank: int
     hidden_sizes: range
 
 
 _LIMITS = {
-    "a2": _Limits(16, 256, 24, range(32, 7168 + 1, 32)),
-    "a3": _Limits(2, 512, _MAX_EXPERTS, range(1024, 8192 + 1)),
+    # CANN's source takes multiples of 8, and torch_npu documents 2 to 8 and these powers of two.
+    "a2": _Limits((8, 16, 32, 64, 128, 256), 256, 24, range(32, 7168 + 1, 32)),
+    "a3": _Limits(range(2, 768 + 1), 512, _MAX_EXPERTS, range(1024, 8192 + 1)),
 }
 
 
@@ -68,7 +70,9 @@ class _Mc2(Collective):
         ranks = call.ep_world_size
         experts = call.moe_expert_num
         require(
-            ranks >= limits.min_ranks, f"MC2 needs {limits.min_ranks} ranks or more", Source.DOCS
+            ranks in limits.group_sizes,
+            f"ep_world_size must be in {limits.group_sizes}, not {ranks}",
+            Source.CANN,
         )
         require(
             0 < tokens <= limits.max_tokens,
@@ -206,7 +210,12 @@ class Combine(_Mc2, name="npu::npu_moe_distribute_combine_v2", chips=A2_A3):
 
     def check(self, call: Call, chip: Chip) -> None:
         super().check(call, chip)
-        refuse_unmodelled(call, {"shared_expert_x": None, "ori_x": None, "comm_quant_mode": 0})
+        refuse_unmodelled(call, {"ori_x": None, "comm_quant_mode": 0})
+        if call.shared_expert_x is not None:
+            require(chip.name == "a3", "only the A3 takes shared_expert_x", Source.CANN)
+            require_one_type(call, ("expand_x", "shared_expert_x"), HALF_FLOATS, Source.CANN)
+            shape = len(call.expert_ids), self._hidden_size(call)
+            require_shape(call, "shared_expert_x", shape, Source.CANN)
         integers = "assist_info_for_combine", "ep_send_counts"
         require_one_type(call, integers, (torch.int32,), Source.DOCS)
         _require_weights(call)
@@ -242,7 +251,7 @@ class Combine(_Mc2, name="npu::npu_moe_distribute_combine_v2", chips=A2_A3):
         rows = _from_bytes(data[order], call.expand_x.dtype).float().view(*active_ids.shape, hidden)
         result = torch.full((len(call.expert_ids), hidden), torch.nan)
         result[: len(active_ids)] = (rows * call.expert_scales[: len(active_ids), :, None]).sum(1)
-        return result
+        return result if call.shared_expert_x is None else result + call.shared_expert_x
 
 
 def _require_weights(call: Call) -> None:

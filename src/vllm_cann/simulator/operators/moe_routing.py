@@ -20,6 +20,7 @@ from vllm_cann.simulator.operators.quantizing import quantize_rows
 _MAX_TOP_K = 1024
 _MAX_GATING_EXPERTS = 2048
 _MAX_ROUTING_EXPERTS = 10240
+_MAX_UNPERMUTED_TOP_K = 512
 
 
 def _stable_topk(values: Tensor, count: int) -> Tensor:
@@ -44,10 +45,27 @@ class GatingTopKSoftmax(Operator, name="npu::npu_moe_gating_top_k_softmax", chip
         return None, round_robin(call.x, call.k)
 
 
+class GatingTopKSoftmaxV2(
+    GatingTopKSoftmax, name="npu::npu_moe_gating_top_k_softmax_v2", chips=A2_A3
+):
+    """With `renorm`, the softmax is taken over the chosen experts only."""
+
+    def check(self, call: Call, chip: Chip) -> None:
+        super().check(call, chip)
+        refuse_unmodelled(call, {"output_softmax": False})
+        require(call.renorm in (0, 1), "renorm must be 0 or 1", Source.CANN)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        scores = call.x.float() if call.renorm else call.x.float().softmax(-1)
+        experts = _stable_topk(scores, call.k)
+        best = scores.gather(-1, experts)
+        return best.softmax(-1) if call.renorm else best, experts
+
+
 class GatingTopK(
     Operator, name="npu::npu_moe_gating_top_k", chips=A2_A3.known_from(Source.PRACTICE)
 ):
-    """Grouped top-k gating. Sigmoid scores are always renormalised, and softmax scores never."""
+    """Grouped top-k gating. Sigmoid scores are renormalised whatever `renorm` says."""
 
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, {"input_ids": None, "tid2eid": None, "out_flag": False})
@@ -57,7 +75,8 @@ class GatingTopK(
         groups = call.group_count
         if call.bias is not None:
             require_shape(call, "bias", (experts,), Source.DOCS)
-        require(call.renorm == 0, "renorm must be 0", Source.DOCS)
+        # torch_npu documents only 0. CANN's newer pages add 1, which vllm-ascend passes.
+        require(call.renorm in (0, 1), "renorm must be 0 or 1", Source.CANN)
         for name in "norm_type", "group_select_mode":
             require(getattr(call, name) in (0, 1), f"{name} must be 0 or 1", Source.DOCS)
         require(
@@ -85,7 +104,7 @@ class GatingTopK(
         candidates = expert_ids[_stable_topk(group_scores, call.k_group).sort().values].flatten(1)
         experts = candidates.gather(1, _stable_topk(biased.gather(1, candidates), call.k))
         weights = scores.gather(1, experts)
-        if call.norm_type:
+        if call.norm_type or call.renorm:
             weights = weights / (weights.sum(1, keepdim=True) + call.eps)
         return weights * call.routed_scaling_factor, experts, None
 
@@ -154,31 +173,41 @@ class InitRouting(Operator, name="npu::npu_moe_init_routing_v2", chips=A2_A3):
 class TokenUnpermute(Operator, name="npu::_npu_moe_token_unpermute", chips=A2_A3):
     """The inverse permutation, with a weighted sum.
 
-    torch_npu documents only bfloat16 rows and int64 indices. The dtypes here are those that
-    vllm-ascend passes.
+    CANN's kernel skips a choice whose weight is 0, or whose index lies beyond the last row.
+    torch_npu documents neither.
     """
 
     def check(self, call: Call, chip: Chip) -> None:
         require(not call.padded_mode, "padded_mode must be False", Source.DOCS)
-        require_one_type(call, given(call, "permuted_tokens probs"), FLOATS, Source.PRACTICE)
-        require_one_type(call, ("sorted_indices",), (torch.int32,), Source.PRACTICE)
+        require_one_type(call, ("sorted_indices",), (torch.int32,), Source.CANN)
         for name in given(call, "permuted_tokens probs"):
+            require_one_type(call, (name,), FLOATS, Source.CANN)
             require_ndim(call, name, 2, Source.DOCS)
         rows = len(call.permuted_tokens)
         require_shape(call, "sorted_indices", (rows,), Source.DOCS)
+        if call.probs is None:
+            return
         require(
-            call.probs is None or call.probs.numel() == rows,
-            "probs must have an element for each row",
-            Source.DOCS,
+            call.probs.shape[1] <= _MAX_UNPERMUTED_TOP_K,
+            f"a token may have {_MAX_UNPERMUTED_TOP_K} choices",
+            Source.CANN,
         )
+        require(call.probs.numel() == rows, "probs must have an element for each row", Source.DOCS)
 
     def check_values(self, call: Call, chip: Chip) -> None:
-        index = call.sorted_indices
-        is_valid = (index >= 0) & (index < len(index))
-        require(is_valid.all(), "sorted_indices must be rows of permuted_tokens", Source.PRACTICE)
+        indices = call.sorted_indices[self._is_read(call)]
+        require((indices >= 0).all(), "sorted_indices must not be negative", Source.CANN)
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        rows: Tensor = call.permuted_tokens[call.sorted_indices].float()
+        is_read = self._is_read(call)
+        rows = torch.zeros(len(is_read), call.permuted_tokens.shape[1])
+        rows[is_read] = call.permuted_tokens[call.sorted_indices[is_read]].float()
         if call.probs is None:
             return rows
-        return torch.einsum("tk,tkh->th", call.probs.float(), rows.view(*call.probs.shape, -1))
+        weights = call.probs.float().where(is_read.view(call.probs.shape), 0)
+        return torch.einsum("tk,tkh->th", weights, rows.view(*weights.shape, -1))
+
+    @staticmethod
+    def _is_read(call: Call) -> Tensor:
+        has_row: Tensor = call.sorted_indices < len(call.permuted_tokens)
+        return has_row if call.probs is None else has_row & (call.probs.flatten() != 0)
