@@ -21,6 +21,7 @@ from tests.families.layouts import (
     serve,
     shape_of,
 )
+from tests.families.mla_models import save_latent
 from tests.families.pangu import pangu_logits, save_pangu
 from tests.quantized import assert_matches_reference, checkpoint
 
@@ -68,6 +69,7 @@ def test_dense_dp_ranks_serve_apart(models):
         case(DEEPSEEK, "tp2 ep beside", "all_gather", BESIDE, on="a3"),
         case(DEEPSEEK, "tp2 ep replicated", "all_to_all", BESIDE | REPLICATED, on="a3"),
         case(DEEPSEEK, "tp2 dp2 ep mc2", "mc2", BESIDE, on="a3", quick="a3"),
+        case(DEEPSEEK, "tp2 ep added", "mc2", REPLICATED, on="a3", rare="a3"),
         case(DEEPSEEK, "tp2 ep all", "mc2", BESIDE | REPLICATED | FLASHCOMM, on="a3"),
     ],
 )
@@ -144,6 +146,20 @@ def test_flashcomm_scatters_a_long_step_of_a_dense_model():
         sent = run.ranks[0]["bytes_sent"]
         assert collectives_of(run)["reduce_scatter"] == 4
         assert sent["all_gather"] < 0.7 * sent["reduce_scatter"]
+
+
+@runs("a2")
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.rare)])
+def test_flashcomm_fuses_a_matmul_with_its_reduce_scatter(tmp_path, is_compiled):
+    """In a dense layer and one with experts, whose matmuls are just deep enough."""
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 512}
+    model = save_latent(DEEPSEEK, tmp_path, first_k_dense_replace=1, **sizes)
+    keys = FLASHCOMM | {"torchair_graph_config": {"enabled": is_compiled}}
+    run = serve(model, "tp2 ep", keys)
+    assert_answers_as_one_rank(model, run, "tp2 ep")
+    calls, steps = collectives_of(run), sum(count for *_, count in run.ranks[0]["steps"])
+    assert calls["matmul_reduce_scatter"] == 3 * steps
+    assert calls["reduce_scatter"] == 2 * steps  # of the routed and the shared experts
 
 
 @pytest.mark.parametrize(

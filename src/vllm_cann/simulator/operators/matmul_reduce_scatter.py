@@ -36,12 +36,12 @@ class MatmulReduceScatter(Collective, name="npu::npu_mm_reduce_scatter_base", ch
         require(call.reduce_op == "sum", 'reduce_op must be "sum"', Source.DOCS)
         require(call.comm_turn == 0, "comm_turn must be 0", Source.DOCS)
         require(call.world_size in _GROUP_SIZES, "world_size must be 2, 4 or 8", Source.CANN)
-        require_one_type(call, ("self", "x2"), HALF_FLOATS, Source.DOCS)
-        for name in "self", "x2":
+        require_one_type(call, ("input", "x2"), HALF_FLOATS, Source.DOCS)
+        for name in "input", "x2":
             require_ndim(call, name, 2, Source.DOCS)
-        require_contiguous(call, ("self",), Source.CANN)
+        require_contiguous(call, ("input",), Source.CANN)
         require_dense(call, ("x2",), Source.CANN)
-        rows, depth = call.self.shape
+        rows, depth = call.input.shape
         require(depth in _DEPTHS, f"K must be from {_DEPTHS[0]} to {_DEPTHS[-1]}", Source.DOCS)
         require(
             rows and rows % call.world_size == 0,
@@ -50,13 +50,16 @@ class MatmulReduceScatter(Collective, name="npu::npu_mm_reduce_scatter_base", ch
         )
 
     def signature(self, call: Call, chip: Chip) -> str:
-        return f"{self.counted_as} of {len(call.self)} x {call.x2.shape[1]} {call.self.dtype}"
+        return f"{self.counted_as} of {len(call.input)} x {call.x2.shape[1]} {call.input.dtype}"
+
+    def buffer_bytes(self, call: Call, chip: Chip) -> int:
+        return 180 * 2**20  # CANN's tiling takes this much for granted
 
     def pack(self, call: Call, chip: Chip) -> list[tuple[Tensor, Tensor]]:
-        product = (call.self.float() @ call.x2.float()).to(call.self.dtype)
+        product = (call.input.float() @ call.x2.float()).to(call.input.dtype)
         no_labels = torch.empty(0, 2, dtype=torch.int32)
         return [(no_labels, rows.view(torch.uint8)) for rows in product.chunk(call.world_size)]
 
     def unpack(self, call: Call, chip: Chip, arrived: list[tuple[Tensor, Tensor]]) -> Results:
         parts = torch.stack([rows for _, rows in arrived])
-        return parts.view(call.self.dtype).float().sum(0)
+        return parts.view(call.input.dtype).float().sum(0)
