@@ -32,11 +32,12 @@ def fetch_tests(version, sha256):
 
 def install(requirements):
     """A folder for `PYTHONPATH`. Without dependencies, so that nothing hides the project's own."""
-    return cached(
-        "packages",
-        [sys.version_info[:2], requirements],
-        lambda draft: _uv("install", "--compile-bytecode", "--target", draft, *requirements),
-    )
+
+    def fill(draft):
+        # In the project's folder, uv would leave out the packages that the project excludes.
+        _uv("install", "--compile-bytecode", "--directory", draft, "--target", ".", *requirements)
+
+    return cached("packages", [sys.version_info[:2], requirements], fill)
 
 
 def cached(name, key, fill):
