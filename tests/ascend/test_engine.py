@@ -225,7 +225,7 @@ class TestSteadyDecoding:
     ):
         counts = self.count_a_step(simulator, llm, requests, **options)
         assert (counts.copies_to_device, counts.syncs) == (1, 1)
-        assert counts.replays and counts.launches <= 15
+        assert (counts.replays, counts.launches) == (2, 2)  # the token ids, and the sampler's input
         assert counts.updated_launches == (0 if chip.name == "310p" else LAYERS)
 
     def test_requests_that_come_and_go_cost_no_more_syncs(self, simulator, llm):

@@ -51,12 +51,6 @@ class SamplingMetadata:
         self._seeds = records["seed"][self._seeded]
         self._top_p = unless_all(1, "top_p", torch.float32)
 
-    @property
-    def is_worth_a_graph(self) -> bool:
-        """Whether sampling launches enough operators to be worth a graph."""
-        limits = self._min_p, self._top_k, self._top_p
-        return bool(self.processors or self.columns) or any(limit is not None for limit in limits)
-
     @cached_property
     def tensors(self) -> list[Tensor]:
         return [leaf for _, leaf in self._leaves() if isinstance(leaf, Tensor)]

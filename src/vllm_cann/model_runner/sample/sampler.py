@@ -71,9 +71,9 @@ class _SamplerGraph:
 class Sampler:
     """The sampler, which turns hidden states into token ids on the device.
 
-    Penalties, logprobs and sorting take dozens of small operators. On a device where launches are
-    costly, the sampler captures a graph for each `SamplingMetadata.graph_key` that has been used
-    for `STEADY_STEPS` steps.
+    Sampling takes from five to dozens of small operators. On a device where launches are costly,
+    the sampler captures a graph for each `SamplingMetadata.graph_key` that has been used for
+    `STEADY_STEPS` steps.
     """
 
     def __init__(
@@ -100,6 +100,7 @@ class Sampler:
         self._metadata: SamplingMetadata | None = None
         self._eager_steps: Counter[Hashable] = Counter()  # by graph key
         self._assumes_the_worst = False
+        self._graph_input: Tensor | None = None
         self.graphs: dict[Hashable, _SamplerGraph] = {}  # least recently used first
 
     def assume_the_worst(self) -> None:
@@ -136,7 +137,7 @@ class Sampler:
         reads_lengths = metadata.processors and not self._assumes_the_worst
         longest = int(batch.seq_lens[batch.sampling].max()) if reads_lengths else max_model_len
         is_small = metadata.columns is None or metadata.columns.top <= MAX_CAPTURED_LOGPROBS
-        if not (self._may_capture and metadata.is_worth_a_graph and is_small and grammar is None):
+        if not (self._may_capture and is_small and grammar is None):
             return self._run(
                 metadata, TokenHistory(self._token_ids, targets, longest), draws, grammar, hidden
             )
@@ -151,7 +152,7 @@ class Sampler:
         if captured is None:
             if not self._should_capture(key):
                 return run(hidden)
-            captured = self._capture(metadata, run, hidden.clone())
+            captured = self._capture(metadata, run, self._as_graph_input(hidden))
             # Evict now, while the capture has left the device idle.
             if len(self.graphs) >= MAX_GRAPHS:
                 del self.graphs[next(iter(self.graphs))]
@@ -166,6 +167,13 @@ class Sampler:
             return False
         del self._eager_steps[key]
         return True
+
+    def _as_graph_input(self, hidden: Tensor) -> Tensor:
+        """A copy of `hidden` in a buffer that graphs share. The buffer grows by doubling."""
+        if self._graph_input is None or len(self._graph_input) < len(hidden):
+            rows = 2 ** (len(hidden) - 1).bit_length()
+            self._graph_input = hidden.new_empty(rows, *hidden.shape[1:])
+        return self._graph_input[: len(hidden)].copy_(hidden)
 
     def _capture(
         self, metadata: SamplingMetadata, run: Callable[[Tensor], SamplerOutput], hidden: Tensor
