@@ -150,6 +150,18 @@ def test_a_decode_gives_zeros_to_a_padding_request():
     assert not out.cpu()[1].any()
 
 
+def test_the_second_version_of_attention_decodes_like_the_first():
+    (expected, _), arguments = run("decode")
+    renamed = {"actual_seq_qlen": "actual_seq_lengths", "actual_seq_kvlen": "actual_seq_lengths_kv"}
+    renamed |= {"num_query_heads": "num_heads", "softmax_scale": "scale"}
+    arguments.update({new: arguments.pop(old) for new, old in renamed.items()})
+    out = [torch.empty_like(expected), expected.new_empty(2)]
+    torch_npu.npu_fused_infer_attention_score_v2.out(**arguments, out=out)
+    assert out[0].cpu().equal(expected.cpu())
+    with pytest.raises(RuntimeError, match="query_quant_mode is not modelled"):
+        torch_npu.npu_fused_infer_attention_score_v2(**arguments, query_quant_mode=3)
+
+
 def test_a_merge_weighs_its_parts_and_skips_one_without_keys():
     out, log_sums = run("merge")[0]
     assert_near(out, torch.tensor([[7.0], [4.0]]).expand(2, 8))

@@ -121,9 +121,12 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
 
 
 def _allows_fusion(config: VllmConfig) -> bool:
-    """LoRA hooks the layers that fusion skips. GE's conversion of it cannot be tested."""
+    if config.lora_config is not None:  # it hooks the layers that fusion skips
+        return False
+    if (transfer := config.kv_transfer_config) and not transfer.is_kv_consumer:
+        return False  # a prefill server would only lose the memory
     options = AscendOptions.of(config)
-    return options.enable_mlapo and config.lora_config is None and not options.torchair.uses_ge
+    return options.enable_mlapo and not options.torchair.uses_ge  # GE's converter is untested
 
 
 def _packed(layer: Any) -> Tensor | QuantizedLinear:
