@@ -117,17 +117,18 @@ class AscendMoE(MoEOps):
     ) -> tuple[Rows, TokenPermutation]:
         first, end = (held.start, held.stop) if held else (0, experts)
         if not self._is_fused:
-            keys = chosen.flatten().float()  # integers would be sorted on the chip's slow CPU cores
+            keys = chosen.flatten().float()  # integers would be sorted on the AI CPU
             if held:
                 is_absent = (keys < first) | (keys >= end)
                 keys = keys.masked_fill(is_absent, experts)
-            choices = keys.sort(stable=True).indices
+            choices = keys.sort(stable=True).indices.int()
             places = choices.float().sort().indices.int()
             places = places.masked_fill(is_absent, -1) if held else places
             numbers = torch.arange(first, end, dtype=torch.int32, device=x.device)
-            counts = (chosen.view(-1, 1) == numbers).float().sum(0).long()
+            # A cast between float32 and int64 would run there too.
+            counts = (chosen.view(-1, 1) == numbers).float().sum(0).int().long()
             order = TokenPermutation(counts, places)
-            return x.index_select(0, choices.int() // chosen.shape[1]), order
+            return x.index_select(0, _tokens_of(choices, chosen.shape[1])), order
         quantizes = moe_quant.takes_quantized_rows(next_weights)
         rows, places, counts, scales = torch_npu.npu_moe_init_routing_v2(
             x.contiguous(),
@@ -144,7 +145,7 @@ class AscendMoE(MoEOps):
 
     def owners(self, chosen: Tensor, order: TokenPermutation) -> ExpertOwners:
         places = order.places.float().masked_fill(order.places < 0, chosen.numel())
-        return ExpertOwners(places.sort().indices.int() // chosen.shape[1])
+        return ExpertOwners(_tokens_of(places.sort().indices.int(), chosen.shape[1]))
 
     def multiply(self, rows: Rows, packed: PackedExperts, counts: Tensor) -> Tensor:
         if isinstance(packed, moe_quant.QuantizedExperts):
@@ -194,6 +195,11 @@ class AscendMoE(MoEOps):
             places = places.masked_fill(is_absent, len(rows) - 1)
         by_token = rows.index_select(0, places).view(*weights.shape, -1)
         return (by_token * weights.to(rows.dtype)[..., None]).sum(1)
+
+
+def _tokens_of(choices: Tensor, top_k: int) -> Tensor:
+    # By a Python number CANN divides in int64, which the 310P does on the AI CPU.
+    return choices // choices.new_full((1,), top_k)
 
 
 def _choose(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
