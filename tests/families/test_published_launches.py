@@ -14,16 +14,15 @@ from vllm_cann.config import DRY_RUN
 from vllm_cann.config.kv_transfer import TransferOptions
 from vllm_cann.config.parallel import ParallelOptions
 
-_BALANCE, _SPLIT = "VLLM_ASCEND_BALANCE_SCHEDULING", "VLLM_USE_V1 VLLM_RPC_TIMEOUT"
+_SPLIT = "VLLM_USE_V1 VLLM_RPC_TIMEOUT"
 _OLD_SPLIT = "VLLM_USE_V1 kv_port"
 STALE = {
-    **dict.fromkeys(("deepseek-a2", "deepseek-a2-second-node"), _BALANCE),
     **dict.fromkeys(("mooncake-decoder", "layerwise-prefiller", "layerwise-decoder"), _SPLIT),
     **dict.fromkeys(("qwen3-30b-decoder", "qwen3-30b-prefiller"), _OLD_SPLIT),
     "mooncake-prefiller": f"{_SPLIT} recompute_scheduler_enable",
     "qwen3-32b-throughput": "weight_prefetch_config pa_shape_list",
-    "glm": f"{_BALANCE} VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE ascend_fusion_config",
-    "minimax": f"{_BALANCE} enable_fused_mc2",
+    "glm": "VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE ascend_fusion_config",
+    "minimax": "enable_fused_mc2",
     "embedding-310p": "fuse_norm_quant",
     "torchair": "VLLM_USE_V1",
     "datadist-decoder": f"{_OLD_SPLIT} enable_multistream_mla enable_super_kernel",
