@@ -179,6 +179,12 @@ def test_the_fused_operator_stores_in_tiles_what_it_returns():
 # The back end
 
 
+def test_transfers_are_told_the_axis_that_grows_with_the_heads(backend):
+    one, two = (backend.allocate_cache(attention_parts(n, 32, float16), 2, 128) for n in (1, 2))
+    axis = backend.pages.head_axis
+    assert two.keys.shape[axis] == 2 * one.keys.shape[axis]
+
+
 def kernels_of(simulator, function, *arguments):
     with simulator.counting() as counts:
         function(*arguments)

@@ -142,7 +142,8 @@ class TestEagerSteps:
         apart = LAYERS * (chip.name == "310p")  # layers whose rope is not fused with their norms
         assert operators["npu::npu_apply_rotary_pos_emb"] == apart
         assert operators["npu::npu_qkv_rms_norm_rope_cache"] == LAYERS - apart
-        assert operators["npu::npu_swiglu"] == LAYERS
+        # This model's 416 columns are no multiple of 64, as the 310P's SwiGLU would need.
+        assert operators["npu::npu_swiglu"] == LAYERS * (chip.name != "310p")
         assert operators["npu::npu_add_rms_norm"] == 2 * LAYERS
         assert operators["npu::npu_rms_norm"] == 2 * apart + 1
         assert operators["aten::stack"] == 1  # the angles

@@ -38,7 +38,7 @@ class Features:
     ge: bool  # CANN's graph engine can convert its attention
     fusion_patterns: bool  # npugraph_ex's patterns use only operators that it has
     nz_weights_only: bool  # its matmuls read weights in NZ, and quantized ones as [outputs, inputs]
-    # Matmuls need multiples of 16, and SwiGLU and dynamic quantization rows of multiples of 32.
+    # Matmuls need multiples of 16, dynamic quantization rows of 32, and SwiGLU rows of 64.
     needs_aligned_shapes: bool
     fast_all_to_all: bool  # it beats sending every token to every rank
     super_pods: bool  # hosts share one HCCS network

@@ -84,7 +84,7 @@ class QkvRmsNormRopeCache(
     """Splits a projection, norms and rotates its queries and keys, and writes a tiled cache.
 
     CANN's documentation describes `is_output_qkv`, yet leaves it out of its supported cases. The
-    kernel implements it, and torch_npu's test of the operator sets it.
+    kernel implements it. torch_npu's test of the operator sets it too, but is switched off.
     """
 
     def check(self, call: Call, chip: Chip) -> None:
