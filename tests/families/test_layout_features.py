@@ -131,7 +131,7 @@ def test_a_map_may_hold_an_expert_twice_on_one_rank(models, tmp_path):
         case("Qwen3", "tp2 pp2", ["embed_tokens"], features=["LoRA"], on="cpu"),
         case("Qwen3-MoE", "tp4", ["experts", "lm_head"], features=["LoRA"], on="cpu"),
         case("Qwen3-MoE", "tp2 ep", ["experts"], features=["LoRA"], on="cpu a3"),
-        case("Qwen3-MoE", "dp2 ep", [], features=["LoRA"], on="cpu"),
+        case("Qwen3-MoE", "dp2 ep", [], features=["LoRA"], on="cpu a2"),
     ],
 )
 def test_each_rank_takes_its_part_of_an_adapter(models, name, layout, more, tmp_path):
