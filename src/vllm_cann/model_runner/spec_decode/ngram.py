@@ -62,9 +62,9 @@ def continuations(
     sizes = torch.zeros_like(texts)
     # Shifts of the flattened texts are contiguous. They reach into the previous text, so a match
     # is then cut at its own text's start.
-    shifts = functional.pad(texts.view(-1), (len(backwards), 0)).unfold(0, texts.numel(), 1)
-    shifts = shifts.view(-1, *texts.shape).unbind()
-    for shifted, token in zip(reversed(shifts), ending.T.contiguous()[..., None], strict=False):
+    padded = functional.pad(texts.view(-1), (len(backwards), 0))
+    shifts = padded.unfold(0, texts.numel(), 1).view(-1, *texts.shape).unbind()[1:]
+    for shifted, token in zip(reversed(shifts), ending.T.contiguous()[..., None], strict=True):
         is_matching &= shifted == token
         sizes += is_matching
     sizes.clamp_(max=positions + 1)
