@@ -138,3 +138,22 @@ def test_experts_with_schemes_that_cannot_run_are_named(tmp_path, changed, schem
 
     copy.change_json(copy.description, change)
     assert re.search(f"{copy.description} .*{words}", refusal(copy))
+
+
+def test_a_bias_on_one_of_mla_s_norms_is_applied_or_refused(tmp_path):
+    def with_bias(norm):
+        copy = Copy(checkpoint(MIXED), tmp_path / norm)
+        name = f"model.layers.0.self_attn.{norm}"
+        bias = f"{name}.bias"
+        copy.change_tensors(lambda all_: all_.update({bias: all_[f"{name}.weight"].clone()}))
+        copy.change_json(copy.description.name, lambda kinds: kinds.update({bias: "FLOAT"}))
+        copy.shard()
+        return copy
+
+    def logprobs(model):
+        with engine(str(model), enforce_eager=True) as llm:
+            (output,) = generate(llm, random_prompts([20]), greedy(1, logprobs=0))
+        return output.outputs[0].cumulative_logprob
+
+    assert logprobs(with_bias("q_a_layernorm")) != logprobs(checkpoint(MIXED))
+    assert "gives kv_a_layernorm a bias" in refusal(with_bias("kv_a_layernorm"))

@@ -39,7 +39,11 @@ class RMSNormQuant(nn.Module):
         """Replace the module `name` and return the new one, or None if it is no plain RMS norm."""
         norm = model.get_submodule(name)
         if isinstance(norm, RMSNorm) and norm.has_weight and not norm.variance_size_override:
-            model.set_submodule(name, norm := cls(norm))
+            modules = model.named_modules(remove_duplicate=False)
+            paths = [path for path, module in modules if module is norm]
+            norm = cls(norm)
+            for path in paths:  # MLA's layers hold its norms under a second name
+                model.set_submodule(path, norm)
         return norm if isinstance(norm, cls) else None
 
     def _factors(self) -> Tensor:
