@@ -105,7 +105,7 @@ class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score",
     vllm-ascend pads a paged batch with requests that have no keys. Their result is NaN here.
     """
 
-    reads_strided = "key", "value"
+    reads_strided = "key", "value", "key_rope"
 
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, _UNMODELLED_ATTENTION_ARGUMENTS)

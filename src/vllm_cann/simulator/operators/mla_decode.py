@@ -21,6 +21,7 @@ from vllm_cann.simulator.operators.limits import (
     require_one_type,
     require_shape,
 )
+from vllm_cann.simulator.operators.paging import require_dense_blocks
 
 KV_LORA_RANK = 512
 ROPE_HEAD_DIM = 64
@@ -73,7 +74,8 @@ def check(call: Call) -> None:
     refuse_unmodelled(call, {"softmax_lse_flag": False})
     _check_query_lens(call)
     require_one_type(call, _OPERANDS, HALF_FLOATS, Source.DOCS)
-    require_contiguous(call, _OPERANDS, Source.DOCS)
+    require_contiguous(call, _OPERANDS[:2], Source.DOCS)
+    require_dense_blocks(call, _OPERANDS[2:])
     tokens = len(call.query)
     heads = call.num_heads
     block_size = call.block_size

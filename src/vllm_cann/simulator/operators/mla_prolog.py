@@ -23,13 +23,14 @@ from vllm_cann.simulator.operators.mla_decode import (
     KV_LORA_RANK,
     ROPE_HEAD_DIM,
 )
-from vllm_cann.simulator.operators.paging import PagedKVCache
+from vllm_cann.simulator.operators.paging import PagedKVCache, require_dense_blocks
 from vllm_cann.simulator.operators.quantizing import quantize_rows
 
 _HIDDEN_SIZES = *range(1024, 8193, 1024), 7680
 _QUERY_RANKS = 1536, 2048
 _INT8_MODE = 2
 _WEIGHTS = "weight_dq", "weight_uq_qr", "weight_dkv_kr"
+_CACHES = "kv_cache", "kr_cache"
 _SCALES = "dequant_scale_x dequant_scale_w_dq dequant_scale_w_uq_qr dequant_scale_w_dkv_kr"
 _UNMODELLED: dict[str, int | str | None] = {
     **dict.fromkeys(("quant_scale_ckv", "quant_scale_ckr", "smooth_scales_cq")),
@@ -45,6 +46,7 @@ class MlaProlog(Operator, name="npu::npu_mla_prolog_v3", chips=A2_A3):
     """With bfloat16 or int8 weights, one row for each token, and a paged bfloat16 cache."""
 
     in_nz = _WEIGHTS
+    reads_strided = _CACHES
 
     def check(self, call: Call, chip: Chip) -> None:
         refuse_unmodelled(call, _UNMODELLED)
@@ -65,7 +67,9 @@ class MlaProlog(Operator, name="npu::npu_mla_prolog_v3", chips=A2_A3):
         for name, shape in self._shapes(call).items():
             if getattr(call, name) is not None:
                 require_shape(call, name, shape, Source.CANN)
-                require_contiguous(call, (name,), Source.DOCS)
+        require_dense_blocks(call, _CACHES)
+        others = " ".join(name for name in self._shapes(call) if name not in _CACHES)
+        require_contiguous(call, given(call, others), Source.DOCS)
         for name in _WEIGHTS:
             require(is_nz(getattr(call, name)), f"{name} must be NZ", Source.CANN)
 
