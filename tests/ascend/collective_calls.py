@@ -326,6 +326,19 @@ def a_310p_has_events_for_two_graphs_of_64_layers(rank):
     captured_all_reduces(x, 129)
 
 
+@scenario
+def a_310p_s_group_stays_on_one_host(rank):
+    """The simulator tells hosts apart by the address at which a rank listens."""
+    detector = rank.simulator._cann.handlers[b"hccl"]._detector
+    own = detector.address
+    detector.address = own.replace("127.0.0.1", f"127.0.0.{1 + rank.index}")
+    try:
+        with fails("within one host") if rank.chip.name == "310p" else nullcontext():
+            connected()
+    finally:
+        detector.address = own
+
+
 def a_dead_peer_is_noticed(rank):
     groups = [connected([index, 2]) for index in (0, 1)]  # so that neither sees the other end
     if rank.index == 2:
