@@ -243,6 +243,7 @@ REACHES = {
             "def _maybe_apply_routed_scale_to_output(",
             "fused_output *= self.routed_scaling_factor",
         ],
+        "vllm.model_executor.layers.attention:Attention.__init__": ["self.sliding_window = "],
         "vllm.model_executor.models.deepseek_v2:DeepseekV2MLP.forward": [
             "x = self.act_fn(gate_up)\n        x, _ = self.down_proj(x)"
         ],
