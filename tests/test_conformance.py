@@ -119,8 +119,8 @@ class SamplesTooCold(ReferenceBackend):
 
 
 class FiltersInTheWrongOrder(ReferenceBackend):
-    def top_k_top_p(self, logits, k, p, largest_k):
-        return super().top_k_top_p(super().top_k_top_p(logits, None, p, 0), k, None, largest_k)
+    def top_k_top_p(self, logits, k, p):
+        return super().top_k_top_p(super().top_k_top_p(logits, None, p), k, None)
 
 
 class FreezesInputs(ReferenceBackend):

@@ -315,12 +315,10 @@ class Backend(ABC):
         """Each row's first highest token, as int64."""
 
     @abstractmethod
-    def top_k_top_p(
-        self, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
-    ) -> Tensor:
+    def top_k_top_p(self, logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
         """Set to -inf all but each row's k highest, and then all but its nucleus of mass p.
 
-        k is int32 and p float32, one for each row, and no k exceeds `largest_k`.
+        k is int32 and p float32, one for each row.
         Ties with the k-th token are kept, and ties at the edge of the nucleus may be kept.
         May overwrite `logits`.
         """

@@ -204,9 +204,7 @@ class ReferenceBackend(Backend):
     def argmax(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1)
 
-    def top_k_top_p(
-        self, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
-    ) -> Tensor:
+    def top_k_top_p(self, logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
         def keep_highest(logits: Tensor, counts: Tensor) -> Tensor:
             last = counts.clamp(1, logits.shape[-1]).long()[:, None] - 1
             lowest_kept = logits.sort(descending=True).values.gather(1, last)

@@ -405,10 +405,8 @@ class AscendBackend(AscendContext):
     def argmax(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
-    def top_k_top_p(
-        self, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
-    ) -> Tensor:
-        return sampling.top_k_top_p(self.chip, logits, k, p, largest_k)
+    def top_k_top_p(self, logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+        return sampling.top_k_top_p(self.chip, logits, k, p)
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return sampling.sample(logits, draws)

@@ -8,9 +8,7 @@ from vllm_cann.hardware import Chip
 from vllm_cann.ops.counting import count_true
 
 
-def top_k_top_p(
-    chip: Chip, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
-) -> Tensor:
+def top_k_top_p(chip: Chip, logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
     if chip.operators.top_k_top_p:
         kept: Tensor = torch_npu.npu_top_k_top_p(logits, p, k)
         return kept

@@ -253,9 +253,7 @@ class CpuBackend(CpuContext):
         self.launch("argmax", out, *_logits(logits))
         return out
 
-    def top_k_top_p(
-        self, logits: Tensor, k: Tensor | None, p: Tensor | None, largest_k: int
-    ) -> Tensor:
+    def top_k_top_p(self, logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
         self.launch("top_k_top_p", *_logits(logits), k, p)
         return logits
 

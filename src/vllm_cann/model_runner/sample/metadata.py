@@ -45,8 +45,6 @@ class SamplingMetadata:
         self._temperature = unless_all(1, "temperature", torch.float32)
         self._min_p = unless_all(0, "min_p", torch.float32)
         self._top_k = unless_all(vocab_size, "top_k", torch.int32)
-        # Round up to a power of two, so that more batches share a sampler graph.
-        self._largest_k = 2 ** (int(records["top_k"].max()) - 1).bit_length()
         self._seeded = np.flatnonzero(records["is_seeded"])
         self._seeds = records["seed"][self._seeded]
         self._top_p = unless_all(1, "top_p", torch.float32)
@@ -84,7 +82,7 @@ class SamplingMetadata:
             floor = logits.amax(1) + self._min_p.log()
             logits.masked_fill_(logits < floor[:, None], -torch.inf)
         if self._top_k is not None or self._top_p is not None:
-            logits = self._ops.top_k_top_p(logits, self._top_k, self._top_p, self._largest_k)
+            logits = self._ops.top_k_top_p(logits, self._top_k, self._top_p)
         return logits
 
     def draws(self, lengths: np.ndarray, random: np.random.Generator) -> np.ndarray | None:

@@ -27,8 +27,8 @@ def top_k_top_p(largest_k: int | None, use_p: bool, trial: Trial) -> None:
     k = counts.clamp(max=largest_k) if largest_k else None
     p = torch.tensor([0.5, 0.9, 1.0, 0.95, 0.0, 0.8, 0.99, 0.3]) if use_p else None
     device_k, device_p = (None if limit is None else limit.to(ops.device) for limit in (k, p))
-    kept = ops.top_k_top_p(guarded(ops, logits), device_k, device_p, largest_k or size).cpu()
-    expected = trial.reference.top_k_top_p(logits, k, p, largest_k or size)
+    kept = ops.top_k_top_p(guarded(ops, logits), device_k, device_p).cpu()
+    expected = trial.reference.top_k_top_p(logits, k, p)
     if p is not None:  # of the tokens that tie at the edge of the nucleus, one or more must stay
         edge = expected.nan_to_num(neginf=torch.inf).amin(1, keepdim=True)
         require((kept == edge).any(1).all(), "the nucleus lacks its last token")
