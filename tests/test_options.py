@@ -79,6 +79,7 @@ SPELLINGS = [
     (AscendOptions, "weight_nz_mode", 2, "VLLM_ASCEND_ENABLE_NZ"),
     (AscendOptions, "weight_nz_mode", False, "VLLM_ASCEND_ENABLE_NZ enable_weight_nz_layout"),
     (AscendOptions, "enable_cpu_binding", True, ""),
+    (AscendOptions, "enable_mlapo", False, "VLLM_ASCEND_ENABLE_MLAPO"),
     (AscendOptions, "refresh", True, ""),
     (AscendOptions, "enable_npugraph_ex", True, "ascend_compilation_config.enable_npugraph_ex"),
     (AscendOptions, "torchair_graph_config.enabled", True, ""),
@@ -126,6 +127,11 @@ ONLY_SPELLINGS = [
     (
         *(SchedulingKeys, "returns_preempted", True),
         "recompute_scheduler_enable scheduler_config.recompute_scheduler_enable",
+    ),
+    (
+        *(SchedulingKeys, "balances_dp", True),
+        "scheduler_config.enable_balance_scheduling enable_balance_scheduling "
+        "VLLM_ASCEND_BALANCE_SCHEDULING",
     ),
     (TransferVariables, "rank_table", Path("t.json"), "DISAGGREGATED_PREFILL_RANK_TABLE_PATH"),
     (TransferVariables, "host", "192.0.2.1", "VLLM_ASCEND_LLMDD_RPC_IP"),
