@@ -303,6 +303,8 @@ class TestGraphs:
             update(x.neg_)
 
     def test_too_many_graphs_run_out_of_streams(self, chip):
+        gc.unfreeze()  # so that the graphs of earlier tests are collected
+        gc.collect()
         x, graphs, pool = ones(4), [], npu.graph_pool_handle()
         with pytest.raises(RuntimeError, match="Too many streams"), npu.stream(npu.Stream()):
             while len(graphs) < chip.streams:
