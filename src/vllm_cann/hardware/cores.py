@@ -39,7 +39,7 @@ def cores_near(
 
 def _from_driver(chip: Chip, root: Path) -> dict[int, str]:
     """The cores near each device, by its number. Only root may read the driver's numbers."""
-    cpu_lists = {}
+    cpu_lists: dict[int, str] = {}
     try:
         for function in bus_functions(chip, root):
             first = int((function / "dev_id").read_text())

@@ -102,7 +102,8 @@ class GraphManager:
     def count_collectives(self, tokens: int) -> int:
         """Run an empty batch of this size eagerly, and return how many collectives it calls."""
         self.buffers.stage(InputBatch.empty(), tokens)
-        with _CollectiveCounter() as counter:
+        counter = _CollectiveCounter()
+        with counter:
             self.run(BatchExecutionDescriptor(CUDAGraphMode.NONE, tokens))
         return counter.count
 

@@ -273,10 +273,12 @@ class AscendMLA(MLAOps):
             )
             return result.view_as(rows), log_sums.flatten()
 
-        causal = {"sparse_mode": 3, "atten_mask": self._backend.causal_mask}
-        keys = group.tokens.of(new.latent), group.tokens.of(new.key_rope)
+        latent = group.tokens.of(new.latent)
+        key_rope = group.tokens.of(new.key_rope)
         # Keep the result in `out`, so that a chunk needs no more memory than the profile run did.
-        rows[:], log_sums = attend(*keys, group.query_ends, **causal)
+        rows[:], log_sums = attend(
+            latent, key_rope, group.query_ends, sparse_mode=3, atten_mask=self._backend.causal_mask
+        )
         for chunk in chunks:
             latent, key_rope = (
                 out.new_empty(chunk.key_ends[-1], 1, size) for size in (rank, qk_rope_head_dim)

@@ -83,10 +83,13 @@ def held_experts(trial: Trial) -> None:
     table = torch.rand(2, 12, generator=trial.generator).argsort(1)[:, :9].int().contiguous()
     replica_indices = torch.arange(40, dtype=torch.int32) % 2
 
+    def place(ops: Backend, table: Tensor, is_identity: bool = False) -> Tensor:
+        choices = chosen.to(ops.device, copy=True)
+        replicas = replica_indices.to(ops.device)
+        return ops.moe.place(choices, replicas, table.to(ops.device), is_identity)
+
     def compute(ops: Backend, held: range) -> Tensor:
-        physical_ids = ops.moe.place(
-            *(given.to(ops.device) for given in (chosen, replica_indices, table))
-        )
+        physical_ids = place(ops, table)
         packed = ops.moe.pack(matrices.to(ops.device, copy=True))
         rows, order = ops.moe.sort(guarded(ops, x), physical_ids, 16, held=held)
         results = ops.moe.multiply(rows, packed, order.counts)
@@ -96,9 +99,8 @@ def held_experts(trial: Trial) -> None:
         trial.compare(partial(compute, held=held), roundings=3)
 
     identity = torch.tensor([[*range(9)], [9] * 9], dtype=torch.int32)
-    operands = (x.to(trial.backend.device, copy=True) for x in (chosen, replica_indices, identity))
-    physical_ids = trial.backend.moe.place(*operands, is_identity=True)
-    assert_equal(physical_ids, trial.reference.moe.place(chosen, replica_indices, identity))
+    physical_ids = place(trial.backend, identity, is_identity=True)
+    assert_equal(physical_ids, place(trial.reference, identity))
 
 
 def move(scheme: QuantScheme | None, trial: Trial) -> None:
