@@ -170,7 +170,7 @@ REACHES = {
     "model_loader/reload.py": {
         "vllm.model_executor.model_loader.default_loader": ["model.load_weights("],
     },
-    "model_loader/quant_tracker.py": {
+    "model_loader/quant_layer_trackers.py": {
         "vllm.model_executor.layers.linear": ['"weight_loader"', "param.weight_loader"],
         "vllm.model_executor.models.utils": ['"weight_loader"'],
     },

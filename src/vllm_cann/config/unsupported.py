@@ -15,7 +15,7 @@ from vllm_cann.config import mla
 from vllm_cann.config.ascend import AscendOptions, chip_problems
 from vllm_cann.config.env import CPU_LEVEL, CPU_THREADS, Settings
 from vllm_cann.config.naming import architecture_of
-from vllm_cann.config.token_rules import first_token_problem
+from vllm_cann.config.sampling_errors import first_token_problem
 from vllm_cann.hardware import Chip
 
 BLOCK_MULTIPLE = 16

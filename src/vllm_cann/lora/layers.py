@@ -26,7 +26,7 @@ from vllm.lora.layers.base import BaseLayerWithLoRA
 from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_cann.device import current_backend
-from vllm_cann.model_loader.quant_tracker import outputs_by_shard
+from vllm_cann.model_loader.quant_layer_trackers import outputs_by_shard
 from vllm_cann.moe.method import held_experts
 from vllm_cann.ops.lora import LoRAMapping, LoRAWeights, StackedLoRAShape, StackedLoRAWeights
 from vllm_cann.ops.moe import ExpertOwners

@@ -23,7 +23,7 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
 from vllm_cann.model_loader.loader import add_biases, load_kv_scales, open_checkpoint
-from vllm_cann.model_loader.tracker import WeightLoadTracker
+from vllm_cann.model_loader.quant_load_tracker import WeightLoadTracker
 from vllm_cann.quantization.config import CannQuantConfig, by_module, mtp_prefixes
 from vllm_cann.quantization.fp8 import Fp8Config
 from vllm_cann.quantization.online import OnlineQuantConfig

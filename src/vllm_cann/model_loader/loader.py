@@ -23,7 +23,7 @@ from vllm.model_executor.utils import set_weight_attrs
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint, TorchCheckpoint
-from vllm_cann.model_loader.tracker import WeightLoadTracker
+from vllm_cann.model_loader.quant_load_tracker import WeightLoadTracker
 from vllm_cann.quantization.config import CannQuantConfig, mtp_prefixes, read_offsets
 from vllm_cann.quantization.fp8 import Fp8Config
 from vllm_cann.quantization.linear import QuantizedLinearMethod

@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 
 from vllm_cann.model_loader.checkpoint import Checkpoint, InMemoryCheckpoint
 from vllm_cann.model_loader.loader import QuantizedModelLoader, check_kv_scales
-from vllm_cann.model_loader.tracker import WeightLoadTracker
+from vllm_cann.model_loader.quant_load_tracker import WeightLoadTracker
 from vllm_cann.quantization.config import CannQuantConfig, mtp_prefixes
 from vllm_cann.quantization.method import quantized_methods
 

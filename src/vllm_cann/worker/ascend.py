@@ -19,7 +19,7 @@ from vllm_cann.device import open_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory
 from vllm_cann.hardware.devices import VISIBLE_DEVICES, cores_near
-from vllm_cann.kv_cache.recorded_size import steady_kv_cache_bytes
+from vllm_cann.kv_cache.saved_size import steady_kv_cache_bytes
 from vllm_cann.kv_cache.sizing import MemoryUse, block_use, kv_cache_bytes, multimodal_bytes
 from vllm_cann.model_runner.capture_sizes import CaptureSizes, ascend_decode_sizes, stream_budget
 from vllm_cann.moe.comm_method import MoECommMethod

@@ -10,7 +10,7 @@ from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
 
 from vllm_cann.config import Settings
-from vllm_cann.config.token_rules import no_token_problem, overflow_problem
+from vllm_cann.config.sampling_errors import no_token_problem, overflow_problem
 from vllm_cann.scheduler.outputs import CLIENT_ERROR
 
 

@@ -4,7 +4,7 @@ import pytest
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_cann.config.ascend import TOLERANCE_VARIABLE
-from vllm_cann.kv_cache.recorded_size import steady_kv_cache_bytes
+from vllm_cann.kv_cache.saved_size import steady_kv_cache_bytes
 from vllm_cann.kv_cache.sizing import BlockUse
 
 MIB = 2**20

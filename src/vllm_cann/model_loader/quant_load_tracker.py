@@ -11,7 +11,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
-from vllm_cann.model_loader.quant_tracker import LinearTracker, MoETracker, QuantizedLayerTracker
+from vllm_cann.model_loader.quant_layer_trackers import (
+    LinearTracker,
+    MoETracker,
+    QuantizedLayerTracker,
+)
 from vllm_cann.model_loader.shards import failure_reason
 from vllm_cann.quantization.config import CannQuantConfig, Tensors
 
