@@ -42,6 +42,7 @@ _MODULES = {
     "LMCacheConnectorV1Dynamic": _LMCACHE,
 }
 _UPSTREAM_PREFIXES = "vllm.", "vllm_ascend."  # their connectors assume other KV cache layouts
+_KV_STORES = _FOLDER, _LMCACHE
 _KV_NAMES = "CannConnector", "ExampleConnector", "LMCacheConnectorV1"
 _UPSTREAM_EC_NAMES = "ECCPUConnector", "ECTieringConnector", "ECMooncakeConnector"
 _LMCACHE_KEYS = "use_layerwise", "skip_last_n_tokens", "discard_partial_chunks"
@@ -60,7 +61,7 @@ def apply_defaults(config: VllmConfig) -> None:
     module = kv.kv_connector_module_path or "vllm."
     if kv.kv_connector in _MODULES and module.startswith((*_UPSTREAM_PREFIXES, "lmcache.")):
         kv.kv_connector_module_path = _MODULES[str(kv.kv_connector)]
-    if kv.kv_connector_module_path in (_FOLDER, _LMCACHE) and not is_policy_given(kv):
+    if kv.kv_connector_module_path in _KV_STORES and not is_policy_given(kv):
         kv.kv_load_failure_policy = "recompute"  # a store may lose an entry at any time
     if kv.kv_connector_module_path == _LMCACHE:
         os.environ.setdefault("LMCACHE_TRACK_USAGE", "false")  # turns off LMCache's usage reporting
@@ -156,7 +157,7 @@ def _kv_problems(config: VllmConfig, kv: KVTransferConfig) -> Iterator[str]:
             yield f"{key or 'enable_npugraph_ex'} would compile graphs that skip {hooks}"
         if ParallelOptions.of(config).enable_dbo:
             yield f"Dual-batch overlap (enable_dbo) would call twice {hooks}"
-    if module not in (_FOLDER, _LMCACHE):
+    if module not in _KV_STORES:
         return
     if model.runner_type == "pooling" or has_mamba_layers(model):
         reason = (
@@ -227,7 +228,7 @@ def _folder_problems(flag: str, kind: str, extra: dict[str, Any]) -> Iterator[st
 def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     kv = config.kv_transfer_config
     ec = config.ec_transfer_config
-    if kv and (module := kv.kv_connector_module_path) in (_FOLDER, _LMCACHE):
+    if kv and (module := kv.kv_connector_module_path) in _KV_STORES:
         known = _FOLDER_KEYS if module == _FOLDER else _LMCACHE_KEYS
         for key in sorted(kv.kv_connector_extra_config.keys() - {*known}):
             if not (module == _LMCACHE and key.startswith("lmcache.")):
