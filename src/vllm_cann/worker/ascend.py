@@ -22,7 +22,7 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory
 from vllm_cann.hardware.cores import cores_near
 from vllm_cann.hardware.devices import VISIBLE_DEVICES
-from vllm_cann.kv_cache.recorded_size import steady_kv_cache_bytes
+from vllm_cann.kv_cache.saved_size import steady_kv_cache_bytes
 from vllm_cann.kv_cache.sizing import MemoryUse, block_use, kv_cache_bytes, multimodal_bytes
 from vllm_cann.model_runner.capture_sizes import (
     EVENTS_PER_COLLECTIVE,
