@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -60,6 +61,14 @@ def kernels_in_graphs(llm: Any, requests: int, sampling: dict[str, Any]) -> int:
     return sum(call.args[0].num_kernels for call in replay.call_args_list)
 
 
+def capture_samplers(llm: Any, samplings: list[dict[str, Any]]) -> None:
+    """Capture at the first step, since in a dry run no request gets a second one."""
+    with patch("vllm_cann.model_runner.sample.sampler.STEADY_STEPS", 0):
+        for requests, sampling in product(BATCHES, samplings):
+            with decoding(llm, requests, **sampling):
+                pass
+
+
 def main(plugin: str, model: str, samplings: str) -> None:
     simulator = install(CHIPS["a2"])
     simulator.go_dry()  # captures are checked and counted, but nothing is computed
@@ -68,10 +77,8 @@ def main(plugin: str, model: str, samplings: str) -> None:
     options["kv_cache_memory_bytes"] = 2**34
     with counting_captures(simulator):
         llm = start(plugin, simulator, model, batches=list(BATCHES), **options)
-        for requests in BATCHES:  # our sampler captures its graphs when it first needs them
-            for sampling in json.loads(samplings) if plugin == "ours" else ():
-                with decoding(llm, requests, **sampling):
-                    pass
+        if plugin == "ours":
+            capture_samplers(llm, json.loads(samplings))
     with simulator.hollow():
         for line in sys.stdin:
             requests, sampling = json.loads(line)
