@@ -246,18 +246,19 @@ def test_one_token_without_a_window_gets_no_mask(backend, monkeypatch, tokens, w
 
 
 @pytest.mark.usefixtures("a_series")
-def test_the_layers_of_a_replay_share_one_converted_list_of_lengths(backend):
-    cache = backend.allocate_cache(attention_parts(1, 16, float16), 2, 128)
-    slots, starts, lengths = ints([129]), ints([0, 1]), ints([1])
-    on_device = (x.npu() for x in (slots, starts, lengths, ints([[1]])))
+@pytest.mark.parametrize("requests", [1, 16])  # a long list is converted once for all layers
+def test_a_replay_updates_the_lengths_without_python_s_operator_call(backend, requests):
+    cache = backend.allocate_cache(attention_parts(1, 16, float16), requests + 1, 128)
+    blocks = ints([[1 + at] for at in range(requests)])
+    starts, lengths = ints([*range(requests + 1)]), ints([1] * requests)
+    on_device = (x.npu() for x in (blocks[:, 0] * 128 + 1, starts, lengths, blocks))
     batch = AttentionMetadata(*on_device, starts.numpy(), lengths.numpy())
-    x = noise(1, 1, 16).npu()
-    given = []
+    x = noise(requests, 1, 16).npu()
+    python_calls = []
 
     class Spy(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if "actual_seq_lengths" in (kwargs or {}):
-                given.append((kwargs["actual_seq_lengths"], kwargs["actual_seq_lengths_kv"]))
+            python_calls.append(str(function))
             return function(*args, **kwargs or {})
 
     def two_layers():
@@ -266,13 +267,14 @@ def test_the_layers_of_a_replay_share_one_converted_list_of_lengths(backend):
             backend.attention(x, x, x, cache, batch, AttentionOptions(0), out)
         return out
 
-    graph = backend.capture(two_layers)
-    lengths[0] = 2  # an empty slot, and then the new token
     with Spy():
+        graph = backend.capture(two_layers)
+        assert "fused_infer_attention" in str(python_calls)
+        python_calls.clear()
+        lengths[:] = 2  # an empty slot, and then the new token
         out = graph.replay()
+    assert "fused_infer_attention" not in str(python_calls)
     assert_near(out, x.cpu() / 2)
-    (ends, first), (_, second) = given
-    assert first is second and type(ends) is type(first) is torch._C.ScriptList
 
 
 # The last layer is counted, since the first of its kind also does the work that all of them share.

@@ -130,13 +130,12 @@ class FusedInferAttention(Attention):
     ) -> None:
         """A capture freezes the host list of lengths, so each replay updates that argument."""
         arguments, out = self._graph_call(x, batch, capture)
-
-        def lengths() -> dict[str, Any]:
-            return {"actual_seq_lengths_kv": self._graph_lengths(batch)}
+        lengths = partial(self._graph_lengths, batch)
 
         def scratch() -> tuple[Tensor, Tensor]:
             get_workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
-            return get_workspace(**arguments, **lengths()), x.out.new_empty(1, dtype=torch.float32)
+            workspace = get_workspace(**arguments, actual_seq_lengths_kv=lengths())
+            return workspace, x.out.new_empty(1, dtype=torch.float32)
 
         shapes = x.query.shape, x.key.shape, batch.decode_query_len
         kind = *shapes, x.options.window, x.cache.keys.dtype

@@ -1,4 +1,4 @@
-"""ACL graphs: capturing them in pieces, and replaying them with updated host arguments."""
+"""ACL graphs: capturing them in pieces, and replaying them with updated sequence lengths."""
 
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -6,31 +6,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 import torch_npu
 from torch import Tensor
 from torch_npu import npu
 
+from vllm_cann.backends.ascend.bound_call import bind, shared_list
+
 T = TypeVar("T")
-HostArguments = Callable[[], dict[str, Any]]
+SeqLens = Callable[[], list[int]]
 
 
 def borrowed(tensor: Tensor) -> Tensor:
     """A weak alias of `tensor`, which lets other graphs of the pool reuse its memory."""
     alias: Tensor = torch_npu._C._weak_ref_tensor(tensor)
     return alias
-
-
-def _converted(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments with their lists of integers in torch's own form.
-
-    Each call converts a Python list anew. At 256 requests, that is most of the time of an update.
-    """
-    converted = dict(arguments)
-    for name, value in arguments.items():
-        if isinstance(value, list) and value and isinstance(value[0], int):
-            converted[name] = torch._C.ScriptList(value)
-    return converted
 
 
 class GraphResources:
@@ -44,10 +33,10 @@ class GraphResources:
 
 
 class _Update(NamedTuple):
-    """A captured call whose host arguments are replaced at each replay."""
+    """A captured attention call, whose sequence lengths are replaced at each replay."""
 
-    call: Callable[..., object]
-    host_arguments: HostArguments
+    call: Callable[[object], object]
+    seq_lens: SeqLens
     task_group: Any
     done: Any  # an event that the graph waits for just before the call
 
@@ -79,15 +68,15 @@ class _Piece:
 
     def _update(self, stream: Any) -> None:
         source = None
-        arguments = {}
-        for at, (call, host_arguments, task_group, done) in enumerate(self.updates):
+        lengths = None
+        for at, (call, seq_lens, task_group, done) in enumerate(self.updates):
             try:
-                if host_arguments is not source:
-                    source = host_arguments
-                    arguments = _converted(host_arguments())
+                if seq_lens is not source:
+                    source = seq_lens
+                    lengths = shared_list(seq_lens())
                 npu.graph_task_update_begin(stream, task_group)
                 try:
-                    call(**arguments)
+                    call(lengths)
                 finally:
                     npu.graph_task_update_end(stream)
             except BaseException:
@@ -125,9 +114,9 @@ class Capture:
         value: T = self._shared[key]
         return value
 
-    def updatable(self, call: partial[object], host_arguments: HostArguments) -> None:
-        """Run `call`, with keyword arguments that each replay takes anew from `host_arguments`."""
-        call(**host_arguments())
+    def updatable(self, call: partial[object], seq_lens: SeqLens) -> None:
+        """Run an attention call, whose lengths each replay takes anew from `seq_lens`."""
+        call(actual_seq_lengths_kv=seq_lens())
 
     def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
         """Leave `callback` out of the graph, and call it eagerly at each replay."""
@@ -149,16 +138,16 @@ class AclGraphPieces(Capture):
             output = borrowed(function())
         return AclGraph(self._steps, output)
 
-    def updatable(self, call: partial[object], host_arguments: HostArguments) -> None:
+    def updatable(self, call: partial[object], seq_lens: SeqLens) -> None:
         stream = self._resources.capture_stream
         done = npu.ExternalEvent()
         done.wait(stream)
         done.reset(stream)
         npu.graph_task_group_begin(stream)
-        call(**host_arguments())
+        super().updatable(call, seq_lens)
         task_group = npu.graph_task_group_end(stream)
-        call = partial(call, **_converted(call.keywords))
-        self._piece.updates.append(_Update(call, host_arguments, task_group, done))
+        bound = bind(call, "actual_seq_lengths_kv")
+        self._piece.updates.append(_Update(bound, seq_lens, task_group, done))
 
     def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
         self._open_piece.close()

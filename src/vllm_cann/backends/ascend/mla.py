@@ -224,12 +224,14 @@ class AscendMLA(MLAOps):
         latents = query.new_empty(heads, tokens, rank)
         out = borrowed(latents.unsqueeze(2) if batch.decode_query_len == 1 else latents)
 
-        def lengths() -> dict[str, Any]:
-            return {"actual_seq_lengths_kv": batch.exact_seq_lens().tolist()}
+        def lengths() -> list[int]:
+            seq_lens: list[int] = batch.exact_seq_lens().tolist()
+            return seq_lens
 
         def scratch() -> tuple[Tensor, Tensor]:
             get_workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
-            return get_workspace(**arguments, **lengths()), query.new_empty(1, dtype=torch.float32)
+            workspace = get_workspace(**arguments, actual_seq_lengths_kv=lengths())
+            return workspace, query.new_empty(1, dtype=torch.float32)
 
         workspace, unused_lse = map(borrowed, capture.shared(("latents", query.shape), scratch))
         operator = torch.ops.npu.npu_fused_infer_attention_score.out
