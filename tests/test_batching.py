@@ -18,6 +18,7 @@ from tests.engines import (
     scheduler_of,
     tokens_of,
 )
+from vllm_cann.model_runner.request_state import RequestState
 
 MODES = {
     "whole": {"enable_chunked_prefill": False, "enable_prefix_caching": False},
@@ -110,6 +111,21 @@ def test_a_request_gets_the_same_bits_in_any_batch(tiny, alone, mode):
     assert tokens_of(outputs) == tokens_of(expected)
     totals = [[o.outputs[0].cumulative_logprob for o in run] for run in (outputs, expected)]
     assert totals[0] == totals[1]
+
+
+def test_steady_decodes_reuse_the_batch_and_skip_vllm_s_loop(tiny, alone, monkeypatch):
+    prompts, params, expected = alone
+    reused = []
+    next_decodes = RequestState._next_decodes
+
+    def spy(*arguments):
+        reused.append(next_decodes(*arguments))
+        return reused[-1]
+
+    monkeypatch.setattr(RequestState, "_next_decodes", spy)
+    with engine(tiny("qwen3"), enforce_eager=True) as llm:
+        assert tokens_of(generate(llm, prompts, params)) == tokens_of(expected)
+        assert scheduler_of(llm).num_steady_steps and any(reused)
 
 
 def test_aborts_free_everything_and_disturb_nobody(tiny, alone):

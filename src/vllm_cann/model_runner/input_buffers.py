@@ -99,6 +99,11 @@ class InputBuffers:
             self._sent_bytes = min(spans[name][0].start for name in tables)
             self._row_bytes = 0
         self.token_ids = requests.token_ids.new_zeros(max_tokens)
+        self._all_ids = requests.token_ids.view(-1)
+        # Views by their size. Slicing a tensor costs about as much as a launch.
+        self._uploads: dict[int, tuple[Tensor, Tensor]] = {}
+        self._id_views: dict[int, tuple[Tensor, Tensor]] = {}
+        self._sampler_views: dict[int, list[Tensor]] = {}
 
     def stage(
         self, batch: InputBatch, padded_tokens: int, draws: np.ndarray | None = None, width: int = 1
@@ -109,11 +114,9 @@ class InputBuffers:
         """
         requests = self._requests
         self._wait_for_seq_lens = self._exact_seq_lens = None
-        counts = np.diff(batch.query_start_loc)
         row_length = requests.token_ids.shape[1]
-        rows = batch.req_indices.repeat(counts)
-        first_positions = batch.seq_lens - batch.query_start_loc[1:]
-        positions = np.arange(batch.num_tokens) + first_positions.repeat(counts)
+        rows = batch.token_rows
+        positions = batch.positions
         padded_requests = min(padded_tokens // width, self._max_requests)
 
         sources = rows * row_length + positions + self.extras.id_shift
@@ -124,7 +127,7 @@ class InputBuffers:
             self._put("positions", self._rope_indices(batch, positions), padded_tokens, 0)
         if self.extras.token_types:
             spans = np.array([request.second_text for request in batch.requests]).reshape(-1, 2)
-            start, end = spans.repeat(counts, 0).T
+            start, end = spans.repeat(np.diff(batch.query_start_loc), 0).T
             self._put("token_types", (start <= positions) & (positions < end), padded_tokens)
         starts = batch.query_start_loc if width == 1 else np.arange(padded_requests + 1) * width
         self._put("query_start_loc", starts, padded_requests + 1, batch.num_tokens)
@@ -151,7 +154,9 @@ class InputBuffers:
             staged[len(batch.req_indices) : padded_requests] = 0
 
         end = self._sent_bytes - (self._max_requests - padded_requests) * self._row_bytes
-        self._ops.upload(self._host_bytes[:end], self._device_bytes[:end])
+        if end not in self._uploads:
+            self._uploads[end] = self._host_bytes[:end], self._device_bytes[:end]
+        self._ops.upload(*self._uploads[end])
         self.read_ids(padded_tokens)
 
     def _rope_indices(self, batch: InputBatch, positions: np.ndarray) -> np.ndarray:
@@ -166,9 +171,10 @@ class InputBuffers:
 
     def read_ids(self, tokens: int) -> None:
         """Gather the first `tokens` input ids from the requests' tokens, on the device."""
-        indices = self._device["token_sources"][:tokens]
-        ids = self.token_ids[:tokens]
-        torch.index_select(self._requests.token_ids.view(-1), 0, indices, out=ids)
+        if tokens not in self._id_views:
+            self._id_views[tokens] = self._device["token_sources"][:tokens], self.token_ids[:tokens]
+        indices, ids = self._id_views[tokens]
+        torch.index_select(self._all_ids, 0, indices, out=ids)
 
     def move_back(
         self, batch: InputBatch, lags: Tensor, exact_seq_lens: Callable[[], Integers]
@@ -183,8 +189,7 @@ class InputBuffers:
         tokens = batch.num_tokens
         self._wait_for_seq_lens = exact_seq_lens
         counts = np.diff(batch.query_start_loc)
-        planned = np.arange(tokens) + (batch.seq_lens - batch.query_start_loc[1:]).repeat(counts)
-        host_values = np.stack([np.arange(len(counts)).repeat(counts), planned])
+        host_values = np.stack([np.arange(len(counts)).repeat(counts), batch.positions])
         token_to_request, positions = self._ops.to_device(host_values, torch.int64)
         by_token = lags[token_to_request]
         axes = max(1, self.extras.rope_axes)
@@ -278,13 +283,19 @@ class InputBuffers:
         """The sampler's inputs: the step's tokens to sample from, the index in `token_ids` at which
         each result is stored, and each sample's random draw.
         """
-        return [self._device[n][:count] for n in ("sampled_tokens", "sampled_targets", "draws")]
+        if count not in self._sampler_views:
+            names = "sampled_tokens", "sampled_targets", "draws"
+            self._sampler_views[count] = [self._device[name][:count] for name in names]
+        return self._sampler_views[count]
 
     def _put(
         self, name: object, values: np.ndarray, padded: int = 0, padding: int | np.ndarray = 0
     ) -> None:
-        self._host[name][: len(values)] = values
-        self._host[name][len(values) : padded] = padding
+        buffer = self._host[name]
+        count = len(values)
+        buffer[:count] = values
+        if padded > count:
+            buffer[count:padded] = padding
 
 
 def _by_axis(batch: InputBatch, positions: np.ndarray, axes: int) -> np.ndarray:

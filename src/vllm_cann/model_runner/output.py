@@ -78,7 +78,7 @@ class AsyncOutput(AsyncModelRunnerOutput):
     def _sampling_errors(self, samples: SamplerOutput | None) -> dict[str, RequestError]:
         if samples is None:
             return {}
-        peaks = samples.peaks.numpy()
+        peaks = samples.packed.numpy()[1:].view(np.float32)  # `samples.peaks`, but faster
         if np.isfinite(peaks).all():
             return {}
         # Only a request's first sample can fail it: verification stops before a later failed one.
@@ -124,7 +124,7 @@ def _new_tokens(batch: InputBatch, samples: SamplerOutput | None, counts: Any) -
     if samples is None:
         return [[] for _ in batch.requests]
     if counts is None and len(batch.sampling) == len(batch.requests):
-        return samples.tokens.unsqueeze(1).tolist()
+        return samples.packed.numpy()[:1].T.tolist()
     tokens = samples.tokens.tolist()
     starts = batch.first_samples[:-1]
     ends = starts.copy()

@@ -87,9 +87,22 @@ class InputBatch:
     def unsampled(self) -> "InputBatch":
         return replace(self, sampling=self.sampling[:0], num_draft_tokens=self.num_draft_tokens[:0])
 
-    @property
+    @cached_property
     def num_tokens(self) -> int:
         return int(self.query_start_loc[-1])
+
+    @cached_property
+    def token_rows(self) -> Integers:
+        """For each token, the `req_index` of its request."""
+        return self.req_indices.repeat(np.diff(self.query_start_loc))
+
+    @property
+    def positions(self) -> Integers:
+        """For each token, its position in its request."""
+        if self.num_tokens == len(self.requests):
+            return self.seq_lens - 1
+        offsets = self.seq_lens - self.query_start_loc[1:]
+        return np.arange(self.num_tokens) + offsets.repeat(np.diff(self.query_start_loc))
 
     def is_decode(self, width: int, is_ragged: bool) -> bool:
         """Whether every request has exactly `width` tokens, or at most `width` if `is_ragged`."""
@@ -174,6 +187,7 @@ class RequestState:
         ]
         self._by_id: dict[str, CachedRequest] = {}
         self._free_rows = list(reversed(range(capacity)))
+        self._decodes: InputBatch | None = None  # the last batch, if the next one may reuse it
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -201,7 +215,11 @@ class RequestState:
     def batch(
         self, num_scheduled_tokens: dict[str, int], draft_counts: Mapping[str, int] | None = None
     ) -> InputBatch:
-        requests = [self._by_id[request_id] for request_id in num_scheduled_tokens]
+        ids = list(num_scheduled_tokens)
+        is_decode = not draft_counts and sum(num_scheduled_tokens.values()) == len(ids)
+        if is_decode and (batch := self._next_decodes(ids)):
+            return batch
+        requests = [self._by_id[request_id] for request_id in ids]
         rows, computed, prefill_lens = (
             np.fromiter(map(attrgetter(name), requests), np.int64, len(requests))
             for name in ("req_index", "num_computed_tokens", "prefill_len")
@@ -212,11 +230,22 @@ class RequestState:
         drafts = np.zeros_like(sampling)
         if draft_counts:
             drafts[:] = [draft_counts.get(requests[at].req_id, 0) for at in sampling.tolist()]
-        ids = list(num_scheduled_tokens)
         prefilling = np.flatnonzero(computed < prefill_lens).tolist()
-        return InputBatch(
+        batch = InputBatch(
             requests, rows, counts.cumsum(), lengths, sampling, drafts, ids, prefilling
         )
+        self._decodes = batch if is_decode and not prefilling else None
+        return batch
+
+    def _next_decodes(self, ids: list[str]) -> InputBatch | None:
+        """The last batch with new lengths, if the same requests have each advanced by one token."""
+        last = self._decodes
+        if last is None or ids != last.req_ids:
+            return None
+        if [request.num_computed_tokens for request in last.requests] != last.seq_lens.tolist():
+            return None
+        self._decodes = last.with_seq_lens(last.seq_lens + 1)
+        return self._decodes
 
     def _add(self, new: NewRequestData) -> None:
         self._remove(new.req_id)  # a request with streaming input is added again under its id
@@ -239,6 +268,7 @@ class RequestState:
     def _remove(self, request_id: str) -> None:
         if request := self._by_id.pop(request_id, None):
             self._free_rows.append(request.req_index)
+            self._decodes = None
 
     def _append_blocks(self, request: CachedRequest, groups: tuple[list[int], ...]) -> None:
         for at, (group, blocks) in enumerate(zip(self.groups, groups, strict=False)):

@@ -17,9 +17,6 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-# For fewer requests, the short path saves less than it costs.
-MIN_STEADY_REQUESTS = 2
-
 
 class SteadyDecodeScheduler(Scheduler):
     """vLLM's scheduler, with the same results in less time."""
@@ -69,7 +66,7 @@ class SteadyDecodeScheduler(Scheduler):
     def _may_be_steady(self) -> bool:
         """Whether the step can neither admit a request nor preempt one."""
         count = len(self.running)
-        if not self.has_short_path or count < MIN_STEADY_REQUESTS:
+        if not self.has_short_path:
             return False
         is_full = count + self.num_waiting_for_streaming_input >= self.max_num_active_reqs
         most_tokens = min(
@@ -92,7 +89,7 @@ class SteadyDecodeScheduler(Scheduler):
             position = request.num_computed_tokens
             if (
                 request.is_prefill_chunk
-                or request.num_encoder_inputs
+                or request.mm_features
                 or request.structured_output_request is not None
                 or position + 1 != len(request._all_token_ids) + request.num_output_placeholders
                 or position > last_position
