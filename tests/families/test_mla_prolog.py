@@ -115,8 +115,14 @@ def test_a_compiled_graph_fuses_steps_with_drafts(checkpoints, simulator):
 
 
 @runs("a2")
-def test_the_switch_turns_it_off(checkpoints, simulator, monkeypatch):
-    monkeypatch.setenv("VLLM_ASCEND_ENABLE_MLAPO", "0")
-    with layer_kernels(simulator) as calls, engine(checkpoints[0], **OPTIONS):
+@pytest.mark.parametrize(
+    ("switch", "max_bytes", "kernels"), [(False, 2**30, 13), (None, 2**20, 13), (True, 2**20, 4)]
+)
+def test_the_switch_or_else_the_copy_s_size_decides(
+    checkpoints, simulator, monkeypatch, switch, max_bytes, kernels
+):
+    monkeypatch.setattr("vllm_cann.layers.mla.MAX_DEFAULT_FUSED_BYTES", max_bytes)
+    options = OPTIONS | {"additional_config": {} if switch is None else {"enable_mlapo": switch}}
+    with layer_kernels(simulator) as calls, engine(checkpoints[0], **options):
         pass
-    assert {(call[PROLOG], call.total()) for call in decodes(calls)} == {(0, 13)}
+    assert {call.total() for call in decodes(calls)} == {kernels}

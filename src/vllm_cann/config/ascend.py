@@ -89,9 +89,10 @@ class AscendOptions(OptionGroup):
     """Which weights are stored in NZ, the matrix unit's layout. 0 (or false): none. 1 (or true):
     the weights of [W8A8 layers](quantization.md). 2: float weights too, except the LM head. The
     310P always uses NZ for these layers."""
-    enable_mlapo: Annotated[bool, Also("VLLM_ASCEND_ENABLE_MLAPO")] = True
+    enable_mlapo: Annotated[bool | None, Also("VLLM_ASCEND_ENABLE_MLAPO")] = None
     """Runs [all of MLA before attention](models/mla.md#the-fused-prolog) as one kernel in decode
-    steps, where the model fits it. False saves the memory of a second copy of its weights."""
+    steps, where the model fits it. That takes a second copy of three weights. Unset: on if the copy
+    takes at most 3 GiB on a device."""
     enable_cpu_binding: bool | None = None
     """Pins the worker to its share of the cores on its card's NUMA node. Unset: on for Arm hosts,
     and off for others."""

@@ -1,5 +1,6 @@
 """Multi-head latent attention (MLA). Importing this registers it with vLLM."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +27,7 @@ from vllm_cann.ops import KVCache, QuantizedLinear, UnsupportedError
 from vllm_cann.ops.kv_cache import CachePart
 from vllm_cann.ops.mla import FusedProjections, MLAInputs, MLALayer, MLAProjections, mla_parts
 
+MAX_DEFAULT_FUSED_BYTES = 3 * 2**30
 _PROJECTIONS = "fused_qkv_a_proj kv_a_proj_with_mqa q_a_layernorm q_b_proj q_proj g_proj o_proj"
 
 
@@ -70,7 +72,7 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
             setattr(self, name, getattr(mla_modules, name))
         self.q_lora_rank = q_lora_rank
         self.mla_attn = CannMLAAttention(f"{prefix}.attn", shape, scale, mla_modules)
-        self._may_fuse = q_lora_rank is not None and _allows_fusion(get_current_vllm_config())
+        self._max_fused_bytes = _max_fused_bytes(get_current_vllm_config()) if q_lora_rank else 0
 
     def derive_weights(self: Any) -> None:
         """Fuse the projections once they are packed, and follow each later reload."""
@@ -81,10 +83,13 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
                 raise LaunchError(
                     f"The new weights do not fit: {reason}. Start a new engine for them."
                 ) from None
-        elif self._may_fuse:
-            self._may_fuse = False  # graphs are captured by the time of a reload
-            down, norm, up = self.fused_qkv_a_proj, self.q_a_layernorm, self.q_b_proj
-            if isinstance(norm, RMSNorm) and down.bias is None and up.bias is None:
+        elif max_bytes := self._max_fused_bytes:
+            self._max_fused_bytes = 0  # graphs are captured by the time of a reload
+            down = self.fused_qkv_a_proj
+            norm = self.q_a_layernorm
+            up = self.q_b_proj
+            has_bias = not isinstance(norm, RMSNorm) or down.bias is not None or up.bias is not None
+            if not has_bias and _copied_bytes(down, up) <= max_bytes:
                 weights = _packed(down), norm.weight.data, norm.variance_epsilon, _packed(up)
                 self._fused = current_backend().mla.fuse(MLAProjections(*weights))
 
@@ -120,13 +125,26 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
         return query, compressed
 
 
-def _allows_fusion(config: VllmConfig) -> bool:
+def _max_fused_bytes(config: VllmConfig) -> float:
+    """The memory that one layer may spend on the fused prolog's copy of its weights."""
     if config.lora_config is not None:  # it hooks the layers that fusion skips
-        return False
+        return 0
     if (transfer := config.kv_transfer_config) and not transfer.is_kv_consumer:
-        return False  # a prefill server would only lose the memory
+        return 0  # a prefill server would only lose the memory
     options = AscendOptions.of(config)
-    return options.enable_mlapo and not options.torchair.uses_ge  # GE's converter is untested
+    if options.enable_mlapo is False or options.torchair.uses_ge:  # GE's converter is untested
+        return 0
+    if options.enable_mlapo:
+        return math.inf
+    layers: int = config.model_config.get_num_layers(config.parallel_config)
+    return MAX_DEFAULT_FUSED_BYTES / max(1, layers)
+
+
+def _copied_bytes(down: Any, up: Any) -> int:
+    """The prolog reads an int8 `up` in place."""
+    down_size: int = down.input_size * down.output_size
+    up_size: int = up.input_size * up.output_size_per_partition
+    return 2 * (down_size + up_size) if isinstance(_packed(up), Tensor) else down_size
 
 
 def _packed(layer: Any) -> Tensor | QuantizedLinear:
