@@ -241,7 +241,7 @@ class TestSteadyDecoding:
     def test_the_sampler_keeps_the_graphs_that_it_used_last(self, simulator, llm, monkeypatch):
         graphs = runner_of(llm).state.sampler.graphs
         graphs.clear()
-        monkeypatch.setattr("vllm_cann.model_runner.sample.sampler.MAX_GRAPHS", 2)
+        monkeypatch.setattr(runner_of(llm).state.sampler, "max_graphs", 2)
         for requests, top_k in (2, 3), (3, 3), (2, 4), (4, 3):
             assert self.count_a_step(simulator, llm, requests, top_k=top_k).replays == 2
         assert [len(recorded.hidden) for recorded in graphs.values()] == [2, 4]

@@ -35,7 +35,7 @@ def test_a_recipe_fits(check, soc, devices, line):
 def test_a_310p_with_tp_captures_the_graphs_that_its_events_allow(check):
     launch = "Qwen3-8B -tp 2 --dtype float16 --max-model-len 2048 --max-num-seqs 32"
     code, report = check("310p", 2, launch)
-    assert (code, report["graphs"]["decode_sizes"]) == (0, [1, 32])
+    assert (code, report["graphs"]["decode_sizes"]) == (0, [1, 4, 8, 32])
     assert "would take 1314 events" in str(report["warnings"])  # 6 sizes, 73 all-reduces, 3 events
 
 

@@ -50,7 +50,7 @@ class MC2Limits:
 
     group_sizes: Sequence[int]  # in ranks, as documented
     max_tokens: int  # that one rank may send in a call
-    needs_equal_tokens: bool  # all ranks must pass the same number
+    takes_mask: bool  # of the real tokens; such a chip's combine also adds the shared experts
     packs_rows: bool  # in the HCCL buffer; else each expert has room for every token
     hidden_sizes: range  # as documented; the simulator allows smaller ones
     max_experts_per_rank: int | None
@@ -173,7 +173,7 @@ A2 = Chip(
     mc2=MC2Limits(
         group_sizes=(16, 32, 64, 128, 256),
         max_tokens=256,
-        needs_equal_tokens=False,
+        takes_mask=False,
         packs_rows=True,
         hidden_sizes=range(32, 7168 + 1, 32),
         max_experts_per_rank=24,
@@ -190,7 +190,7 @@ A3 = replace(
     mc2=MC2Limits(
         group_sizes=range(2, 768 + 1),
         max_tokens=512,
-        needs_equal_tokens=True,
+        takes_mask=True,
         packs_rows=False,
         hidden_sizes=range(1024, 8192 + 1),
         max_experts_per_rank=None,

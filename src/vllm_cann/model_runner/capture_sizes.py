@@ -18,6 +18,8 @@ EVENTS_PER_COLLECTIVE = 3
 # These are left for torch_npu's pools, for eager work and for CANN.
 _SPARE_STREAMS = 120
 _SPARE_EVENTS = 33
+# Where events are scarce, the model's graphs need them more than the sampler's.
+MAX_SAMPLER_GRAPHS_WITH_EVENTS = 16
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,8 @@ def event_budget(config: VllmConfig, chip: Chip) -> int | None:
         return None
     # Under TP a sampler graph gathers the logits. The profile run's graph stays too, and a new
     # graph is captured before the oldest is dropped.
-    gathers = (MAX_SAMPLER_GRAPHS + 2) * (config.parallel_config.tensor_parallel_size > 1)
+    has_tp = config.parallel_config.tensor_parallel_size > 1
+    gathers = (MAX_SAMPLER_GRAPHS_WITH_EVENTS + 2) * has_tp
     return chip.graph_events - _SPARE_EVENTS - gathers * EVENTS_PER_COLLECTIVE
 
 

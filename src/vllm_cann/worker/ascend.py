@@ -26,6 +26,7 @@ from vllm_cann.kv_cache.saved_size import steady_kv_cache_bytes
 from vllm_cann.kv_cache.sizing import MemoryUse, block_use, kv_cache_bytes, multimodal_bytes
 from vllm_cann.model_runner.capture_sizes import (
     EVENTS_PER_COLLECTIVE,
+    MAX_SAMPLER_GRAPHS_WITH_EVENTS,
     CaptureSizes,
     ascend_decode_sizes,
     event_budget,
@@ -206,6 +207,8 @@ class AscendWorker(CannWorker):
         if budget is None or not (has_graphs and layers_use_collectives(self.vllm_config)):
             return wanted
         state = self.model_runner.state
+        if state.sampler and self.vllm_config.parallel_config.tensor_parallel_size > 1:
+            state.sampler.max_graphs = MAX_SAMPLER_GRAPHS_WITH_EVENTS
         speculator = state.draft_model_speculator
         tokens = max(desc.tokens for desc in wanted.distinct)
         events = EVENTS_PER_COLLECTIVE * state.graph_manager.count_collectives(tokens)

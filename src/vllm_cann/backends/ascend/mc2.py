@@ -30,7 +30,7 @@ class Mc2:
         self._backend = backend
         chip = backend.chip
         name = group._get_backend(torch.device("npu")).get_hccl_comm_name(group.rank())
-        self._takes_mask = chip.mc2 is not None and chip.mc2.needs_equal_tokens
+        self._takes_mask = chip.mc2 is not None and chip.mc2.takes_mask
         self._options = {
             "group_ep": name,
             "ep_world_size": group.size(),

@@ -101,6 +101,7 @@ class Sampler:
         self._eager_steps: Counter[Hashable] = Counter()  # by graph key
         self._assumes_the_worst = False
         self._graph_input: Tensor | None = None
+        self.max_graphs = MAX_GRAPHS
         self.graphs: dict[Hashable, _SamplerGraph] = {}  # least recently used first
 
     def assume_the_worst(self) -> None:
@@ -154,7 +155,7 @@ class Sampler:
                 return run(hidden)
             captured = self._capture(metadata, run, self._as_graph_input(hidden))
             # Evict now, while the capture has left the device idle.
-            if len(self.graphs) >= MAX_GRAPHS:
+            if len(self.graphs) >= self.max_graphs:
                 del self.graphs[next(iter(self.graphs))]
         self.graphs[key] = captured
         return captured.replay(metadata, hidden)
