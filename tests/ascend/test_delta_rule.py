@@ -80,6 +80,17 @@ def test_each_build_of_cann_gets_what_it_can_take(simulator, chip, monkeypatch, 
         assert (counts.operators[f"npu::{name}"] > 1) == is_later_build  # one call is the trial
 
 
+@pytest.mark.parametrize(("queue_mode", "warning"), [("0", "CANN refused"), ("2", "not fused for")])
+def test_a_prefill_uses_matmuls_if_cann_lacks_the_operator(
+    chip, monkeypatch, log, queue_mode, warning
+):
+    backend = AscendBackend(chip, 0, nz_mode=0)
+    monkeypatch.setattr(ChunkGatedDeltaRule, "chips", ChunkGatedDeltaRule.chips._replace(names=()))
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", queue_mode)
+    CASES["delta-rule-steep"](backend, torch.bfloat16)
+    assert warning in log()
+
+
 def test_a_padded_decode_may_exceed_the_blocks_and_leaves_block_0_zero(simulator, chip):
     def decode(ops, device, tokens):
         query, key, value = noise(3, 4, 1, 128).bfloat16()[:, :tokens].to(device)

@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from tests.families.moe_models import save_moe
 from tests.quantized import checkpoint
 
 pytestmark = pytest.mark.long
@@ -29,6 +30,7 @@ def reports(request, tiny, chip, tmp_path_factory):
         "quantized": {"model": checkpoint("w8a8")},
         "4 bits": {"model": checkpoint("w4a8-group")},
         "windowed": {"model": tiny("mistral")},
+        "experts": {"model": save_moe("Qwen3-MoE", tmp_path_factory.mktemp("experts"))},
     }
     folder = tmp_path_factory.mktemp("ge")
     variables = {"PYTHONPATH": str(request.config.rootpath), "TORCHAIR_CACHE_HOME": str(folder)}
@@ -94,6 +96,10 @@ def test_the_switches_reach_ge(reports):
         assert is_frozen == "0" or node["shape"] not in (CACHE_SHAPE, [2])
     assert "1" not in switched["options"]["frozenInput"]
     assert len(of_type(switched["nodes"], "Reshape")) > len(of_type(cold["nodes"], "Reshape"))
+
+
+def test_experts_convert_up_to_the_first_operator_that_needs_cann(reports):
+    assert "npu_moe_token_unpermute" in reports["experts"]["error"]
 
 
 def test_a_sliding_window_is_refused(reports):

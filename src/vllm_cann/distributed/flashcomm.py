@@ -56,7 +56,7 @@ def _fuse_reduce_scatter(layer: Any, comm_group: CommGroup) -> bool:
     parallel = state.config.parallel_config
     # The operator needs the links within one host, and Ray may put the ranks on several.
     is_ray = parallel.distributed_executor_backend == "ray"
-    is_on_one_host = comm_group.size <= parallel.local_world_size and not is_ray
+    is_on_one_host = parallel.local_world_size % comm_group.size == 0 and not is_ray
     if not is_on_one_host or state.uses_dbo:  # it would not yield to the other ubatch
         return False
     is_plain = type(layer) is RowParallelLinear and type(layer.quant_method) is PackedLinearMethod

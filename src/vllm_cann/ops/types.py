@@ -13,7 +13,8 @@ class AttentionMetadata:
     """The layout of one step's requests, shared by all attention layers. Every tensor is int32.
 
     A batch may be padded at its end. A padding request has no tokens and length 1. A padding token
-    has a slot in block 0, which no request owns, and gets a finite output.
+    has a slot in block 0, which no request owns, and gets a finite output from finite inputs. MC2
+    may make those inputs NaN, unless `needs_finite_padding` in `moe/placement.py` forbids it.
     """
 
     # [tokens]: block * block size + offset, where each token's key and value are stored

@@ -91,7 +91,7 @@ class AscendBackend(AscendContext):
         self._graph_resources: Callable[[], GraphResources | None] = lambda: None
         self._unit_weights: dict[tuple[int, torch.dtype], Tensor] = {}
         self._qk_norm_verdicts: dict[tuple[object, ...], bool] = {}
-        self.moe = AscendMoE(self)
+        self.moe = AscendMoE(self, self._is_for_ge)
         self.mla = AscendMLA(self)
         self.mamba = AscendMamba(self)
         self.lora = AscendLoRA(self)

@@ -1,5 +1,6 @@
-"""Dispatch modes that raise on the host for mistakes that would fault the device."""
+"""Checks on the host for mistakes that would fault the device."""
 
+import os
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from vllm_cann.backends.recordable import refuse_value_reads
 from vllm_cann.ops import NotRecordableError
 
 aten = torch.ops.aten
+
+
+def survives_refusals() -> bool:
+    """Whether an operator can be tried. In this mode, a refusal ends torch_npu's queue thread."""
+    return os.environ.get("TASK_QUEUE_ENABLE") != "2"
 
 
 class _Guard(TorchDispatchMode):

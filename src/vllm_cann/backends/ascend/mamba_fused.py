@@ -1,7 +1,6 @@
 """The delta rule's two fused operators, and which calls this host's CANN can give them."""
 
 import logging
-import os
 from functools import cached_property
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_cann.backends.ascend.context import AscendContext
+from vllm_cann.backends.ascend.guards import survives_refusals
 from vllm_cann.backends.ascend.mamba_chunks import CHUNK, ScanInputs
 
 logger = logging.getLogger("vllm.cann")
@@ -75,7 +75,7 @@ class FusedDeltaRule:
     @cached_property
     def _takes_float32_states(self) -> bool:
         """Only CANN's later builds do. The others refuse the call before they launch anything."""
-        if os.environ.get("TASK_QUEUE_ENABLE") == "2":  # a refusal would end the queue's thread
+        if not _may_try("decoding with float32 states"):
             return False
         x, states = self._trial_inputs(1)
         indices = states.new_zeros(1, dtype=torch.int32)
@@ -95,9 +95,18 @@ class FusedDeltaRule:
 
         Its early builds divide products of decays, and so return 0 / 0. Later ones subtract logs.
         """
+        if not _may_try("prefill"):
+            return False
         tokens = 2 * CHUNK
         x, states = self._trial_inputs(tokens)
-        out, states = self.prefill(x, 1.0, states, self._backend.to_device([tokens], torch.int32))
+        lengths = self._backend.to_device([tokens], torch.int32)
+        try:
+            out, states = self.prefill(x, 1.0, states, lengths)
+        except RuntimeError as error:
+            logger.warning(
+                "Prefills use matmuls, as CANN refused the chunked delta rule: %s", error
+            )
+            return False
         expected = (out, 0.5), (states, 0.5 * _HEAD_SIZE**-0.5)
         if all(torch.allclose(v.cpu().float(), torch.tensor(n), rtol=0.05) for v, n in expected):
             return True
@@ -111,6 +120,12 @@ class FusedDeltaRule:
         log_decay = value.new_full((tokens, 1), -100, dtype=torch.float32)
         x = ScanInputs(key, key, value, log_decay, value.new_full((tokens, 1), 0.5), is_delta=True)
         return x, value.new_zeros(1, 1, _HEAD_SIZE, _HEAD_SIZE)
+
+
+def _may_try(use: str) -> bool:
+    if not survives_refusals():
+        logger.warning("With TASK_QUEUE_ENABLE=2, the delta rule is not fused for %s.", use)
+    return survives_refusals()
 
 
 def _has_fused_heads(key: Tensor, value: Tensor, max_heads: int) -> bool:

@@ -29,10 +29,12 @@ _INT32_MAX = 2**31 - 1
 class AscendMoE(MoEOps):
     """The MoE operators of the Ascend back end."""
 
-    def __init__(self, backend: AscendContext) -> None:
+    def __init__(self, backend: AscendContext, is_for_ge: bool = False) -> None:
         self._backend = backend
+        # torchair converts neither the softmax router nor a matmul with a float32 result.
+        self._is_for_ge = is_for_ge
         self._is_fused = backend.chip.operators.moe_routing  # it has the routing operators
-        if self._is_fused and backend.chip.operators.float32_matmul:
+        if self._is_fused and backend.chip.operators.float32_matmul and not is_for_ge:
             self.logits_dtype = torch.float32  # as a routing bias and MC2's weights must be
 
     def pack(self, weights: Tensor) -> Tensor:
@@ -91,7 +93,7 @@ class AscendMoE(MoEOps):
             )
         else:
             is_plain = routing.top_groups == routing.groups and routing.bias is None
-            if can_fuse and is_plain and not routing.sigmoid:
+            if can_fuse and is_plain and not (routing.sigmoid or self._is_for_ge):
                 weights, chosen, _ = torch_npu.npu_moe_gating_top_k_softmax_v2(
                     logits.contiguous(), k=routing.top_k, renorm=int(routing.renormalize)
                 )

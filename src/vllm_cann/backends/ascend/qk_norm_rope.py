@@ -12,6 +12,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_cann.backends.ascend.formats import TILE
+from vllm_cann.backends.ascend.guards import survives_refusals
 from vllm_cann.ops import Backend, QKNorms
 
 HEAD_SIZE = 128
@@ -64,6 +65,8 @@ def find_fault(ops: Backend, norms: QKNorms) -> str | None:
 
     CANN implements the returned keys and values, but does not list them among its supported cases.
     """
+    if not survives_refusals():
+        return "the operator cannot be tried with TASK_QUEUE_ENABLE=2."
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
