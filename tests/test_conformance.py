@@ -83,7 +83,7 @@ def test_sampling_gives_a_valid_token_whatever_the_logits(backend):
         torch.nan,
     )
     k, p = torch.full((4,), 5, dtype=torch.int32), torch.full((4,), 0.5)
-    for rows in (logits, backend.top_k_top_p(logits.clone(), k, p, 5)):
+    for rows in (logits, backend.top_k_top_p(logits.clone(), k, p)):
         assert backend.argmax(rows).tolist() == [0, 0, 40, 99]
         assert backend.sample(rows, torch.ones(4)).tolist() == [0, 0, 40, 99]
 
