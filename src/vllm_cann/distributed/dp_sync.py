@@ -83,9 +83,18 @@ class ForwardMetadataBuilder:
         self._replica_indices = torch.zeros(rows, dtype=torch.int32, device=self._ops.device)
         self._is_real = torch.zeros(rows, dtype=torch.bool, device=self._ops.device)
         self._uploaded: object = None
+        self._last: tuple[object, ForwardMetadata] | None = None
 
     def plan(self, real: int, tokens: int, most_tokens: int, is_recorded: bool) -> ForwardMetadata:
-        """Build the metadata for `tokens` tokens, of which all but the first `real` are padding."""
+        """The metadata for `tokens` tokens, of which all but the first `real` are padding."""
+        key = real, tokens, most_tokens, is_recorded, self.spreads_evenly
+        if self._last is None or self._last[0] != key:  # a steady step has that of the last one
+            self._last = key, self._build(real, tokens, most_tokens, is_recorded)
+        return self._last[1]
+
+    def _build(
+        self, real: int, tokens: int, most_tokens: int, is_recorded: bool
+    ) -> ForwardMetadata:
         state = self._state
         tp = state.tp
         method = state.moe_comm_selector.method(most_tokens)

@@ -17,19 +17,19 @@ _LONG_LIST = 16  # from this length on, converting a list once is faster than in
 
 def bind(call: partial[object], changing: str) -> Callable[[object], object]:
     """Turn a call with keyword arguments into a function of `changing`, a list of integers."""
-    parameters = []
-    values = []
+    tensors = []
+    lists = []
 
     def expression(value: Any) -> str:
-        if isinstance(value, list) and isinstance(value[0], Tensor):
-            return f"[{', '.join(map(expression, value))}]"
-        if not isinstance(value, Tensor | list):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            return f"tensors[{len(tensors) - 1}]"
+        if not isinstance(value, list):
             return repr(value)
-        name = f"argument_{len(values)}"
-        is_list = isinstance(value, list)
-        parameters.append(f"{name}: {'List[int]' if is_list else 'Tensor'}")
-        values.append(shared_list(value) if is_list else value)
-        return name
+        if isinstance(value[0], Tensor):
+            return f"[{', '.join(map(expression, value))}]"
+        lists.append(torch._C.ScriptList(value))
+        return f"list_{len(lists) - 1}"
 
     schema = call.func._schema  # type: ignore[attr-defined]
     types = {argument.name: str(argument.type) for argument in schema.arguments}
@@ -39,11 +39,12 @@ def bind(call: partial[object], changing: str) -> Callable[[object], object]:
         exact = _NUMBERS[types[key]](value) if types[key] in _NUMBERS else value
         keywords.append(f"{key}={expression(exact)}")
     operator = schema.name.replace("::", ".")
+    parameters = "".join(f"list_{at}: List[int], " for at in range(len(lists)))
     source = (
-        f"def call({', '.join(parameters)}, changing: List[int]):\n"
+        f"def call(tensors: List[Tensor], {parameters}changing: List[int]):\n"
         f"    return torch.ops.{operator}({', '.join(keywords)}, {changing}=changing)\n"
     )
-    return partial(_compiled(source), *values)
+    return partial(_compiled(source), torch._C.ScriptList(tensors), *lists)
 
 
 def shared_list(values: list[int]) -> object:
