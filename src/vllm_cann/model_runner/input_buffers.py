@@ -116,7 +116,7 @@ class InputBuffers:
         self._wait_for_seq_lens = self._exact_seq_lens = None
         row_length = requests.token_ids.shape[1]
         rows = batch.token_rows
-        positions = batch.positions
+        positions: np.ndarray = batch.positions
         padded_requests = min(padded_tokens // width, self._max_requests)
 
         sources = rows * row_length + positions + self.extras.id_shift

@@ -124,7 +124,8 @@ def _new_tokens(batch: InputBatch, samples: SamplerOutput | None, counts: Any) -
     if samples is None:
         return [[] for _ in batch.requests]
     if counts is None and len(batch.sampling) == len(batch.requests):
-        return samples.packed.numpy()[:1].T.tolist()
+        singles: list[list[int]] = samples.packed.numpy()[:1].T.tolist()
+        return singles
     tokens = samples.tokens.tolist()
     starts = batch.first_samples[:-1]
     ends = starts.copy()
