@@ -165,12 +165,12 @@ def _run(model: str, waves: Sequence[Wave], variables: Mapping[str, str], option
                 continue
             # Paused until all have come, so that the same requests always share a step.
             await engine.pause_generation(mode="keep", clear_cache=False)
-            answers = [
-                asyncio.create_task(answer(ask, f"{number}-{at}")) for at, ask in enumerate(wave)
-            ]
             num_sent = engine.output_processor.get_num_unfinished_requests
-            while num_sent() < sum(not task.done() for task in answers):
-                await asyncio.sleep(0.01)  # `in_a_fork` has the time limit
+            answers = []
+            for at, ask in enumerate(wave):  # one by one, or vLLM's threads could reorder them
+                answers.append(asyncio.create_task(answer(ask, f"{number}-{at}")))
+                while num_sent() < sum(not task.done() for task in answers):
+                    await asyncio.sleep(0.002)  # `in_a_fork` has the time limit
             await engine.is_paused()  # the engines reply once they have read the requests
             await engine.resume_generation()
             outputs += await asyncio.gather(*answers)
