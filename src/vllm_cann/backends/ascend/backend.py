@@ -243,7 +243,7 @@ class AscendBackend(AscendContext):
             return super().qk_norm_rope(positions, qkv, norms, table, halves, axes)
         angles = self.once_a_pass(rope.Angles.gather, positions, table, halves, qkv.dtype, axes)
         slots = self.once_a_pass(qk_norm_rope.skipped_slots, positions)
-        query, key, value = self._opaquely(
+        query, key, value = self.call_untraced(
             partial(qk_norm_rope.run, norms),
             [qkv, angles.cos, angles.sin, slots],
             [(len(qkv), width) for width in norms.widths],
@@ -258,15 +258,6 @@ class AscendBackend(AscendContext):
         rows = qkv.reshape(len(order), -1).index_select(0, order)
         parts = torch.split(rows, [tokens * count for count in counts])
         return [part.view(tokens, count, -1) for part, count in zip(parts, counts, strict=True)]
-
-    def _opaquely(
-        self,
-        function: Callable[..., list[Tensor]],
-        inputs: list[Tensor],
-        shapes: list[tuple[int, ...]],
-    ) -> list[Tensor]:
-        """Call a function whose results have these shapes. A compiler must not look into it."""
-        return function(*inputs)
 
     def swiglu(self, x: Tensor) -> Tensor:
         if self.chip.features.needs_aligned_shapes and x.shape[-1] % 64:

@@ -109,14 +109,6 @@ class _HiddenLatentAttention(AscendMLA):
         shapes: list[tuple[int, ...]] = [(len(compressed), 1, 1, size) for size in sizes]
         return hide(lambda *inputs: write(*inputs, *fixed)[2:], [compressed, cos, sin], shapes)
 
-    def _prolog(self, inputs: list[Tensor], *fixed: Any) -> list[Tensor]:
-        run = super()._prolog
-        if not self._backend.is_tracing:
-            return run(inputs, *fixed)
-        heads, rank, _, rope_size, _ = fixed[1].shape
-        shapes = [(len(inputs[0]), heads, size) for size in (rank, rope_size)]
-        return hide(lambda *given: run([*given], *fixed), inputs, [*shapes])
-
     def _decode_in_graph(self, query: Tensor, new: MLAInputs, *fixed: Any) -> Tensor:
         decode = super()._decode_in_graph
         if not self._backend.is_tracing:
@@ -155,7 +147,7 @@ class NpugraphBackend(CompilingBackend):
         finally:
             _hidden.clear()
 
-    def _opaquely(
+    def call_untraced(
         self,
         function: Callable[..., list[Tensor]],
         inputs: list[Tensor],

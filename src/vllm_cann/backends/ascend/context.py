@@ -51,3 +51,12 @@ class AscendContext(Backend):
             self._derived[key] = make(*arguments), arguments
         value: T = self._derived[key][0]
         return value
+
+    def call_untraced(
+        self,
+        function: Callable[..., list[Tensor]],
+        inputs: list[Tensor],
+        shapes: list[tuple[int, ...]],
+    ) -> list[Tensor]:
+        """Call a function whose results have these shapes. A compiler must not look into it."""
+        return function(*inputs)

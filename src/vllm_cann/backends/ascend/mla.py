@@ -121,19 +121,14 @@ class AscendMLA(MLAOps):
         if self._backend.capture_in_progress is None and self._step(layer, cache, batch).prefills:
             return None
         cos, sin = self._angles(positions, layer, hidden.dtype)
-        return MLAInputs(*self._prolog([hidden, cos, sin], fused, layer, cache, batch))
 
-    def _prolog(
-        self,
-        inputs: list[Tensor],
-        prolog: Prolog,
-        layer: MLALayer,
-        cache: KVCache,
-        batch: AttentionMetadata,
-    ) -> list[Tensor]:
-        hidden, cos, sin = inputs
-        slots = self._backend.once_a_pass(Tensor.long, batch.slot_mapping)
-        return prolog(hidden, cos, sin, slots, layer, cache)
+        def run(hidden: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+            slots = self._backend.once_a_pass(Tensor.long, batch.slot_mapping)
+            return fused(hidden, cos, sin, slots, layer, cache)
+
+        heads, rank, _, rope_size, _ = layer.shape
+        shapes: list[tuple[int, ...]] = [(len(hidden), heads, size) for size in (rank, rope_size)]
+        return MLAInputs(*self._backend.call_untraced(run, [hidden, cos, sin], shapes))
 
     def _step(self, layer: MLALayer, cache: KVCache, batch: AttentionMetadata) -> MLAMetadata:
         plan = _planner(cache.keys.shape[1], layer.context_tokens)
