@@ -44,7 +44,7 @@ class SteadyDecodeScheduler(Scheduler):
             or self.num_sampled_tokens_per_step != 1
             or config.speculative_config
             or config.model_config.runner_type == "pooling"
-            or self.use_pp
+            or self.use_pp  # vLLM would take `_empty_step` for an idle step
             or self.prefill_hold
             or self.connector
             or self.ec_connector
@@ -65,9 +65,9 @@ class SteadyDecodeScheduler(Scheduler):
 
     def _may_be_steady(self) -> bool:
         """Whether the step can neither admit a request nor preempt one."""
-        count = len(self.running)
         if not self.has_short_path:
             return False
+        count = len(self.running)
         is_full = count + self.num_waiting_for_streaming_input >= self.max_num_active_reqs
         most_tokens = min(
             self.max_num_scheduled_tokens, self.scheduler_config.max_num_batched_tokens
@@ -146,12 +146,10 @@ class SteadyDecodeScheduler(Scheduler):
 
     def _empty_step(self) -> SchedulerOutput:
         """Let vLLM fill in whatever a step carries besides its requests, such as finished ids."""
-        idle_step = self._idle_step
         self._pause_state = PauseState.PAUSED_ALL
         try:
             return super().schedule()
         finally:
-            self._idle_step = idle_step  # the caller fills this one
             self._pause_state = PauseState.UNPAUSED
 
     # A step's output
