@@ -84,14 +84,14 @@ void quantize_row(const QuantizedArgs& args, WeightFormat format, Index row, Qua
     args.x.read(row * args.x_stride, x, args.depth);
     std::fill(x + args.depth, x + padded, 0.0f);
 
-    const int weight_offset = format != WeightFormat::kInt8 ? 8 : kHasSignedDot ? 0 : 128;
+    const int weight_offset = !multiplies_bytes(format) ? 8 : kHasSignedDot ? 0 : 128;
     auto quantize_from = [&](Index at, float scale, auto quantize) {
         quantize_run(x + at * kGroup, std::min(run, groups - at), scale, weight_offset,
                      to + at * stride, stride, quantize);
     };
     if (args.input_mode == InputMode::kDynamic) {
         // Compute all scales first, so that no run waits for the latency of its own scale.
-        const bool is_bounded = kHasShortSums && format == WeightFormat::kInt8;
+        const bool is_bounded = kHasShortSums && multiplies_bytes(format);
         for (Index at = 0; at < groups; at += run) {
             const float* first = x + at * kGroup;
             const Index count = std::min(run, groups - at) * kGroup;

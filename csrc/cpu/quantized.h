@@ -21,6 +21,7 @@ struct QuantizedArgs {
     const Float16* group_scales;   // [panel][group >> group_shift][column], on top of `scales`
     const Float16* group_offsets;  // the same layout; subtracted from weights; may be null
     const float *scales, *bias;    // for each column
+    const int8_t* table;           // the 16 values that 4-bit codes stand for; null for int4
     Index columns, depth, bits, group_shift;
     InputMode input_mode;
     double input_scale, input_offset;  // if static; the bias makes up for the offset
@@ -102,9 +103,19 @@ struct QuantizedGroup {
 // How the matmul reads its weights.
 enum class WeightFormat {
     kInt4,
+    kTable,  // 4-bit codes, which are looked up to give int8
     kInt8,
     kSplitInt8,  // as two nibbles in turn, so that 16-bit sums cannot overflow
 };
+
+constexpr bool has_nibbles(WeightFormat format) {
+    return format == WeightFormat::kInt4 || format == WeightFormat::kTable;
+}
+
+// Whether the dot product gets weights of 8 bits, and not of 4.
+constexpr bool multiplies_bytes(WeightFormat format) {
+    return format == WeightFormat::kInt8 || format == WeightFormat::kTable;
+}
 
 // Quantizes one row of x, and writes its groups `stride` apart.
 void quantize_row(const QuantizedArgs& args, WeightFormat format, Index row, QuantizedGroup* to,

@@ -130,6 +130,7 @@ void multiply_blocks(const GroupedQuantizedArgs& args, const std::vector<Block>&
 // Calls visit with the layer's weight format, as a compile-time constant.
 template <class Visit>
 void with_weight_format(const QuantizedArgs& args, Visit visit) {
+    if (args.table) return visit(std::integral_constant<WeightFormat, WeightFormat::kTable>{});
     if (args.bits == 4) return visit(std::integral_constant<WeightFormat, WeightFormat::kInt4>{});
     if constexpr (kHasShortSums) {
         if (args.input_mode != InputMode::kDynamic)

@@ -4,6 +4,7 @@
 // does not depend on what else is in the batch.
 #pragma once
 
+#include "byte_shuffle.h"
 #include "quantized.h"
 
 constexpr int kVectorsPerPanel = kPanelRows / kLanes;
@@ -13,7 +14,7 @@ template <WeightFormat F>
 struct TileShape {
     // Usually the registers hold integer sums, and the float totals stay in memory. But int4
     // weights have short runs, which VNNI finishes faster than the totals could be stored.
-    static constexpr bool kHoldsTotals = F == WeightFormat::kInt4 && kLanes == 16 && !kHasShortSums;
+    static constexpr bool kHoldsTotals = has_nibbles(F) && kLanes == 16 && !kHasShortSums;
     static constexpr int kIntegerSums = kHoldsTotals ? 12 : kSums == 24 ? 24 : 8;
     static constexpr int kRows = kHoldsTotals   ? 6
                                  : kLanes == 16 ? 8
@@ -33,22 +34,23 @@ struct Tile {
 
 // One step's weights in one vector of a panel, given the panel at the start of the group.
 template <WeightFormat F>
-INLINE Words weights_at(const uint8_t* group, int vector, int step, int pass) {
-    Words bytes = load<Words>(group + (F == WeightFormat::kInt4 ? step / 2 : step) * kStepBytes +
+INLINE Words weights_at(const uint8_t* group, int vector, int step, int pass, Bytes table) {
+    Words bytes = load<Words>(group + (has_nibbles(F) ? step / 2 : step) * kStepBytes +
                               vector * sizeof(Words));
     if (F == WeightFormat::kInt8) return kHasSignedDot ? bytes ^ 0x80808080u : bytes;
-    bool is_high = F == WeightFormat::kInt4 ? step % 2 : pass == 0;
-    return (is_high ? bytes >> 4 : bytes) & 0x0f0f0f0fu;
+    bool is_high = has_nibbles(F) ? step % 2 : pass == 0;
+    Bytes nibbles = is_high ? high_nibbles(bytes) : low_nibbles(bytes);
+    return bits_as<Words>(F == WeightFormat::kTable ? look_up(table, nibbles) : nibbles);
 }
 
 template <WeightFormat F>
-constexpr Index kGroupBytes = kSteps * kStepBytes / (F == WeightFormat::kInt4 ? 2 : 1);
+constexpr Index kGroupBytes = kSteps * kStepBytes / (has_nibbles(F) ? 2 : 1);
 
 template <WeightFormat F, int Rows, int Vectors>
 INLINE void add_group(Ints (&sums)[Rows][Vectors], const uint8_t*& weights, Index panel_stride,
-                      const QuantizedGroup*& x, int pass) {
+                      const QuantizedGroup*& x, int pass, Bytes table) {
     UNROLLED for (int step = 0; step < kSteps; step++) {
-        if (pass == 0 && (F != WeightFormat::kInt4 || step % 2 == 0)) {
+        if (pass == 0 && (!has_nibbles(F) || step % 2 == 0)) {
             UNROLLED for (int panel = 0; panel < Vectors / kVectorsPerPanel; panel++) {
                 const uint8_t* at = weights + step * kGroupBytes<F> / kSteps + panel * panel_stride;
                 // A full tile's weights are in the L2 cache; a smaller tile's are in memory.
@@ -59,7 +61,7 @@ INLINE void add_group(Ints (&sums)[Rows][Vectors], const uint8_t*& weights, Inde
         Words held[Vectors];
         UNROLLED for (int vector = 0; vector < Vectors; vector++) {
             held[vector] = weights_at<F>(weights + vector / kVectorsPerPanel * panel_stride,
-                                         vector % kVectorsPerPanel, step, pass);
+                                         vector % kVectorsPerPanel, step, pass, table);
         }
         UNROLLED for (int row = 0; row < Rows; row++) {
             Words four = Words{} + load<uint32_t>(x[row].values + 4 * step);
@@ -84,6 +86,8 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
     const Float16* scales = args.group_scales + tile.first_panel * args.scales_per_panel();
     const uint8_t *next_weights = tile.next_weights, *prefetch_end = next_weights;
     const QuantizedGroup* x = tile.x;
+    Bytes table{};
+    if (F == WeightFormat::kTable) table = load_table(args.table) ^ (kHasSignedDot ? 0 : 128);
     UNROLLED for (int panel = 0; panel < Panels; panel++)
         args.prefetch_outputs(tile.first_panel + panel * tile.panel_step, tile.first_row, Rows);
     Floats in_registers[Rows][kVectors], in_memory[Rows][kVectors];
@@ -109,7 +113,7 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
                          next_weights += kCacheLine)
                         __builtin_prefetch(next_weights, 0, 2);
                 }
-                add_group<F>(sums, weights, panel_stride, x, pass);
+                add_group<F>(sums, weights, panel_stride, x, pass, table);
                 weights += kGroupBytes<F>;
                 x += kRows;
             } while (!kHasShortSums && x < end);
@@ -118,7 +122,7 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
             if constexpr (!TileShape<F>::kHoldsTotals) asm volatile("" : "+r"(totals) : : "memory");
             UNROLLED for (int vector = 0; vector < kVectors; vector++) {
                 Floats weight_scale = splat(F == WeightFormat::kSplitInt8 && pass == 0 ? 16 : 1);
-                if (F == WeightFormat::kInt4) {
+                if (has_nibbles(F)) {
                     const Float16* at = scales + vector / kVectorsPerPanel * scale_stride +
                                         (group >> group_shift) * kPanelRows;
                     weight_scale = load_floats(at + vector % kVectorsPerPanel * kLanes);

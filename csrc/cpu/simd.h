@@ -7,6 +7,8 @@
 
 #if defined(LEVEL_AVX512) || defined(LEVEL_AVX512_VNNI) || defined(LEVEL_AVX512_BF16)
 #define FAMILY_AVX512
+#elif defined(LEVEL_AVX2)
+#define FAMILY_AVX2
 #elif defined(LEVEL_NEON) || defined(LEVEL_NEON_DOT)
 #define FAMILY_NEON
 #endif

@@ -107,6 +107,7 @@ class CpuQuantizedLinear(QuantizedLinear):
         arguments = (
             values,
             *(None if t is None else arena.empty_like(t).copy_(t) for t in tensors),
+            None,  # the table
             columns,
             depth,
             bits,
