@@ -1,103 +1,20 @@
 // Causal attention over a paged cache, with an online softmax that never builds the score matrix.
 //
-// For each block and KV head, keys are a packed [block, head] matrix and values a packed [head,
-// block] matrix. Both halves of attention therefore use the matmul of the linear layers. The head
-// size is padded to a whole panel.
+// Keys are taken in tiles, and tiles in partitions whose results are merged in order. Both lie at
+// fixed positions, so neither chunking a prompt nor sharing out the partitions changes a rounding.
 //
-// An int8 cache is not dequantized. Its scales are applied to the queries and to the results.
+// An int8 cache's scales are applied to the queries and to the results.
 #include "matmul.h"
+#include "paged_cache.h"
 #include "tape.h"
 #include "thread_pool.h"
 #include "vector_math.h"
 
 namespace {
 
-constexpr Index kKeysPerTile = 64, kRowsPerTask = 96;
-
-struct Cache {
-    FloatData keys;  // has the activations' dtype, even if the cache is int8
-    void* values;
-    Index kv_heads, block_size, head_size;
-    // Null unless the cache is int8: [keys, values][scales, offsets][KV head][head size].
-    const float* kv_scales;
-
-    enum Part { kKeys, kValues };
-    const float* scales(Part part, Index head) const {
-        return kv_scales + (2 * part * kv_heads + head) * head_size;
-    }
-    const float* offsets(Part part, Index head) const { return scales(part, kv_heads + head); }
-
-    // Calls visit with a value of the activations' type and a value of the cache's type.
-    template <class Visit>
-    void with_types(Visit visit) const {
-        with_float_type(keys.dtype,
-                        [&](auto type) { kv_scales ? visit(type, int8_t{}) : visit(type, type); });
-    }
-
-    Index padded_head() const { return round_up(head_size, kPanelRows); }
-    Index page(Index block, Index head) const {
-        return (block * kv_heads + head) * block_size * padded_head();
-    }
-};
-
-struct WriteArgs {
-    Cache cache;
-    const void *key, *value;
-    Index key_stride, value_stride;
-    const int32_t* slot_mapping;
-    Index tokens;
-};
-
-// One head of a key or a value, converted to the cache's type T.
-template <class T, class A>
-const T* to_store(const Cache& cache, Cache::Part part, Index head, const A* from) {
-    if constexpr (std::is_same_v<T, A>) {
-        return from;
-    } else {
-        thread_local Scratch wide_scratch, narrow_scratch[2];
-        float* wide = wide_scratch.take(cache.head_size);
-        T* narrow = narrow_scratch[part].take<T>(cache.head_size);
-        const float *scales = cache.scales(part, head), *offsets = cache.offsets(part, head);
-        convert(wide, from, cache.head_size);
-        for (Index at = 0; at < cache.head_size; at++)
-            wide[at] = wide[at] / scales[at] + offsets[at];
-        convert(narrow, wide, cache.head_size);
-        return narrow;
-    }
-}
-
-template <class A, class T>
-void write_token(const WriteArgs& args, Index head, Index token) {
-    const Cache& cache = args.cache;
-    if (args.slot_mapping[token] < cache.block_size) return;  // a padding token
-    Index page = cache.page(args.slot_mapping[token] / cache.block_size, head);
-    Index at = args.slot_mapping[token] % cache.block_size, size = cache.head_size;
-    const T* key =
-        to_store<T>(cache, Cache::kKeys, head,
-                    static_cast<const A*>(args.key) + token * args.key_stride + head * size);
-    const T* value =
-        to_store<T>(cache, Cache::kValues, head,
-                    static_cast<const A*>(args.value) + token * args.value_stride + head * size);
-    T* keys = static_cast<T*>(cache.keys.address) + page;
-    T* values = static_cast<T*>(cache.values) + page;
-    Index row = at % kPanelRows;
-    put_panel_row(keys + (at - row) * cache.padded_head(), row, key, size);
-    const Index panel_size = kPanelRows * cache.block_size;
-    for (Index first = 0; first < size; first += kPanelRows, values += panel_size) {
-        for (row = 0; row < std::min(kPanelRows, size - first); row++)
-            values[panel_offset<T>(row, at)] = value[first + row];
-    }
-}
-
-void write_cache(const WriteArgs& args) {
-    args.cache.with_types([&](auto type, auto stored) {
-        // Each element lands in a different cache line, so count it as several.
-        for_each_row(args.cache.kv_heads * args.tokens, 8 * args.cache.head_size, [&](Index row) {
-            write_token<decltype(type), decltype(stored)>(args, row / args.tokens,
-                                                          row % args.tokens);
-        });
-    });
-}
+constexpr Index kKeysPerTile = 64, kKeysPerPartition = 512;
+// The scores of one pass stay in the first-level cache, beside the tile.
+constexpr Index kRowsPerTask = 192, kRowsPerPass = 48;
 
 struct AttendArgs {
     Cache cache;
@@ -109,71 +26,107 @@ struct AttendArgs {
     double scale, soft_cap;     // 0: no cap
     Index window;               // 0: none
     const float* alibi_slopes;  // ALiBi, one for each head; may be null
+
+    Index heads_per_kv() const { return heads / cache.kv_heads; }
+    Index oldest_key(Index position) const {
+        return window ? std::max<Index>(0, position - window + 1) : 0;
+    }
 };
 
-// Consecutive query tokens of one request.
+// Consecutive query tokens of one request, and the keys that any of them sees.
 struct Span {
-    Index request, first_token, tokens, first_position;
+    Index request, first_token, tokens, first_position, first_key, end_key;
+    // Where its partitions' results go, in floats, if each partition is a task. Else -1.
+    Index partials;
+
+    Index cost() const { return tokens * (end_key - first_key); }
+    Index first_partition() const { return first_key / kKeysPerPartition; }
+    Index partitions() const { return divide_up(end_key, kKeysPerPartition) - first_partition(); }
+};
+
+// For each row, the softmax over some of the keys, before it is normalised.
+struct Partial {
+    float* floats;
+    Index width;
+
+    static Index size(Index rows, Index width) { return rows * (width + 2 * kLanes); }
+    Index stride() const { return size(1, width); }
+    float* sums(Index row) const { return floats + row * stride(); }
+    float* totals(Index row) const { return sums(row) + width; }  // one for each lane
+    float& max(Index row) const { return totals(row)[kLanes]; }
+
+    void clear(Index rows) const {
+        std::fill_n(floats, size(rows, width), 0.0f);
+        for (Index row = 0; row < rows; row++) max(row) = std::numeric_limits<float>::lowest();
+    }
+
+    void scale(Index row, Floats factor) const {
+        for (float *at = sums(row), *end = at + width + kLanes; at < end; at += kLanes)
+            store(at, load<Floats>(at) * factor);
+    }
+
+    void raise_max(Index row, float to) const {
+        if (!(to > max(row))) return;
+        scale(row, power_of_two(splat(max(row) - to)));
+        max(row) = to;
+    }
+
+    void merge(const Partial& other, Index rows) const {
+        for (Index row = 0; row < rows; row++) {
+            raise_max(row, other.max(row));
+            const Floats factor = power_of_two(splat(other.max(row) - max(row)));
+            for (Index at = 0; at < width + kLanes; at += kLanes)
+                store(sums(row) + at, multiply_add(load<Floats>(other.sums(row) + at), factor,
+                                                   load<Floats>(sums(row) + at)));
+        }
+    }
 };
 
 // Attention for one span and one KV head. A row is one token's query in one query head.
-template <class A, class T>
+// A is the activations' type, and Stored the cache's.
+template <class A, class Stored>
 class Task {
 public:
     Task(const AttendArgs& args, const Span& span, Index kv_head)
         : args_(args),
           span_(span),
           kv_head_(kv_head),
-          heads_per_kv_(args.heads / args.cache.kv_heads),
+          heads_per_kv_(args.heads_per_kv()),
           rows_(span.tokens * heads_per_kv_),
-          width_(args.cache.padded_head()) {
-        thread_local Scratch queries, scores, weights, sums, totals, row_max, shifts;
-        queries_ = queries.take<Left<T>>(rows_ * width_);
-        scores_ = scores.take(rows_ * kKeysPerTile);
-        weights_ = weights.take<Left<T>>(rows_ * kKeysPerTile);
-        sums_ = sums.take(rows_ * width_);
-        totals_ = totals.take(rows_ * kLanes);
-        row_max_ = row_max.take(rows_);
-        shifts_ = shifts.take(rows_);
+          width_(args.cache.padded_head()) {}
+
+    void attend_to_all() {
+        thread_local Scratch scratch;
+        const Index size = Partial::size(rows_, width_);
+        const Partial all{scratch.take(2 * size), width_}, next{all.floats + size, width_};
+        start();
+        attend_to(0, all);
+        for (Index partition = 1; partition < span_.partitions(); partition++) {
+            attend_to(partition, next);
+            all.merge(next, rows_);
+        }
+        finish(all);
     }
 
-    void run() {
-        const Cache& cache = args_.cache;
+    void attend_to_one(Index partition, float* partials) {
         start();
-        const Index end = span_.first_position + span_.tokens,
-                    oldest = oldest_key(span_.first_position);
-        const int32_t* blocks = args_.block_table + span_.request * args_.block_table_stride;
-        // Tiles lie at fixed positions, so chunking a prompt differently changes no rounding.
-        Index key = oldest - oldest % cache.block_size % kKeysPerTile;
-        auto page_of = [&](Index key) {
-            return cache.page(blocks[key / cache.block_size], kv_head_);
-        };
-        auto keys_from = [&](Index key) {
-            return static_cast<const T*>(cache.keys.address) + page_of(key) +
-                   key % cache.block_size * width_;
-        };
-        for (Index count; key < end; key += count) {
-            const Index at = key % cache.block_size;
-            count = std::min({kKeysPerTile, cache.block_size - at, end - key});
-            const T* keys = keys_from(key);
-            const T* values = static_cast<const T*>(cache.values) + page_of(key) + at * kPanelRows;
-            multiply<T>({queries_, width_, rows_, keys, kPanelRows * width_,
-                         divide_up(count, kPanelRows), round_up(cache.head_size, 2), scores_,
-                         kKeysPerTile, false, values});
-            const Index padded = round_up(count, kPanelRows);
-            if (args_.soft_cap != 0 || args_.alibi_slopes) adjust_scores(key, padded);
-            mask_scores(key, count, padded);
-            update_softmax(padded);
-            add_values(values, count, key + count < end ? keys_from(key + count) : nullptr);
-        }
-        finish();
+        attend_to(partition, partial(partition, partials));
+    }
+
+    void merge_partitions(float* partials) {
+        const Partial all = partial(0, partials);
+        for (Index partition = 1; partition < span_.partitions(); partition++)
+            all.merge(partial(partition, partials), rows_);
+        finish(all);
     }
 
 private:
-    static constexpr bool kIsQuantized = std::is_same_v<T, int8_t>;
+    static constexpr bool kIsQuantized = std::is_same_v<Stored, int8_t>;
+    using T = std::conditional_t<kIsQuantized, float, Stored>;
 
-    Index oldest_key(Index position) const {
-        return args_.window ? std::max<Index>(0, position - args_.window + 1) : 0;
+    Partial partial(Index partition, float* partials) const {
+        const Index number = kv_head_ * span_.partitions() + partition;
+        return {partials + span_.partials + number * Partial::size(rows_, width_), width_};
     }
 
     Index offset_of(Index row, Index token_stride) const {
@@ -182,17 +135,101 @@ private:
                head * args_.cache.head_size;
     }
 
+    Index position_of(Index row) const { return span_.first_position + row / heads_per_kv_; }
+
     void start() {
+        thread_local Scratch queries, keys, values, scores, weights, shifts;
+        queries_ = queries.take<Left<T>>(rows_ * width_);
+        keys_ = keys.take<T>(kKeysPerTile * width_);
+        values_ = values.take<T>(kKeysPerTile * width_);
+        scores_ = scores.take(kRowsPerPass * kKeysPerTile);
+        weights_ = weights.take<Left<T>>(kRowsPerPass * kKeysPerTile);
+        shifts_ = shifts.take(rows_);
         std::fill_n(queries_, rows_ * width_, Left<T>{});
-        std::fill_n(sums_, rows_ * width_, 0.0f);
-        std::fill_n(totals_, rows_ * kLanes, 0.0f);
-        std::fill_n(row_max_, rows_, std::numeric_limits<float>::lowest());
         for (Index row = 0; row < rows_; row++) {
             auto* query = static_cast<const A*>(args_.query) + offset_of(row, args_.query_stride);
             convert(queries_ + row * width_, query, args_.cache.head_size);
             shifts_[row] = 0;
             if constexpr (kIsQuantized) apply_key_scales(row);
         }
+    }
+
+    void attend_to(Index partition, const Partial& result) {
+        const Index first = (span_.first_partition() + partition) * kKeysPerPartition;
+        const Index end = std::min(span_.end_key, first + kKeysPerPartition);
+        result.clear(rows_);
+        Index key = std::max(first, span_.first_key / kKeysPerTile * kKeysPerTile);
+        for (; key < end; key += kKeysPerTile) {
+            gather_tile(key);
+            for (Index row = 0; row < rows_; row += kRowsPerPass)
+                add_tile(key, row, std::min(kRowsPerPass, rows_ - row), result);
+        }
+    }
+
+    // The keys and the values of the 16 tokens from `key` on.
+    std::pair<const Stored*, const Stored*> cached(Index key) const {
+        const Cache& cache = args_.cache;
+        const int32_t* blocks = args_.block_table + span_.request * args_.block_table_stride;
+        const Index page = cache.page(blocks[key / cache.block_size], kv_head_);
+        const Index at = key % cache.block_size;
+        return {static_cast<const Stored*>(cache.keys.address) + page + at * width_,
+                static_cast<const Stored*>(cache.values) + page + at * kPanelRows};
+    }
+
+    // Copies 16 steps of depth of a panel, and prefetches those of the next tile.
+    static INLINE void copy_square(T* to, const Stored* from, const Stored* next) {
+        constexpr Index kPerLine = 64 / sizeof(Stored);
+        UNROLLED for (Index at = 0; at < kPanelRows * kPanelRows; at += kPerLine) {
+            __builtin_prefetch(next + at, 0, 2);
+            convert(to + at, from + at, kPerLine);
+        }
+    }
+
+    // Copies a tile out of its blocks. The slots that the span does not see may hold stale
+    // infinities, which even a zero weight would turn into NaN, so their values become zeros.
+    void gather_tile(Index first) {
+        const Index count = std::min(kKeysPerTile, span_.end_key - first);
+        for (Index at = 0; at < count; at += kPanelRows) {
+            const Index key = first + at;
+            if (key + kPanelRows <= span_.first_key) {  // its block may have been freed
+                std::fill_n(keys_ + at * width_, kPanelRows * width_, T{});
+                clear_values(at, at + kPanelRows);
+                continue;
+            }
+            const auto [keys, values] = cached(key);
+            const auto [next_keys, next_values] =
+                cached(key + kKeysPerTile < span_.end_key ? key + kKeysPerTile : key);
+            for (Index lane = 0; lane < width_; lane += kPanelRows) {
+                const Index in_keys = lane * kPanelRows, in_values = lane * args_.cache.block_size;
+                copy_square(keys_ + at * width_ + in_keys, keys + in_keys, next_keys + in_keys);
+                copy_square(values_ + lane * kKeysPerTile + at * kPanelRows, values + in_values,
+                            next_values + in_values);
+            }
+        }
+        clear_values(count, round_up(count, 2));
+    }
+
+    void clear_values(Index first, Index end) {
+        for (Index key = first; key < end; key++) {
+            for (Index lane = 0; lane < width_; lane += kPanelRows) {
+                for (Index row = 0; row < kPanelRows; row++)
+                    values_[lane * kKeysPerTile + panel_offset<T>(row, key)] = {};
+            }
+        }
+    }
+
+    void add_tile(Index key, Index first_row, Index rows, const Partial& result) {
+        const Index count = std::min(kKeysPerTile, position_of(first_row + rows - 1) + 1 - key);
+        if (count <= 0) return;
+        multiply<T>({queries_ + first_row * width_, width_, rows, keys_, kPanelRows * width_,
+                     divide_up(count, kPanelRows), round_up(args_.cache.head_size, 2), scores_,
+                     kKeysPerTile, false, nullptr});
+        if (args_.soft_cap != 0 || args_.alibi_slopes) adjust_scores(key, first_row, rows, count);
+        mask_scores(key, first_row, rows);
+        update_softmax(first_row, rows, result);
+        multiply<T>({weights_, kKeysPerTile, rows, values_, kPanelRows * kKeysPerTile,
+                     width_ / kPanelRows, round_up(count, 2), result.sums(first_row),
+                     result.stride(), true, nullptr});
     }
 
     // The offsets shift all of a row's scores equally, which matters only under a soft cap.
@@ -205,25 +242,24 @@ private:
             shifts_[row] -= query[at] * offsets[at];
     }
 
-    void apply_value_scales(Index row) {
+    void apply_value_scales(float* sums) {
         const float *scales = args_.cache.scales(Cache::kValues, kv_head_),
                     *offsets = args_.cache.offsets(Cache::kValues, kv_head_);
-        float* sums = sums_ + row * width_;
         for (Index at = 0; at < args_.cache.head_size; at++)
             sums[at] = (sums[at] - offsets[at]) * scales[at];
     }
 
     // Applies the soft cap and ALiBi, leaving scores that are still to be scaled.
-    void adjust_scores(Index first_key, Index padded) {
+    void adjust_scores(Index first_key, Index first_row, Index rows, Index count) {
         const float scale = args_.scale, cap = args_.soft_cap / scale;
-        for (Index row = 0; row < rows_; row++) {
-            float* scores = scores_ + row * kKeysPerTile;
+        for (Index row = first_row; row < first_row + rows; row++) {
+            float* scores = scores_ + (row - first_row) * kKeysPerTile;
             const float slope =
                 args_.alibi_slopes
                     ? args_.alibi_slopes[kv_head_ * heads_per_kv_ + row % heads_per_kv_] / scale
                     : 0;
-            const int own_key = span_.first_position + row / heads_per_kv_ - first_key;
-            for (int at = 0; at < padded; at += kLanes) {
+            const int own_key = position_of(row) - first_key;
+            for (int at = 0; at < count; at += kLanes) {
                 Floats score = load<Floats>(scores + at);
                 if (cap != 0) score = cap * hyperbolic_tangent((score + shifts_[row]) / cap);
                 store(scores + at, score + slope * __builtin_convertvector(
@@ -232,87 +268,54 @@ private:
         }
     }
 
-    void mask_scores(Index first_key, Index count, Index padded) {
-        for (Index token = 0; token < span_.tokens; token++) {
-            const Index position = span_.first_position + token;
-            const int first = oldest_key(position) - first_key,
-                      last = std::min(position - first_key, count - 1);
-            if (first <= 0 && last == padded - 1) continue;
-            for (Index row = token * heads_per_kv_; row < (token + 1) * heads_per_kv_; row++) {
-                float* scores = scores_ + row * kKeysPerTile;
-                for (int at = 0; at < padded; at += kLanes) {
-                    Ints keys = lane_numbers() + at;
-                    Ints visible = (keys >= first) & (keys <= last);
-                    store(scores + at, visible ? load<Floats>(scores + at) : splat(-kInfinity));
-                }
+    void mask_scores(Index first_key, Index first_row, Index rows) {
+        if (args_.oldest_key(position_of(first_row + rows - 1)) <= first_key &&
+            position_of(first_row) >= first_key + kKeysPerTile - 1)
+            return;
+        for (Index row = 0; row < rows; row++) {
+            const Index position = position_of(first_row + row);
+            const int first = args_.oldest_key(position) - first_key, last = position - first_key;
+            float* scores = scores_ + row * kKeysPerTile;
+            UNROLLED for (int at = 0; at < kKeysPerTile; at += kLanes) {
+                Ints keys = lane_numbers() + at;
+                Floats score = keys >= first ? load<Floats>(scores + at) : splat(-kInfinity);
+                store(scores + at, keys <= last ? score : splat(-kInfinity));
             }
         }
     }
 
     // Turns scores into weights relative to each row's running maximum. All maxima are computed
     // first, so that no exponential waits for them.
-    void update_softmax(Index padded) {
+    void update_softmax(Index first_row, Index rows, const Partial result) {
         const float to_exponent = args_.scale * kLog2E;
-        for (Index row = 0; row < rows_; row++) {
-            const float* scores = scores_ + row * kKeysPerTile;
+        const float* const scores = scores_;
+        Left<T>* const weights = weights_;
+        for (Index row = 0; row < rows; row++) {
             Floats highest = splat(-kInfinity);
-            for (Index at = 0; at < padded; at += kLanes)
-                highest = larger(load<Floats>(scores + at), highest);
-            const float tile_max = max_of(highest) * to_exponent;
-            if (!(tile_max > row_max_[row])) continue;
-            Floats rescale = power_of_two(splat(row_max_[row] - tile_max));
-            scale_sums(row, rescale);
-            store(totals_ + row * kLanes, load<Floats>(totals_ + row * kLanes) * rescale);
-            row_max_[row] = tile_max;
+            UNROLLED for (Index at = 0; at < kKeysPerTile; at += kLanes)
+                highest = larger(load<Floats>(scores + row * kKeysPerTile + at), highest);
+            result.raise_max(first_row + row, max_of(highest) * to_exponent);
         }
-        for (Index row = 0; row < rows_; row++) {
-            const float* scores = scores_ + row * kKeysPerTile;
-            Left<T>* weights = weights_ + row * kKeysPerTile;
-            Floats total = load<Floats>(totals_ + row * kLanes), offset = splat(-row_max_[row]);
-            for (Index at = 0; at < padded; at += kLanes) {
+        for (Index row = 0; row < rows; row++) {
+            float* totals = result.totals(first_row + row);
+            Floats total = load<Floats>(totals), offset = splat(-result.max(first_row + row));
+            for (Index at = row * kKeysPerTile; at < (row + 1) * kKeysPerTile; at += kLanes) {
                 Floats weight = power_of_two(
                     multiply_add(load<Floats>(scores + at), splat(to_exponent), offset));
                 store_floats(weights + at, weight);
                 total += weight;
             }
-            store(totals_ + row * kLanes, total);
+            store(totals, total);
         }
     }
 
-    void scale_sums(Index row, Floats factor) {
-        for (float *at = sums_ + row * width_, *end = at + width_; at < end; at += kLanes)
-            store(at, load<Floats>(at) * factor);
-    }
-
-    void add_values(const T* values, Index count, const T* next_keys) {
-        const Index panels = width_ / kPanelRows, stride = kPanelRows * args_.cache.block_size;
-        const Index even = count & ~1;
-        if (even > 0)
-            multiply<T>({weights_, kKeysPerTile, rows_, values, stride, panels, even, sums_, width_,
-                         true, next_keys});
-        if (even == count) return;
-        // The matmul takes keys in pairs. The slot after the last key may hold a stale infinity,
-        // which even a zero weight would turn into NaN, so the last value is paired with zeros.
-        thread_local Scratch scratch;
-        T* pairs = scratch.take<T>(2 * width_);
-        for (Index panel = 0; panel < panels; panel++) {
-            T* pair = pairs + panel * 2 * kPanelRows;
-            for (Index row = 0; row < kPanelRows; row++) {
-                pair[panel_offset<T>(row, 0)] = values[panel * stride + panel_offset<T>(row, even)];
-                pair[panel_offset<T>(row, 1)] = {};
-            }
-        }
-        multiply<T>({weights_ + even, kKeysPerTile, rows_, pairs, 2 * kPanelRows, panels, 2, sums_,
-                     width_, true, nullptr});
-    }
-
-    void finish() {
+    void finish(const Partial& all) {
         const Index size = args_.cache.head_size;
         for (Index row = 0; row < rows_; row++) {
-            scale_sums(row, splat(1 / sum_of(load<Floats>(totals_ + row * kLanes))));
-            if constexpr (kIsQuantized) apply_value_scales(row);
-            convert(static_cast<A*>(args_.out) + offset_of(row, args_.heads * size),
-                    sums_ + row * width_, size);
+            all.scale(row, splat(1 / sum_of(load<Floats>(all.totals(row)))));
+            if constexpr (kIsQuantized) apply_value_scales(all.sums(row));
+            convert(static_cast<A*>(args_.out) + offset_of(row, args_.heads * size), all.sums(row),
+                    size);
         }
     }
 
@@ -320,35 +323,73 @@ private:
     const Span span_;
     const Index kv_head_, heads_per_kv_, rows_, width_;
     Left<T>*queries_, *weights_;
-    float *scores_, *sums_, *totals_, *row_max_, *shifts_;
+    T *keys_, *values_;
+    float *scores_, *shifts_;
+};
+
+// The longest come first, so that threads finish together.
+std::vector<Span> spans_of(const AttendArgs& args) {
+    const Index span_tokens = std::max<Index>(1, kRowsPerTask / args.heads_per_kv());
+    std::vector<Span> spans;
+    for (Index request = 0; request < args.requests; request++) {
+        const Index end = args.query_start_loc[request + 1];
+        for (Index token = args.query_start_loc[request]; token < end; token += span_tokens) {
+            const Index tokens = std::min(span_tokens, end - token);
+            const Index position = args.seq_lens[request] - (end - token);
+            spans.push_back({request, token, tokens, position, args.oldest_key(position),
+                             position + tokens, -1});
+        }
+    }
+    std::sort(spans.begin(), spans.end(), [](auto& a, auto& b) { return a.cost() > b.cost(); });
+    return spans;
+}
+
+// A span for each KV head, or one partition of a span for each.
+struct Work {
+    const Span* span;
+    Index partition;
 };
 
 void attend(const AttendArgs& args) {
+    constexpr Index kTasksPerThread = 8, kMaxSplitTokens = 8;
+    thread_local Scratch scratch;
     const Index kv_heads = args.cache.kv_heads;
-    const Index span_tokens = std::max<Index>(1, kRowsPerTask * kv_heads / args.heads);
-    std::vector<Span> spans;
-    for (Index request = 0; request < args.requests; request++) {
-        Index end = args.query_start_loc[request + 1];
-        for (Index token = args.query_start_loc[request]; token < end; token += span_tokens)
-            spans.push_back({request, token, std::min(span_tokens, end - token),
-                             args.seq_lens[request] - (end - token)});
+    std::vector<Span> spans = spans_of(args);
+    Index cost = 0, floats = 0;
+    for (const Span& span : spans) cost += kv_heads * span.cost();
+    // A few long requests that decode would leave threads idle, so these are split.
+    std::vector<Work> work;
+    std::vector<const Span*> split;
+    for (Span& span : spans) {
+        const bool is_long =
+            span.partitions() > 1 && span.cost() * kTasksPerThread * thread_count() > cost;
+        if (!is_long || span.tokens > kMaxSplitTokens || thread_count() == 1) {
+            work.push_back({&span, 0});
+            continue;
+        }
+        span.partials = floats;
+        floats += span.partitions() * Partial::size(span.tokens * args.heads, args.cache.padded_head());
+        split.push_back(&span);
+        for (Index at = 0; at < span.partitions(); at++) work.push_back({&span, at});
     }
-    // The longest spans go first, so that threads finish together.
-    auto cost = [](const Span& span) { return span.tokens * (span.first_position + span.tokens); };
-    std::sort(spans.begin(), spans.end(), [&](auto& a, auto& b) { return cost(a) > cost(b); });
+    float* partials = scratch.take(floats);
     args.cache.with_types([&](auto type, auto stored) {
+        using Own = Task<decltype(type), decltype(stored)>;
         auto* out = static_cast<decltype(type)*>(args.out);
         const Index width = args.heads * args.cache.head_size;
         std::fill(out + args.query_start_loc[args.requests] * width, out + args.tokens * width,
                   decltype(type){});
-        parallel_for(spans.size() * kv_heads, [&](Index task) {
-            Task<decltype(type), decltype(stored)>(args, spans[task / kv_heads], task % kv_heads)
-                .run();
+        parallel_for(work.size() * kv_heads, [&](Index number) {
+            const auto [span, partition] = work[number / kv_heads];
+            Own task(args, *span, number % kv_heads);
+            span->partials < 0 ? task.attend_to_all() : task.attend_to_one(partition, partials);
+        });
+        parallel_for(split.size() * kv_heads, [&](Index number) {
+            Own(args, *split[number / kv_heads], number % kv_heads).merge_partitions(partials);
         });
     });
 }
 
 }  // namespace
 
-KERNEL(write_cache, WriteArgs)
 KERNEL(attend, AttendArgs)

@@ -148,7 +148,9 @@ void multiply(const MatmulArgs<T>& matmul) {
     static constexpr auto kernels =
         tile_kernels<T>(std::make_integer_sequence<int, kTileRows * kMaxPanels>{});
     constexpr Index kPairBytes = 2 * kPanelRows * sizeof(T);
-    const Index row_tiles = divide_up(matmul.rows, kTileRows);
+    // Lower tiles fit four panels at once, which tall ones would take as two and two.
+    const Index height = kLanes == 16 && matmul.panel_count % 4 == 0 && matmul.rows > kTileRows ? 6 : kTileRows;
+    const Index row_tiles = divide_up(matmul.rows, height);
     const Index groups =
         divide_up(matmul.panel_count, panels_per_tile(divide_up(matmul.rows, row_tiles)));
     const Index short_rows = matmul.rows / row_tiles, tall_tiles = matmul.rows % row_tiles;
@@ -180,4 +182,3 @@ void multiply(const MatmulArgs<T>& matmul) {
 template void multiply(const MatmulArgs<float>&);
 template void multiply(const MatmulArgs<Bfloat16>&);
 template void multiply(const MatmulArgs<Float16>&);
-template void multiply(const MatmulArgs<int8_t>&);

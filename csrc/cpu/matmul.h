@@ -24,6 +24,6 @@ struct MatmulArgs {
     const T* next_weights;  // the panels of the caller's next matmul, to prefetch; may be null
 };
 
-// Defined for float, Bfloat16, Float16 and int8_t.
+// Defined for float, Bfloat16 and Float16.
 template <class T>
 void multiply(const MatmulArgs<T>& matmul);
