@@ -292,8 +292,8 @@ private:
         Left<T>* const weights = weights_;
         for (Index row = 0; row < rows; row++) {
             Floats highest = splat(-kInfinity);
-            UNROLLED for (Index at = 0; at < kKeysPerTile; at += kLanes)
-                highest = larger(load<Floats>(scores + row * kKeysPerTile + at), highest);
+            UNROLLED for (Index at = 0; at < kKeysPerTile; at += kLanes) highest =
+                larger(load<Floats>(scores + row * kKeysPerTile + at), highest);
             result.raise_max(first_row + row, max_of(highest) * to_exponent);
         }
         for (Index row = 0; row < rows; row++) {
@@ -368,7 +368,8 @@ void attend(const AttendArgs& args) {
             continue;
         }
         span.partials = floats;
-        floats += span.partitions() * Partial::size(span.tokens * args.heads, args.cache.padded_head());
+        floats +=
+            span.partitions() * Partial::size(span.tokens * args.heads, args.cache.padded_head());
         split.push_back(&span);
         for (Index at = 0; at < span.partitions(); at++) work.push_back({&span, at});
     }
@@ -379,11 +380,14 @@ void attend(const AttendArgs& args) {
         const Index width = args.heads * args.cache.head_size;
         std::fill(out + args.query_start_loc[args.requests] * width, out + args.tokens * width,
                   decltype(type){});
-        parallel_for(work.size() * kv_heads, [&](Index number) {
-            const auto [span, partition] = work[number / kv_heads];
-            Own task(args, *span, number % kv_heads);
-            span->partials < 0 ? task.attend_to_all() : task.attend_to_one(partition, partials);
-        });
+        parallel_for(
+            work.size() * kv_heads,
+            [&](Index number) {
+                const auto [span, partition] = work[number / kv_heads];
+                Own task(args, *span, number % kv_heads);
+                span->partials < 0 ? task.attend_to_all() : task.attend_to_one(partition, partials);
+            },
+            TaskOrder::kInterleaved);
         parallel_for(split.size() * kv_heads, [&](Index number) {
             Own(args, *split[number / kv_heads], number % kv_heads).merge_partitions(partials);
         });

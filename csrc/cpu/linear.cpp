@@ -1,15 +1,15 @@
 // out = x @ weight.T + bias, on a packed weight or on one for each expert.
 #include "grouped_matmul.h"
-#include "matmul.h"
+#include "packed_matmul.h"
 #include "tape.h"
 #include "thread_pool.h"
 
 namespace {
 
-// A task's left operand and sums stay in a 512 KiB second-level cache while its panels stream by.
-constexpr Index kTaskRows = 96, kTaskPanels = 16, kDepthChunk = 512;
+// A task's left operand and sums stay in the second-level cache while its panels stream by.
+constexpr Index kTaskRows = kHasPairDot ? 192 : 96, kTaskPanels = 16;
 // Rows converted at a time, which bounds the scratch memory of a long prompt.
-constexpr Index kSlabRows = 8 * kTaskRows;
+constexpr Index kSlabRows = 6 * kTaskRows;
 
 struct LinearArgs {
     FloatData out, x;
@@ -41,43 +41,29 @@ Slab<T> convert_slab(const LinearArgs& args, Index first_row, Index rows) {
 }
 
 template <class T>
-void multiply_in_chunks(MatmulArgs<T> matmul) {
-    const Index chunks = matmul.rows <= kTileRows ? 1 : divide_up(matmul.depth, kDepthChunk);
-    const Index chunk = round_up(divide_up(matmul.depth, chunks), 2);
-    for (Index left = matmul.depth; left > 0; left -= chunk) {
-        matmul.depth = std::min(chunk, left);
-        matmul.next_weights = left > chunk ? matmul.panels + chunk * kPanelRows : nullptr;
-        multiply(matmul);
-        matmul.left += chunk;
-        matmul.panels += chunk * kPanelRows;
-        matmul.accumulate = true;
-    }
-}
-
-template <class T>
 void run_task(const LinearArgs& args, const Slab<T>& slab, Index first_row, Index rows,
               Index first_column, Index end_column) {
     thread_local Scratch sums_scratch, panel_scratch;
     constexpr Index kStride = (kTaskPanels + 1) * kPanelRows;
     float* sums = sums_scratch.take((kTaskRows + 1) * kStride);
     const Index depth = round_up(args.depth, 2), panel_size = depth * kPanelRows;
-    auto multiply_panels = [&](const T* panels, Index column, Index count) {
-        multiply_in_chunks<T>({slab.left + first_row * slab.stride, slab.stride, rows, panels,
-                               panel_size, count, depth, sums + column - first_column, kStride,
-                               false, nullptr});
+    auto multiply_panels = [&](const T* weight, Index columns, Index first, Index count,
+                               Index column) {
+        multiply_packed<T>({slab.left + first_row * slab.stride, slab.stride, rows, weight, columns,
+                            depth, first, count, sums + column - first_column, kStride});
     };
 
     const T* weight = static_cast<const T*>(args.weight);
     Index unpacked = std::clamp(rows_in_panels(args.columns, args.depth), first_column, end_column);
     if (unpacked > first_column)
-        multiply_panels(weight + first_column * depth, first_column,
-                        (unpacked - first_column) / kPanelRows);
+        multiply_panels(weight, args.columns, first_column / kPanelRows,
+                        (unpacked - first_column) / kPanelRows, first_column);
     for (; unpacked < end_column; unpacked += kPanelRows) {
         T* panel = panel_scratch.take<T>(panel_size);
         std::fill_n(panel, panel_size, T{});
         for (Index row = 0; row < std::min(kPanelRows, end_column - unpacked); row++)
             put_panel_row(panel, row, weight + (unpacked + row) * args.depth, args.depth);
-        multiply_panels(panel, unpacked, 1);
+        multiply_panels(panel, 0, 0, 1, unpacked);  // no columns: it is never compressed
     }
 
     const Index columns = end_column - first_column;
@@ -98,13 +84,15 @@ void multiply_slab(const LinearArgs& args, const Slab<T>& slab) {
     const Index row_tiles = divide_up(slab.rows, kTileRows),
                 row_parts = divide_up(slab.rows, kTaskRows);
     // A whole number of tasks for each thread, so that none idles through the last one.
+    const Index strips = divide_up(panels, kStripPanels);
     const Index column_parts =
-        std::min(panels, round_up(divide_up(panels, kTaskPanels), thread_count()));
+        std::min(strips, round_up(divide_up(panels, kTaskPanels), thread_count()));
     auto row_at = [&](Index part) {
         return std::min(slab.rows, split_point(row_tiles, row_parts, part) * kTileRows);
     };
     auto column_at = [&](Index part) {
-        return std::min(args.columns, split_point(panels, column_parts, part) * kPanelRows);
+        return std::min(args.columns,
+                        split_point(strips, column_parts, part) * kStripPanels * kPanelRows);
     };
     parallel_for(row_parts * column_parts, [&](Index task) {
         Index row_part = task / column_parts, column_part = task % column_parts;
@@ -127,7 +115,6 @@ struct GroupedArgs {
 };
 
 void grouped_linear(const GroupedArgs& args) {
-    constexpr Index kStrip = 4;  // the panels that a single row streams at once
     const LinearArgs& all = args.all;
     with_float_type(all.x.dtype, [&](auto type) {
         using T = decltype(type);
@@ -141,8 +128,8 @@ void grouped_linear(const GroupedArgs& args) {
                 run_task(own, slab, block.first_row - slab.first_row, block.rows,
                          first_panel * kPanelRows, std::min(all.columns, end_panel * kPanelRows));
             };
-            for_each_task(blocks.size(), divide_up(all.columns, kPanelRows), kStrip, kTaskPanels,
-                          run);
+            for_each_task(blocks.size(), divide_up(all.columns, kPanelRows), kStripPanels,
+                          kTaskPanels, run);
         });
     });
 }

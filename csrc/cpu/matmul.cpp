@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "float_dot.h"
 #include "thread_pool.h"
 
 namespace {
@@ -21,47 +22,18 @@ struct Tile {
     const T* panels;
     float* sums;
     const char* prefetch;
-    Index prefetch_step;  // bytes for each pair of depth steps
+    Index prefetch_stride;  // bytes between panels
+    Index prefetch_step;    // bytes for each pair of depth steps
 };
 
 // Vector `vector` of a panel at depth 2n + odd, given the panel at depth 2n.
 template <class T>
 INLINE auto panel_vector(const T* pair, int vector, int odd) {
     if constexpr (std::is_same_v<T, Bfloat16>) {
-        Words both = load<Words>(pair + 2 * vector * kLanes);
-        if constexpr (kHasPairDot) {
-            return both;
-        } else {
-            return bits_as<Floats>(odd ? both & 0xffff0000u : both << 16);
-        }
+        return from_pairs(load<Words>(pair + 2 * vector * kLanes), odd);
     } else {
         return load_floats(pair + odd * kPanelRows + vector * kLanes);
     }
-}
-
-[[maybe_unused]] INLINE Words broadcast(const Bfloat16* pair) {
-    return Words{} + load<uint32_t>(pair);
-}
-INLINE Floats broadcast(const float* value) { return splat(*value); }
-
-// A tile uses every register. Without the assembly, GCC picks forms of the instruction that move
-// sums between registers, and then spills them.
-template <class V>
-INLINE void accumulate(Floats& sum, V a, V b) {
-#if defined(__FMA__) && !defined(EMULATE_SIMD)
-    if constexpr (std::is_same_v<V, Floats>) {
-        Floats pinned = sum;
-        asm volatile("vfmadd231ps %2, %1, %0" : "+v"(pinned) : "v"(a), "v"(b));
-        sum = pinned;
-        return;
-    }
-#elif defined(FAMILY_NEON)
-    Floats pinned = sum;
-    asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(pinned) : "w"(a), "w"(b));
-    sum = pinned;
-    return;
-#endif
-    sum = multiply_add(a, b, sum);
 }
 
 template <class T, int Rows, int Panels>
@@ -69,12 +41,12 @@ void multiply_tile(const MatmulArgs<T>& matmul, const Tile<T>& tile) {
     constexpr int kVectors = Panels * kVectorsPerPanel;
     constexpr int kStepsPerPair = std::is_same_v<Left<T>, Bfloat16> ? 1 : 2;
     const Index left_stride = matmul.left_stride, sums_stride = matmul.sums_stride;
-    const Index prefetch_drift = tile.prefetch_step - 2 * kPanelRows * sizeof(T);
+    const Index prefetch_stride = tile.prefetch_stride, prefetch_step = tile.prefetch_step;
     const Left<T>*left = tile.left, *end = left + matmul.depth;
     const T* panels[Panels];
     UNROLLED for (int at = 0; at < Panels; at++) panels[at] =
         tile.panels + at * matmul.panel_stride;
-    Index prefetch_offset = tile.prefetch - reinterpret_cast<const char*>(tile.panels);
+    const char* prefetch = tile.prefetch;
     float* out = tile.sums;
 
     // No branch and no early exit here: either makes GCC keep second copies of the sums.
@@ -88,9 +60,8 @@ void multiply_tile(const MatmulArgs<T>& matmul, const Tile<T>& tile) {
         }
     }
     do {
-        UNROLLED for (const T* panel : panels) {
-            __builtin_prefetch(reinterpret_cast<const char*>(panel) + prefetch_offset);
-        }
+        UNROLLED for (int at = 0; at < Panels; at++)
+            __builtin_prefetch(prefetch + at * prefetch_stride);
         UNROLLED for (int odd = 0; odd < kStepsPerPair; odd++) {
             auto from_left = [&](int row) { return broadcast(left + row * left_stride); };
             auto from_panel = [&](int vector) {
@@ -123,7 +94,8 @@ void multiply_tile(const MatmulArgs<T>& matmul, const Tile<T>& tile) {
             UNROLLED for (const T*& panel : panels) hide_from_optimizer(panel);
         }
         UNROLLED for (const T*& panel : panels) panel += 2 * kPanelRows;
-        prefetch_offset += prefetch_drift;
+        prefetch += prefetch_step;
+        hide_from_optimizer(prefetch);
     } while (left < end);
     UNROLLED for (int row = 0; row < Rows; row++) {
         UNROLLED for (int vector = 0; vector < kVectors; vector++) {
@@ -149,7 +121,8 @@ void multiply(const MatmulArgs<T>& matmul) {
         tile_kernels<T>(std::make_integer_sequence<int, kTileRows * kMaxPanels>{});
     constexpr Index kPairBytes = 2 * kPanelRows * sizeof(T);
     // Lower tiles fit four panels at once, which tall ones would take as two and two.
-    const Index height = kLanes == 16 && matmul.panel_count % 4 == 0 && matmul.rows > kTileRows ? 6 : kTileRows;
+    const Index height =
+        kLanes == 16 && matmul.panel_count % 4 == 0 && matmul.rows > kTileRows ? 6 : kTileRows;
     const Index row_tiles = divide_up(matmul.rows, height);
     const Index groups =
         divide_up(matmul.panel_count, panels_per_tile(divide_up(matmul.rows, row_tiles)));
@@ -157,18 +130,28 @@ void multiply(const MatmulArgs<T>& matmul) {
     const Index prefetch_step = divide_up(kPairBytes, row_tiles);
     // A single tile streams long panels. Otherwise each tile prefetches a part of the next group's
     // panels, which keeps memory busy during the arithmetic.
-    const bool streams = row_tiles == 1 && matmul.depth > 256;
+    const bool streams = row_tiles == 1 && matmul.depth > 256 && !matmul.next_stride;
+    const Index panel_bytes = matmul.panel_stride * sizeof(T);
     const Index prefetch_share = matmul.depth / 2 * kPairBytes / row_tiles;
 
     for (Index group = 0, first = 0, end; group < groups; group++, first = end) {
         end = split_point(matmul.panel_count, groups, group + 1);
-        Tile<T> tile{matmul.left, matmul.panels + first * matmul.panel_stride,
-                     matmul.sums + first * kPanelRows, nullptr, prefetch_step};
+        Tile<T> tile{matmul.left,
+                     matmul.panels + first * matmul.panel_stride,
+                     matmul.sums + first * kPanelRows,
+                     nullptr,
+                     panel_bytes,
+                     prefetch_step};
         const T* next =
             group + 1 < groups ? matmul.panels + end * matmul.panel_stride : matmul.next_weights;
         tile.prefetch = !streams && next ? reinterpret_cast<const char*>(next)
                                          : reinterpret_cast<const char*>(tile.panels) +
                                                kPrefetchBytes / (end - first);
+        if (matmul.next_stride) {
+            tile.prefetch =
+                reinterpret_cast<const char*>(matmul.next_weights) + first * matmul.next_stride;
+            tile.prefetch_stride = matmul.next_stride;
+        }
         for (Index number = 0; number < row_tiles; number++) {
             Index rows = short_rows + (number < tall_tiles);
             kernels[(rows - 1) * kMaxPanels + end - first - 1](matmul, tile);

@@ -22,6 +22,7 @@ struct MatmulArgs {
     Index sums_stride;
     bool accumulate;
     const T* next_weights;  // the panels of the caller's next matmul, to prefetch; may be null
+    Index next_stride = 0;  // the bytes between those panels, if not the same as between these
 };
 
 // Defined for float, Bfloat16 and Float16.

@@ -7,7 +7,7 @@
 // The context is cut into chunks at fixed positions. Each chunk has its own softmax, and chunks are
 // merged in order by log-sum-exp. So threads can share a long request, and a token's result does
 // not depend on the batch.
-#include "matmul.h"
+#include "packed_matmul.h"
 #include "tape.h"
 #include "thread_pool.h"
 #include "vector_math.h"
@@ -254,16 +254,18 @@ public:
         for (const Span& span : spans_) work += cost(span);
         for (const Span& span : spans_) shared += 2 * thread_count() * cost(span) > work;
         attend_split_spans(shared);
-        parallel_for(spans_.size() - shared,
-                     [&](Index at) { attend_whole_span(spans_[shared + at]); });
+        parallel_for(
+            spans_.size() - shared, [&](Index at) { attend_whole_span(spans_[shared + at]); },
+            TaskOrder::kInterleaved);
         parallel_for(args_.heads, [&](Index head) { project_out(head); });
     }
 
 private:
-    // Multiplies one head's rows by a packed weight, from `read(token, row)` to `write(token,
-    // row)`.
+    // Multiplies one head's rows by `columns` of a packed weight's, from `read(token, row)` to
+    // `write(token, row)`.
     template <class Read, class Write>
-    void project(const T* weight, Index columns, Index depth, Read read, Write write) const {
+    void project(const void* weight, Index all_columns, Index first_column, Index columns,
+                 Index depth, Read read, Write write) const {
         thread_local Scratch left_scratch, sums_scratch;
         const Index left_stride = depth + 2 * kPanelRows, sums_stride = columns + kPanelRows;
         Left<T>* left = left_scratch.take<Left<T>>(kRowsPerSpan * left_stride);
@@ -271,8 +273,9 @@ private:
         for (Index first = 0; first < tokens_; first += kRowsPerSpan) {
             const Index count = std::min(kRowsPerSpan, tokens_ - first);
             for (Index at = 0; at < count; at++) read(first + at, left + at * left_stride);
-            multiply<T>({left, left_stride, count, weight, kPanelRows * depth, columns / kPanelRows,
-                         depth, sums, sums_stride, false, nullptr});
+            multiply_packed<T>({left, left_stride, count, static_cast<const T*>(weight),
+                                all_columns, depth, first_column / kPanelRows, columns / kPanelRows,
+                                sums, sums_stride});
             for (Index at = 0; at < count; at++) write(first + at, sums + at * sums_stride);
         }
     }
@@ -282,7 +285,7 @@ private:
         auto* query = static_cast<const T*>(args_.query) + head * args_.head_stride;
         auto* query_ropes = static_cast<const T*>(args_.query_rope) + head * qk_rope_head_dim;
         project(
-            static_cast<const T*>(args_.key_weight) + head * kv_lora_rank_ * size, kv_lora_rank_,
+            args_.key_weight, args_.heads * kv_lora_rank_, head * kv_lora_rank_, kv_lora_rank_,
             size,
             [&](Index token, Left<T>* row) {
                 convert(row, query + (first_token_ + token) * args_.token_stride, size);
@@ -301,7 +304,8 @@ private:
                     row = (head + 1) * args_.qk_nope_head_dim + head * size;
         T* out = static_cast<T*>(args_.out) + (first_token_ * args_.heads + head) * size;
         project(
-            static_cast<const T*>(args_.up_projection) + row * kv_lora_rank_, size, kv_lora_rank_,
+            args_.up_projection, args_.heads * (args_.qk_nope_head_dim + size), row, size,
+            kv_lora_rank_,
             [&](Index token, Left<T>* mean) {
                 const Partial result = results_.from(token_rows_[token] + head);
                 const float factor = 1 / result.total(0);

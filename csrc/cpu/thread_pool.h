@@ -9,16 +9,23 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
+// How tasks are divided among the threads at first. A thread that runs out takes from the others.
+enum class TaskOrder {
+    kConsecutive,  // a thread's next task follows its last, so that what it prefetched is of use
+    kInterleaved,  // for tasks that are sorted by falling cost
+};
+
 int thread_count();
 void set_thread_count(int count);
-void run_tasks(Index count, void (*run)(const void* context, Index task), const void* context);
+void run_tasks(Index count, TaskOrder order, void (*run)(const void* context, Index task),
+               const void* context);
 
-// Calls body(0) to body(count - 1), handed out in that order to whichever thread is free.
+// Calls body(0) to body(count - 1) on the threads.
 template <class Body>
-void parallel_for(Index count, const Body& body) {
+void parallel_for(Index count, const Body& body, TaskOrder order = TaskOrder::kConsecutive) {
     run_tasks(
-        count, [](const void* context, Index task) { (*static_cast<const Body*>(context))(task); },
-        &body);
+        count, order,
+        [](const void* context, Index task) { (*static_cast<const Body*>(context))(task); }, &body);
 }
 
 // The first index of `part`, when `total` items are split evenly into `parts`.

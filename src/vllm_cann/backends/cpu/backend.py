@@ -16,6 +16,7 @@ from vllm_cann.backends.cpu.lora import CpuLoRA
 from vllm_cann.backends.cpu.mamba import CpuMamba
 from vllm_cann.backends.cpu.memory import (
     GraphPool,
+    release_huge_pages,
     return_freed_memory,
     transient,
     untouched_zeros,
@@ -68,9 +69,14 @@ class CpuBackend(CpuContext):
         return self.embedding(torch.arange(len(packed)), packed)
 
     def repack_weight(self, packed: Tensor, weight: Tensor) -> None:
-        calls.require(weight.shape == packed.shape, "the new weight has another shape")
-        plain = weight.to(packed.dtype, copy=weight.data_ptr() == packed.data_ptr()).contiguous()
-        self.launch("pack", packed, *typed(plain), *packed.shape)
+        if packed.dtype != torch.bfloat16:
+            self.pack_panels(packed, weight)
+            return
+        used = torch.zeros(1, dtype=torch.int64)
+        self.launch("pack_compressed", packed, calls.source_for(packed, weight), *packed.shape, used)
+        panels = packed[: len(packed) // PANEL_ROWS * PANEL_ROWS]
+        if packed.shape[1] % 2 == 0:
+            release_huge_pages(packed.data_ptr() + int(used), packed.data_ptr() + panels.nbytes)
 
     def linear(
         self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None

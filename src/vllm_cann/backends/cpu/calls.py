@@ -17,6 +17,12 @@ def as_rows(x: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
+def source_for(packed: Tensor, weight: Tensor) -> Tensor:
+    """`weight` as a packing kernel reads it: dense, of the packed type, and in other memory."""
+    require(weight.shape == packed.shape, "the new weight has another shape")
+    return weight.to(packed.dtype, copy=weight.data_ptr() == packed.data_ptr()).contiguous()
+
+
 def gather_rows(out: Tensor, table: Tensor, ids: Tensor, *, is_packed: bool) -> Call:
     return Call("gather_rows", (out, *typed(table), *table.shape, is_packed, ids, ids.numel()))
 

@@ -59,7 +59,7 @@ class _CpuStackedWeights(StackedLoRAWeights):
             plain = matrices.flatten(0, 1)
             packed = free[: plain.numel()].view(plain.shape)
             free = free[plain.numel() :]
-            self._backend.repack_weight(packed, plain)
+            self._backend.pack_panels(packed, plain)
             return packed.data_ptr()
 
         a = pack(torch.cat([_in_whole_panels(term.a) for term in terms], 1))

@@ -17,6 +17,9 @@ _HUGE_PAGE = 2 << 20
 _WEIGHT_CHUNK_BYTES = 256 << 20
 _MAX_REUSED_BYTES = 32 << 20  # glibc maps anything larger anew for each allocation
 
+madvise = ctypes.CDLL(None).madvise
+madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
 # Every weight or cache allocation is appended to each of these lists, for sleep mode.
 collectors: list[list[memoryview]] = []
 _cached_pages: deque[memoryview] = deque(maxlen=1)
@@ -68,6 +71,14 @@ class WeightArena:
         taken = _collected(self._remaining[:size])
         self._remaining = self._remaining[size:]
         return torch.frombuffer(taken, dtype=weight.dtype, count=weight.numel()).view(weight.shape)
+
+
+def release_huge_pages(start: int, stop: int) -> None:
+    """Give back the whole huge pages between two addresses. Splitting one would slow the rest."""
+    start += -start % _HUGE_PAGE
+    stop -= stop % _HUGE_PAGE
+    if start < stop:
+        madvise(start, stop - start, mmap.MADV_DONTNEED)
 
 
 def _collected(part: memoryview) -> memoryview:

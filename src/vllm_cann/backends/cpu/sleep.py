@@ -13,9 +13,6 @@ from torch import Tensor
 from vllm_cann.backends.cpu import memory
 from vllm_cann.ops.sleep import SleepPool, difference, storage_of
 
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
 
 class CpuPool(SleepPool):
     def __init__(self) -> None:
@@ -45,7 +42,7 @@ class CpuPool(SleepPool):
             start = min(span.stop, span.start + -span.start % mmap.PAGESIZE)
             stop = max(start, span.stop - span.stop % mmap.PAGESIZE)
             # It fails if the pages are locked.
-            if _madvise(start, stop - start, mmap.MADV_DONTNEED):
+            if memory.madvise(start, stop - start, mmap.MADV_DONTNEED):
                 ctypes.memset(start, 0, stop - start)
             ctypes.memset(span.start, 0, start - span.start)
             ctypes.memset(stop, 0, span.stop - stop)
