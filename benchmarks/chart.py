@@ -9,9 +9,15 @@ import matplotlib.pyplot as plt
 from vllm_cann.files import write_atomically
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = r"^\| `?([\w-]+)`? (single|batch|prefill) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \| \**([\d.]+)"
+ROW = r"^\| `?([\w-]+)`? (single|batch|prefill) \|" + r" ([\d.]+) \|" * 4 + r" \**([\d.]+)"
 TITLES = {"single": "One stream", "batch": "Batch of 16", "prefill": "Long prompt"}
-COLOURS = {"vllm-cann": "#c7222a", "llama.cpp": "#5b6770", "vLLM CPU, unquantized": "#b4bcc2"}
+COLOURS = {  # in the order of the table's columns
+    "vllm-cann": "#c7222a",
+    "llama.cpp": "#3f4a52",
+    "vLLM CPU, unquantized": "#c3c9ce",
+    "OpenVINO": "#7f8b94",
+}
+BAR_WIDTH = 0.21
 
 
 def main() -> None:
@@ -21,8 +27,8 @@ def main() -> None:
     for panel, (workload, title) in zip(panels, TITLES.items(), strict=True):
         widths, _, *rates, ratios = zip(*(row for row in rows if row[1] == workload), strict=True)
         for number, (name, colour) in enumerate(COLOURS.items()):
-            places = [place + (number - 1) * 0.27 for place in range(len(widths))]
-            panel.bar(places, [*map(float, rates[number])], 0.27, color=colour, label=name)
+            places = [place + (number - 1.5) * BAR_WIDTH for place in range(len(widths))]
+            panel.bar(places, [*map(float, rates[number])], BAR_WIDTH, color=colour, label=name)
         panel.bar_label(panel.containers[0], [f"{ratio}x" for ratio in ratios], padding=2)
         panel.set(title=title, xticks=range(len(widths)), xticklabels=widths)
         panel.margins(y=0.12)

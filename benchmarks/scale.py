@@ -18,9 +18,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from benchmarks.race import Workload
 from benchmarks.servers import LOCAL_ONLY
 from benchmarks.soak import MODEL
+from benchmarks.workloads import Workload
 
 PARTS = "prompt", "sequences", "model", "host"
 JOBS = {

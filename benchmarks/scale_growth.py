@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from vllm import LLM, EngineArgs, SamplingParams
 
 from benchmarks.loading import mebibytes
-from benchmarks.race import Workload
+from benchmarks.workloads import Workload
 
 VALUE_MEBIBYTES = 2 / 2**20  # weights and the cache are 16 bits wide
 
