@@ -38,7 +38,9 @@ from tests.quantized import (
 )
 from tests.test_launch import HUGE
 from vllm_cann import LaunchError
-from vllm_cann.quantization.quantize import quantize
+from vllm_cann.ops.lut4 import lut4_table
+from vllm_cann.ops.quant import QuantizedWeight, row_spec
+from vllm_cann.quantization.quantize import estimate_importance, quantize
 
 
 def recorded_kernels(llm):
@@ -246,6 +248,9 @@ def test_int4_takes_4_bits_and_leaves_no_float_copy(tiny):
     assert floats < 1.05 * model.model.embed_tokens.weight.nbytes
     bits = {name: 8 * layer.nbytes / layer.columns / layer.depth for name, layer in layers.items()}
     assert 4.5 < bits["model.layers.0.self_attn.o_proj"] < 4.7  # with its scales
+    assert any(
+        field is lut4_table() for field in layers["model.layers.0.self_attn.o_proj"].arguments
+    )
     assert 8 < bits["lm_head"] < 8.7
     assert 8 < bits["model.layers.0.mlp.down_proj"] <= 9  # 208 inputs make no whole groups
 
@@ -261,6 +266,23 @@ def test_int4_rounding_beats_scaling_by_the_largest_weight():
     assert (values.view(-1, 32) * scales.view(-1, 1) - groups).norm() < 0.96 * (
         plain - groups
     ).norm()
+
+
+def squared_errors(weight, dtype):
+    values, scales = quantize(weight, dtype)
+    quantized = QuantizedWeight(values, scales, row_spec(dtype, values, scales), None)
+    return (quantized.dequantize() - weight).square()
+
+
+def test_lut4_rounds_better_than_int4_and_best_in_columns_with_heavy_tails():
+    weight = torch.randn(2048, 128, generator=torch.Generator().manual_seed(0))
+    assert squared_errors(weight, "lut4").sum() < 0.85 * squared_errors(weight, "int4").sum()
+    weight[:, 5] *= weight[:, 6].abs()
+    weight[3] = weight[:, 9] = 0
+    importance, errors = estimate_importance(weight), squared_errors(weight, "lut4")
+    assert importance[5] > 10 and (importance > 3).sum() == 1 and importance[9] == 1
+    assert errors[:, 5].mean() < 0.5 * errors[:, 32:].mean()
+    assert not errors[3].any() and not errors[:, 9].any()
 
 
 @pytest.mark.parametrize("options", [{"quantization": "w4a8"}, {}], ids=["on-load", "checkpoint"])

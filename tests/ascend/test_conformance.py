@@ -12,6 +12,7 @@ from vllm_cann.ops.conformance import CASES, REFERENCE_CASES
 
 REFUSED = {"ragged-head", "block-16", "block-80", "window-37", "soft-cap", "alibi"}
 REFUSED |= {"latent-other-sizes", "int8-soft-cap-window"}
+REFUSED |= {case for case in CASES if case.startswith("lut4")}
 REFUSED_BY = {
     "a2": REFUSED | {"block-64"},
     "a3": REFUSED | {"block-64"},

@@ -20,6 +20,7 @@ WRITTEN = {
     "convolve": (0, 7),
     "elementwise": (5,),
     "norm": (0, 10),
+    "quantize_lut4": (0, 1),
     "recur": (0, 20),
     "route": (0, 1),
     "sort_by_expert": (0, 1, 2),

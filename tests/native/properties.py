@@ -438,3 +438,17 @@ def a_refusal_ends_the_tape(draw):
         assert marks.tolist() == [1, 0]
     with pytest.raises(RuntimeError, match="bad call: argmax"):
         ops.launch("argmax", marks, 1)
+
+
+@holds
+def lut4_search(draw):
+    """The codes do not depend on the threads, and no weight makes the search leave its tables."""
+    ops, rows, depth = draw.backend, draw.size(100), 32 * draw.pick(1, 2, 3, 9)
+    quant.lut4_search(rows + 8, depth, draw)
+    weight, importance = draw.random(rows + 1, depth), torch.ones(depth)
+    weight[-1, :3] = draw.pick(torch.nan, torch.inf, -torch.inf)
+    codes, scales = ops.quantize_lut4(weight, importance)
+    ops.launch("use_threads", 1)
+    alone = ops.quantize_lut4(weight[:-1], importance)
+    assert_equal(alone[0], codes[:-1])
+    assert_equal(alone[1], scales[:-1])

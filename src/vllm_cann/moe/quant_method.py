@@ -68,7 +68,8 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
             share = share.chunk(ranks, side)[rank]
         if scheme.is_online:
             floats = share.to("cpu", layer.params_dtype)
-            share, self._loaded[expert, shard_id, SCALES] = quantize(floats, scheme.dtype)
+            dtype = online_quant_dtype(floats.shape[1], scheme)
+            share, self._loaded[expert, shard_id, SCALES] = quantize(floats, dtype)
         alike = (t for (_, s, k), t in self._loaded.items() if (s[1] == "2", k) == (side, kind))
         if next(alike, share).shape != share.shape:
             raise ValueError("its groups are not those of the other experts")
@@ -112,7 +113,7 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
 def _quantized_weight(
     scheme: Scheme, values: Tensor, scales: Tensor, offsets: Tensor | None = None
 ) -> QuantizedWeight:
-    dtype = online_quant_dtype(values.shape[1], scheme.dtype) if scheme.is_online else scheme.dtype
+    dtype = online_quant_dtype(values.shape[1], scheme) if scheme.is_online else scheme.dtype
     spec = row_spec(dtype, values, scales)
     return QuantizedWeight(values, scales, spec, scheme.input_spec, offsets=offsets)
 
@@ -121,7 +122,7 @@ def _dummy_weight(scheme: Scheme, outputs: int, inputs: int) -> QuantizedWeight:
     device = staging_device()
     if scheme.is_online:
         floats = torch.full((outputs, inputs), 1e-4, device=device)
-        return _quantized_weight(scheme, *quantize(floats, scheme.dtype))
+        return _quantized_weight(scheme, *quantize(floats, online_quant_dtype(inputs, scheme)))
     values = torch.ones(outputs, inputs, dtype=torch.int8, device=device)
     scales = torch.full((outputs, scheme.groups(inputs)), 1e-4, dtype=torch.float32, device=device)
     return _quantized_weight(scheme, values, scales)

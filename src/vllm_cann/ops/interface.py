@@ -29,7 +29,7 @@ from vllm_cann.ops.quant import (
     QuantSpec,
     QuantSupport,
 )
-from vllm_cann.ops.types import AttentionMetadata, AttentionOptions, QKNorms
+from vllm_cann.ops.types import AttentionMetadata, AttentionOptions, QKNorms, UnsupportedError
 
 
 class Graph(Protocol):
@@ -212,6 +212,14 @@ class Backend(ABC):
 
         `pack_quantized` accepts NATIVE and WEIGHT_ONLY layers, within the device's limits on shape.
         """
+
+    def quantize_lut4(self, weight: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+        """The lut4 codes of a float matrix on the host, and a scale for each `GROUP` inputs.
+
+        `importance` is float32 and positive, and weights each input's squared error. Only a back
+        end that multiplies lut4 has this operator.
+        """
+        raise UnsupportedError(f"{self} has no lut4 weights")
 
     @abstractmethod
     def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:

@@ -22,8 +22,11 @@ GROUP = 32  # the number of inputs that share a scale is a multiple of this, or 
 ALL = -1  # the whole dimension
 ANY = 0  # any multiple of `GROUP`
 
-QuantDtype = Literal["int8", "int4", "fp8_e4m3", "fp4_e2m1"]
-BITS: dict[QuantDtype, int] = {"int8": 8, "int4": 4, "fp8_e4m3": 8, "fp4_e2m1": 4}
+QuantDtype = Literal["int8", "int4", "lut4", "fp8_e4m3", "fp4_e2m1"]
+BITS: dict[QuantDtype, int] = {"int8": 8, "int4": 4, "lut4": 4, "fp8_e4m3": 8, "fp4_e2m1": 4}
+# What lut4's codes from -8 to 7 stand for. Lloyd's algorithm fitted these to groups of Gaussian
+# weights, each with its searched scale. The value nearest to zero was then made zero.
+LUT4_VALUES = -127, -100, -79, -62, -48, -35, -23, -11, 0, 11, 23, 35, 48, 63, 82, 106
 _E2M1_MAGNITUDES = 0, 0.5, 1, 1.5, 2, 3, 4, 6  # by a code's low three bits; the fourth is the sign
 
 
@@ -60,6 +63,8 @@ INT8_PER_CHANNEL = QuantSpec("int8")
 INT8_PER_GROUP = QuantSpec("int8", (1, ANY))
 INT4_PER_CHANNEL = QuantSpec("int4")
 INT4_PER_GROUP = QuantSpec("int4", (1, ANY))
+LUT4_PER_CHANNEL = QuantSpec("lut4")
+LUT4_PER_GROUP = QuantSpec("lut4", (1, ANY))
 
 # Activations
 INT8_STATIC = QuantSpec("int8", (ALL, ALL))  # a calibrated scale and offset, which may clip
@@ -75,8 +80,8 @@ class QuantizedWeight:
     A slice of the inputs or outputs that is cut at block edges is a valid layer too.
     """
 
-    # [outputs, inputs], one element to a byte: int8 for both integer types, float8_e4m3fn for FP8,
-    # and uint8 codes for FP4
+    # [outputs, inputs], one element to a byte: int8 for both integer types and for lut4's codes,
+    # float8_e4m3fn for FP8, and uint8 codes for FP4
     values: Tensor
     scales: Tensor  # one for each block: float32, or float8_e8m0fnu
     spec: QuantSpec
@@ -103,6 +108,8 @@ class QuantizedWeight:
         if self.spec.dtype == "fp4_e2m1":
             magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32)
             matrix = torch.cat([magnitudes, -magnitudes])[self.values.long()]
+        elif self.spec.dtype == "lut4":
+            matrix = torch.tensor(LUT4_VALUES, dtype=torch.float32)[self.values.long() + 8]
         else:
             matrix = self.values.float()
         if self.offsets is not None:

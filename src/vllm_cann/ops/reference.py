@@ -13,6 +13,7 @@ from torch.nn import functional
 from vllm_cann.ops.interface import Backend, Graph
 from vllm_cann.ops.kv_cache import CachePart, KVCache
 from vllm_cann.ops.lora import ReferenceLoRA
+from vllm_cann.ops.lut4 import search_lut4
 from vllm_cann.ops.mamba import ReferenceMamba
 from vllm_cann.ops.mla import ReferenceMLA
 from vllm_cann.ops.moe import ReferenceMoE
@@ -132,6 +133,9 @@ class ReferenceBackend(Backend):
         ):
             return QuantSupport.NATIVE
         return QuantSupport.REFUSE
+
+    def quantize_lut4(self, weight: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+        return search_lut4(weight, importance)
 
     def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
         if self.quant_support(weight.spec, weight.input_spec) is QuantSupport.REFUSE:

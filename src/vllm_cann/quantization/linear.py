@@ -102,8 +102,9 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
             parameter.data = parameter.new_empty(0)
 
     def _quantize(self, layer: Any) -> QuantizedWeight:
-        values, scales = quantize(layer.weight.data.to(staging_device()), self.scheme.dtype)
-        spec = row_spec(online_quant_dtype(values.shape[1], self.scheme.dtype), values, scales)
+        dtype = online_quant_dtype(layer.weight.shape[1], self.scheme)
+        values, scales = quantize(layer.weight.data.to(staging_device()), dtype)
+        spec = row_spec(dtype, values, scales)
         adds_bias = layer.bias is not None and not getattr(layer, "skip_bias_add", False)
         bias = self._on_one_rank(layer, layer.bias.data.cpu().float()) if adds_bias else None
         return QuantizedWeight(values, scales, spec, self.scheme.input_spec, bias)

@@ -25,6 +25,7 @@ from vllm_cann.backends.cpu.mla import CpuMLA
 from vllm_cann.backends.cpu.moe import CpuMoE
 from vllm_cann.backends.cpu.quant import KERNELS, PANEL_ROWS, CpuQuantizedLinear
 from vllm_cann.ops import (
+    GROUP,
     AttentionMetadata,
     AttentionOptions,
     KVCache,
@@ -36,6 +37,7 @@ from vllm_cann.ops import (
     UnsupportedError,
 )
 from vllm_cann.ops.kv_cache import CachePart
+from vllm_cann.ops.lut4 import lut4_table, rounded_by_trial
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,17 @@ class CpuBackend(CpuContext):
 
     def quant_support(self, weight: QuantSpec, inputs: QuantSpec | None) -> QuantSupport:
         return KERNELS.support(weight, inputs)
+
+    def quantize_lut4(self, weight: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+        rows, depth = weight.shape
+        calls.require(depth % GROUP == 0, f"lut4 needs a multiple of {GROUP} inputs")
+        calls.require(importance.shape == (depth,), "the importance does not fit the weight")
+        codes = weight.new_empty((rows, depth), dtype=torch.int8)
+        scales = weight.new_empty((rows, depth // GROUP), dtype=torch.float32)
+        inputs = *typed(weight.contiguous()), importance.float().contiguous()
+        tables = lut4_table(), rounded_by_trial()
+        self.launch("quantize_lut4", codes, scales, *inputs, *tables, rows, depth)
+        return codes, scales
 
     def pack_quantized(self, weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedLinear:
         return_freed_memory()

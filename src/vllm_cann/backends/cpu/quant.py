@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from vllm_cann.backends.cpu.library import Argument
 from vllm_cann.backends.cpu.memory import WeightArena
+from vllm_cann.ops.lut4 import lut4_table
 from vllm_cann.ops.quant import (
     GROUP,
     INT4_PER_CHANNEL,
@@ -19,6 +20,8 @@ from vllm_cann.ops.quant import (
     INT8_PER_GROUP,
     INT8_PER_TOKEN,
     INT8_STATIC,
+    LUT4_PER_CHANNEL,
+    LUT4_PER_GROUP,
     KernelTable,
     QuantizedLinear,
     QuantizedWeight,
@@ -54,6 +57,8 @@ KERNELS = KernelTable(
         (INT4_PER_CHANNEL, INT8_DYNAMIC): _DYNAMIC,
         (INT4_PER_GROUP, INT8_PER_TOKEN): _PER_TOKEN,
         (INT4_PER_GROUP, INT8_DYNAMIC): _DYNAMIC,
+        (LUT4_PER_CHANNEL, INT8_DYNAMIC): _DYNAMIC,
+        (LUT4_PER_GROUP, INT8_DYNAMIC): _DYNAMIC,
     },
 )
 
@@ -107,7 +112,7 @@ class CpuQuantizedLinear(QuantizedLinear):
         arguments = (
             values,
             *(None if t is None else arena.empty_like(t).copy_(t) for t in tensors),
-            None,  # the table
+            lut4_table() if first.spec.dtype == "lut4" else None,
             columns,
             depth,
             bits,

@@ -11,7 +11,7 @@ from vllm_cann.ops.conformance.quant import QuantScheme
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, guarded, require
 from vllm_cann.ops.interface import Backend
 from vllm_cann.ops.moe import PackedExperts, Routing
-from vllm_cann.ops.quant import INT8_PER_TOKEN, QuantizedWeight
+from vllm_cann.ops.quant import INT8_DYNAMIC, INT8_PER_TOKEN, QuantizedWeight
 
 # Rows per expert. Each list has an empty expert, and the last exceeds a kernel's batch of rows.
 _COUNTS = [0, 1, 0, 0, 1], [3, 0, 9, 2, 7], [130, 1, 0, 900, 40]
@@ -229,6 +229,7 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "experts-held": held_experts,
     "experts-move": partial(move, None),
     **{f"{name}-experts-move": partial(move, scheme) for name, scheme in _SCHEMES.items()},
+    "lut4-experts-move": partial(move, QuantScheme("lut4", INT8_DYNAMIC, 32)),
     "experts": partial(multiply, 304, 176),
     "experts-ragged": partial(multiply, 37, 51),
     "experts-layer": partial(layer, None),

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded, guarded, require
 from vllm_cann.ops.interface import Backend
@@ -44,7 +45,8 @@ class QuantScheme:
         def integers(low: int, high: int, *size: int) -> Tensor:
             return torch.randint(low, high, size, generator=trial.generator)
 
-        unit = 2.0 ** -(depth.bit_length() // 2 + self.bits + 3)
+        value_bits = 8 if self.dtype == "lut4" else self.bits
+        unit = 2.0 ** -(depth.bit_length() // 2 + value_bits + 3)
         scales = 2.0 ** integers(0, 3, *shape) * integers(4, 8, columns, 1) * unit
         is_static = self.input_spec == INT8_STATIC
         input_scale, input_offset = (2**-6, -19) if is_static else (1.0, 0)
@@ -54,7 +56,7 @@ class QuantScheme:
             scales,
             row_spec(self.dtype, values, scales),
             self.input_spec,
-            bias=integers(-4000, 4000, columns) * scales[:, 0] * 2.0 ** (self.bits - 14),
+            bias=integers(-4000, 4000, columns) * scales[:, 0] * 2.0 ** (value_bits - 14),
             offsets=integers(-9, 9, *shape).float() if self.has_offsets else None,
             input_scale=input_scale,
             input_offset=input_offset,
@@ -191,6 +193,51 @@ def reload(scheme: QuantScheme, is_head: bool, trial: Trial) -> None:
     assert_equal(ops.quantized_linear(x, old), ops.quantized_linear(x, new))
 
 
+def _exact_inputs(trial: Trial, rows: int, depth: int) -> Tensor:
+    """Inputs that no dynamic quantization rounds: each group has one value, of one magnitude."""
+    places = torch.randint(GROUP, (rows, depth // GROUP), generator=trial.generator)
+    signs = torch.randint(2, (*places.shape, 1), generator=trial.generator) * 2 - 1
+    return (one_hot(places, GROUP) * signs).flatten(1).to(trial.dtype)
+
+
+def lut4_values(trial: Trial) -> None:
+    """Each code stands for exactly its value, in a linear layer and in experts."""
+    ops = trial.backend
+    counts = torch.tensor([1, 0, 70])
+    for depth in 32, 288:
+        weights = [replace(KINDS["lut4"].weight(trial, 37, depth), bias=None) for _ in counts]
+        x = _exact_inputs(trial, 71, depth)
+        first, _, last = (x.float() @ weight.dequantize().T for weight in weights)
+        packed = ops.pack_quantized(weights[0], trial.dtype)
+        for count in 1, len(x):
+            result = ops.quantized_linear(guarded(ops, x)[:count], packed, torch.float32)
+            assert_unrounded(result, first[:count])
+        experts = ops.moe.pack_quantized(weights, trial.dtype)
+        result = ops.moe.multiply(guarded(ops, x), experts, counts.to(ops.device))
+        trial.assert_close(result, torch.cat([first[:1], last[1:]]).to(trial.dtype), roundings=2)
+
+
+def lut4_search(rows: int, depth: int, trial: Trial) -> None:
+    """Trials may tie, so each group's error is compared with the reference's, and not its codes."""
+    weight = trial.random(rows, depth, scale=0.05)
+    weight[0, :GROUP] = 0
+    weight[-1, -1] = 40
+    importance = 30 ** torch.rand(depth, generator=trial.generator)
+
+    def by_group(differences: Tensor) -> Tensor:
+        return (differences.square() * importance).view(-1, GROUP).sum(1)
+
+    def errors(ops: Backend) -> Tensor:
+        codes, scales = ops.quantize_lut4(weight, importance)
+        quantized = QuantizedWeight(codes, scales, row_spec("lut4", codes, scales), None)
+        return by_group(quantized.dequantize() - weight)
+
+    energy = by_group(weight.float()).clamp(1e-30)
+    actual = errors(trial.backend) / energy
+    torch.testing.assert_close(actual, errors(trial.reference) / energy, rtol=0.1, atol=1e-6)
+    require(actual.mean() < 0.01, f"rounding loses {actual.mean():.1%} of the weights' energy")
+
+
 def _decode(codes: Tensor, spec: QuantSpec) -> Tensor:
     """The values of FP8 or FP4 codes, computed from their sign, exponent and mantissa bits."""
     mantissa_bits, bias = (3, 7) if spec.dtype == "fp8_e4m3" else (1, 1)
@@ -252,6 +299,7 @@ KINDS = {
     "w4a8": QuantScheme("int4", INT8_PER_TOKEN),
     "w4a8-groups": QuantScheme("int4", INT8_PER_TOKEN, 96),
     "w4a8-fine": QuantScheme("int4", INT8_DYNAMIC, 32),
+    "lut4": QuantScheme("lut4", INT8_DYNAMIC, 32),
 }
 _QUANTIZED_INPUTS = [name for name, scheme in KINDS.items() if scheme.input_spec is not None]
 _EXACT_INPUTS = [name for name, scheme in KINDS.items() if scheme.input_spec != INT8_DYNAMIC]
@@ -264,6 +312,8 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     **{f"{name}-norm": partial(after_norm, KINDS[name]) for name in ("w8a8-static", "w8a8")},
     **{f"{name}-reload": partial(reload, scheme, False) for name, scheme in KINDS.items()},
     **{f"head-{name}-reload": partial(reload, KINDS[name], True) for name in _EXACT_INPUTS},
+    "lut4-values": lut4_values,
+    "lut4-search": partial(lut4_search, 70, 288),
 }
 
 FP8_BLOCKS = QuantSpec("fp8_e4m3", (128, 128))
