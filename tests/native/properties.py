@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from vllm_cann.backends.cpu.collectives import HEADER_BYTES, SharedMemoryCollectives
 from vllm_cann.hardware.mla import MLAShape
 from vllm_cann.ops import INT8_DYNAMIC
 from vllm_cann.ops.conformance import attention, encoders, layers, lora, mamba, mla, quant
@@ -452,3 +453,32 @@ def lut4_search(draw):
     alone = ops.quantize_lut4(weight[:-1], importance)
     assert_equal(alone[0], codes[:-1])
     assert_equal(alone[1], scales[:-1])
+
+
+@holds
+def collectives(draw):
+    """One rank's round, in mailboxes that the others have filled. A slot is as small as can be."""
+    ranks, rows, width = draw.pick(2, 3, 8), draw.pick(2, 6), draw.size(2048)
+    rank, parts = draw.between(0, ranks - 1), draw.random(ranks, ranks * rows, width)
+    total = sum(parts[1:].float(), parts[0].float()).to(draw.dtype)
+    size = parts[0].nbytes
+    for call, run, expected in (  # a call is numbered as in collectives.cpp
+        (4 * size, lambda c, x: c.all_reduce(x), total),
+        (4 * size // ranks + 1, lambda c, x: c.reduce_scatter(x), total.chunk(ranks)[rank]),
+        (4 * size + 2, lambda c, x: c.all_gather(x, 1), torch.cat(list(parts), 1)),
+    ):
+        mailboxes = torch.zeros(ranks, HEADER_BYTES + 2 * size, dtype=torch.uint8)
+        for peer in set(range(ranks)) - {rank}:
+            mailboxes[peer, :24] = torch.tensor([1, 0, call]).view(torch.uint8)
+            mailboxes[peer, HEADER_BYTES:][:size] = parts[peer].flatten().view(torch.uint8)
+        group = SharedMemoryCollectives(draw.backend, mailboxes, rank, file=-1, timeout=1)
+        assert_equal(run(group, parts[rank].clone()), expected)
+
+
+@holds
+def ids_in_a_shard(draw):
+    ids, first, rows = draw.integers(60, draw.rows()), draw.between(0, 30), draw.between(1, 30)
+    nearest, is_own = draw.backend.find_in_shard(ids, first, rows)
+    expected = draw.reference.find_in_shard(ids, first, rows)
+    assert_equal(nearest, expected[0])
+    assert_equal(is_own, expected[1].long())

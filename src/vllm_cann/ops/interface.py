@@ -42,6 +42,22 @@ class Graph(Protocol):
         """
 
 
+class HostCollectives(Protocol):
+    """Collectives on dense tensors that a back end runs as its own kernels.
+
+    Sums are of floats. They are taken in float32 and in rank order.
+    """
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sum `x` over the ranks, in place."""
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """This rank's rows of the sum. The rows must divide evenly."""
+
+    def all_gather(self, x: Tensor, dim: int) -> Tensor:
+        """All ranks' tensors, concatenated along `dim`."""
+
+
 def split_gated_heads(qkv: Tensor, heads: int, kv_heads: int) -> list[Tensor]:
     """Split a projection in which each query head is followed by its gate.
 
@@ -351,6 +367,22 @@ class Backend(ABC):
         out = x if rows is None else x.new_empty(rows, *x.shape[1:])
         self.graph_break(call, out, x)
         return out
+
+    def host_collectives(self, group: ProcessGroup, timeout: float) -> HostCollectives | None:
+        """Faster collectives than the group's own, or None. All ranks must ask together.
+
+        `timeout` is the number of seconds for which a collective waits for a rank.
+        """
+        return None
+
+    def find_in_shard(self, ids: Tensor, first: int, rows: int) -> tuple[Tensor, Tensor]:
+        """Look ids up in the `rows` rows of a table that start at row `first`.
+
+        Returns the shard's nearest row for each id, and 1 where that is the id's own row, else 0.
+        """
+        wanted = ids.long() - first
+        nearest = wanted.clamp(0, rows - 1)
+        return nearest, wanted == nearest
 
     def matmul_reduce_scatter(
         self, group: ProcessGroup, packed: Tensor

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from vllm_cann.backends.cpu import calls
+from vllm_cann.backends.cpu import calls, collectives
 from vllm_cann.backends.cpu.context import CpuContext
 from vllm_cann.backends.cpu.graphs import CpuGraph, GraphRecorder
 from vllm_cann.backends.cpu.library import Argument, KernelLibrary, typed
@@ -36,6 +37,7 @@ from vllm_cann.ops import (
     QuantSupport,
     UnsupportedError,
 )
+from vllm_cann.ops.interface import HostCollectives
 from vllm_cann.ops.kv_cache import CachePart
 from vllm_cann.ops.lut4 import lut4_table, rounded_by_trial
 
@@ -280,6 +282,14 @@ class CpuBackend(CpuContext):
         out = torch.empty(logits.shape[0], dtype=torch.int64)
         self.launch("sample", out, *_logits(logits), draws.float().contiguous())
         return out
+
+    def host_collectives(self, group: ProcessGroup, timeout: float) -> HostCollectives | None:
+        return collectives.connect(self, group, timeout)
+
+    def find_in_shard(self, ids: Tensor, first: int, rows: int) -> tuple[Tensor, Tensor]:
+        out = torch.empty((2, *ids.shape), dtype=torch.int64)
+        self.launch("find_in_shard", out, _int64(ids), ids.numel(), first, rows)
+        return out[0], out[1]
 
     def capture(self, function: Callable[[], Tensor]) -> CpuGraph:
         self._recorder = recorder = GraphRecorder(self.library, self.graph_pool)
