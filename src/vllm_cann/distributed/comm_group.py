@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -11,27 +12,46 @@ from vllm.utils.math_utils import cdiv
 
 from vllm_cann.device import current_backend
 from vllm_cann.distributed.dbo import dbo_yield, is_in_ubatch
+from vllm_cann.ops.interface import HostCollectives
+
+_HOST_SUM_TYPES = torch.float32, torch.bfloat16, torch.float16
+_host_collectives: WeakKeyDictionary[dist.ProcessGroup, HostCollectives] = WeakKeyDictionary()
+
+
+def connect_on_host(group: dist.ProcessGroup, timeout: float) -> None:
+    """Give a group the back end's own collectives, if it has any. All ranks must call this."""
+    if collectives := current_backend().host_collectives(group, timeout):
+        _host_collectives[group] = collectives
 
 
 class CommGroup:
-    """A process group and its collectives, which all work along the first dimension."""
+    """A process group and its collectives, which by default work along the first dimension."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
         self.rank = group.rank()
         self.size = group.size()
+        self._host = _host_collectives.get(group)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum `x` over the ranks. May overwrite `x`."""
+        if self._host and x.dtype in _HOST_SUM_TYPES:
+            return _yielding(self._host.all_reduce(x.contiguous()))
         return self._run(lambda out, _, **options: dist.all_reduce(out, **options), x, None)
 
-    def all_gather(self, x: Tensor) -> Tensor:
-        return self._run(dist.all_gather_single, x, len(x) * self.size)
+    def all_gather(self, x: Tensor, dim: int = 0) -> Tensor:
+        if self._host:
+            return _yielding(self._host.all_gather(x.contiguous(), dim))
+        gathered = self._run(dist.all_gather_single, x, len(x) * self.size)
+        return torch.cat(gathered.chunk(self.size), dim) if dim % x.dim() else gathered
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """Sum over the ranks and return this rank's rows. `x` is padded to divide evenly."""
         rows = self.share_size(len(x))
-        return self._run(dist.reduce_scatter_single, padded(x, rows * self.size), rows)
+        x = padded(x, rows * self.size)
+        if self._host and x.dtype in _HOST_SUM_TYPES:
+            return _yielding(self._host.reduce_scatter(x.contiguous()))
+        return self._run(dist.reduce_scatter_single, x, rows)
 
     def all_to_all(
         self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None
@@ -59,6 +79,12 @@ class CommGroup:
                 work.wait()
 
         return current_backend().collective(call, x.contiguous(), rows)
+
+
+def _yielding(result: Tensor) -> Tensor:
+    """Switch ubatches as every collective does, so that all ranks keep one order of collectives."""
+    dbo_yield()
+    return result
 
 
 def padded(x: Tensor, rows: int) -> Tensor:

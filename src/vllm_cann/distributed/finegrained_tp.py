@@ -17,6 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_cann.device import current_backend
 from vllm_cann.distributed.comm_group import CommGroup, padded
 from vllm_cann.distributed.dp_sync import get_forward_metadata
 from vllm_cann.distributed.parallel_state import ParallelState, get_parallel_state
@@ -89,10 +90,10 @@ class _Embedding(VocabParallelEmbedding):
     def forward(self, input_: Tensor) -> Tensor:
         if self.tp_size == 1 or self.parallel_group or self.num_added_embeddings:
             return super().forward(input_)  # type: ignore[no-any-return]
-        wanted = input_.long() - self.shard_indices.padded_org_vocab_start_index
-        nearest = wanted.clamp(0, self.num_embeddings_per_partition - 1)
+        shard = self.shard_indices.padded_org_vocab_start_index, self.num_embeddings_per_partition
+        nearest, is_own = current_backend().find_in_shard(input_, *shard)
         rows = self.quant_method.embedding(self, nearest)
-        rows = rows * (wanted == nearest).to(rows.dtype)[..., None]
+        rows = rows * is_own.to(rows.dtype)[..., None]
         return _state().tp.all_reduce(rows) if self.reduce_results else rows
 
 
