@@ -102,6 +102,18 @@ REACHES = {
         "vllm.entrypoints.llm:LLM._run_tiling_engine": ["def "],
         "vllm.v1.engine.llm_engine:LLMEngine.step": ["self.output_processor.process_outputs("],
     },
+    "platform/reply_queues.py": {
+        "vllm.v1.executor.multiproc_executor:MultiprocExecutor": [
+            "self._post_init_executor()",
+            "mq.spin_until_readable(pending, deadline)",
+        ],
+        "vllm.distributed.device_communicators.shm_broadcast": [
+            "self._is_local_reader = True",
+            "self._spin_condition.wait(timeout_ms=",
+            "self._spin_condition.notify()",
+            "current_time <= self.last_read + self.busy_loop_s",
+        ],
+    },
     "platform/ascend.py": {
         "vllm.config.model:_is_valid_dtype": ["model_type"],
     },
