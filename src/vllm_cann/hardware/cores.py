@@ -1,4 +1,4 @@
-"""Which of the host's cores are near each Ascend device."""
+"""Which of the host's cores are near each Ascend device, and which belong to each CPU rank."""
 
 import re
 import subprocess
@@ -35,6 +35,26 @@ def cores_near(
     if share >= _MIN_CORES:
         return cores[place * share : (place + 1) * share]
     return cores if len(cores) >= _MIN_CORES else []
+
+
+def cores_of_rank(
+    rank: int, ranks: int, allowed: Collection[int], root: Path = Path("/")
+) -> list[int]:
+    """The allowed cores of the NUMA nodes that hold a CPU rank's share of all allowed cores.
+
+    Empty if the host does not list its nodes.
+    """
+    folders = (root / "sys/devices/system/node").glob("node[0-9]*")
+    node_of = {}
+    try:
+        for folder in sorted(folders, key=lambda folder: int(folder.name.removeprefix("node"))):
+            cores = _parse_cores((folder / "cpulist").read_text().strip())
+            node_of |= {core: folder for core in cores if core in allowed}
+    except (OSError, ValueError):
+        return []
+    count = len(node_of)
+    nodes = set(list(node_of.values())[rank * count // ranks : (rank + 1) * count // ranks])
+    return sorted(core for core, node in node_of.items() if node in nodes)
 
 
 def _from_driver(chip: Chip, root: Path) -> dict[int, str]:

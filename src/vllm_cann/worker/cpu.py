@@ -1,26 +1,51 @@
 """The worker for VLLM_CANN_DEVICE=cpu."""
 
+import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import psutil
+from vllm.logger import init_logger
 from vllm.utils.torch_utils import available_cpu_count
 
 from vllm_cann.config import Settings
+from vllm_cann.config.env import SERVERS_ON_HOST
 from vllm_cann.config.parallel import ranks_on_host
 from vllm_cann.device import open_backend
+from vllm_cann.hardware.cores import cores_of_rank
 from vllm_cann.kv_cache.sizing import block_use, kv_cache_bytes, share_of_host
 from vllm_cann.model_runner.capture_sizes import CaptureSizes
 from vllm_cann.ops import Backend
 from vllm_cann.worker.base import CannWorker
+
+logger = init_logger("vllm.cann")
 
 
 class CpuWorker(CannWorker):
     def open_backend(self) -> Backend:
         settings = Settings.from_environment()
         ranks = ranks_on_host(self.vllm_config)
-        if ranks > 1 and settings.cpu_threads is None:
-            settings = replace(settings, cpu_threads=max(1, available_cpu_count() // ranks))
+        if ranks > 1:
+            threads = settings.cpu_threads or max(1, available_cpu_count() // ranks)
+            settings = replace(settings, cpu_threads=threads)
+            self._bind_to_numa_nodes(ranks, threads)
         return open_backend(settings)
+
+    def _bind_to_numa_nodes(self, ranks: int, threads: int) -> None:
+        """Call this before loading. Linux puts a page on the node of the thread that fills it."""
+        parallel = self.parallel_config
+        has_own_launcher = parallel.distributed_executor_backend == "external_launcher"
+        is_on_ray = parallel.use_ray or parallel.data_parallel_backend == "ray"
+        if has_own_launcher or is_on_ray or SERVERS_ON_HOST in os.environ:
+            return  # the rank's place among those of its host is not known
+        allowed = os.sched_getaffinity(0)
+        cores = cores_of_rank(parallel.get_local_gpu_index(self.local_rank), ranks, allowed)
+        if threads <= len(cores) < len(allowed):
+            for thread in psutil.Process().threads():
+                with suppress(ProcessLookupError):  # it has ended
+                    os.sched_setaffinity(thread.id, cores)
+            logger.info("Bound to cores %s, to keep this rank's memory near its threads.", cores)
 
     def size_kv_cache(self, layers: list[Any], weights: int) -> int:
         block_bytes, use = block_use(self.vllm_config, self.get_kv_cache_layer_configs())
