@@ -15,15 +15,20 @@ from vllm_cann.ops.conformance.quant import FP8_BLOCKS, MXFP4
 from vllm_cann.ops.reference import ReferenceBackend
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-# A level that this processor lacks runs under qemu if it is Arm's, and else over SIMDe's imitation.
+# A level that this processor lacks runs over SIMDe, unless it needs qemu or AMX's model.
+REPLAYED = *ARM_MODELS, "amx"
+# SIMDe lacks the one instruction that avx2_vnni adds, so that build shows little for its time.
+IF_LACKING = {"avx2_vnni": [pytest.mark.long, pytest.mark.rare]}
 LEVELS = [
-    pytest.param(level, marks=() if level in runnable_levels() else pytest.mark.long)
+    pytest.param(level)
+    if level in runnable_levels()
+    else pytest.param(level, marks=IF_LACKING.get(level, pytest.mark.long))
     for level in CPU_LEVELS
 ]
-# The whole suite takes minutes under qemu. In CI, tests/native/ stands in for it.
+# The whole suite takes minutes when it is replayed. In CI, tests/native/ stands in for it.
 FOR_THE_SUITE = [
     pytest.param(level, marks=[*usual.marks, pytest.mark.rare])
-    if usual.marks and level in ARM_MODELS
+    if usual.marks and level in REPLAYED
     else usual
     for level, usual in zip(CPU_LEVELS, LEVELS, strict=True)
 ]
@@ -34,7 +39,7 @@ def library(request, replayers):  # noqa: F811
     level = request.param
     if level in runnable_levels():
         return lambda: KernelLibrary.installed(level)
-    if level in ARM_MODELS:
+    if level in REPLAYED:
         return lambda: replayers.library(Build(level))
     options = [f"-DEMULATED_LEVELS={level}", "-DCMAKE_CXX_FLAGS=-O1"]
     path = build_level(level, ROOT, replayers.folder / f"{level}-simde", options)

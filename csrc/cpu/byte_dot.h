@@ -67,7 +67,11 @@ INLINE Ints dot(Ints sums, Words weights, Words x) {
 #else
 constexpr bool kHasSignedDot = false;
 INLINE Ints dot(Ints sums, Words weights, Words x) {
-#if !defined(FAMILY_AVX512)
+#if defined(LEVEL_AVX2_VNNI) && !defined(EMULATE_SIMD)
+    // Without the prefix, this assembles to the form that needs AVX-512.
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(x));
+    return sums;
+#elif !defined(FAMILY_AVX512)
     return dot_portably(sums, weights, x);
 #elif defined(EMULATE_SIMD)
     return bits_as<Ints>(simde_mm512_dpbusd_epi32(bits_as<__m512i>(sums), bits_as<__m512i>(weights),

@@ -28,7 +28,11 @@ INLINE void accumulate(Floats& sum, V a, V b) {
     }
 #elif defined(FAMILY_NEON)
     Floats pinned = sum;
-    asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(pinned) : "w"(a), "w"(b));
+    if constexpr (std::is_same_v<V, Floats>) {
+        asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(pinned) : "w"(a), "w"(b));
+    } else {
+        asm volatile("bfdot %0.4s, %1.8h, %2.8h" : "+w"(pinned) : "w"(a), "w"(b));
+    }
     sum = pinned;
     return;
 #endif

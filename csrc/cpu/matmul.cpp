@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "float_dot.h"
+#include "matrix_unit.h"
 #include "thread_pool.h"
 
 namespace {
@@ -117,6 +118,9 @@ constexpr auto tile_kernels(std::integer_sequence<int, Entry...>) {
 
 template <class T>
 void multiply(const MatmulArgs<T>& matmul) {
+    if constexpr (kHasMatrixUnit && std::is_same_v<T, Bfloat16>) {
+        if (matmul.rows >= kLeastMatrixRows) return multiply_on_matrix_unit(matmul);
+    }
     static constexpr auto kernels =
         tile_kernels<T>(std::make_integer_sequence<int, kTileRows * kMaxPanels>{});
     constexpr Index kPairBytes = 2 * kPanelRows * sizeof(T);

@@ -5,9 +5,16 @@
 #include <cstdint>
 #include <cstring>
 
+// Apart from its matrix instructions, such a level is the one below it.
+#if defined(LEVEL_AMX)
+#define LEVEL_AVX512_BF16
+#elif defined(LEVEL_NEON_I8MM)
+#define LEVEL_NEON_DOT
+#endif
+
 #if defined(LEVEL_AVX512) || defined(LEVEL_AVX512_VNNI) || defined(LEVEL_AVX512_BF16)
 #define FAMILY_AVX512
-#elif defined(LEVEL_AVX2)
+#elif defined(LEVEL_AVX2) || defined(LEVEL_AVX2_VNNI)
 #define FAMILY_AVX2
 #elif defined(LEVEL_NEON) || defined(LEVEL_NEON_DOT)
 #define FAMILY_NEON
@@ -36,7 +43,7 @@
 // kSums is how many vector registers a matrix tile may spend on running sums.
 #if defined(FAMILY_AVX512)
 constexpr int kLanes = 16, kSums = 24, kTileRows = 8;
-#elif defined(LEVEL_AVX2)
+#elif defined(FAMILY_AVX2)
 constexpr int kLanes = 8, kSums = 12, kTileRows = 6;
 #elif defined(FAMILY_NEON)
 constexpr int kLanes = 4, kSums = 24, kTileRows = 6;
@@ -86,7 +93,7 @@ INLINE Ints lane_numbers() {
 
 // GCC 12 would widen the two halves of a vector one after the other.
 INLINE Words zero_extend(HalfWords halves) {
-#if defined(LEVEL_AVX2) && !defined(EMULATE_SIMD)
+#if defined(FAMILY_AVX2) && !defined(EMULATE_SIMD)
     return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(halves)));
 #elif defined(__AVX512F__) && !defined(LEVEL_PORTABLE) && !defined(EMULATE_SIMD)
     return bits_as<Words>(_mm512_cvtepu16_epi32(bits_as<__m256i>(halves)));
@@ -96,7 +103,7 @@ INLINE Words zero_extend(HalfWords halves) {
 }
 
 INLINE Ints sign_extend(SignedBytes bytes) {
-#if defined(LEVEL_AVX2) && !defined(EMULATE_SIMD)
+#if defined(FAMILY_AVX2) && !defined(EMULATE_SIMD)
     return bits_as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(bytes))));
 #elif defined(FAMILY_AVX512) && !defined(EMULATE_SIMD)
     return bits_as<Ints>(_mm512_cvtepi8_epi32(bits_as<__m128i>(bytes)));
@@ -107,7 +114,7 @@ INLINE Ints sign_extend(SignedBytes bytes) {
 
 // For values that fit. GCC 12 would move them one at a time.
 INLINE SignedBytes narrow_to_bytes(Ints values) {
-#if defined(LEVEL_AVX2) && !defined(EMULATE_SIMD)
+#if defined(FAMILY_AVX2) && !defined(EMULATE_SIMD)
     __m256i all = bits_as<__m256i>(values);
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
     return bits_as<SignedBytes>(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
@@ -140,7 +147,7 @@ INLINE HalfWords narrow_half_portably(Floats values) {
 
 #if defined(FAMILY_AVX512)
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-#elif defined(LEVEL_AVX2)
+#elif defined(FAMILY_AVX2)
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 #elif defined(FAMILY_NEON)
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
@@ -151,7 +158,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 #if defined(LEVEL_PORTABLE) || defined(EMULATE_SIMD)  // SIMDe lacks the wide float16 conversions
 INLINE Floats widen_half(HalfWords halves) { return widen_half_portably(halves); }
 INLINE HalfWords narrow_half(Floats values) { return narrow_half_portably(values); }
-#elif defined(LEVEL_AVX2)
+#elif defined(FAMILY_AVX2)
 INLINE Floats widen_half(HalfWords halves) { return _mm256_cvtph_ps(bits_as<__m128i>(halves)); }
 INLINE HalfWords narrow_half(Floats values) {
     return bits_as<HalfWords>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
@@ -171,6 +178,11 @@ constexpr bool kHasPairDot = true;
 // Each lane of a and b holds two bfloat16 values; both products are added to the lane's sum.
 INLINE Floats multiply_add(Words a, Words b, Floats sums) {
     return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+}
+#elif defined(LEVEL_NEON_I8MM)
+constexpr bool kHasPairDot = true;
+INLINE Floats multiply_add(Words a, Words b, Floats sums) {
+    return vbfdotq_f32(sums, bits_as<bfloat16x8_t>(a), bits_as<bfloat16x8_t>(b));
 }
 #else
 constexpr bool kHasPairDot = false;

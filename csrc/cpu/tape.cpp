@@ -1,7 +1,5 @@
 #include "tape.h"
 
-#include <sys/auxv.h>
-
 #include <mutex>
 #include <string>
 
@@ -39,21 +37,4 @@ EXPORT const char* run_tape(const char* tape, Index size) {
         return (reason = error.what()).c_str();
     }
     return nullptr;
-}
-
-// The levels that this processor and its operating system can run, best first.
-EXPORT const char* runnable_levels() {
-#if defined(__x86_64__)
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";
-    bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    if (!avx512) return "avx2 portable";
-    if (!__builtin_cpu_supports("avx512vnni")) return "avx512 avx2 portable";
-    if (!__builtin_cpu_supports("avx512bf16")) return "avx512_vnni avx512 avx2 portable";
-    return "avx512_bf16 avx512_vnni avx512 avx2 portable";
-#elif defined(__aarch64__)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "neon_dot neon portable" : "neon portable";
-#else
-    return "portable";
-#endif
 }

@@ -55,7 +55,8 @@ def check_device(settings: Settings) -> None:
         )
     if settings.cpu_level not in (None, *runnable_levels()):
         raise LaunchError(
-            f"This processor cannot run {CPU_LEVEL}={settings.cpu_level}. "
+            f"This host cannot run {CPU_LEVEL}={settings.cpu_level}: its processor, its operating "
+            "system or the compiler that built vllm-cann lacks those instructions. "
             f"Unset it, or choose from: {', '.join(runnable_levels())}."
         )
     if (settings.cpu_threads or 0) > available_cpu_count():
@@ -110,9 +111,11 @@ def _ascend_backend(
 def _cpu_backend(settings: Settings) -> Backend:
     from vllm.utils.torch_utils import available_cpu_count
 
-    from vllm_cann.backends.cpu import CpuBackend, KernelLibrary, runnable_levels
+    from vllm_cann.backends.cpu import CpuBackend, runnable_levels
+    from vllm_cann.backends.cpu.level_check import first_correct_library
 
-    library = KernelLibrary.installed(settings.cpu_level or runnable_levels()[0])
+    levels = [settings.cpu_level] if settings.cpu_level else runnable_levels()
+    library = first_correct_library(levels)
     return CpuBackend(library, settings.cpu_threads or available_cpu_count())
 
 

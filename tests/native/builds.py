@@ -17,7 +17,12 @@ ROOT = Path(__file__).parents[2]
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 QEMU = "qemu-aarch64"
 # Each processor model has only its level's instructions, so that any other instruction faults.
-ARM_MODELS = {"neon": "cortex-a72", "neon_dot": "neoverse-n1"}
+# qemu 7 has no such model for i8mm, so there the compiler's flags must keep out later extensions.
+ARM_MODELS = {
+    "neon": "cortex-a72",
+    "neon_dot": "neoverse-n1",
+    "neon_i8mm": "max,sve=off,sme=off,pauth=off",
+}
 # The leak checker cannot run under qemu.
 SANITIZER_OPTIONS = "ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=halt_on_error=1"
 
@@ -39,7 +44,8 @@ class Build:
         if is_foreign:
             compiler = CROSS_COMPILER
             options += ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
-        if arm_model or self.level not in runnable_levels():
+        is_lacking = self.level not in runnable_levels()
+        if arm_model or (is_lacking and self.level in ARM_MODELS):
             _require_tools(QEMU)
             prefix = [QEMU, "-cpu", arm_model or ARM_MODELS[self.level]]
             prefix += ["-L", "/usr/aarch64-linux-gnu"] if is_foreign else []
@@ -50,19 +56,29 @@ class Build:
         if self.sanitizers:
             flags = [f"-fsanitize={self.sanitizers}", "-fno-sanitize-recover=all", "-g1"]
             prefix = ["env", *SANITIZER_OPTIONS, *_fixed_addresses(), *prefix]
-        else:
+        models_amx = is_lacking and self.level == "amx"
+        if models_amx and platform.machine() != "x86_64":
+            pytest.skip("the model of AMX needs an x86 processor")
+        needs_simde = models_amx and "avx512_bf16" not in runnable_levels()
+        if needs_simde:
+            options.append("-DEMULATED_LEVELS=amx")
+            flags.append("-O1")
+        elif not self.sanitizers:
             options.append("-DCMAKE_BUILD_TYPE=Release")
 
         folder = folder / str(self)
         folder.mkdir(exist_ok=True)
         library = find_built("_kernels", f"lib{self.level}.so")
-        if self.sanitizers or is_foreign or source != ROOT:
+        if self.sanitizers or is_foreign or needs_simde or source != ROOT:
             options += [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_CXX_FLAGS={' '.join(flags)}"]
             library = build_level(self.level, source, folder, options)
         replayer = folder / "replayer"
-        code = Path(__file__).with_name("replayer.cpp")
-        if not replayer.exists() or replayer.stat().st_mtime < code.stat().st_mtime:
-            _run(compiler, "-std=c++17", *flags, code, "-o", replayer, "-ldl")
+        code = [Path(__file__).with_name("replayer.cpp")]
+        if models_amx:
+            code.append(Path(__file__).with_name("amx_model.cpp"))
+            flags += ["-O2", "-march=native"]
+        if not replayer.exists() or any(replayer.stat().st_mtime < c.stat().st_mtime for c in code):
+            _run(compiler, "-std=c++17", *flags, *code, "-o", replayer, "-ldl")
         return [*prefix, replayer, library]
 
 

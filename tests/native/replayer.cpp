@@ -16,6 +16,8 @@
 #include <deque>
 #include <string>
 
+[[gnu::weak]] void disturb_tiles();  // of amx_model.cpp, if that is linked
+
 namespace {
 
 constexpr unsigned kSecondsPerTape = 120;
@@ -101,6 +103,7 @@ int main(int, char** arguments) {
         const Buffer tape(receive_number());
         receive(tape.data, tape.size);
         for (const Buffer& buffer : buffers) receive(buffer.data, buffer.size);
+        if (disturb_tiles) disturb_tiles();
         alarm(kSecondsPerTape);
         const char* refusal = run_tape(tape.data, tape.size);
         alarm(0);

@@ -17,7 +17,7 @@ SEEDS = range(12)
 MORE_SEEDS = range(120)
 MEMORY = "address,undefined"
 BEST = runnable_levels()[0]
-LEVELS = dict.fromkeys([*runnable_levels(), *ARM_MODELS])
+LEVELS = dict.fromkeys([*runnable_levels(), *ARM_MODELS, "amx"])
 IN_CI = [*map(Build, LEVELS), Build(BEST, MEMORY)]
 OTHERS = [*(Build(level, MEMORY) for level in LEVELS if level != BEST), Build(BEST, "thread")]
 
@@ -78,7 +78,12 @@ def test_a_step_outside_a_tensor_is_caught(replayers, build):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("model", "levels"), [("cortex-a72", "neon portable"), ("max", "neon_dot neon portable")]
+    ("model", "levels"),
+    [
+        ("cortex-a72", "neon portable"),
+        ("neoverse-n1", "neon_dot neon portable"),
+        ("max", "neon_i8mm neon_dot neon portable"),
+    ],
 )
 def test_an_arm_processor_gets_the_levels_that_it_has(replayers, model, levels):
     with closing(IsolatedLibrary(Build("neon").command(replayers.folder, ROOT, model))) as library:
@@ -86,8 +91,9 @@ def test_an_arm_processor_gets_the_levels_that_it_has(replayers, model, levels):
 
 
 @pytest.mark.long
-def test_a_processor_without_dot_products_faults_on_them(replayers):
-    command = Build("neon_dot").command(replayers.folder, ROOT, ARM_MODELS["neon"])
+@pytest.mark.parametrize(("level", "below"), [("neon_dot", "neon"), ("neon_i8mm", "neon_dot")])
+def test_a_processor_of_the_level_below_faults(replayers, level, below):
+    command = Build(level).command(replayers.folder, ROOT, ARM_MODELS[below])
     with closing(IsolatedLibrary(command)) as library, pytest.raises(KernelFault, match="with -4"):
         check(CpuBackend(library, 1), "every_tile", [0])
 

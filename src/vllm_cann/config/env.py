@@ -26,7 +26,18 @@ VARIABLES = DEVICE, CPU_LEVEL, CPU_THREADS, STALL_TIMEOUT
 SERVERS_ON_HOST = "_VLLM_CANN_SERVERS_ON_HOST"  # from `vllm-cann split`, to its servers
 DRY_RUN = "_VLLM_CANN_DRY_RUN"  # from `vllm-cann check`
 _Device = Literal["cpu", "npu", "sim-310p", "sim-a2", "sim-a3"]
-_Level = Literal["avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "neon", "portable"]
+_Level = Literal[
+    "amx",
+    "avx512_bf16",
+    "avx512_vnni",
+    "avx512",
+    "avx2_vnni",
+    "avx2",
+    "neon_i8mm",
+    "neon_dot",
+    "neon",
+    "portable",
+]
 DEVICES = get_args(_Device)
 CPU_LEVELS = get_args(_Level)
 _ANY_CASE = BeforeValidator(str.lower)

@@ -69,10 +69,14 @@ def raise_refusal(reason: bytes) -> None:
 
 @cache
 def runnable_levels() -> tuple[str, ...]:
-    """The SIMD levels that this processor supports, best first."""
+    """The SIMD levels that this processor supports and that the compiler could build, best first.
+
+    This also gets the operating system's permission, without which the process cannot run `amx`.
+    """
     query = ctypes.CDLL(str(_installed_path("portable"))).runnable_levels
     query.restype = ctypes.c_char_p
-    return tuple(query().decode().split())
+    levels = query().decode().split()
+    return tuple(level for level in levels if find_built("_kernels", f"lib{level}.so"))
 
 
 def _installed_path(level: str) -> Path:
