@@ -58,7 +58,7 @@ INLINE Ints widen_sums(Ints sums) {
 constexpr bool kHasShortSums = false;
 INLINE Ints widen_sums(Ints sums) { return sums; }
 
-#if defined(LEVEL_NEON_DOT)
+#if defined(LEVEL_NEON_DOT) && !defined(LEVEL_NEON_I8MM)
 constexpr bool kHasSignedDot = true;  // the weights are signed too
 INLINE Ints dot(Ints sums, Words weights, Words x) {
     return bits_as<Ints>(
@@ -71,6 +71,8 @@ INLINE Ints dot(Ints sums, Words weights, Words x) {
     // Without the prefix, this assembles to the form that needs AVX-512.
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(x));
     return sums;
+#elif defined(LEVEL_NEON_I8MM)
+    return vusdotq_s32(sums, bits_as<uint8x16_t>(weights), bits_as<int8x16_t>(x));
 #elif !defined(FAMILY_AVX512)
     return dot_portably(sums, weights, x);
 #elif defined(EMULATE_SIMD)

@@ -6,13 +6,10 @@
 #if defined(LEVEL_AMX)
 // TDPBF16PS rounds unlike any vector instruction, so for batch invariance it takes every product.
 constexpr Index kLeastMatrixRows = 1;
-#elif defined(LEVEL_NEON_I8MM)
+#else
 // Arm defines BFMMLA as two BFDOTs in a row, so a single row may take BFDOT.
 constexpr Index kLeastMatrixRows = 2;
-#else
-constexpr Index kLeastMatrixRows = 0;
 #endif
-constexpr bool kHasMatrixUnit = kLeastMatrixRows > 0;
 
 // AMX sums each 32 steps of the depth apart, and then adds that to the total. A caller that splits
 // the depth must therefore do so only at multiples of 32.

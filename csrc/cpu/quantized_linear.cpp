@@ -2,6 +2,7 @@
 #include <array>
 #include <utility>
 
+#include "quantized_matrix_unit.h"
 #include "quantized_tile.h"
 #include "tape.h"
 #include "thread_pool.h"
@@ -62,6 +63,16 @@ void reuse_panels(const QuantizedArgs& args, Tile first, Index rows, Index end_p
 }
 
 template <WeightFormat F>
+void run_task(const QuantizedArgs& args, Tile first, Index rows, Index end_panel) {
+    if constexpr (kHasMatrixUnit) {
+        if (matrix_unit_is_faster(rows))
+            return multiply_on_matrix_unit<F>(args, first, rows, end_panel);
+    }
+    (rows <= TileShape<F>::kRows ? stream_panels<F> : reuse_panels<F>)(args, first, rows,
+                                                                       end_panel);
+}
+
+template <WeightFormat F>
 void multiply_slab(const QuantizedArgs& args, Index first_row, Index rows) {
     constexpr Index kRows = TileShape<F>::kRows;
     thread_local Scratch scratch;
@@ -88,8 +99,7 @@ void multiply_slab(const QuantizedArgs& args, Index first_row, Index rows) {
         const Index row_part = task / column_parts, column_part = task % column_parts,
                     row = row_at(row_part);
         const Tile tile{x + row * groups, first_row + row, panel_at(column_part), 1, nullptr, 0};
-        (rows <= kRows ? stream_panels<F> : reuse_panels<F>)(args, tile, row_at(row_part + 1) - row,
-                                                             panel_at(column_part + 1));
+        run_task<F>(args, tile, row_at(row_part + 1) - row, panel_at(column_part + 1));
     });
 }
 
@@ -119,8 +129,7 @@ void multiply_blocks(const GroupedQuantizedArgs& args, const std::vector<Block>&
                         1,
                         nullptr,
                         0};
-        (block.rows <= kRows ? stream_panels<F> : reuse_panels<F>)(args.of(block.expert), tile,
-                                                                   block.rows, end_panel);
+        run_task<F>(args.of(block.expert), tile, block.rows, end_panel);
     };
     // A strip is as wide as a tile of the blocks' mean height.
     const Index strip = TileShape<F>::panels(std::min(kRows, divide_up(rows, blocks.size())));

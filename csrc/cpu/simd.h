@@ -51,6 +51,12 @@ constexpr int kLanes = 4, kSums = 24, kTileRows = 6;
 constexpr int kLanes = 4, kSums = 12, kTileRows = 3;
 #endif
 
+#if defined(LEVEL_AMX) || defined(LEVEL_NEON_I8MM)
+constexpr bool kHasMatrixUnit = true;
+#else
+constexpr bool kHasMatrixUnit = false;
+#endif
+
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));

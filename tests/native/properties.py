@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,9 +11,9 @@ from torch.nn import functional
 
 from vllm_cann.backends.cpu.collectives import HEADER_BYTES, SharedMemoryCollectives
 from vllm_cann.hardware.mla import MLAShape
-from vllm_cann.ops import INT8_DYNAMIC
+from vllm_cann.ops import INT8_DYNAMIC, AttentionOptions
 from vllm_cann.ops.conformance import attention, encoders, layers, lora, mamba, mla, quant
-from vllm_cann.ops.conformance.trial import Trial, assert_equal
+from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded
 from vllm_cann.ops.moe import Routing
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
@@ -96,6 +97,21 @@ def every_tile(draw):
         draw.assert_close(ops.linear(x[:rows], packed, None), expected[:rows])
     for name in "w8a8", "w4a8":
         _check_quantized(draw, quant.KINDS[name].weight(draw, columns, 64), x, range(1, 10))
+
+
+@holds
+def tall_tiles(draw):
+    """A matrix unit takes 16 or 32 rows at once, and a long depth comes to it in chunks."""
+    ops, columns, heights = draw.backend, 16 * (1 + draw.seed % 5), (1, 15, 16, 17, 32, 33)
+    ops.launch("use_threads", 1)
+    for x, outputs in (draw.random(65, draw.size(64)), columns), (draw.random(17, 1100), 16):
+        weight = draw.random(outputs, x.shape[1], scale=x.shape[1] ** -0.5)
+        whole = ops.linear(x, packed := ops.pack_weight(weight), None, torch.float32)
+        assert_unrounded(whole, draw.reference.linear(x, weight, None, torch.float32))
+        for rows in heights:
+            assert_equal(ops.linear(x[-rows:], packed, None, torch.float32), whole[-rows:])
+    kind, depth = _kind_and_depth(draw, [k for k in quant.KINDS.values() if k.input_spec])
+    _check_quantized(draw, kind.weight(draw, columns, depth), draw.random(65, depth), heights)
 
 
 @holds
@@ -210,6 +226,29 @@ def paged_attention(draw):
         cache_offset=draw.pick(0, 11) if draw.seed % 4 == 3 else None,
     )
     attention.attention(shape, draw, _steps(draw, 64, 96))
+
+
+@holds
+def attention_does_not_depend_on_its_chunks(draw):
+    """Large values cancel in every three tokens, so that any other order of a sum shows."""
+    ops, options = draw.backend, AttentionOptions(0.2, None, None)
+    shape = attention.Shape(draw.between(1, 3), 1, draw.size(), draw.pick(16, 48, 128))
+    query, key, value = (draw.random(81, n, shape.head_size) for n in (shape.heads, 1, 1))
+    key = key[:27].repeat_interleave(3, 0)
+    value[0::3], value[2::3] = 2**14, -(2**14)
+    block_table = torch.arange(1, 7)[None]
+
+    def in_chunks(*ends):
+        cache, out = shape.cache(ops, 7, options, draw.dtype), torch.empty_like(query)
+        for start, end in pairwise((0, *ends)):
+            sizes = [end - start], [end], block_table, shape.block_size
+            inputs = (x[start:end] for x in (query, key, value))
+            ops.attention(
+                *inputs, cache, attention.make_metadata(ops, *sizes, 0), options, out[start:end]
+            )
+        return out
+
+    assert_equal(in_chunks(3, 9, 33, 38, 39, 68, 69, 81), in_chunks(81))
 
 
 @holds

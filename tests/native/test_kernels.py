@@ -120,6 +120,21 @@ FAULTS = {
         ("matmul.cpp", "fmla %0.4s, %1.4s, %2.4s", "fmla %0.4s, %1.4s, %2.s[0]"),
         ("linear", "not close"),
     ),
+    "wrong-pair-of-columns": (
+        Build("neon_i8mm"),
+        ("mmla.h", "vzip2q_u32(step, next_step)", "vtrn2q_u32(step, next_step)"),
+        ("every_tile", "not close"),
+    ),
+    "tiles-of-unlike-heights": (
+        Build("amx"),
+        ("amx.h", "at ? lower : upper", "upper"),
+        ("tall_tiles", "the heights differ"),
+    ),
+    "trusting-another-library's-tiles": (
+        Build("amx"),
+        ("amx.h", "std::memcmp(&wanted, &current, sizeof wanted)", "current.palette == 0"),
+        ("linear", "not configured"),
+    ),
     "wrong-lane-of-bytes": (
         Build("neon_dot"),
         ("byte_dot.h", "bits_as<int8x16_t>(x)", "vrev16q_s8(bits_as<int8x16_t>(x))"),

@@ -6,11 +6,12 @@ import subprocess
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from tests.native.builds import ROOT, Build
-from tests.native.isolated import IsolatedLibrary
+from tests.native.builds import ARM_MODELS, ROOT, Build
+from tests.native.isolated import IsolatedLibrary, KernelFault
 from vllm_cann.backends.cpu import KernelLibrary, runnable_levels
 from vllm_cann.backends.cpu.level_check import ONLY_EMULATED, find_fault, first_correct_library
 from vllm_cann.errors import LaunchError
@@ -73,6 +74,22 @@ def test_a_faulty_level_gives_way_to_the_next(replayers, tmp_path, log, product)
         assert f"Not using the amx kernels, as their {product} product differs" in log()
         with pytest.raises(LaunchError, match=r"amx kernels give wrong results.* Unset"):
             first_correct_library(["amx"], load)
+
+
+@pytest.mark.long
+def test_usmmla_runs_except_on_the_kunpeng_920b(replayers, tmp_path):
+    def check_without_usmmla(model):
+        *replayer, correct = Build("neon_i8mm").command(replayers.folder, ROOT, model)
+        code = correct.read_bytes()
+        words = np.frombuffer(code, np.uint32, len(code) // 4)
+        undefined = np.where(words & 0xFFE0FC00 == 0x4E80AC00, 0, words)
+        (tmp_path / "lib.so").write_bytes(undefined.tobytes() + code[words.nbytes :])
+        with closing(IsolatedLibrary([*replayer, tmp_path / "lib.so"])) as library:
+            return find_fault(library)
+
+    assert check_without_usmmla(ARM_MODELS["neon_i8mm"] + ",midr=0x480fd020") is None
+    with pytest.raises(KernelFault, match="with -4"):
+        check_without_usmmla(ARM_MODELS["neon_i8mm"])
 
 
 def test_a_level_whose_rows_depend_on_the_batch_fails_the_check():

@@ -72,7 +72,9 @@ class DeviceVariables(OptionGroup):
     device: Annotated[_Device | None, _ANY_CASE, Only(DEVICE)] = None
     """Unset: `npu` if there is an Ascend card, else `cpu`."""
     cpu_level: Annotated[_Level | None, _ANY_CASE, Only(CPU_LEVEL)] = None
-    """The SIMD kernels of `cpu`. Unset: the best that the processor runs."""
+    """The SIMD kernels of `cpu`. Unset: the best that the processor runs. At start, `amx` and the
+    `neon` levels are checked against `portable`. If one fails, the next level is used with a
+    warning, unless it was named here."""
     cpu_threads: Annotated[PositiveCount | None, Only(CPU_THREADS)] = None
     """The number of kernel threads on `cpu`. The default and the maximum is the number of cores
     that the affinity and the cgroup's quota allow."""

@@ -16,8 +16,8 @@ from vllm_cann.ops.conformance.trial import Trial
 logger = logging.getLogger("vllm.cann")
 
 ONLY_EMULATED = "amx", "neon_i8mm", "neon_dot", "neon"
-# More than one block of a matrix unit each way. The depths end inside a tile.
-_ROWS, _COLUMNS, _FLOAT_DEPTH, _INTEGER_DEPTH = 37, 80, 70, 160
+# More than one block of a matrix unit each way. The depths end inside a tile, or a run.
+_ROWS, _COLUMNS, _FLOAT_DEPTH, _INTEGER_DEPTH = 37, 80, 70, 192
 _TOLERANCE = 1e-4  # results are near 1, and levels differ only in how they round float32 sums
 
 

@@ -1,0 +1,28 @@
+// The integer matmul on the levels that have instructions for matrix products. It gives the same
+// bits as the tiles of quantized_tile.h, so each task may take whichever is faster.
+#pragma once
+
+#include "quantized_tile.h"
+
+bool matrix_unit_is_faster(Index rows);
+
+// Multiplies `rows` rows from the first tile on, by its panel and those up to `end_panel`.
+template <WeightFormat F>
+void multiply_on_matrix_unit(const QuantizedArgs& args, Tile first, Index rows, Index end_panel);
+
+#define INSTANTIATE_MATRIX_UNIT(F) \
+    template void multiply_on_matrix_unit<WeightFormat::F>(const QuantizedArgs&, Tile, Index, Index)
+
+template <WeightFormat F>
+INLINE Bytes table_of(const QuantizedArgs& args) {
+    return F == WeightFormat::kTable ? load_table(args.table) ^ 128 : Bytes{};
+}
+
+INLINE const Float16* scales_of(const QuantizedArgs& args, Index panel, Index group) {
+    return args.group_scales + panel * args.scales_per_panel() +
+           (group >> args.group_shift) * kPanelRows;
+}
+
+INLINE Floats add_run(Floats total, Ints sum, Floats weight_scale, Floats input_scale) {
+    return multiply_add(__builtin_convertvector(sum, Floats) * weight_scale, input_scale, total);
+}
