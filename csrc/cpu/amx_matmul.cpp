@@ -16,6 +16,7 @@ struct Block {
     Index rows;
     const Bfloat16* prefetch;  // in step with `panels`
     Index prefetch_lines;      // of each tile
+    Index prefetch_stride;
 };
 
 // What follows the operands may be NaN, or not mapped. Narrower tiles would need a new
@@ -50,7 +51,7 @@ void multiply_block(const MatmulArgs<Bfloat16>& matmul, const Block& block) {
         for (Index line = 0; line < block.prefetch_lines; line++) {
             const Bfloat16* ahead = block.prefetch + at * kPanelRows + line * kTileDepth;
             UNROLLED for (int panel = 0; panel < Panels; panel++)
-                __builtin_prefetch(ahead + panel * panel_stride, 0, 2);
+                __builtin_prefetch(ahead + panel * block.prefetch_stride, 0, 2);
         }
         amx::add_products<Halves, Panels>(block.left + at, left_stride,
                                           block.panels + at * kPanelRows, panel_stride);
@@ -69,6 +70,8 @@ void multiply_blocks(const MatmulArgs<Bfloat16>& matmul, Index first_row, Index 
     const Index halves = divide_up(rows, amx::kRows), width = amx::kSumTiles / halves;
     // A single block streams long panels. Otherwise each prefetches a part of the next group.
     const bool streams = count == 1 && matmul.depth > kStreamedDepth;
+    const Index next_stride =
+        matmul.next_stride ? matmul.next_stride / sizeof(Bfloat16) : matmul.panel_stride;
     const Index lines = first_row == 0 ? divide_up(amx::kRows, count) : 0;
     amx::configure(rows, amx::kRowBytes);
     for (Index first = 0; first < matmul.panel_count; first += width) {
@@ -77,6 +80,7 @@ void multiply_blocks(const MatmulArgs<Bfloat16>& matmul, Index first_row, Index 
         const Bfloat16* next =
             remaining > width ? panels + width * matmul.panel_stride : matmul.next_weights;
         if (streams || !next) next = panels + kPrefetchTiles * kTileSize;
+        if (matmul.next_stride) next = matmul.next_weights + first * next_stride;
         for (Index number = 0; number < count; number++) {
             const Index row = first_row + number * rows;
             const Block block{matmul.left + row * matmul.left_stride,
@@ -84,7 +88,8 @@ void multiply_blocks(const MatmulArgs<Bfloat16>& matmul, Index first_row, Index 
                               matmul.sums + row * matmul.sums_stride + first * kPanelRows,
                               rows,
                               next + number * lines * kTileDepth,
-                              lines};
+                              lines,
+                              next_stride};
             kernels[halves - 1][std::min(width, remaining) - 1](matmul, block);
         }
     }

@@ -119,7 +119,7 @@ constexpr auto tile_kernels(std::integer_sequence<int, Entry...>) {
 template <class T>
 void multiply(const MatmulArgs<T>& matmul) {
     if constexpr (kHasMatrixUnit && std::is_same_v<T, Bfloat16>) {
-        if (matmul.rows >= kLeastMatrixRows) return multiply_on_matrix_unit(matmul);
+        if (kMustUseMatrixUnit || matmul.rows > 1) return multiply_on_matrix_unit(matmul);
     }
     static constexpr auto kernels =
         tile_kernels<T>(std::make_integer_sequence<int, kTileRows * kMaxPanels>{});

@@ -3,12 +3,12 @@
 
 #include "matmul.h"
 
+// Arm defines BFMMLA as two BFDOTs in a row, so a few rows may take either. But TDPBF16PS rounds
+// unlike any vector instruction, so for batch invariance AMX takes every product.
 #if defined(LEVEL_AMX)
-// TDPBF16PS rounds unlike any vector instruction, so for batch invariance it takes every product.
-constexpr Index kLeastMatrixRows = 1;
+constexpr bool kMustUseMatrixUnit = true;
 #else
-// Arm defines BFMMLA as two BFDOTs in a row, so a single row may take BFDOT.
-constexpr Index kLeastMatrixRows = 2;
+constexpr bool kMustUseMatrixUnit = false;
 #endif
 
 // AMX sums each 32 steps of the depth apart, and then adds that to the total. A caller that splits

@@ -95,6 +95,8 @@ void multiply_on_matrix_unit(const MatmulArgs<Bfloat16>& matmul) {
         const Bfloat16* next =
             number + 1 < matmul.panel_count ? panel + matmul.panel_stride : matmul.next_weights;
         if (streams || !next) next = panel + kPrefetchSteps * kStepSize;
+        if (matmul.next_stride)
+            next = matmul.next_weights + number * matmul.next_stride / sizeof(Bfloat16);
         for (Index row = 0; row < matmul.rows; row += kMaxRows, next += share) {
             const Tile tile{matmul.left + row * matmul.left_stride,
                             panel,

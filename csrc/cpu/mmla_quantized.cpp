@@ -11,6 +11,8 @@
 
 namespace {
 
+constexpr Index kPrefetchBytes = 1536;
+
 // In openEuler's LLVM, the scheduling model of its core, HIP09, gives USMMLA four times the cost of
 // USDOT, for twice the work.
 bool is_kunpeng_920b() {
@@ -21,13 +23,20 @@ bool is_kunpeng_920b() {
     return (processor & kImplementerAndPart) == kKunpeng920b;
 }
 
+// The next address to prefetch, and how far that moves for each line of weights.
+struct Prefetch {
+    const uint8_t* address;
+    Index step;
+};
+
 template <WeightFormat F, int Pairs>
 INLINE void add_paired_group(Ints (&sums)[Pairs][mmla::kColumnPairs], const uint8_t*& weights,
-                             const QuantizedGroup*& x, int last_row, Bytes table) {
+                             const QuantizedGroup*& x, int last_row, Bytes table, Prefetch& ahead) {
     UNROLLED for (int step = 0; step < kSteps; step += 2) {
-        const uint8_t* ahead = weights + step * kGroupBytes<F> / kSteps + 1024;
-        __builtin_prefetch(ahead);
-        if (!has_nibbles(F)) __builtin_prefetch(ahead + kCacheLine);
+        UNROLLED for (int line = 0; line < (has_nibbles(F) ? 1 : 2); line++) {
+            __builtin_prefetch(ahead.address);
+            ahead.address += ahead.step;
+        }
         uint64x2_t held[Pairs];
         UNROLLED for (int pair = 0; pair < Pairs; pair++) {
             const int second = pair + 1 < Pairs ? 2 * pair + 1 : last_row;
@@ -54,10 +63,9 @@ INLINE void add_paired_group(Ints (&sums)[Pairs][mmla::kColumnPairs], const uint
 
 // An odd last row is paired with itself.
 template <WeightFormat F, int Pairs>
-void multiply_pairs(const QuantizedArgs& args, const Tile& tile, int rows) {
+void multiply_pairs(const QuantizedArgs& args, const Tile& tile, int rows, Prefetch ahead) {
     const Index groups = args.groups(), run = args.groups_per_run(), panel = tile.first_panel;
     const uint8_t* weights = args.values + panel * args.panel_bytes();
-    const uint8_t *next_weights = tile.next_weights, *prefetch_end = next_weights;
     const QuantizedGroup* x = tile.x;
     const Bytes table = table_of<F>(args);
     auto second_of = [&](int pair) { return pair + 1 < Pairs ? 2 * pair + 1 : rows - 1; };
@@ -74,10 +82,7 @@ void multiply_pairs(const QuantizedArgs& args, const Tile& tile, int rows) {
             UNROLLED for (Ints& sum : sums[pair]) sum = Ints{upper, lower, upper, lower};
         }
         do {
-            for (prefetch_end += tile.next_weights_step; next_weights < prefetch_end;
-                 next_weights += kCacheLine)
-                __builtin_prefetch(next_weights, 0, 2);
-            add_paired_group<F>(sums, weights, x, rows - 1, table);
+            add_paired_group<F>(sums, weights, x, rows - 1, table, ahead);
             weights += kGroupBytes<F>;
             x += TileShape<F>::kRows;
         } while (x < end);
@@ -124,18 +129,19 @@ void multiply_on_matrix_unit(const QuantizedArgs& args, Tile first, Index rows, 
     static_assert(kRows == 6);
     static constexpr decltype(&multiply_pairs<F, 1>) kernels[] = {
         multiply_pairs<F, 1>, multiply_pairs<F, 2>, multiply_pairs<F, 3>};
-    // Several tiles reuse a cached panel, and each prefetches a part of the next.
-    const Index share = rows > kRows ? args.panel_bytes() / divide_up(rows, kRows) : 0;
-    first.next_weights_step = divide_up(share, args.groups());
+    // A single tile streams its panel. Otherwise each prefetches a part of the next panel.
+    const Index tiles = divide_up(rows, kRows),
+                distance = tiles == 1 ? kPrefetchBytes : args.panel_bytes();
     for (; first.first_panel < end_panel; first.first_panel++) {
         Tile tile = first;
-        tile.next_weights = args.values + (tile.first_panel + 1) * args.panel_bytes();
+        Prefetch ahead{args.values + tile.first_panel * args.panel_bytes() + distance,
+                       divide_up(kCacheLine, tiles)};
         for (Index row = 0; row < rows; row += kRows) {
             const Index height = std::min(kRows, rows - row);
-            kernels[(height - 1) / 2](args, tile, height);
+            kernels[(height - 1) / 2](args, tile, height, ahead);
             tile.x += kRows * args.groups();
             tile.first_row += kRows;
-            tile.next_weights += share;
+            ahead.address += args.panel_bytes() / tiles;
         }
     }
 }

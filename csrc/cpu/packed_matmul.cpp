@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "compressed_tile.h"
+#include "matrix_unit.h"
 #include "thread_pool.h"
 
 namespace {
@@ -117,7 +118,8 @@ void multiply_packed(const PackedMatmulArgs<T>& args) {
     if constexpr (std::is_same_v<T, Bfloat16>) {
         if (CompressedMatrix::is_at(args.weight, args.columns, args.depth)) {
             const CompressedMatrix matrix(args.weight, args.columns, args.depth);
-            return (args.rows <= kStreamedRows ? stream_panels : expand_blocks)(args, matrix);
+            const bool streams = args.rows <= kStreamedRows && !kMustUseMatrixUnit;
+            return (streams ? stream_panels : expand_blocks)(args, matrix);
         }
     }
     multiply_plain(args);

@@ -21,6 +21,7 @@ WRITTEN = {
     "elementwise": (5,),
     "gather_ranks": (0, 4),
     "norm": (0, 10),
+    "pack_compressed": (0, 4),
     "quantize_lut4": (0, 1),
     "recur": (0, 20),
     "reduce_ranks": (0, 5),

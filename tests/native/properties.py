@@ -104,7 +104,8 @@ def tall_tiles(draw):
     """A matrix unit takes 16 or 32 rows at once, and a long depth comes to it in chunks."""
     ops, columns, heights = draw.backend, 16 * (1 + draw.seed % 5), (1, 15, 16, 17, 32, 33)
     ops.launch("use_threads", 1)
-    for x, outputs in (draw.random(65, draw.size(64)), columns), (draw.random(17, 1100), 16):
+    deep = 1100 + 4 * (draw.seed % 2)  # a multiple of 8 is stored in 12 bits
+    for x, outputs in (draw.random(65, draw.size(64)), columns), (draw.random(17, deep), 16):
         weight = draw.random(outputs, x.shape[1], scale=x.shape[1] ** -0.5)
         whole = ops.linear(x, packed := ops.pack_weight(weight), None, torch.float32)
         assert_unrounded(whole, draw.reference.linear(x, weight, None, torch.float32))

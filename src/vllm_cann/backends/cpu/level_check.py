@@ -17,7 +17,8 @@ logger = logging.getLogger("vllm.cann")
 
 ONLY_EMULATED = "amx", "neon_i8mm", "neon_dot", "neon"
 # More than one block of a matrix unit each way. The depths end inside a tile, or a run.
-_ROWS, _COLUMNS, _FLOAT_DEPTH, _INTEGER_DEPTH = 37, 80, 70, 192
+_ROWS, _COLUMNS, _INTEGER_DEPTH = 37, 80, 192
+_FLOAT_DEPTHS = 70, 200  # the second weight is stored in 12 bits
 _TOLERANCE = 1e-4  # results are near 1, and levels differ only in how they round float32 sums
 
 
@@ -53,9 +54,10 @@ def _products(library: KernelLibrary) -> Iterator[tuple[str, Tensor, Callable[[T
     """Each product's name, its input and its function. The values are the same in each call."""
     ops = CpuBackend(library, threads=1)
     trial = Trial(ops, torch.bfloat16)
-    weight = trial.random(_COLUMNS, _FLOAT_DEPTH, scale=_FLOAT_DEPTH**-0.5)
-    linear = partial(ops.linear, packed=ops.pack_weight(weight), bias=None, dtype=torch.float32)
-    yield "bfloat16", trial.random(_ROWS, _FLOAT_DEPTH), linear
+    for depth in _FLOAT_DEPTHS:
+        weight = ops.pack_weight(trial.random(_COLUMNS, depth, scale=depth**-0.5))
+        linear = partial(ops.linear, packed=weight, bias=None, dtype=torch.float32)
+        yield "bfloat16", trial.random(_ROWS, depth), linear
     for name in "w8a8", "w8a8-fine", "w4a8-fine":
         quantized = KINDS[name].weight(trial, _COLUMNS, _INTEGER_DEPTH)
         packed = ops.pack_quantized(quantized, trial.dtype)
