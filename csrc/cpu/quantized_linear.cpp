@@ -9,7 +9,10 @@
 
 namespace {
 
-constexpr Index kTilesPerTask = 16, kSlabRows = 1024, kTaskPanels = 24;
+constexpr Index kTilesPerTask = 32, kSlabRows = 1024;
+// A task that streams its weights is long, because each stream starts with a wait for memory.
+constexpr Index kTaskPanels = 16, kStreamedTaskPanels = 64;
+constexpr Index kPrefetchBytes = 3072;  // the distance in a stream
 
 // The kernel for r rows is entry r - 1. It takes as many panels as fit, up to MaxPanels.
 template <WeightFormat F, int MaxPanels, int... Entry>
@@ -35,6 +38,7 @@ void stream_panels(const QuantizedArgs& args, Tile tile, Index rows, Index end_p
     const Index width = TileShape<F>::panels(rows), length = (end_panel - tile.first_panel) / width;
     const Index first_left_over = tile.first_panel + length * width;
     tile.panel_step = length;
+    tile.prefetch = {kPrefetchBytes, kCacheLine, 16 * kPanelRows};
     for (Index at = 0; at < length; at++, tile.first_panel++)
         multiply_panels<F, kWidest>(args, tile, rows, width);
     tile.first_panel = first_left_over;
@@ -47,13 +51,12 @@ template <WeightFormat F>
 void reuse_panels(const QuantizedArgs& args, Tile first, Index rows, Index end_panel) {
     constexpr Index kRows = TileShape<F>::kRows, kWidth = TileShape<F>::panels(kRows);
     const Index tiles = divide_up(rows, kRows);
-    const Index share = kWidth * args.panel_bytes() / tiles;
-    first.next_weights_step = divide_up(share, args.groups());
+    const Index share = args.panel_bytes() / tiles;
+    first.prefetch = {0, divide_up(kCacheLine, tiles), kWidth * args.scales_per_panel()};
     for (; first.first_panel < end_panel; first.first_panel += kWidth) {
         Tile tile = first;
         for (Index number = 0; number < tiles; number++) {
-            tile.next_weights =
-                args.values + (tile.first_panel + kWidth) * args.panel_bytes() + number * share;
+            tile.prefetch.offset = kWidth * args.panel_bytes() + number * share;
             multiply_panels<F, kWidth>(args, tile, std::min(kRows, rows - number * kRows),
                                        std::min(kWidth, end_panel - tile.first_panel));
             tile.x += kRows * args.groups();
@@ -87,8 +90,9 @@ void multiply_slab(const QuantizedArgs& args, Index first_row, Index rows) {
     const Index width = TileShape<F>::panels(std::min(rows, kRows));
     const Index strips = divide_up(args.panels(), width);
     // A whole number of tasks for each thread, so that none idles through the last one.
+    const Index task_panels = rows <= kRows ? kStreamedTaskPanels : kTaskPanels;
     const Index column_parts =
-        std::min(strips, round_up(divide_up(args.panels(), kTaskPanels), thread_count()));
+        std::min(strips, round_up(divide_up(args.panels(), task_panels), thread_count()));
     auto row_at = [&](Index part) {
         return std::min(rows, split_point(row_tiles, row_parts, part) * kRows);
     };
@@ -98,7 +102,7 @@ void multiply_slab(const QuantizedArgs& args, Index first_row, Index rows) {
     parallel_for(row_parts * column_parts, [&](Index task) {
         const Index row_part = task / column_parts, column_part = task % column_parts,
                     row = row_at(row_part);
-        const Tile tile{x + row * groups, first_row + row, panel_at(column_part), 1, nullptr, 0};
+        const Tile tile{x + row * groups, first_row + row, panel_at(column_part), 1, {}};
         run_task<F>(args, tile, row_at(row_part + 1) - row, panel_at(column_part + 1));
     });
 }
@@ -123,17 +127,15 @@ void multiply_blocks(const GroupedQuantizedArgs& args, const std::vector<Block>&
 
     auto run = [&](Index number, Index first_panel, Index end_panel) {
         const Block& block = blocks[number];
-        const Tile tile{x + row_offsets[block.first_row - first_row],
-                        block.first_row,
-                        first_panel,
-                        1,
-                        nullptr,
-                        0};
+        const Tile tile{
+            x + row_offsets[block.first_row - first_row], block.first_row, first_panel, 1, {}};
         run_task<F>(args.of(block.expert), tile, block.rows, end_panel);
     };
     // A strip is as wide as a tile of the blocks' mean height.
-    const Index strip = TileShape<F>::panels(std::min(kRows, divide_up(rows, blocks.size())));
-    for_each_task(blocks.size(), args.all.panels(), strip, kTaskPanels, run);
+    const Index height = divide_up(rows, blocks.size());
+    const Index strip = TileShape<F>::panels(std::min(kRows, height));
+    const Index task_panels = height <= kRows ? kStreamedTaskPanels : kTaskPanels;
+    for_each_task(blocks.size(), args.all.panels(), strip, task_panels, run);
 }
 
 // Calls visit with the layer's weight format, as a compile-time constant.

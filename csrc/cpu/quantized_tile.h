@@ -12,24 +12,30 @@ constexpr Index kCacheLine = 64;
 
 template <WeightFormat F>
 struct TileShape {
-    // Usually the registers hold integer sums, and the float totals stay in memory. But int4
-    // weights have short runs, which VNNI finishes faster than the totals could be stored.
-    static constexpr bool kHoldsTotals = has_nibbles(F) && kLanes == 16 && !kHasShortSums;
+    // Usually the registers hold integer sums, and the float totals stay in memory. But VNNI on
+    // 512 bits finishes a run faster than the totals could be stored.
+    static constexpr bool kHoldsTotals = kLanes == 16 && !kHasShortSums;
     static constexpr int kIntegerSums = kHoldsTotals ? 12 : kSums == 24 ? 24 : 8;
     static constexpr int kRows = kHoldsTotals   ? 6
                                  : kLanes == 16 ? 8
                                                 : kIntegerSums / kVectorsPerPanel;
 
     static constexpr int panels(int rows) {
-        return std::clamp(kIntegerSums / (rows * kVectorsPerPanel), 1, 4);
+        return std::clamp(kIntegerSums / (rows * kVectorsPerPanel), 1, 2);
     }
+};
+
+// What each of a tile's panels prefetches.
+struct Prefetch {
+    Index offset;  // in bytes from the panel's start
+    Index step;    // the bytes to go on by, for each line that is read
+    Index scales;  // how many scales ahead
 };
 
 struct Tile {
     const QuantizedGroup* x;  // [group][kRows]
     Index first_row, first_panel, panel_step;
-    const uint8_t* next_weights;  // to prefetch, `next_weights_step` bytes for each group
-    Index next_weights_step;
+    Prefetch prefetch;
 };
 
 // One step's weights in one vector of a panel, given the panel at the start of the group.
@@ -48,15 +54,14 @@ constexpr Index kGroupBytes = kSteps * kStepBytes / (has_nibbles(F) ? 2 : 1);
 
 template <WeightFormat F, int Rows, int Vectors>
 INLINE void add_group(Ints (&sums)[Rows][Vectors], const uint8_t*& weights, Index panel_stride,
-                      const QuantizedGroup*& x, int pass, Bytes table) {
+                      const QuantizedGroup*& x, int pass, Bytes table, const uint8_t*& prefetch,
+                      Index prefetch_step) {
     UNROLLED for (int step = 0; step < kSteps; step++) {
         if (pass == 0 && (!has_nibbles(F) || step % 2 == 0)) {
-            UNROLLED for (int panel = 0; panel < Vectors / kVectorsPerPanel; panel++) {
-                const uint8_t* at = weights + step * kGroupBytes<F> / kSteps + panel * panel_stride;
-                // A full tile's weights are in the L2 cache; a smaller tile's are in memory.
-                Rows == TileShape<F>::kRows ? __builtin_prefetch(at + 512)
-                                            : __builtin_prefetch(at + 2048, 0, 2);
-            }
+            UNROLLED for (int panel = 0; panel < Vectors / kVectorsPerPanel; panel++)
+                __builtin_prefetch(prefetch + panel * panel_stride);
+            prefetch += prefetch_step;
+            hide_from_optimizer(prefetch);
         }
         Words held[Vectors];
         UNROLLED for (int vector = 0; vector < Vectors; vector++) {
@@ -84,7 +89,8 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
     const Index scale_stride = tile.panel_step * args.scales_per_panel();
     const uint8_t* weights = args.values + tile.first_panel * args.panel_bytes();
     const Float16* scales = args.group_scales + tile.first_panel * args.scales_per_panel();
-    const uint8_t *next_weights = tile.next_weights, *prefetch_end = next_weights;
+    const uint8_t* prefetch = weights + tile.prefetch.offset;
+    const Index prefetch_step = tile.prefetch.step, scales_ahead = tile.prefetch.scales;
     const QuantizedGroup* x = tile.x;
     Bytes table{};
     if (F == WeightFormat::kTable) table = load_table(args.table) ^ (kHasSignedDot ? 0 : 128);
@@ -108,12 +114,7 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
                 UNROLLED for (Ints& sum : sums[row]) sum = Ints{} + (pass ? 0 : x[row].start);
             }
             do {
-                if (pass == 0) {
-                    for (prefetch_end += tile.next_weights_step; next_weights < prefetch_end;
-                         next_weights += kCacheLine)
-                        __builtin_prefetch(next_weights, 0, 2);
-                }
-                add_group<F>(sums, weights, panel_stride, x, pass, table);
+                add_group<F>(sums, weights, panel_stride, x, pass, table, prefetch, prefetch_step);
                 weights += kGroupBytes<F>;
                 x += kRows;
             } while (!kHasShortSums && x < end);
@@ -126,7 +127,7 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
                     const Float16* at = scales + vector / kVectorsPerPanel * scale_stride +
                                         (group >> group_shift) * kPanelRows;
                     weight_scale = load_floats(at + vector % kVectorsPerPanel * kLanes);
-                    if (Rows < kRows) __builtin_prefetch(at + 12 * kPanelRows, 0, 2);
+                    __builtin_prefetch(at + scales_ahead);
                 }
                 UNROLLED for (int row = 0; row < Rows; row++) {
                     Floats sum = __builtin_convertvector(widen_sums(sums[row][vector]), Floats);
