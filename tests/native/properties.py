@@ -123,6 +123,20 @@ def packing(draw):
     draw.compare(lambda ops: ops.embedding(ids, ops.pack_weight(table)), roundings=0)
 
 
+@holds
+def compressed_weights(draw):
+    """Outliers are exceptions to the table. The last rows may be too few for a panel."""
+    ops, columns, depth = draw.backend, draw.size(least=33), 8 * draw.size(least=16)
+    weight, x = draw.random(columns, depth).bfloat16(), draw.random(50, depth).bfloat16()
+    weight.view(-1)[draw.integers(weight.numel(), draw.size())] *= 2**20
+    ops.pack_panels(plain := torch.empty_like(weight), weight)
+    packed = ops.pack_weight(weight)
+    assert_equal(ops.unpack_weight(packed), weight)
+    for rows in draw.between(1, 8), draw.between(9, 50):
+        expected = ops.linear(x[:rows], plain, None, torch.float32)
+        assert_equal(ops.linear(x[:rows], packed, None, torch.float32), expected)
+
+
 def _kind_and_depth(draw, kinds):
     """Seeds in a row go through the kinds."""
     kind = kinds[draw.seed % len(kinds)]
@@ -253,8 +267,29 @@ def attention_does_not_depend_on_its_chunks(draw):
 
 
 @holds
+def attention_does_not_depend_on_who_takes_a_partition(draw):
+    """With several threads, each 512 keys of a decode step are a task. In a prompt they are not."""
+    ops, tokens = draw.backend, draw.size(1024, least=514)
+    options = AttentionOptions(0.2, draw.pick(None, 200, 600), None)
+    shape = attention.Shape(draw.between(1, 2), 1, draw.pick(3, 16), 128)
+    inputs = [draw.random(tokens, n, shape.head_size) for n in (shape.heads, 1, 1)]
+    block_table = torch.arange(1, 10)[None]
+    cache = shape.cache(ops, 10, options, draw.dtype)
+
+    def last(count):
+        batch = attention.make_metadata(ops, [count], [tokens], block_table, 128, 0)
+        query, key, value = (x[-count:] for x in inputs)
+        ops.attention(query, key, value, cache, batch, options, out := torch.empty_like(query))
+        return out
+
+    whole = last(tokens)
+    for count in 1, 8, 9:
+        assert_equal(last(count), whole[-count:])
+
+
+@holds
 def more_heads_than_a_task_has_rows(draw):
-    shape = attention.Shape(heads=draw.size(least=97), kv_heads=1, head_size=3, block_size=16)
+    shape = attention.Shape(heads=draw.size(least=193), kv_heads=1, head_size=3, block_size=16)
     attention.attention(shape, draw, [[2, 0, 1, 3]])
 
 

@@ -117,7 +117,7 @@ FAULTS = {
     ),
     "wrong-lane": (
         Build("neon"),
-        ("matmul.cpp", "fmla %0.4s, %1.4s, %2.4s", "fmla %0.4s, %1.4s, %2.s[0]"),
+        ("float_dot.h", "fmla %0.4s, %1.4s, %2.4s", "fmla %0.4s, %1.4s, %2.s[0]"),
         ("linear", "not close"),
     ),
     "wrong-pair-of-columns": (

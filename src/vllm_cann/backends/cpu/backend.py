@@ -77,7 +77,9 @@ class CpuBackend(CpuContext):
             self.pack_panels(packed, weight)
             return
         used = torch.zeros(1, dtype=torch.int64)
-        self.launch("pack_compressed", packed, calls.source_for(packed, weight), *packed.shape, used)
+        self.launch(
+            "pack_compressed", packed, calls.source_for(packed, weight), *packed.shape, used
+        )
         panels = packed[: len(packed) // PANEL_ROWS * PANEL_ROWS]
         if packed.shape[1] % 2 == 0:
             release_huge_pages(packed.data_ptr() + int(used), packed.data_ptr() + panels.nbytes)
