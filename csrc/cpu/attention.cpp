@@ -302,7 +302,7 @@ private:
             for (Index at = row * kKeysPerTile; at < (row + 1) * kKeysPerTile; at += kLanes) {
                 Floats weight = power_of_two(
                     multiply_add(load<Floats>(scores + at), splat(to_exponent), offset));
-                store_floats(weights + at, weight);
+                store_normal_floats(weights + at, weight);
                 total += weight;
             }
             store(totals, total);

@@ -8,10 +8,14 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes * 4)));
 
 // A table of 16 bytes, repeated across a vector.
 INLINE Bytes load_table(const void* entries) {
-    Bytes table;
-    UNROLLED for (int at = 0; at < kLanes * 4; at += 16)
-        std::memcpy(reinterpret_cast<char*>(&table) + at, entries, 16);
-    return table;
+    // A copy through the stack would wait for every earlier store, some of which miss the cache.
+#if defined(FAMILY_AVX512)
+    return bits_as<Bytes>(_mm512_broadcast_i32x4(load<__m128i>(entries)));
+#elif defined(FAMILY_AVX2)
+    return bits_as<Bytes>(_mm256_broadcastsi128_si256(load<__m128i>(entries)));
+#else
+    return load<Bytes>(entries);
+#endif
 }
 
 // The indices must be below 16.

@@ -63,6 +63,15 @@ INLINE void store_floats(Bfloat16* to, Floats values) {
           __builtin_convertvector(values == values ? nearest_even : Words{} + 0x7fc0, HalfWords));
 }
 
+// As `store_floats`, but faster for values that are known not to be subnormal.
+template <class T>
+INLINE void store_normal_floats(T* to, Floats values) {
+#if defined(LEVEL_AVX512_BF16) && !defined(EMULATE_SIMD)
+    if constexpr (std::is_same_v<T, Bfloat16>) return store(to, _mm512_cvtneps_pbh(values));
+#endif
+    store_floats(to, values);
+}
+
 // Touches exactly count elements on each side.
 template <class To, class From>
 inline void convert(To* to, const From* from, Index count) {

@@ -18,15 +18,22 @@ struct LinearArgs {
     Index rows, x_stride, columns, depth;
 };
 
-// Rows of x, converted for the matmul and padded to an even depth.
+// Rows of x as the matmul reads them: of its type, and padded to an even depth.
 template <class T>
 struct Slab {
-    Left<T>* left;
+    const Left<T>* left;
     Index stride, first_row, rows;
 };
 
 template <class T>
 Slab<T> convert_slab(const LinearArgs& args, Index first_row, Index rows) {
+    if constexpr (std::is_same_v<Left<T>, T>) {
+        constexpr Index kAliasingBytes = 2048;  // rows this far apart compete for cache sets
+        if (args.depth % 2 == 0 && (rows == 1 || args.x_stride * sizeof(T) % kAliasingBytes)) {
+            const T* x = static_cast<const T*>(args.x.address);
+            return {x + first_row * args.x_stride, args.x_stride, first_row, rows};
+        }
+    }
     thread_local Scratch scratch;
     // Rows that are an odd number of cache lines apart do not compete for cache sets.
     constexpr Index kPerLine = 64 / sizeof(Left<T>);

@@ -23,12 +23,13 @@ constexpr auto tile_kernels(std::integer_sequence<int, Entry...>) {
 
 // Multiplies a tile's rows by `count` panels, which may be fewer than the tile's width.
 template <WeightFormat F, int MaxPanels>
-void multiply_panels(const QuantizedArgs& args, Tile tile, Index rows, Index count) {
+INLINE void multiply_panels(const QuantizedArgs& args, const Tile& tile, Index rows, Index count) {
     constexpr auto kEntries = std::make_integer_sequence<int, TileShape<F>::kRows>{};
     static constexpr auto wide = tile_kernels<F, MaxPanels>(kEntries);
     static constexpr auto narrow = tile_kernels<F, 1>(kEntries);
     if (count == std::min(MaxPanels, TileShape<F>::panels(rows))) return wide[rows - 1](args, tile);
-    for (; count > 0; count--, tile.first_panel += tile.panel_step) narrow[rows - 1](args, tile);
+    for (Tile next = tile; count > 0; count--, next.first_panel += tile.panel_step)
+        narrow[rows - 1](args, next);
 }
 
 // With few rows, memory is the limit. A tile's panels lie far apart, so each is a long stream.
@@ -48,19 +49,20 @@ void stream_panels(const QuantizedArgs& args, Tile tile, Index rows, Index end_p
 
 // With many rows, the tiles reuse cached panels, and each prefetches a part of the next panels.
 template <WeightFormat F>
-void reuse_panels(const QuantizedArgs& args, Tile first, Index rows, Index end_panel) {
+void reuse_panels(const QuantizedArgs& args, Tile tile, Index rows, Index end_panel) {
     constexpr Index kRows = TileShape<F>::kRows, kWidth = TileShape<F>::panels(kRows);
     const Index tiles = divide_up(rows, kRows);
     const Index share = args.panel_bytes() / tiles;
-    first.prefetch = {0, divide_up(kCacheLine, tiles), kWidth * args.scales_per_panel()};
-    for (; first.first_panel < end_panel; first.first_panel += kWidth) {
-        Tile tile = first;
+    const QuantizedGroup* const x = tile.x;
+    const Index first_row = tile.first_row;
+    tile.prefetch = {0, divide_up(kCacheLine, tiles), kWidth * args.scales_per_panel()};
+    for (; tile.first_panel < end_panel; tile.first_panel += kWidth) {
         for (Index number = 0; number < tiles; number++) {
+            tile.x = x + number * kRows * args.groups();
+            tile.first_row = first_row + number * kRows;
             tile.prefetch.offset = kWidth * args.panel_bytes() + number * share;
             multiply_panels<F, kWidth>(args, tile, std::min(kRows, rows - number * kRows),
                                        std::min(kWidth, end_panel - tile.first_panel));
-            tile.x += kRows * args.groups();
-            tile.first_row += kRows;
         }
     }
 }

@@ -26,7 +26,7 @@ struct TileShape {
 };
 
 // What each of a tile's panels prefetches.
-struct Prefetch {
+struct TilePrefetch {
     Index offset;  // in bytes from the panel's start
     Index step;    // the bytes to go on by, for each line that is read
     Index scales;  // how many scales ahead
@@ -35,7 +35,7 @@ struct Prefetch {
 struct Tile {
     const QuantizedGroup* x;  // [group][kRows]
     Index first_row, first_panel, panel_step;
-    Prefetch prefetch;
+    TilePrefetch prefetch;
 };
 
 // One step's weights in one vector of a panel, given the panel at the start of the group.

@@ -34,9 +34,10 @@ constexpr Index split_point(Index total, Index parts, Index part) { return total
 // Calls body(row) for each row. Small jobs stay on one thread: sharing costs about a microsecond.
 template <class Body>
 void for_each_row(Index rows, Index elements_per_row, const Body& body) {
-    constexpr Index kElementsPerTask = 8192;
+    constexpr Index kElementsPerTask = 6144;
     Index tasks =
         std::clamp<Index>(rows * elements_per_row / kElementsPerTask, 1, 8 * thread_count());
+    if (tasks > thread_count()) tasks -= tasks % thread_count();  // so that all end together
     tasks = std::min(tasks, rows);
     parallel_for(tasks, [&](Index task) {
         Index end = split_point(rows, tasks, task + 1);
