@@ -1,7 +1,11 @@
-"""The memory of large products on cpu."""
+"""The memory of large products and of the KV cache on cpu."""
 
+import mmap
+
+import pytest
 import torch
 
+from tests.engines import ON_CPU, engine, generate, greedy, runner_of, save_tiny, scheduler_of
 from vllm_cann.backends.cpu.memory import return_freed_memory, transient
 
 LOGITS = (256, 49152), torch.float32
@@ -16,3 +20,23 @@ def test_large_pages_are_reused_once_their_last_view_has_gone():
     assert (transient(*LOGITS)[1:] == 7).all()  # new pages would hold zeros
     return_freed_memory()
     assert not transient(*LOGITS).any()
+
+
+def has_memory(tensor):
+    """Whether the page with a tensor's last byte is in memory."""
+    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        pagemap.seek((tensor.data_ptr() + tensor.nbytes - 1) // mmap.PAGESIZE * 8)
+        return pagemap.read(8)[7] >= 128
+
+
+@pytest.mark.skipif(not ON_CPU, reason="a card's cache has its memory from the start")
+def test_an_idle_engine_gives_memory_to_the_next_blocks_only(tmp_path):
+    with engine(save_tiny("qwen3", tmp_path), num_gpu_blocks_override=2**15) as llm:
+        keys = next(iter(runner_of(llm).kv_caches.by_layer().values())).keys
+        blocks_per_huge_page = 2**21 // keys[0].nbytes
+        # Use up the first huge page but for a few blocks.
+        scheduler_of(llm).kv_cache_manager.block_pool.get_new_blocks(blocks_per_huge_page - 9)
+        generate(llm, [[5, 6, 7]], greedy(2))
+        llm.llm_engine.step()  # tells the worker that the request has finished
+        assert has_memory(keys[blocks_per_huge_page + 100])
+        assert not has_memory(keys[3 * blocks_per_huge_page])

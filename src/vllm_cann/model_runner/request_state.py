@@ -185,6 +185,7 @@ class RequestState:
             )
             for group in groups
         ]
+        self.highest_block = 0  # that any request has had
         self._by_id: dict[str, CachedRequest] = {}
         self._free_rows = list(reversed(range(capacity)))
         self._decodes: InputBatch | None = None  # the last batch, if the next one may reuse it
@@ -276,4 +277,5 @@ class RequestState:
             start = request.block_counts[at]
             pages = [block * parts + part for block in blocks for part in range(parts)]
             request.block_counts[at] += len(pages)
+            self.highest_block = max([self.highest_block, *blocks])
             self.block_tables[at][request.req_index, start : start + len(pages)] = pages

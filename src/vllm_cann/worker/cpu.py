@@ -7,8 +7,12 @@ from typing import Any
 
 import psutil
 from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import available_cpu_count
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.worker_base import CompilationTimes
 
+from vllm_cann.backends.cpu.memory import keep_freed_memory, prefault
 from vllm_cann.config import Settings
 from vllm_cann.config.env import SERVERS_ON_HOST
 from vllm_cann.config.parallel import ranks_on_host
@@ -21,8 +25,12 @@ from vllm_cann.worker.base import CannWorker
 
 logger = init_logger("vllm.cann")
 
+_PREFAULTED_TOKENS = 2048
+
 
 class CpuWorker(CannWorker):
+    _prefaulted_after = 0  # the number of a block
+
     def open_backend(self) -> Backend:
         settings = Settings.from_environment()
         ranks = ranks_on_host(self.vllm_config)
@@ -51,6 +59,32 @@ class CpuWorker(CannWorker):
         block_bytes, use = block_use(self.vllm_config, self.get_kv_cache_layer_configs())
         memory = share_of_host(self.vllm_config)
         return kv_cache_bytes(self.vllm_config, block_bytes, weights, memory, use=use)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        times = super().compile_or_warm_up_model()
+        keep_freed_memory()  # only now, or the peak while loading would rise
+        return times
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
+        output = super().execute_model(scheduler_output)
+        if scheduler_output.finished_req_ids and not self.vllm_config.is_mm_encoder_only:
+            self._prefault_when_idle()
+        return output
+
+    def _prefault_when_idle(self) -> None:
+        """Give memory to the blocks that vLLM will hand out next, so that no prompt waits for it."""
+        requests = self.model_runner.state.req_states
+        if (
+            len(requests)
+            or self._sleeper.asleep
+            or requests.highest_block <= self._prefaulted_after
+        ):
+            return
+        self._prefaulted_after = last = requests.highest_block
+        count = cdiv(_PREFAULTED_TOKENS, self.cache_config.block_size)
+        for cache in self.model_runner.kv_caches.by_layer().values():
+            for part in cache.parts.values():
+                prefault(part[last + 1 : last + 1 + count])
 
     def capture_sizes(self) -> CaptureSizes:
         return CaptureSizes.configured(self.vllm_config)

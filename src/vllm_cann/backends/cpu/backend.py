@@ -17,10 +17,10 @@ from vllm_cann.backends.cpu.lora import CpuLoRA
 from vllm_cann.backends.cpu.mamba import CpuMamba
 from vllm_cann.backends.cpu.memory import (
     GraphPool,
+    cache_zeros,
     release_huge_pages,
     return_freed_memory,
     transient,
-    untouched_zeros,
 )
 from vllm_cann.backends.cpu.mla import CpuMLA
 from vllm_cann.backends.cpu.moe import CpuMoE
@@ -182,7 +182,7 @@ class CpuBackend(CpuContext):
 
     def allocate_part(self, part: CachePart, blocks: int, block_size: int) -> Tensor:
         if part.head_axis is None:
-            return untouched_zeros((blocks, *part.block_shape(block_size)), part.dtype)
+            return cache_zeros((blocks, *part.block_shape(block_size)), part.dtype)
         entries, kv_heads, head_size = part.block_shape(block_size)
         calls.require(
             entries % PANEL_ROWS == 0, f"a block must be a multiple of {PANEL_ROWS} tokens"
@@ -190,7 +190,7 @@ class CpuBackend(CpuContext):
         width = head_size + -head_size % PANEL_ROWS
         # Keys and values are each the packed weight of one of attention's two matmuls.
         sides = (width, entries) if part.name == "v" else (entries, width)
-        return untouched_zeros((blocks, kv_heads, *sides), part.dtype)
+        return cache_zeros((blocks, kv_heads, *sides), part.dtype)
 
     def with_kv_scales(self, cache: KVCache, scales: Tensor, dtype: torch.dtype) -> KVCache:
         return _QuantizedCache(cache.parts, scales.float().contiguous())

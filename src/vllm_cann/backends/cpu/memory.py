@@ -16,6 +16,9 @@ _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _WEIGHT_CHUNK_BYTES = 256 << 20
 _MAX_REUSED_BYTES = 32 << 20  # glibc maps anything larger anew for each allocation
+_MAX_KEPT_BYTES = 256 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_MADV_POPULATE_WRITE = 23
 
 madvise = ctypes.CDLL(None).madvise
 madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -29,6 +32,20 @@ def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Zeros that take no memory until they are written."""
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(_collected(memoryview(pages)), dtype=dtype).view(shape)
+
+
+def cache_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Like `untouched_zeros`, on huge pages. Faults on small ones would slow a prompt."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGE:
+        return untouched_zeros(shape, dtype)
+    return torch.frombuffer(_collected(_huge_pages(size)[:size]), dtype=dtype).view(shape)
+
+
+def prefault(tensor: Tensor) -> None:
+    """Give a dense tensor's pages their memory now, without changing it. Needs Linux 5.14."""
+    start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+    madvise(start, tensor.data_ptr() + tensor.nbytes - start, _MADV_POPULATE_WRITE)
 
 
 def transient(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -92,6 +109,13 @@ def return_freed_memory() -> None:
     _cached_pages.clear()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep a step's activations, which it would unmap and map again in every layer."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, _MAX_REUSED_BYTES)
+        set_option(_M_TRIM_THRESHOLD, _MAX_KEPT_BYTES)
 
 
 class GraphPool:
