@@ -1,6 +1,7 @@
 """The memory of large products and of the KV cache on cpu."""
 
 import mmap
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def test_large_pages_are_reused_once_their_last_view_has_gone():
 
 def has_memory(tensor):
     """Whether the page with a tensor's last byte is in memory."""
-    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+    with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
         pagemap.seek((tensor.data_ptr() + tensor.nbytes - 1) // mmap.PAGESIZE * 8)
         return pagemap.read(8)[7] >= 128
 

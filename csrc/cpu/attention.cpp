@@ -40,6 +40,10 @@ struct Span {
     Index partials;
 
     Index cost() const { return tokens * (end_key - first_key); }
+    Index first_tile(Index partition) const {
+        return std::max((first_partition() + partition) * kKeysPerPartition,
+                        first_key / kKeysPerTile * kKeysPerTile);
+    }
     Index first_partition() const { return first_key / kKeysPerPartition; }
     Index partitions() const { return divide_up(end_key, kKeysPerPartition) - first_partition(); }
 };
@@ -82,14 +86,31 @@ struct Partial {
     }
 };
 
+// The keys and the values of one KV head, from a multiple of 16 tokens to the end of their block.
+template <class Stored>
+struct Pages {
+    const Stored *keys, *values;
+
+    static Pages at(const AttendArgs& args, const Span& span, Index kv_head, Index key) {
+        const Cache& cache = args.cache;
+        const int32_t* blocks = args.block_table + span.request * args.block_table_stride;
+        const Index page = cache.page(blocks[key / cache.block_size], kv_head);
+        const Index slot = key % cache.block_size;
+        return {static_cast<const Stored*>(cache.keys.address) + page + slot * cache.padded_head(),
+                static_cast<const Stored*>(cache.values) + page + slot * kPanelRows};
+    }
+};
+
 // Attention for one span and one KV head. A row is one token's query in one query head.
 // A is the activations' type, and Stored the cache's.
 template <class A, class Stored>
 class Task {
 public:
-    Task(const AttendArgs& args, const Span& span, Index kv_head)
+    // `after` is what this thread will probably read next.
+    Task(const AttendArgs& args, const Span& span, Index kv_head, Pages<Stored> after = {})
         : args_(args),
           span_(span),
+          after_(after),
           kv_head_(kv_head),
           heads_per_kv_(args.heads_per_kv()),
           rows_(span.tokens * heads_per_kv_),
@@ -124,6 +145,11 @@ private:
     static constexpr bool kIsQuantized = std::is_same_v<Stored, int8_t>;
     using T = std::conditional_t<kIsQuantized, float, Stored>;
 
+    struct Tile {
+        Pages<T> own, next;  // the next is prefetched
+        Index values_stride;
+    };
+
     Partial partial(Index partition, float* partials) const {
         const Index number = kv_head_ * span_.partitions() + partition;
         return {partials + span_.partials + number * Partial::size(rows_, width_), width_};
@@ -155,26 +181,30 @@ private:
     }
 
     void attend_to(Index partition, const Partial& result) {
-        const Index first = (span_.first_partition() + partition) * kKeysPerPartition;
-        const Index end = std::min(span_.end_key, first + kKeysPerPartition);
+        const Index end = std::min(span_.end_key, span_.first_tile(partition + 1));
+        const Index task_end = span_.partials < 0 ? span_.end_key : end;
         result.clear(rows_);
-        Index key = std::max(first, span_.first_key / kKeysPerTile * kKeysPerTile);
-        for (; key < end; key += kKeysPerTile) {
-            gather_tile(key);
+        for (Index key = span_.first_tile(partition); key < end; key += kKeysPerTile) {
+            const Index next = key + kKeysPerTile;
+            const Tile tile = find_tile(key, next < task_end ? cached(next) : after_);
             for (Index row = 0; row < rows_; row += kRowsPerPass)
-                add_tile(key, row, std::min(kRowsPerPass, rows_ - row), result);
+                add_tile(tile, key, row, std::min(kRowsPerPass, rows_ - row), result);
         }
     }
 
-    // The keys and the values of the 16 tokens from `key` on.
-    std::pair<const Stored*, const Stored*> cached(Index key) const {
-        const Cache& cache = args_.cache;
-        const int32_t* blocks = args_.block_table + span_.request * args_.block_table_stride;
-        const Index page = cache.page(blocks[key / cache.block_size], kv_head_);
-        const Index at = key % cache.block_size;
-        return {static_cast<const Stored*>(cache.keys.address) + page + at * width_,
-                static_cast<const Stored*>(cache.values) + page + at * kPanelRows};
+    // A tile is read where it lies, unless it spans blocks or needs changes.
+    Tile find_tile(Index first, Pages<Stored> next) {
+        const Index block_size = args_.cache.block_size;
+        if constexpr (!kIsQuantized) {
+            const bool ends_in_a_pair = std::min(kKeysPerTile, span_.end_key - first) % 2 == 0;
+            if (block_size % kKeysPerTile == 0 && first >= span_.first_key && ends_in_a_pair)
+                return {cached(first), next, kPanelRows * block_size};
+        }
+        gather_tile(first, next);
+        return {{keys_, values_}, {}, kPanelRows * kKeysPerTile};
     }
+
+    Pages<Stored> cached(Index key) const { return Pages<Stored>::at(args_, span_, kv_head_, key); }
 
     // Copies 16 steps of depth of a panel, and prefetches those of the next tile.
     static INLINE void copy_square(T* to, const Stored* from, const Stored* next) {
@@ -187,7 +217,7 @@ private:
 
     // Copies a tile out of its blocks. The slots that the span does not see may hold stale
     // infinities, which even a zero weight would turn into NaN, so their values become zeros.
-    void gather_tile(Index first) {
+    void gather_tile(Index first, Pages<Stored> next) {
         const Index count = std::min(kKeysPerTile, span_.end_key - first);
         for (Index at = 0; at < count; at += kPanelRows) {
             const Index key = first + at;
@@ -197,8 +227,9 @@ private:
                 continue;
             }
             const auto [keys, values] = cached(key);
+            const Pages<Stored> ahead = {next.keys + at * width_, next.values + at * kPanelRows};
             const auto [next_keys, next_values] =
-                cached(key + kKeysPerTile < span_.end_key ? key + kKeysPerTile : key);
+                key + kKeysPerTile < span_.end_key ? cached(key + kKeysPerTile) : ahead;
             for (Index lane = 0; lane < width_; lane += kPanelRows) {
                 const Index in_keys = lane * kPanelRows, in_values = lane * args_.cache.block_size;
                 copy_square(keys_ + at * width_ + in_keys, keys + in_keys, next_keys + in_keys);
@@ -218,18 +249,19 @@ private:
         }
     }
 
-    void add_tile(Index key, Index first_row, Index rows, const Partial& result) {
+    void add_tile(const Tile& tile, Index key, Index first_row, Index rows, const Partial& result) {
         const Index count = std::min(kKeysPerTile, position_of(first_row + rows - 1) + 1 - key);
         if (count <= 0) return;
-        multiply<T>({queries_ + first_row * width_, width_, rows, keys_, kPanelRows * width_,
-                     divide_up(count, kPanelRows), round_up(args_.cache.head_size, 2), scores_,
-                     kKeysPerTile, false, nullptr});
+        multiply<T>({queries_ + first_row * width_, width_, rows, tile.own.keys,
+                     kPanelRows * width_, divide_up(count, kPanelRows),
+                     round_up(args_.cache.head_size, 2), scores_, kKeysPerTile, false,
+                     tile.next.keys});
         if (args_.soft_cap != 0 || args_.alibi_slopes) adjust_scores(key, first_row, rows, count);
         mask_scores(key, first_row, rows);
         update_softmax(first_row, rows, result);
-        multiply<T>({weights_, kKeysPerTile, rows, values_, kPanelRows * kKeysPerTile,
+        multiply<T>({weights_, kKeysPerTile, rows, tile.own.values, tile.values_stride,
                      width_ / kPanelRows, round_up(count, 2), result.sums(first_row),
-                     result.stride(), true, nullptr});
+                     result.stride(), true, tile.next.values});
     }
 
     // The offsets shift all of a row's scores equally, which matters only under a soft cap.
@@ -299,7 +331,8 @@ private:
         for (Index row = 0; row < rows; row++) {
             float* totals = result.totals(first_row + row);
             Floats total = load<Floats>(totals), offset = splat(-result.max(first_row + row));
-            for (Index at = row * kKeysPerTile; at < (row + 1) * kKeysPerTile; at += kLanes) {
+            UNROLLED for (Index key = 0; key < kKeysPerTile; key += kLanes) {
+                const Index at = row * kKeysPerTile + key;
                 Floats weight = power_of_two(
                     multiply_add(load<Floats>(scores + at), splat(to_exponent), offset));
                 store_normal_floats(weights + at, weight);
@@ -321,6 +354,7 @@ private:
 
     const AttendArgs& args_;
     const Span span_;
+    const Pages<Stored> after_;
     const Index kv_head_, heads_per_kv_, rows_, width_;
     Left<T>*queries_, *weights_;
     T *keys_, *values_;
@@ -380,11 +414,19 @@ void attend(const AttendArgs& args) {
         const Index width = args.heads * args.cache.head_size;
         std::fill(out + args.query_start_loc[args.requests] * width, out + args.tokens * width,
                   decltype(type){});
+        const Index tasks = work.size() * kv_heads;
+        auto first_pages = [&](Index number) {
+            const auto [span, partition] = work[number / kv_heads];
+            const Index key =
+                std::max(span->first_tile(partition), span->first_key / kPanelRows * kPanelRows);
+            return Pages<decltype(stored)>::at(args, *span, number % kv_heads, key);
+        };
         parallel_for(
-            work.size() * kv_heads,
+            tasks,
             [&](Index number) {
                 const auto [span, partition] = work[number / kv_heads];
-                Own task(args, *span, number % kv_heads);
+                const Index next = number + thread_count();
+                Own task(args, *span, number % kv_heads, first_pages(next < tasks ? next : number));
                 span->partials < 0 ? task.attend_to_all() : task.attend_to_one(partition, partials);
             },
             TaskOrder::kInterleaved);

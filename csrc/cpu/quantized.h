@@ -42,8 +42,8 @@ struct QuantizedArgs {
     // Prefetches what `finish` reads and writes. Each row's outputs lie in a different cache line.
     // GCC would drop a call of this as having no effect.
     INLINE void prefetch_outputs(Index panel, Index first_row, Index count) const {
-        __builtin_prefetch(scales + panel * kPanelRows, 0, 2);
-        __builtin_prefetch(bias + panel * kPanelRows, 0, 2);
+        __builtin_prefetch(scales + panel * kPanelRows);
+        __builtin_prefetch(bias + panel * kPanelRows);
         const Index size = out.dtype == Dtype::kFloat32 ? 4 : 2;
         const char* at =
             static_cast<char*>(out.address) + (first_row * columns + panel * kPanelRows) * size;

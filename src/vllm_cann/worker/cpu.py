@@ -25,7 +25,7 @@ from vllm_cann.worker.base import CannWorker
 
 logger = init_logger("vllm.cann")
 
-_PREFAULTED_TOKENS = 2048
+_MAX_PREFAULTED_TOKENS = 8192
 
 
 class CpuWorker(CannWorker):
@@ -72,16 +72,17 @@ class CpuWorker(CannWorker):
         return output
 
     def _prefault_when_idle(self) -> None:
-        """Give memory to the blocks that vLLM will hand out next, so that no prompt waits for it."""
+        """Give memory to the blocks that vLLM hands out next, so that no prompt waits for it.
+
+        They are as many as the engine has used for the first time since it was last idle.
+        """
         requests = self.model_runner.state.req_states
-        if (
-            len(requests)
-            or self._sleeper.asleep
-            or requests.highest_block <= self._prefaulted_after
-        ):
+        last = requests.highest_block
+        limit = cdiv(_MAX_PREFAULTED_TOKENS, self.cache_config.block_size)
+        count = min(limit, last - self._prefaulted_after)
+        if count <= 0 or len(requests) or self._sleeper.asleep:
             return
-        self._prefaulted_after = last = requests.highest_block
-        count = cdiv(_PREFAULTED_TOKENS, self.cache_config.block_size)
+        self._prefaulted_after = last
         for cache in self.model_runner.kv_caches.by_layer().values():
             for part in cache.parts.values():
                 prefault(part[last + 1 : last + 1 + count])
