@@ -1,7 +1,7 @@
 // The matmul that linear layers and attention share:
 // sums[row, column] (+)= left[row, :] . panels[column, :].
 //
-// Every sum runs over the depth in order, in one accumulator, whatever the tile's shape. A token's
+// Every sum runs over the depth in one fixed order, whatever the tile's shape. A token's
 // result therefore does not depend on what else is in the batch.
 #pragma once
 

@@ -31,8 +31,19 @@ struct Logits {
     }
 
     Index first_highest(Index row) const {
-        const float* from = values + row * stride;
-        return (std::find(from, from + size, highest(row)) - from) % size;
+        // Each lane keeps its highest logit, and where the vector with the first such one starts.
+        Floats best = splat(-kInfinity);
+        Ints starts{};
+        scan(row, [&](Index at, Floats logits) {
+            starts = logits > best ? Ints{} + int(at) : starts;
+            best = larger(logits, best);
+        });
+        const float peak = max_of(best);
+        Index first = size;
+        for (int lane = 0; lane < kLanes; lane++) {
+            if (best[lane] == peak) first = std::min<Index>(first, starts[lane] + lane);
+        }
+        return first % size;
     }
 };
 

@@ -71,17 +71,17 @@ void relax(int spins) {
 
 void work_while_tasks_remain(int number) {
     const int count = thread_count();
-    Index done = 0;
     for (int step = 0; step < count; step++) {
         const int share = (number + step) % count;
+        Index done = 0;
         // The job is read only with a task in hand, as it may otherwise be replaced.
         for (Index at; (at = shares[share].take(step == 0)) >= 0; done++) {
             job.run(job.context, job.order == TaskOrder::kInterleaved
                                      ? at * job.shares + share
                                      : split_point(job.count, job.shares, share) + at);
         }
+        if (done) job.unfinished.fetch_sub(done);
     }
-    if (done) job.unfinished.fetch_sub(done);
 }
 
 void serve(int number) {

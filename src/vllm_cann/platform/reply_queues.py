@@ -15,7 +15,8 @@ from vllm.platforms import current_platform
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 _SHORTEST_SLEEP_MS = 2
-_INPUT_CHECK_MS = 50  # the engine also looks for new requests while it waits
+# The engine also looks for new requests while it waits. With PP, an idle stage can start on one.
+_INPUT_CHECK_MS, _PP_INPUT_CHECK_MS = 50, 2
 _post_init_executor = MultiprocExecutor._post_init_executor
 
 
@@ -27,12 +28,14 @@ def _stop_spinning(executor: MultiprocExecutor) -> None:
     _post_init_executor(executor)
     if current_platform.device_type != "cpu":
         return
+    has_stages = executor.parallel_config.pipeline_parallel_size > 1
+    limit = _PP_INPUT_CHECK_MS if has_stages else _INPUT_CHECK_MS
     for queue in executor.response_mqs:
         if queue._is_local_reader:
             condition = queue._spin_condition
             condition.__class__ = _SleepingCondition
             condition.busy_loop_s = 0
-            queue.spin_until_readable = partial(_sleep_briefly, condition)
+            queue.spin_until_readable = partial(_sleep_briefly, condition, limit)
 
 
 class _SleepingCondition(SpinCondition):
@@ -43,5 +46,5 @@ class _SleepingCondition(SpinCondition):
         super().wait(limit if timeout_ms is None else min(limit, timeout_ms))
 
 
-def _sleep_briefly(condition: SpinCondition, pending: Sized, deadline: float) -> None:
-    condition.wait(_INPUT_CHECK_MS)
+def _sleep_briefly(condition: SpinCondition, limit: int, pending: Sized, deadline: float) -> None:
+    condition.wait(limit)

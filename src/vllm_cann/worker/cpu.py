@@ -3,21 +3,22 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import psutil
 from vllm.logger import init_logger
-from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import available_cpu_count
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_cann.backends.cpu.memory import keep_freed_memory, prefault
+from vllm_cann.backends.cpu.memory import keep_freed_memory
 from vllm_cann.config import Settings
 from vllm_cann.config.env import SERVERS_ON_HOST
 from vllm_cann.config.parallel import ranks_on_host
 from vllm_cann.device import open_backend
 from vllm_cann.hardware.cores import cores_of_rank
+from vllm_cann.kv_cache.prefault import Prefaulter
 from vllm_cann.kv_cache.sizing import block_use, kv_cache_bytes, share_of_host
 from vllm_cann.model_runner.capture_sizes import CaptureSizes
 from vllm_cann.ops import Backend
@@ -25,12 +26,8 @@ from vllm_cann.worker.base import CannWorker
 
 logger = init_logger("vllm.cann")
 
-_MAX_PREFAULTED_TOKENS = 8192
-
 
 class CpuWorker(CannWorker):
-    _prefaulted_after = 0  # the number of a block
-
     def open_backend(self) -> Backend:
         settings = Settings.from_environment()
         ranks = ranks_on_host(self.vllm_config)
@@ -67,25 +64,25 @@ class CpuWorker(CannWorker):
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         output = super().execute_model(scheduler_output)
-        if scheduler_output.finished_req_ids and not self.vllm_config.is_mm_encoder_only:
-            self._prefault_when_idle()
+        if scheduler_output.finished_req_ids and self.cache_config.enable_prefix_caching:
+            self._prefault_if_idle()
         return output
 
-    def _prefault_when_idle(self) -> None:
-        """Give memory to the blocks that vLLM hands out next, so that no prompt waits for it.
-
-        They are as many as the engine has used for the first time since it was last idle.
-        """
-        requests = self.model_runner.state.req_states
-        last = requests.highest_block
-        limit = cdiv(_MAX_PREFAULTED_TOKENS, self.cache_config.block_size)
-        count = min(limit, last - self._prefaulted_after)
-        if count <= 0 or len(requests) or self._sleeper.asleep:
+    def _prefault_if_idle(self) -> None:
+        if self.vllm_config.is_mm_encoder_only or self._sleeper.asleep:
             return
-        self._prefaulted_after = last
-        for cache in self.model_runner.kv_caches.by_layer().values():
-            for part in cache.parts.values():
-                prefault(part[last + 1 : last + 1 + count])
+        requests = self.model_runner.state.req_states
+        if not len(requests) and requests.highest_block > self._prefaulter.highest_block:
+            caches = self.model_runner.kv_caches.by_layer().values()
+            self._prefaulter.start(caches, requests.highest_block)
+
+    @cached_property
+    def _prefaulter(self) -> Prefaulter:
+        return Prefaulter(self.cache_config.block_size)
+
+    def _can_free_memory(self) -> bool:
+        self._prefaulter.join()  # or it would take back a part of what is freed next
+        return super()._can_free_memory()
 
     def capture_sizes(self) -> CaptureSizes:
         return CaptureSizes.configured(self.vllm_config)

@@ -42,10 +42,11 @@ def cache_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(_collected(_huge_pages(size)[:size]), dtype=dtype).view(shape)
 
 
-def prefault(tensor: Tensor) -> None:
-    """Give a dense tensor's pages their memory now, without changing it. Needs Linux 5.14."""
-    start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
-    madvise(start, tensor.data_ptr() + tensor.nbytes - start, _MADV_POPULATE_WRITE)
+def prefault(*tensors: Tensor) -> None:
+    """Give dense tensors' pages their memory now, without changing them. Needs Linux 5.14."""
+    for tensor in tensors:
+        start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+        madvise(start, tensor.data_ptr() + tensor.nbytes - start, _MADV_POPULATE_WRITE)
 
 
 def transient(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
