@@ -46,7 +46,7 @@ def test_what_does_not_compress_stays_as_it_is(ops, weight):
     assert same_bits(ops.unpack_weight(ops.pack_weight(weight)), weight)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 48, 49, 200])
+@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 13, 16, 17, 48, 49, 200])
 def test_products_have_the_bits_of_plain_weights(ops, rows):
     weight, x = random(150, 1096), random(rows, 1096)
     weight[::7, ::41] *= 2**12  # exceptions in every panel

@@ -6,6 +6,9 @@
 #include "packed_matmul.h"
 
 constexpr int kVectorsPerLine = 64 / sizeof(Bytes);
+// More rows would need more registers for addresses than there are. So a taller tile reads its
+// left operand as [unit][row][step].
+constexpr int kMaxShortRows = 8;
 
 // Applies a unit's exceptions to one vector of its lines, and returns those that come later.
 INLINE Exceptions correct(Bytes (&lines)[4], int vector, Exceptions exceptions, Index unit) {
@@ -20,9 +23,11 @@ INLINE Exceptions correct(Bytes (&lines)[4], int vector, Exceptions exceptions, 
 template <int Rows, int Panels>
 void multiply_tile(const PackedMatmulArgs<Bfloat16>& args, const CompressedMatrix& matrix,
                    Index first, Index panel_step) {
-    constexpr Index kPrefetchedUnits = 16;
+    constexpr Index kPrefetchedUnits = Panels == 1 ? 24 : 16;
     constexpr int kStepsPerPair = kHasPairDot ? 1 : 2;
-    const Index left_stride = args.left_stride, units = matrix.units_per_panel();
+    constexpr bool kIsTall = Rows > kMaxShortRows;
+    const Index left_stride = kIsTall ? Unit::kDepth : args.left_stride,
+                units = matrix.units_per_panel();
     const Bytes table = load_table(matrix.header->table);
     const Unit* unit = matrix.units(args.first_panel + first);
     const Left<Bfloat16>* left = args.left;
@@ -61,7 +66,7 @@ void multiply_tile(const PackedMatmulArgs<Bfloat16>& args, const CompressedMatri
                 if (Rows > 2 || kLanes < 16) hide_from_optimizer(left);
             }
         }
-        left += Unit::kDepth;
+        left += (kIsTall ? Rows : 1) * Unit::kDepth;
         unit++;
     } while (++number < units);
 

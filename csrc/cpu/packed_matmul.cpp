@@ -33,8 +33,12 @@ void multiply_plain(const PackedMatmulArgs<T>& args) {
 
 using CompressedArgs = PackedMatmulArgs<Bfloat16>;
 
-constexpr int kStreamedRows = kLanes == 16 ? 8 : 4;
-constexpr int panels_per_tile(int rows) { return kLanes == 16 || rows <= 2 ? 2 : 1; }
+constexpr int kStreamedRows = kLanes < 16                          ? 4
+                              : kHasPairDot && !kMustUseMatrixUnit ? 16
+                                                                   : kMaxShortRows;
+constexpr int panels_per_tile(int rows) {
+    return rows <= (kLanes == 16 ? kMaxShortRows : 2) ? 2 : 1;
+}
 
 // The kernel for r rows is entry r - 1.
 template <int MaxPanels, int... Entry>
@@ -43,8 +47,20 @@ constexpr auto tile_kernels(std::integer_sequence<int, Entry...>) {
         &multiply_tile<Entry + 1, std::min(MaxPanels, panels_per_tile(Entry + 1))>...};
 }
 
+const Left<Bfloat16>* sorted_by_unit(const CompressedArgs& args) {
+    thread_local Scratch scratch;
+    auto* left = scratch.take<Left<Bfloat16>>(args.rows * args.depth);
+    for (Index at = 0; at < args.depth; at += Unit::kDepth) {
+        for (Index row = 0; row < args.rows; row++)
+            convert(left + at * args.rows + row * Unit::kDepth,
+                    args.left + row * args.left_stride + at, Unit::kDepth);
+    }
+    return left;
+}
+
 // With few rows, memory is the limit. A tile's panels lie far apart, so each is a long stream.
-void stream_panels(const CompressedArgs& args, const CompressedMatrix& matrix) {
+void stream_panels(CompressedArgs args, const CompressedMatrix& matrix) {
+    if (args.rows > kMaxShortRows) args.left = sorted_by_unit(args);
     constexpr auto kEntries = std::make_integer_sequence<int, kStreamedRows>{};
     static constexpr auto wide = tile_kernels<2>(kEntries);
     static constexpr auto narrow = tile_kernels<1>(kEntries);
@@ -118,8 +134,9 @@ void multiply_packed(const PackedMatmulArgs<T>& args) {
     if constexpr (std::is_same_v<T, Bfloat16>) {
         if (CompressedMatrix::is_at(args.weight, args.columns, args.depth)) {
             const CompressedMatrix matrix(args.weight, args.columns, args.depth);
-            const bool streams = args.rows <= kStreamedRows && !kMustUseMatrixUnit;
-            return (streams ? stream_panels : expand_blocks)(args, matrix);
+            if (args.rows <= kStreamedRows && !kMustUseMatrixUnit)
+                return stream_panels(args, matrix);
+            return expand_blocks(args, matrix);
         }
     }
     multiply_plain(args);

@@ -132,7 +132,7 @@ def compressed_weights(draw):
     ops.pack_panels(plain := torch.empty_like(weight), weight)
     packed = ops.pack_weight(weight)
     assert_equal(ops.unpack_weight(packed), weight)
-    for rows in draw.between(1, 8), draw.between(9, 50):
+    for rows in draw.between(1, 8), draw.between(9, 16), draw.between(17, 50):
         expected = ops.linear(x[:rows], plain, None, torch.float32)
         assert_equal(ops.linear(x[:rows], packed, None, torch.float32), expected)
 
