@@ -52,24 +52,6 @@ Activations gather(const QuantizedArgs& args, const QuantizedGroup* x, Index row
     return {values, runs, stride, rows};
 }
 
-// These panels with one byte for each weight.
-template <WeightFormat F>
-const uint8_t* as_bytes(const QuantizedArgs& args, Index first_panel, Index count) {
-    const uint8_t* packed = args.values + first_panel * args.panel_bytes();
-    if (!has_nibbles(F)) return packed;
-    thread_local Scratch scratch;
-    const Index groups = count * args.groups();
-    uint8_t* bytes = scratch.take<uint8_t>(groups * kSteps * kStepBytes);
-    const Bytes table = table_of<F>(args);
-    for (Index group = 0; group < groups; group++, packed += kGroupBytes<F>) {
-        UNROLLED for (int step = 0; step < kSteps; step++) {
-            store(bytes + (group * kSteps + step) * kStepBytes,
-                  weights_at<F>(packed, 0, step, 0, table));
-        }
-    }
-    return bytes;
-}
-
 template <WeightFormat F, int Halves, int Panels>
 void multiply_block(const QuantizedArgs& args, const Activations& x, const RowBlock& block) {
     const Index groups = args.groups(), run = args.groups_per_run(), step = groups_per_tile(args);

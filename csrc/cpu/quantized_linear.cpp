@@ -12,6 +12,7 @@ namespace {
 constexpr Index kTilesPerTask = 32, kSlabRows = 1024;
 // A task that streams its weights is long, because each stream starts with a wait for memory.
 constexpr Index kTaskPanels = 16, kStreamedTaskPanels = 64;
+constexpr Index kTilesToExpand = 4;     // for this many, codes are looked up once and not in each
 constexpr Index kPrefetchBytes = 3072;  // the distance in a stream
 
 // The kernel for r rows is entry r - 1. It takes as many panels as fit, up to MaxPanels.
@@ -51,18 +52,27 @@ void stream_panels(const QuantizedArgs& args, Tile tile, Index rows, Index end_p
 template <WeightFormat F>
 void reuse_panels(const QuantizedArgs& args, Tile tile, Index rows, Index end_panel) {
     constexpr Index kRows = TileShape<F>::kRows, kWidth = TileShape<F>::panels(kRows);
+    // VNNI on 512 bits leaves enough pipes free to look the codes up in every tile.
+    constexpr bool kMayExpand = F == WeightFormat::kTable && !TileShape<F>::kHoldsTotals;
     const Index tiles = divide_up(rows, kRows);
     const Index share = args.panel_bytes() / tiles;
     const QuantizedGroup* const x = tile.x;
     const Index first_row = tile.first_row;
     tile.prefetch = {0, divide_up(kCacheLine, tiles), kWidth * args.scales_per_panel()};
     for (; tile.first_panel < end_panel; tile.first_panel += kWidth) {
+        const Index count = std::min(kWidth, end_panel - tile.first_panel);
+        const bool expands = kMayExpand && tiles >= kTilesToExpand && count == kWidth;
+        if (expands) tile.expanded = as_bytes<F>(args, tile.first_panel, kWidth);
         for (Index number = 0; number < tiles; number++) {
             tile.x = x + number * kRows * args.groups();
             tile.first_row = first_row + number * kRows;
             tile.prefetch.offset = kWidth * args.panel_bytes() + number * share;
-            multiply_panels<F, kWidth>(args, tile, std::min(kRows, rows - number * kRows),
-                                       std::min(kWidth, end_panel - tile.first_panel));
+            const Index height = std::min(kRows, rows - number * kRows);
+            if (expands && height == kRows) {
+                multiply_tile<F, kRows, kWidth, kMayExpand>(args, tile);
+            } else {
+                multiply_panels<F, kWidth>(args, tile, height, count);
+            }
         }
     }
 }

@@ -13,11 +13,6 @@ void multiply_on_matrix_unit(const QuantizedArgs& args, Tile first, Index rows, 
 #define INSTANTIATE_MATRIX_UNIT(F) \
     template void multiply_on_matrix_unit<WeightFormat::F>(const QuantizedArgs&, Tile, Index, Index)
 
-template <WeightFormat F>
-INLINE Bytes table_of(const QuantizedArgs& args) {
-    return F == WeightFormat::kTable ? load_table(args.table) ^ 128 : Bytes{};
-}
-
 INLINE const Float16* scales_of(const QuantizedArgs& args, Index panel, Index group) {
     return args.group_scales + panel * args.scales_per_panel() +
            (group >> args.group_shift) * kPanelRows;

@@ -36,6 +36,7 @@ struct Tile {
     const QuantizedGroup* x;  // [group][kRows]
     Index first_row, first_panel, panel_step;
     TilePrefetch prefetch;
+    const uint8_t* expanded = nullptr;  // its panels from `as_bytes`, if it is to read those
 };
 
 // One step's weights in one vector of a panel, given the panel at the start of the group.
@@ -52,21 +53,49 @@ INLINE Words weights_at(const uint8_t* group, int vector, int step, int pass, By
 template <WeightFormat F>
 constexpr Index kGroupBytes = kSteps * kStepBytes / (has_nibbles(F) ? 2 : 1);
 
-template <WeightFormat F, int Rows, int Vectors>
+template <WeightFormat F>
+INLINE Bytes table_of(const QuantizedArgs& args) {
+    if (F != WeightFormat::kTable) return Bytes{};
+    return load_table(args.table) ^ (kHasSignedDot ? 0 : 128);
+}
+
+// These panels with one byte for each weight. Nibbles become what the dot product takes.
+template <WeightFormat F>
+const uint8_t* as_bytes(const QuantizedArgs& args, Index first_panel, Index count) {
+    const uint8_t* packed = args.values + first_panel * args.panel_bytes();
+    if (!has_nibbles(F)) return packed;
+    thread_local Scratch scratch;
+    const Index groups = count * args.groups();
+    uint8_t* bytes = scratch.take<uint8_t>(groups * kSteps * kStepBytes);
+    const Bytes table = table_of<F>(args);
+    for (Index group = 0; group < groups; group++, packed += kGroupBytes<F>) {
+        UNROLLED for (int step = 0; step < kSteps; step++) {
+            uint8_t* to = bytes + (group * kSteps + step) * kStepBytes;
+            UNROLLED for (int vector = 0; vector < kVectorsPerPanel; vector++)
+                store(to + vector * sizeof(Words), weights_at<F>(packed, vector, step, 0, table));
+        }
+    }
+    return bytes;
+}
+
+template <WeightFormat F, bool IsExpanded, int Rows, int Vectors>
 INLINE void add_group(Ints (&sums)[Rows][Vectors], const uint8_t*& weights, Index panel_stride,
                       const QuantizedGroup*& x, int pass, Bytes table, const uint8_t*& prefetch,
                       Index prefetch_step) {
     UNROLLED for (int step = 0; step < kSteps; step++) {
         if (pass == 0 && (!has_nibbles(F) || step % 2 == 0)) {
             UNROLLED for (int panel = 0; panel < Vectors / kVectorsPerPanel; panel++)
-                __builtin_prefetch(prefetch + panel * panel_stride);
+                __builtin_prefetch(prefetch + panel * (panel_stride >> IsExpanded));
             prefetch += prefetch_step;
             hide_from_optimizer(prefetch);
         }
         Words held[Vectors];
         UNROLLED for (int vector = 0; vector < Vectors; vector++) {
-            held[vector] = weights_at<F>(weights + vector / kVectorsPerPanel * panel_stride,
-                                         vector % kVectorsPerPanel, step, pass, table);
+            const uint8_t* group = weights + vector / kVectorsPerPanel * panel_stride;
+            const int part = vector % kVectorsPerPanel;
+            held[vector] = IsExpanded
+                               ? load<Words>(group + step * kStepBytes + part * sizeof(Words))
+                               : weights_at<F>(group, part, step, pass, table);
         }
         UNROLLED for (int row = 0; row < Rows; row++) {
             Words four = Words{} + load<uint32_t>(x[row].values + 4 * step);
@@ -79,21 +108,21 @@ INLINE void add_group(Ints (&sums)[Rows][Vectors], const uint8_t*& weights, Inde
     }
 }
 
-template <WeightFormat F, int Rows, int Panels>
+template <WeightFormat F, int Rows, int Panels, bool IsExpanded = false>
 void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
     constexpr int kVectors = Panels * kVectorsPerPanel,
                   kPasses = F == WeightFormat::kSplitInt8 ? 2 : 1;
     constexpr int kRows = TileShape<F>::kRows;
     const Index groups = args.groups(), group_shift = args.group_shift, run = args.groups_per_run();
-    const Index panel_stride = tile.panel_step * args.panel_bytes();
+    const Index panel_stride = tile.panel_step * args.panel_bytes() << IsExpanded;
     const Index scale_stride = tile.panel_step * args.scales_per_panel();
     const uint8_t* weights = args.values + tile.first_panel * args.panel_bytes();
     const Float16* scales = args.group_scales + tile.first_panel * args.scales_per_panel();
     const uint8_t* prefetch = weights + tile.prefetch.offset;
     const Index prefetch_step = tile.prefetch.step, scales_ahead = tile.prefetch.scales;
+    if (IsExpanded) weights = tile.expanded;
     const QuantizedGroup* x = tile.x;
-    Bytes table{};
-    if (F == WeightFormat::kTable) table = load_table(args.table) ^ (kHasSignedDot ? 0 : 128);
+    const Bytes table = table_of<F>(args);
     UNROLLED for (int panel = 0; panel < Panels; panel++)
         args.prefetch_outputs(tile.first_panel + panel * tile.panel_step, tile.first_row, Rows);
     Floats in_registers[Rows][kVectors], in_memory[Rows][kVectors];
@@ -114,8 +143,9 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
                 UNROLLED for (Ints& sum : sums[row]) sum = Ints{} + (pass ? 0 : x[row].start);
             }
             do {
-                add_group<F>(sums, weights, panel_stride, x, pass, table, prefetch, prefetch_step);
-                weights += kGroupBytes<F>;
+                add_group<F, IsExpanded>(sums, weights, panel_stride, x, pass, table, prefetch,
+                                         prefetch_step);
+                weights += kGroupBytes<F> << IsExpanded;
                 x += kRows;
             } while (!kHasShortSums && x < end);
 
