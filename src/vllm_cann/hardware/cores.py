@@ -45,7 +45,7 @@ def cores_of_rank(
     Empty if the host does not list its nodes.
     """
     folders = (root / "sys/devices/system/node").glob("node[0-9]*")
-    node_of = {}
+    node_of: dict[int, Path] = {}
     try:
         for folder in sorted(folders, key=lambda folder: int(folder.name.removeprefix("node"))):
             cores = _parse_cores((folder / "cpulist").read_text().strip())

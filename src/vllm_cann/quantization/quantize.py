@@ -65,7 +65,7 @@ def estimate_importance(weight: Tensor) -> Tensor:
         return torch.stack([squares.sum(0), squares.square_().sum(0)])
 
     second, fourth = reduce(torch.add, _map_rows(moments, weight))
-    kurtosis = fourth / second.square()
+    kurtosis: Tensor = fourth / second.square()
     relative = (kurtosis / kurtosis.nanmedian()).nan_to_num(1)  # a column of zeros has none
     return relative.pow(_KURTOSIS_POWER).clamp(1, _MOST_IMPORTANCE)
 
