@@ -32,10 +32,11 @@ struct QuantizedArgs {
     Index scales_per_panel() const { return (((groups() - 1) >> group_shift) + 1) * kPanelRows; }
 
     // A run of groups shares its scales, and is summed in integers. Converting the sums to float
-    // costs as much as a third of a group's multiplications.
+    // costs as much as a third of a group's multiplications. But dynamic runs of four groups
+    // would add over 1% to perplexity.
     Index groups_per_run() const {
         if (kHasShortSums) return 1;
-        const Index longest = input_mode == InputMode::kDynamic ? 2 : 10;  // as powers of two
+        const Index longest = input_mode == InputMode::kDynamic ? 1 : 10;  // as powers of two
         return Index{1} << std::min(group_shift, longest);
     }
 
