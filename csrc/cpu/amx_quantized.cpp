@@ -118,7 +118,7 @@ void multiply_on_matrix_unit(const QuantizedArgs& args, Tile first, Index rows, 
     amx::configure(height, groups_per_tile(args) * kGroup);
     for (Index panel = first.first_panel; panel < end_panel; panel += kWidth) {
         const Index count = std::min(kWidth, end_panel - panel);
-        const uint8_t* weights = as_bytes<F>(args, panel, count);
+        const uint8_t* weights = expand_panels<F>(args, panel, count);
         for (Index number = 0; number < blocks; number++) {
             const Index row = std::min(number * height, rows - height);
             const RowBlock block{

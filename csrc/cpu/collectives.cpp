@@ -75,11 +75,7 @@ void await_peer(const Group& group, Index peer, uint32_t round) {
     while (Clock::now() - start < kSpinTime) {
         for (int spins = 0; spins < kSpinsPerYield; spins++) {
             if (!is_behind()) return;
-#if defined(__x86_64__)
-            __builtin_ia32_pause();
-#elif defined(__aarch64__)
-            asm volatile("isb");
-#endif
+            pause_spinning();
         }
         std::this_thread::yield();
     }

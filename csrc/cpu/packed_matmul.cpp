@@ -47,7 +47,8 @@ constexpr auto tile_kernels(std::integer_sequence<int, Entry...>) {
         &multiply_tile<Entry + 1, std::min(MaxPanels, panels_per_tile(Entry + 1))>...};
 }
 
-const Left<Bfloat16>* sorted_by_unit(const CompressedArgs& args) {
+// The inputs as [unit of depth][row], so that a tile reads them in order.
+const Left<Bfloat16>* interleave_rows(const CompressedArgs& args) {
     thread_local Scratch scratch;
     auto* left = scratch.take<Left<Bfloat16>>(args.rows * args.depth);
     for (Index at = 0; at < args.depth; at += Unit::kDepth) {
@@ -60,7 +61,7 @@ const Left<Bfloat16>* sorted_by_unit(const CompressedArgs& args) {
 
 // With few rows, memory is the limit. A tile's panels lie far apart, so each is a long stream.
 void stream_panels(CompressedArgs args, const CompressedMatrix& matrix) {
-    if (args.rows > kMaxShortRows) args.left = sorted_by_unit(args);
+    if (args.rows > kMaxShortRows) args.left = interleave_rows(args);
     constexpr auto kEntries = std::make_integer_sequence<int, kStreamedRows>{};
     static constexpr auto wide = tile_kernels<2>(kEntries);
     static constexpr auto narrow = tile_kernels<1>(kEntries);

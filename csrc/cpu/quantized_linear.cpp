@@ -62,7 +62,7 @@ void reuse_panels(const QuantizedArgs& args, Tile tile, Index rows, Index end_pa
     for (; tile.first_panel < end_panel; tile.first_panel += kWidth) {
         const Index count = std::min(kWidth, end_panel - tile.first_panel);
         const bool expands = kMayExpand && tiles >= kTilesToExpand && count == kWidth;
-        if (expands) tile.expanded = as_bytes<F>(args, tile.first_panel, kWidth);
+        if (expands) tile.expanded = expand_panels<F>(args, tile.first_panel, kWidth);
         for (Index number = 0; number < tiles; number++) {
             tile.x = x + number * kRows * args.groups();
             tile.first_row = first_row + number * kRows;

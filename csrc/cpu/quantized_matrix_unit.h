@@ -12,12 +12,3 @@ void multiply_on_matrix_unit(const QuantizedArgs& args, Tile first, Index rows, 
 
 #define INSTANTIATE_MATRIX_UNIT(F) \
     template void multiply_on_matrix_unit<WeightFormat::F>(const QuantizedArgs&, Tile, Index, Index)
-
-INLINE const Float16* scales_of(const QuantizedArgs& args, Index panel, Index group) {
-    return args.group_scales + panel * args.scales_per_panel() +
-           (group >> args.group_shift) * kPanelRows;
-}
-
-INLINE Floats add_run(Floats total, Ints sum, Floats weight_scale, Floats input_scale) {
-    return multiply_add(__builtin_convertvector(sum, Floats) * weight_scale, input_scale, total);
-}

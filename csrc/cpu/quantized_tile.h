@@ -36,7 +36,7 @@ struct Tile {
     const QuantizedGroup* x;  // [group][kRows]
     Index first_row, first_panel, panel_step;
     TilePrefetch prefetch;
-    const uint8_t* expanded = nullptr;  // its panels from `as_bytes`, if it is to read those
+    const uint8_t* expanded = nullptr;  // its panels from `expand_panels`, if it is to read those
 };
 
 // One step's weights in one vector of a panel, given the panel at the start of the group.
@@ -59,9 +59,18 @@ INLINE Bytes table_of(const QuantizedArgs& args) {
     return load_table(args.table) ^ (kHasSignedDot ? 0 : 128);
 }
 
+INLINE const Float16* scales_of(const QuantizedArgs& args, Index panel, Index group) {
+    return args.group_scales + panel * args.scales_per_panel() +
+           (group >> args.group_shift) * kPanelRows;
+}
+
+INLINE Floats add_run(Floats total, Ints sum, Floats weight_scale, Floats input_scale) {
+    return multiply_add(__builtin_convertvector(sum, Floats) * weight_scale, input_scale, total);
+}
+
 // These panels with one byte for each weight. Nibbles become what the dot product takes.
 template <WeightFormat F>
-const uint8_t* as_bytes(const QuantizedArgs& args, Index first_panel, Index count) {
+const uint8_t* expand_panels(const QuantizedArgs& args, Index first_panel, Index count) {
     const uint8_t* packed = args.values + first_panel * args.panel_bytes();
     if (!has_nibbles(F)) return packed;
     thread_local Scratch scratch;
@@ -160,9 +169,9 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
                     __builtin_prefetch(at + scales_ahead);
                 }
                 UNROLLED for (int row = 0; row < Rows; row++) {
-                    Floats sum = __builtin_convertvector(widen_sums(sums[row][vector]), Floats);
-                    totals[row][vector] = multiply_add(
-                        sum * weight_scale, splat(x[row - kRows].scale), totals[row][vector]);
+                    totals[row][vector] =
+                        add_run(totals[row][vector], widen_sums(sums[row][vector]), weight_scale,
+                                splat(x[row - kRows].scale));
                 }
             }
         }

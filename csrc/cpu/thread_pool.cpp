@@ -62,11 +62,7 @@ int started_threads = 1;
 
 void relax(int spins) {
     if (spins % kSpinsPerYield == 0) return std::this_thread::yield();
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("isb");
-#endif
+    pause_spinning();
 }
 
 void work_while_tasks_remain(int number) {

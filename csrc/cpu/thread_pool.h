@@ -15,6 +15,14 @@ enum class TaskOrder {
     kInterleaved,  // for tasks that are sorted by falling cost
 };
 
+inline void pause_spinning() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+}
+
 int thread_count();
 void set_thread_count(int count);
 void run_tasks(Index count, TaskOrder order, void (*run)(const void* context, Index task),
