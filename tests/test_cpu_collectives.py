@@ -3,8 +3,10 @@
 import ctypes
 import os
 import signal
+import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from tests.engines import engine, generate, greedy, save_tiny
 from vllm_cann.backends.cpu.collectives import MAILBOX_BYTES
 from vllm_cann.device import current_backend
 from vllm_cann.distributed.comm_group import CommGroup, connect_on_host
-from vllm_cann.hardware.cores import cores_of_rank
+from vllm_cann.hardware.cores import bind_rank, cores_of_rank
 
 CLONE_NEWNET = 0x40000000
 
@@ -136,6 +138,12 @@ def test_a_tp_step_is_one_native_call_and_the_engine_sleeps_through_it(tmp_path)
     in_a_fork(two_ranks, save_tiny("qwen3", tmp_path))
 
 
+def list_nodes(root, nodes):
+    for number, cores in enumerate(nodes):
+        (folder := root / f"sys/devices/system/node/node{number}").mkdir(parents=True)
+        (folder / "cpulist").write_text(cores + "\n")
+
+
 @pytest.mark.parametrize(
     ("nodes", "allowed", "expected"),
     [
@@ -148,8 +156,23 @@ def test_a_tp_step_is_one_native_call_and_the_engine_sleeps_through_it(tmp_path)
     ],
 )
 def test_ranks_divide_the_numa_nodes(tmp_path, nodes, allowed, expected):
-    for number, cores in enumerate(nodes):
-        (folder := tmp_path / f"sys/devices/system/node/node{number}").mkdir(parents=True)
-        (folder / "cpulist").write_text(cores + "\n")
+    list_nodes(tmp_path, nodes)
     ranks = len(expected)
     assert [cores_of_rank(rank, ranks, allowed, tmp_path) for rank in range(ranks)] == expected
+
+
+def bind_to_second_node(root):
+    first, second, *_ = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {first, second})
+    list_nodes(root, [str(first), str(second)])
+    with ThreadPoolExecutor(1) as pool:
+        thread = pool.submit(threading.get_native_id).result(30)
+        assert bind_rank(1, 2, threads=2, root=root) == []  # the node has too few cores
+        assert os.sched_getaffinity(thread) == {first, second}
+        assert bind_rank(1, 2, threads=1, root=root) == [second]
+        assert os.sched_getaffinity(thread) == os.sched_getaffinity(0) == {second}
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_rank_binds_the_threads_that_already_run(tmp_path):
+    in_a_fork(bind_to_second_node, tmp_path)

@@ -1,9 +1,13 @@
 """Which of the host's cores are near each Ascend device, and which belong to each CPU rank."""
 
+import os
 import re
 import subprocess
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from vllm_cann.hardware.chips import Chip
 from vllm_cann.hardware.devices import bus_functions, device_numbers
@@ -35,6 +39,21 @@ def cores_near(
     if share >= _MIN_CORES:
         return cores[place * share : (place + 1) * share]
     return cores if len(cores) >= _MIN_CORES else []
+
+
+def bind_rank(rank: int, ranks: int, threads: int, root: Path = Path("/")) -> list[int]:
+    """Binds all threads of this process to a CPU rank's NUMA nodes, and returns their cores.
+
+    Does nothing if those are all the allowed cores, or too few for `threads`.
+    """
+    allowed = os.sched_getaffinity(0)
+    cores = cores_of_rank(rank, ranks, allowed, root)
+    if not threads <= len(cores) < len(allowed):
+        return []
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):  # it has ended
+            os.sched_setaffinity(thread.id, cores)
+    return cores
 
 
 def cores_of_rank(

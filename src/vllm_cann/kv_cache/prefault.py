@@ -17,15 +17,15 @@ class Prefaulter:
 
     def __init__(self, block_size: int) -> None:
         self._max_blocks = cdiv(_MAX_TOKENS, block_size)
-        self.highest_block = 0  # that was in use at the last start
+        self._highest_block = 0  # that was in use at the last start
         self._thread: Thread | None = None
 
     def start(self, caches: Iterable[KVCache], highest_block: int) -> None:
         """Prepare as many blocks as have been used for the first time since the last start."""
-        if self._thread and self._thread.is_alive():
+        count = min(self._max_blocks, highest_block - self._highest_block)
+        if count <= 0 or (self._thread and self._thread.is_alive()):
             return
-        count = min(self._max_blocks, highest_block - self.highest_block)
-        self.highest_block = highest_block
+        self._highest_block = highest_block
         blocks = slice(highest_block + 1, highest_block + 1 + count)
         parts = [part[blocks] for cache in caches for part in cache.parts.values()]
         # In a thread, so that a request that arrives now need not wait.

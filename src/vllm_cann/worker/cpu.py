@@ -1,12 +1,10 @@
 """The worker for VLLM_CANN_DEVICE=cpu."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import psutil
 from vllm.logger import init_logger
 from vllm.utils.torch_utils import available_cpu_count
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -17,7 +15,7 @@ from vllm_cann.config import Settings
 from vllm_cann.config.env import SERVERS_ON_HOST
 from vllm_cann.config.parallel import ranks_on_host
 from vllm_cann.device import open_backend
-from vllm_cann.hardware.cores import cores_of_rank
+from vllm_cann.hardware.cores import bind_rank
 from vllm_cann.kv_cache.prefault import Prefaulter
 from vllm_cann.kv_cache.sizing import block_use, kv_cache_bytes, share_of_host
 from vllm_cann.model_runner.capture_sizes import CaptureSizes
@@ -44,12 +42,7 @@ class CpuWorker(CannWorker):
         is_on_ray = parallel.use_ray or parallel.data_parallel_backend == "ray"
         if has_own_launcher or is_on_ray or SERVERS_ON_HOST in os.environ:
             return  # the rank's place among those of its host is not known
-        allowed = os.sched_getaffinity(0)
-        cores = cores_of_rank(parallel.get_local_gpu_index(self.local_rank), ranks, allowed)
-        if threads <= len(cores) < len(allowed):
-            for thread in psutil.Process().threads():
-                with suppress(ProcessLookupError):  # it has ended
-                    os.sched_setaffinity(thread.id, cores)
+        if cores := bind_rank(parallel.get_local_gpu_index(self.local_rank), ranks, threads):
             logger.info("Bound to cores %s, to keep this rank's memory near its threads.", cores)
 
     def size_kv_cache(self, layers: list[Any], weights: int) -> int:
@@ -72,7 +65,7 @@ class CpuWorker(CannWorker):
         if self.vllm_config.is_mm_encoder_only or self._sleeper.asleep:
             return
         requests = self.model_runner.state.req_states
-        if not len(requests) and requests.highest_block > self._prefaulter.highest_block:
+        if not len(requests):
             caches = self.model_runner.kv_caches.by_layer().values()
             self._prefaulter.start(caches, requests.highest_block)
 
@@ -80,9 +73,13 @@ class CpuWorker(CannWorker):
     def _prefaulter(self) -> Prefaulter:
         return Prefaulter(self.cache_config.block_size)
 
-    def _can_free_memory(self) -> bool:
-        self._prefaulter.join()  # or it would take back a part of what is freed next
-        return super()._can_free_memory()
+    def sleep(self, level: int = 1) -> None:
+        self._prefaulter.join()  # or it would take back a part of what is freed
+        super().sleep(level)
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        self._prefaulter.join()
+        super().discard(tags)
 
     def capture_sizes(self) -> CaptureSizes:
         return CaptureSizes.configured(self.vllm_config)
