@@ -1,4 +1,4 @@
-// Causal attention over a paged cache, with an online softmax that never builds the score matrix.
+// Attention over a paged cache, with an online softmax that never builds the score matrix.
 //
 // Keys are taken in tiles, and tiles in partitions whose results are merged in order. Both lie at
 // fixed positions, so neither chunking a prompt nor sharing out the partitions changes a rounding.
@@ -26,6 +26,8 @@ struct AttendArgs {
     double scale, soft_cap;     // 0: no cap
     Index window;               // 0: none
     const float* alibi_slopes;  // ALiBi, one for each head; may be null
+    Index lookahead;            // the later keys that a token sees; 0 if causal
+    FloatData sinks;            // one for each head; may be null, and is with an int8 cache
 
     Index heads_per_kv() const { return heads / cache.kv_heads; }
     Index oldest_key(Index position) const {
@@ -162,6 +164,9 @@ private:
     }
 
     Index position_of(Index row) const { return span_.first_position + row / heads_per_kv_; }
+    Index newest_key(Index row) const {
+        return std::min(position_of(row) + args_.lookahead, span_.end_key - 1);
+    }
 
     void start() {
         thread_local Scratch queries, keys, values, scores, weights, shifts;
@@ -250,7 +255,7 @@ private:
     }
 
     void add_tile(const Tile& tile, Index key, Index first_row, Index rows, const Partial& result) {
-        const Index count = std::min(kKeysPerTile, position_of(first_row + rows - 1) + 1 - key);
+        const Index count = std::min(kKeysPerTile, newest_key(first_row + rows - 1) + 1 - key);
         if (count <= 0) return;
         multiply<T>({queries_ + first_row * width_, width_, rows, tile.own.keys,
                      kPanelRows * width_, divide_up(count, kPanelRows),
@@ -302,11 +307,11 @@ private:
 
     void mask_scores(Index first_key, Index first_row, Index rows) {
         if (args_.oldest_key(position_of(first_row + rows - 1)) <= first_key &&
-            position_of(first_row) >= first_key + kKeysPerTile - 1)
+            newest_key(first_row) >= first_key + kKeysPerTile - 1)
             return;
         for (Index row = 0; row < rows; row++) {
-            const Index position = position_of(first_row + row);
-            const int first = args_.oldest_key(position) - first_key, last = position - first_key;
+            const int first = args_.oldest_key(position_of(first_row + row)) - first_key;
+            const int last = newest_key(first_row + row) - first_key;
             float* scores = scores_ + row * kKeysPerTile;
             UNROLLED for (int at = 0; at < kKeysPerTile; at += kLanes) {
                 Ints keys = lane_numbers() + at;
@@ -342,9 +347,18 @@ private:
         }
     }
 
+    void add_sink(Index row, const Partial& all) {
+        float sink;
+        args_.sinks.read(kv_head_ * heads_per_kv_ + row % heads_per_kv_, &sink, 1);
+        sink *= kLog2E;
+        all.raise_max(row, sink);
+        all.totals(row)[0] += power_of_two(splat(sink - all.max(row)))[0];
+    }
+
     void finish(const Partial& all) {
         const Index size = args_.cache.head_size;
         for (Index row = 0; row < rows_; row++) {
+            if (args_.sinks) add_sink(row, all);
             all.scale(row, splat(1 / sum_of(load<Floats>(all.totals(row)))));
             if constexpr (kIsQuantized) apply_value_scales(all.sums(row));
             convert(static_cast<A*>(args_.out) + offset_of(row, args_.heads * size), all.sums(row),
@@ -369,9 +383,9 @@ std::vector<Span> spans_of(const AttendArgs& args) {
         const Index end = args.query_start_loc[request + 1];
         for (Index token = args.query_start_loc[request]; token < end; token += span_tokens) {
             const Index tokens = std::min(span_tokens, end - token);
-            const Index position = args.seq_lens[request] - (end - token);
+            const Index keys = args.seq_lens[request], position = keys - (end - token);
             spans.push_back({request, token, tokens, position, args.oldest_key(position),
-                             position + tokens, -1});
+                             std::min(keys, position + tokens + args.lookahead), -1});
         }
     }
     std::sort(spans.begin(), spans.end(), [](auto& a, auto& b) { return a.cost() > b.cost(); });

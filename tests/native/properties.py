@@ -244,6 +244,23 @@ def paged_attention(draw):
 
 
 @holds
+def paged_attention_with_sinks_or_in_both_directions(draw):
+    kv_heads = draw.between(1, 2)
+    shape = attention.Shape(
+        heads=kv_heads * draw.pick(1, 2, 5),
+        kv_heads=kv_heads,
+        head_size=draw.size(),
+        block_size=draw.pick(16, 48, 64),
+        window=draw.pick(None, draw.size()),
+        is_causal=draw.pick(False, False, True),
+        has_two_sided_window=draw.pick(False, True),
+        sinks=draw.pick(False, True),
+        stores_apart=draw.pick(False, True),
+    )
+    attention.attention(shape, draw, _steps(draw, 64, 96))
+
+
+@holds
 def attention_does_not_depend_on_its_chunks(draw):
     """Large values cancel in every three tokens, so that any other order of a sum shows."""
     ops, options = draw.backend, AttentionOptions(0.2, None, None)

@@ -288,7 +288,7 @@ class Backend(ABC):
 
     def supports_quantized_kv_cache(self, options: AttentionOptions) -> bool:
         """Whether attention with these options can read an 8-bit cache."""
-        return True
+        return options.sinks is None
 
     @abstractmethod
     def with_kv_scales(self, cache: KVCache, scales: Tensor, dtype: torch.dtype) -> KVCache:
@@ -299,21 +299,28 @@ class Backend(ABC):
         """
 
     @abstractmethod
+    def write_cache(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        """Store key and value, both [tokens, KV heads, head size], in these int32 slots."""
+
+    @abstractmethod
     def attention(
         self,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         cache: KVCache,
         batch: AttentionMetadata,
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        """Store key and value in the cache, then attend causally into the dense `out`.
+        """Store key and value in the cache, then attend into the dense `out`.
 
         The four activations are [tokens, heads, head size]. Storing is part of the operator so
         that a back end may attend to a new prompt without reading the cache back. In a capture,
         a back end whose graphs are not ragged assumes `batch.decode_query_len` tokens a request.
+
+        Without key and value, the cache already holds all `batch.seq_lens` keys. If attention is
+        also not causal and has no window, a request may have more queries than keys.
         """
 
     @abstractmethod

@@ -165,23 +165,27 @@ class ReferenceBackend(Backend):
         """The reference cache stores the dequantized values."""
         return _QuantizedCache({name: x.float() for name, x in cache.parts.items()}, scales)
 
+    def write_cache(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        if isinstance(cache, _QuantizedCache):
+            key = _fake_quantize_static(key.float(), *cache.scales[0])
+            value = _fake_quantize_static(value.float(), *cache.scales[1])
+        cache.keys.flatten(0, 1)[slots] = key
+        cache.values.flatten(0, 1)[slots] = value
+
     def attention(
         self,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         cache: KVCache,
         batch: AttentionMetadata,
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        if isinstance(cache, _QuantizedCache):
-            key = _fake_quantize_static(key.float(), *cache.scales[0])
-            value = _fake_quantize_static(value.float(), *cache.scales[1])
-        cache.keys.flatten(0, 1)[batch.slot_mapping] = key
-        cache.values.flatten(0, 1)[batch.slot_mapping] = value
+        if key is not None and value is not None:
+            self.write_cache(key, value, cache, batch.slot_mapping)
         out.zero_()
-        starts, group = batch.query_start_loc.tolist(), query.shape[1] // key.shape[1]
+        starts, group = batch.query_start_loc.tolist(), query.shape[1] // cache.keys.shape[2]
         for request, length in enumerate(batch.seq_lens.tolist()):
             tokens = slice(starts[request], starts[request + 1])
             keys, values = (
@@ -239,13 +243,16 @@ def _fake_quantize_static(x: Tensor, scale: Tensor | float, offset: Tensor | int
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
     """One request, whose queries are the last of its tokens."""
-    positions = torch.arange(len(keys))
-    distance = positions[len(keys) - len(query) :, None] - positions
-    distance = distance if options.is_causal else distance.abs()
+    distance = torch.arange(len(keys) - len(query), len(keys))[:, None] - torch.arange(len(keys))
     scores = torch.einsum("qhd,khd->hqk", query, keys) * options.scale
     if options.soft_cap:
         scores = options.soft_cap * (scores / options.soft_cap).tanh()
     if options.alibi_slopes is not None:
-        scores = scores - options.alibi_slopes[:, None, None] * distance
-    hidden = (distance < 0) | (distance >= (options.window or len(keys)))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)
+        scores = scores - options.alibi_slopes[:, None, None] * distance.abs()
+    is_later = -distance > options.lookahead(len(query))
+    is_earlier = distance >= (options.window or len(keys))
+    scores = scores.masked_fill(is_later | is_earlier, -torch.inf)
+    if options.sinks is not None:
+        sinks = options.sinks.float()[:, None, None].expand(-1, len(query), 1)
+        scores = torch.cat([scores, sinks], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], values)

@@ -59,7 +59,15 @@ class AttentionOptions:
     window: int | None = None  # the number of keys that a token sees, its own included
     soft_cap: float | None = None
     alibi_slopes: Tensor | None = None  # [heads], float32
-    is_causal: bool = True  # False for `encoder_attention`, where a window extends both ways
+    is_causal: bool = True  # if not, a token also sees the later tokens of its request
+    has_two_sided_window: bool = True  # if not, the window hides none of those later tokens
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
+
+    def lookahead(self, most: int) -> int:
+        """The number of later keys that a token sees, given that there are at most `most`."""
+        if self.is_causal:
+            return 0
+        return min(self.window - 1, most) if self.window and self.has_two_sided_window else most
 
 
 @dataclass(frozen=True)

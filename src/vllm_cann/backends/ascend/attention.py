@@ -33,8 +33,8 @@ class AttentionInputs:
     """The arguments of one layer's call. Activations are contiguous [tokens, heads, head size]."""
 
     query: Tensor
-    key: Tensor
-    value: Tensor
+    key: Tensor | None  # None if only the cache has them
+    value: Tensor | None
     out: Tensor
     cache: KVCache
     options: AttentionOptions
@@ -61,7 +61,7 @@ class Attention(ABC):
         """
 
     @abstractmethod
-    def store(self, x: AttentionInputs, slots: Tensor) -> None: ...
+    def store(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None: ...
 
     @abstractmethod
     def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None: ...
@@ -94,18 +94,18 @@ class FusedInferAttention(Attention):
     ) -> Tensor:
         return self._pages.zeros(blocks, block_size, kv_heads, head_size, dtype=dtype)
 
-    def store(self, x: AttentionInputs, slots: Tensor) -> None:
-        caches = x.cache.keys, x.cache.values
+    def store(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        caches = cache.keys, cache.values
         capacity = caches[0].shape[:2].numel()
-        parts = [(x.key, x.value, slots)]
+        parts = [(key, value, slots)]
         if len(slots) > capacity:  # CANN refuses that, and padding may outgrow a tiny cache
             parts = list(zip(*(torch.split(whole, capacity) for whole in parts[0]), strict=True))
-        for key, value, part in parts:
-            torch_npu.npu_scatter_pa_kv_cache(key, value, *caches, part, cache_mode="Norm")
+        for keys, values, part in parts:
+            torch_npu.npu_scatter_pa_kv_cache(keys, values, *caches, part, cache_mode="Norm")
 
     def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
         arguments = self._arguments(x, step.query_ends)
-        if step.state is AttentionState.PREFILL:
+        if step.state is AttentionState.PREFILL and x.key is not None:
             self._run({**arguments, "key": x.key, "value": x.value}, step.query_ends, x.out)
         else:
             self._run(arguments | paged(x.cache, step.block_table), step.lengths, x.out)
@@ -121,7 +121,7 @@ class FusedInferAttention(Attention):
         arguments = self._arguments(x, graph_query_ends(batch))
         return arguments | paged(x.cache, batch.block_table), x.out
 
-    def _graph_lengths(self, batch: AttentionMetadata) -> list[int]:
+    def _graph_lengths(self, batch: AttentionMetadata, is_causal: bool) -> list[int]:
         lengths: list[int] = batch.exact_seq_lens().tolist()
         return lengths
 
@@ -130,19 +130,19 @@ class FusedInferAttention(Attention):
     ) -> None:
         """A capture freezes the host list of lengths, so each replay updates that argument."""
         arguments, out = self._graph_call(x, batch, capture)
-        lengths = partial(self._graph_lengths, batch)
+        lengths = partial(self._graph_lengths, batch, is_causal := x.options.is_causal)
 
         def scratch() -> tuple[Tensor, Tensor]:
             get_workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
             workspace = get_workspace(**arguments, actual_seq_lengths_kv=lengths())
             return workspace, x.out.new_empty(1, dtype=torch.float32)
 
-        shapes = x.query.shape, x.key.shape, batch.decode_query_len
-        kind = *shapes, x.options.window, x.cache.keys.dtype
+        shapes = x.query.shape, x.cache.keys.shape, batch.decode_query_len
+        kind = *shapes, x.options.window, is_causal, x.cache.keys.dtype
         workspace, unused_lse = capture.shared(kind, scratch)
         arguments.update(query=borrowed(arguments["query"]), workspace=borrowed(workspace))
         call = partial(self._operator, **arguments, out=[borrowed(out), borrowed(unused_lse)])
-        capture.updatable(call, capture.shared((self, id(batch)), lambda: lengths))
+        capture.updatable(call, capture.shared((self, id(batch), is_causal), lambda: lengths))
 
     def _arguments(self, x: AttentionInputs, query_ends: list[int]) -> dict[str, Any]:
         arguments = {
@@ -150,13 +150,13 @@ class FusedInferAttention(Attention):
             "input_layout": "TND",
             "actual_seq_lengths": query_ends,
             "num_heads": x.query.shape[1],
-            "num_key_value_heads": x.key.shape[1],
+            "num_key_value_heads": x.cache.keys.shape[2],
             "scale": x.options.scale,
         }
         if window := x.options.window:  # a band covers the token itself and `pre_tokens` before it
             arguments.update(atten_mask=self.mask, sparse_mode=self._BAND)
-            arguments.update(pre_tokens=window - 1, next_tokens=0)
-        elif len(query_ends) < len(x.query):  # a request's only token sees all of its keys
+            arguments.update(pre_tokens=window - 1, next_tokens=x.options.lookahead(len(x.query)))
+        elif x.options.is_causal and len(query_ends) < len(x.query):  # a lone token sees all keys
             arguments.update(atten_mask=self.mask, sparse_mode=self._CAUSAL)
         return arguments
 
@@ -182,11 +182,14 @@ class AtbAttention(Attention):
         )
         return pages.zero_()
 
-    def store(self, x: AttentionInputs, slots: Tensor) -> None:
-        torch_npu._npu_reshape_and_cache(x.key, x.value, x.cache.keys, x.cache.values, slots)
+    def store(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        torch_npu._npu_reshape_and_cache(key, value, cache.keys, cache.values, slots)
 
     def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
-        if step.state is AttentionState.PREFILL:
+        # The operators for several tokens of a request are causal.
+        if step.state is AttentionState.DECODE or not x.options.is_causal:
+            self._decode(x, step.singles)
+        elif step.state is AttentionState.PREFILL and x.key is not None:
             torch_npu._npu_flash_attention_v3(
                 key=x.key,
                 value=x.value,
@@ -194,8 +197,6 @@ class AtbAttention(Attention):
                 seq_len=step.host_query_lengths,
                 **self._arguments(x),
             )
-        elif step.state is AttentionState.DECODE:
-            self._decode(x, step.singles)
         else:
             # Avoid `_v2`, which has a compressed mask. On real devices it is reported to let
             # queries see up to 14 later tokens when a long context is not a multiple of 16.
@@ -209,7 +210,7 @@ class AtbAttention(Attention):
         self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
     ) -> None:
         """The lengths are a device tensor, so a replay needs no update."""
-        self._decode(x, graph_singles(batch, capture))
+        self._decode(x, graph_singles(batch, capture, x.options.is_causal))
 
     def _decode(self, x: AttentionInputs, singles: SingleQueryRows) -> None:
         if len(x.query) <= _MAX_PAGED_REQUESTS:
@@ -220,7 +221,8 @@ class AtbAttention(Attention):
             self._decode(replace(x, query=query, out=out), SingleQueryRows(*part))
 
     def _arguments(self, x: AttentionInputs) -> dict[str, Any]:
-        heads = {"num_heads": x.query.shape[1], "num_kv_heads": x.key.shape[1]}
+        kv_heads = x.cache.keys.shape[1] * formats.TILE // x.query.shape[2]
+        heads = {"num_heads": x.query.shape[1], "num_kv_heads": kv_heads}
         return {"query": x.query, "scale_value": x.options.scale, "out": x.out, **heads}
 
     def _paged(self, x: AttentionInputs, block_table: Tensor, lengths: Tensor) -> dict[str, Any]:
@@ -232,8 +234,11 @@ def graph_query_ends(batch: AttentionMetadata) -> list[int]:
     return list(range(batch.decode_query_len, len(batch.slot_mapping) + 1, batch.decode_query_len))
 
 
-def graph_singles(batch: AttentionMetadata, capture: Capture) -> SingleQueryRows:
-    return capture.shared((SingleQueryRows, id(batch)), partial(SingleQueryRows.of_graph, batch))
+def graph_singles(
+    batch: AttentionMetadata, capture: Capture, is_causal: bool = True
+) -> SingleQueryRows:
+    make = partial(SingleQueryRows.of_graph, batch, is_causal)
+    return capture.shared((SingleQueryRows, id(batch), is_causal), make)
 
 
 def paged(cache: KVCache, block_table: Tensor) -> dict[str, Any]:

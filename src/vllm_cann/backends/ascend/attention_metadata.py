@@ -24,20 +24,21 @@ class AttentionState(Enum):
 class SingleQueryRows(NamedTuple):
     """Each token as a separate request, for kernels that take one query token per request.
 
-    A token's length excludes the later tokens of its request, which keeps attention causal.
+    A token's length excludes the later tokens of its request, if attention is causal.
     """
 
     block_table: Tensor
     lengths: Tensor
 
     @classmethod
-    def of_graph(cls, batch: AttentionMetadata) -> "SingleQueryRows":
+    def of_graph(cls, batch: AttentionMetadata, is_causal: bool = True) -> "SingleQueryRows":
         table = batch.block_table
         lengths = batch.seq_lens
         width = batch.decode_query_len
         if width == 1:
             return cls(table, lengths)
         shifts = torch.arange(1 - width, 1, dtype=torch.int32, device=lengths.device)
+        shifts = shifts if is_causal else torch.zeros_like(shifts)
         rows = table.repeat(1, width).view(-1, table.shape[1])
         return cls(rows, (lengths[:, None] + shifts).flatten())
 
@@ -45,8 +46,9 @@ class SingleQueryRows(NamedTuple):
 class AscendAttentionMetadata:
     """A batch without its padding. Only the host lists of lengths may block on the device."""
 
-    def __init__(self, batch: AttentionMetadata) -> None:
+    def __init__(self, batch: AttentionMetadata, is_causal: bool = True) -> None:
         self._batch = batch
+        self._is_causal = is_causal
         counts = np.diff(batch.query_start_loc_np)
         requests = int(np.count_nonzero(counts))
         self._counts = counts[:requests]
@@ -78,7 +80,9 @@ class AscendAttentionMetadata:
         return lengths
 
     def _later_tokens(self) -> NDArray[np.int64]:
-        """For each token, the number of tokens after it in its request."""
+        """For each token, the number of tokens after it in its request that it may not see."""
+        if not self._is_causal:
+            return np.zeros(self.tokens, np.int64)
         ends: NDArray[np.int64] = np.repeat(self.query_ends, self._counts)
         return ends - np.arange(1, self.tokens + 1)
 
@@ -133,7 +137,7 @@ class AscendAttentionMetadata:
                 query_start_loc_np=starts - starts[0],
                 seq_lens_np=batch.seq_lens_np[requests],  # a view, so `sync_seq_lens` updates it
             )
-            parts.append((tokens, AscendAttentionMetadata(part)))
+            parts.append((tokens, AscendAttentionMetadata(part, self._is_causal)))
         return parts
 
     @cached_property

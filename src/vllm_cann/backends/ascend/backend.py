@@ -311,6 +311,7 @@ class AscendBackend(AscendContext):
     def check_attention(self, options: AttentionOptions) -> None:
         unsupported = {
             "a sliding window": options.window and not self._attention.has_window,
+            "sinks": options.sinks is not None,
             "a soft cap": options.soft_cap,
             "ALiBi": options.alibi_slopes is not None,
         }
@@ -334,7 +335,8 @@ class AscendBackend(AscendContext):
         return self._attention.zeroed_pages(blocks, entries, kv_heads, head_size, part.dtype)
 
     def supports_quantized_kv_cache(self, options: AttentionOptions) -> bool:
-        return self.chip.operators.quantized_kv_attention and not options.window
+        is_plain = not options.window and options.sinks is None
+        return self.chip.operators.quantized_kv_attention and is_plain
 
     def with_kv_scales(self, cache: KVCache, scales: Tensor, dtype: torch.dtype) -> KVCache:
         if self._quantized_attention is None:
@@ -342,37 +344,45 @@ class AscendBackend(AscendContext):
         quantizers = (KVQuantizer(part, dtype, self.device) for part in scales)
         return QuantizedKVCache(cache.parts, *quantizers)
 
+    def _attention_for(self, cache: KVCache) -> Attention:
+        family = (
+            self._quantized_attention if isinstance(cache, QuantizedKVCache) else self._attention
+        )
+        assert family is not None
+        return family
+
+    def write_cache(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        self._attention_for(cache).store(key.contiguous(), value.contiguous(), cache, slots)
+
     def attention(
         self,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         cache: KVCache,
         batch: AttentionMetadata,
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        family = (
-            self._quantized_attention if isinstance(cache, QuantizedKVCache) else self._attention
-        )
-        assert family is not None
+        family = self._attention_for(cache)
+
+        def store(slots: Tensor) -> AttentionInputs:
+            if key is None or value is None:
+                return AttentionInputs(query.contiguous(), None, None, out, cache, options)
+            keys, values = key.contiguous(), value.contiguous()
+            family.store(keys, values, cache, slots)
+            return AttentionInputs(query.contiguous(), keys, values, out, cache, options)
+
         if self.capture_in_progress is not None:
-            x = AttentionInputs(
-                query.contiguous(), key.contiguous(), value.contiguous(), out, cache, options
-            )
-            family.store(x, batch.slot_mapping)
-            family.attend_in_graph(x, batch, self.capture_in_progress)
+            family.attend_in_graph(store(batch.slot_mapping), batch, self.capture_in_progress)
             return
-        step = self.once_a_pass(AscendAttentionMetadata, batch)
+        step = self.once_a_pass(AscendAttentionMetadata, batch, options.is_causal)
         if step.tokens < len(query):
             out[step.tokens :].zero_()
-            query, key, value, out = (x[: step.tokens] for x in (query, key, value, out))
+            query, out = query[: step.tokens], out[: step.tokens]
+            key, value = (None if x is None else x[: step.tokens] for x in (key, value))
         if step.tokens:
-            x = AttentionInputs(
-                query.contiguous(), key.contiguous(), value.contiguous(), out, cache, options
-            )
-            family.store(x, step.slots)
-            family.attend(x, step)
+            family.attend(store(step.slots), step)
 
     def encoder_attention(
         self,

@@ -32,8 +32,8 @@ class CompilingBackend(AscendBackend):
     def _traced_attention(
         self,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         cache: KVCache,
         batch: AttentionMetadata,
         options: AttentionOptions,
@@ -52,8 +52,8 @@ class CompilingBackend(AscendBackend):
     def attention(
         self,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         cache: KVCache,
         batch: AttentionMetadata,
         options: AttentionOptions,
@@ -183,18 +183,20 @@ class NpugraphBackend(CompilingBackend):
     def _traced_attention(
         self,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         cache: KVCache,
         batch: AttentionMetadata,
         options: AttentionOptions,
     ) -> Tensor:
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        def attend(
+            query: Tensor, key: Tensor | None = None, value: Tensor | None = None
+        ) -> list[Tensor]:
             out = query.new_empty(query.shape)
             self.attention(query, key, value, cache, batch, options, out)
             return [out]
 
-        return hide(attend, [query, key, value], [query.shape])[0]
+        return hide(attend, [x for x in (query, key, value) if x is not None], [query.shape])[0]
 
 
 def _concerns_the_user(record: logging.LogRecord) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vllm_cann.backends.ascend.attention import AttentionInputs
 from vllm_cann.backends.ascend.attention_metadata import SingleQueryRows
 from vllm_cann.backends.ascend.compile_cache import CompileCache
 from vllm_cann.backends.ascend.compiled import CompilingBackend
@@ -90,17 +89,16 @@ class GeBackend(CompilingBackend):
     def _traced_attention(
         self,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         cache: KVCache,
         batch: AttentionMetadata,
         options: AttentionOptions,
     ) -> Tensor:
         self._cache_ids |= {id(cache.keys), id(cache.values)}
-        self._attention.store(
-            AttentionInputs(query, key, value, query, cache, options), batch.slot_mapping
-        )
-        singles = self.once_a_pass(_singles, batch)
+        if key is not None and value is not None:
+            self._attention.store(key, value, cache, batch.slot_mapping)
+        singles = self.once_a_pass(_singles, batch, options.is_causal)
         out: Tensor = self._compiler.package.ops.npu_fused_infer_attention_score(
             query.reshape(len(query), 1, -1),
             cache.keys.flatten(2),
@@ -110,7 +108,7 @@ class GeBackend(CompilingBackend):
             block_table=singles.block_table,
             block_size=cache.keys.shape[1],
             num_heads=query.shape[1],
-            num_key_value_heads=key.shape[1],
+            num_key_value_heads=cache.keys.shape[2],
             scale=options.scale,
         )[0]
         return out.view(query.shape)
@@ -153,7 +151,7 @@ class _GeLatentAttention(AscendMLA):
         return latents.squeeze(2)
 
 
-def _singles(batch: AttentionMetadata) -> SingleQueryRows:
+def _singles(batch: AttentionMetadata, is_causal: bool = True) -> SingleQueryRows:
     """One row per token, because the multi-token TND layout cannot compute tiling on the device."""
-    table, lengths = SingleQueryRows.of_graph(batch)
+    table, lengths = SingleQueryRows.of_graph(batch, is_causal)
     return SingleQueryRows(table, lengths.long())

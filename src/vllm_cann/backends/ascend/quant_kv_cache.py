@@ -62,11 +62,11 @@ class QuantizedKVCache(KVCache):
 class QuantizedKVAttention(FusedInferAttention):
     has_window = False
 
-    def store(self, x: AttentionInputs, slots: Tensor) -> None:
-        cache = _quantized_cache(x)
-        key = cache.key_codec.quantize(x.key)
-        value = cache.value_codec.quantize(x.value)
-        super().store(replace(x, key=key, value=value), slots)
+    def store(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        assert isinstance(cache, QuantizedKVCache)
+        key = cache.key_codec.quantize(key)
+        value = cache.value_codec.quantize(value)
+        super().store(key, value, cache, slots)
 
     def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
         cache = _quantized_cache(x)
@@ -95,8 +95,9 @@ class QuantizedKVAttention(FusedInferAttention):
     ) -> tuple[dict[str, Any], Tensor]:
         return self._decoding(x, borrowed(graph_singles(batch, capture).block_table))
 
-    def _graph_lengths(self, batch: AttentionMetadata) -> list[int]:
-        lengths = batch.exact_seq_lens()[:, None] + np.arange(1 - batch.decode_query_len, 1)
+    def _graph_lengths(self, batch: AttentionMetadata, is_causal: bool) -> list[int]:
+        shifts = np.arange(1 - batch.decode_query_len, 1) * is_causal
+        lengths = batch.exact_seq_lens()[:, None] + shifts
         return lengths.ravel().tolist()
 
     def _decoding(self, x: AttentionInputs, block_table: Tensor) -> tuple[dict[str, Any], Tensor]:
@@ -106,7 +107,7 @@ class QuantizedKVAttention(FusedInferAttention):
             "query": x.query.view(requests, 1, -1),
             "input_layout": "BSH",
             "num_heads": heads,
-            "num_key_value_heads": x.key.shape[1],
+            "num_key_value_heads": cache.keys.shape[2],
             "scale": x.options.scale,
             "key_antiquant_scale": cache.key_codec.scales,
             "value_antiquant_scale": cache.value_codec.scales,

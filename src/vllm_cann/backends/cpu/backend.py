@@ -195,33 +195,27 @@ class CpuBackend(CpuContext):
     def with_kv_scales(self, cache: KVCache, scales: Tensor, dtype: torch.dtype) -> KVCache:
         return _QuantizedCache(cache.parts, scales.float().contiguous())
 
+    def write_cache(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        pages = _pages(cache, key, value)
+        key, value = (calls.as_rows(x.flatten(1)) for x in (key, value))
+        strides = key.stride(0), value.stride(0)
+        self.launch("write_cache", *pages, key, value, *strides, slots, len(key))
+
     def attention(
         self,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         cache: KVCache,
         batch: AttentionMetadata,
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        kv_scales = cache.scales if isinstance(cache, _QuantizedCache) else None
-        floats = query, key, value, out, *([cache.keys] if kv_scales is None else [])
-        calls.require(
-            len({x.dtype for x in floats}) == 1, "activations and cache are of different types"
-        )
-        tokens, heads, head_size = query.shape
-        query, key, value = (calls.as_rows(x.flatten(1)) for x in (query, key, value))
-        pages = (
-            cache.keys,
-            typed(out)[1],
-            cache.values,
-            *cache.keys.shape[1:3],
-            head_size,
-            kv_scales,
-        )
-        strides = key.stride(0), value.stride(0)
-        self.launch("write_cache", *pages, key, value, *strides, batch.slot_mapping, tokens)
+        pages = _pages(cache, query, out)
+        if key is not None and value is not None:
+            self.write_cache(key, value, cache, batch.slot_mapping)
+        tokens, heads, _ = query.shape
+        query = calls.as_rows(query.flatten(1))
         self.launch(
             "attend",
             *pages,
@@ -239,6 +233,8 @@ class CpuBackend(CpuContext):
             float(options.soft_cap or 0),
             options.window,
             options.alibi_slopes,
+            options.lookahead(tokens),
+            *typed(options.sinks),
         )
 
     def check_attention(self, options: AttentionOptions) -> None:
@@ -307,6 +303,14 @@ class CpuBackend(CpuContext):
             callback(*tensors)
         else:
             self._recorder.graph_break(callback, *tensors)
+
+
+def _pages(cache: KVCache, x: Tensor, other: Tensor) -> tuple[Argument, ...]:
+    """The struct `Cache`, for a kernel on these two activations of [tokens, heads, head size]."""
+    kv_scales = cache.scales if isinstance(cache, _QuantizedCache) else None
+    is_alike = x.dtype == other.dtype and (kv_scales is not None or x.dtype == cache.keys.dtype)
+    calls.require(is_alike, "activations and cache are of different types")
+    return cache.keys, typed(x)[1], cache.values, *cache.keys.shape[1:3], x.shape[2], kv_scales
 
 
 def _dense_like(x: Tensor) -> Tensor:

@@ -36,6 +36,38 @@ class Shape:
     soft_cap: float | None = None
     alibi: bool = False
     cache_offset: int | None = None  # for an int8 cache: the size of its offsets
+    is_causal: bool = True
+    has_two_sided_window: bool = True
+    sinks: bool = False
+    stores_apart: bool = False  # by `write_cache`, as for a layer that reads another's cache
+
+    def options(self, ops: Backend, scale: float, dtype: torch.dtype) -> AttentionOptions:
+        heads = torch.arange(1.0, self.heads + 1)
+        return AttentionOptions(
+            scale,
+            self.window,
+            self.soft_cap,
+            alibi_slopes=(0.5**heads).to(ops.device) if self.alibi else None,
+            is_causal=self.is_causal,
+            has_two_sided_window=self.has_two_sided_window,
+            sinks=(heads % 5 * 3 - 4).to(ops.device, dtype) if self.sinks else None,
+        )
+
+    def attend(
+        self,
+        ops: Backend,
+        inputs: Sequence[Tensor],
+        cache: KVCache,
+        batch: AttentionMetadata,
+        options: AttentionOptions,
+        out: Tensor,
+    ) -> None:
+        query, key, value = inputs
+        if self.stores_apart:
+            ops.write_cache(key, value, cache, batch.slot_mapping)
+            ops.attention(query, None, None, cache, batch, options, out)
+        else:
+            ops.attention(query, key, value, cache, batch, options, out)
 
     def cache(
         self, ops: Backend, blocks: int, options: AttentionOptions, dtype: torch.dtype
@@ -147,17 +179,14 @@ def attention(
     ]
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
-        options = AttentionOptions(2 * shape.head_size**-0.5, shape.window, shape.soft_cap)
-        if shape.alibi:
-            slopes = (0.5 ** torch.arange(1.0, shape.heads + 1)).to(ops.device)
-            options = replace(options, alibi_slopes=slopes)
+        options = shape.options(ops, 2 * shape.head_size**-0.5, trial.dtype)
         cache = shape.cache(ops, 4 * blocks_per_request + 1, options, trial.dtype)
 
         def attend(batch: AttentionMetadata, inputs: list[Tensor]) -> Tensor:
             batch = with_planned_seq_lens(batch, decode_query_len)
             query, key, value = (guarded(ops, x) for x in inputs)
             padded = torch.full((len(query) + 2, *query.shape[1:]), 7.0).to(query)
-            ops.attention(query, key, value, cache, batch, options, padded[1:-1])
+            shape.attend(ops, (query, key, value), cache, batch, options, padded[1:-1])
             require((padded.cpu()[[0, -1]] == 7).all(), "attention wrote outside its output")
             tokens = int(batch.query_start_loc_np[-1])
             require(
@@ -188,7 +217,6 @@ def replayed_decode(shape: Shape, trial: Trial, decode_query_len: int = 1) -> No
     """One graph serves batches whose lengths and number of requests change."""
     block_table = torch.arange(1, 9).view(4, 2)
     heads = shape.heads, shape.kv_heads, shape.kv_heads
-    options = AttentionOptions(0.2, shape.window)
     prompts = [127, 3, 40, 200]
     steps = [1, 1, 1, 1], [1, 0, 1, 0], [1, 1, 0, 1]
     seq_lens_by_step = (
@@ -200,10 +228,11 @@ def replayed_decode(shape: Shape, trial: Trial, decode_query_len: int = 1) -> No
     )
 
     def compute(ops: Backend) -> tuple[Tensor, ...]:
+        options = shape.options(ops, 0.2, trial.dtype)
         cache = shape.cache(ops, 9, options, trial.dtype)
 
-        def attend(batch: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            ops.attention(query, key, value, cache, batch, options, out := torch.empty_like(query))
+        def attend(batch: AttentionMetadata, *inputs: Tensor) -> Tensor:
+            shape.attend(ops, inputs, cache, batch, options, out := torch.empty_like(inputs[0]))
             return out
 
         attend(
@@ -248,6 +277,26 @@ def long_context(trial: Trial) -> None:
     trial.compare(compute, roundings=2)
 
 
+def more_queries_than_keys(trial: Trial) -> None:
+    """Queries that read all of a cache that was written before, as in cross attention."""
+    block_table = torch.arange(1, 7).view(3, 2)
+    query_lens, key_lens = [70, 1, 9], [5, 131, 9]
+    query = trial.random(sum(query_lens), 4, 64)
+    key, value = (trial.random(sum(key_lens), 2, 64) for _ in range(2))
+
+    def compute(ops: Backend) -> Tensor:
+        cache = ops.allocate_cache(attention_parts(2, 64, trial.dtype), 7, 128)
+        stored = make_metadata(ops, key_lens, key_lens, block_table, 128, 0)
+        ops.write_cache(key.to(ops.device), value.to(ops.device), cache, stored.slot_mapping)
+        batch = make_metadata(ops, query_lens, key_lens, block_table, 128, 0)
+        options = AttentionOptions(0.3, is_causal=False)
+        out = torch.empty_like(query, device=ops.device)
+        ops.attention(query.to(ops.device), None, None, cache, batch, options, out)
+        return out
+
+    trial.compare(compute, roundings=2)
+
+
 _SHAPES = {
     "grouped": Shape(),
     "one-head-each": Shape(heads=2, head_size=128),
@@ -266,10 +315,24 @@ _SHAPES = {
     "int8": Shape(cache_offset=0),
     "int8-offsets": Shape(head_size=128, cache_offset=11),
     "int8-soft-cap-window": Shape(head_size=41, window=37, soft_cap=3.0, cache_offset=11),
+    "not-causal": Shape(is_causal=False),
+    "not-causal-window": Shape(window=37, is_causal=False),
+    "not-causal-one-sided": Shape(window=37, is_causal=False, has_two_sided_window=False),
+    "not-causal-int8": Shape(cache_offset=11, is_causal=False, stores_apart=True),
+    "stored-apart": Shape(stores_apart=True),
+    "sinks": Shape(sinks=True),
+    "sinks-window": Shape(window=37, sinks=True),
 }
 CHECKS: dict[str, Callable[[Trial], None]] = {
     **{f"attention-{name}": partial(attention, shape) for name, shape in _SHAPES.items()},
     "attention-long": long_context,
+    "attention-more-queries": more_queries_than_keys,
+    "attention-replayed-sinks": partial(replayed_decode, Shape(window=40, sinks=True)),
+    "attention-replayed-not-causal": partial(
+        replayed_decode,
+        Shape(is_causal=False, stores_apart=True),
+        decode_query_len=DECODE_QUERY_LEN,
+    ),
     "attention-replayed": partial(replayed_decode, Shape()),
     "attention-replayed-window": partial(replayed_decode, Shape(window=40)),
     "attention-replayed-int8": partial(replayed_decode, Shape(cache_offset=11)),
