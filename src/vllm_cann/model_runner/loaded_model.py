@@ -11,6 +11,7 @@ from vllm_cann.distributed.finegrained_tp import require_layers
 from vllm_cann.distributed.flashcomm import enable_flashcomm
 from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.kv_cache.allocator import KVCacheAllocator
+from vllm_cann.layers.convolution import wrap_convolutions
 from vllm_cann.layers.long_rope import replace_long_ropes
 from vllm_cann.layers.mamba import refusing_unsupported_mamba
 from vllm_cann.layers.qk_norm import fuse_qk_norms_with_rope
@@ -37,6 +38,7 @@ class LoadedModel:
             self.model: Any = load_model(config)
         kv_caches.fit_block_size_to_mamba_state()
         replace_long_ropes(self.model, config.model_config)
+        wrap_convolutions(self.model)
         self.weights = PackedWeights(self.model)
         with refusing_unsupported_operators(architecture):
             self.draft_model = _load_draft_model(config, self.model)

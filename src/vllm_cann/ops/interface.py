@@ -101,6 +101,10 @@ class Backend(ABC):
         """The context of one forward pass, in which layers may share derived metadata."""
         return nullcontext()
 
+    def wrap_convolution(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`forward` of a layer that calls one of torch's convolutions, as this device needs it."""
+        return forward
+
     def checking_indices(self) -> AbstractContextManager[object]:
         """A context in which an index outside its table raises `IndexError`, not a device fault."""
         return nullcontext()

@@ -16,6 +16,15 @@ from vllm_cann.ops import Backend
 T = TypeVar("T")
 
 
+@contextmanager
+def _without_private_formats() -> Iterator[None]:
+    npu.config.allow_internal_format = False
+    try:
+        yield
+    finally:
+        npu.config.allow_internal_format = True
+
+
 class AscendContext(Backend):
     causal_mask: Tensor | None  # fused infer attention's mask, on chips with that operator
 
@@ -40,6 +49,11 @@ class AscendContext(Backend):
             yield
         finally:
             self._derived = outer
+
+    def wrap_convolution(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """While private formats are allowed, torch_npu compiles a convolution for each new shape,
+        and returns its result in such a format."""
+        return _without_private_formats()(forward)
 
     def once_a_pass(self, make: Callable[..., T], *arguments: Any) -> T:
         """Call `make` once per forward pass for these arguments, which are compared by identity."""

@@ -1,5 +1,7 @@
 """torch's own operators, with the CPU's arithmetic and a chip's narrower limits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
@@ -9,6 +11,7 @@ from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.formats import is_nz
 from vllm_cann.simulator.operators import aten_shapes, aten_types
 from vllm_cann.simulator.operators.base import Blocks, Call, Operator, Results, round_robin
+from vllm_cann.simulator.operators.limits import FLOATS, HALF_FLOATS, given, require_one_type
 
 
 class Aten(Operator):
@@ -116,6 +119,32 @@ class Matmul(Aten):
         return result
 
 
+class InFloat32(Aten):
+    """An operator for which the host has no 16-bit kernel, or one that sums in 16 bits."""
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        widened = {
+            name: value.float()
+            for name, value in vars(call).items()
+            if isinstance(value, Tensor) and value.dtype in HALF_FLOATS
+        }
+        return super().compute(Call(**vars(call) | widened), chip)
+
+
+class WithWorkspace(InFloat32):
+    """Its further results are for the backward pass, in a layout of CANN's own."""
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        results: Any = super().compute(call, chip)
+        return [results[0]]
+
+
+class Convolution(InFloat32):
+    def check(self, call: Call, chip: Chip) -> None:
+        require_one_type(call, given(call, "input weight bias"), FLOATS, Source.CANN)
+        aten_shapes.check_convolution(call, chip)
+
+
 class Indexed(Aten):
     """An operator that takes indices. The CPU kernel reports an index out of range."""
 
@@ -180,7 +209,26 @@ _NAMES = {
         zeros zeros_like _log_softmax _softmax
         bucketize linalg_vector_norm linspace repeat_interleave __lshift__ __rshift__ softplus log1p
         _foreach_add
+        acos addcdiv aminmax argsort asin asinh atan atan2 bitwise_xor ceil celu complex cosh
+        count_nonzero cumprod elu erfc erfinv exp2 expm1 eye fill_diagonal flip floor fmod frac glu
+        hardsigmoid hardswish hardtanh im2col col2im isfinite isin isneginf isposinf leaky_relu lerp
+        log10 log2 logical_xor logit masked_scatter mish nan_to_num norm one_hot
+        polar prod reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+        replication_pad2d replication_pad3d roll scatter_reduce searchsorted sign sinh take
+        threshold trunc _prelu_kernel
     """,
+    InFloat32: """
+        adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool3d avg_pool2d
+        avg_pool3d adaptive_max_pool2d max_pool3d_with_indices
+        addmv baddbmm dot mv native_group_norm std std_mean var var_mean
+        affine_grid_generator grid_sampler_2d grid_sampler_3d
+        upsample_bicubic2d _upsample_bicubic2d_aa upsample_bilinear2d _upsample_bilinear2d_aa
+        upsample_linear1d upsample_trilinear3d upsample_nearest1d upsample_nearest2d
+        upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+        _upsample_nearest_exact3d
+    """,
+    WithWorkspace: "log_sigmoid_forward max_pool2d_with_indices native_batch_norm",
+    Convolution: "_convolution",
     Copy: "copy _to_copy",
     Cast: "_npu_dtype_cast npu_dtype_cast",
     OnWholeStorage: "clone zero",

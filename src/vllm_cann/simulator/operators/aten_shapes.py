@@ -20,6 +20,25 @@ def check(call: Call) -> None:
     require(axes <= 8, "a tensor may have at most 8 axes", Source.CANN)
 
 
+def check_convolution(call: Call, chip: Chip) -> None:
+    axes = call.weight.dim() - 2
+    sizes = *call.input.shape, *call.weight.shape
+    require(max(sizes) <= 1_000_000, "an axis may have at most 1,000,000 elements", Source.CANN)
+    require(max(call.padding[-2:]) <= 255, "the padding may be at most 255", Source.CANN)
+    if axes == 3:
+        require(max(call.stride[-2:]) <= 63, "the stride may be at most 63", Source.CANN)
+    if chip.name != "310p":
+        return
+    require(max(call.weight.shape[2:]) <= 255, "the kernel may be at most 255 wide", Source.CANN)
+    require(
+        axes == 1 or max(call.input.shape[-2:]) <= 4096,
+        "the height and width may be at most 4,096",
+        Source.CANN,
+    )
+    is_supported = axes < 3 or call.input.dtype == torch.float16
+    require(is_supported, "this chip convolves three axes only in float16", Source.CANN)
+
+
 def runs_on_ai_cpu(name: str, call: Call, chip: Chip) -> bool:
     return name in _RULES and _RULES[name](call, chip)
 

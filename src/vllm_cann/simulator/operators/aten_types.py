@@ -58,6 +58,17 @@ _ROWS = {
     "scatter scatter_add": _Types("int64 bool"),
     "sum": _Types(_BYTES, "int32"),
     "topk": _Types(_INTEGERS, refused="bool"),
+    # Their pages rule out the 310P, and their source lists no dtypes for it.
+    """_upsample_bicubic2d_aa _upsample_bilinear2d_aa upsample_linear1d grid_sampler_3d im2col
+    adaptive_max_pool2d max_pool3d_with_indices cumprod logit nan_to_num scatter_reduce searchsorted
+    sign take var_mean""": _Types(refused_on_310p=_ALL),
+    "max_pool2d_with_indices": _Types(refused=f"bool {_INTEGERS}", refused_on_310p="float16"),
+    """celu elu glu hardswish leaky_relu lerp log_sigmoid_forward mish _prelu_kernel avg_pool2d
+    avg_pool3d adaptive_avg_pool2d _adaptive_avg_pool2d baddbmm mv upsample_bicubic2d
+    upsample_bilinear2d upsample_trilinear3d""": _Types(refused=f"bool {_INTEGERS}"),
+    "ceil": _Types(refused=f"bool {_INTEGERS}"),
+    "erfc expm1": _Types(refused=f"int32 {_BYTES}"),
+    "dot": _Types(refused="bool int64"),
 }
 _TYPES = {name: types for names, types in _ROWS.items() for name in names.split()}
 
