@@ -146,7 +146,6 @@ FAULTS = [
     (LAPTOP, package("other", "1", points=PLATFORM.format("a")), "warning", "other is a platform"),
     (LAPTOP, {"VLLM_PLUGINS": ""}, "error", "add cann,cann_models to it"),
     (LAPTOP, {"VLLM_PLUGINS": "cann, cann_models"}, "error", "add cann_models to it"),
-    (LAPTOP, {"VLLM_USE_MODELSCOPE": "True"}, "error", "`uv pip install modelscope`"),
     (LAPTOP, {"VLLM_TARGET_DEVICE": "cpu"}, "error", "uses its own CPU platform"),
     (LAPTOP, {"/site/vllm_cann/_kernels": None}, "error", "--reinstall-package vllm-cann"),
     (LAPTOP, {"/site/vllm_cann/_cann": None}, "warning", "simulator's runtime"),

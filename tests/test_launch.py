@@ -26,14 +26,12 @@ HUGE = {"hidden_size": 32768, "intermediate_size": 131072, "num_hidden_layers": 
         ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size 2"),
         ({"quantization": "awq"}, r"Quantization \(.*awq\) is not supported"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
-        ({"prefix_match_unit": 16}, "--prefix-match-unit"),
-        ({"numa_bind": True}, "--numa-bind"),
-        ({"numa_bind": True, "compilation_config": {"ir_enable_torch_wrap": False}}, "numa"),
+        ({"cpu_offload_gb": 1, "compilation_config": {"ir_enable_torch_wrap": False}}, "offload"),
         ({"block_size": 24}, "multiple of 16"),
         ({"sleep_mode_backend": "criu"}, "--sleep-mode-backend criu"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
-        ({"numa_bind": True, "block_size": 8}, r"--numa-bind.*\n--block-size"),
+        ({"cpu_offload_gb": 1, "block_size": 8}, r"--cpu-offload-gb.*\n--block-size"),
         ({"kv_cache_memory_bytes": 10**15}, "--kv-cache-memory-bytes asks for"),
         ({"kv_cache_memory_bytes": 2**17}, "set --max-model-len 192, or raise --kv-cache-memory"),
         ({"gpu_memory_utilization": 1e-6}, "raise --gpu-memory-utilization"),
@@ -73,6 +71,17 @@ def test_what_has_no_effect_is_warned_about_by_name(tiny, monkeypatch, log):
     assert "Did you mean VLLM_CANN_CPU_THREADS?" in log()
     for option in ("additional-config weight_nz_mode", "config backend", "config compile_sizes"):
         assert f"{option} has no effect on cpu" in log()
+
+
+def test_a_flag_that_only_tunes_speed_is_turned_off_with_a_warning(tiny, monkeypatch, log):
+    monkeypatch.setenv("VLLM_PP_TRANSPORT", "nixl")
+    options = {"prefix_match_unit": 16, "numa_bind": True, "numa_bind_nodes": [0]}
+    options |= {"kv_sharing_fast_prefill": True, "enable_ep_weight_filter": True, "ubatch_size": 2}
+    config = configure(tiny("qwen2"), **options)
+    settings = vars(config.cache_config) | vars(config.parallel_config)
+    for name in options:
+        assert f"--{name.replace('_', '-')} has no effect" in log() and not settings[name]
+    assert "VLLM_PP_TRANSPORT has no effect" in log() and "VLLM_PP_TRANSPORT" not in os.environ
 
 
 @pytest.mark.parametrize(

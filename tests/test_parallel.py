@@ -10,7 +10,7 @@ from vllm.config import CUDAGraphMode
 from tests.engines import config_only, configure
 from tests.families.layouts import save_model
 from vllm_cann import LaunchError
-from vllm_cann.config import hccl, parallel_checks
+from vllm_cann.config import hccl, tuning
 from vllm_cann.config.parallel import ParallelOptions
 from vllm_cann.distributed.dbo import ubatch_split_point
 from vllm_cann.eplb.expert_map import default_placement
@@ -166,9 +166,7 @@ def test_the_defaults_of_enable_eplb_give_way_to_older_keys(deepseek):
 @pytest.mark.parametrize(
     ("options", "keys", "words"),
     [
-        (EP, {"moe_comm_method": "mc2"}, "The cpu has no MC2"),
         (EP, {"moe_comm_method": "alltoall"}, "moe_comm_method cannot be 'alltoall'.*all_to_all"),
-        ({}, {"moe_comm_method": "all_to_all"}, "needs --enable-expert-parallel"),
         (EP, {"init_redundancy_expert": -2}, "init_redundancy_expert cannot be -2"),
         (EP, {"init_redundancy_expert": 3}, "3 redundant"),
         (EP, {"eplb_config": "on"}, "eplb_config cannot be 'on'"),
@@ -183,10 +181,9 @@ def test_the_defaults_of_enable_eplb_give_way_to_older_keys(deepseek):
         ),
         (
             EP | {"enable_lora": True},
-            {"dynamic_eplb": True},
-            "--enable-lora does not work with dyn",
+            {"lmhead_tensor_parallel_size": 2},
+            "--enable-lora does not work with finegrained",
         ),
-        (EP | {"enable_ep_weight_filter": True}, {}, "--enable-ep-weight-filter"),
         ({"tensor_parallel_size": 2, "pipeline_parallel_size": 4}, {}, "3 layers"),
         ({"data_parallel_size": 3}, {}, "experts of width 64"),
         ({"load_format": "bigtensorloader"}, {}, "a loader of vllm-ascend's"),
@@ -245,9 +242,25 @@ def test_doubtful_uses_of_hccl_get_a_remark(deepseek, monkeypatch):
 def test_forced_mc2_needs_a_documented_group_size(deepseek):
     config = configure(deepseek, **EP)
     config.additional_config = {"moe_comm_method": "mc2"}
-    (problem,) = parallel_checks.problems(config, A2)
-    assert "needs 16, 32, 64, 128 or 256 ranks" in problem
-    assert not [*parallel_checks.problems(config, A3)]
+    assert not tuning.turn_off_unusable(config, A3)
+    ((_, remark),) = tuning.turn_off_unusable(config, A2)
+    assert "needs 16, 32, 64, 128 or 256 ranks" in remark
+
+
+@pytest.mark.parametrize(
+    ("options", "keys", "words"),
+    [
+        (EP, {"moe_comm_method": "mc2"}, "The cpu has no MC2"),
+        ({}, {"moe_comm_method": "all_to_all"}, "It needs --enable-expert-parallel"),
+        (EP | {"enable_lora": True}, {"dynamic_eplb": True}, "It does not work with --enable-lora"),
+        (EP | {"enable_lora": True}, {"enable_dbo": True}, "It does not work with --enable-lora"),
+    ],
+    ids=str,
+)
+def test_a_speed_up_that_cannot_run_is_turned_off(deepseek, log, options, keys, words):
+    config = configure(deepseek, **options, additional_config=keys)
+    assert f"{next(iter(keys))} has no effect on cpu. {words}" in log()
+    assert not changed(ParallelOptions.of(config))
 
 
 def test_a_bad_map_names_its_layer_and_device(deepseek, tmp_path):
@@ -262,11 +275,11 @@ def test_a_bad_map_names_its_layer_and_device(deepseek, tmp_path):
         configure(deepseek, **EP, additional_config={"expert_map_path": str(path)})
 
 
-def test_flashcomm_is_refused_for_other_kinds_of_layer(tiny):
-    with pytest.raises(LaunchError, match="FlashComm1 does not serve Gemma2ForCausalLM"):
-        configure(
-            tiny("gemma2"), tensor_parallel_size=2, additional_config={"enable_flashcomm1": 1}
-        )
+def test_flashcomm_is_turned_off_for_other_kinds_of_layer(tiny, log, monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_FLASHCOMM1", "1")
+    config = configure(tiny("gemma2"), tensor_parallel_size=2)
+    assert "but not Gemma2ForCausalLM" in log()
+    assert not ParallelOptions.of(config).enable_flashcomm1
 
 
 def test_an_option_that_the_layout_cannot_use_is_named(deepseek, log, monkeypatch):

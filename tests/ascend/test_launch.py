@@ -64,7 +64,6 @@ def test_an_option_is_refused_by_name(tiny, options, words):
     ("name", "value"),
     [
         ("ASCEND_LAUNCH_BLOCKING", "1"),
-        ("TASK_QUEUE_ENABLE", "2"),
         ("VLLM_ASCEND_ENABLE_NZ", "yes"),
         *(("ASCEND_RT_VISIBLE_DEVICES", value) for value in ("", "1,0", "0,0", "16", "0;1", "-1")),
     ],
@@ -73,6 +72,13 @@ def test_a_variable_is_refused_by_name(tiny, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(LaunchError, match=name):
         configure(tiny("qwen3"))
+
+
+@pytest.mark.parametrize(("is_eager", "mode"), [(True, "2"), (False, "1")])
+def test_the_task_queue_gives_way_to_graphs(tiny, monkeypatch, is_eager, mode):
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    configure(tiny("qwen3"), enforce_eager=is_eager)
+    assert os.environ["TASK_QUEUE_ENABLE"] == mode
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,6 @@ def test_the_text_has_each_part_and_calls_the_bound_a_bound(check):
         (f"{SMALL} --help", "run `vllm serve --help`"),
         (f"VLLM_PLUGINS=ascend {SMALL}", "VLLM_PLUGINS=ascend hides vllm-cann"),
         (f"VLLM_CANN_CPU_THREADS=x {SMALL}", "VLLM_CANN_CPU_THREADS"),
-        (f"VLLM_USE_MODELSCOPE=True {SMALL}", "uv pip install modelscope"),
         (
             f"{SMALL} --enable-auto-tool-choice --tool-call-parser hermse",
             "-parser: invalid.*hermes",
@@ -76,6 +75,23 @@ def test_each_problem_comes_with_its_flag(check, launch, words):
     code, report = check("a2", 1, launch)
     assert (code, report["fits"]) == (1, False)
     assert re.search(words, "\n".join(report["problems"]))
+
+
+def test_the_problems_behind_a_refused_option_are_listed_too(check):
+    keys = json.dumps({"weight_nz_mode": 7, "enable_cpu_binding": True})
+    flags = "--reasoning-parser qwen3 --swap-space 4 --enable_prompt_embeds --port 70000 -tp 2"
+    launch = f"VLLM_BATCH_INVARIANT=1 {SMALL} --enforce-eager {flags} --additional-config '{keys}'"
+    code, report = check("a2", 1, launch)
+    causes = "--swap-space", "weight_nz_mode", "--enable-prompt-embeds", "VLLM_BATCH_INVARIANT"
+    causes += "2 ranks, and --devices is 1", "no port 70000"
+    assert code == 1 and report["memory"] == [] and len(report["problems"]) == len(causes)
+    assert all(cause in "".join(report["problems"]) for cause in causes)
+
+
+def test_a_wrong_parallel_size_brings_no_problems_of_another_layout(check):
+    code, report = check("a2", 3, "Qwen3-32B -tp 3 --enable-prompt-embeds")
+    size, embeds = report["problems"]
+    assert code == 1 and "--tensor-parallel-size" in size and "--enable-prompt-embeds" in embeds
 
 
 @pytest.mark.long

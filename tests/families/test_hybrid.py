@@ -200,7 +200,6 @@ def test_beside_latent_attention_a_state_must_fit_the_latents_alone():
     [
         ({"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid-kv-cache-manager is not"),
         ({"use_replayssm": True}, "--use-replayssm is not"),
-        ({"prefix_match_unit": 16}, "--prefix-match-unit is not"),
         pytest.param(
             {"additional_config": {"enable_npugraph_ex": True}},
             "enable_npugraph_ex. is not supported with the states",

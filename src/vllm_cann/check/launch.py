@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -47,11 +48,26 @@ class _InProcessModelEntry(_LazyRegisteredModel):
         return _ModelInfo.from_model_cls(self.load_model_cls())
 
 
+@cache
+def _parser() -> tuple[_Parser, dict[str, argparse.Action]]:
+    """The parser of `vllm serve`, and each of its flags."""
+    parser = _Parser(prog="vllm")
+    serve = ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    return parser, serve._option_string_actions
+
+
+def flag_of(word: str) -> str | None:
+    """The full name of the flag that a word of a launch gives. None if the word is a value."""
+    if not (match := re.match(r"--?[A-Za-z][\w-]*", word)):
+        return None
+    flag = match[0].replace("_", "-")
+    action = _parser()[1].get(flag)
+    return max(action.option_strings, key=len) if action and flag[1] != "-" else flag
+
+
 def parse(words: list[str]) -> argparse.Namespace:
     words = words[1:] if words[0] == "--model" else words  # as vLLM's api_server module takes it
-    parser = _Parser(prog="vllm")
-    command = ServeSubcommand()
-    flags = command.subparser_init(parser.add_subparsers(dest="subparser"))._option_string_actions
+    parser, flags = _parser()
     try:
         arguments: argparse.Namespace = parser.parse_args(["serve", *words])
     except LaunchError as error:
@@ -61,7 +77,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         is_ours = unknown[1] in _OPTIONS_OF_CHECK
         hint = f" Put {unknown[1]} before the `--`." if is_ours else suggestion(unknown[1], flags)
         raise LaunchError(f"{error}.{hint}") from None
-    command.validate(arguments)
+    ServeSubcommand().validate(arguments)
     if not arguments.headless:
         _check_parsers(arguments)
     arguments.model = arguments.model_tag or arguments.model
@@ -109,6 +125,8 @@ def configure(arguments: argparse.Namespace) -> VllmConfig:
     engine: Any = AsyncEngineArgs.from_cli_args(arguments)
     if not list_filtered_repo_files(engine.tokenizer or engine.model, _TOKENIZER_FILES):
         engine.skip_tokenizer_init = True
+        engine.reasoning_parser = ""  # it would look its tokens up; `parse` has checked its name
+        engine.reasoning_config = None
     config: VllmConfig = engine.create_engine_config(
         UsageContext.OPENAI_API_SERVER, headless=arguments.headless
     )

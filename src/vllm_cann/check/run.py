@@ -13,9 +13,10 @@ from vllm_cann.check.stage import DryStage, examine
 from vllm_cann.hardware import Chip
 
 
-def check(arguments: argparse.Namespace, chip: Chip, devices: int) -> Report:
+def check(arguments: argparse.Namespace, chip: Chip, devices: int, starts: bool = True) -> Report:
+    """Without `starts`, only the configuration is checked."""
     blank = Report(chip=chip.name, devices=devices, model=arguments.model)
-    outcome = run_in_fork(partial(_fill_report, arguments, chip), blank)
+    outcome = run_in_fork(partial(_fill_report, arguments, chip, starts), blank)
     report = outcome.value
     report.problems = [*dict.fromkeys(report.problems + outcome.problems)]
     report.warnings = [*dict.fromkeys(outcome.warnings + report.warnings)]
@@ -23,8 +24,10 @@ def check(arguments: argparse.Namespace, chip: Chip, devices: int) -> Report:
     return report
 
 
-def _fill_report(arguments: argparse.Namespace, chip: Chip, report: Report) -> None:
+def _fill_report(arguments: argparse.Namespace, chip: Chip, starts: bool, report: Report) -> None:
     config = configure(arguments)
+    if not starts:
+        return
     layout = nodes.layout_of(config)
     report.ports = nodes.ports_of(config, arguments)
     report.layout = layout

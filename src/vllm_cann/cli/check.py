@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from vllm_cann.check.report import Report
@@ -65,35 +66,40 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _report(words: list[str], chip: Chip, devices: int, suggests: bool) -> Report:
-    report = Report(chip=chip.name, devices=devices, model=words[0])
+    blank = partial(Report, chip=chip.name, devices=devices, model=words[0])
     if import_problems := _import_problems():
-        report.problems = import_problems
-        return report
+        return blank(problems=import_problems)
     variables = dict(os.environ)
     from vllm_cann.check.isolation import collect_diagnostics
+    from vllm_cann.check.later_problems import later_problems
     from vllm_cann.check.launch import parse
     from vllm_cann.check.run import check
     from vllm_cann.check.suggest import suggest
 
     os.environ.update(variables)  # the simulator has overruled TASK_QUEUE_ENABLE
-    problems = list[str]()
-    warnings = list[str]()
-    with collect_diagnostics(problems, warnings):
-        launch = parse(words)
-    if not problems:
-        report = check(launch, chip, devices)
-    if suggests and not problems:
-        report.suggestions = []
-        with collect_diagnostics([], []):  # `check` has already reported any error
+
+    def attempt(words: list[str], starts: bool) -> Report:
+        problems = list[str]()
+        warnings = list[str]()
+        with collect_diagnostics(problems, warnings):
+            launch = parse(words)
+        report = blank(problems=problems) if problems else check(launch, chip, devices, starts)
+        report.warnings[:0] = warnings
+        return report
+
+    report = attempt(words, True)
+    with collect_diagnostics([], []):  # any error is in the report already
+        if suggests:
+            launch = parse(words)
+            report.suggestions = []
             report.suggestions = suggest(launch, chip, devices)
-    report.problems[:0] = problems
-    report.warnings[:0] = warnings
+    report.problems += later_problems(words, report, attempt)
     return report
 
 
 def _import_problems() -> list[str]:
     """The problems that would make importing vLLM or the plugin fail with a misleading error."""
-    checks = ascend.settings, packages.plugins, packages.modelscope
+    checks = ascend.settings, packages.plugins
     findings = (finding for check in checks for finding in check(Host()))
     return [f"{f.problem} {f.fix}".strip() for f in findings if f.severity == "error"]
 

@@ -228,18 +228,14 @@ def chip_problems(config: VllmConfig, chip: Chip) -> Iterator[str]:
             f"The model has {group} query heads for each KV head, but the {chip} supports at most "
             f"{chip.most_heads_per_kv_head}. Serve another model."
         )
-    if _graph_mode(config):
-        for name, value in ("ASCEND_LAUNCH_BLOCKING", "1"), ("TASK_QUEUE_ENABLE", "2"):
-            if os.environ.get(name, "").strip() == value:
-                yield (
-                    f"{name}={value} rules out graph capture. Unset {name}, or add --enforce-eager."
-                )
+    if graph_mode(config) and os.environ.get("ASCEND_LAUNCH_BLOCKING", "").strip() == "1":
+        yield "ASCEND_LAUNCH_BLOCKING=1 rules out graph capture. Unset it, or add --enforce-eager."
 
 
-def _graph_mode(config: VllmConfig) -> CUDAGraphMode:
+def graph_mode(config: VllmConfig) -> CUDAGraphMode:
     mode = config.compilation_config.cudagraph_mode
     return CUDAGraphMode.NONE if config.model_config.enforce_eager else mode
 
 
 def _has_full_graphs(config: VllmConfig) -> bool:
-    return _graph_mode(config).decode_mode() == CUDAGraphMode.FULL
+    return graph_mode(config).decode_mode() == CUDAGraphMode.FULL

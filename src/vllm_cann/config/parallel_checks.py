@@ -11,7 +11,6 @@ from vllm.config import VllmConfig
 from vllm_cann.config import Settings
 from vllm_cann.config.ascend import AscendOptions
 from vllm_cann.config.expert_placement import expert_ranks, first_placement, sharded_state_problem
-from vllm_cann.config.naming import architecture_of
 from vllm_cann.config.options import given_keys, source_of
 from vllm_cann.config.parallel import (
     MLP_VARIABLE,
@@ -20,12 +19,10 @@ from vllm_cann.config.parallel import (
     ParallelOptions,
     can_use_dbo,
 )
+from vllm_cann.config.tuning import NO_EP
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
 
-# Their layers are a norm, attention, a norm and an MLP, and nothing else touches the residual.
-_FLASHCOMM_MODELS = ["Llama", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV2", "DeepseekV3", "Glm4Moe"]
-_FLASHCOMM_MODELS += ["PanguProMoE"]
 # The options that tune vLLM's own DBO and EPLB, with their defaults.
 _CUDA_TUNING = {
     "dbo_decode_token_threshold": 32,
@@ -35,7 +32,6 @@ _CUDA_TUNING = {
     "eplb_config.use_async": True,
     "eplb_config.enable_migration_batching": False,
 }
-_NO_EP = "It needs --enable-expert-parallel, an MoE model and more than one TP or DP rank."
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
@@ -54,34 +50,16 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
             'torchair_graph_config.mode "max-autotune" supports only one rank, but this launch has '
             f'{parallel.world_size_across_dp}. Remove "mode".'
         )
-    if parallel.enable_ep_weight_filter and expert_ranks(config) > 1:
-        yield "--enable-ep-weight-filter would skip experts that a rank may hold. Remove it."
     is_by_rank = str(config.load_config.load_format).endswith(
         ("sharded_state", "_sharded", "tensorizer")
     )
     if is_by_rank and (problem := sharded_state_problem(config)):
         yield problem
     yield from _division_problems(config)
-    yield from _experts_problems(config, options, chip)
+    yield from _experts_problems(config, options)
     yield from _fine_grained_problems(config, options)
-    if options.enable_flashcomm1 and parallel.tensor_parallel_size > 1:
-        model = config.model_config
-        if model.architecture not in (f"{name}ForCausalLM" for name in _FLASHCOMM_MODELS):
-            yield (
-                f"FlashComm1 does not serve {architecture_of(model)}. It supports only "
-                f"{', '.join(_FLASHCOMM_MODELS)}. Remove enable_flashcomm1 or "
-                "VLLM_ASCEND_ENABLE_FLASHCOMM1."
-            )
-    clashes = {
-        "FlashComm1": options.enable_flashcomm1,
-        "dual-batch overlap": options.enable_dbo,
-        "enable_shared_expert_dp": options.enable_shared_expert_dp,
-        "finegrained_tp_config": options.finegrained_tp_config.sizes,
-        "dynamic_eplb": options.eplb_config.dynamic_eplb,
-        "moe_comm_method": options.moe_comm_method in ("all_to_all", "mc2"),
-    }
-    for name in filter(clashes.get, clashes) if config.lora_config and has_peers else ():
-        yield f"--enable-lora does not work with {name}. Remove one of them."
+    if config.lora_config and has_peers and options.finegrained_tp_config.sizes:
+        yield "--enable-lora does not work with finegrained_tp_config. Remove one of them."
 
 
 def _division_problems(config: VllmConfig) -> Iterator[str]:
@@ -113,30 +91,15 @@ def _division_problems(config: VllmConfig) -> Iterator[str]:
         )
 
 
-def _experts_problems(
-    config: VllmConfig, options: ParallelOptions, chip: Chip | None
-) -> Iterator[str]:
-    ranks = expert_ranks(config)
+def _experts_problems(config: VllmConfig, options: ParallelOptions) -> Iterator[str]:
     balancing = options.eplb_config
     if balancing.mode == "static" and balancing.expert_map_path is None:
         yield (
             'eplb_config.mode "static" needs a file with the placement. Set '
             "eplb_config.expert_placement_path."
         )
-    if ranks == 1:
-        if options.moe_comm_method in ("all_to_all", "mc2"):
-            yield f"moe_comm_method {options.moe_comm_method} cannot be used. {_NO_EP}"
+    if expert_ranks(config) == 1:
         return
-    if options.moe_comm_method == "mc2" and not (chip and chip.mc2):
-        yield f"The {chip or 'cpu'} has no MC2. Remove moe_comm_method."
-    elif options.moe_comm_method == "mc2" and chip and chip.mc2:
-        *smaller, largest = sizes = chip.mc2.group_sizes
-        listed = f"{sizes[0]} to" if isinstance(sizes, range) else f"{str(smaller)[1:-1]} or"
-        if ranks not in sizes:
-            yield (
-                f"MC2 on the {chip} needs {listed} {largest} ranks, but expert parallelism has "
-                f"{ranks}. Remove moe_comm_method."
-            )
     try:
         first_placement(config, options)
     except LaunchError as error:
@@ -208,7 +171,7 @@ def options_without_effect(config: VllmConfig, chip: Chip | None) -> Iterator[tu
     if parallel.enable_expert_parallel and has_one_ep_rank:
         yield "--enable-expert-parallel", " It needs several TP or DP ranks."
     if asks_to_balance and has_one_ep_rank:
-        yield "Expert balancing (eplb_config, DYNAMIC_EPLB)", f" {_NO_EP}"
+        yield "Expert balancing (eplb_config, DYNAMIC_EPLB)", f" {NO_EP}"
     if timing & balancing.model_fields_set and not balancing.counts_load:
         yield "The timing in eplb_config", " It needs dynamic_eplb or expert_map_record_path."
     if options.wants_a_recording and not balancing.expert_map_record_path:

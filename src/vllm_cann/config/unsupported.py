@@ -28,10 +28,7 @@ _SIZES = {
 _FEATURES = {
     "--weight-transfer-config": "weight_transfer_config",
     "--model-share-config": "model_share_config",
-    "--enable-prefill-hold": "scheduler_config.enable_prefill_hold",
-    "--eplb-config.initial_placement": "parallel_config.eplb_config.initial_placement",
     "--checkpoint-prepare-on-startup": "model_config.checkpoint_prepare_on_startup",
-    "--enable-cumem-allocator": "model_config.enable_cumem_allocator",
     "--watermark-config": "watermark_config",
     "--enable-prompt-embeds": "model_config.enable_prompt_embeds",
     "--enable-trace-replay": "model_config.enable_trace_replay",
@@ -39,20 +36,11 @@ _FEATURES = {
     "--return-sampling-mask": "model_config.return_sampling_mask",
     "--enable-return-routed-experts": "aux_output_config.enabled",
     "--kv-offloading-size": "cache_config.kv_offloading_size",
-    "--kv-sharing-fast-prefill": "cache_config.kv_sharing_fast_prefill",
     "--cpu-offload-gb": "offload_config.uva.cpu_offload_gb",
     "--offload-group-size": "offload_config.prefetch.offload_group_size",
     "--enable-elastic-ep": "parallel_config.enable_elastic_ep",
-    "--ubatch-size": "parallel_config.ubatch_size",
-    "--numa-bind": "parallel_config.numa_bind",
     "--enable-fault-tolerance": "parallel_config.enable_fault_tolerance",
 }
-_MULTIMODAL_FEATURES = (
-    "mm_encoder_attn_backend",
-    "mm_encoder_attn_dtype",
-    "video_pruning_rate",
-    "mm_ipc_gpu_memory_gb",
-)
 _WITHOUT_EFFECT = {
     "--use-fp64-gumbel": "model_config.use_fp64_gumbel",
     "--enable-nccl-comm-suspend": "model_config.enable_nccl_comm_suspend",
@@ -113,9 +101,10 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
             f"--load-format {loader} is a loader of vllm-ascend's, which is not supported. Remove "
             "it and --model-loader-extra-config, to read the checkpoint itself."
         )
-    for name in _MULTIMODAL_FEATURES:
-        if getattr(model.multimodal_config, name, None):
-            yield f"--{name.replace('_', '-')} is not supported. Remove it."
+    if getattr(model.multimodal_config, "video_pruning_rate", None):
+        yield "--video-pruning-rate is not supported. Remove it."
+    if chip and config.profiler_config.profiler:
+        yield f"--profiler-config is not supported on the {chip} yet. Remove it."
     if cache.cache_dtype != "auto" and getattr(torch, cache.cache_dtype, None) != model.dtype:
         yield (
             f"--kv-cache-dtype {cache.cache_dtype} is not supported. Use auto. For an int8 KV "
@@ -144,10 +133,6 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
             f"--block-size {cache.block_size} does not fit the cpu device. Use a multiple of "
             f"{BLOCK_MULTIPLE}."
         )
-    if cache.prefix_match_unit not in (None, cache.block_size):
-        yield "--prefix-match-unit is not supported yet. Remove it, and lower --block-size instead."
-    if os.environ.get("VLLM_PP_TRANSPORT", "nccl") != "nccl":
-        yield "VLLM_PP_TRANSPORT is for CUDA. Unset it."
     if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
         yield (
             "VLLM_BATCH_INVARIANT needs Triton, which the plugin does not use. Unset the variable. "

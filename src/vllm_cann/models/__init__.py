@@ -30,6 +30,8 @@ def register() -> None:
     # Register this one by name, or every launch would import its vision encoder.
     name = "Qwen2_5_VLForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
+    for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
+        ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
 
 
 def choose_implementation(config: ModelConfig) -> None:

@@ -33,6 +33,7 @@ from vllm_cann.config import (
     scheduler,
     spec_decode,
     stores,
+    tuning,
     unsupported,
 )
 from vllm_cann.config.parallel import adopt_vllm_options
@@ -104,6 +105,7 @@ def apply_defaults(config: VllmConfig, platform: PlatformDefaults) -> None:
             compilation.cudagraph_mode = _default_graph_mode(config, platform)
         adopt_vllm_options(config)
         warn(catalog.names_without_effect(config))  # first, as a typo may explain a refusal
+        warn(tuning.turn_off_unusable(config, settings.chip))
         for module in scheduler, quantization, mamba, kv_transfer, stores:
             module.apply_defaults(config)
         if problems := list(_problems(config, settings)):

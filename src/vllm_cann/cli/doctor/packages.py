@@ -119,13 +119,6 @@ def plugins(host: Host) -> Iterator[Finding]:
         yield error("VLLM_TARGET_DEVICE", problem, "Unset it. VLLM_CANN_DEVICE chooses the device.")
 
 
-def modelscope(host: Host) -> Iterator[Finding]:
-    name = "VLLM_USE_MODELSCOPE"
-    if host.variable(name).lower() in ("1", "true") and not host.package("modelscope"):
-        problem = f"With {name}, vLLM needs the package modelscope, which is not installed."
-        yield error(name, problem, "Unset it, or run `uv pip install modelscope`.")
-
-
 def _built_files(host: Host) -> Iterator[Finding]:
     if host.device == "npu" or not (ours := host.package(_PLUGIN)):
         return
@@ -148,4 +141,4 @@ def _install(host: Host, *again: str) -> str:
     return f"In the clone of {_PLUGIN}, run `{command}{flags}`."
 
 
-CHECKS = _requirements, _torch_build, _triton, plugins, modelscope, _built_files
+CHECKS = _requirements, _torch_build, _triton, plugins, _built_files
