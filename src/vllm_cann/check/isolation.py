@@ -31,10 +31,14 @@ class Outcome(msgspec.Struct, Generic[T]):
 def collect_diagnostics(problems: list[str], warnings: list[str]) -> Iterator[None]:
     """Adds the block's exception to `problems`, and vLLM's logged warnings to `warnings`."""
     make_record = logging.getLogRecordFactory()
+    hidden = list[Any]()
 
     def make_and_collect(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         is_vllms = record.name.partition(".")[0] == "vllm"
+        if record.funcName == "_try_inspect_model_cls" and record.exc_info:
+            hidden.append(record.exc_info[1])  # vLLM then says only that the log has the cause
+            return record
         is_retry = record.funcName == "with_retry"  # the last failure is raised
         if record.levelno >= logging.WARNING and is_vllms and not is_retry:
             warnings.append(" ".join(record.getMessage().split()))
@@ -46,8 +50,9 @@ def collect_diagnostics(problems: list[str], warnings: list[str]) -> Iterator[No
         yield
     except Exception as error:
         traceback.print_exc()  # for --verbose
-        problems += map(_with_flag, _problems(error))
-        problems += getattr(error, "__notes__", ())
+        cause = hidden[0] if hidden and "failed to be inspected" in str(error) else error
+        problems += map(_with_flag, _problems(cause))
+        problems += getattr(cause, "__notes__", ())
     except SystemExit as ending:  # how a worker in a child process reports a `LaunchError`
         if not isinstance(ending.__context__, LaunchError):
             raise

@@ -18,8 +18,10 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from vllm_cann.check.tokenizer import replace_tokenizer
 from vllm_cann.config.options import suggestion
 from vllm_cann.errors import LaunchError
+from vllm_cann.model_runner.unsupported import refusing_unsupported_operators
 
 logger = init_logger("vllm.cann")
 
@@ -45,7 +47,8 @@ class _InProcessModelEntry(_LazyRegisteredModel):
     """
 
     def inspect_model_cls(self) -> _ModelInfo:
-        return _ModelInfo.from_model_cls(self.load_model_cls())
+        with refusing_unsupported_operators(self.class_name):
+            return _ModelInfo.from_model_cls(self.load_model_cls())
 
 
 @cache
@@ -123,13 +126,18 @@ def _check_classes(config: VllmConfig) -> None:
 
 def configure(arguments: argparse.Namespace) -> VllmConfig:
     engine: Any = AsyncEngineArgs.from_cli_args(arguments)
-    if not list_filtered_repo_files(engine.tokenizer or engine.model, _TOKENIZER_FILES):
+    lacks_tokenizer = not engine.skip_tokenizer_init and not list_filtered_repo_files(
+        engine.tokenizer or engine.model, _TOKENIZER_FILES
+    )
+    if lacks_tokenizer:
         engine.skip_tokenizer_init = True
         engine.reasoning_parser = ""  # it would look its tokens up; `parse` has checked its name
         engine.reasoning_config = None
     config: VllmConfig = engine.create_engine_config(
         UsageContext.OPENAI_API_SERVER, headless=arguments.headless
     )
+    if lacks_tokenizer:
+        replace_tokenizer(config.model_config)
     _check_classes(config)
     if (mm_config := config.model_config.multimodal_config) and not mm_config.skip_mm_profiling:
         has_processor = list_filtered_repo_files(engine.model, ["*processor_config.json"])

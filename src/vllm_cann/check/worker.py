@@ -12,6 +12,7 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_cann.check.fake_process_group import init_fake_distributed
+from vllm_cann.check.tokenizer import offering_stand_in
 from vllm_cann.model_runner.capture_sizes import CaptureSizes
 from vllm_cann.worker.ascend import AscendWorker
 
@@ -24,7 +25,7 @@ class DryWorker(AscendWorker):
         self._open_groups("hccl")
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        with _MetaToDeviceMode():
+        with _MetaToDeviceMode(), offering_stand_in(self.model_config):
             super().load_model(load_dummy_weights=True)
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
