@@ -91,7 +91,7 @@ def _positions_as_trained(judge, inputs):
 
 def assert_sees_as_transformers(model, dtype, prompts, outputs, **processing):
     """Prompts are as vLLM takes them, with text and `multi_modal_data`."""
-    processor, inputs = AutoProcessor.from_pretrained(model), {}
+    processor, inputs = AutoProcessor.from_pretrained(model), []
     for prompt, output in zip(prompts, outputs, strict=True):
         media = {f"{kind}s": items for kind, items in prompt.get("multi_modal_data", {}).items()}
         if "videos" in media:
@@ -100,7 +100,14 @@ def assert_sees_as_transformers(model, dtype, prompts, outputs, **processing):
                 clock.pop("do_sample_frames", None)
         own = processor(text=prompt["prompt"], return_tensors="pt", **media, **processing)
         assert own["input_ids"][0].tolist() == output.prompt_token_ids
-        inputs[(*output.prompt_token_ids, *output.outputs[0].token_ids)] = own
+        inputs.append(own)
+    assert_answers_as_transformers(model, dtype, inputs, outputs)
+
+
+def assert_answers_as_transformers(model, dtype, inputs, outputs):
+    """`inputs` has what transformers' model takes beside the tokens, for each output."""
+    tokens = [(*output.prompt_token_ids, *output.outputs[0].token_ids) for output in outputs]
+    inputs = dict(zip(tokens, inputs, strict=True))
 
     @torch.no_grad()
     def logits(tokens, dtype=torch.float32):
