@@ -101,9 +101,7 @@ void compute(Operation operation, float* a, const float* b, Index size) {
         case Operation::kSigmoid: return vectors([](V x, V) { return sigmoid(x); });
         case Operation::kSilu: return vectors([](V x, V) { return x * sigmoid(x); });
         case Operation::kTanh: return vectors([](V x, V) { return hyperbolic_tangent(x); });
-        case Operation::kGeluTanh:
-            return vectors(
-                [](V x, V) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
+        case Operation::kGeluTanh: return vectors([](V x, V) { return gelu_tanh(x); });
         case Operation::kGelu: return vectors([](V x, V) { return x * normal_cdf(x); });
         case Operation::kPower:
             return scalars([](float x, float y) {

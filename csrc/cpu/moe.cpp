@@ -149,6 +149,32 @@ void find_owners(const OwnersArgs& args) {
     }
 }
 
+struct BiasArgs {
+    FloatData rows, bias;
+    Index num_rows, size;
+    const int64_t* counts;
+    Index experts;
+};
+
+void add_expert_bias(const BiasArgs& args) {
+    thread_local Scratch ends_scratch;
+    Index *ends = ends_scratch.take<Index>(args.experts), used = 0;
+    for (Index expert = 0; expert < args.experts; expert++) {
+        if (args.counts[expert] < 0 || args.counts[expert] > args.num_rows - used)
+            throw std::out_of_range("an expert's row is outside the sorted rows");
+        ends[expert] = used += args.counts[expert];
+    }
+    for_each_row(used, args.size, [&](Index row) {
+        thread_local Scratch scratch;
+        float *sums = scratch.take(2 * args.size), *bias = sums + args.size;
+        const Index expert = std::upper_bound(ends, ends + args.experts, row) - ends;
+        args.rows.read(row * args.size, sums, args.size);
+        args.bias.read(expert * args.size, bias, args.size);
+        for (Index at = 0; at < args.size; at++) sums[at] += bias[at];
+        args.rows.write(row * args.size, sums, args.size);
+    });
+}
+
 struct CombineArgs {
     FloatData out, rows, weights;
     const int32_t* places;
@@ -182,4 +208,5 @@ KERNEL(route, RouteArgs)
 KERNEL(place, PlaceArgs)
 KERNEL(sort_by_expert, SortArgs)
 KERNEL(find_owners, OwnersArgs)
+KERNEL(add_expert_bias, BiasArgs)
 KERNEL(combine, CombineArgs)

@@ -1,4 +1,4 @@
-// Norms, rope and SwiGLU. Each reads a row once, works in float and rounds once.
+// Norms, rope and gated activations. Each reads a row once, works in float and rounds once.
 #include <cmath>
 
 #include "tape.h"
@@ -151,9 +151,52 @@ void swiglu(const SwigluArgs& args) {
     });
 }
 
+// Numbered as in backends/cpu/backend.py.
+enum class GateFunction : Index { kSilu, kGelu, kGeluTanh };
+
+struct GatedArgs {
+    SwigluArgs tensors;
+    GateFunction function;
+    Index is_interleaved;
+    double limit, alpha, beta;
+};
+
+void gated_activation(const GatedArgs& args) {
+    const SwigluArgs& tensors = args.tensors;
+    const Index size = tensors.size;
+    const Floats limit = splat(args.limit);
+    const float alpha = args.alpha, beta = args.beta;
+    for_each_row(tensors.rows, 2 * size, [&](Index row) {
+        Rows rows(4, size);
+        float* gate = rows.read(0, tensors.x, row * tensors.x_stride);
+        float* up = rows.read(1, tensors.x, row * tensors.x_stride + size);
+        if (args.is_interleaved) {
+            float* pairs = rows[2];  // and the next part
+            std::copy_n(up, size, std::copy_n(gate, size, pairs));
+            for (Index at = 0; at < size; at++)
+                gate[at] = pairs[2 * at], up[at] = pairs[2 * at + 1];
+        }
+        auto activate = [&](auto function) {
+            update(gate, up, size, [=](Floats gate, Floats up) {
+                up = up > limit ? limit : larger(-limit, up);
+                return function(gate > limit ? limit : gate) * (up + beta);
+            });
+        };
+        switch (args.function) {
+            case GateFunction::kSilu:
+                activate([=](Floats x) { return x * sigmoid(alpha * x); });
+                break;
+            case GateFunction::kGelu: activate([](Floats x) { return x * normal_cdf(x); }); break;
+            case GateFunction::kGeluTanh: activate([](Floats x) { return gelu_tanh(x); }); break;
+        }
+        tensors.out.write(row * size, gate, size);
+    });
+}
+
 }  // namespace
 
 KERNEL(norm, NormArgs)
 KERNEL(mean, MeanArgs)
 KERNEL(rope, RopeArgs)
 KERNEL(swiglu, SwigluArgs)
+KERNEL(gated_activation, GatedArgs)

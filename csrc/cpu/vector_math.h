@@ -60,6 +60,8 @@ INLINE Floats hyperbolic_tangent(Floats x) {
     return square < 0.03f ? series : 2.0f * sigmoid(x + x) - 1.0f;
 }
 
+INLINE Floats gelu_tanh(Floats x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
+
 // The standard normal CDF, to within 2e-7: Abramowitz and Stegun's 7.1.26.
 INLINE Floats normal_cdf(Floats x) {
     constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};

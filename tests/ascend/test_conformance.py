@@ -23,9 +23,11 @@ REFUSED_BY = {
     | {f"drafts{way}-{kind}" for way in ("", "-replayed") for kind in ("window", "int8")}
     | {"not-causal-window", "not-causal-one-sided", "not-causal-int8"}
     | {"experts-ragged", "w8a16-experts", "w8a16-experts-move", "w8a16-groups-reload"}
+    | {"w8a16-experts-biases"}
     | {case for case in CASES if case.startswith(("w4a8", "latent"))},
 }
 WEIGHTLESS = "norms", "rope", "swiglu", "attention", "route", "encoder", "argmax", "top", "sample"
+WEIGHTLESS += ("geglu",)
 # The 310P has only NZ weights.
 WITH_ND = [] if CHIP.name == "310p" else [c for c in CASES if not c.startswith(WEIGHTLESS)]
 

@@ -74,6 +74,12 @@ WINDOW = {"sparse_mode": 4, "pre_tokens": 2, "next_tokens": 0}
 RESULTS = [
     ("norm", {}, "", normed(X)),
     ("add_norm", {}, "", [*normed(X + X.flip(0)), X + X.flip(0)]),
+    (
+        "clipped_swiglu",
+        {"x": torch.tensor([[9.0, -9.0, -9.0, 0.5]]), "alpha": 0.0},
+        "",
+        [torch.tensor([[3.5 * -6, -4.5 * 1.5]])],
+    ),
     ("swiglu", {}, "", [torch.nn.functional.silu(X[:, :32]) * X[:, 32:]]),
     ("rope", {}, "", [turned(ROPE_Q), turned(ROPE_K)]),
     ("rope", ROPE_TND, "query key", [turned(ROPE_Q)[0], turned(ROPE_K)[0]]),

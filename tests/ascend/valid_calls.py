@@ -119,6 +119,7 @@ VALID = {
         {"x1": X, "x2": X.flip(0), "gamma": GAMMA, "epsilon": 0.1},
     ),
     "swiglu": ("npu_swiglu", EVERY, {"input": X}),
+    "clipped_swiglu": ("npu_clipped_swiglu", A_SERIES, {"x": X}),
     "rope": (
         "npu_apply_rotary_pos_emb",
         EVERY,

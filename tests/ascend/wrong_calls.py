@@ -52,6 +52,14 @@ WRONG = {
         ("1 to 8 dimensions", {"input": z()}),
         ("dimension of even size", {"dim": 0}),
     ],
+    "clipped_swiglu": [
+        ("dim is not modelled", {"dim": 0}),
+        ("x must have one type", {"x": X.int()}),
+        ("x must be contiguous", {"x": strided(3, 64)}),
+        ("at least 2 dimensions", {"x": X[0]}),
+        ("must be even", {"x": z(3, 5)}),
+        ("limit must be positive", {"limit": 0.0}),
+    ],
     "rope": [
         ("BSND or TND", {"layout": "BNSD"}),
         ("must be half", {"rotary_mode": "interleave"}),

@@ -19,6 +19,9 @@ _GRANITE = {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embedd
 _GRANITE |= {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5}
 _GLM = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
 _GLM |= {"attention_bias": True, "use_qk_norm": True, "max_position_embeddings": 131072}
+# A limit that many values reach, and a window that is shorter than the prompts.
+_GPT_OSS = {"head_dim": 64, "intermediate_size": 64, "num_local_experts": 8, "swiglu_limit": 2.0}
+_GPT_OSS |= {"sliding_window": 12, "max_position_embeddings": 131072}
 
 # Name: transformers' model type, and its configuration.
 MOE = {
@@ -33,6 +36,7 @@ MOE = {
         "qwen2_moe",
         _DECODER | _NARROW | {"num_experts": 8, "shared_expert_intermediate_size": 96},
     ),
+    "gpt-oss": ("gpt_oss", _DECODER | _GPT_OSS),
     "GLM-4.5": ("glm4_moe", _DECODER | _NARROW | _GLM | {"num_hidden_layers": 3}),
 }
 

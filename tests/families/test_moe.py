@@ -166,9 +166,9 @@ def test_the_real_granite_answers_from_one_native_call():
 
 
 REFUSED = {
-    "the activation gelu": {"activation": "gelu"},
-    "a clamped or shifted SwiGLU": {"swiglu_limit": 7.0},
-    "biases": {"has_bias": True},
+    "the activation relu2": {"activation": "relu2"},
+    "a clamped or shifted GELU": {"activation": "gelu", "swiglu_limit": 7.0},
+    "limit that is not positive": {"swiglu_limit": 0.0},
     "sqrtsoftplus scores": {"scoring_func": "sqrtsoftplus"},
     "hashed routing": {"hash_indices_table": torch.zeros(9, 2, dtype=torch.int32)},
     "the router ZeroExpertRouter": {

@@ -13,6 +13,7 @@ from vllm_cann.backends.cpu.collectives import HEADER_BYTES, SharedMemoryCollect
 from vllm_cann.hardware.mla import MLAShape
 from vllm_cann.ops import INT8_DYNAMIC, AttentionOptions
 from vllm_cann.ops.conformance import attention, encoders, layers, lora, mamba, mla, quant
+from vllm_cann.ops.conformance.layers import GATED_ACTIVATIONS
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded
 from vllm_cann.ops.moe import Routing
 
@@ -219,6 +220,20 @@ def rope(draw):
 def swiglu(draw):
     x = draw.spaced(draw.random(draw.rows(), 2 * draw.size(256, 1024), scale=draw.pick(1, 30)))
     draw.compare(lambda ops: ops.swiglu(x), roundings=2)
+
+
+@holds
+def gated_activation(draw):
+    x = draw.spaced(draw.random(draw.rows(), 2 * draw.size(256, 1024), scale=draw.pick(1, 30)))
+    activation = draw.pick(*GATED_ACTIVATIONS.values())
+    draw.compare(lambda ops: ops.gated_activation(x, activation), roundings=4)
+
+
+@holds
+def expert_biases(draw):
+    counts, size = draw.integers(9, draw.size()), draw.size(256)
+    rows, bias = draw.random(int(counts.sum()) + 1, size), draw.random(len(counts), size)
+    draw.compare(lambda ops: ops.moe.add_bias(rows.clone(), bias, counts), roundings=2)
 
 
 def _steps(draw, *edges):

@@ -22,6 +22,7 @@ class Operators:
     mla_prolog: bool  # MLA's projections, norms, rope and cache write in one operator
     qkv_norm_rope_cache: bool  # the norms of queries and keys, rope and the cache write in one
     gemma_rms_norm: bool
+    clipped_swiglu: bool
     matmul_reduce_scatter: bool
     dequant_swiglu_quant: bool
     float32_matmul: bool
@@ -136,6 +137,7 @@ A2 = Chip(
         mla_prolog=True,
         qkv_norm_rope_cache=True,
         gemma_rms_norm=True,
+        clipped_swiglu=True,
         matmul_reduce_scatter=True,
         dequant_swiglu_quant=True,
         float32_matmul=True,
@@ -220,6 +222,7 @@ P310 = Chip(
         mla_prolog=False,
         qkv_norm_rope_cache=False,
         gemma_rms_norm=False,
+        clipped_swiglu=False,
         matmul_reduce_scatter=False,
         dequant_swiglu_quant=False,
         float32_matmul=False,

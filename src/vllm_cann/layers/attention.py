@@ -74,12 +74,14 @@ class CannAttention(AttentionImpl[Any]):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
         **variants: Any,
     ) -> None:
         unsupported = [name for name, value in variants.items() if value is not None]
         is_causal = attn_type == AttentionType.DECODER
         unsupported += [] if is_causal or attn_type == AttentionType.ENCODER_ONLY else [attn_type]
         unsupported += ["a KV cache shared between layers"] if kv_sharing_target_layer_name else []
+        unsupported += ["sinks in an encoder"] if sinks is not None and not is_causal else []
         if unsupported:
             raise LaunchError(
                 f"This model's attention uses {', '.join(unsupported)}, which is not supported "
@@ -95,7 +97,9 @@ class CannAttention(AttentionImpl[Any]):
         self.total_kv_heads = model.get_total_num_kv_heads()  # summed over TP ranks
         if (sliding_window or 0) >= model.max_model_len:
             sliding_window = None  # no request is longer than the window
-        self.options = AttentionOptions(scale, sliding_window, logits_soft_cap, is_causal=is_causal)
+        self.options = AttentionOptions(
+            scale, sliding_window, logits_soft_cap, is_causal=is_causal, sinks=sinks
+        )
         if alibi_slopes is not None:
             slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
             self.options = replace(self.options, alibi_slopes=slopes)

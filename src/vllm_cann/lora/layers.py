@@ -307,6 +307,7 @@ class MoEWithLoRA(LayerWithLoRA):
         rank = config.max_expert_lora_rank
         self._count = moe.num_logical_experts
         self._local_experts = held_experts(experts)
+        self._is_interleaved = getattr(experts, "is_interleaved_in_checkpoint", False)
         full = inner * moe.tp_size
         tp_shard = (moe.tp_rank, moe.tp_size)
         both = self._allocate(hidden, 2 * inner, 2, len(self._local_experts), rank)
@@ -327,11 +328,11 @@ class MoEWithLoRA(LayerWithLoRA):
         terms: Terms = {}
         # PEFT wraps the layer once for each parameter, gate and up first.
         if wrapped := factors.pop(f"{name}.base_layer", None):
-            self._gate_up.put(terms, name, *self._unstack(name, *wrapped))
+            self._put_gate_up(terms, name, *self._unstack(name, *wrapped))
         if name in factors:
             a, b = self._unstack(name, *factors.pop(name))
             is_down = wrapped or not self._gate_up.fits(a, b)
-            (self._down if is_down else self._gate_up).put(terms, name, a, b)
+            (self._down.put if is_down else self._put_gate_up)(terms, name, a, b)
         if terms:
             return terms
         for spellings, target in self._parts.items():
@@ -346,6 +347,11 @@ class MoEWithLoRA(LayerWithLoRA):
                     terms, name, *(factor[self._local_experts] for factor in _stack_experts(pairs))
                 )
         return terms
+
+    def _put_gate_up(self, terms: Terms, name: str, a: Tensor, b: Tensor) -> None:
+        if self._is_interleaved:
+            b = torch.cat([b[:, ::2], b[:, 1::2]], 1)
+        self._gate_up.put(terms, name, a, b)
 
     def _unstack(self, name: str, a: Tensor, b: Tensor) -> Factors:
         if len(a) % self._count or b.shape[1] != len(a):

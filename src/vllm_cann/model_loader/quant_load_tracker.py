@@ -47,6 +47,7 @@ class WeightLoadTracker:
                 self._layers[module] = LinearTracker(layer, taken, may_keep=is_first)
             elif isinstance(layer, RoutedExperts):
                 own = [leaf for leaf in parameters if leaf.startswith(("w13_", "w2_"))]
+                own = [leaf for leaf in own if leaf not in ("w13_bias", "w2_bias")]  # never packed
                 self._layers[module] = MoETracker(layer, {n: parameters.pop(n) for n in own})
             self._others += (names[id(parameter)] for parameter in parameters.values())
 

@@ -30,6 +30,7 @@ def register() -> None:
     # Register this one by name, or every launch would import its vision encoder.
     name = "Qwen2_5_VLForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
+    ModelRegistry.register_model("GptOssForCausalLM", "vllm_cann.models.gpt_oss:GptOssForCausalLM")
 
 
 def choose_implementation(config: ModelConfig) -> None:

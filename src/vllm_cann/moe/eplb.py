@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import count, repeat
+from itertools import chain, count, repeat
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.eplb.expert_map import Placement, write_placement, write_recording
 from vllm_cann.eplb.policy import plan, rank_loads
 from vllm_cann.errors import LaunchError
+from vllm_cann.moe.method import biases_of
 from vllm_cann.moe.placement import PlacedExperts
 from vllm_cann.ops import UnsupportedError
 
@@ -149,8 +150,9 @@ class EPLBController:
 
 def _memory(layer: PlacedExperts) -> list[Tensor]:
     by_expert = current_backend().moe.memory_by_expert
+    biases = [bias.data.view(torch.int8) for bias in biases_of(layer) if bias is not None]
     try:
-        return [memory for packed in layer.method.packed(layer) for memory in by_expert(packed)]
+        return [*chain.from_iterable(map(by_expert, layer.method.packed(layer))), *biases]
     except UnsupportedError as reason:
         raise LaunchError(
             f"The experts of {layer.layer_name} cannot move: {reason}. Remove dynamic_eplb."

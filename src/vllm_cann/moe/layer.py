@@ -26,6 +26,7 @@ from vllm_cann.distributed.dp_sync import get_forward_metadata
 from vllm_cann.distributed.parallel_state import get_parallel_state
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.packing import PackedLinearMethod, weight_of
+from vllm_cann.moe.biases import create_biases
 from vllm_cann.moe.expert_parallel import expert_parallel_forward
 from vllm_cann.moe.method import BackendRouter, MoEMethod, refuse_experts_with
 from vllm_cann.moe.shared_experts import fuse_swiglu_with_quant
@@ -135,6 +136,8 @@ class _Runner(MoERunner):
         count = self.moe_config.num_logical_experts
         if isinstance(router, BackendRouter) and (problem := router.routing().problem(count)):
             raise LaunchError(f"Cannot route tokens: {problem}. Fix the model's config.json.")
+        if self.moe_config.has_bias:
+            create_biases(experts)
         self._move_scale_to_router()
         if self.shared_experts is not None:
             fuse_swiglu_with_quant(self.shared_experts._layer)

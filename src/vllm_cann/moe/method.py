@@ -1,6 +1,7 @@
 """The forward pass of routed experts, shared by float and quantized weights."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, Literal, Protocol
 
 import torch
@@ -14,6 +15,16 @@ from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
 from vllm_cann.ops.moe import ExpertOwners, PackedExperts, Routing, Rows
+from vllm_cann.ops.types import SWIGLU, GatedActivation
+
+_GPT_OSS = GatedActivation(limit=7.0, alpha=1.702, beta=1.0)
+_ACTIVATIONS = {
+    MoEActivation.SILU: SWIGLU,
+    MoEActivation.GELU: GatedActivation("gelu"),
+    MoEActivation.GELU_TANH: GatedActivation("gelu_tanh"),
+    MoEActivation.SWIGLUOAI: replace(_GPT_OSS, is_interleaved=True),
+    MoEActivation.SWIGLUOAI_UNINTERLEAVE: _GPT_OSS,
+}
 
 
 class BackendRouter(BaseRouter):
@@ -53,14 +64,7 @@ class MoEMethod(FusedMoEMethodBase):
 
     def __init__(self, moe: FusedMoEConfig) -> None:
         super().__init__(moe)
-        swiglu_options = moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta
-        refuse_experts_with(
-            {
-                f"the activation {moe.activation.value}": moe.activation is not MoEActivation.SILU,
-                "a clamped or shifted SwiGLU": any(value is not None for value in swiglu_options),
-                "biases": moe.has_bias,
-            }
-        )
+        self.activation = _activation_of(moe)
 
     @abstractmethod
     def packed(self, layer: RoutedExperts) -> tuple[PackedExperts, PackedExperts]:
@@ -97,8 +101,7 @@ class MoEMethod(FusedMoEMethodBase):
         held: range | None = None,
     ) -> Tensor:
         """Each token's weighted sum over its chosen experts, or over those of them in `held`."""
-        backend = current_backend()
-        ops = backend.moe
+        ops = current_backend().moe
         gate_up, down = self.packed(layer)
         rows, order = ops.sort(x, chosen, experts, None if self.hook else gate_up, held)
         if self.hook is None:
@@ -106,21 +109,53 @@ class MoEMethod(FusedMoEMethodBase):
         assert isinstance(rows, Tensor)
         self._count(counts := order.counts)
         owners = ops.owners(chosen, order)
-        both = self.hook("w13", rows, ops.multiply(rows, gate_up, counts), owners, counts)
-        inner = backend.swiglu(both)
-        result = self.hook("w2", inner, ops.multiply(inner, down, counts), owners, counts)
+        gate_up_bias, down_bias = biases_of(layer)
+        both = ops.linear(rows, gate_up, gate_up_bias, counts)
+        inner = self._activate(self.hook("w13", rows, both, owners, counts))
+        result = self.hook("w2", inner, ops.linear(inner, down, down_bias, counts), owners, counts)
         return ops.combine(result, order, weights, bool(held))
 
     def run(self, layer: RoutedExperts, rows: Rows, counts: Tensor) -> Tensor:
         """Run each local expert on its rows, which are sorted by expert."""
         ops = current_backend().moe
         gate_up, down = self.packed(layer)
+        gate_up_bias, down_bias = biases_of(layer)
         self._count(counts)
-        return ops.multiply(ops.multiply_swiglu(rows, gate_up, counts, down), down, counts)
+        if gate_up_bias is None and self.activation == SWIGLU:
+            inner = ops.multiply_swiglu(rows, gate_up, counts, down)
+        else:
+            inner = self._activate(ops.linear(rows, gate_up, gate_up_bias, counts))
+        return ops.linear(inner, down, down_bias, counts)
+
+    def _activate(self, x: Tensor) -> Tensor:
+        ops = current_backend()
+        if self.activation == SWIGLU:
+            return ops.swiglu(x)
+        return ops.gated_activation(x, self.activation)
 
     def _count(self, counts: Tensor) -> None:
         if self.counted is not None:
             self.counted += counts
+
+
+def _activation_of(moe: FusedMoEConfig) -> GatedActivation:
+    activation = _ACTIVATIONS.get(moe.activation)
+    options = {"limit": moe.swiglu_limit, "alpha": moe.swiglu_alpha, "beta": moe.swiglu_beta}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    refuse_experts_with(
+        {
+            f"the activation {moe.activation.value}": activation is None,
+            "a clamped or shifted GELU": bool(given) and "gelu" in moe.activation.value,
+            "a SwiGLU limit that is not positive": given.get("limit", 1) <= 0,
+        }
+    )
+    assert activation is not None
+    return replace(activation, **given)
+
+
+def biases_of(layer: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """The biases of the two matmuls, each [local experts, outputs]."""
+    return (layer.w13_bias, layer.w2_bias) if layer.moe_config.has_bias else (None, None)
 
 
 def held_experts(layer: Any) -> list[int]:

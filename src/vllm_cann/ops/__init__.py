@@ -16,6 +16,7 @@ from vllm_cann.ops.quant import (
 from vllm_cann.ops.types import (
     AttentionMetadata,
     AttentionOptions,
+    GatedActivation,
     MambaMetadata,
     NotRecordableError,
     QKNorms,
@@ -30,6 +31,7 @@ __all__ = [
     "AttentionMetadata",
     "AttentionOptions",
     "Backend",
+    "GatedActivation",
     "Graph",
     "KVCache",
     "MambaMetadata",

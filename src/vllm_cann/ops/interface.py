@@ -29,7 +29,13 @@ from vllm_cann.ops.quant import (
     QuantSpec,
     QuantSupport,
 )
-from vllm_cann.ops.types import AttentionMetadata, AttentionOptions, QKNorms, UnsupportedError
+from vllm_cann.ops.types import (
+    AttentionMetadata,
+    AttentionOptions,
+    GatedActivation,
+    QKNorms,
+    UnsupportedError,
+)
 
 
 class Graph(Protocol):
@@ -219,6 +225,10 @@ class Backend(ABC):
     @abstractmethod
     def swiglu(self, x: Tensor) -> Tensor:
         """silu(first half) * second half of the last dimension."""
+
+    @abstractmethod
+    def gated_activation(self, x: Tensor, activation: GatedActivation) -> Tensor:
+        """The activation of the last dimension, which it halves."""
 
     # Quantized layers
 

@@ -174,6 +174,21 @@ class MoEOps(ABC):
     def multiply(self, rows: Rows, packed: PackedExperts, counts: Tensor) -> Tensor:
         """Each expert's rows @ its matrix.T. Quantized weights first quantize the rows."""
 
+    def bias_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type of the biases of experts that compute in `dtype`."""
+        return dtype
+
+    @abstractmethod
+    def add_bias(self, rows: Tensor, bias: Tensor, counts: Tensor) -> Tensor:
+        """Add to each expert's dense rows its row of `bias`. May overwrite `rows`."""
+
+    def linear(
+        self, rows: Rows, packed: PackedExperts, bias: Tensor | None, counts: Tensor
+    ) -> Tensor:
+        """`multiply`, and then `add_bias` if there is a bias."""
+        product = self.multiply(rows, packed, counts)
+        return product if bias is None else self.add_bias(product, bias, counts)
+
     @abstractmethod
     def swiglu(self, x: Tensor, next_weights: PackedExperts | None = None) -> Rows:
         """`Backend.swiglu`. The result may be quantized for the next experts or linear layer."""
@@ -283,6 +298,10 @@ class ReferenceMoE(MoEOps):
         )
         results = torch.cat([part @ matrix.T for part, matrix in parts]).to(rows.dtype)
         return functional.pad(results, (0, 0, 0, len(rows) - len(results)))
+
+    def add_bias(self, rows: Tensor, bias: Tensor, counts: Tensor) -> Tensor:
+        by_row = bias.float().repeat_interleave(counts, 0)
+        return (rows + functional.pad(by_row, (0, 0, 0, len(rows) - len(by_row)))).to(rows.dtype)
 
     def swiglu(self, x: Tensor, next_weights: PackedExperts | None = None) -> Rows:
         gate, up = x.float().chunk(2, 1)

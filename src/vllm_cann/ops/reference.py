@@ -28,7 +28,12 @@ from vllm_cann.ops.quant import (
     QuantSupport,
     fake_quantize,
 )
-from vllm_cann.ops.types import AttentionMetadata, AttentionOptions, UnsupportedError
+from vllm_cann.ops.types import (
+    AttentionMetadata,
+    AttentionOptions,
+    GatedActivation,
+    UnsupportedError,
+)
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,15 @@ class ReferenceBackend(Backend):
     def swiglu(self, x: Tensor) -> Tensor:
         gate, up = x.float().chunk(2, -1)
         return (functional.silu(gate) * up).to(x.dtype)
+
+    def gated_activation(self, x: Tensor, activation: GatedActivation) -> Tensor:
+        gate, up = activation.split(x.float())
+        gate = gate.clamp(max=activation.limit)
+        up = up.clamp(-activation.limit, activation.limit) + activation.beta
+        if activation.function == "silu":
+            return (gate * torch.sigmoid(activation.alpha * gate) * up).to(x.dtype)
+        approximate = "tanh" if activation.function == "gelu_tanh" else "none"
+        return (functional.gelu(gate, approximate=approximate) * up).to(x.dtype)
 
     def quant_support(self, weight: QuantSpec, inputs: QuantSpec | None) -> QuantSupport:
         if (

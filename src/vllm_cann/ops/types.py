@@ -1,7 +1,9 @@
 """The records and errors that the operator families share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -88,6 +90,27 @@ class QKNorms:
     def widths(self) -> list[int]:
         """The columns of the projection's queries, keys and values."""
         return [count * self.head_size for count in (self.heads, self.kv_heads, self.kv_heads)]
+
+
+@dataclass(frozen=True)
+class GatedActivation:
+    """function(gate) * up. The default is SwiGLU, and only SiLU has the other settings."""
+
+    function: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    is_interleaved: bool = False  # gates and ups alternate; else the gates are the first half
+    limit: float = math.inf  # first, gates are clamped to at most this, and ups to within it
+    alpha: float = 1.0  # SiLU is gate * sigmoid(alpha * gate)
+    beta: float = 0.0  # is added to the clamped ups
+
+    def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the gates and the ups."""
+        if self.is_interleaved:
+            return x[..., ::2], x[..., 1::2]
+        gate, up = x.chunk(2, -1)
+        return gate, up
+
+
+SWIGLU = GatedActivation()
 
 
 class UnsupportedError(Exception):

@@ -50,6 +50,7 @@ from vllm_cann.hardware import Chip
 from vllm_cann.ops import (
     AttentionMetadata,
     AttentionOptions,
+    GatedActivation,
     Graph,
     KVCache,
     QKNorms,
@@ -264,6 +265,25 @@ class AscendBackend(AscendContext):
             gate, up = x.chunk(2, -1)
             return functional.silu(gate) * up
         result: Tensor = torch_npu.npu_swiglu(x)
+        return result
+
+    def gated_activation(self, x: Tensor, activation: GatedActivation) -> Tensor:
+        gate, up = activation.split(x)
+        if activation.function != "silu":  # `npu_gelu_mul` takes rows of at most 1,024
+            approximate = "tanh" if activation.function == "gelu_tanh" else "none"
+            return functional.gelu(gate, approximate=approximate) * up
+        limit = min(activation.limit, torch.finfo(x.dtype).max)
+        if not self.chip.operators.clipped_swiglu:
+            gate = gate.clamp(max=limit)
+            up = up.clamp(-limit, limit) + activation.beta
+            return gate * torch.sigmoid(gate * activation.alpha) * up
+        result: Tensor = torch_npu.npu_clipped_swiglu(
+            x.contiguous(),
+            alpha=activation.alpha,
+            limit=limit,
+            bias=activation.beta,
+            interleaved=activation.is_interleaved,
+        )
         return result
 
     # Quantized layers

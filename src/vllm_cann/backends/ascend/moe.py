@@ -155,6 +155,23 @@ class AscendMoE(MoEOps):
         assert isinstance(rows, Tensor) and isinstance(packed, Tensor)
         return moe_quant.matmul(rows, packed.data.transpose(1, 2), counts)
 
+    def bias_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype == torch.bfloat16 else dtype  # as the grouped matmul wants
+
+    def add_bias(self, rows: Tensor, bias: Tensor, counts: Tensor) -> Tensor:
+        ends = counts.cumsum(0, dtype=torch.int32)
+        numbers = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        experts = (numbers[:, None] >= ends).float().sum(1).clamp(max=len(counts) - 1).int()
+        return rows.add_(bias.index_select(0, experts))
+
+    def linear(
+        self, rows: Rows, packed: PackedExperts, bias: Tensor | None, counts: Tensor
+    ) -> Tensor:
+        if bias is None or not isinstance(packed, Tensor):
+            return super().linear(rows, packed, bias, counts)
+        assert isinstance(rows, Tensor)
+        return moe_quant.matmul(rows, packed.data.transpose(1, 2), counts, bias=[bias.data])
+
     def swiglu(self, x: Tensor, next_weights: PackedExperts | None = None) -> Rows:
         chip = self._backend.chip
         input_spec = next_weights.input_spec if isinstance(next_weights, QuantizedLinear) else None

@@ -29,6 +29,7 @@ from vllm_cann.ops import (
     GROUP,
     AttentionMetadata,
     AttentionOptions,
+    GatedActivation,
     KVCache,
     QuantizedActivation,
     QuantizedLinear,
@@ -40,6 +41,8 @@ from vllm_cann.ops import (
 from vllm_cann.ops.interface import HostCollectives
 from vllm_cann.ops.kv_cache import CachePart
 from vllm_cann.ops.lut4 import lut4_table, rounded_by_trial
+
+_GATE_FUNCTIONS = "silu", "gelu", "gelu_tanh"  # as numbered in csrc/cpu/rowwise.cpp
 
 
 @dataclass(frozen=True)
@@ -142,10 +145,18 @@ class CpuBackend(CpuContext):
         return rotate(query), rotate(key)
 
     def swiglu(self, x: Tensor) -> Tensor:
+        return self._gate("swiglu", x)
+
+    def gated_activation(self, x: Tensor, activation: GatedActivation) -> Tensor:
+        function = _GATE_FUNCTIONS.index(activation.function)
+        settings = map(float, (activation.limit, activation.alpha, activation.beta))
+        return self._gate("gated_activation", x, function, activation.is_interleaved, *settings)
+
+    def _gate(self, kernel: str, x: Tensor, *settings: float) -> Tensor:
         rows = calls.as_rows(x)
         size = x.shape[-1] // 2
         out = torch.empty((*x.shape[:-1], size), dtype=x.dtype)
-        self.launch("swiglu", *typed(out), *typed(rows), len(rows), rows.stride(0), size)
+        self.launch(kernel, *typed(out), *typed(rows), len(rows), rows.stride(0), size, *settings)
         return out
 
     def quant_support(self, weight: QuantSpec, inputs: QuantSpec | None) -> QuantSupport:

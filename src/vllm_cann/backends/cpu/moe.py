@@ -133,6 +133,13 @@ class CpuMoE(MoEOps):
         self._backend.launch(kernel, *typed(out), *typed(rows), *arguments, counts, experts)
         return out
 
+    def add_bias(self, rows: Tensor, bias: Tensor, counts: Tensor) -> Tensor:
+        calls.require(bias.shape == (len(counts), rows.shape[1]), "the biases do not fit the rows")
+        calls.require(rows.is_contiguous(), "the rows are not dense")
+        operands = *typed(rows), *typed(bias.contiguous())
+        self._backend.launch("add_expert_bias", *operands, *rows.shape, counts, len(counts))
+        return rows
+
     def swiglu(self, x: Tensor, next_weights: PackedExperts | None = None) -> Rows:
         return self._backend.swiglu(x)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded, guarded, require
 from vllm_cann.ops.interface import Backend
-from vllm_cann.ops.types import QKNorms
+from vllm_cann.ops.types import GatedActivation, QKNorms
 
 
 def linear(rows: range | list[int], columns: int, depth: int, trial: Trial) -> None:
@@ -149,7 +149,22 @@ def swiglu(rows: int, size: int, trial: Trial) -> None:
     trial.compare(lambda ops: ops.swiglu(guarded(ops, x)), roundings=2)
 
 
+def gated_activation(activation: GatedActivation, trial: Trial) -> None:
+    for rows, size in (7, 704), (3, 37):
+        x = trial.random(rows, 2 * size, scale=4)
+        x[0, :4] = torch.tensor([-200.0, 200.0, -90.0, 0.0])
+        trial.compare(lambda ops, x=x: ops.gated_activation(guarded(ops, x), activation), 4)
+
+
+GATED_ACTIVATIONS = {
+    "geglu": GatedActivation("gelu"),
+    "geglu-tanh": GatedActivation("gelu_tanh"),
+    "swiglu-clamped": GatedActivation(limit=3.0),
+    "swiglu-shifted": GatedActivation(alpha=1.702, beta=1.0),
+    "swiglu-interleaved": GatedActivation(is_interleaved=True, limit=7.0, alpha=1.702, beta=1.0),
+}
 CHECKS: dict[str, Callable[[Trial], None]] = {
+    **{name: partial(gated_activation, kind) for name, kind in GATED_ACTIVATIONS.items()},
     **{
         f"linear-{columns}x64": partial(linear, range(1, 19), columns, 64)
         for columns in (16, 64, 96, 112, 128)

@@ -163,6 +163,24 @@ def multiply_quantized(scheme: QuantScheme, trial: Trial) -> None:
         _assert_multiplies(trial, *_pack_both(trial, scheme, 5, columns, depth), depth)
 
 
+def biases(scheme: QuantScheme | None, trial: Trial) -> None:
+    ops = trial.backend
+    if scheme is None:
+        plain: PackedExperts = (weights := trial.random(5, 48, 256, scale=1 / 16))
+        packed: PackedExperts = ops.moe.pack(weights.to(ops.device, copy=True))
+    else:
+        packed, plain = _pack_both(trial, scheme, 5, 48, 256)
+    bias = trial.random(5, 48).to(ops.moe.bias_dtype(trial.dtype))
+    for counts in map(torch.tensor, _COUNTS[:2]):
+        used = int(counts.sum())
+        rows = trial.random(used + 3, 256, scale=0.5)
+        actual = ops.moe.linear(
+            guarded(ops, rows), packed, bias.to(ops.device), counts.to(ops.device)
+        )
+        expected = trial.reference.moe.linear(rows, plain, bias, counts)
+        trial.assert_close(actual[:used], expected[:used], 3)
+
+
 def layer(scheme: QuantScheme | None, trial: Trial) -> None:
     """All operators in one graph, whose replays send tokens to other experts."""
     ops = trial.backend
@@ -232,6 +250,8 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "lut4-experts-move": partial(move, QuantScheme("lut4", INT8_DYNAMIC, 32)),
     "experts": partial(multiply, 304, 176),
     "experts-ragged": partial(multiply, 37, 51),
+    "experts-biases": partial(biases, None),
+    **{f"{name}-experts-biases": partial(biases, _SCHEMES[name]) for name in ("w8a8", "w8a16")},
     "experts-layer": partial(layer, None),
     **{f"{name}-experts": partial(multiply_quantized, scheme) for name, scheme in _SCHEMES.items()},
     **{f"{name}-experts-layer": partial(layer, _SCHEMES[name]) for name in ("w8a8", "w4a8")},

@@ -160,9 +160,10 @@ class GroupedMatmul(_GroupedMatmulBase, name="npu::npu_grouped_matmul", chips=A2
             require(columns % 16 == 0, "N must be a multiple of 16", Source.DOCS)
             require(is_nz(call.weight), "the weight must be NZ", Source.PRACTICE)
         _require_whole_tiles(call.weight)
+        has_plain_bias = call.x.is_floating_point() and call.bias is not None
         require(
-            given(call, _OPTIONAL_TENSORS) == tuple(scheme.value.split()),
-            f"these operands are modelled with {scheme.value or 'no bias or scales'}",
+            given(call, _OPTIONAL_TENSORS)[has_plain_bias:] == tuple(scheme.value.split()),
+            f"these operands are modelled with {scheme.value or 'no scales'}",
             Source.ASSUMED,
         )
         if call.x.dtype == int8:
@@ -173,6 +174,10 @@ class GroupedMatmul(_GroupedMatmulBase, name="npu::npu_grouped_matmul", chips=A2
             "output_dtype must be that of x",
             Source.DOCS,
         )
+        if has_plain_bias:
+            wanted = float32 if call.x.dtype == bfloat16 else call.x.dtype
+            require_one_type(call, ("bias",), (wanted,), Source.CANN)
+            require_shape(call, "bias", (groups, columns), Source.CANN)
         if scheme is _Scheme.FLOAT:
             require_one_type(call, ("x", "weight"), FLOATS, Source.DOCS)
         else:
@@ -234,7 +239,8 @@ class GroupedMatmul(_GroupedMatmulBase, name="npu::npu_grouped_matmul", chips=A2
             if scheme is _Scheme.WEIGHT_ONLY:
                 matrix += _expand_scales(call.antiquant_offset[group], depth)
                 matrix *= _expand_scales(call.antiquant_scale[group], depth)
-            return rows @ matrix * (call.scale[group] if scheme is _Scheme.A8W8 else 1)
+            result = rows @ matrix * (call.scale[group] if scheme is _Scheme.A8W8 else 1)
+            return result if call.bias is None else result + call.bias[group]
 
         result = _by_group(call, multiply)
         return result if call.per_token_scale is None else result * call.per_token_scale[:, None]

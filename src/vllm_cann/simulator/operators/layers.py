@@ -94,6 +94,24 @@ class SwiGlu(Operator, name="npu::npu_swiglu", chips=A2_A3_310P):
         return activated
 
 
+class ClippedSwiglu(Operator, name="npu::npu_clipped_swiglu", chips=A2_A3):
+    def check(self, call: Call, chip: Chip) -> None:
+        refuse_unmodelled(call, {"group_index": None, "dim": -1})
+        require_one_type(call, ("x",), FLOATS, Source.DOCS)
+        require_contiguous(call, ("x",), Source.DOCS)
+        require(call.x.dim() > 1, "x must have at least 2 dimensions", Source.DOCS)
+        require(call.x.shape[-1] % 2 == 0, "the last dimension must be even", Source.DOCS)
+        require(call.limit > 0, "limit must be positive", Source.CANN)
+
+    def compute(self, call: Call, chip: Chip) -> Results:
+        x = call.x.float()
+        first, second = x.unflatten(-1, (-1, 2)).unbind(-1) if call.interleaved else x.chunk(2, -1)
+        first = first.clamp(max=call.limit)
+        second = second.clamp(-call.limit, call.limit)
+        activated: Tensor = first * (call.alpha * first).sigmoid() * (second + call.bias)
+        return activated
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
     x = x.float()
     if mode == "half":
