@@ -28,8 +28,12 @@ struct AttendArgs {
     const float* alibi_slopes;  // ALiBi, one for each head; may be null
     Index lookahead;            // the later keys that a token sees; 0 if causal
     FloatData sinks;            // one for each head; may be null, and is with an int8 cache
+    const int32_t* lookaheads;  // more later keys, for each token; may be null
 
     Index heads_per_kv() const { return heads / cache.kv_heads; }
+    Index later_keys(Index token) const {
+        return lookahead + (lookaheads ? std::max(0, lookaheads[token]) : 0);
+    }
     Index oldest_key(Index position) const {
         return window ? std::max<Index>(0, position - window + 1) : 0;
     }
@@ -165,7 +169,8 @@ private:
 
     Index position_of(Index row) const { return span_.first_position + row / heads_per_kv_; }
     Index newest_key(Index row) const {
-        return std::min(position_of(row) + args_.lookahead, span_.end_key - 1);
+        const Index token = span_.first_token + row / heads_per_kv_;
+        return std::min(position_of(row) + args_.later_keys(token), span_.end_key - 1);
     }
 
     void start() {
@@ -384,8 +389,9 @@ std::vector<Span> spans_of(const AttendArgs& args) {
         for (Index token = args.query_start_loc[request]; token < end; token += span_tokens) {
             const Index tokens = std::min(span_tokens, end - token);
             const Index keys = args.seq_lens[request], position = keys - (end - token);
-            spans.push_back({request, token, tokens, position, args.oldest_key(position),
-                             std::min(keys, position + tokens + args.lookahead), -1});
+            spans.push_back(
+                {request, token, tokens, position, args.oldest_key(position),
+                 std::min(keys, position + tokens + args.later_keys(token + tokens - 1)), -1});
         }
     }
     std::sort(spans.begin(), spans.end(), [](auto& a, auto& b) { return a.cost() > b.cost(); });

@@ -13,7 +13,6 @@ from vllm_cann.ops.conformance import CASES, REFERENCE_CASES
 REFUSED = {"ragged-head", "block-16", "block-80", "window-37", "soft-cap", "alibi"}
 REFUSED |= {"latent-other-sizes", "int8-soft-cap-window"}
 REFUSED |= {case for case in CASES if case.startswith("lut4")}
-REFUSED |= {"sinks", "sinks-window", "replayed-sinks"}
 REFUSED_BY = {
     "a2": REFUSED | {"block-64"},
     "a3": REFUSED | {"block-64"},
@@ -23,7 +22,8 @@ REFUSED_BY = {
     | {f"drafts{way}-{kind}" for way in ("", "-replayed") for kind in ("window", "int8")}
     | {"not-causal-window", "not-causal-one-sided", "not-causal-int8"}
     | {"experts-ragged", "w8a16-experts", "w8a16-experts-move", "w8a16-groups-reload"}
-    | {"w8a16-experts-biases"}
+    | {"w8a16-experts-biases", "images-window", "images-int8"}
+    | {case.removeprefix("attention-") for case in CASES if "head-512" in case}
     | {case for case in CASES if case.startswith(("w4a8", "latent"))},
 }
 WEIGHTLESS = "norms", "rope", "swiglu", "attention", "route", "encoder", "argmax", "top", "sample"
@@ -41,7 +41,8 @@ def backends(chip):
 def test_the_back_end_conforms(backends, chip, layout, case):
     backend = backends[layout]
     for dtype in (getattr(torch, name) for name in chip.dtypes):
-        if case.removeprefix("attention-") in REFUSED_BY[chip.name]:
+        has_float16_sinks = "sinks" in case and dtype == torch.float16
+        if has_float16_sinks or case.removeprefix("attention-") in REFUSED_BY[chip.name]:
             with pytest.raises(UnsupportedError, match=f"{chip}|8-bit cache"):
                 CASES[case](backend, dtype)
         else:

@@ -101,6 +101,8 @@ RESULTS = [
         attended(CHUNK)[:1],
     ),
     ("paged", WINDOW, "", attended(CHUNK, before=2)[:1]),
+    ("by_request", {}, "", [attended(CHUNK[:3])[0].reshape(1, 3, -1)]),
+    ("sinks", {}, "", [torch.tensor([[0.75], [1.0]]).expand(3, 2, 64)]),
     ("out", {}, "out", attended(CHUNK)),
     ("flash", {}, "out", attended()[:1]),
     ("flash", {"mask": nz(FLASH_MASK * 2)}, "out", attended()[:1]),  # overflows to -inf

@@ -144,6 +144,21 @@ VALID = {
         | each("actual_seq_lengths actual_seq_lengths_kv", [130, 135]),
     ),
     "paged": ("npu_fused_infer_attention_score", A_SERIES, FIA_PAGED),
+    "by_request": (
+        "npu_fused_infer_attention_score",
+        A_SERIES,
+        FIA_PAGED
+        | {"input_layout": "BSH", "query": Q[CHUNK[:3]].view(1, 3, -1), "block_table": TABLE[:1]}
+        | {"actual_seq_lengths": None, "actual_seq_lengths_kv": [130]},
+    ),
+    "sinks": (  # each of three keys has a weight of 1, and the sinks have 1 and 0
+        "npu_fused_infer_attention_score_v2",
+        A_SERIES,
+        each("query key value", z(3, 2, 64).bfloat16())
+        | {"value": z(3, 2, 64).bfloat16() + 1, "input_layout": "TND", "num_query_heads": 2}
+        | each("actual_seq_qlen actual_seq_kvlen", [3])
+        | {"learnable_sink": torch.tensor([0, -torch.inf]).bfloat16()},
+    ),
     "out": (
         "npu_fused_infer_attention_score.out",
         A_SERIES,

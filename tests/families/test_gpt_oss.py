@@ -32,7 +32,7 @@ def logits_without(suffix, value, model, tokens, dtype=torch.float32):
     return faulty(torch.tensor([tokens]), use_cache=False).logits[0].float()
 
 
-@covers(MODEL, "eager", "graphs", "chunks", "prefix cache", on="cpu", quick="cpu")
+@covers(MODEL, "eager", "graphs", "chunks", "prefix cache", on="cpu a2 a3", quick="cpu", rare="a3")
 def test_it_matches_transformers(models):
     model = models(MODEL)
     with engine(model, **SMALL, compilation_config=GRAPHS) as llm:

@@ -271,6 +271,7 @@ def paged_attention_with_sinks_or_in_both_directions(draw):
         has_two_sided_window=draw.pick(False, True),
         sinks=draw.pick(False, True),
         stores_apart=draw.pick(False, True),
+        has_images=draw.pick(False, True),
     )
     attention.attention(shape, draw, _steps(draw, 64, 96))
 

@@ -202,7 +202,7 @@ def chip_problems(config: VllmConfig, chip: Chip) -> Iterator[str]:
     elif not (block_sizes := chip.block_sizes_for(head_size)):
         yield (
             f"The model's heads have size {head_size}, but attention on the {chip} supports only "
-            f"multiples of 16 up to {chip.largest_head}. Serve another model."
+            f"multiples of 16 up to {chip.largest_paged_head}. Serve another model."
         )
     elif model.is_hybrid and not all(block_size % size for size in block_sizes):
         pass  # the runner splits each block

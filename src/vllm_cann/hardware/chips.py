@@ -91,6 +91,7 @@ class Chip:
     hccl: HcclLimits
     block_sizes: tuple[int, ...]  # the preferred one first
     largest_head: int  # head sizes are multiples of 16 up to this
+    largest_paged_head: int  # the same over a KV cache, where larger heads take a slower path
     block_elements: int  # the most that block size * head size may be
     # The limits of one call to attention. None means no limit.
     most_requests: int
@@ -105,7 +106,7 @@ class Chip:
 
         Empty if it cannot take the head size at all.
         """
-        if head_size % 16 or head_size > self.largest_head:
+        if head_size % 16 or head_size > self.largest_paged_head:
             return []
         return [size for size in self.block_sizes if size * head_size <= self.block_elements]
 
@@ -156,6 +157,7 @@ A2 = Chip(
     ),
     block_sizes=(128, 256, 384, 512),
     largest_head=256,
+    largest_paged_head=512,
     block_elements=512 * 256,
     most_requests=4096,
     most_tokens=65536,
@@ -241,6 +243,7 @@ P310 = Chip(
     ),
     block_sizes=(128, 64),
     largest_head=256,
+    largest_paged_head=256,
     block_elements=16384,
     most_requests=2000,
     most_tokens=None,

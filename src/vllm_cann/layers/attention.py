@@ -104,10 +104,12 @@ class CannAttention(AttentionImpl[Any]):
             slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
             self.options = replace(self.options, alibi_slopes=slopes)
         try:
-            current_backend().check_attention(self.options)
+            current_backend().check_attention(self.options, head_size)
         except UnsupportedError as reason:
             fix = "Serve another model"
-            if sliding_window and not logits_soft_cap:
+            if "float16" in str(reason):
+                fix = "Use --dtype bfloat16"
+            elif sliding_window and not logits_soft_cap and sinks is None:
                 fix = f"Set --max-model-len {sliding_window}, or serve another model"
             raise LaunchError(f"This model cannot run here: {reason}. {fix}.") from None
 

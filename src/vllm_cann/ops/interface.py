@@ -193,6 +193,12 @@ class Backend(ABC):
         the position on its axis (M-rope). May overwrite query and key.
         """
 
+    @abstractmethod
+    def rope_query(
+        self, positions: Tensor, query: Tensor, head_size: int, table: Tensor, halves: bool
+    ) -> Tensor:
+        """`rope` without keys, for a layer that reads another layer's cache."""
+
     def fuses_qk_norms(self, norms: QKNorms, table: Tensor, halves: bool) -> bool:
         """Whether `qk_norm_rope` can beat separate calls. This may wait for the device."""
         return False
@@ -282,7 +288,7 @@ class Backend(ABC):
 
     # Attention
 
-    def check_attention(self, options: AttentionOptions) -> None:
+    def check_attention(self, options: AttentionOptions, head_size: int) -> None:
         """Raise `UnsupportedError` for options that `attention` cannot honour."""
         return
 

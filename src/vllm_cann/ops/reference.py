@@ -126,6 +126,11 @@ class ReferenceBackend(Backend):
 
         return rotate(query), rotate(key)
 
+    def rope_query(
+        self, positions: Tensor, query: Tensor, head_size: int, table: Tensor, halves: bool
+    ) -> Tensor:
+        return self.rope(positions, query, query, head_size, table, halves)[0]
+
     def swiglu(self, x: Tensor) -> Tensor:
         gate, up = x.float().chunk(2, -1)
         return (functional.silu(gate) * up).to(x.dtype)
@@ -206,7 +211,11 @@ class ReferenceBackend(Backend):
                 pages[batch.block_table[request]].flatten(0, 1)[:length].repeat_interleave(group, 1)
                 for pages in (cache.keys, cache.values)
             )
-            out[tokens] = _attend(query[tokens].float(), keys.float(), values.float(), options)
+            ahead = None if options.ignores_lookaheads else batch.lookaheads
+            queries, keys, values = (x.float() for x in (query[tokens], keys, values))
+            out[tokens] = _attend(
+                queries, keys, values, options, 0 if ahead is None else ahead[tokens, None]
+            )
 
     def encoder_attention(
         self,
@@ -255,7 +264,13 @@ def _fake_quantize_static(x: Tensor, scale: Tensor | float, offset: Tensor | int
     return ((x / scale + offset).round().clamp(-128, 127) - offset) * scale
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+def _attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    options: AttentionOptions,
+    lookaheads: Tensor | int = 0,
+) -> Tensor:
     """One request, whose queries are the last of its tokens."""
     distance = torch.arange(len(keys) - len(query), len(keys))[:, None] - torch.arange(len(keys))
     scores = torch.einsum("qhd,khd->hqk", query, keys) * options.scale
@@ -263,7 +278,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptio
         scores = options.soft_cap * (scores / options.soft_cap).tanh()
     if options.alibi_slopes is not None:
         scores = scores - options.alibi_slopes[:, None, None] * distance.abs()
-    is_later = -distance > options.lookahead(len(query))
+    is_later = -distance > options.lookahead(len(query)) + lookaheads
     is_earlier = distance >= (options.window or len(keys))
     scores = scores.masked_fill(is_later | is_earlier, -torch.inf)
     if options.sinks is not None:

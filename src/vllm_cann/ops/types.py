@@ -29,6 +29,10 @@ class AttentionMetadata:
     seq_lens_np: NDArray[np.int32]  # upper bounds, until `sync_seq_lens` is called
     decode_query_len: int = 1  # the most tokens of a decoding request, drafts included
     sync_seq_lens: Callable[[], None] = lambda: None
+    # [tokens], for models whose images attend both ways: the tokens of its image that follow each
+    # token, which it sees too. They are in the same step. Only a ragged graph reads these.
+    lookaheads: Tensor | None = None
+    lookaheads_np: NDArray[np.int32] | None = None
 
     def exact_seq_lens(self) -> NDArray[np.int32]:
         """The exact lengths, on the host.
@@ -64,6 +68,7 @@ class AttentionOptions:
     is_causal: bool = True  # if not, a token also sees the later tokens of its request
     has_two_sided_window: bool = True  # if not, the window hides none of those later tokens
     sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
+    ignores_lookaheads: bool = False  # images are causal in this layer
 
     def lookahead(self, most: int) -> int:
         """The number of later keys that a token sees, given that there are at most `most`."""

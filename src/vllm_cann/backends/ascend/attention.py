@@ -8,8 +8,10 @@ step.
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
@@ -20,12 +22,18 @@ from vllm_cann.backends.ascend.attention_metadata import (
     AttentionState,
     SingleQueryRows,
 )
-from vllm_cann.backends.ascend.graphs import Capture, borrowed
+from vllm_cann.backends.ascend.graphs import Capture, borrowed, lengths_argument
 from vllm_cann.backends.ascend.pages import AscendPages
 from vllm_cann.ops import AttentionMetadata, AttentionOptions, KVCache
 
 _MASK_SIDE = 2048
 _MAX_PAGED_REQUESTS = 2048  # in one call on the 310P
+# The arguments that the second version of fused infer attention, which has sinks, names otherwise.
+_SECOND_VERSION = {
+    "actual_seq_lengths": "actual_seq_qlen",
+    "num_heads": "num_query_heads",
+    "scale": "softmax_scale",
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ class Attention(ABC):
     """The paged attention of one chip family."""
 
     has_window: bool
+    sink_head_sizes: tuple[int, ...] = ()  # at which it has sinks, which must be bfloat16
     head_axis: int  # of `zeroed_pages`: the heads divide it evenly, in order
     mask: Tensor | None = None  # the compressed causal mask of fused infer attention
 
@@ -75,11 +84,23 @@ class Attention(ABC):
         A padding request attends to stale keys.
         """
 
+    def attend_within_images(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
+        """Replace the causal results of images' tokens, as no compressed mask has their shape."""
+        if x.options.ignores_lookaheads or step.images is None:
+            return
+        tokens, images = step.images
+        query = x.query.index_select(0, tokens)
+        out = torch.empty_like(query)
+        options = replace(x.options, is_causal=False, has_two_sided_window=False)
+        self.attend(AttentionInputs(query, None, None, out, x.cache, options), images)
+        x.out.index_copy_(0, tokens, out)
+
 
 class FusedInferAttention(Attention):
     """Attention on the A2 and A3, where one fused operator picks its kernel from its arguments."""
 
     has_window = True
+    sink_head_sizes: tuple[int, ...] = 64, 128
     head_axis = 2
     _CAUSAL = 3
     _BAND = 4
@@ -87,7 +108,6 @@ class FusedInferAttention(Attention):
     def __init__(self, device: torch.device, pages: AscendPages) -> None:
         super().__init__(device, pages)
         self.mask = _above_diagonal(1, torch.int8, device)
-        self._operator = torch.ops.npu.npu_fused_infer_attention_score.out
 
     def zeroed_pages(
         self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
@@ -111,8 +131,9 @@ class FusedInferAttention(Attention):
             self._run(arguments | paged(x.cache, step.block_table), step.lengths, x.out)
 
     def _run(self, arguments: dict[str, Any], lengths: list[int], out: Tensor) -> None:
+        call = _fused_infer_attention(arguments)
         results = [out, out.new_empty(1, dtype=torch.float32)]
-        self._operator(**arguments, actual_seq_lengths_kv=lengths, out=results)
+        call(**{lengths_argument(call): lengths}, out=results)
 
     def _graph_call(
         self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
@@ -133,15 +154,15 @@ class FusedInferAttention(Attention):
         lengths = partial(self._graph_lengths, batch, is_causal := x.options.is_causal)
 
         def scratch() -> tuple[Tensor, Tensor]:
-            get_workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
-            workspace = get_workspace(**arguments, actual_seq_lengths_kv=lengths())
+            call = _fused_infer_attention(arguments, for_workspace=True)
+            workspace = call(**{lengths_argument(call): lengths()})
             return workspace, x.out.new_empty(1, dtype=torch.float32)
 
         shapes = x.query.shape, x.cache.keys.shape, batch.decode_query_len
-        kind = *shapes, x.options.window, is_causal, x.cache.keys.dtype
+        kind = *shapes, x.options.window, is_causal, x.cache.keys.dtype, x.options.sinks is None
         workspace, unused_lse = capture.shared(kind, scratch)
         arguments.update(query=borrowed(arguments["query"]), workspace=borrowed(workspace))
-        call = partial(self._operator, **arguments, out=[borrowed(out), borrowed(unused_lse)])
+        call = _fused_infer_attention(arguments | {"out": [borrowed(out), borrowed(unused_lse)]})
         capture.updatable(call, capture.shared((self, id(batch), is_causal), lambda: lengths))
 
     def _arguments(self, x: AttentionInputs, query_ends: list[int]) -> dict[str, Any]:
@@ -153,12 +174,65 @@ class FusedInferAttention(Attention):
             "num_key_value_heads": x.cache.keys.shape[2],
             "scale": x.options.scale,
         }
+        if x.options.sinks is not None:
+            arguments["learnable_sink"] = x.options.sinks.data
         if window := x.options.window:  # a band covers the token itself and `pre_tokens` before it
             arguments.update(atten_mask=self.mask, sparse_mode=self._BAND)
             arguments.update(pre_tokens=window - 1, next_tokens=x.options.lookahead(len(x.query)))
         elif x.options.is_causal and len(query_ends) < len(x.query):  # a lone token sees all keys
             arguments.update(atten_mask=self.mask, sparse_mode=self._CAUSAL)
         return arguments
+
+
+class SingleQueryAttention(FusedInferAttention):
+    """For caches that the TND layout cannot read. Decoding passes each token as a request."""
+
+    has_window = False
+    sink_head_sizes = ()
+
+    def _decode(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
+        arguments, out = self._by_request(x, step.singles.block_table)
+        self._run(arguments, step.single_lengths, out)
+
+    def _graph_call(
+        self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
+    ) -> tuple[dict[str, Any], Tensor]:
+        return self._by_request(x, borrowed(graph_singles(batch, capture).block_table))
+
+    def _graph_lengths(self, batch: AttentionMetadata, is_causal: bool) -> list[int]:
+        shifts = np.arange(1 - batch.decode_query_len, 1) * is_causal
+        lengths = batch.exact_seq_lens()[:, None] + shifts
+        return lengths.ravel().tolist()
+
+    def _by_request(self, x: AttentionInputs, block_table: Tensor) -> tuple[dict[str, Any], Tensor]:
+        """The arguments and the output in the BSH layout, where requests have equal tokens."""
+        shape = len(block_table), len(x.query) // len(block_table), -1
+        arguments = {
+            "query": x.query.view(shape),
+            "input_layout": "BSH",
+            "num_heads": x.query.shape[1],
+            "num_key_value_heads": x.cache.keys.shape[2],
+            "scale": x.options.scale,
+            **paged(x.cache, block_table),
+        }
+        return arguments, x.out.view(shape)
+
+
+class WideHeadAttention(SingleQueryAttention):
+    """Attention with heads of more than 256. Each prompt takes a call of its own."""
+
+    def attend(self, x: AttentionInputs, step: AscendAttentionMetadata) -> None:
+        for tokens, part in step.parts:
+            run = replace(x, query=x.query[tokens], out=x.out[tokens])
+            if part.state is AttentionState.DECODE:
+                self._decode(run, part)
+                continue
+            for at, (start, end) in enumerate(pairwise([0, *part.query_ends])):
+                prompt = replace(run, query=run.query[start:end], out=run.out[start:end])
+                arguments, out = self._by_request(prompt, part.block_table[at : at + 1])
+                if x.options.is_causal and end - start > 1:
+                    arguments.update(atten_mask=self.mask, sparse_mode=self._CAUSAL)
+                self._run(arguments, part.lengths[at : at + 1], out)
 
 
 class AtbAttention(Attention):
@@ -228,6 +302,17 @@ class AtbAttention(Attention):
     def _paged(self, x: AttentionInputs, block_table: Tensor, lengths: Tensor) -> dict[str, Any]:
         caches = {"key_cache": x.cache.keys, "value_cache": x.cache.values}
         return {"block_table": block_table, "context_lens": lengths, **caches, **self._arguments(x)}
+
+
+def _fused_infer_attention(arguments: dict[str, Any], for_workspace: bool = False) -> partial[Any]:
+    """The operator, or its function for the workspace, with all arguments but the keys' lengths."""
+    name = "npu_fused_infer_attention_score"
+    if "learnable_sink" in arguments:
+        name += "_v2"
+        arguments = {_SECOND_VERSION.get(key, key): value for key, value in arguments.items()}
+    if for_workspace:
+        return partial(getattr(torch_npu, f"_{name}_get_max_workspace"), **arguments)
+    return partial(getattr(torch.ops.npu, name).out, **arguments)
 
 
 def graph_query_ends(batch: AttentionMetadata) -> list[int]:

@@ -141,6 +141,37 @@ class AscendAttentionMetadata:
         return parts
 
     @cached_property
+    def images(self) -> "tuple[Tensor, AscendAttentionMetadata] | None":
+        """The tokens of images that attend both ways, and a batch with a request for each image.
+
+        Such a request has the blocks of the real one, and ends where the image does.
+        """
+        batch = self._batch
+        if batch.lookaheads_np is None or not batch.lookaheads_np[: self.tokens].any():
+            return None
+        tokens = np.arange(self.tokens)
+        last_seen = tokens + batch.lookaheads_np[: self.tokens]
+        lasts, counts = np.unique(last_seen, return_counts=True)
+        lasts, counts = lasts[counts > 1], counts[counts > 1]
+        requests = np.searchsorted(self.query_ends, lasts, "right")
+        lengths = (self._bounds - self.query_ends)[requests] + lasts + 1  # exact in a prompt
+
+        def on_device(values: NDArray[np.int64], dtype: torch.dtype) -> Tensor:
+            pinned = torch.from_numpy(values).to(dtype).pin_memory()
+            return pinned.to(self.slots.device, non_blocking=True)
+
+        indices = on_device(tokens[np.isin(last_seen, lasts)], torch.int64)
+        images = replace(
+            batch,
+            slot_mapping=batch.slot_mapping.index_select(0, indices),
+            seq_lens=on_device(lengths, torch.int32),
+            block_table=batch.block_table.index_select(0, on_device(requests, torch.int64)),
+            query_start_loc_np=np.cumsum([0, *counts], dtype=np.int32),
+            seq_lens_np=lengths.astype(np.int32),
+        )
+        return indices, AscendAttentionMetadata(images, is_causal=False)
+
+    @cached_property
     def host_query_lengths(self) -> Tensor:
         return torch.from_numpy(self._counts)
 

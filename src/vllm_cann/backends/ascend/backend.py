@@ -31,6 +31,7 @@ from vllm_cann.backends.ascend.attention import (
     Attention,
     AttentionInputs,
     FusedInferAttention,
+    WideHeadAttention,
 )
 from vllm_cann.backends.ascend.attention_metadata import AscendAttentionMetadata
 from vllm_cann.backends.ascend.context import AscendContext
@@ -214,7 +215,14 @@ class AscendBackend(AscendContext):
             query, key = torch_npu.npu_mrope(rows, *heads, table, head_size, mrope_section=[0] * 3)
             return query, key
         angles = self.once_a_pass(rope.Angles.gather, positions, table, halves, query.dtype, axes)
-        return rope.rotate(self.chip, query, key, head_size, table, angles)
+        query, key = rope.rotate(self.chip, [query, key], head_size, table, angles)
+        return query, key
+
+    def rope_query(
+        self, positions: Tensor, query: Tensor, head_size: int, table: Tensor, halves: bool
+    ) -> Tensor:
+        angles = self.once_a_pass(rope.Angles.gather, positions, table, halves, query.dtype, None)
+        return rope.rotate(self.chip, [query], head_size, table, angles)[0]
 
     def fuses_qk_norms(self, norms: QKNorms, table: Tensor, halves: bool) -> bool:
         if not self._has_qk_norm_rope(norms, table, halves):
@@ -328,10 +336,14 @@ class AscendBackend(AscendContext):
 
     # Attention
 
-    def check_attention(self, options: AttentionOptions) -> None:
+    def check_attention(self, options: AttentionOptions, head_size: int) -> None:
+        family = self._float_attention(head_size)
+        sinks = options.sinks
+        at_size = f" at head size {head_size}" if self._attention.has_window else ""
         unsupported = {
-            "a sliding window": options.window and not self._attention.has_window,
-            "sinks": options.sinks is not None,
+            f"a sliding window{at_size}": options.window and not family.has_window,
+            f"sinks{at_size}": sinks is not None and head_size not in family.sink_head_sizes,
+            "sinks in float16": at_size and sinks is not None and sinks.dtype == torch.float16,
             "a soft cap": options.soft_cap,
             "ALiBi": options.alibi_slopes is not None,
         }
@@ -347,6 +359,7 @@ class AscendBackend(AscendContext):
         entries, kv_heads, head_size = shape
         dtypes = *self.chip.dtypes, *["int8"] * self.chip.operators.quantized_kv_attention
         fits = entries in self.chip.block_sizes_for(head_size)
+        fits &= part.dtype != torch.int8 or head_size <= self.chip.largest_head
         if not fits or str(part.dtype).removeprefix("torch.") not in dtypes:
             raise UnsupportedError(
                 f"the {self.chip} has no attention for {part.dtype} heads of size {head_size} in "
@@ -364,15 +377,25 @@ class AscendBackend(AscendContext):
         quantizers = (KVQuantizer(part, dtype, self.device) for part in scales)
         return QuantizedKVCache(cache.parts, *quantizers)
 
-    def _attention_for(self, cache: KVCache) -> Attention:
-        family = (
-            self._quantized_attention if isinstance(cache, QuantizedKVCache) else self._attention
-        )
-        assert family is not None
-        return family
+    def _attention_for(self, cache: KVCache, head_size: int) -> Attention:
+        if not isinstance(cache, QuantizedKVCache):
+            return self._float_attention(head_size)
+        assert self._quantized_attention is not None
+        return self._quantized_attention
+
+    def _float_attention(self, head_size: int) -> Attention:
+        if self.chip.largest_head < head_size <= self.chip.largest_paged_head:
+            return self._wide_head_attention
+        return self._attention
+
+    @cached_property
+    def _wide_head_attention(self) -> Attention:
+        """First asked for by `check_attention`, so never during a capture."""
+        return WideHeadAttention(self.device, self.pages)
 
     def write_cache(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
-        self._attention_for(cache).store(key.contiguous(), value.contiguous(), cache, slots)
+        family = self._attention_for(cache, key.shape[2])
+        family.store(key.contiguous(), value.contiguous(), cache, slots)
 
     def attention(
         self,
@@ -384,7 +407,7 @@ class AscendBackend(AscendContext):
         options: AttentionOptions,
         out: Tensor,
     ) -> None:
-        family = self._attention_for(cache)
+        family = self._attention_for(cache, query.shape[2])
 
         def store(slots: Tensor) -> AttentionInputs:
             if key is None or value is None:
@@ -402,7 +425,8 @@ class AscendBackend(AscendContext):
             query, out = query[: step.tokens], out[: step.tokens]
             key, value = (None if x is None else x[: step.tokens] for x in (key, value))
         if step.tokens:
-            family.attend(store(step.slots), step)
+            family.attend(inputs := store(step.slots), step)
+            family.attend_within_images(inputs, step)
 
     def encoder_attention(
         self,

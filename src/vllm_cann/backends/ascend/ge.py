@@ -58,11 +58,12 @@ class GeBackend(CompilingBackend):
         self._cache_ids: set[int] = set()
         self.mla = _GeLatentAttention(self)
 
-    def check_attention(self, options: AttentionOptions) -> None:
-        super().check_attention(options)
-        if options.window:
+    def check_attention(self, options: AttentionOptions, head_size: int) -> None:
+        super().check_attention(options, head_size)
+        if options.window or options.sinks is not None:
+            feature = "a sliding window" if options.window else "sinks"
             raise UnsupportedError(
-                'torchair_graph_config.mode "max-autotune" has no attention with a sliding window'
+                f'torchair_graph_config.mode "max-autotune" has no attention with {feature}'
             )
 
     def supports_quantized_kv_cache(self, options: AttentionOptions) -> bool:

@@ -22,6 +22,11 @@ def borrowed(tensor: Tensor) -> Tensor:
     return alias
 
 
+def lengths_argument(call: partial[object]) -> str:
+    """The name of the keys' lengths, which differs between the two versions of attention."""
+    return "actual_seq_kvlen" if "actual_seq_qlen" in call.keywords else "actual_seq_lengths_kv"
+
+
 class GraphResources:
     """The memory pool and streams that a back end's graphs share. Graphs never run concurrently."""
 
@@ -116,7 +121,7 @@ class Capture:
 
     def updatable(self, call: partial[object], seq_lens: SeqLens) -> None:
         """Run an attention call, whose lengths each replay takes anew from `seq_lens`."""
-        call(actual_seq_lengths_kv=seq_lens())
+        call(**{lengths_argument(call): seq_lens()})
 
     def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
         """Leave `callback` out of the graph, and call it eagerly at each replay."""
@@ -146,7 +151,7 @@ class AclGraphPieces(Capture):
         npu.graph_task_group_begin(stream)
         super().updatable(call, seq_lens)
         task_group = npu.graph_task_group_end(stream)
-        bound = bind(call, "actual_seq_lengths_kv")
+        bound = bind(call, lengths_argument(call))
         self._piece.updates.append(_Update(bound, seq_lens, task_group, done))
 
     def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:

@@ -8,20 +8,16 @@ request at a time if the request has cached context.
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
 
 from vllm_cann.backends.ascend.attention import (
     AttentionInputs,
-    FusedInferAttention,
-    graph_singles,
-    paged,
+    SingleQueryAttention,
 )
 from vllm_cann.backends.ascend.attention_metadata import AscendAttentionMetadata, AttentionState
-from vllm_cann.backends.ascend.graphs import Capture, borrowed
-from vllm_cann.ops import AttentionMetadata, KVCache
+from vllm_cann.ops import KVCache
 
 
 class KVQuantizer:
@@ -59,9 +55,7 @@ class QuantizedKVCache(KVCache):
     value_codec: KVQuantizer
 
 
-class QuantizedKVAttention(FusedInferAttention):
-    has_window = False
-
+class QuantizedKVAttention(SingleQueryAttention):
     def store(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         assert isinstance(cache, QuantizedKVCache)
         key = cache.key_codec.quantize(key)
@@ -73,8 +67,7 @@ class QuantizedKVAttention(FusedInferAttention):
         for tokens, part in step.parts:
             run = replace(x, query=x.query[tokens], out=x.out[tokens])
             if part.state is AttentionState.DECODE:
-                arguments, out = self._decoding(run, part.singles.block_table)
-                self._run(arguments, part.single_lengths, out)
+                self._decode(run, part)
                 continue
 
             def gather(pages: Tensor, part: AscendAttentionMetadata = part) -> Tensor:
@@ -90,33 +83,15 @@ class QuantizedKVAttention(FusedInferAttention):
             ends = part.query_ends if part.state is AttentionState.PREFILL else part.lengths
             self._run(arguments, ends, run.out)
 
-    def _graph_call(
-        self, x: AttentionInputs, batch: AttentionMetadata, capture: Capture
-    ) -> tuple[dict[str, Any], Tensor]:
-        return self._decoding(x, borrowed(graph_singles(batch, capture).block_table))
-
-    def _graph_lengths(self, batch: AttentionMetadata, is_causal: bool) -> list[int]:
-        shifts = np.arange(1 - batch.decode_query_len, 1) * is_causal
-        lengths = batch.exact_seq_lens()[:, None] + shifts
-        return lengths.ravel().tolist()
-
-    def _decoding(self, x: AttentionInputs, block_table: Tensor) -> tuple[dict[str, Any], Tensor]:
+    def _by_request(self, x: AttentionInputs, block_table: Tensor) -> tuple[dict[str, Any], Tensor]:
         cache = _quantized_cache(x)
-        (requests, heads, _) = x.query.shape
-        arguments = {
-            "query": x.query.view(requests, 1, -1),
-            "input_layout": "BSH",
-            "num_heads": heads,
-            "num_key_value_heads": cache.keys.shape[2],
-            "scale": x.options.scale,
-            "key_antiquant_scale": cache.key_codec.scales,
-            "value_antiquant_scale": cache.value_codec.scales,
-            **paged(cache, block_table),
-        }
+        arguments, out = super()._by_request(x, block_table)
+        arguments["key_antiquant_scale"] = cache.key_codec.scales
+        arguments["value_antiquant_scale"] = cache.value_codec.scales
         if not (cache.key_codec.is_symmetric and cache.value_codec.is_symmetric):
             arguments["key_antiquant_offset"] = cache.key_codec.shifts
             arguments["value_antiquant_offset"] = cache.value_codec.shifts
-        return arguments, x.out.view(requests, 1, -1)
+        return arguments, out
 
 
 def _quantized_cache(x: AttentionInputs) -> QuantizedKVCache:

@@ -78,12 +78,13 @@ def _fits_paired(chip: Chip, query: Tensor, key: Tensor) -> bool:
 
 
 def rotate(
-    chip: Chip, query: Tensor, key: Tensor, head_size: int, table: Tensor, angles: Angles
-) -> tuple[Tensor, Tensor]:
+    chip: Chip, inputs: list[Tensor], head_size: int, table: Tensor, angles: Angles
+) -> list[Tensor]:
+    """Rotate the query, and the key if there is one."""
     size = angles.cos.shape[-1]
-    heads = [x.view(1, len(x), -1, head_size) for x in (query, key)]
+    heads = [x.view(1, len(x), -1, head_size) for x in inputs]
     parts = [(x if size == head_size else x[..., :size]).contiguous() for x in heads]
-    if angles.halves and size in _PAIRED_SIZES and _fits_paired(chip, *parts):
+    if len(parts) == 2 and angles.halves and size in _PAIRED_SIZES and _fits_paired(chip, *parts):
         rotated = torch_npu.npu_apply_rotary_pos_emb(*parts, angles.cos, angles.sin)
     elif not chip.operators.rotary_mul or _exceeds_one(table):
         rotated = [_rotate_unfused(x, angles) for x in parts]
@@ -94,7 +95,7 @@ def rotate(
         rotated = [
             torch.cat((new, x[..., size:]), -1) for new, x in zip(rotated, heads, strict=True)
         ]
-    return rotated[0].view(query.shape), rotated[1].view(key.shape)
+    return [new.view(x.shape) for new, x in zip(rotated, inputs, strict=True)]
 
 
 def _exceeds_one(table: Tensor) -> bool:

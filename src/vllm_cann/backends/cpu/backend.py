@@ -131,9 +131,20 @@ class CpuBackend(CpuContext):
         halves: bool,
         axes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        rotate = self._rotation(positions, head_size, table, halves, axes)
+        return rotate(query), rotate(key)
+
+    def rope_query(
+        self, positions: Tensor, query: Tensor, head_size: int, table: Tensor, halves: bool
+    ) -> Tensor:
+        return self._rotation(positions, head_size, table, halves, None)(query)
+
+    def _rotation(
+        self, positions: Tensor, head_size: int, table: Tensor, halves: bool, axes: Tensor | None
+    ) -> Callable[[Tensor], Tensor]:
         by_token = _int64(positions if axes is None else positions.T)
         count = 1 if axes is None else len(positions)
-        lookup = *typed(table.contiguous()), by_token, axes, count, len(query)
+        lookup = *typed(table.contiguous()), by_token, axes, count, len(by_token)
 
         def rotate(x: Tensor) -> Tensor:
             out = _dense_like(x)
@@ -142,7 +153,7 @@ class CpuBackend(CpuContext):
             self.launch("rope", *typed(out), *typed(rows), *lookup, *sizes, halves)
             return out
 
-        return rotate(query), rotate(key)
+        return rotate
 
     def swiglu(self, x: Tensor) -> Tensor:
         return self._gate("swiglu", x)
@@ -246,9 +257,10 @@ class CpuBackend(CpuContext):
             options.alibi_slopes,
             options.lookahead(tokens),
             *typed(options.sinks),
+            None if options.ignores_lookaheads else batch.lookaheads,
         )
 
-    def check_attention(self, options: AttentionOptions) -> None:
+    def check_attention(self, options: AttentionOptions, head_size: int) -> None:
         if not options.is_causal and (options.soft_cap or options.alibi_slopes is not None):
             raise UnsupportedError("attention in both directions has no soft cap and no ALiBi")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,8 @@ class Shape:
     has_two_sided_window: bool = True
     sinks: bool = False
     stores_apart: bool = False  # by `write_cache`, as for a layer that reads another's cache
+    has_images: bool = False
+    ignores_lookaheads: bool = False
 
     def options(self, ops: Backend, scale: float, dtype: torch.dtype) -> AttentionOptions:
         heads = torch.arange(1.0, self.heads + 1)
@@ -51,6 +53,7 @@ class Shape:
             is_causal=self.is_causal,
             has_two_sided_window=self.has_two_sided_window,
             sinks=(heads % 5 * 3 - 4).to(ops.device, dtype) if self.sinks else None,
+            ignores_lookaheads=self.ignores_lookaheads,
         )
 
     def attend(
@@ -72,7 +75,7 @@ class Shape:
     def cache(
         self, ops: Backend, blocks: int, options: AttentionOptions, dtype: torch.dtype
     ) -> KVCache:
-        ops.check_attention(options)
+        ops.check_attention(options, self.head_size)
         stored = dtype if self.cache_offset is None else torch.int8
         parts = attention_parts(self.kv_heads, self.head_size, stored)
         if self.cache_offset is None:
@@ -113,6 +116,17 @@ def make_metadata(
     fields: list[Any] = [column.to(ops.device, copy=True) for column in on_host]
     fields += on_host[1].numpy(), on_host[2].numpy()
     return AttentionMetadata(*fields)
+
+
+def with_images(ops: Backend, batch: AttentionMetadata) -> AttentionMetadata:
+    """Give each request two adjacent images, the first from its first token, and one at its end."""
+    lookaheads = np.zeros(len(batch.slot_mapping), np.int32)
+    for start, end in pairwise(batch.query_start_loc_np):
+        cuts = start + (end - start) * np.array([0, 1, 6, 7, 10]) // 10
+        for first, last in cuts[:2], cuts[1:3], cuts[3:]:
+            lookaheads[first:last] = np.arange(last - first)[::-1]
+    on_device = torch.from_numpy(lookaheads).to(ops.device)
+    return replace(batch, lookaheads=on_device, lookaheads_np=lookaheads)
 
 
 def with_planned_seq_lens(batch: AttentionMetadata, decode_query_len: int) -> AttentionMetadata:
@@ -184,6 +198,7 @@ def attention(
 
         def attend(batch: AttentionMetadata, inputs: list[Tensor]) -> Tensor:
             batch = with_planned_seq_lens(batch, decode_query_len)
+            batch = with_images(ops, batch) if shape.has_images else batch
             query, key, value = (guarded(ops, x) for x in inputs)
             padded = torch.full((len(query) + 2, *query.shape[1:]), 7.0).to(query)
             shape.attend(ops, (query, key, value), cache, batch, options, padded[1:-1])
@@ -320,6 +335,12 @@ _SHAPES = {
     "not-causal-one-sided": Shape(window=37, is_causal=False, has_two_sided_window=False),
     "not-causal-int8": Shape(cache_offset=11, is_causal=False, stores_apart=True),
     "stored-apart": Shape(stores_apart=True),
+    "head-512": Shape(heads=4, head_size=512),
+    "head-512-images": Shape(heads=2, kv_heads=1, head_size=512, has_images=True),
+    "images": Shape(has_images=True),
+    "images-window": Shape(window=37, has_images=True, stores_apart=True),
+    "images-int8": Shape(cache_offset=11, has_images=True),
+    "images-ignored": Shape(has_images=True, ignores_lookaheads=True),
     "sinks": Shape(sinks=True),
     "sinks-window": Shape(window=37, sinks=True),
 }
@@ -337,7 +358,13 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "attention-replayed-window": partial(replayed_decode, Shape(window=40)),
     "attention-replayed-int8": partial(replayed_decode, Shape(cache_offset=11)),
 }
-for _name, _shape in ("", Shape()), ("-window", Shape(window=3)), ("-int8", Shape(cache_offset=11)):
+_WITH_DRAFTS = {
+    "": Shape(),
+    "-window": Shape(window=3),
+    "-int8": Shape(cache_offset=11),
+    "-head-512": Shape(heads=2, kv_heads=1, head_size=512),
+}
+for _name, _shape in _WITH_DRAFTS.items():
     CHECKS[f"attention-drafts{_name}"] = partial(
         attention, _shape, steps=SPEC_DECODE_STEPS, decode_query_len=DECODE_QUERY_LEN
     )

@@ -27,7 +27,7 @@ def encoder_attention(
     options = AttentionOptions(2 * size**-0.5, window, is_causal=False)
 
     def compute(ops: Backend) -> Tensor:
-        ops.check_attention(options)
+        ops.check_attention(options, size)
         query, key, value = (guarded(ops, x) for x in inputs)
         padded = torch.full((len(query) + 2, heads, size), 7.0).to(query)
         ops.encoder_attention(query, key, value, starts, options, padded[1:-1])

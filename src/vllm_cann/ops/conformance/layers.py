@@ -115,7 +115,9 @@ def rope(
     def compute(ops: Backend) -> tuple[Tensor, ...]:
         positions, *axes = (index.to(ops.device) for index in indices)
         inputs = positions, guarded(ops, query), guarded(ops, key)
-        return ops.rope(*inputs, head_size, table.to(ops.device), halves, *axes)
+        settings = head_size, table.to(ops.device), halves
+        alone = [] if axes else [ops.rope_query(positions, guarded(ops, query), *settings)]
+        return *ops.rope(*inputs, *settings, *axes), *alone
 
     trial.compare(compute, roundings=2)
 
@@ -185,6 +187,7 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "norms-ragged": partial(norms, (3, 37)),
     "rope-64": partial(rope, 64, 64, True),
     "rope-128": partial(rope, 128, 128, True),
+    "rope-512": partial(rope, 512, 512, True),
     "rope-partial": partial(rope, 80, 20, True),
     "rope-half-of-128": partial(rope, 128, 64, True),
     "rope-scaled": partial(rope, 96, 96, True, scale=1.14),

@@ -95,7 +95,7 @@ class ScatterPaKvCache(Operator, name="npu::npu_scatter_pa_kv_cache", chips=A2_A
 
 
 class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score", chips=A2_A3):
-    """Attention over float keys in the TND layout, over an int8 cache, or for MLA decode.
+    """Attention over float keys in the TND or BSH layout, over an int8 cache, or for MLA decode.
 
     For TND, the documentation allows no paging, no float16, no grouped heads, one head size and
     fewer queries than keys, and says that one-token requests ignore the band. vllm-ascend relies on
@@ -118,6 +118,8 @@ class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score",
             return
         if _is_int8(call):
             _check_int8_decode(call)
+        elif call.input_layout == "BSH":
+            _check_bsh(call)
         else:
             _check_tnd(call)
         require_shape(call, "value", call.key.shape, Source.DOCS)
@@ -150,11 +152,13 @@ class FusedInferAttention(Operator, name="npu::npu_fused_infer_attention_score",
     def compute(self, call: Call, chip: Chip) -> Results:
         if mla_decode.is_mla_call(call):
             return mla_decode.compute(call), None
-        output, lse = _decode_int8(call) if _is_int8(call) else _attend_tnd(call)
+        if call.input_layout == "BSH" and not _is_int8(call):
+            return attend_tnd(_bsh_as_tnd(call))[0].view(call.query.shape), None
+        output, lse = _decode_int8(call) if _is_int8(call) else attend_tnd(call)
         return output, lse if call.softmax_lse_flag else None
 
 
-def _attend_tnd(call: Call) -> tuple[Tensor, Tensor]:
+def attend_tnd(call: Call) -> tuple[Tensor, Tensor]:
     queries = call.query.split(_differences(call.actual_seq_lengths))
     lengths = _key_lengths(call)
     requests = (
@@ -206,7 +210,7 @@ def _check_cumulative(ends: list[int] | None, name: str, tokens: int) -> None:
 def _check_tnd(call: Call) -> None:
     require(
         call.input_layout == "TND",
-        "for float keys, only the TND layout is modelled",
+        "for float keys, only the TND and BSH layouts are modelled",
         Source.ASSUMED,
     )
     refuse_unmodelled(call, dict.fromkeys(int8_cache.SCALES + int8_cache.OFFSETS))
@@ -235,6 +239,51 @@ def _check_tnd(call: Call) -> None:
     _check_sparse_mode(call)
 
 
+def _bsh_as_tnd(call: Call) -> Call:
+    requests, tokens, _ = call.query.shape
+    changes = {
+        "query": call.query.view(requests * tokens, call.num_heads, -1),
+        "actual_seq_lengths": [tokens * (at + 1) for at in range(requests)],
+    }
+    return Call(**vars(call) | changes)
+
+
+def _check_bsh(call: Call) -> None:
+    """Requests with equal numbers of tokens. Unlike TND, this layout takes heads of 512."""
+    require(call.block_table is not None, "in BSH, only paged keys are modelled", Source.ASSUMED)
+    unmodelled = "actual_seq_lengths", *int8_cache.SCALES, *int8_cache.OFFSETS
+    refuse_unmodelled(call, dict.fromkeys(unmodelled) | {"softmax_lse_flag": False})
+    require_one_type(call, ("query", "key", "value"), HALF_FLOATS, Source.DOCS)
+    require_contiguous(call, ("query",), Source.DOCS)
+    require_ndim(call, "query", 3, Source.DOCS)
+    requests, tokens, width = call.query.shape
+    require(
+        call.num_heads > 0 and width % call.num_heads == 0 and width < 65535,
+        "num_heads must divide the query's width, which must be below 65535",
+        Source.DOCS,
+    )
+    _check_query_shape(call, requests, call.num_heads, width // call.num_heads)
+    require(
+        len(call.actual_seq_lengths_kv or ()) == requests,
+        "actual_seq_lengths_kv must have one entry for each request",
+        Source.CANN,
+    )
+    step = 16 if tokens == 1 else 128
+    require(
+        0 < call.block_size <= 512 and call.block_size % step == 0,
+        f"block_size must be a multiple of {step} up to 512, not {call.block_size}",
+        Source.CANN,
+    )
+    _check_paged_keys(call, width // call.num_heads)
+    if tokens == 1:  # another kernel
+        int8_cache.check_lengths(call)
+        refuse_unmodelled(call, {"atten_mask": None, "sparse_mode": UNMASKED_MODE})
+    else:
+        blocks = sum(-(-length // call.block_size) for length in call.actual_seq_lengths_kv)
+        require(blocks <= len(call.key), "the cache must have all requests' blocks", Source.CANN)
+    _check_sparse_mode(_bsh_as_tnd(call))
+
+
 def _check_int8_decode(call: Call) -> None:
     int8_cache.check_query(call)
     requests, heads, head_size = int8_cache.query_shape(call)
@@ -260,9 +309,9 @@ def _check_query_shape(call: Call, tokens: int, heads: int, head_size: int) -> N
         Source.DOCS,
     )
     require(
-        0 < head_size < 512 and head_size % 16 == 0,
-        f"the head size must be a multiple of 16 below 512, not {head_size}",
-        Source.PRACTICE,
+        0 < head_size <= 512 and head_size % 16 == 0,
+        f"the head size must be a multiple of 16 up to 512, not {head_size}",
+        Source.CANN,
     )
 
 

@@ -1,4 +1,4 @@
-"""MLA's decode through the second version of fused infer attention, as vllm-ascend calls it."""
+"""The second version of fused infer attention, for sinks and for vllm-ascend's MLA decode."""
 
 import torch
 
@@ -6,8 +6,8 @@ from vllm_cann.hardware import Chip
 from vllm_cann.simulator.chips import A2_A3
 from vllm_cann.simulator.errors import Source, require
 from vllm_cann.simulator.operators.base import Blocks, Call, Results
-from vllm_cann.simulator.operators.fused_attention import FusedInferAttention
-from vllm_cann.simulator.operators.limits import refuse_unmodelled
+from vllm_cann.simulator.operators.fused_attention import FusedInferAttention, attend_tnd
+from vllm_cann.simulator.operators.limits import refuse_unmodelled, require_one_type, require_shape
 from vllm_cann.simulator.operators.mla_decode import is_mla_call
 
 _RENAMED = {
@@ -19,13 +19,18 @@ _RENAMED = {
 }
 
 
-class MLADecodeV2(FusedInferAttention, name="npu::npu_fused_infer_attention_score_v2", chips=A2_A3):
+class FusedInferAttentionV2(
+    FusedInferAttention, name="npu::npu_fused_infer_attention_score_v2", chips=A2_A3
+):
     """It runs the first version's kernels, under other names for some arguments."""
 
     def check(self, call: Call, chip: Chip) -> None:
-        require(is_mla_call(call), "only MLA's decode is modelled", Source.ASSUMED)
+        if call.learnable_sink is None:
+            require(is_mla_call(call), "only MLA's decode and sinks are modelled", Source.ASSUMED)
+        else:
+            _check_sinks(call)
         for name in vars(call):
-            if "quant" in name or name.endswith(("_dtype", "_sink")):
+            if "quant" in name or name.endswith("_dtype"):
                 refuse_unmodelled(call, {name: 0 if name.endswith("_mode") else None})
         super().check(_first_version(call), chip)
 
@@ -36,7 +41,22 @@ class MLADecodeV2(FusedInferAttention, name="npu::npu_fused_infer_attention_scor
         return super().blocks_used(_first_version(call), chip)
 
     def compute(self, call: Call, chip: Chip) -> Results:
-        return super().compute(_first_version(call), chip)
+        first = _first_version(call)
+        if call.learnable_sink is None:
+            return super().compute(first, chip)
+        output, lse = attend_tnd(first)
+        return output * (lse - call.learnable_sink[:, None]).sigmoid(), None
+
+
+def _check_sinks(call: Call) -> None:
+    refuse_unmodelled(call, {"return_softmax_lse": False, "query_rope": None})
+    require(
+        call.input_layout == "TND" and call.query.shape[-1] in (64, 128),
+        "sinks need the TND layout and heads of 64 or 128",
+        Source.CANN,
+    )
+    require_one_type(call, ("learnable_sink",), (torch.bfloat16,), Source.DOCS)
+    require_shape(call, "learnable_sink", (call.num_query_heads,), Source.CANN)
 
 
 def _first_version(call: Call) -> Call:
