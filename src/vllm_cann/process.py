@@ -36,6 +36,7 @@ def prepare_process(may_fork: bool) -> None:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     for name in _LOGGERS_THAT_MISS_TRITON:
         logging.getLogger(name).addFilter(_is_not_about_triton)
+    logging.getLogger("vllm.multimodal.media.audio").addFilter(_is_not_about_torchcodec)
 
 
 def end_with_parent(signal: int) -> None:
@@ -67,6 +68,11 @@ def brief_in_a_subprocess() -> Iterator[None]:
 def _is_not_about_triton(record: logging.LogRecord) -> bool:
     """Drops vLLM's advice to install Triton, which only its GPU kernels need."""
     return not str(record.msg).startswith("Failed to import Triton kernels")
+
+
+def _is_not_about_torchcodec(record: logging.LogRecord) -> bool:
+    """Drops vLLM's warning, for each audio file, that the host has no FFmpeg of its own."""
+    return not str(record.msg).startswith("torchcodec unavailable")
 
 
 def reasons_for(error: BaseException) -> list[str]:

@@ -14,6 +14,7 @@ from vllm_cann.cli.doctor.host import Host
 
 _PLUGIN = "vllm-cann"
 _SHOWN = _PLUGIN, "vllm", "transformers", "torch", "torch-npu"
+_BUILT_FOR_TORCH = "torchvision", "torchaudio"
 _NO_CANN_PTH = "vllm_cann_no_cann.pth"
 
 
@@ -47,14 +48,14 @@ def _requirements(host: Host) -> Iterator[Finding]:
             problem = (
                 f"{dependent.name} {dependent.version} needs {name}{wanted.specifier}, and {has}."
             )
-            report = error if is_needed or name == "torchvision" else warning
+            report = error if is_needed or name in _BUILT_FOR_TORCH else warning
             yield report(name, problem, _install(host))
 
 
 def _torch_build(host: Host) -> Iterator[Finding]:
     if not (torch := host.package("torch")):
         return
-    fix = _install(host, "torch", "torchvision")
+    fix = _install(host, "torch", *_BUILT_FOR_TORCH)
     source = Path(str(torch.locate_file("torch/version.py")))
     if not source.exists():
         yield error("torch", f"torch is only partly installed: {source} is missing.", fix)
