@@ -7,7 +7,8 @@ from huggingface_hub import HfApi, constants
 SMOLLM, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-REAL_MODELS = SMOLLM, SMOLVLM, EMBEDDER, RERANKER, GRANITE
+WHISPER = "openai/whisper-tiny"
+REAL_MODELS = SMOLLM, SMOLVLM, EMBEDDER, RERANKER, GRANITE, WHISPER
 
 
 @cache

@@ -85,7 +85,6 @@ _CUDA_GROUPS = {
 }
 _ASCEND_LOADERS = "bigtensorloader", "netloader", "rfork"
 _MODEL_KINDS = {
-    "is_encoder_decoder": "an encoder-decoder model",
     "is_diffusion": "a diffusion model",
     "is_mm_prefix_lm": "a model whose image tokens attend in both directions",
 }

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.model_executor.layers.attention import CrossAttention
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVCacheConfig,
@@ -41,6 +42,7 @@ class CacheGroup:
     block_size: int  # in tokens, as the scheduler counts
     pages_per_block: int = 1  # above 1 where kernels want smaller blocks, here called pages
     tokens_per_entry: int | None = 1
+    is_cross: bool = False  # it holds an encoder's tokens, for cross-attention
 
     @property
     def page_size(self) -> int:
@@ -109,7 +111,9 @@ class KVCacheAllocator:
         for spec in set(specs.values()):
             equal = {name: spec for name in specs if specs[name] == spec}
             size += self._allocate_shared(equal, blocks)
-        kinds = filter(None, (self._specs(AttentionSpec), self._specs(MambaSpec)))
+        attention = self._specs(AttentionSpec)
+        cross = {name: attention.pop(name) for name in specs if self._is_cross(name)}
+        kinds = filter(None, (attention, cross, self._specs(MambaSpec)))
         return [self._group(kind, self._config.cache_config.block_size) for kind in kinds], size
 
     def by_layer(self) -> dict[str, KVCache]:
@@ -165,7 +169,8 @@ class KVCacheAllocator:
             return CacheGroup((), block_size)
         name, spec = next(iter(specs.items()))
         tokens_per_entry = self._parts(name, spec)[0].tokens_per_entry
-        return CacheGroup(tuple(specs), block_size, self._pages_per_block(spec), tokens_per_entry)
+        pages = self._pages_per_block(spec)
+        return CacheGroup(tuple(specs), block_size, pages, tokens_per_entry, self._is_cross(name))
 
     def _pages_per_block(self, spec: KVCacheSpec) -> int:
         if not (self._chip and self._is_hybrid and isinstance(spec, AttentionSpec)):
@@ -181,6 +186,9 @@ class KVCacheAllocator:
     def _specs(self, kind: type) -> dict[str, Any]:
         layers = self.layer_configs().items()
         return {name: layer.spec for name, layer in layers if isinstance(layer.spec, kind)}
+
+    def _is_cross(self, layer: str) -> bool:
+        return isinstance(self._layers[layer], CrossAttention)
 
     def _is_quantized(self, layer: str) -> bool:
         attention = getattr(self._layers[layer], "impl", None)

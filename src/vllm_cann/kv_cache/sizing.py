@@ -9,6 +9,7 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
+from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
 
 from vllm_cann.config.parallel import ranks_on_host
@@ -27,7 +28,7 @@ class BlockUse:
     """How many blocks a request takes from the pool that all KV cache groups share."""
 
     growing_groups: int = 1  # groups that take one block per `block_size` tokens
-    fixed_blocks: int = 0  # for Mamba states and sliding windows, at any length
+    fixed_blocks: int = 0  # for Mamba states, sliding windows and cross-attention, at any length
 
     def blocks(self, config: VllmConfig) -> int:
         """The blocks of a request of `max_model_len` tokens."""
@@ -60,7 +61,8 @@ def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tupl
     for group in groups:
         most = group.max_allocated_blocks_per_request(config)
         is_state = any(isinstance(spec, MambaSpec) for spec in group.kv_cache_specs.values())
-        if is_state or most < cdiv(config.model_config.max_model_len, group.block_size):
+        is_cross = issubclass(group.manager_cls, CrossAttentionManager)
+        if is_state or is_cross or most < cdiv(config.model_config.max_model_len, group.block_size):
             fixed += most
         else:
             growing += 1

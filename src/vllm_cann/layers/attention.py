@@ -78,7 +78,7 @@ class CannAttention(AttentionImpl[Any]):
     ) -> None:
         unsupported = [name for name, value in variants.items() if value is not None]
         is_causal = attn_type == AttentionType.DECODER
-        unsupported += [] if is_causal or attn_type == AttentionType.ENCODER_ONLY else [attn_type]
+        unsupported += [attn_type] if attn_type == AttentionType.ENCODER else []
         unsupported += ["a KV cache shared between layers"] if kv_sharing_target_layer_name else []
         if unsupported:
             raise LaunchError(

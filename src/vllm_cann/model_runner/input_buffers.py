@@ -70,6 +70,8 @@ class InputBuffers:
             "sampled_targets": (samples, torch.int64),
             "draws": (samples, torch.float32),
         }
+        if any(group.is_cross for group in requests.groups):
+            fields["encoder_lens"] = self._max_requests, torch.int32
         tables = {}
         for at, group in enumerate(requests.groups):
             if group.is_mamba:
@@ -142,11 +144,16 @@ class InputBuffers:
                 blocks = table[batch.req_indices, (batch.seq_lens - 1) // size]
                 self._put(("blocks", at), blocks, padded_requests)
                 continue
-            blocks = table[rows, positions // size]
-            slots = slot_mapping(blocks, positions, size, group.tokens_per_entry)
-            padding_slots = self._padding_slots[at][batch.num_tokens : padded_tokens]
-            self._put(("slots", at), slots, padded_tokens, padding_slots)
-            columns = cdiv(longest, size)
+            if group.is_cross:  # the step's tokens only read it, so they have no slots
+                encoder_lens = np.array([request.encoder_len for request in batch.requests])
+                self._put("encoder_lens", encoder_lens, padded_requests, 1)
+                columns = cdiv(int(encoder_lens.max(initial=1)), size)
+            else:
+                blocks = table[rows, positions // size]
+                slots = slot_mapping(blocks, positions, size, group.tokens_per_entry)
+                padding_slots = self._padding_slots[at][batch.num_tokens : padded_tokens]
+                self._put(("slots", at), slots, padded_tokens, padding_slots)
+                columns = cdiv(longest, size)
             staged = self._host["block_table", at].reshape(table.shape)[:, :columns]
             staged[: len(batch.req_indices)] = table[batch.req_indices, :columns]
             # Clear the padding rows. A stale row may name a block that a KV transfer is filling, or
@@ -268,13 +275,14 @@ class InputBuffers:
             blocks = device["blocks", at][:requests]
             host_blocks = host["blocks", at][:requests]
             return MambaMetadata(starts, blocks, host_starts, host_blocks)
+        lengths = "encoder_lens" if self._requests.groups[at].is_cross else "seq_lens"
         return AttentionMetadata(
             slot_mapping=device["slots", at][:padded_tokens],
             query_start_loc=starts,
-            seq_lens=device["seq_lens"][:requests],
+            seq_lens=device[lengths][:requests],
             block_table=device["block_table", at].view(self._max_requests, -1)[:requests],
             query_start_loc_np=host_starts,
-            seq_lens_np=host["seq_lens"][:requests],
+            seq_lens_np=host[lengths][:requests],
             decode_query_len=self.extras.decode_query_len,
             sync_seq_lens=self.sync_seq_lens,
         )

@@ -1,4 +1,4 @@
-"""Encoding images and video, and merging the results into a step's token embeddings."""
+"""Encoding images, video and audio, and merging the results into a step's token embeddings."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -49,7 +49,7 @@ class MultiModalRunner:
         self.encoder = EncoderRunner(model, tokens, size, self.cache, dtype, ops.device, is_timed)
         # A second runner builds the mask of multimodal tokens on the host, to avoid a device sync.
         self._host_encoder = EncoderRunner(model, 0, size, self.cache, dtype, torch.device("cpu"))
-        self.embeddings: Tensor = self.encoder.inputs_embeds  # a fixed address, for graphs
+        self.embeddings: Tensor | None = self.encoder.inputs_embeds  # a fixed address, for graphs
         self.connector = get_ec_connector(config, self.cache)
         self.transfers: ECConnectorOutput | None = None  # the connector's output for the last step
         ropes = (layer for layer in model.modules() if isinstance(layer, MRotaryEmbedding))
@@ -90,7 +90,7 @@ class MultiModalRunner:
         # Qwen3-VL clears its deepstack features in `forward` only if it has some, which it never
         # has during capture. A replayed graph therefore does not clear them.
         if clear := getattr(self._model, "_clear_deepstack_input_embeds", None):
-            clear(len(self.embeddings))
+            clear(len(self.encoder.inputs_embeds))
         counts = np.diff(batch.query_start_loc)
         mm_embeddings, is_multimodal = self._host_encoder.gather_mm_embeddings(
             batch.req_ids,

@@ -41,6 +41,7 @@ class CachedRequest:
     # M-RoPE: the prefill's positions, [axes, prefill_len], and the offset added to later ones.
     rope_positions: Integers | None = None
     rope_shift: int = 0
+    encoder_len: int = 1  # the keys that cross-attention reads
     has_spec_decode_state: bool = False  # whether its row of `SpecDecodeState` has been written
     sampling_record: bytes = b""  # `sampling_params` packed by the sampler, on first use
 
@@ -169,6 +170,7 @@ class RequestState:
         max_length: int,
         groups: Sequence[CacheGroup],
         drafts: int = 0,
+        max_encoder_len: int = 0,
     ) -> None:
         self._ops = ops
         self.groups = groups
@@ -179,11 +181,10 @@ class RequestState:
         width = round_up(max_length + 1 + drafts, TOKEN_GROUP)
         self.token_ids = allocate((capacity, width), dtype=torch.int32, device=ops.device)
         self.token_ids[0, 0] = 0  # padding tokens read this id
+        lengths = (max_encoder_len if group.is_cross else max_length for group in groups)
         self.block_tables = [
-            np.zeros(
-                (capacity, cdiv(max_length, group.block_size) * group.pages_per_block), np.int32
-            )
-            for group in groups
+            np.zeros((capacity, cdiv(length, group.block_size) * group.pages_per_block), np.int32)
+            for group, length in zip(groups, lengths, strict=True)
         ]
         self.highest_block = 0  # that any request has had
         self._by_id: dict[str, CachedRequest] = {}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import CUDAGraphMode
+from vllm.model_executor.models.interfaces import supports_transcription
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
@@ -121,7 +122,10 @@ class ModelRunner(LoRAModelRunnerMixin):
     def get_supported_tasks(self) -> tuple[str, ...]:
         if self.is_pooling_model:
             return tuple(PoolingRunner.get_supported_tasks(self.model))
-        return ("generate",)
+        if not supports_transcription(self.model):
+            return ("generate",)
+        is_only_task = self.model.supports_transcription_only
+        return ("transcription",) if is_only_task else ("generate", "transcription")
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return self.kv_caches.layer_configs()

@@ -5,6 +5,7 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm_cann.config.rope import long_rope_threshold
 from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.kv_cache.allocator import CacheGroup
+from vllm_cann.model_runner.encoder_decoder import EncoderDecoderRunner
 from vllm_cann.model_runner.graphs import GraphManager
 from vllm_cann.model_runner.input_buffers import ExtraInputs, InputBuffers
 from vllm_cann.model_runner.loaded_model import LoadedModel
@@ -35,11 +36,14 @@ class StepState:
         pp = loaded.pp
         num_drafts = config.num_speculative_tokens
         is_pooling_model = model_config.runner_type == "pooling"
+        encoder_len = limits.max_num_encoder_input_tokens
         self.req_states = RequestState(
-            ops, limits.max_num_seqs, model_config.max_model_len, groups, num_drafts
+            ops, limits.max_num_seqs, model_config.max_model_len, groups, num_drafts, encoder_len
         )
         self.multimodal: MultiModalRunner | None = None
-        if model_config.supports_multimodal_inputs:
+        if model_config.is_encoder_decoder:
+            self.multimodal = EncoderDecoderRunner(config, ops, model, self.req_states)
+        elif model_config.supports_multimodal_inputs:
             self.multimodal = MultiModalRunner(config, ops, model)
         self.pooling = PoolerRunner(config, ops, model) if is_pooling_model and pp.is_last else None
         extras = ExtraInputs(

@@ -30,6 +30,8 @@ def register() -> None:
     # Register this one by name, or every launch would import its vision encoder.
     name = "Qwen2_5_VLForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
+    name = "WhisperForConditionalGeneration"
+    ModelRegistry.register_model(name, f"vllm_cann.models.whisper:{name}")
 
 
 def choose_implementation(config: ModelConfig) -> None:

@@ -78,11 +78,12 @@ class CannPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from vllm_cann.config import api_keys
+        from vllm_cann.config import api_keys, audio
         from vllm_cann.config.unsupported import refuse_unsupported_request
         from vllm_cann.platform.offline import guard_offline_call
 
         refuse_unsupported_request(params)
+        audio.refuse_unusable_audio(processed_inputs)
         guard_offline_call()
         api_keys.mark_request(params)
 

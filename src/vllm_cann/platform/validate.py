@@ -20,6 +20,7 @@ from vllm_cann.config import (
     Settings,
     catalog,
     datadist,
+    encoder_decoder,
     hccl,
     ignored,
     kv_transfer,
@@ -104,7 +105,7 @@ def apply_defaults(config: VllmConfig, platform: PlatformDefaults) -> None:
             compilation.cudagraph_mode = _default_graph_mode(config, platform)
         adopt_vllm_options(config)
         warn(catalog.names_without_effect(config))  # first, as a typo may explain a refusal
-        for module in scheduler, quantization, mamba, kv_transfer, stores:
+        for module in scheduler, quantization, encoder_decoder, mamba, kv_transfer, stores:
             module.apply_defaults(config)
         if problems := list(_problems(config, settings)):
             raise LaunchError("\n".join(problems))
@@ -137,6 +138,7 @@ def _problems(config: VllmConfig, settings: Settings) -> Iterator[str]:
     for module in (
         lora,
         unsupported,
+        encoder_decoder,
         quantization,
         mamba,
         spec_decode,

@@ -1,0 +1,32 @@
+"""Whisper, with the layers that the back ends implement in place of plain torch ones."""
+
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.config.speech_to_text import SpeechToTextParams
+from vllm.exceptions import VLLMValidationError
+from vllm.inputs import PromptType
+from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models import whisper
+
+
+class WhisperForConditionalGeneration(whisper.WhisperForConditionalGeneration):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        config = self.config
+        decoder = self.model.decoder
+        # torch's embedding could not read the table once the tied LM head has packed it.
+        decoder.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.d_model)
+        self.proj_out = self.proj_out.tie_weights(decoder.embed_tokens)
+        # vLLM's class indexes the table, which would break a graph on the CPU.
+        decoder.embed_positions = nn.Embedding(config.max_target_positions, config.d_model)
+        # vLLM finds the plugin's class by exact name, and Whisper has a subclass.
+        for layer in self.model.encoder.layers:
+            own = layer.self_attn
+            own.attn = MMEncoderAttention(own.num_heads, own.head_dim, own.scaling)
+
+    @classmethod
+    def get_generation_prompt(cls, stt_params: SpeechToTextParams) -> PromptType:
+        if not stt_params.audio.size:  # it would be padded, and Whisper makes words up for silence
+            raise VLLMValidationError("The audio file has no samples.", parameter="file")
+        return super().get_generation_prompt(stt_params)
