@@ -31,6 +31,8 @@ def register() -> None:
     name = "Qwen2_5_VLForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
     ModelRegistry.register_model("GptOssForCausalLM", "vllm_cann.models.gpt_oss:GptOssForCausalLM")
+    name = "WhisperForConditionalGeneration"
+    ModelRegistry.register_model(name, f"vllm_cann.models.whisper:{name}")
 
 
 def choose_implementation(config: ModelConfig) -> None:
