@@ -15,7 +15,9 @@ def size_for(tiny, tmp_path, monkeypatch):
     def size_for(measured, folder=tmp_path, rank=0, groups=1, **options):
         monkeypatch.setenv("TORCHAIR_CACHE_HOME", str(folder))
         config = EngineArgs(tiny("qwen3"), max_model_len=256, **options).create_engine_config()
-        return steady_kv_cache_bytes(config, rank, MIB, BlockUse(groups), measured * MIB) / MIB
+        return (
+            steady_kv_cache_bytes(config, rank, MIB, BlockUse((1,) * groups), measured * MIB) / MIB
+        )
 
     return size_for
 

@@ -17,6 +17,7 @@ from tests.engines import (
     save_tiny,
 )
 from tests.families.cases import DTYPE, covers
+from tests.families.gemma_models import GEMMA4, save_gemma4
 from tests.families.hybrid_models import save_hybrid
 from tests.families.mla_models import LATENT, save_latent
 from tests.families.moe_models import MOE, save_moe
@@ -40,6 +41,8 @@ def case(name, layout, *more, features=(), on, quick="", rare=""):
 
 
 def save_model(name, folder):
+    if name in GEMMA4:
+        return save_gemma4(name, folder)
     if name in LATENT:  # a dense layer and two with experts
         return save_latent(name, folder, first_k_dense_replace=1, num_hidden_layers=3)
     name = _OTHER_NAMES.get(name, name)

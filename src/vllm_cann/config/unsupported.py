@@ -86,7 +86,6 @@ _CUDA_GROUPS = {
 _ASCEND_LOADERS = "bigtensorloader", "netloader", "rfork"
 _MODEL_KINDS = {
     "is_diffusion": "a diffusion model",
-    "is_mm_prefix_lm": "a model whose image tokens attend in both directions",
 }
 
 

@@ -1,16 +1,18 @@
 """Allocating the KV cache from the parts that the layers declare.
 
 A block belongs to one cache group at a time. So the n-th layers of all groups share the tensors of
-the parts that they have in common.
+the parts that they have in common. Attention layers with unlike heads, as in Gemma 4, share memory
+too: vLLM gives the narrower ones more tokens in a block.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import CrossAttention
@@ -22,7 +24,7 @@ from vllm.v1.kv_cache_interface import (
     MambaSpec,
     MLAAttentionSpec,
 )
-from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs, get_shared_kv_cache_layers
 
 from vllm_cann.config import Settings
 from vllm_cann.config.unsupported import BLOCK_MULTIPLE
@@ -121,14 +123,35 @@ class KVCacheAllocator:
 
     def release(self) -> None:
         self.mamba_states = []
-        for name in self.layer_configs():
+        for name in self._with_readers(self.layer_configs()):
             self._layers[name].kv_cache = None
+
+    def _with_readers(self, layers: Collection[str]) -> tuple[str, ...]:
+        """These layers, and those that read their caches in place of having one."""
+        readers = get_shared_kv_cache_layers(self._config).items()
+        return *layers, *(reader for reader, target in readers if target in layers)
+
+    def _has_scalable_blocks(self, specs: Iterable[KVCacheSpec]) -> bool:
+        """Whether more tokens make each layer's block as large as the widest layer's."""
+        is_in_nz = self._chip is not None and self._chip.attention == "atb"
+        is_packed = str(envs.VLLM_KV_CACHE_LAYOUT).startswith("B")  # vLLM then scales no block
+        if is_in_nz or is_packed or self._config.kv_transfer_config:  # transfers need one size
+            return False
+        widths, kinds = set(), set()
+        for spec in specs:
+            if type(spec) is not AttentionSpec or spec.head_size % BLOCK_MULTIPLE:
+                return False
+            widths.add(spec.num_kv_heads * spec.head_size)
+            kinds.add(spec.dtype)
+        return len(kinds) == 1 and not any(max(widths) % width for width in widths)
 
     def _shared_block_bytes(self, specs: Mapping[str, KVCacheSpec]) -> int | None:
         """What a block takes if unlike layers may share it: room for every part that any has."""
         has_groups = self._config.scheduler_config.disable_hybrid_kv_cache_manager is False
         kinds = {(*self._parts(name, spec),): spec.block_size for name, spec in specs.items()}
         if not (self._is_hybrid or (has_groups and len(kinds) > 1)):
+            return None
+        if self._has_scalable_blocks(specs.values()):
             return None
         sizes = {part: part.block_bytes(size) for parts, size in kinds.items() for part in parts}
         return sum(size for part, size in sizes.items() if not self._lies_in_values(part))
@@ -141,22 +164,32 @@ class KVCacheAllocator:
         ops = current_backend()
         tensors: dict[CachePart, Tensor] = {}
         values = None
+        size = 0
+        is_scaled = self._has_scalable_blocks(specs.values())
         for name in sorted(specs, key=lambda name: isinstance(specs[name], MambaSpec)):
             spec, layer = specs[name], self._layers[name]
             pages = self._pages_per_block(spec)
             page_size = spec.block_size // pages
             parts = self._parts(name, spec)
             for part in (part for part in parts if part not in tensors):
+                namesakes = [x for other, x in tensors.items() if other.name == part.name]
+                part_bytes = blocks * part.block_bytes(spec.block_size)
                 if values is not None and self._lies_in_values(part):
                     tensors[part] = ops.plain_alias(values).view(blocks, -1).view(part.dtype)
+                elif is_scaled and namesakes and namesakes[0].nbytes == part_bytes:
+                    page_shape = ops.allocate_part(part, 1, page_size).shape[1:]
+                    tensors[part] = namesakes[0].view(blocks * pages, *page_shape)
                 else:
                     tensors[part] = ops.allocate_part(part, blocks * pages, page_size)
+                    size += tensors[part].nbytes
             layer.kv_cache = KVCache({part.name: tensors[part] for part in parts})
             if isinstance(spec, AttentionSpec):
                 layer.kv_cache = layer.impl.bind_cache(layer.kv_cache, page_size)
                 values = tensors[parts[-1]]
+            for reader in self._with_readers([name]):
+                self._layers[reader].kv_cache = layer.kv_cache
         self.mamba_states += [x for part, x in tensors.items() if part.tokens_per_entry is None]
-        return sum(tensor.nbytes for tensor in tensors.values())
+        return size
 
     def _parts(self, layer: str, spec: KVCacheSpec) -> list[CachePart]:
         if isinstance(spec, MambaSpec):
@@ -170,10 +203,13 @@ class KVCacheAllocator:
         name, spec = next(iter(specs.items()))
         tokens_per_entry = self._parts(name, spec)[0].tokens_per_entry
         pages = self._pages_per_block(spec)
-        return CacheGroup(tuple(specs), block_size, pages, tokens_per_entry, self._is_cross(name))
+        layers = self._with_readers(specs)
+        return CacheGroup(layers, block_size, pages, tokens_per_entry, self._is_cross(name))
 
     def _pages_per_block(self, spec: KVCacheSpec) -> int:
-        if not (self._chip and self._is_hybrid and isinstance(spec, AttentionSpec)):
+        if not (self._chip and isinstance(spec, AttentionSpec)):
+            return 1
+        if not self._is_hybrid and spec.block_size in self._page_sizes(spec):
             return 1
         return next(spec.block_size // n for n in self._page_sizes(spec) if not spec.block_size % n)
 

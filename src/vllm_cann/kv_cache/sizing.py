@@ -1,6 +1,7 @@
 """Checking that a model fits in memory, and choosing the size of its KV cache."""
 
 import copy
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,17 +28,21 @@ DEFAULT_CACHE_SHARE = 1 / 8
 class BlockUse:
     """How many blocks a request takes from the pool that all KV cache groups share."""
 
-    growing_groups: int = 1  # groups that take one block per `block_size` tokens
+    # For each group that grows with the request, its tokens in a block, in units of `block_size`.
+    growing: tuple[int, ...] = (1,)
     fixed_blocks: int = 0  # for Mamba states, sliding windows and cross-attention, at any length
 
     def blocks(self, config: VllmConfig) -> int:
         """The blocks of a request of `max_model_len` tokens."""
         grown = cdiv(config.model_config.max_model_len, config.cache_config.block_size)
-        return self.growing_groups * grown + self.fixed_blocks
+        return sum(cdiv(grown, scale) for scale in self.growing) + self.fixed_blocks
 
     def longest(self, config: VllmConfig, blocks: int) -> int:
         """The longest request that fits in `blocks`, or at most 0 if no length does."""
-        grown = (blocks - self.fixed_blocks) // self.growing_groups if self.growing_groups else 0
+        if not self.growing:
+            return 0
+        unit = math.lcm(*self.growing)
+        grown = (blocks - self.fixed_blocks) // sum(unit // scale for scale in self.growing) * unit
         return grown * config.cache_config.block_size
 
 
@@ -57,7 +62,8 @@ class MemoryUse:
 def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tuple[int, BlockUse]:
     """The bytes of one block and the blocks per request, after vLLM has grouped these layers."""
     groups = get_global_kv_cache_groups(config, [layers])
-    growing = fixed = 0
+    growing: tuple[int, ...] = ()
+    fixed = 0
     for group in groups:
         most = group.max_allocated_blocks_per_request(config)
         is_state = any(isinstance(spec, MambaSpec) for spec in group.kv_cache_specs.values())
@@ -65,7 +71,7 @@ def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tupl
         if is_state or is_cross or most < cdiv(config.model_config.max_model_len, group.block_size):
             fixed += most
         else:
-            growing += 1
+            growing += (max(1, group.block_size // config.cache_config.block_size),)
     return max((group.page_size_bytes for group in groups), default=0), BlockUse(growing, fixed)
 
 

@@ -1,7 +1,7 @@
 """Attention: of decoders over the paged cache, and of encoders."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -80,7 +80,6 @@ class CannAttention(AttentionImpl[Any]):
         unsupported = [name for name, value in variants.items() if value is not None]
         is_causal = attn_type == AttentionType.DECODER
         unsupported += [attn_type] if attn_type == AttentionType.ENCODER else []
-        unsupported += ["a KV cache shared between layers"] if kv_sharing_target_layer_name else []
         unsupported += ["sinks in an encoder"] if sinks is not None and not is_causal else []
         if unsupported:
             raise LaunchError(
@@ -92,7 +91,14 @@ class CannAttention(AttentionImpl[Any]):
         self.head_size = head_size
         self.scale = scale
         self.kv_cache_dtype = kv_cache_dtype
-        model = get_current_vllm_config().model_config
+        self.kv_sharing_target_layer_name = target = kv_sharing_target_layer_name
+        config = get_current_vllm_config()
+        if target and target not in config.compilation_config.static_forward_context:
+            raise LaunchError(
+                f"This model has layers that read the KV cache of {target}, which another pipeline "
+                "stage holds. Use --tensor-parallel-size in place of --pipeline-parallel-size."
+            )
+        model = config.model_config
         self._dtype: Any = model.dtype
         self.total_kv_heads = model.get_total_num_kv_heads()  # summed over TP ranks
         if (sliding_window or 0) >= model.max_model_len:
@@ -113,6 +119,10 @@ class CannAttention(AttentionImpl[Any]):
                 fix = f"Set --max-model-len {sliding_window}, or serve another model"
             raise LaunchError(f"This model cannot run here: {reason}. {fix}.") from None
 
+    @cached_property
+    def _with_causal_images(self) -> AttentionOptions:
+        return replace(self.options, ignores_lookaheads=True)
+
     def cache_parts(self, spec: AttentionSpec) -> list[CachePart]:
         return attention_parts(spec.num_kv_heads, spec.head_size, spec.dtype)
 
@@ -129,8 +139,8 @@ class CannAttention(AttentionImpl[Any]):
         self,
         layer: Any,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         kv_cache: Any,
         attn_metadata: CannAttentionMetadata | EncoderMetadata,
         output: Tensor,
@@ -138,20 +148,26 @@ class CannAttention(AttentionImpl[Any]):
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
         ops = current_backend()
+        if self.kv_sharing_target_layer_name:  # that layer has stored this step's keys and values
+            key = value = None
         if attn_metadata.has_graph_break:
             # Go through vLLM's entry point, which calls the KV connector's hooks around each layer.
             attend = partial(_through_vllm, layer.layer_name)
-            ops.graph_break(attend, query, key, value, output)
+            ops.graph_break(attend, output, *(x for x in (query, key, value) if x is not None))
         elif isinstance(attn_metadata, EncoderMetadata):
+            assert key is not None and value is not None
             starts = attn_metadata.query_start_loc_np
             ops.encoder_attention(query, key, value, starts, self.options, output)
         else:
-            ops.attention(query, key, value, kv_cache, attn_metadata.batch, self.options, output)
+            options = self.options if layer.use_mm_prefix else self._with_causal_images
+            ops.attention(query, key, value, kv_cache, attn_metadata.batch, options, output)
         return output
 
 
-def _through_vllm(layer_name: str, *tensors: Tensor) -> None:
-    unified_attention_with_output(*tensors, layer_name)
+def _through_vllm(
+    layer_name: str, output: Tensor, query: Tensor, key: Any = None, value: Any = None
+) -> None:
+    unified_attention_with_output(query, key, value, output, layer_name)
 
 
 class CannAttentionBackend(AttentionBackend):

@@ -27,6 +27,17 @@ def _rope(
     return new_query.view(query.shape), new_key.view(key.shape)
 
 
+@ir.ops.rotary_embedding_query_only.register_impl("cann")
+def _rope_query(
+    positions: Tensor, query: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool
+) -> Tensor:
+    flat = query.reshape(positions.numel(), -1)
+    rotated = current_backend().rope_query(
+        positions.flatten(), flat, head_size, cos_sin_cache, is_neox
+    )
+    return rotated.view(query.shape)
+
+
 @DynamicNTKScalingRotaryEmbedding.register_oot
 class CannDynamicNTKRope(DynamicNTKScalingRotaryEmbedding):
     """Dynamic NTK rope with the unscaled table.

@@ -32,6 +32,7 @@ class ExtraInputs:
 
     rope_axes: int = 0  # M-RoPE: the number of positions per token
     token_types: bool = False
+    lookaheads: bool = False  # for images whose tokens attend both ways
     embeddings: Tensor | None = None  # the `inputs_embeds` buffer, filled by `MultiModalRunner`
     ids_beside_embeddings: bool = False
     decode_query_len: int = 1  # the most tokens that a decoding request has in a step
@@ -64,6 +65,7 @@ class InputBuffers:
             "token_sources": (max_tokens, torch.int64),  # indices into the flattened `token_ids`
             "positions": (max_tokens * max(1, extras.rope_axes), torch.int64),
             "token_types": (max_tokens * extras.token_types, torch.int32),
+            "lookaheads": (max_tokens * extras.lookaheads, torch.int32),
             "query_start_loc": (self._max_requests + 1, torch.int32),
             "seq_lens": (self._max_requests, torch.int32),
             "sampled_tokens": (samples, torch.int64),
@@ -131,6 +133,8 @@ class InputBuffers:
             spans = np.array([request.second_text for request in batch.requests]).reshape(-1, 2)
             start, end = spans.repeat(np.diff(batch.query_start_loc), 0).T
             self._put("token_types", (start <= positions) & (positions < end), padded_tokens)
+        if self.extras.lookaheads:
+            self._put("lookaheads", batch.lookaheads(), padded_tokens)
         starts = batch.query_start_loc if width == 1 else np.arange(padded_requests + 1) * width
         self._put("query_start_loc", starts, padded_requests + 1, batch.num_tokens)
         self._put("seq_lens", batch.seq_lens, padded_requests, width)
@@ -285,6 +289,8 @@ class InputBuffers:
             seq_lens_np=host[lengths][:requests],
             decode_query_len=self.extras.decode_query_len,
             sync_seq_lens=self.sync_seq_lens,
+            lookaheads=device["lookaheads"][:padded_tokens] if self.extras.lookaheads else None,
+            lookaheads_np=host["lookaheads"][:padded_tokens] if self.extras.lookaheads else None,
         )
 
     def for_sampler(self, count: int) -> list[Tensor]:

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.multimodal.processing import TimingContext
+from vllm.v1.attention.backends.utils import compute_mm_prefix_ranges
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ECConnectorOutput
 from vllm.v1.worker.cpu.ec_connector import get_ec_connector
@@ -60,6 +61,8 @@ class MultiModalRunner:
         for new in step.scheduled_new_reqs:
             if new.mm_features and self._config.model_config.uses_mrope:
                 self._assign_mrope_positions(new, requests[new.req_id])
+            if new.mm_features and self._config.model_config.is_mm_prefix_lm:
+                requests[new.req_id].image_spans = compute_mm_prefix_ranges([new.mm_features])[0]
         self.encode(step)
 
     def encode(self, step: SchedulerOutput) -> None:

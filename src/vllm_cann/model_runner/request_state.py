@@ -41,6 +41,8 @@ class CachedRequest:
     # M-RoPE: the prefill's positions, [axes, prefill_len], and the offset added to later ones.
     rope_positions: Integers | None = None
     rope_shift: int = 0
+    # The first and last position of each image or video frame whose tokens attend both ways.
+    image_spans: Sequence[tuple[int, int]] = ()
     encoder_len: int = 1  # the keys that cross-attention reads
     has_spec_decode_state: bool = False  # whether its row of `SpecDecodeState` has been written
     sampling_record: bytes = b""  # `sampling_params` packed by the sampler, on first use
@@ -110,7 +112,23 @@ class InputBatch:
         if width == 1:
             return self.num_tokens == len(self.requests)
         counts = np.diff(self.query_start_loc)
-        return bool((counts <= width if is_ragged else counts == width).all())
+        if is_ragged:
+            return bool((counts <= width).all())
+        may_have_images = any(self.requests[at].image_spans for at in self.prefilling)
+        return bool((counts == width).all()) and not may_have_images
+
+    def lookaheads(self) -> Integers:
+        """For each token, the later tokens of its image, if that attends both ways."""
+        lookaheads = np.zeros(self.num_tokens, np.int64)
+        for at, request in enumerate(self.requests):
+            if not request.image_spans or request.num_computed_tokens >= request.prefill_len:
+                continue
+            own = lookaheads[self.query_start_loc[at] : self.query_start_loc[at + 1]]
+            start = self.seq_lens[at] - len(own)
+            for first, last in request.image_spans:
+                begin, end = np.clip([first - start, last + 1 - start], 0, len(own))
+                own[begin:end] = np.arange(end - begin)[::-1]
+        return lookaheads
 
     # A request that samples has one sample for its newest token, and one for each draft token.
 

@@ -49,6 +49,7 @@ class StepState:
         extras = ExtraInputs(
             rope_axes=model_config.mrope_num_dims if model_config.uses_mrope else 0,
             token_types=takes_token_types(model_config, model),
+            lookaheads=self.multimodal is not None and model_config.is_mm_prefix_lm,
             embeddings=self.multimodal.embeddings if self.multimodal and pp.is_first else None,
             ids_beside_embeddings=requires_raw_input_tokens(model),
             decode_query_len=1 + num_drafts,

@@ -30,9 +30,14 @@ def register() -> None:
     # Register this one by name, or every launch would import its vision encoder.
     name = "Qwen2_5_VLForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
-    ModelRegistry.register_model("GptOssForCausalLM", "vllm_cann.models.gpt_oss:GptOssForCausalLM")
     name = "WhisperForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.whisper:{name}")
+    for name, module in (
+        ("GptOssForCausalLM", "gpt_oss"),
+        ("Gemma4ForCausalLM", "gemma4"),
+        ("Gemma4ForConditionalGeneration", "gemma4_mm"),
+    ):
+        ModelRegistry.register_model(name, f"vllm_cann.models.{module}:{name}")
 
 
 def choose_implementation(config: ModelConfig) -> None:

@@ -104,7 +104,7 @@ class CannPlatform(Platform):
     def get_default_ir_op_priority(cls, vllm_config: VllmConfig) -> IrOpPriorityConfig:
         from vllm.config.kernel import IrOpPriorityConfig
 
-        ours = "rms_norm", "fused_add_rms_norm", "rotary_embedding"
+        ours = "rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only"
         return IrOpPriorityConfig.with_default(
             ["native"], **{op: ["cann", "native"] for op in ours}
         )

@@ -21,6 +21,7 @@ from vllm_cann.config import (
     catalog,
     datadist,
     encoder_decoder,
+    gemma,
     hccl,
     ignored,
     kv_transfer,
@@ -104,6 +105,7 @@ def apply_defaults(config: VllmConfig, platform: PlatformDefaults) -> None:
         if is_runtime_default(compilation.cudagraph_mode):
             compilation.cudagraph_mode = _default_graph_mode(config, platform)
         adopt_vllm_options(config)
+        gemma.apply_defaults(config)
         warn(catalog.names_without_effect(config))  # first, as a typo may explain a refusal
         for module in scheduler, quantization, encoder_decoder, mamba, kv_transfer, stores:
             module.apply_defaults(config)
@@ -139,6 +141,7 @@ def _problems(config: VllmConfig, settings: Settings) -> Iterator[str]:
         lora,
         unsupported,
         encoder_decoder,
+        gemma,
         quantization,
         mamba,
         spec_decode,

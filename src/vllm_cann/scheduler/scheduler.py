@@ -56,6 +56,7 @@ class CannScheduler(SteadyDecodeScheduler, BalancedScheduler):
         self._long_rope = LongRopeRequests(self.vllm_config.model_config)
         self._client_salts = WeakKeyDictionary[Request, str | None]()  # where ours replaced them
         self._holding_invalid_blocks = WeakSet[Request]()  # waiting requests
+        self._refusals: dict[str, RequestError] = {}  # sent with the next step's output
         self._steps_in_flight = deque[_Step](
             maxlen=self.vllm_config.max_concurrent_batches + 1  # with one that awaits a grammar
         )
@@ -95,7 +96,26 @@ class CannScheduler(SteadyDecodeScheduler, BalancedScheduler):
         if params := request.sampling_params:
             params._stop_token_ids_set = frozenset(params.stop_token_ids or ())
         self._long_rope.add(request)
+        if self.scheduler_config.disable_chunked_mm_input:
+            self._refuse_oversized_items(request)
         super().add_request(request)
+
+    def _refuse_oversized_items(self, request: Request) -> None:
+        """vLLM would wait forever for a step that holds all tokens of an image or a video."""
+        speculation = self.vllm_config.speculative_config
+        draft_slots = speculation.max_num_new_slots_for_drafting if speculation else 0
+        limits = self.scheduler_config
+        most = min(self.max_num_scheduled_tokens, limits.max_num_batched_tokens - draft_slots)
+        flag = "--max-num-batched-tokens"
+        if 0 < limits.long_prefill_token_threshold < most:
+            most, flag = limits.long_prefill_token_threshold, "--long-prefill-token-threshold"
+        for item in request.mm_features:
+            if (tokens := item.mm_position.length) > most:
+                self._refusals[request.request_id] = RequestError(
+                    CLIENT_ERROR,
+                    f"The request's {item.modality} has {tokens} tokens, which must all be in one "
+                    f"step, and a step has {most}. Send a smaller one, or raise {flag}.",
+                )
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         for request in self._long_rope.take_outgrown(self.requests):
@@ -174,6 +194,8 @@ class CannScheduler(SteadyDecodeScheduler, BalancedScheduler):
         errors: dict[str, RequestError] = {}
         if isinstance(output, CannModelRunnerOutput):
             errors = self._read_report(step, output)
+        errors |= self._refusals
+        self._refusals.clear()
         if step.has_sync_kv_loads:
             errors |= self._handle_failed_loads(step, output)
         errors |= self._errors_without_weights(self._steps_in_flight.popleft().held)

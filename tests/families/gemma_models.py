@@ -1,0 +1,92 @@
+"""Tiny Gemma models, with the real head sizes and each variant's kinds of layers."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    Gemma4AudioFeatureExtractor,
+    Gemma4Config,
+    Gemma4ImageProcessor,
+    Gemma4Processor,
+    Gemma4VideoProcessor,
+    PreTrainedTokenizerFast,
+)
+
+from tests.engines import VOCABULARY, tiny_config
+
+_WINDOW, _FULL = "sliding_attention", "full_attention"
+_TEXT = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+_TEXT |= {"sliding_window": 24, "max_position_embeddings": 512, "final_logit_softcapping": 30.0}
+_LARGE = _TEXT | {"layer_types": [_WINDOW, _WINDOW, _FULL], "hidden_size_per_layer_input": 0}
+_LARGE |= {"num_key_value_heads": 4, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+_LARGE |= {"use_bidirectional_attention": "vision"}
+GEMMA4 = {
+    # The last two layers read earlier caches. A token's full layer takes twice a window's bytes.
+    "Gemma 4 E2B": _TEXT
+    | {"layer_types": [_WINDOW, _WINDOW, _FULL, _WINDOW, _FULL], "num_kv_shared_layers": 2}
+    | {"num_key_value_heads": 1, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32}
+    | {"vocab_size_per_layer_input": VOCABULARY},
+    # In these two it takes half.
+    "Gemma 4 31B": _LARGE,
+    "Gemma 4 26B-A4B": _LARGE
+    | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
+}
+
+
+def _text_config(name):
+    options = GEMMA4[name]
+    return tiny_config("gemma4_text", options | {"num_hidden_layers": len(options["layer_types"])})
+
+
+@torch.no_grad()
+def _save(auto_class, config, folder):
+    """Attention has no scale of its own, so the norms of queries are small, as when trained."""
+    torch.manual_seed(0)
+    model = auto_class.from_config(config)
+    for name, weight in model.state_dict().items():
+        if weight.dim() > 1:
+            weight.normal_(std=0.12)
+        elif name.endswith(("_min", "_max")):  # the bounds of a clipped linear layer
+            weight.fill_(2.5 if name.endswith("_max") else -2.5)
+        else:
+            weight.normal_(1, 0.2).mul_(0.12 if "q_norm" in name else 1)
+    model.bfloat16().save_pretrained(folder)
+    return str(folder)
+
+
+def save_gemma4(name, folder):
+    return _save(AutoModelForCausalLM, _text_config(name), folder)
+
+
+def byte_tokenizer(**special):
+    tokens = ["<pad>", "<bos>", "<eos>", *special.values()]
+    tokens += sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens += [f"<unused{at}>" for at in range(VOCABULARY - len(tokens))]
+    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    usual = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>"}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, extra_special_tokens=special, **usual
+    )
+
+
+def save_gemma4_with_tower(name, folder):
+    special = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+    special |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+    special |= {"video_token": "<|video|>"}
+    tokenizer = byte_tokenizer(**special)
+    pictures = Gemma4ImageProcessor(max_soft_tokens=70, patch_size=4)
+    videos = Gemma4VideoProcessor(num_frames=2, patch_size=4)
+    parts = Gemma4AudioFeatureExtractor(), pictures, tokenizer, videos
+    Gemma4Processor(*parts, image_seq_length=70).save_pretrained(folder)
+
+    is_small = name == "Gemma 4 E2B"
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "patch_size": 4}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 640}
+    vision |= {"head_dim": 64 if is_small else 72, "default_output_length": 70}
+    vision |= {"use_clipped_linears": is_small, "standardize": not is_small}
+    ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in special.items()}
+    config = Gemma4Config(text_config=_text_config(name), vision_config=vision, **ids)
+    return _save(AutoModelForImageTextToText, config, folder)
