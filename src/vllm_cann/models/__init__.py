@@ -38,6 +38,8 @@ def register() -> None:
         ("Gemma4ForConditionalGeneration", "gemma4_mm"),
     ):
         ModelRegistry.register_model(name, f"vllm_cann.models.{module}:{name}")
+    for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
+        ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
 
 
 def choose_implementation(config: ModelConfig) -> None:
