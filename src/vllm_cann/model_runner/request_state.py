@@ -41,6 +41,9 @@ class CachedRequest:
     # M-RoPE: the prefill's positions, [axes, prefill_len], and the offset added to later ones.
     rope_positions: Integers | None = None
     rope_shift: int = 0
+    # The first and last position of each image or video frame whose tokens attend both ways.
+    image_spans: Sequence[tuple[int, int]] = ()
+    encoder_len: int = 1  # the keys that cross-attention reads
     has_spec_decode_state: bool = False  # whether its row of `SpecDecodeState` has been written
     sampling_record: bytes = b""  # `sampling_params` packed by the sampler, on first use
 
@@ -109,7 +112,23 @@ class InputBatch:
         if width == 1:
             return self.num_tokens == len(self.requests)
         counts = np.diff(self.query_start_loc)
-        return bool((counts <= width if is_ragged else counts == width).all())
+        if is_ragged:
+            return bool((counts <= width).all())
+        may_have_images = any(self.requests[at].image_spans for at in self.prefilling)
+        return bool((counts == width).all()) and not may_have_images
+
+    def lookaheads(self) -> Integers:
+        """For each token, the later tokens of its image, if that attends both ways."""
+        lookaheads = np.zeros(self.num_tokens, np.int64)
+        for at, request in enumerate(self.requests):
+            if not request.image_spans or request.num_computed_tokens >= request.prefill_len:
+                continue
+            own = lookaheads[self.query_start_loc[at] : self.query_start_loc[at + 1]]
+            start = self.seq_lens[at] - len(own)
+            for first, last in request.image_spans:
+                begin, end = np.clip([first - start, last + 1 - start], 0, len(own))
+                own[begin:end] = np.arange(end - begin)[::-1]
+        return lookaheads
 
     # A request that samples has one sample for its newest token, and one for each draft token.
 
@@ -169,6 +188,7 @@ class RequestState:
         max_length: int,
         groups: Sequence[CacheGroup],
         drafts: int = 0,
+        max_encoder_len: int = 0,
     ) -> None:
         self._ops = ops
         self.groups = groups
@@ -179,11 +199,10 @@ class RequestState:
         width = round_up(max_length + 1 + drafts, TOKEN_GROUP)
         self.token_ids = allocate((capacity, width), dtype=torch.int32, device=ops.device)
         self.token_ids[0, 0] = 0  # padding tokens read this id
+        lengths = (max_encoder_len if group.is_cross else max_length for group in groups)
         self.block_tables = [
-            np.zeros(
-                (capacity, cdiv(max_length, group.block_size) * group.pages_per_block), np.int32
-            )
-            for group in groups
+            np.zeros((capacity, cdiv(length, group.block_size) * group.pages_per_block), np.int32)
+            for group, length in zip(groups, lengths, strict=True)
         ]
         self.highest_block = 0  # that any request has had
         self._by_id: dict[str, CachedRequest] = {}

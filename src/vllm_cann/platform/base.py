@@ -78,11 +78,12 @@ class CannPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from vllm_cann.config import api_keys
+        from vllm_cann.config import api_keys, audio
         from vllm_cann.config.unsupported import refuse_unsupported_request
         from vllm_cann.platform.offline import guard_offline_call
 
         refuse_unsupported_request(params)
+        audio.refuse_unusable_audio(processed_inputs)
         guard_offline_call()
         api_keys.mark_request(params)
 
@@ -103,7 +104,7 @@ class CannPlatform(Platform):
     def get_default_ir_op_priority(cls, vllm_config: VllmConfig) -> IrOpPriorityConfig:
         from vllm.config.kernel import IrOpPriorityConfig
 
-        ours = "rms_norm", "fused_add_rms_norm", "rotary_embedding"
+        ours = "rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only"
         return IrOpPriorityConfig.with_default(
             ["native"], **{op: ["cann", "native"] for op in ours}
         )

@@ -29,6 +29,7 @@ from vllm_cann.ops import (
     GROUP,
     AttentionMetadata,
     AttentionOptions,
+    GatedActivation,
     KVCache,
     QuantizedActivation,
     QuantizedLinear,
@@ -40,6 +41,8 @@ from vllm_cann.ops import (
 from vllm_cann.ops.interface import HostCollectives
 from vllm_cann.ops.kv_cache import CachePart
 from vllm_cann.ops.lut4 import lut4_table, rounded_by_trial
+
+_GATE_FUNCTIONS = "silu", "gelu", "gelu_tanh"  # as numbered in csrc/cpu/rowwise.cpp
 
 
 @dataclass(frozen=True)
@@ -128,9 +131,20 @@ class CpuBackend(CpuContext):
         halves: bool,
         axes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        rotate = self._rotation(positions, head_size, table, halves, axes)
+        return rotate(query), rotate(key)
+
+    def rope_query(
+        self, positions: Tensor, query: Tensor, head_size: int, table: Tensor, halves: bool
+    ) -> Tensor:
+        return self._rotation(positions, head_size, table, halves, None)(query)
+
+    def _rotation(
+        self, positions: Tensor, head_size: int, table: Tensor, halves: bool, axes: Tensor | None
+    ) -> Callable[[Tensor], Tensor]:
         by_token = _int64(positions if axes is None else positions.T)
         count = 1 if axes is None else len(positions)
-        lookup = *typed(table.contiguous()), by_token, axes, count, len(query)
+        lookup = *typed(table.contiguous()), by_token, axes, count, len(by_token)
 
         def rotate(x: Tensor) -> Tensor:
             out = _dense_like(x)
@@ -139,13 +153,21 @@ class CpuBackend(CpuContext):
             self.launch("rope", *typed(out), *typed(rows), *lookup, *sizes, halves)
             return out
 
-        return rotate(query), rotate(key)
+        return rotate
 
     def swiglu(self, x: Tensor) -> Tensor:
+        return self._gate("swiglu", x)
+
+    def gated_activation(self, x: Tensor, activation: GatedActivation) -> Tensor:
+        function = _GATE_FUNCTIONS.index(activation.function)
+        settings = map(float, (activation.limit, activation.alpha, activation.beta))
+        return self._gate("gated_activation", x, function, activation.is_interleaved, *settings)
+
+    def _gate(self, kernel: str, x: Tensor, *settings: float) -> Tensor:
         rows = calls.as_rows(x)
         size = x.shape[-1] // 2
         out = torch.empty((*x.shape[:-1], size), dtype=x.dtype)
-        self.launch("swiglu", *typed(out), *typed(rows), len(rows), rows.stride(0), size)
+        self.launch(kernel, *typed(out), *typed(rows), len(rows), rows.stride(0), size, *settings)
         return out
 
     def quant_support(self, weight: QuantSpec, inputs: QuantSpec | None) -> QuantSupport:
@@ -235,9 +257,10 @@ class CpuBackend(CpuContext):
             options.alibi_slopes,
             options.lookahead(tokens),
             *typed(options.sinks),
+            None if options.ignores_lookaheads else batch.lookaheads,
         )
 
-    def check_attention(self, options: AttentionOptions) -> None:
+    def check_attention(self, options: AttentionOptions, head_size: int) -> None:
         if not options.is_causal and (options.soft_cap or options.alibi_slopes is not None):
             raise UnsupportedError("attention in both directions has no soft cap and no ALiBi")
 
