@@ -32,6 +32,8 @@ def register() -> None:
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
     name = "WhisperForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.whisper:{name}")
+    for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
+        ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
 
 
 def choose_implementation(config: ModelConfig) -> None:
