@@ -63,17 +63,19 @@ void multiply_block(const QuantizedArgs& args, const Activations& x, const RowBl
     alignas(64) float totals[Halves * amx::kRows][kColumns] = {};
 
     auto add_to_totals = [&](Index group) {
-        Floats weight_scales[Panels];
+        Floats weight_scales[Panels], zeros[Panels];
         UNROLLED for (int panel = 0; panel < Panels; panel++) {
             const Float16* scales = scales_of(args, block.first_panel + panel, group);
             weight_scales[panel] = has_nibbles(F) ? load_floats(scales) : splat(1);
+            zeros[panel] = has_offsets(F) ? args.zero_points(scales) : Floats{};
         }
         for (Index row = 0; row < rows; row++) {
             const auto [scale, start] = runs[row];
             UNROLLED for (int panel = 0; panel < Panels; panel++) {
-                const Ints sum = load<Ints>(sums[row] + panel * kPanelRows) + start;
+                const Ints sum = load<Ints>(sums[row] + panel * kPanelRows) + initial_sum<F>(start);
                 float* total = totals[row] + panel * kPanelRows;
-                store(total, add_run(load<Floats>(total), sum, weight_scales[panel], splat(scale)));
+                store(total, add_run<F>(load<Floats>(total), sum, weight_scales[panel],
+                                        splat(scale), zeros[panel], Ints{} + start));
             }
         }
         runs += x.rows;
@@ -135,6 +137,7 @@ void multiply_on_matrix_unit(const QuantizedArgs& args, Tile first, Index rows, 
 }
 
 INSTANTIATE_MATRIX_UNIT(kInt4);
+INSTANTIATE_MATRIX_UNIT(kOffsetInt4);
 INSTANTIATE_MATRIX_UNIT(kTable);
 INSTANTIATE_MATRIX_UNIT(kInt8);
 

@@ -78,7 +78,8 @@ void multiply_pairs(const QuantizedArgs& args, const Tile& tile, int rows, Prefe
                              *end = x + std::min(run, groups - group) * TileShape<F>::kRows;
         Ints sums[Pairs][mmla::kColumnPairs];
         UNROLLED for (int pair = 0; pair < Pairs; pair++) {
-            const int32_t upper = x[2 * pair].start, lower = x[second_of(pair)].start;
+            const int32_t upper = initial_sum<F>(x[2 * pair].start),
+                          lower = initial_sum<F>(x[second_of(pair)].start);
             UNROLLED for (Ints& sum : sums[pair]) sum = Ints{upper, lower, upper, lower};
         }
         do {
@@ -99,9 +100,16 @@ void multiply_pairs(const QuantizedArgs& args, const Tile& tile, int rows, Prefe
             const auto four = bits_as<Words>(load_floats(scales + column / 2 * kLanes));
             const Floats twice =
                 has_nibbles(F) ? bits_as<Floats>(mmla::columns(four, four, column)) : splat(1);
+            Floats zeros{};
+            if (has_offsets(F)) {
+                const auto own = bits_as<Words>(args.zero_points(scales + column / 2 * kLanes));
+                zeros = bits_as<Floats>(mmla::columns(own, own, column));
+            }
             UNROLLED for (int pair = 0; pair < Pairs; pair++) {
+                const int32_t upper = first[2 * pair].start, lower = first[second_of(pair)].start;
                 Floats& total = totals[pair][column];
-                total = add_run(total, sums[pair][column], twice, input_scales[pair]);
+                total = add_run<F>(total, sums[pair][column], twice, input_scales[pair], zeros,
+                                   Ints{upper, lower, upper, lower});
             }
         }
     }
@@ -147,6 +155,7 @@ void multiply_on_matrix_unit(const QuantizedArgs& args, Tile first, Index rows, 
 }
 
 INSTANTIATE_MATRIX_UNIT(kInt4);
+INSTANTIATE_MATRIX_UNIT(kOffsetInt4);
 INSTANTIATE_MATRIX_UNIT(kTable);
 INSTANTIATE_MATRIX_UNIT(kInt8);
 

@@ -59,7 +59,7 @@ INLINE Floats scale_for_short_sums(const float* x) {
 }
 
 template <class Quantize>
-INLINE void quantize_run(const float* x, Index groups, float scale, int weight_offset,
+INLINE void quantize_run(const float* x, Index groups, float scale, WeightFormat format,
                          QuantizedGroup* to, Index stride, Quantize quantize) {
     Ints total{};
     for (Index group = 0; group < groups; group++, x += kGroup) {
@@ -70,24 +70,40 @@ INLINE void quantize_run(const float* x, Index groups, float scale, int weight_o
         }
         to[group * stride].scale = scale;
     }
-    total = reduce_lanes<kPair + kFourApart>(total, add) * -weight_offset;
+    total = reduce_lanes<kPair + kFourApart>(total, add);
+    if (has_offsets(format)) {
+        to->start = bits_as<int32_t>(-static_cast<float>(total[0] + total[2]));
+        return;
+    }
+    total *= !multiplies_bytes(format) ? -8 : kHasSignedDot ? 0 : -128;
     to->start = kHasShortSums ? uint16_t(total[0]) | uint32_t(total[2]) << 16 : total[0] + total[2];
 }
 
 }  // namespace
+
+void QuantizedArgs::read_row(Index row, float* to) const {
+    if (input_order) {
+        thread_local Scratch scratch;
+        float* from = scratch.take(1 + inputs) + 1;
+        from[-1] = 0;
+        x.read(row * x_stride, from, inputs);
+        for (Index at = 0; at < depth; at++) to[at] = from[input_order[at]];
+    } else {
+        x.read(row * x_stride, to, depth);
+    }
+    std::fill(to + depth, to + groups() * kGroup, 0.0f);
+}
 
 void quantize_row(const QuantizedArgs& args, WeightFormat format, Index row, QuantizedGroup* to,
                   Index stride) {
     thread_local Scratch scratch;
     const Index groups = args.groups(), padded = groups * kGroup, run = args.groups_per_run();
     float *x = scratch.take(padded + groups), *scales = x + padded;
-    args.x.read(row * args.x_stride, x, args.depth);
-    std::fill(x + args.depth, x + padded, 0.0f);
+    args.read_row(row, x);
 
-    const int weight_offset = !multiplies_bytes(format) ? 8 : kHasSignedDot ? 0 : 128;
     auto quantize_from = [&](Index at, float scale, auto quantize) {
-        quantize_run(x + at * kGroup, std::min(run, groups - at), scale, weight_offset,
-                     to + at * stride, stride, quantize);
+        quantize_run(x + at * kGroup, std::min(run, groups - at), scale, format, to + at * stride,
+                     stride, quantize);
     };
     if (args.input_mode == InputMode::kDynamic) {
         // Compute all scales first, so that no run waits for the latency of its own scale.

@@ -21,8 +21,9 @@ struct QuantizedArgs {
     const Float16* group_scales;   // [panel][group >> group_shift][column], on top of `scales`
     const Float16* group_offsets;  // the same layout; subtracted from weights; may be null
     const float *scales, *bias;    // for each column
+    const int32_t* input_order;    // the input at each depth, or -1 for a zero; may be null
     const int8_t* table;           // the 16 values that 4-bit codes stand for; null for int4
-    Index columns, depth, bits, group_shift;
+    Index columns, depth, inputs, bits, group_shift;
     InputMode input_mode;
     double input_scale, input_offset;  // if static; the bias makes up for the offset
 
@@ -30,6 +31,14 @@ struct QuantizedArgs {
     Index groups() const { return divide_up(depth, kGroup); }
     Index panel_bytes() const { return groups() * bits * kStepBytes; }
     Index scales_per_panel() const { return (((groups() - 1) >> group_shift) + 1) * kPanelRows; }
+
+    // Reads a row of x in the order of the weights, and pads it to whole groups.
+    void read_row(Index row, float* to) const;
+
+    // What a weight of 4 bits holds where it stands for zero, given the place of its scale.
+    INLINE Floats zero_points(const Float16* scales_at) const {
+        return load_floats(group_offsets + (scales_at - group_scales)) + 8;
+    }
 
     // A run of groups shares its scales, and is summed in integers. Converting the sums to float
     // costs as much as a third of a group's multiplications. But dynamic runs of four groups
@@ -88,9 +97,17 @@ struct GroupedQuantizedArgs {
         own.values += panels * all.panel_bytes();
         own.group_scales += panels * all.scales_per_panel();
         if (own.group_offsets) own.group_offsets += panels * all.scales_per_panel();
+        if (own.input_order) own.input_order += expert * all.depth;
         own.scales += panels * kPanelRows;
         own.bias += panels * kPanelRows;
         return own;
+    }
+
+    // The arguments by which to read a row of x. Only their `input_order` depends on the expert.
+    QuantizedArgs for_row(Index row, const std::vector<Block>& blocks) const {
+        if (!all.input_order) return all;
+        auto is_before = [&](const Block& block) { return block.first_row + block.rows <= row; };
+        return of(std::partition_point(blocks.begin(), blocks.end(), is_before)->expert);
     }
 };
 
@@ -98,21 +115,25 @@ struct GroupedQuantizedArgs {
 struct QuantizedGroup {
     int8_t values[kGroup];
     float scale;
-    // Set in a run's first group: the initial sum, which cancels the weights' added 128 or 8.
+    // Set in a run's first group: the initial sum, which cancels the weights' added 128 or 8. For
+    // weights with offsets, it has the bits of a float instead: minus the sum of the run's values.
     int32_t start;
 };
 
 // How the matmul reads its weights.
 enum class WeightFormat {
     kInt4,
-    kTable,  // 4-bit codes, which are looked up to give int8
+    kOffsetInt4,  // with a zero point for each group
+    kTable,       // 4-bit codes, which are looked up to give int8
     kInt8,
     kSplitInt8,  // as two nibbles in turn, so that 16-bit sums cannot overflow
 };
 
 constexpr bool has_nibbles(WeightFormat format) {
-    return format == WeightFormat::kInt4 || format == WeightFormat::kTable;
+    return format != WeightFormat::kInt8 && format != WeightFormat::kSplitInt8;
 }
+
+constexpr bool has_offsets(WeightFormat format) { return format == WeightFormat::kOffsetInt4; }
 
 // Whether the dot product gets weights of 8 bits, and not of 4.
 constexpr bool multiplies_bytes(WeightFormat format) {

@@ -134,7 +134,8 @@ void multiply_blocks(const GroupedQuantizedArgs& args, const std::vector<Block>&
     }
     QuantizedGroup* x = scratch.take<QuantizedGroup>(end * groups);
     for_each_row(rows, 2 * args.all.depth, [&](Index row) {
-        quantize_row(args.all, F, first_row + row, x + row_offsets[row], kRows);
+        quantize_row(args.for_row(first_row + row, blocks), F, first_row + row,
+                     x + row_offsets[row], kRows);
     });
 
     auto run = [&](Index number, Index first_panel, Index end_panel) {
@@ -154,6 +155,8 @@ void multiply_blocks(const GroupedQuantizedArgs& args, const std::vector<Block>&
 template <class Visit>
 void with_weight_format(const QuantizedArgs& args, Visit visit) {
     if (args.table) return visit(std::integral_constant<WeightFormat, WeightFormat::kTable>{});
+    if (args.group_offsets)
+        return visit(std::integral_constant<WeightFormat, WeightFormat::kOffsetInt4>{});
     if (args.bits == 4) return visit(std::integral_constant<WeightFormat, WeightFormat::kInt4>{});
     if constexpr (kHasShortSums) {
         if (args.input_mode != InputMode::kDynamic)

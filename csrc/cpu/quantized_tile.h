@@ -64,8 +64,13 @@ INLINE const Float16* scales_of(const QuantizedArgs& args, Index panel, Index gr
            (group >> args.group_shift) * kPanelRows;
 }
 
-INLINE Floats add_run(Floats total, Ints sum, Floats weight_scale, Floats input_scale) {
-    return multiply_add(__builtin_convertvector(sum, Floats) * weight_scale, input_scale, total);
+// `zeros` and `starts` count only for weights with offsets.
+template <WeightFormat F>
+INLINE Floats add_run(Floats total, Ints integers, Floats weight_scale, Floats input_scale,
+                      Floats zeros, Ints starts) {
+    Floats sum = __builtin_convertvector(integers, Floats);
+    if (has_offsets(F)) sum = multiply_add(zeros, bits_as<Floats>(starts), sum);
+    return multiply_add(sum * weight_scale, input_scale, total);
 }
 
 // These panels with one byte for each weight. Nibbles become what the dot product takes.
@@ -85,6 +90,11 @@ const uint8_t* expand_panels(const QuantizedArgs& args, Index first_panel, Index
         }
     }
     return bytes;
+}
+
+template <WeightFormat F>
+INLINE int32_t initial_sum(int32_t start) {
+    return has_offsets(F) ? 0 : start;
 }
 
 template <WeightFormat F, bool IsExpanded, int Rows, int Vectors>
@@ -141,7 +151,7 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
     }
 
     for (Index group = 0; group < groups; group += run) {
-        const QuantizedGroup* end = x + std::min(run, groups - group) * kRows;
+        const QuantizedGroup *first = x, *end = x + std::min(run, groups - group) * kRows;
         UNROLLED for (int pass = 0; pass < kPasses; pass++) {
             if (pass > 0) {  // a split run is one group
                 weights -= kGroupBytes<F>;
@@ -149,7 +159,8 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
             }
             Ints sums[Rows][kVectors];
             UNROLLED for (int row = 0; row < Rows; row++) {
-                UNROLLED for (Ints& sum : sums[row]) sum = Ints{} + (pass ? 0 : x[row].start);
+                const int32_t start = pass ? 0 : initial_sum<F>(x[row].start);
+                UNROLLED for (Ints& sum : sums[row]) sum = Ints{} + start;
             }
             do {
                 add_group<F, IsExpanded>(sums, weights, panel_stride, x, pass, table, prefetch,
@@ -162,16 +173,22 @@ void multiply_tile(const QuantizedArgs& args, const Tile& tile) {
             if constexpr (!TileShape<F>::kHoldsTotals) asm volatile("" : "+r"(totals) : : "memory");
             UNROLLED for (int vector = 0; vector < kVectors; vector++) {
                 Floats weight_scale = splat(F == WeightFormat::kSplitInt8 && pass == 0 ? 16 : 1);
+                Floats zeros{};
                 if (has_nibbles(F)) {
                     const Float16* at = scales + vector / kVectorsPerPanel * scale_stride +
                                         (group >> group_shift) * kPanelRows;
                     weight_scale = load_floats(at + vector % kVectorsPerPanel * kLanes);
                     __builtin_prefetch(at + scales_ahead);
+                    if (has_offsets(F)) {
+                        zeros = args.zero_points(at + vector % kVectorsPerPanel * kLanes);
+                        __builtin_prefetch(args.group_offsets + (at - args.group_scales) +
+                                           scales_ahead);
+                    }
                 }
                 UNROLLED for (int row = 0; row < Rows; row++) {
                     totals[row][vector] =
-                        add_run(totals[row][vector], widen_sums(sums[row][vector]), weight_scale,
-                                splat(x[row - kRows].scale));
+                        add_run<F>(totals[row][vector], widen_sums(sums[row][vector]), weight_scale,
+                                   splat(x[row - kRows].scale), zeros, Ints{} + first[row].start);
                 }
             }
         }

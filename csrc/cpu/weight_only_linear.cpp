@@ -1,6 +1,6 @@
-// A linear layer on int8 weights and float activations. Weights are dequantized block by block.
+// A linear layer on quantized weights and float activations. They are dequantized block by block.
 #include "matmul.h"
-#include "quantized.h"
+#include "quantized_tile.h"
 #include "tape.h"
 #include "thread_pool.h"
 
@@ -11,18 +11,23 @@ constexpr Index kBlockPanels = 3, kBlockGroups = 4;
 constexpr Index kPanelFloats = kBlockGroups * kGroup * kPanelRows;
 constexpr Index kTaskRows = 96, kSlabRows = 8 * kTaskRows;
 
+template <WeightFormat F>
 void dequantize_group(const QuantizedArgs& args, Index panel, Index group, float* to) {
-    const uint8_t* from = args.values + panel * args.panel_bytes() + group * kSteps * kStepBytes;
+    const uint8_t* from = args.values + panel * args.panel_bytes() + group * kGroupBytes<F>;
+    const Bytes table = F == WeightFormat::kTable ? load_table(args.table) ^ 128 : Bytes{};
     const Index first = panel * args.scales_per_panel() + (group >> args.group_shift) * kPanelRows;
     for (Index column = 0; column < kPanelRows; column += kLanes) {
         const Floats scale = load_floats(args.group_scales + first + column);
-        Floats zero = splat(128);
+        Floats zero = splat(multiplies_bytes(F) ? 128 : 8);
         if (args.group_offsets) zero += load_floats(args.group_offsets + first + column);
         const Floats offset = -zero * scale;
         UNROLLED for (int at = 0; at < kGroup; at++) {
-            const uint8_t* lanes = from + at / 4 * kStepBytes + 4 * column;
-            if (at % 4 == 0) __builtin_prefetch(lanes + kBlockGroups * kSteps * kStepBytes);
-            Ints value = bits_as<Ints>(load<Words>(lanes) >> at % 4 * 8 & 255);
+            const uint8_t* lanes = from + at / (has_nibbles(F) ? 8 : 4) * kStepBytes + 4 * column;
+            if (at % 4 == 0) __builtin_prefetch(lanes + kBlockGroups * kGroupBytes<F>);
+            const Words bytes = has_nibbles(F)
+                                    ? weights_at<F>(from, column / kLanes, at / 4, 0, table)
+                                    : load<Words>(lanes);
+            Ints value = bits_as<Ints>(bytes >> at % 4 * 8 & 255);
             store(to + at * kPanelRows + column,
                   multiply_add(__builtin_convertvector(value, Floats), scale, offset));
         }
@@ -36,12 +41,15 @@ void run_task(const QuantizedArgs& args, const float* x, Index stride, Index fir
     float* block = block_scratch.take(kBlockPanels * kPanelFloats);
     float* sums = sums_scratch.take(kTaskRows * kSumsStride);
     const Index panels = std::min(kBlockPanels, args.panels() - first_panel);
+    const auto dequantize = args.table       ? dequantize_group<WeightFormat::kTable>
+                            : args.bits == 4 ? dequantize_group<WeightFormat::kInt4>
+                                             : dequantize_group<WeightFormat::kInt8>;
     for (Index first = 0; first < args.groups(); first += kBlockGroups) {
         const Index groups = std::min(kBlockGroups, args.groups() - first);
         for (Index panel = 0; panel < panels; panel++) {
             for (Index group = 0; group < groups; group++)
-                dequantize_group(args, first_panel + panel, first + group,
-                                 block + panel * kPanelFloats + group * kGroup * kPanelRows);
+                dequantize(args, first_panel + panel, first + group,
+                           block + panel * kPanelFloats + group * kGroup * kPanelRows);
         }
         multiply<float>({x + first * kGroup, stride, rows, block, kPanelFloats, panels,
                          groups * kGroup, sums, kSumsStride, first > 0, nullptr});
@@ -59,8 +67,7 @@ void grouped_widening_linear(const GroupedQuantizedArgs& args) {
         const Index first = blocks[0].first_row;
         float* x = scratch.take(rows_of(blocks) * stride);
         for_each_row(rows_of(blocks), all.depth, [&](Index row) {
-            all.x.read((first + row) * all.x_stride, x + row * stride, all.depth);
-            std::fill(x + row * stride + all.depth, x + (row + 1) * stride, 0.0f);
+            args.for_row(first + row, blocks).read_row(first + row, x + row * stride);
         });
         auto run = [&](Index number, Index first_panel, Index) {
             const Block& block = blocks[number];

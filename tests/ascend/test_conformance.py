@@ -12,18 +12,18 @@ from vllm_cann.ops.conformance import CASES, REFERENCE_CASES
 
 REFUSED = {"ragged-head", "block-16", "block-80", "window-37", "soft-cap", "alibi"}
 REFUSED |= {"latent-other-sizes", "int8-soft-cap-window"}
-REFUSED |= {case for case in CASES if case.startswith("lut4")}
+REFUSED |= {case for case in CASES if case.startswith(("lut4", "fp4", "head-fp4"))}
 REFUSED |= {"sinks", "sinks-window", "replayed-sinks"}
 REFUSED_BY = {
     "a2": REFUSED | {"block-64"},
     "a3": REFUSED | {"block-64"},
     "310p": REFUSED
     | {"block-256", "window-1", "window-128", "window-37-head-80", "replayed-window"}
-    | {"int8", "int8-offsets", "replayed-int8", "w8a16-groups", "encoder-attention-window"}
+    | {"int8", "int8-offsets", "replayed-int8", "encoder-attention-window"}
     | {f"drafts{way}-{kind}" for way in ("", "-replayed") for kind in ("window", "int8")}
     | {"not-causal-window", "not-causal-one-sided", "not-causal-int8"}
-    | {"experts-ragged", "w8a16-experts", "w8a16-experts-move", "w8a16-groups-reload"}
-    | {case for case in CASES if case.startswith(("w4a8", "latent"))},
+    | {"experts-ragged", "w8a16-experts", "w8a16-experts-move"}
+    | {case for case in CASES if case.startswith(("w4a8", "w4a16", "w8a16-groups", "latent"))},
 }
 WEIGHTLESS = "norms", "rope", "swiglu", "attention", "route", "encoder", "argmax", "top", "sample"
 # The 310P has only NZ weights.

@@ -384,7 +384,7 @@ def sorting(draw):
 
 @holds
 def grouped_products(draw):
-    names = "w8a8", "w8a16-groups", "w4a8", "w8a16", "w4a8-groups"
+    names = "w8a8", "w8a16-groups", "w4a8", "w8a16", "w4a8-groups", "w4a8-offsets", "w4a16"
     kind, depth = _kind_and_depth(draw, [quant.KINDS[name] for name in names])
     counts = [draw.pick(0, 1, draw.size(8)) for _ in range(draw.between(0, 4))]
     counts.insert(draw.between(0, len(counts)), draw.rows(96, 128, 768, 1024))

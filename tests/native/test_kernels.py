@@ -13,7 +13,7 @@ from tests.native.properties import PROPERTIES, check
 from vllm_cann.backends.cpu import CpuBackend, runnable_levels
 from vllm_cann.ops.conformance import CASES
 
-SEEDS = range(12)
+SEEDS = range(14)
 MORE_SEEDS = range(120)
 MEMORY = "address,undefined"
 BEST = runnable_levels()[0]

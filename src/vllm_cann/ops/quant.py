@@ -7,7 +7,7 @@ spec for its weight and one for its input. A back end lists the pairs that it ca
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Generic, Literal, NamedTuple, TypeVar
 
@@ -65,6 +65,8 @@ INT4_PER_CHANNEL = QuantSpec("int4")
 INT4_PER_GROUP = QuantSpec("int4", (1, ANY))
 LUT4_PER_CHANNEL = QuantSpec("lut4")
 LUT4_PER_GROUP = QuantSpec("lut4", (1, ANY))
+FP4_PER_CHANNEL = QuantSpec("fp4_e2m1")
+FP4_PER_GROUP = QuantSpec("fp4_e2m1", (1, ANY))  # MXFP4, once its scales are float32
 
 # Activations
 INT8_STATIC = QuantSpec("int8", (ALL, ALL))  # a calibrated scale and offset, which may clip
@@ -81,15 +83,24 @@ class QuantizedWeight:
     """
 
     # [outputs, inputs], one element to a byte: int8 for both integer types and for lut4's codes,
-    # float8_e4m3fn for FP8, and uint8 codes for FP4
+    # float8_e4m3fn for FP8, and codes from 0 to 15 for FP4
     values: Tensor
     scales: Tensor  # one for each block: float32, or float8_e8m0fnu
     spec: QuantSpec
     input_spec: QuantSpec | None  # None if activations stay floats
     bias: Tensor | None = None  # float32 [outputs]
-    offsets: Tensor | None = None  # zero points, shaped like `scales`; only with float activations
+    # Zero points, shaped like `scales`. With int8 weights, they need float activations.
+    offsets: Tensor | None = None
     input_scale: float = 1.0  # for a static `input_spec`
     input_offset: int = 0
+    # int32: the input that each column of `values` multiplies, if they are not in order. Each input
+    # occurs once, and -1 marks a column that is padding.
+    input_order: Tensor | None = None
+
+    @property
+    def inputs(self) -> int:
+        order = self.input_order
+        return self.values.shape[1] if order is None else int(order.max()) + 1
 
     @property
     def group_size(self) -> int:
@@ -97,7 +108,7 @@ class QuantizedWeight:
         return self.spec.block_in(self.values)[1]
 
     def dequantize(self) -> Tensor:
-        """The float32 matrix."""
+        """The float32 matrix, with a column for each input in order."""
         rows, columns = self.spec.block_in(self.values)
         outputs, inputs = self.values.shape
 
@@ -114,11 +125,31 @@ class QuantizedWeight:
             matrix = self.values.float()
         if self.offsets is not None:
             matrix = matrix - per_element(self.offsets)
-        return matrix * per_element(self.scales)
+        return self.by_input(matrix * per_element(self.scales))
+
+    def by_input(self, matrix: Tensor) -> Tensor:
+        """The columns of a matrix like `values`, in the order of the inputs and without padding."""
+        if self.input_order is None:
+            return matrix
+        columns = self.input_order.argsort()[-self.inputs :]
+        return matrix.index_select(1, columns.to(matrix.device))
+
+    def fp4_as_int8(self) -> "QuantizedWeight":
+        """The same matrix with int8 values, for an FP4 weight with float32 scales."""
+        spec = self.spec._replace(dtype="int8")
+        return replace(self, values=doubled_fp4(self.values), scales=self.scales / 2, spec=spec)
 
     def offset_correction(self) -> Tensor:
         """The term to add to each output's integer sum to cancel the input's offset."""
         return -self.input_offset * self.values.sum(1, dtype=torch.int32)
+
+
+def doubled_fp4(codes: Tensor) -> Tensor:
+    """Twice the value of each FP4 code, which is a whole number, as int8."""
+    codes = codes.view(torch.int8)
+    low = codes & 7
+    magnitudes = low + (low - 4).relu_() + (low == 7).view(torch.int8) * 2
+    return magnitudes.where(codes < 8, -magnitudes)
 
 
 def row_spec(dtype: QuantDtype, values: Tensor, scales: Tensor) -> QuantSpec:

@@ -122,7 +122,7 @@ class DequantizedHead(QuantizedHead):
             groups -= weight.offsets.to(device).to(dtype)[..., None]
         ratios = (weight.scales / largest[:, None]).nan_to_num(0)  # 1, unless there are groups
         groups *= ratios.to(device).to(dtype)[..., None]
-        self._matrices.append(matrix)
+        self._matrices.append(weight.by_input(matrix))
 
     @property
     def constants(self) -> tuple[object, ...]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vllm_cann.backends.ascend import formats
 from vllm_cann.backends.ascend.formats import LONGEST_SIDE
+from vllm_cann.backends.ascend.input_order import InputOrder
 from vllm_cann.hardware import Chip
 from vllm_cann.ops import UnsupportedError
 from vllm_cann.ops.moe import Rows
@@ -18,6 +19,7 @@ from vllm_cann.ops.quant import (
     INT4_PER_GROUP,
     INT8_DYNAMIC,
     INT8_PER_CHANNEL,
+    INT8_PER_GROUP,
     INT8_PER_TOKEN,
     KernelTable,
     QuantizedActivation,
@@ -25,6 +27,7 @@ from vllm_cann.ops.quant import (
     QuantizedWeight,
     QuantSpec,
     SpecPair,
+    row_spec,
 )
 
 _MOST_EXPERTS = 1024
@@ -184,15 +187,47 @@ class WeightOnlyExperts(QuantizedExperts):
         self._offsets = by_column(
             [torch.zeros_like(w.scales) if w.offsets is None else -w.offsets for w in weights]
         )
+        self._order = InputOrder.of(weights, to)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {"matrices": self._matrices, "scales": self._scales, "offsets": self._offsets}
+        tensors = {"matrices": self._matrices, "scales": self._scales, "offsets": self._offsets}
+        return tensors | ({"order": self._order.indices} if self._order else {})
 
     def multiply(self, rows: Rows, counts: Tensor) -> Tensor:
         assert isinstance(rows, Tensor)
+        rows = self._order.apply_by_expert(rows, counts) if self._order else rows
+        return self._matmul(rows, counts)
+
+    def _matmul(self, rows: Tensor, counts: Tensor) -> Tensor:
         dequantization = {"antiquant_scale": [self._scales], "antiquant_offset": [self._offsets]}
         return matmul(rows, self._matrices, counts, **dequantization)
+
+
+class SplitInt8Experts(WeightOnlyExperts):
+    """Experts with int8 weights in groups, which the operator takes only for int4.
+
+    A matrix becomes its high nibbles and its low nibbles side by side, and each gets the input.
+    """
+
+    def __init__(
+        self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, to: torch.device, in_nz: bool
+    ) -> None:
+        def split(weight: QuantizedWeight) -> QuantizedWeight:
+            zeros = torch.zeros_like(weight.scales)
+            values = torch.cat([weight.values >> 4, (weight.values & 15) - 8], 1)
+            scales = torch.cat([weight.scales * 16, weight.scales], 1)
+            offsets = torch.cat(
+                [zeros, (zeros if weight.offsets is None else weight.offsets) - 8], 1
+            )
+            spec = row_spec("int4", values, scales)
+            return QuantizedWeight(values, scales, spec, None, offsets=offsets)
+
+        super().__init__([*map(split, weights)], dtype, to, in_nz)
+        self._order = InputOrder.of(weights, to)
+
+    def _matmul(self, rows: Tensor, counts: Tensor) -> Tensor:
+        return super()._matmul(torch.cat([rows, rows], 1), counts)
 
 
 def kernels(chip: Chip) -> KernelTable[type[QuantizedExperts]]:
@@ -205,6 +240,7 @@ def kernels(chip: Chip) -> KernelTable[type[QuantizedExperts]]:
     if chip.operators.weight_only_grouped_matmul:
         table |= {
             (INT8_PER_CHANNEL, None): WeightOnlyExperts,
+            (INT8_PER_GROUP, None): SplitInt8Experts,
             (INT4_PER_CHANNEL, None): WeightOnlyExperts,
             (INT4_PER_GROUP, None): WeightOnlyExperts,
         }
@@ -225,11 +261,14 @@ def pack(
     columns, depth = first.values.shape
     check_shape(chip, len(weights), columns, depth)
     is_int4 = first.spec.dtype == "int4"
-    inputs = None if is_int4 and depth not in _W4A8_DEPTHS else first.input_spec
-    kernel = kernels(chip).select(first.spec, inputs)
-    if is_int4 and columns % 8:
+    is_plain = first.offsets is None and first.input_order is None
+    needs_floats = is_int4 and not (depth in _W4A8_DEPTHS and is_plain)
+    kernel = kernels(chip).select(first.spec, None if needs_floats else first.input_spec)
+    if kernel is SplitInt8Experts:
+        check_shape(chip, len(weights), columns, 2 * depth)
+    if (is_int4 or kernel is SplitInt8Experts) and columns % 8:
         raise UnsupportedError(
-            f"the {chip} takes 4-bit experts with outputs in multiples of 8, not {columns}"
+            f"the {chip} takes such experts with outputs in multiples of 8, not {columns}"
         )
     return kernel(weights, dtype, to, in_nz)
 

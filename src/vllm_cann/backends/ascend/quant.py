@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from vllm_cann.backends.ascend import formats
 from vllm_cann.backends.ascend.formats import LONGEST_SIDE, MOST_COLUMNS
+from vllm_cann.backends.ascend.input_order import InputOrder
 from vllm_cann.hardware import Chip
 from vllm_cann.ops import UnsupportedError
 from vllm_cann.ops.quant import (
@@ -186,6 +187,21 @@ class WeightOnlyLinear(AscendQuantizedLinear):
 
     input_spec = None
 
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        dtype: torch.dtype,
+        device: torch.device,
+        chip: Chip,
+        in_nz: bool,
+    ) -> None:
+        super().__init__(weight, dtype, device, chip, in_nz)
+        self._order = InputOrder.of([weight], device)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return super().tensors | ({"order": self._order.indices} if self._order else {})
+
     def _arguments(self, weight: QuantizedWeight) -> dict[str, Any]:
         padding = -len(weight.values) % _INT4_IN_INT32 if weight.spec.bits == 4 else 0
 
@@ -211,7 +227,7 @@ class WeightOnlyLinear(AscendQuantizedLinear):
 
     def _matmuls(self, x: Tensor | QuantizedActivation) -> list[Tensor]:
         assert isinstance(x, Tensor)
-        x = x.contiguous()
+        x = self._order.apply(x) if self._order else x.contiguous()
         return [torch_npu.npu_weight_quant_batchmatmul(x, **call) for call in self._calls]
 
 

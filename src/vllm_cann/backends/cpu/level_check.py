@@ -58,7 +58,7 @@ def _products(library: KernelLibrary) -> Iterator[tuple[str, Tensor, Callable[[T
         weight = ops.pack_weight(trial.random(_COLUMNS, depth, scale=depth**-0.5))
         linear = partial(ops.linear, packed=weight, bias=None, dtype=torch.float32)
         yield "bfloat16", trial.random(_ROWS, depth), linear
-    for name in "w8a8", "w8a8-fine", "w4a8-fine", "lut4":
+    for name in "w8a8", "w8a8-fine", "w4a8-fine", "w4a8-offsets", "lut4":
         quantized = KINDS[name].weight(trial, _COLUMNS, _INTEGER_DEPTH)
         packed = ops.pack_quantized(quantized, trial.dtype)
         linear = partial(ops.quantized_linear, packed=packed, dtype=torch.float32)

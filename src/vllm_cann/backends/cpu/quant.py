@@ -12,6 +12,8 @@ from vllm_cann.backends.cpu.library import Argument
 from vllm_cann.backends.cpu.memory import WeightArena
 from vllm_cann.ops.lut4 import lut4_table
 from vllm_cann.ops.quant import (
+    FP4_PER_CHANNEL,
+    FP4_PER_GROUP,
     GROUP,
     INT4_PER_CHANNEL,
     INT4_PER_GROUP,
@@ -26,6 +28,7 @@ from vllm_cann.ops.quant import (
     QuantizedLinear,
     QuantizedWeight,
     QuantSpec,
+    doubled_fp4,
 )
 
 PANEL_ROWS = 16
@@ -50,6 +53,10 @@ KERNELS = KernelTable(
     {
         (INT8_PER_CHANNEL, None): _WEIGHT_ONLY,
         (INT8_PER_GROUP, None): _WEIGHT_ONLY,
+        (INT4_PER_CHANNEL, None): _WEIGHT_ONLY,
+        (INT4_PER_GROUP, None): _WEIGHT_ONLY,
+        (FP4_PER_CHANNEL, None): _WEIGHT_ONLY,
+        (FP4_PER_GROUP, None): _WEIGHT_ONLY,
         (INT8_PER_CHANNEL, INT8_STATIC): _STATIC,
         (INT8_PER_CHANNEL, INT8_PER_TOKEN): _PER_TOKEN,
         (INT8_PER_CHANNEL, INT8_DYNAMIC): _DYNAMIC,
@@ -59,8 +66,14 @@ KERNELS = KernelTable(
         (INT4_PER_GROUP, INT8_DYNAMIC): _DYNAMIC,
         (LUT4_PER_CHANNEL, INT8_DYNAMIC): _DYNAMIC,
         (LUT4_PER_GROUP, INT8_DYNAMIC): _DYNAMIC,
+        (FP4_PER_CHANNEL, INT8_DYNAMIC): _DYNAMIC,
+        (FP4_PER_GROUP, INT8_DYNAMIC): _DYNAMIC,
     },
 )
+_TABLES = {
+    "lut4": lut4_table(),
+    "fp4_e2m1": doubled_fp4(torch.arange(16, dtype=torch.int8, device="cpu")),
+}
 
 
 @dataclass(frozen=True)
@@ -71,12 +84,12 @@ class CpuQuantizedLinear(QuantizedLinear):
     input_spec: QuantSpec | None
     matrices: int
     columns: int
-    depth: int
+    depth: int  # the inputs
     arguments: tuple[Argument, ...]  # the weight's fields of `QuantizedArgs`, arrays first
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        names = "values", "group_scales", "offsets", "scales", "bias"
+        names = "values", "group_scales", "offsets", "scales", "bias", "input_order"
         arrays = zip(names, self.arguments, strict=False)
         return {name: array for name, array in arrays if isinstance(array, Tensor)}
 
@@ -107,24 +120,25 @@ class CpuQuantizedLinear(QuantizedLinear):
         values = arena.empty_like(torch.empty(shape, dtype=torch.int32, device="meta"))
         for weight, target in zip(weights, values, strict=True):
             _pack_values(weight, target)
-        arrays = zip(*(_scales_and_bias(weight, repeats) for weight in weights), strict=True)
+        arrays = zip(*(_small_arrays(weight, repeats) for weight in weights), strict=True)
         tensors = (None if parts[0] is None else torch.cat(parts) for parts in arrays)
         arguments = (
             values,
             *(None if t is None else arena.empty_like(t).copy_(t) for t in tensors),
-            lut4_table() if first.spec.dtype == "lut4" else None,
+            _TABLES.get(first.spec.dtype),
             columns,
             depth,
+            first.inputs,
             bits,
             shift,
             kernel.input_mode,
             float(first.input_scale),
             float(first.input_offset),
         )
-        return cls(kernel, kernel.input_spec, len(weights), columns, depth, arguments)
+        return cls(kernel, kernel.input_spec, len(weights), columns, first.inputs, arguments)
 
 
-def _scales_and_bias(weight: QuantizedWeight, repeats: int) -> tuple[Tensor | None, ...]:
+def _small_arrays(weight: QuantizedWeight, repeats: int) -> tuple[Tensor | None, ...]:
     # A group's scale is stored in float16, relative to the largest scale of its output.
     scales = weight.scales.gather(1, weight.scales.abs().argmax(1, keepdim=True))
     ratios = (weight.scales / scales).nan_to_num(0)
@@ -135,7 +149,9 @@ def _scales_and_bias(weight: QuantizedWeight, repeats: int) -> tuple[Tensor | No
     bias = torch.zeros_like(scales[:, 0]) if weight.bias is None else weight.bias
     if weight.input_offset:
         bias = bias + weight.offset_correction() * scales[:, 0] * weight.input_scale
-    return *by_group, _in_panels(scales), _in_panels(bias[:, None])
+    if weight.spec.dtype == "fp4_e2m1":  # its table holds twice each value
+        scales = scales / 2
+    return *by_group, _in_panels(scales), _in_panels(bias[:, None]), weight.input_order
 
 
 def _in_panels(matrix: Tensor) -> Tensor:
@@ -147,10 +163,11 @@ def _in_panels(matrix: Tensor) -> Tensor:
 
 def _pack_values(weight: QuantizedWeight, packed: Tensor) -> None:
     depth = weight.values.shape[1]
+    added = 0 if weight.spec.dtype == "fp4_e2m1" else 1 << (weight.spec.bits - 1)
     slices = weight.values.split(_PANELS_AT_A_TIME * PANEL_ROWS)
     for values, panels in zip(slices, packed.split(_PANELS_AT_A_TIME), strict=True):
         values = pad(values, (0, -depth % GROUP)).contiguous()
-        steps = values.view(torch.uint8).add_(1 << (weight.spec.bits - 1)).view(torch.int32)
+        steps = values.view(torch.uint8).add_(added).view(torch.int32)
         panels.copy_(
             _in_panels(steps if weight.spec.bits == 8 else steps[:, 0::2] | steps[:, 1::2] << 4)
         )

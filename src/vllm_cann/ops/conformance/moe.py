@@ -222,6 +222,8 @@ _SCHEMES = {
     "w4a8": QuantScheme("int4", INT8_PER_TOKEN),
     "w4a8-groups-64": QuantScheme("int4", INT8_PER_TOKEN, 64),
     "w4a8-groups-256": QuantScheme("int4", INT8_PER_TOKEN, 256),
+    "w4a8-offsets": QuantScheme("int4", INT8_PER_TOKEN, 64, has_offsets=True, is_scattered=True),
+    "w8a16-groups": QuantScheme("int8", None, 32, has_offsets=True, is_scattered=True),
 }
 CHECKS: dict[str, Callable[[Trial], None]] = {
     **{f"route-{name}": partial(route, *case) for name, case in _ROUTINGS.items()},

@@ -26,12 +26,13 @@ from vllm_cann.ops.quant import (
 
 @dataclass(frozen=True)
 class QuantScheme:
-    """An integer quantization scheme, from which a case draws random weights."""
+    """A quantization scheme, from which a case draws random weights."""
 
     dtype: QuantDtype
     input_spec: QuantSpec | None
     group_size: int | None = None
     has_offsets: bool = False
+    is_scattered: bool = False  # the inputs are in a random order, with a group's worth of padding
 
     @property
     def bits(self) -> int:
@@ -40,6 +41,11 @@ class QuantScheme:
     def weight(self, trial: Trial, columns: int, depth: int) -> QuantizedWeight:
         """A random weight. Its scales are exact in every float type, to allow a close check."""
         half = 2 ** (self.bits - 1)
+        order = None
+        if self.is_scattered and self.group_size:
+            order = torch.randperm(depth + self.group_size, generator=trial.generator)
+            order = (order - self.group_size).clamp(min=-1).int()
+            depth = len(order)
         shape = columns, depth // (self.group_size or depth)
 
         def integers(low: int, high: int, *size: int) -> Tensor:
@@ -52,7 +58,7 @@ class QuantScheme:
         input_scale, input_offset = (2**-6, -19) if is_static else (1.0, 0)
         values = integers(-half, half, columns, depth).to(torch.int8)
         return QuantizedWeight(
-            values,
+            values + half if self.dtype == "fp4_e2m1" else values,
             scales,
             row_spec(self.dtype, values, scales),
             self.input_spec,
@@ -60,6 +66,7 @@ class QuantScheme:
             offsets=integers(-9, 9, *shape).float() if self.has_offsets else None,
             input_scale=input_scale,
             input_offset=input_offset,
+            input_order=order,
         )
 
 
@@ -120,7 +127,7 @@ def extremes(scheme: QuantScheme, trial: Trial) -> None:
     """Rows of the largest weights meet rows of the largest activations: no sum may saturate."""
     half = 2 ** (scheme.bits - 1)
     weight = scheme.weight(trial, 16, 192)
-    weight.values[0::2] = -half
+    weight.values[0::2] = 15 if scheme.dtype == "fp4_e2m1" else -half
     weight.values[1::2] = half - 1
     x = torch.zeros(64, 192)
     for row in range(32):  # row + 1 large values in each group, of one sign
@@ -300,6 +307,10 @@ KINDS = {
     "w4a8-groups": QuantScheme("int4", INT8_PER_TOKEN, 96),
     "w4a8-fine": QuantScheme("int4", INT8_DYNAMIC, 32),
     "lut4": QuantScheme("lut4", INT8_DYNAMIC, 32),
+    "w4a8-offsets": QuantScheme("int4", INT8_PER_TOKEN, 64, has_offsets=True, is_scattered=True),
+    "w4a16": QuantScheme("int4", None, 32, has_offsets=True, is_scattered=True),
+    "fp4": QuantScheme("fp4_e2m1", INT8_DYNAMIC, 32),
+    "fp4-floats": QuantScheme("fp4_e2m1", None, 32),
 }
 _QUANTIZED_INPUTS = [name for name, scheme in KINDS.items() if scheme.input_spec is not None]
 _EXACT_INPUTS = [name for name, scheme in KINDS.items() if scheme.input_spec != INT8_DYNAMIC]
