@@ -83,6 +83,69 @@ def _unpack(packed):
     return torch.where(nibbles < 8, nibbles, nibbles - 16)
 
 
+def _fields(words, bits, order=None):
+    """[rows, words] to [rows, fields], unsigned. A word's lowest field is the first of `order`."""
+    places = torch.tensor(order or range(32 // bits)).argsort()
+    return (words.long()[..., None] >> places * bits & 2**bits - 1).flatten(1)
+
+
+def _mx_weight(elements, exponents):
+    if elements.dtype == torch.uint8:
+        codes = torch.stack([elements % 16, elements // 16], -1).flatten(1).long()
+        elements = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (-1) ** (codes // 8)
+    return elements.double() * _over_groups(2.0 ** (exponents.double() - 127), elements)
+
+
+def _qweight(stored, settings):
+    """AWQ and GPTQ. GPTQ's first format stores each zero point less one."""
+    bits, size = settings["bits"], settings["group_size"]
+    if settings["quant_method"] == "awq":
+        order = [0, 2, 4, 6, 1, 3, 5, 7]
+        values, zeros = (_fields(stored[key], bits, order) for key in ("qweight", "qzeros"))
+    else:
+        values, zeros = _fields(stored["qweight"].T, bits).T, _fields(stored["qzeros"], bits)
+        zeros = (zeros + (settings["checkpoint_format"] == "gptq")) % 2**bits
+    groups = stored.get("g_idx", torch.arange(len(values)) // size)
+    return ((values - zeros[groups]) * stored["scales"].double()[groups]).T
+
+
+def _packed_weight(stored, settings):
+    """compressed-tensors adds half the range to each value and zero point before it packs them."""
+    weights = settings["config_groups"]["group_0"]["weights"]
+    bits = weights["num_bits"]
+    values = _fields(stored["weight_packed"], bits)
+    groups = stored.get("weight_g_idx", torch.arange(values.shape[1]) // weights["group_size"])
+    zeros = 2 ** (bits - 1)
+    if not weights["symmetric"]:
+        zeros = _fields(stored["weight_zero_point"].T, bits).T[:, groups]
+    return (values - zeros) * stored["weight_scale"].double()[:, groups]
+
+
+def _w4a16_weight(stored):
+    """ModelSlim packs along the outputs if there are groups, and otherwise along the inputs."""
+    is_grouped = stored["weight_scale"].shape[1] > 1
+    values = _unpack(stored["weight"]) if is_grouped else _unpack(stored["weight"].T).T
+    return _float_weight(stored | {"weight": values})
+
+
+def _weight_only_matrix(stored, settings, scheme):
+    """The matrix of a layer in one of the packed formats for float activations, or None."""
+    if "qweight" in stored:
+        return _qweight(stored, settings)
+    if "weight_scale" in stored and stored["weight_scale"].dtype == torch.uint8:
+        return _mx_weight(stored.get("weight_packed", stored.get("weight")), stored["weight_scale"])
+    if "weight_packed" in stored:
+        return _packed_weight(stored, settings)
+    return _w4a16_weight(stored) if scheme == "W4A16" else None
+
+
+def _rounded_in_groups(x, stored):
+    """Activations with an int8 scale for each 64 values."""
+    groups = x.float().unflatten(-1, (-1, 64))
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return _weights_only((_to_int8(groups, scale) * scale).flatten(-2), stored)
+
+
 class _Linear(nn.Module):
     def __init__(self, formula, stored):
         super().__init__()
@@ -174,17 +237,25 @@ def _quantized_linear(name, stored, description, round_activations, experts_roun
 
 @torch.no_grad()
 def reference_model(
-    folder, *, round_activations=True, experts_round=True, int8_cache=True, dtype=torch.float32
+    folder,
+    *,
+    round_activations=True,
+    experts_round=True,
+    int8_cache=True,
+    dtype=torch.float32,
+    rounds_in_groups=False,
 ):
     """The checkpoint as a transformers model, whose activations between layers have `dtype`.
 
     Without `round_activations`, the dynamic schemes take float inputs; static ones still round.
     `experts_round` says the same of routed experts.
     Without `int8_cache`, keys and values stay float even if the checkpoint has scales for them.
+    With `rounds_in_groups`, the packed formats for float activations take int8 ones.
     """
     folder = Path(folder)
     file, config = folder / "quant_model_description.json", AutoConfig.from_pretrained(folder)
     description = json.loads(file.read_text()) if file.exists() else None
+    settings = getattr(config, "quantization_config", None)
     modules, caches = _read_modules(folder), defaultdict(dict)
     for name, stored in modules.items():
         if int8_cache and "kv_cache_scale" in stored:
@@ -198,7 +269,12 @@ def reference_model(
     unset = {id(weight): key for key, weight in model.named_parameters()}
     for name, stored in modules.items():
         place, linear = _place(model, name), None
-        if "weight" in stored and stored["weight"].dtype == torch.int8:
+        scheme = (description or {}).get(f"{name}.weight")
+        if (matrix := _weight_only_matrix(stored, settings, scheme)) is not None:
+            plain = {"weight": matrix, "weight_scale": torch.ones(1, 1)}
+            formula = _rounded_in_groups if rounds_in_groups else _weights_only
+            linear = _Linear(formula, plain | {"bias": stored.get("bias", 0)})
+        elif "weight" in stored and stored["weight"].dtype == torch.int8:
             linear = _quantized_linear(name, stored, description, round_activations, experts_round)
         if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)", place):
             if not isinstance(model.get_submodule(expert[1]), Experts):

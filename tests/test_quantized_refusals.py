@@ -124,7 +124,6 @@ def test_a_missing_shard_is_named(tmp_path):
         ({f"{KEY}.weight": "W4A4_DYNAMIC"}, f"gives {KEY}.weight the scheme W4A4_DYNAMIC"),
         ({"group_size": "n/a"}, 'group_size in .* is "n/a"'),
         ({f"{KEY}.weight": ["W8A8"]}, f"gives {KEY}.weight the scheme"),
-        ({"model.layers.0.self_attn.fa_q.scale": "FAKQuant"}, "the scheme FAKQuant"),
         ({f"{KEY}.weight": "W8A8_DYNAMIC"}, f"q_proj.weight W8A8, {KEY}.weight W8A8_DYNAMIC, "),
         ({f"{KEY}.weight": "FLOAT"}, f"{KEY}.weight FLOAT, "),
         ({f"{DOWN}.weight": "FLOAT"}, f"{DOWN}.weight of shape .* described as float"),
@@ -150,7 +149,7 @@ def test_a_description_that_is_missing_or_unreadable_is_named(tmp_path, content,
 @pytest.mark.parametrize(
     ("part", "change", "words"),
     [
-        ("weights", {"num_bits": 4}, "4-bit int values in group_0"),
+        ("weights", {"num_bits": 2}, "2-bit int values in group_0"),
         ("weights", {"type": "float"}, "8-bit float"),
         ("weights", {"symmetric": False}, "asymmetric weights"),
         ("weights", {"strategy": "group", "group_size": 32}, "weights by group"),

@@ -23,19 +23,23 @@ from transformers import (
     BertTokenizer,
 )
 
-from tests.checkpoints.recipes import FAMILIES, RECIPES, VOCABULARY, Calibrated, Compressed
+from tests.checkpoints.recipes import (
+    FAMILIES,
+    RECIPES,
+    VOCABULARY,
+    Awq,
+    Calibrated,
+    Compressed,
+    Gptq,
+)
 
 HERE = Path(__file__).resolve().parent
-# ModelSlim needs an older transformers than the project's, so it has its own environment.
-TOOLS = ["msmodelslim==26.1.0", "torch==2.13.0", "transformers==4.51.0"]
-VENV = Path.home() / ".cache" / "vllm-cann-modelslim-26.1.0"
 KEPT = ["config.json", "quant_model_description*.json", "*.safetensors", "*.index.json"]
 
 
 @torch.no_grad()
-def source_model(name):
+def source_model(recipe):
     """The float model behind a checkpoint. Seeded by tensor, so alike in any transformers."""
-    recipe = RECIPES[name]
     config = AutoConfig.for_model(**copy.deepcopy(FAMILIES[recipe.family]))
     model = model_class(config).from_config(config, attn_implementation="eager")
     for key, weight in stored_weights(model):
@@ -100,7 +104,7 @@ def save_tokenizer(folder):
     words.write_text("".join(f"{word(n)}\n" for n in range(VOCABULARY)))
     roles = ["unk", "sep", "pad", "cls", "mask"]
     special = {f"{role}_token": word(0) for role in roles}
-    BertTokenizer(words, **special).save_pretrained(folder)
+    BertTokenizer(str(words), **special).save_pretrained(folder)
 
 
 def run_command(recipe, source, out):
@@ -138,9 +142,32 @@ def run_calibrator(recipe, source, out):
     shutil.copy(source / "config.json", out)
 
 
-def write_modelslim(name, out):
-    recipe, source = RECIPES[name], out.with_name("source")
-    (model := source_model(name)).save_pretrained(source)
+def write_awq(recipe, out):
+    from awq import AutoAWQForCausalLM
+
+    source_model(recipe).save_pretrained(source := out.with_name("source"))
+    model = AutoAWQForCausalLM.from_pretrained(source, device_map="cpu")
+    options = {"zero_point": True, "q_group_size": recipe.group_size, "w_bit": 4, "version": "GEMM"}
+    options["modules_to_not_convert"] = ["mlp.gate"] if "moe" in recipe.family else None
+    model.quantize(None, options, calib_data=calibration().tolist(), max_calib_seq_len=250)
+    model.save_quantized(str(out))
+
+
+def write_gptq(recipe, out):
+    from gptqmodel import GPTQModel, QuantizeConfig
+
+    source_model(recipe).save_pretrained(source := out.with_name("source"))
+    save_tokenizer(source)
+    options = QuantizeConfig(**recipe.options, device="cpu", offload_to_disk=False)
+    model = GPTQModel.load(str(source), options)
+    rows = calibration()
+    model.quantize([{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in rows])
+    model.save(str(out))
+
+
+def write_modelslim(recipe, out):
+    source = out.with_name("source")
+    (model := source_model(recipe)).save_pretrained(source)
     (run_calibrator if isinstance(recipe, Calibrated) else run_command)(recipe, source, out)
     if biases := {k: v for k, v in model.state_dict().items() if "correction_bias" in k}:
         add_float_tensors(out, biases)
@@ -160,55 +187,78 @@ def add_float_tensors(out, tensors):
 
 
 @torch.no_grad()
-def write_compressed(name, out):
+def write_compressed(recipe, out):
     """The library has no observers, so the ranges are measured here, by minimum and maximum."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    model, ranges = source_model(name), {}
+    model, ranges = source_model(recipe), {}
     linears = [m for m in model.model.modules() if isinstance(m, torch.nn.Linear)]
 
     def observe(linear, inputs):
         ranges[linear] = inputs[0].aminmax()
 
     hooks = [linear.register_forward_pre_hook(observe) for linear in linears]
-    model(calibration(), use_cache=False)
+    if recipe.inputs and not recipe.inputs.get("dynamic"):
+        model(calibration(), use_cache=False)
     for hook in hooks:
         hook.remove()
 
-    apply_quantization_config(model, QuantizationConfig(**RECIPES[name].config()))
-    for linear in linears:
-        scheme = linear.quantization_scheme
-        weights = calculate_qparams(*linear.weight.aminmax(dim=1, keepdim=True), scheme.weights)
-        linear.weight_scale.copy_(weights[0])
-        if not scheme.input_activations.dynamic:
+    unstack_experts(model)
+    apply_quantization_config(model, QuantizationConfig(**recipe.config()))
+    for linear in model.modules():
+        if not (scheme := getattr(linear, "quantization_scheme", None)):
+            continue
+        size = scheme.weights.group_size or linear.in_features
+        extremes = linear.weight.unflatten(1, (-1, size)).aminmax(dim=2)
+        scale, zero = calculate_qparams(*extremes, scheme.weights)
+        linear.weight_scale.copy_(scale)
+        if not scheme.weights.symmetric:
+            linear.weight_zero_point.copy_(zero)
+        if linear in ranges:
             scale, zero = calculate_qparams(*ranges[linear], scheme.input_activations)
             linear.input_scale.copy_(scale)
             linear.input_zero_point.copy_(zero)
-    compressor = ModelCompressor.from_pretrained_model(model, "int-quantized")
+    compressor = ModelCompressor.from_pretrained_model(model, recipe.format)
     compressor.compress_model(model)
     model.save_pretrained(out)
     compressor.update_config(out)
 
 
+def unstack_experts(model):
+    """Make each expert three linear layers, as llm-compressor does before it quantizes."""
+    experts = {}
+    for key, weight in list(stored_weights(model)):
+        if ".experts." in key:
+            module, number, part, _ = key.rsplit(".", 3)
+            linear = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+            linear.weight = torch.nn.Parameter(weight.clone())
+            experts.setdefault(module, {}).setdefault(number, torch.nn.ModuleDict())[part] = linear
+    for module, layers in experts.items():
+        model.set_submodule(module, torch.nn.ModuleDict(layers))
+
+
 def write(name):
-    writer = write_compressed if isinstance(RECIPES[name], Compressed) else write_modelslim
+    recipe = RECIPES[name]
+    writers = {Compressed: write_compressed, Awq: write_awq, Gptq: write_gptq}
+    writer = writers.get(type(recipe), write_modelslim)
     with tempfile.TemporaryDirectory() as stage:
         out = Path(stage).resolve() / "out"
         with contextlib.chdir(stage):  # ModelSlim leaves files in the working folder
-            writer(name, out)
+            writer(recipe, out)
         shutil.rmtree(HERE / name, ignore_errors=True)
         (HERE / name).mkdir(parents=True)
         for file in (file for pattern in KEPT for file in out.glob(pattern)):
             shutil.copyfile(file, HERE / name / file.name)
 
 
-def write_in_tools_environment(names):
-    python = VENV / "bin" / "python"
+def write_in_environment(tools, names):
+    venv = Path.home() / ".cache" / f"vllm-cann-{tools[0].replace('==', '-')}"
+    python = venv / "bin" / "python"
     if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *TOOLS], check=True)
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *tools], check=True)
     command = [python, "-m", __spec__.name, "--write", *names]
     # ModelSlim refuses input files that others can write to.
     subprocess.run(command, check=True, cwd=HERE.parents[1], umask=0o022)
@@ -219,11 +269,11 @@ def is_near_source(name):
     from tests.dequantized import reference_model
 
     tokens = torch.randint(3, VOCABULARY, (4, 128), generator=torch.Generator().manual_seed(1))
-    models = reference_model(HERE / name), source_model(name).float()
+    models = reference_model(HERE / name), source_model(RECIPES[name]).float()
     ours, exact = (model(tokens, use_cache=False).logits.log_softmax(-1) for model in models)
     error = (ours - exact).abs().mean().item()
     print(f"{name:20} mean |log-probability difference| {error:.3f}")
-    return error < (0.6 if "w4" in name else 0.15)
+    return error < (0.6 if "w4" in name or "formats" in name else 0.15)
 
 
 def main():
@@ -236,11 +286,13 @@ def main():
     if unknown := set(names) - set(RECIPES):
         parser.error(f"no recipe for {', '.join(sorted(unknown))}")
     if not args.check:
-        local = [name for name in names if args.write or isinstance(RECIPES[name], Compressed)]
-        for name in local:
-            write(name)
-        if rest := [name for name in names if name not in local]:
-            write_in_tools_environment(rest)
+        for tools in {RECIPES[name].tools for name in names}:
+            own = [name for name in names if RECIPES[name].tools == tools]
+            if tools and not args.write:
+                write_in_environment(tools, own)
+                continue
+            for name in own:
+                write(name)
     if not args.write and (far := [name for name in names if not is_near_source(name)]):
         sys.exit(f"Too far from the float model: {', '.join(far)}")
 

@@ -1,6 +1,7 @@
 """The float models, and how each checkpoint is made from one."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 VOCABULARY = 500
 _SIZES = {
@@ -28,6 +29,8 @@ _VL = _SIZES | {"model_type": "qwen2_5_vl", "num_attention_heads": 2, "num_key_v
 _VL |= {"vision_config": _TOWER, "rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]}}
 _VL |= {"vision_start_token_id": 496, "vision_end_token_id": 497}
 _VL |= {"image_token_id": 498, "video_token_id": 499}
+_SMALL = {"intermediate_size": 192, "tie_word_embeddings": True}
+_SMALL_MOE = _EXPERTS | {"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 128}
 FAMILIES = {
     "llama": _LLAMA | {"head_dim": 32},  # m4 fails unless the heads add up to the hidden size
     "llama-biased": _LLAMA | {"attention_bias": True, "mlp_bias": True},
@@ -39,11 +42,16 @@ FAMILIES = {
     | {"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 256},
     "deepseek-v3": _DEEPSEEK,
     "qwen2.5-vl": _VL,
+    "small": _LLAMA | _SMALL | {"attention_bias": True, "num_attention_heads": 2},
+    "small-moe": _QWEN3 | _SMALL | _SMALL_MOE | {"num_attention_heads": 2},
 }
 
 
 @dataclass
 class Recipe:
+    # The packages of the environment that writes it. ModelSlim needs an older transformers.
+    tools: ClassVar = "msmodelslim==26.1.0", "torch==2.13.0", "transformers==4.51.0"
+
     family: str
     dtype: str = field(default="bfloat16", kw_only=True)
     adapter: str = field(default="default", kw_only=True)
@@ -87,13 +95,32 @@ class Calibrated(Recipe):
 class Compressed(Recipe):
     """The compressed-tensors library."""
 
-    inputs: dict
+    tools: ClassVar = ()  # the project has it
+
+    inputs: dict | None
+    weights: dict = field(default_factory=lambda: {"strategy": "channel"})
+    format: str = "int-quantized"
+    ignore: tuple[str, ...] = ("lm_head",)
 
     def config(self):
         int8 = {"num_bits": 8, "type": "int"}
-        group = {"targets": ["Linear"], "weights": int8 | {"strategy": "channel"}}
-        group["input_activations"] = int8 | self.inputs
-        return {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+        group = {"targets": ["Linear"], "weights": int8 | self.weights}
+        group["input_activations"] = self.inputs and int8 | self.inputs
+        return {"config_groups": {"group_0": group}, "ignore": [*self.ignore]}
+
+
+@dataclass
+class Awq(Recipe):
+    tools: ClassVar = "autoawq==0.2.9", "torch==2.14.0", "transformers==4.51.0"
+
+    group_size: int
+
+
+@dataclass
+class Gptq(Recipe):
+    tools: ClassVar = "gptqmodel==7.7.0", "transformers==5.25.1"
+
+    options: dict
 
 
 def _rounding(scope, dtype="int8", symmetric=True, method="minmax", **more):
@@ -118,6 +145,11 @@ _SHIFT |= {"enable_subgraph_type": ["norm-linear"]}
 _W4A8 = {"w_bit": 4, "group_size": 64, "is_dynamic": True, "is_lowbit": True, "open_outlier": False}
 _ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
 _OLD_FORMAT = {"save_type": ["safe_tensor"]}
+_W4A16 = {"w_bit": 4, "a_bit": 16, "w_sym": False, "mm_tensor": False}
+_IN_GROUPS = {"group_size": 64, "is_lowbit": True, "open_outlier": False}
+_NEW_FORMAT = {"save_type": ["ascendV1"]}
+_MXFP8, _MXFP4 = _rounding("per_block", "mxfp8"), _rounding("per_block", "mxfp4")
+_DESC_ACT = {"bits": 4, "group_size": 64, "sym": False, "desc_act": True, "act_group_aware": False}
 
 RECIPES = {
     "w8a8": V1("qwen3-tied", [_linears(_STATIC, exclude=["model.layers.1.mlp.down_proj"])]),
@@ -165,4 +197,33 @@ RECIPES = {
         {"mm_tensor": False, "disable_names": ["visual.blocks.0.mlp.down_proj"]},
         {"save_type": ["ascendV1"]},
     ),
+    "formats/awq": Awq("small", 64, dtype="float16"),
+    "formats/awq-moe": Awq("small-moe", 32, dtype="float16"),
+    "formats/gptq": Gptq("small", {"bits": 4, "group_size": 128, "desc_act": False}),
+    "formats/gptq-desc-act": Gptq("small", _DESC_ACT),
+    "formats/gptq-desc-act-moe": Gptq("small-moe", _DESC_ACT),
+    "formats/gptq-int8": Gptq("small", _DESC_ACT | {"bits": 8, "format": "gptq_v2"}),
+    "formats/w4a16-channel": Calibrated("qwen2", _W4A16, _NEW_FORMAT),
+    "formats/w4a16-group": Calibrated("qwen2", _W4A16 | _IN_GROUPS, _NEW_FORMAT),
+    "formats/mx": V1(
+        "small",
+        [
+            _linears(_MXFP8, _MXFP8, include=["*.self_attn.*_proj"]),
+            _linears(_MXFP4, _MXFP4, include=["*.mlp.*_proj"]),
+        ],
+    ),
+}
+
+_INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
+_MX = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_BUT_EXPERTS = "lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.\w+_proj.*"
+_PACKED = "pack-quantized"
+# The tests write these themselves, so they are not committed.
+UNCOMMITTED = {
+    "w4a16": Compressed("small", None, _INT4 | {"symmetric": False, "group_size": 64}, _PACKED),
+    "w8a16": Compressed("small-moe", None, _INT4 | {"num_bits": 8}, _PACKED),
+    "w4a8": Compressed("small", {"strategy": "token", "dynamic": True}, _INT4),
+    "kimi": Compressed("deepseek-v3", None, _INT4, _PACKED, _BUT_EXPERTS),
+    "mxfp4": Compressed("small-moe", None, _MX | {"num_bits": 4}, f"mxfp4-{_PACKED}"),
+    "mxfp8": Compressed("small-moe", None, _MX, "mxfp8-quantized"),
 }

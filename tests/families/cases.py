@@ -14,7 +14,7 @@ DTYPE = CHIP.dtypes[0] if CHIP else "float32"  # the one in which to judge an en
 DEVICES = "cpu", "a2", "a3", "310p"
 FEATURES = (
     *("eager", "graphs", "compiled", "chunks", "prefix cache"),
-    *("W8A8", "W4A8", "FP8", "LoRA", "sleep", "weight update", "MTP"),
+    *("W8A8", "W4A8", "W4A16", "MX", "FP8", "LoRA", "sleep", "weight update", "MTP"),
     *("TP", "PP", "DP", "EP", "P/D"),
 )
 

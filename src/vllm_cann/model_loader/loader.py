@@ -51,12 +51,15 @@ def load_model(config: VllmConfig, prefix: str = "") -> nn.Module:
         model = loader.load_model(config, config.model_config, prefix)
     schemes = [method.scheme.name for method in quantized_methods(model).values()]
     counts = ", ".join(f"{schemes.count(name)} {name}" for name in sorted(set(schemes)))
+    dtype = config.model_config.dtype
     if isinstance(format, Fp8Config):
-        logger.info("The FP8 weights are served as %s.", config.model_config.dtype)
-    elif not schemes:
-        logger.warning("--quantization %s has no effect: no layer is quantized.", format.name)
-    else:
+        logger.info("The FP8 weights are served as %s.", dtype)
+    elif schemes:
         logger.info("Quantized layers: %s.", counts)
+    elif not format.dequantized_schemes:
+        logger.warning("--quantization %s has no effect: no layer is quantized.", format.name)
+    for name in sorted({scheme.name for scheme in format.dequantized_schemes}):
+        logger.warning("No kernel here multiplies %s weights. They are served as %s.", name, dtype)
     fuse_norms_with_quant(model)
     return model
 
@@ -204,6 +207,11 @@ def load_kv_scales(
             name for name in checkpoint if ".kv_cache_" in name and name not in described
         ]:
             logger.warning("%s has no effect, as %s does not list it.", unused[0], format.source)
+    if format.quantizes_attention:
+        logger.warning(
+            "The checkpoint's scales for 8-bit attention (FAKQuant) have no effect. The KV cache "
+            "holds floats, and takes twice the memory of an 8-bit one."
+        )
     if kept_float:
         logger.warning(
             "The checkpoint's int8 KV cache (C8) has no effect in %d layers, whose attention reads "

@@ -14,9 +14,10 @@ from vllm_cann.moe.method import MoEMethod, held_experts
 from vllm_cann.ops import QuantizedWeight
 from vllm_cann.ops.moe import PackedExperts
 from vllm_cann.ops.quant import row_spec
-from vllm_cann.quantization.method import QuantizedMethod, staging_device
+from vllm_cann.quantization.groups import LoadedMatrix, dummy_groups, kernel_weights
+from vllm_cann.quantization.method import QuantizedMethod, for_backend, staging_device
 from vllm_cann.quantization.quantize import online_quant_dtype, quantize
-from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
+from vllm_cann.quantization.scheme import GROUPS, OFFSETS, SCALES, WEIGHT, Scheme
 
 
 class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
@@ -38,8 +39,9 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
 
     def create_weights(self, layer: nn.Module, *sizes: Any, **attributes: Any) -> None:
         for matmul, scheme in self.schemes.items():
-            for kind in kinds_of(scheme) + ([OFFSETS] if scheme.input_spec is None else []):
-                is_integer = kind == WEIGHT and not scheme.is_online
+            optional = [OFFSETS] * (scheme.input_spec is None) + [GROUPS] * scheme.is_scattered
+            for kind in kinds_of(scheme) + optional:
+                is_integer = kind in (WEIGHT, GROUPS) and not scheme.is_online
                 data = torch.empty(0, dtype=torch.int8 if is_integer else None, device="cpu")
                 layer.register_parameter(f"{matmul}_{kind}", nn.Parameter(data, False))
                 loader = partial(self._load, layer, scheme, kind)
@@ -62,9 +64,12 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
         ranks, rank = layer.moe_config.tp_size, layer.moe_config.tp_rank
         share = loaded_weight
         side = int(shard_id == "w2")  # the dimension that TP shards
-        if share.shape[side] > 1:  # a scale for all inputs belongs to every rank
-            if share.shape[side] % ranks:
-                raise ValueError(f"its groups do not divide among {ranks} ranks")
+        if kind == GROUPS:
+            share = share[0]
+            partner = {"w1": "w3", "w3": "w1"}.get(shard_id, "")
+            if not self._loaded.get((expert, partner, kind), share).equal(share):
+                raise ValueError("its g_idx is not that of the projection that it is fused with")
+        elif kind == WEIGHT or not side:  # every rank loads the scales of all groups
             share = share.chunk(ranks, side)[rank]
         if scheme.is_online:
             floats = share.to("cpu", layer.params_dtype)
@@ -78,21 +83,34 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
 
     def pack(self, layer: Any) -> None:
         ops = current_backend().moe
+        dtype = layer.params_dtype
+        local = held_experts(layer)
+        distinct = sorted(set(local)) if self._loaded else local[:1]  # or --load-format dummy
+        has_offsets = any(t.any() for (_, _, kind), t in self._loaded.items() if kind == OFFSETS)
         packed = []
         for matmul, scheme in self.schemes.items():
-            local = held_experts(layer)
+            split = (self.moe.tp_rank, self.moe.tp_size) if matmul == "w2" else (0, 1)
             if self._loaded:
-                distinct = {expert: self._weight(layer, matmul, expert) for expert in set(local)}
-                weights = [distinct[expert] for expert in local]
-            else:  # --load-format dummy
+                matrices = [self._take(matmul, expert, has_offsets) for expert in distinct]
+            else:
                 sizes = layer.intermediate_size_per_partition, layer.hidden_size
                 outputs, inputs = (2 * sizes[0], sizes[1]) if matmul == "w13" else sizes[::-1]
-                weights = [_dummy_weight(scheme, outputs, inputs)] * len(local)
+                matrices = [_dummy_matrix(scheme, outputs, inputs, split[1])]
+            if scheme.is_online:
+                weights = [_online_weight(scheme, matrix) for matrix in matrices]
+            else:
+                weights = kernel_weights(scheme, matrices, *split)
+            del matrices
+            weights = [for_backend(weight, dtype) for weight in weights]
+            by_expert = dict(zip(distinct, weights, strict=True))
             with self.refusing(layer.layer_name, scheme):
-                packed.append(ops.pack_quantized(weights, layer.params_dtype))
+                packed.append(
+                    ops.pack_quantized([by_expert.get(e, weights[0]) for e in local], dtype)
+                )
         self.store(layer.layer_name, *packed)
 
-    def _weight(self, layer: Any, matmul: str, expert: int) -> QuantizedWeight:
+    def _take(self, matmul: str, expert: int, has_offsets: bool) -> LoadedMatrix:
+        """Remove an expert's tensors from those loaded, and join its gate and up projections."""
         scheme = self.schemes[matmul]
         shards = EXPERT_SHARDS[matmul]
 
@@ -101,31 +119,36 @@ class QuantizedMoEMethod(QuantizedMethod, MoEMethod):
             return torch.cat([blank if part is None else part for part in parts])
 
         blank = torch.zeros_like(self._loaded[expert, shards[0], SCALES])
-        values, scales = joined(WEIGHT), joined(SCALES)
-        offsets = joined(OFFSETS) if scheme.input_spec is None else None
-        return _quantized_weight(scheme, values, scales, offsets)
+        offsets = (
+            joined(OFFSETS)
+            if scheme.has_offsets or (has_offsets and not scheme.input_spec)
+            else None
+        )
+        groups = self._loaded.get((expert, shards[0], GROUPS))
+        return LoadedMatrix(joined(WEIGHT), joined(SCALES), offsets, groups)
 
     def close(self, layer: Any) -> None:
         super().close(layer)
         self._loaded.clear()
 
 
-def _quantized_weight(
-    scheme: Scheme, values: Tensor, scales: Tensor, offsets: Tensor | None = None
-) -> QuantizedWeight:
-    dtype = online_quant_dtype(values.shape[1], scheme) if scheme.is_online else scheme.dtype
-    spec = row_spec(dtype, values, scales)
-    return QuantizedWeight(values, scales, spec, scheme.input_spec, offsets=offsets)
+def _online_weight(scheme: Scheme, matrix: LoadedMatrix) -> QuantizedWeight:
+    values, scales, *_ = matrix
+    spec = row_spec(online_quant_dtype(values.shape[1], scheme), values, scales)
+    return QuantizedWeight(values, scales, spec, scheme.input_spec)
 
 
-def _dummy_weight(scheme: Scheme, outputs: int, inputs: int) -> QuantizedWeight:
+def _dummy_matrix(scheme: Scheme, outputs: int, inputs: int, ranks: int) -> LoadedMatrix:
+    """`inputs` are those of one of the `ranks` that divide them."""
     device = staging_device()
     if scheme.is_online:
         floats = torch.full((outputs, inputs), 1e-4, device=device)
-        return _quantized_weight(scheme, *quantize(floats, online_quant_dtype(inputs, scheme)))
+        return LoadedMatrix(*quantize(floats, online_quant_dtype(inputs, scheme)))
     values = torch.ones(outputs, inputs, dtype=torch.int8, device=device)
-    scales = torch.full((outputs, scheme.groups(inputs)), 1e-4, dtype=torch.float32, device=device)
-    return _quantized_weight(scheme, values, scales)
+    shape = outputs, scheme.groups(inputs * ranks)
+    scales = torch.full(shape, 1e-4, dtype=torch.float32, device=device)
+    offsets = torch.zeros_like(scales) if scheme.has_offsets else None
+    return LoadedMatrix(values, scales, offsets, dummy_groups(scheme, inputs * ranks))
 
 
 def kinds_of(scheme: Scheme | None) -> list[str]:

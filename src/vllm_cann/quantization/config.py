@@ -3,6 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,11 +14,13 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
+from vllm_cann.config import Settings
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
 from vllm_cann.model_loader.shards import EXPERT_SHARDS
 from vllm_cann.ops import GROUP, INT8_STATIC
-from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
+from vllm_cann.quantization.groups import LoadedMatrix, kernel_weights
+from vllm_cann.quantization.scheme import BIAS, GROUPS, OFFSETS, SCALES, WEIGHT, Scheme
 
 Tensors = Iterator[tuple[str, Tensor]]
 DRAFT_MODEL = "draft_model"  # what the names of a draft model's layers begin with
@@ -28,16 +31,20 @@ _FLOAT_LAYERS = (
     *(".gate", ".router", ".router.layer", ".shared_expert_gate", ".score", ".classifier"),
     *(".in_proj_ba", ".in_proj_a", ".in_proj_b", ".conv1d", ".kv_b_proj"),
 )
+_TOWERS = {"visual", "vision_model", "vision_tower", "audio_tower", "embed_vision", "embed_audio"}
+_TOWERS |= {"connector", "multi_modal_projector", "mm_projector", "mlp1"}
 
 
 class CannQuantConfig(QuantizationConfig):
     """A checkpoint format: it gives each layer's scheme, and converts the checkpoint's tensors."""
 
     name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()  # vLLM's other names for it
     weight_files: ClassVar[list[str] | None] = None  # the first pattern that matches any counts
     source = "config.json"  # the file that says which layers are quantized
     has_tied_head = False
     keeps_float_cache = False
+    quantizes_attention = False  # it has scales for queries, keys and values, which are not used
     tensor_names: frozenset[str] = frozenset()  # of the checkpoint that the engine started with
     float_modules: frozenset[str] = frozenset()  # served as floats, whatever `source` says
     _model_type = ""
@@ -59,7 +66,29 @@ class CannQuantConfig(QuantizationConfig):
 
     def served_scheme(self, module: str) -> Scheme | None:
         is_float = _runs_on_floats(module) or module in self.float_modules
-        return None if is_float else self.scheme_of(module)
+        scheme = None if is_float else self.scheme_of(module)
+        return None if scheme in self.dequantized_schemes else scheme
+
+    @cached_property
+    def dequantized_schemes(self) -> set[Scheme]:
+        return set(filter(is_dequantized, self.schemes()))
+
+    def as_served(
+        self, checkpoint: Checkpoint, module: str, scheme: Scheme, layer: Tensors
+    ) -> Tensors:
+        """A quantized layer's tensors by full name, dequantized if the layer runs on floats."""
+        if not (_runs_on_floats(module) or scheme in self.dequantized_schemes):
+            yield from ((f"{module}.{leaf}", tensor) for leaf, tensor in layer)
+            return
+        parts = dict(layer)
+        groups = parts[GROUPS][0] if GROUPS in parts else None
+        matrix = LoadedMatrix(parts[WEIGHT], parts[SCALES], parts.get(OFFSETS), groups)
+        (weight,) = kernel_weights(scheme, [matrix])
+        stored = (f"{module}.{leaf}" for leaf in ("weight", "weight_packed", "qweight"))
+        checkpoint.last_read = next(name for name in stored if name in checkpoint)
+        yield f"{module}.weight", weight.dequantize()
+        if BIAS in parts and (bias := f"{module}.bias") in checkpoint:
+            yield bias, checkpoint.read(bias)
 
     def experts_name(self, module: str) -> str:
         """The checkpoint's name for a layer of experts. MiniMax-M2's differs from vLLM's."""
@@ -183,20 +212,18 @@ def _runs_on_floats(module: str) -> bool:
     return f".{module}".endswith(_FLOAT_LAYERS)
 
 
-def as_served(checkpoint: Checkpoint, module: str, layer: Tensors) -> Tensors:
-    """A quantized layer's tensors by full name, dequantized if the layer must run on floats."""
-    if not _runs_on_floats(module):
-        yield from ((f"{module}.{leaf}", tensor) for leaf, tensor in layer)
-        return
-    parts = dict(layer)
-    scales = parts[SCALES][..., None]
-    checkpoint.last_read = f"{module}.weight"
-    groups = torch.unflatten(parts[WEIGHT], 1, (scales.shape[1], -1)).float()
-    if OFFSETS in parts:
-        groups -= parts[OFFSETS][..., None]
-    yield f"{module}.weight", (groups * scales).flatten(1)
-    if (bias := f"{module}.bias") in checkpoint:
-        yield bias, checkpoint.read(bias)
+def is_tower(module: str) -> bool:
+    """Whether the module is part of a vision or audio encoder, or of its projector."""
+    return not _TOWERS.isdisjoint(module.split("."))
+
+
+def is_dequantized(scheme: Scheme) -> bool:
+    """Whether such weights become floats as they load, because the device has no kernel."""
+    chip = Settings.from_environment().chip
+    if chip is None or scheme.input_spec is not None:
+        return scheme.dtype == "fp8_e4m3"
+    lacks_groups = scheme.group_size > 0 and not chip.operators.quant_matmul_group_scales
+    return scheme.dtype == "fp8_e4m3" or scheme.bits not in chip.weight_bits or lacks_groups
 
 
 def read_scales(checkpoint: Checkpoint, name: str, weight: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The vLLM quantization method for linear layers and LM heads."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +13,15 @@ from vllm.model_executor.utils import set_weight_attrs
 from vllm_cann.device import current_backend
 from vllm_cann.ops import INT8_STATIC, QuantizedActivation, QuantizedLinear, QuantizedWeight
 from vllm_cann.ops.quant import row_spec
-from vllm_cann.quantization.method import QuantizedMethod, quantized_methods, staging_device
+from vllm_cann.quantization.groups import LoadedMatrix, dummy_groups, kernel_weights
+from vllm_cann.quantization.method import (
+    QuantizedMethod,
+    for_backend,
+    quantized_methods,
+    staging_device,
+)
 from vllm_cann.quantization.quantize import online_quant_dtype, quantize
-from vllm_cann.quantization.scheme import BIAS, INPUT, OFFSETS, SCALES, WEIGHT, Scheme
+from vllm_cann.quantization.scheme import BIAS, GROUPS, INPUT, OFFSETS, SCALES, WEIGHT, Scheme
 
 
 class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
@@ -24,6 +31,7 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
     """
 
     _packed_bias: Tensor | None = None
+    _groups: Tensor | None = None  # of each input, if they are scattered
 
     def __init__(self, scheme: Scheme) -> None:
         self.scheme = scheme
@@ -50,7 +58,7 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
         is_static = self.scheme.input_spec == INT8_STATIC
 
         def add(name: str, columns: int, dtype: torch.dtype, **more: Any) -> None:
-            device = staging_device() if name == WEIGHT else "cpu"
+            device = staging_device() if name in (WEIGHT, SCALES, OFFSETS) else "cpu"
             data = torch.empty(outputs, columns, dtype=dtype, device=device)
             layer.register_parameter(name, parameter := nn.Parameter(data, requires_grad=False))
             set_weight_attrs(parameter, {"output_dim": 0, **attributes, **more})
@@ -59,32 +67,35 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
         if self.scheme.is_online:
             add(WEIGHT, input_size_per_partition, params_dtype, input_dim=1)
             return
+        groups = self.scheme.groups(input_size)
+        self._groups = dummy_groups(self.scheme, input_size)
         add(WEIGHT, input_size_per_partition, torch.int8, input_dim=1, dummy_weight_value=1)
-        add(SCALES, 1, torch.float32, dummy_weight_value=1e-4)
+        add(SCALES, groups, torch.float32, dummy_weight_value=1e-4)
         add(INPUT, 2 if is_static else 0, torch.float32, dummy_weight_value=1)
-        add(OFFSETS, 0, torch.float32)
+        add(OFFSETS, groups * self.scheme.has_offsets, torch.float32, dummy_weight_value=0)
         add(BIAS, 0, torch.float32)
+        add(GROUPS, 0, torch.int32, weight_loader=self._load_groups, dummy_weight_value=0)
 
     def resize_parameter(self, name: str, parameter: Any, loaded: Tensor, is_first: bool) -> None:
-        """Size a parameter for its tensor. Only the checkpoint shows the number of groups."""
-        if name not in (SCALES, OFFSETS, BIAS):
-            return
-        columns = loaded.shape[1]
-        if columns > 1:
-            if columns % self._input_shards:
-                raise ValueError(f"its groups do not divide among {self._input_shards} ranks")
-            columns, parameter.input_dim = columns // self._input_shards, 1
-        if is_first:
-            parameter.data = parameter.new_zeros(len(parameter), columns)
-        elif parameter.shape[1] != columns:
-            raise ValueError("its groups are not those of the layers that it is fused with")
+        """Size a parameter for the checkpoint's groups, all of which every rank loads."""
+        if name == GROUPS:
+            if not (is_first or (self._groups is not None and self._groups.equal(loaded[0]))):
+                raise ValueError("its g_idx is not that of the layers that it is fused with")
+        elif name in (SCALES, OFFSETS, BIAS):
+            if is_first:
+                parameter.data = parameter.new_zeros(len(parameter), loaded.shape[1])
+            elif parameter.shape[1] != loaded.shape[1]:
+                raise ValueError("its groups are not those of the layers that it is fused with")
+
+    def _load_groups(self, parameter: Tensor, loaded: Tensor, *shard: Any, **named: Any) -> None:
+        self._groups = loaded[0]
 
     def pack(self, layer: Any) -> None:
         weight = self._quantize(layer) if self.scheme.is_online else self._as_loaded(layer)
         ops = current_backend()
         pack = ops.pack_quantized_head if isinstance(layer, ParallelLMHead) else ops.pack_quantized
         with self.refusing(layer.prefix, self.scheme):
-            self.store(layer.prefix, pack(weight, self._dtype))
+            self.store(layer.prefix, pack(for_backend(weight, self._dtype), self._dtype))
         self._packed_bias = layer.bias
 
     def open(self, layer: Any) -> None:
@@ -115,16 +126,13 @@ class QuantizedLinearMethod(QuantizedMethod, LinearMethodBase):
         )
         if layer.bias is not None:  # some models add it themselves, after the matmul has
             layer.bias.data.zero_()
-        if values.is_meta:
-            scales = values.new_empty(len(values), self.scheme.groups(values.shape[1])).float()
+        has_offsets = self.scheme.has_offsets or (offsets.numel() and offsets.any())
         input_scale, input_offset = input_quant[0].tolist() or (1.0, 0)
-        return QuantizedWeight(
-            values,
-            scales,
-            row_spec(self.scheme.dtype, values, scales),
-            self.scheme.input_spec,
+        matrix = LoadedMatrix(values, scales, offsets if has_offsets else None, self._groups)
+        rank = layer.tp_rank if self._input_shards > 1 else 0
+        return replace(
+            kernel_weights(self.scheme, [matrix], rank, self._input_shards)[0],
             bias=self._on_one_rank(layer, bias[:, 0]) if bias.any() else None,
-            offsets=offsets if offsets.any() else None,
             input_scale=input_scale,
             input_offset=int(input_offset),
         )

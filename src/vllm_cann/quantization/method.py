@@ -3,14 +3,23 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from vllm_cann.config import Settings
+from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
-from vllm_cann.ops import QuantizedLinear, UnsupportedError
+from vllm_cann.ops import (
+    INT8_DYNAMIC,
+    QuantizedLinear,
+    QuantizedWeight,
+    QuantSupport,
+    UnsupportedError,
+)
 from vllm_cann.quantization.scheme import Scheme
 
 
@@ -81,6 +90,19 @@ class QuantizedMethod(QuantizeMethodBase):
                 f"{name} is {scheme.name}, and {reason}. Serve a W8A8 checkpoint, or a float "
                 "one with --quantization w8a8."
             ) from None
+
+
+def for_backend(weight: QuantizedWeight, dtype: torch.dtype) -> QuantizedWeight:
+    """A 4-bit weight with float activations, in the form that the back end multiplies best."""
+    if weight.input_spec is not None or weight.spec.bits == 8:
+        return weight
+    support = current_backend().quant_support
+    # Only `cpu` has such kernels. They give activations a scale for each 32 or 64 values.
+    if dtype != torch.float32 and support(weight.spec, INT8_DYNAMIC) is QuantSupport.NATIVE:
+        return replace(weight, input_spec=INT8_DYNAMIC)
+    if weight.spec.dtype == "fp4_e2m1" and support(weight.spec, None) is QuantSupport.REFUSE:
+        return weight.fp4_as_int8()
+    return weight
 
 
 def staging_device() -> str:

@@ -20,6 +20,7 @@ from vllm_cann.files import read_json_object, shown
 from vllm_cann.model_loader.checkpoint import FETCH_AGAIN, Checkpoint
 from vllm_cann.ops import INT8_PER_TOKEN, INT8_STATIC
 from vllm_cann.quantization import config as common
+from vllm_cann.quantization import unpacking
 from vllm_cann.quantization.config import CannQuantConfig, Tensors
 from vllm_cann.quantization.scheme import BIAS, INPUT, OFFSETS, SCALES, WEIGHT, Scheme
 
@@ -33,9 +34,15 @@ SCHEMES = {
         Scheme("W8A8_MIX", "int8", INT8_PER_TOKEN),  # it has the tensors of both
         Scheme("W8A16", "int8", None),
         Scheme("W4A8_DYNAMIC", "int4", INT8_PER_TOKEN),
+        Scheme("W4A16", "int4", None, has_offsets=True),
+        replace(unpacking.MXFP8, name="W8A8_MXFP8"),
+        *(replace(unpacking.MXFP4, name=n) for n in ("W4A16_MXFP4", "W4A8_MXFP", "W4A4_MXFP4")),
     )
 }
-_GROUPED = "W8A16", "W4A8_DYNAMIC"
+_GROUPED = "W8A16", "W4A16", "W4A8_DYNAMIC"
+# For 8-bit attention: FAKQuant's scales, the entry with their types, and the rotation of a sparse
+# indexer's queries and keys, which cancels in their product.
+_ATTENTION_QUANT = re.compile(r"\.(fa_[qkv]\.(scale|offset)|quant_type|indexer\.[qk]_rot)$")
 _CACHE_TENSORS = [f"{p}_proj.kv_cache_{kind}" for p in "kv" for kind in ("scale", "offset")]
 _LINEAR_TENSORS = {
     *("weight", "weight_scale", "weight_offset", "weight_scale_second", "weight_offset_second"),
@@ -91,6 +98,8 @@ class ModelSlimConfig(CannQuantConfig):
         self._group_size = _group_size(self.source, description.get("group_size"))
         # Old exports repeat each norm under `.module`.
         self._entries = {k: v for k, v in description.items() if "." in k and ".module." not in k}
+        self._entries = {k: v for k, v in self._entries.items() if not _ATTENTION_QUANT.search(k)}
+        self.quantizes_attention = bool(description.get("fa_quant_type"))
         if not self._entries:
             raise LaunchError(f"{self.source} names no tensor. {FETCH_AGAIN}")
         grouped = {name: replace(SCHEMES[name], group_size=self._group_size) for name in _GROUPED}
@@ -178,20 +187,27 @@ class ModelSlimConfig(CannQuantConfig):
     def tensors(self, checkpoint: Checkpoint) -> Tensors:
         for module, names in common.by_module(checkpoint).items():
             names = [name for name in names if ".kv_cache_" not in name and ".module." not in name]
+            names = [name for name in names if not _ATTENTION_QUANT.search(name)]
             if module == "lm_head" and self.has_tied_head:
                 continue
             if scheme := self._schemes.get(module):
-                common.refuse_other_tensors(checkpoint, names, _LINEAR_TENSORS)
-                layer = self._layer(checkpoint, module, scheme)
-                yield from common.as_served(checkpoint, module, layer)
+                layer = self._layer(checkpoint, module, names, scheme)
+                yield from self.as_served(checkpoint, module, scheme, layer)
             else:  # the weight first, whose type shows best that the description is wrong
                 names.sort(key=lambda name: not name.endswith(".weight"))
                 yield from ((name, checkpoint.read(name)) for name in names)
 
-    def _layer(self, checkpoint: Checkpoint, module: str, scheme: Scheme) -> Tensors:
+    def _layer(
+        self, checkpoint: Checkpoint, module: str, names: list[str], scheme: Scheme
+    ) -> Tensors:
+        if scheme.dtype.startswith("fp"):
+            common.refuse_other_tensors(checkpoint, names, {"weight", "weight_scale", "bias"})
+            yield from unpacking.mx_layer(checkpoint, module, scheme, "weight")
+            return
+        common.refuse_other_tensors(checkpoint, names, _LINEAR_TENSORS)
         weight = checkpoint.read_integers(f"{module}.weight")
         if scheme.bits == 4:
-            weight = self._int4_values(checkpoint, module, weight)
+            weight = self._int4_values(checkpoint, module, weight, scheme)
         yield WEIGHT, weight
         if scheme.input_spec == INT8_STATIC:
             yield from _static_layer(checkpoint, module, weight)
@@ -200,7 +216,7 @@ class ModelSlimConfig(CannQuantConfig):
             yield BIAS, checkpoint.read_numbers(bias, len(weight))
         scales = common.read_scales(checkpoint, f"{module}.weight_scale", weight)
         name = f"{module}.weight_offset"
-        if scheme.input_spec is None and self._has(checkpoint, name):
+        if scheme.has_offsets or (scheme.input_spec is None and self._has(checkpoint, name)):
             yield OFFSETS, common.read_offsets(checkpoint, name, scales)
         elif scheme.input_spec is not None:
             for offsets in (name, f"{name}_second"):
@@ -233,13 +249,19 @@ class ModelSlimConfig(CannQuantConfig):
         if groups != wanted:
             raise checkpoint.error(name, f"has {groups} groups, and {source} has {wanted}")
 
-    def _int4_values(self, checkpoint: Checkpoint, module: str, stored: Tensor) -> Tensor:
+    def _int4_values(
+        self, checkpoint: Checkpoint, module: str, stored: Tensor, scheme: Scheme
+    ) -> Tensor:
         """Unpack int4 values to one a byte.
 
         The scales' shape shows whether they are packed. The description's `version` is only a
         fallback, because people edit it by hand.
         """
-        outputs = checkpoint.shape(f"{module}.weight_scale")[:1]
+        shape = checkpoint.shape(f"{module}.weight_scale")
+        outputs = shape[:1]
+        # W4A16 with scales per channel is packed along the inputs, which only `version` shows.
+        if scheme.input_spec is None and shape == [len(stored), 1] and self._says_int4_is_packed:
+            return torch.stack([stored << 4, stored], 2).flatten(1) >> 4
         if outputs == [2 * len(stored)] or (outputs != [len(stored)] and self._says_int4_is_packed):
             return torch.stack([stored << 4, stored], 1).flatten(0, 1) >> 4
         if stored.numel() and (stored.min() < -8 or stored.max() > 7):

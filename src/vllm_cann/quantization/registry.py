@@ -10,6 +10,7 @@ from vllm.transformers_utils.repo_utils import list_filtered_repo_files
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
+from vllm_cann.quantization.awq_gptq import AwqConfig, GptqConfig
 from vllm_cann.quantization.compressed_tensors import CompressedTensorsConfig
 from vllm_cann.quantization.config import CannQuantConfig
 from vllm_cann.quantization.fp8 import Fp8Config
@@ -21,6 +22,8 @@ _FORMATS: dict[str, type[CannQuantConfig]] = {
     for format in (
         ModelSlimConfig,
         CompressedTensorsConfig,
+        AwqConfig,
+        GptqConfig,
         Fp8Config,
         OnlineW8A8Config,
         OnlineW4A8Config,
@@ -31,14 +34,15 @@ LOAD_FORMATS = "auto", "hf", "safetensors", "dummy"
 
 def register() -> None:
     for name, format in _FORMATS.items():
-        register_quantization_config(name)(format)
+        for alias in name, *format.aliases:
+            register_quantization_config(alias)(format)
 
 
 def verify(method: str) -> None:
     if method not in _FORMATS:
         raise LaunchError(
-            f"Quantization ({method}) is not supported. Serve a ModelSlim or compressed-tensors "
-            "int8 checkpoint, an FP8 one, or a float one, which --quantization w8a8 or w4a8 "
+            f"Quantization ({method}) is not supported. Serve a ModelSlim, compressed-tensors, "
+            "AWQ, GPTQ or FP8 checkpoint, or a float one, which --quantization w8a8 or w4a8 "
             "quantizes."
         )
 
@@ -95,7 +99,8 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         return
     if (load_format := config.load_config.load_format) not in LOAD_FORMATS:
         yield f"--load-format {load_format} does not work with quantization. Remove it."
-    if chip is not None and any(s.bits not in chip.weight_bits for s in format.schemes()):
+    served = format.schemes() - format.dequantized_schemes
+    if chip is not None and any(scheme.bits not in chip.weight_bits for scheme in served):
         source = (
             f"--quantization {format.name}"
             if isinstance(format, OnlineQuantConfig)
