@@ -32,6 +32,9 @@ def register() -> None:
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
     for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
         ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
+    ModelRegistry.register_model("GptOssForCausalLM", "vllm_cann.models.gpt_oss:GptOssForCausalLM")
+    name = "WhisperForConditionalGeneration"
+    ModelRegistry.register_model(name, f"vllm_cann.models.whisper:{name}")
 
 
 def choose_implementation(config: ModelConfig) -> None:

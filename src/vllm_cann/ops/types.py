@@ -1,7 +1,9 @@
 """The records and errors that the operator families share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +29,10 @@ class AttentionMetadata:
     seq_lens_np: NDArray[np.int32]  # upper bounds, until `sync_seq_lens` is called
     decode_query_len: int = 1  # the most tokens of a decoding request, drafts included
     sync_seq_lens: Callable[[], None] = lambda: None
+    # [tokens], for models whose images attend both ways: the tokens of its image that follow each
+    # token, which it sees too. They are in the same step. Only a ragged graph reads these.
+    lookaheads: Tensor | None = None
+    lookaheads_np: NDArray[np.int32] | None = None
 
     def exact_seq_lens(self) -> NDArray[np.int32]:
         """The exact lengths, on the host.
@@ -62,6 +68,7 @@ class AttentionOptions:
     is_causal: bool = True  # if not, a token also sees the later tokens of its request
     has_two_sided_window: bool = True  # if not, the window hides none of those later tokens
     sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
+    ignores_lookaheads: bool = False  # images are causal in this layer
 
     def lookahead(self, most: int) -> int:
         """The number of later keys that a token sees, given that there are at most `most`."""
@@ -88,6 +95,27 @@ class QKNorms:
     def widths(self) -> list[int]:
         """The columns of the projection's queries, keys and values."""
         return [count * self.head_size for count in (self.heads, self.kv_heads, self.kv_heads)]
+
+
+@dataclass(frozen=True)
+class GatedActivation:
+    """function(gate) * up. The default is SwiGLU, and only SiLU has the other settings."""
+
+    function: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    is_interleaved: bool = False  # gates and ups alternate; else the gates are the first half
+    limit: float = math.inf  # first, gates are clamped to at most this, and ups to within it
+    alpha: float = 1.0  # SiLU is gate * sigmoid(alpha * gate)
+    beta: float = 0.0  # is added to the clamped ups
+
+    def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the gates and the ups."""
+        if self.is_interleaved:
+            return x[..., ::2], x[..., 1::2]
+        gate, up = x.chunk(2, -1)
+        return gate, up
+
+
+SWIGLU = GatedActivation()
 
 
 class UnsupportedError(Exception):

@@ -20,6 +20,7 @@ from vllm_cann.config import (
     Settings,
     catalog,
     datadist,
+    encoder_decoder,
     hccl,
     ignored,
     kv_transfer,
@@ -106,7 +107,7 @@ def apply_defaults(config: VllmConfig, platform: PlatformDefaults) -> None:
         adopt_vllm_options(config)
         warn(catalog.names_without_effect(config))  # first, as a typo may explain a refusal
         warn(tuning.turn_off_unusable(config, settings.chip))
-        for module in scheduler, quantization, mamba, kv_transfer, stores:
+        for module in scheduler, quantization, encoder_decoder, mamba, kv_transfer, stores:
             module.apply_defaults(config)
         if problems := list(_problems(config, settings)):
             raise LaunchError("\n".join(problems))
@@ -139,6 +140,7 @@ def _problems(config: VllmConfig, settings: Settings) -> Iterator[str]:
     for module in (
         lora,
         unsupported,
+        encoder_decoder,
         quantization,
         mamba,
         spec_decode,
