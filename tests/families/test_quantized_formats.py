@@ -127,6 +127,16 @@ def test_in_float32_activations_are_not_rounded(folder_of, name):
     assert_is_right(folder_of(name), outputs, "float32")
 
 
+@runs("cpu")
+def test_the_tolerance_catches_one_layer_s_zero_points_off_by_one(folder_of, tmp_path):
+    copy = Copy(folder_of("awq"), tmp_path)
+    copy.change_tensor(f"{DOWN}.qzeros", lambda words: words ^ 0x11111111)
+    with engine(str(copy), dtype=HALF, **FEW_GRAPHS) as llm:
+        outputs = sample(llm)
+    with pytest.raises(AssertionError, match="over the limit"):
+        assert_is_right(folder_of("awq"), outputs)
+
+
 @covers("Llama", "W4A8", on="cpu a2", rare="a2")
 def test_compressed_tensors_w4a8_matches_the_reference(folder_of):
     with engine(folder_of("w4a8"), dtype=HALF, **FEW_GRAPHS) as llm:

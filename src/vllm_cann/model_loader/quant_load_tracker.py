@@ -1,5 +1,6 @@
 """Loading checkpoints into a quantized model, with errors that name the tensor."""
 
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -17,7 +18,10 @@ from vllm_cann.model_loader.quant_layer_trackers import (
     QuantizedLayerTracker,
 )
 from vllm_cann.model_loader.shards import failure_reason
+from vllm_cann.moe.method import held_experts
 from vllm_cann.quantization.config import CannQuantConfig, Tensors
+
+_EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
 class WeightLoadTracker:
@@ -27,6 +31,7 @@ class WeightLoadTracker:
         self.loaded: set[str] = set()
         self._model = model
         self._format = format
+        format.skipped_experts = _experts_of_other_ranks(model)
         self._reports_loaded = True
         self._checkpoint = Checkpoint([])  # the one being read
         self._layers: dict[str, QuantizedLayerTracker] = {}
@@ -70,13 +75,18 @@ class WeightLoadTracker:
 
     def _tensors(self, checkpoints: Iterable[Checkpoint]) -> Tensors:
         for checkpoint in checkpoints:
-            self._checkpoint = checkpoint
-            for name, tensor in self._format.tensors(checkpoint):
+            self._checkpoint = checkpoint.only(self._is_needed)
+            for name, tensor in self._format.tensors(self._checkpoint):
                 is_vector = name.endswith(".weight") and tensor.dim() == 1
                 if is_vector and not tensor.is_floating_point():
                     raise checkpoint.error(name, "holds integers, where floats belong")
                 yield name, tensor
                 del tensor  # or it would outlive the reading of the next
+
+    def _is_needed(self, name: str) -> bool:
+        """Reading and unpacking other ranks' experts would take most of the time under EP."""
+        expert = _EXPERT.search(name)
+        return not expert or int(expert[1]) not in self._format.skipped_experts
 
     def missing(self, is_whole: bool, given: Collection[str] | None = None) -> list[str]:
         """The tensors that have not been loaded.
@@ -98,3 +108,9 @@ class WeightLoadTracker:
     def stop(self) -> None:
         for tracker in self._layers.values():
             tracker.stop()
+
+
+def _experts_of_other_ranks(model: nn.Module) -> frozenset[int]:
+    layers = [layer for layer in model.modules() if isinstance(layer, RoutedExperts)]
+    count = max((layer.moe_config.num_logical_experts for layer in layers), default=0)
+    return frozenset(range(count)).difference(*map(held_experts, layers))

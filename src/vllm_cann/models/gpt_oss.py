@@ -18,6 +18,8 @@ from vllm_cann.distributed.parallel_state import get_parallel_state
 from vllm_cann.moe.placement import PlacedExperts
 
 _STACK = re.compile(r"model\.layers\.(\d+)\.mlp\.experts\.(gate_up|down)_proj(_bias)?")
+# MXFP4 checkpoints are unpacked one expert at a time.
+_EXPERT = re.compile(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(gate_up|down)_proj\.(\w+)")
 
 
 class GptOssForCausalLM(gpt_oss.GptOssForCausalLM):
@@ -40,27 +42,38 @@ class GptOssForCausalLM(gpt_oss.GptOssForCausalLM):
 
         def other_tensors() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in weights:
-                if not (match := _STACK.fullmatch(name)):
+                if not (match := _STACK.fullmatch(name) or _EXPERT.fullmatch(name)):
                     yield name, tensor
-                elif (number := int(match[1])) in self._experts:
+                elif (number := int(match[1])) not in self._experts:
+                    continue
+                elif match.re is _EXPERT:
+                    loaded.add(self._load_expert(number, int(match[2]), match[3], match[4], tensor))
+                else:
                     kind, stack = ("bias", tensor) if match[3] else ("weight", tensor.mT)
-                    loaded.add(self._load_stack(number, match[2], kind, stack))
+                    loaded.update(self._load_stack(number, match[2], kind, stack))
 
         return super().load_weights(other_tensors()) | loaded
 
-    def _load_stack(self, number: int, projection: str, kind: str, stack: Tensor) -> str:
-        """Load [experts, outputs, ...], and return the parameter's name."""
+    def _load_stack(self, number: int, projection: str, kind: str, stack: Tensor) -> set[str]:
         if len(stack) != self.config.num_local_experts:
             raise ValueError(f"its layer has {self.config.num_local_experts} experts")
+        experts = enumerate(stack)
+        return {self._load_expert(number, e, projection, kind, tensor) for e, tensor in experts}
+
+    def _load_expert(
+        self, number: int, expert: int, projection: str, kind: str, tensor: Tensor
+    ) -> str:
+        """Load [outputs, ...], and return the parameter's name."""
+        if expert >= self.config.num_local_experts:
+            raise ValueError(f"its layer has {self.config.num_local_experts} experts")
         if projection == "down":
-            leaf, shards = f"w2_{kind}", {"w2": stack}
+            leaf, shards = f"w2_{kind}", {"w2": tensor}
         else:
-            leaf, shards = f"w13_{kind}", {"w1": stack[:, ::2], "w3": stack[:, 1::2]}
+            leaf, shards = f"w13_{kind}", {"w1": tensor[::2], "w3": tensor[1::2]}
         name = f"model.layers.{number}.mlp.experts.routed_experts.{leaf}"
         parameter = getattr(self._experts[number], leaf)
-        for shard, experts in shards.items():
-            for expert, tensor in enumerate(experts):
-                parameter.weight_loader(parameter, tensor, name, shard_id=shard, expert_id=expert)
+        for shard, rows in shards.items():
+            parameter.weight_loader(parameter, rows, name, shard_id=shard, expert_id=expert)
         return name
 
 

@@ -47,6 +47,7 @@ class CannQuantConfig(QuantizationConfig):
     quantizes_attention = False  # it has scales for queries, keys and values, which are not used
     tensor_names: frozenset[str] = frozenset()  # of the checkpoint that the engine started with
     float_modules: frozenset[str] = frozenset()  # served as floats, whatever `source` says
+    skipped_experts: frozenset[int] = frozenset()  # those that no layer of this rank holds
     _model_type = ""
 
     @abstractmethod
@@ -85,7 +86,7 @@ class CannQuantConfig(QuantizationConfig):
         matrix = LoadedMatrix(parts[WEIGHT], parts[SCALES], parts.get(OFFSETS), groups)
         (weight,) = kernel_weights(scheme, [matrix])
         stored = (f"{module}.{leaf}" for leaf in ("weight", "weight_packed", "qweight"))
-        checkpoint.last_read = next(name for name in stored if name in checkpoint)
+        checkpoint.last_read = next((n for n in stored if n in checkpoint), checkpoint.last_read)
         yield f"{module}.weight", weight.dequantize()
         if BIAS in parts and (bias := f"{module}.bias") in checkpoint:
             yield bias, checkpoint.read(bias)

@@ -14,6 +14,7 @@ from vllm_cann.quantization.awq_gptq import AwqConfig, GptqConfig
 from vllm_cann.quantization.compressed_tensors import CompressedTensorsConfig
 from vllm_cann.quantization.config import CannQuantConfig
 from vllm_cann.quantization.fp8 import Fp8Config
+from vllm_cann.quantization.gpt_oss_mxfp4 import GptOssMxfp4Config
 from vllm_cann.quantization.modelslim import ModelSlimConfig
 from vllm_cann.quantization.online import OnlineQuantConfig, OnlineW4A8Config, OnlineW8A8Config
 
@@ -24,6 +25,7 @@ _FORMATS: dict[str, type[CannQuantConfig]] = {
         CompressedTensorsConfig,
         AwqConfig,
         GptqConfig,
+        GptOssMxfp4Config,
         Fp8Config,
         OnlineW8A8Config,
         OnlineW4A8Config,
@@ -42,8 +44,8 @@ def verify(method: str) -> None:
     if method not in _FORMATS:
         raise LaunchError(
             f"Quantization ({method}) is not supported. Serve a ModelSlim, compressed-tensors, "
-            "AWQ, GPTQ or FP8 checkpoint, or a float one, which --quantization w8a8 or w4a8 "
-            "quantizes."
+            "AWQ, GPTQ or FP8 checkpoint, gpt-oss in MXFP4, or a float one, which "
+            "--quantization w8a8 or w4a8 quantizes."
         )
 
 

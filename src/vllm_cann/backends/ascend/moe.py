@@ -167,6 +167,8 @@ class AscendMoE(MoEOps):
     def linear(
         self, rows: Rows, packed: PackedExperts, bias: Tensor | None, counts: Tensor
     ) -> Tensor:
+        if isinstance(packed, moe_quant.WeightOnlyExperts):
+            return packed.multiply(rows, counts, bias)
         if bias is None or not isinstance(packed, Tensor):
             return super().linear(rows, packed, bias, counts)
         assert isinstance(rows, Tensor)

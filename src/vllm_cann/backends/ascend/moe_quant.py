@@ -194,14 +194,14 @@ class WeightOnlyExperts(QuantizedExperts):
         tensors = {"matrices": self._matrices, "scales": self._scales, "offsets": self._offsets}
         return tensors | ({"order": self._order.indices} if self._order else {})
 
-    def multiply(self, rows: Rows, counts: Tensor) -> Tensor:
+    def multiply(self, rows: Rows, counts: Tensor, bias: Tensor | None = None) -> Tensor:
         assert isinstance(rows, Tensor)
         rows = self._order.apply_by_expert(rows, counts) if self._order else rows
-        return self._matmul(rows, counts)
+        return self._matmul(rows, counts, None if bias is None else [bias.data])
 
-    def _matmul(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def _matmul(self, rows: Tensor, counts: Tensor, bias: list[Tensor] | None) -> Tensor:
         dequantization = {"antiquant_scale": [self._scales], "antiquant_offset": [self._offsets]}
-        return matmul(rows, self._matrices, counts, **dequantization)
+        return matmul(rows, self._matrices, counts, bias=bias, **dequantization)
 
 
 class SplitInt8Experts(WeightOnlyExperts):
@@ -226,8 +226,8 @@ class SplitInt8Experts(WeightOnlyExperts):
         super().__init__([*map(split, weights)], dtype, to, in_nz)
         self._order = InputOrder.of(weights, to)
 
-    def _matmul(self, rows: Tensor, counts: Tensor) -> Tensor:
-        return super()._matmul(torch.cat([rows, rows], 1), counts)
+    def _matmul(self, rows: Tensor, counts: Tensor, bias: list[Tensor] | None) -> Tensor:
+        return super()._matmul(torch.cat([rows, rows], 1), counts, bias)
 
 
 def kernels(chip: Chip) -> KernelTable[type[QuantizedExperts]]:
