@@ -10,9 +10,11 @@ from vllm.transformers_utils.repo_utils import list_filtered_repo_files
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
+from vllm_cann.quantization.awq_gptq import AwqConfig, GptqConfig
 from vllm_cann.quantization.compressed_tensors import CompressedTensorsConfig
 from vllm_cann.quantization.config import CannQuantConfig
 from vllm_cann.quantization.fp8 import Fp8Config
+from vllm_cann.quantization.gpt_oss_mxfp4 import GptOssMxfp4Config
 from vllm_cann.quantization.modelslim import ModelSlimConfig
 from vllm_cann.quantization.online import OnlineQuantConfig, OnlineW4A8Config, OnlineW8A8Config
 
@@ -21,6 +23,9 @@ _FORMATS: dict[str, type[CannQuantConfig]] = {
     for format in (
         ModelSlimConfig,
         CompressedTensorsConfig,
+        AwqConfig,
+        GptqConfig,
+        GptOssMxfp4Config,
         Fp8Config,
         OnlineW8A8Config,
         OnlineW4A8Config,
@@ -31,15 +36,16 @@ LOAD_FORMATS = "auto", "hf", "safetensors", "dummy"
 
 def register() -> None:
     for name, format in _FORMATS.items():
-        register_quantization_config(name)(format)
+        for alias in name, *format.aliases:
+            register_quantization_config(alias)(format)
 
 
 def verify(method: str) -> None:
     if method not in _FORMATS:
         raise LaunchError(
-            f"Quantization ({method}) is not supported. Serve a ModelSlim or compressed-tensors "
-            "int8 checkpoint, an FP8 one, or a float one, which --quantization w8a8 or w4a8 "
-            "quantizes."
+            f"Quantization ({method}) is not supported. Serve a ModelSlim, compressed-tensors, "
+            "AWQ, GPTQ or FP8 checkpoint, gpt-oss in MXFP4, or a float one, which "
+            "--quantization w8a8 or w4a8 quantizes."
         )
 
 
@@ -95,7 +101,8 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         return
     if (load_format := config.load_config.load_format) not in LOAD_FORMATS:
         yield f"--load-format {load_format} does not work with quantization. Remove it."
-    if chip is not None and any(s.bits not in chip.weight_bits for s in format.schemes()):
+    served = format.schemes() - format.dequantized_schemes
+    if chip is not None and any(scheme.bits not in chip.weight_bits for scheme in served):
         source = (
             f"--quantization {format.name}"
             if isinstance(format, OnlineQuantConfig)
