@@ -1,12 +1,11 @@
 """OCR models and Kimi K2.5, whose encoders are largely plain torch operators."""
 
 import pytest
-import torch
 from transformers import Kimi_K25ImageProcessor
 from vllm.config import CUDAGraphMode
 
 from tests.engines import assert_replayed, engine, greedy
-from tests.families.cases import DEVICE, DTYPE, covers
+from tests.families.cases import DTYPE, covers
 from tests.families.ocr_models import (
     PADDLE_PICTURE,
     deepseek_inputs,
