@@ -1,6 +1,5 @@
 """What a launch with --speculative-config is told, and the room that it gets."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from safetensors.torch import load_file, save_file
 
 from tests.engines import configure
 from tests.families.speculating import speculating
-from tests.quantized import checkpoint
 from vllm_cann import LaunchError
 from vllm_cann.config.ascend import TorchairOptions
 from vllm_cann.model_runner.capture_sizes import CaptureSizes, ascend_decode_sizes
@@ -60,16 +58,6 @@ def test_a_key_without_effect_is_warned_about(drafted, log, keys, words):
     target, config = drafted("eagle")
     configure(target, speculative_config=config | keys)
     assert words in log() and log().count("no effect") == len(keys)
-
-
-@pytest.mark.parametrize("file", [None, "optional/quarot.safetensors"])
-def test_a_rotated_target_with_an_eagle_head_is_warned_about(drafted, tmp_path, log, file):
-    target = shutil.copytree(checkpoint("w8a8"), tmp_path / "target")
-    path = target / "quant_model_description.json"
-    optional = {"quarot": {"rotation_map": {"global_rotation": file}}}
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"optional": optional}))
-    configure(str(target), speculative_config=drafted("eagle3")[1])
-    assert ("few drafts will be accepted" in log()) == bool(file)
 
 
 def test_deepseek_mtp_is_a_name_for_mtp(drafted):

@@ -1,11 +1,9 @@
 """Checks `--speculative-config`, and finds its keys that have no effect."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import SpeculativeConfig, VllmConfig
-from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from vllm_cann.config.mamba import has_mamba_layers
 from vllm_cann.config.naming import architecture_of
@@ -28,9 +26,6 @@ _WITHOUT_EFFECT = (
     "use_local_argmax_reduction",
     "draft_temperature_scale",
 )
-_DESCRIPTION = "quant_model_description.json"
-# By method: the key of ModelSlim's description that asks to rotate the drafter's inputs.
-_ROTATION_KEYS = {"eagle": "global_rotation", "eagle3": "global_rotation", "mtp": "is_rot_used"}
 
 
 def draft_max_positions(config: VllmConfig) -> int:
@@ -118,18 +113,3 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
         )
     if options.max_model_len is not None:
         yield "--speculative-config max_model_len", " Longer requests get draft tokens too."
-    if (key := _ROTATION_KEYS.get(str(options.method))) and _describes(config, key):
-        yield (
-            f"QuaRot's {key} in {_DESCRIPTION}",
-            " The drafter's inputs are not rotated. Answers stay right, but few drafts will be "
-            "accepted. Remove --speculative-config, or serve a checkpoint without QuaRot.",
-        )
-
-
-def _describes(config: VllmConfig, key: str) -> bool:
-    """Whether the target's description gives this key a file or true, at any depth."""
-    model = config.model_config
-    if model.quantization != "ascend":
-        return False
-    content = get_hf_file_bytes(_DESCRIPTION, model.model, model.revision) or b""
-    return bool(re.search(rf'"{key}"\s*:\s*("|true)'.encode(), content))

@@ -63,6 +63,7 @@ class ModelSlimConfig(CannQuantConfig):
     def __init__(self, description: dict[str, Any] | None = None) -> None:
         super().__init__()
         self._in_config = description or {}
+        self.metadata: dict[str, Any] = {}  # the description's keys that name no tensor
         self._entries: dict[str, str] = {}  # by the checkpoint's names
         self._schemes: dict[str, Scheme] = {}  # of quantized modules, by the same
         self._renamed: dict[str, Scheme] = {}  # by vLLM's names
@@ -87,6 +88,7 @@ class ModelSlimConfig(CannQuantConfig):
     ) -> None:
         super().maybe_update_config(model_name, hf_config, revision)
         description = self._read_description(model_name, revision)
+        self.metadata = {key: value for key, value in description.items() if "." not in key}
         self._says_int4_is_packed = "version" in description
         self._group_size = _group_size(self.source, description.get("group_size"))
         # Old exports repeat each norm under `.module`.
@@ -179,6 +181,8 @@ class ModelSlimConfig(CannQuantConfig):
         for module, names in common.by_module(checkpoint).items():
             names = [name for name in names if ".kv_cache_" not in name and ".module." not in name]
             if module == "lm_head" and self.has_tied_head:
+                continue
+            if module == "rot":  # QuaRot's matrix for the drafter
                 continue
             if scheme := self._schemes.get(module):
                 common.refuse_other_tensors(checkpoint, names, _LINEAR_TENSORS)

@@ -115,10 +115,12 @@ class DraftModelSpeculator(Speculator):
     def observe(self, output: Tensor) -> Tensor:
         if not self._uses_target_states:
             return output
-        states = output
+        unrotated = self._model.rotations.target_states
         if self._options.uses_aux_hidden_states:
             output, others = (x.contiguous() for x in output.tensor_split([self._target_size], 1))
-            states = self._model.combine_hidden_states(others)
+            states = self._model.combine_hidden_states(unrotated(others))
+        else:
+            states = unrotated(output)
         self._first_states[: len(states)].copy_(states)
         return output
 
@@ -202,7 +204,8 @@ class DraftModelSpeculator(Speculator):
         differ.
         """
         if self._uses_target_states:  # pass a copy, because the model may overwrite it
-            arguments = arguments | {"hidden_states": states[: len(arguments["positions"])].clone()}
+            states = states[: len(arguments["positions"])].clone()
+            arguments = arguments | {"hidden_states": self._model.rotations.input_states(states)}
         result: Tensor | tuple[Tensor, Tensor] = self._model(**arguments)
         if isinstance(result, Tensor):
             return result
@@ -211,5 +214,6 @@ class DraftModelSpeculator(Speculator):
     def _choose(self, output: Tensor, most_requests: int) -> Tensor:
         for head in self._sharded_lm_heads:
             head.rows = most_requests
-        logits = self._model.compute_logits(output[:, : self._size].contiguous())
+        hidden = self._model.rotations.head_input(output[:, : self._size].contiguous())
+        logits = self._model.compute_logits(hidden)
         return self._ops.argmax(logits.float())

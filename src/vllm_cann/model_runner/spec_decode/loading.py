@@ -18,6 +18,7 @@ from vllm_cann.layers.long_rope import replace_long_ropes
 from vllm_cann.model_loader.draft import DraftModelLoader
 from vllm_cann.model_loader.loader import load_model
 from vllm_cann.model_loader.packing import PackedWeights
+from vllm_cann.model_loader.quarot import DraftRotations, QuaRot
 from vllm_cann.quantization.config import DRAFT_MODEL
 from vllm_cann.quantization.norm_quant import fuse_norms_with_quant
 from vllm_cann.quantization.registry import draft_model_config
@@ -27,6 +28,7 @@ def check_draft_model(config: VllmConfig) -> None:
     """Check the draft checkpoint before the target is loaded, which may take many minutes."""
     if (spec := config.speculative_config) and spec.uses_target_hidden_states:
         DraftModelLoader(config)
+        QuaRot(config)
 
 
 def load_draft_model(config: VllmConfig, target: nn.Module) -> nn.Module:
@@ -48,6 +50,9 @@ def load_draft_model(config: VllmConfig, target: nn.Module) -> nn.Module:
     PackedWeights(model)
     for name, layer in shared.items():
         model.set_submodule(name, _share_weights(layer))
+    model.rotations = DraftRotations()
+    if spec.uses_target_hidden_states:
+        model.rotations = QuaRot(config).attach(model, shares_head="lm_head" in shared)
     return model
 
 
