@@ -11,6 +11,7 @@ norm is negative, so that a state from the wrong side of it is wrong too.
 
 import copy
 import json
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.engines import VOCABULARY, random_prompts, tiny_config
+from tests.families.dflash_models import save_dflash
 from tests.families.mla_models import LATENT
 from tests.families.moe_models import MOE
 
@@ -52,12 +54,15 @@ def save_drafted(method, folder, has_experts=False):
         _save_with_mtp(_target(model_type, options | _WITH_MTP), target)
         return str(target), config | {"method": "mtp"}
     model = _target("llama", _LLAMA)
-    if method == "ngram":  # with so few tokens to choose from, it repeats itself in part
+    if method in ("ngram", "suffix", "dflash", "dspark"):
+        # With so few tokens to choose from, it repeats itself in part, and is guessed by chance.
         model.lm_head.weight[:, _ONE] = 20
         model.lm_head.weight[10 : 10 + _REPEATED_TOKENS, _ONE] = 0
+    if method == "ngram":
         config |= {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
-    else:
+    elif method != "suffix":
         save = {"draft_model": _save_draft_model, "eagle": _save_eagle, "eagle3": _save_eagle3}
+        save |= {name: partial(save_dflash, name) for name in ("dflash", "dspark")}
         save[method](model, draft)
         config["model"] = str(draft)
     (_as_mixture(model) if has_experts else model).bfloat16().save_pretrained(target)

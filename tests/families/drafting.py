@@ -13,7 +13,8 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama as llama
 
-from tests.engines import true_logits
+from tests.engines import ON_CPU, true_logits
+from tests.families.dflash_models import DFlash
 from tests.families.lora_adapters import base_model
 
 
@@ -42,6 +43,31 @@ class Ngram:
                 if tokens[end - size : end] == tokens[-size:]:
                     return (tokens[end:] * count)[:count]
         return []
+
+
+class Suffix:
+    """The longest match in the text itself, or one of two tokens or more in an earlier answer."""
+
+    def __init__(self, target, config, answers=()):
+        self.depth, self.answers = config.get("suffix_decoding_max_tree_depth", 24), answers
+
+    def longest(self, tokens, text):
+        """The size and the end of the longest match that has a token after it."""
+        sizes = range(1, min(self.depth, len(tokens)) + 1)
+        places = ((size, end) for size in sizes for end in range(size, len(text)))
+        return max(((n, e) for n, e in places if text[e - n : e] == tokens[-n:]), default=(0, 0))
+
+    def own_match(self, tokens, count):
+        size, end = self.longest(tokens, tokens)
+        return size, (tokens[end:] * count)[:count] if size else []
+
+    def propose(self, tokens, count):
+        size, drafts = self.own_match(tokens, count)
+        for answer in reversed(self.answers):
+            other, end = self.longest(tokens, answer)
+            if other > max(size, 1):
+                size, drafts = other, answer[end : end + count]
+        return drafts[:size] if ON_CPU and size < self.depth else drafts
 
 
 class DraftModel:
@@ -144,6 +170,7 @@ class Mtp(OnStates):
 
 
 _KINDS = {"ngram": Ngram, "draft_model": DraftModel, "eagle": Eagle, "eagle3": Eagle3, "mtp": Mtp}
+_KINDS |= {"suffix": Suffix, "dflash": DFlash, "dspark": DFlash}
 
 
 def reference_of(target, config):

@@ -1,9 +1,10 @@
 """Engines that speculate, and plain decoding as their judge."""
 
+from contextlib import contextmanager
 from itertools import zip_longest
 from math import ceil
 
-from tests.engines import ON_CPU, engine, greedy
+from tests.engines import ON_CPU, engine, greedy, runner_of
 from tests.families.cases import DTYPE
 from tests.families.drafting import accepted_at, reference_of, verdicts
 from tests.families.lora_adapters import generate_with
@@ -23,6 +24,26 @@ def speculating(target, config, **options):
 
 def plain(target, **options):
     return engine(target, **SMALL | {"enforce_eager": True} | options)
+
+
+@contextmanager
+def recorded_drafts(llm):
+    """A list that gets each text that is drafted for, with its draft tokens."""
+    state, proposals = runner_of(llm).state, []
+    spec_state = state.spec_decode.spec_state
+    store = spec_state.store_drafts
+
+    def record(rows, drafts):
+        table, progress = state.req_states.token_ids.cpu(), spec_state.progress.tolist()
+        for row, tokens in zip(rows.tolist(), drafts.tolist(), strict=True):
+            text = table[row, : progress[row] + 1].tolist()
+            proposals.append((text, [token for token in tokens if token >= 0]))
+        store(rows, drafts)
+
+    spec_state.store_drafts = record
+    yield proposals
+    del spec_state.store_drafts
+    assert proposals
 
 
 def accepted(output):

@@ -213,7 +213,12 @@ def test_grammars_and_limits_hold_among_drafts(drafted, tmp_path, is_async):
 
 
 @pytest.mark.parametrize(
-    "method", [pytest.param("mtp", marks=runs("cpu a2")), pytest.param("eagle3", marks=runs("cpu"))]
+    "method",
+    [
+        pytest.param("mtp", marks=runs("cpu a2")),
+        pytest.param("eagle3", marks=runs("cpu")),
+        pytest.param("dflash", marks=runs("cpu a2", rare="cpu a2")),
+    ],
 )
 def test_a_drafter_outlasts_sleep_and_follows_the_weights_that_it_borrows(drafted, method):
     target, config = drafted(method)

@@ -19,7 +19,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
     ("method", "keys", "options", "words"),
     [
         ("ngram", {"num_speculative_tokens": 16}, {}, "16 is too many. Use at most 15"),
-        ("ngram", {"method": "suffix"}, {}, "method suffix is not supported. Use one of ngram"),
+        ("ngram", {"method": "suffix", "num_speculative_tokens": 16}, {}, "16 is too many"),
         ("ngram", {}, {"max_num_batched_tokens": 3, "max_num_seqs": 1}, "Give at least 4"),
         ("eagle", {"kv_cache_dtype": "fp8"}, {}, "kv_cache_dtype fp8 is not supported"),
         ("eagle", {"rejection_sample_method": "block"}, {}, "rejection_sample_method block"),

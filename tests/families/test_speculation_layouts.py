@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.ranks import Ask
 from tests.engines import greedy, random_prompts
-from tests.families.cases import runs
+from tests.families.cases import covers, runs
 from tests.families.layouts import serve
 from tests.families.speculating import (
     COUNTING,
@@ -35,13 +35,27 @@ def check(target, config, outputs):
         case("eagle3", "pp2", {}, "cpu"),
         case("mtp", "pp2 eager", {}, "a2", rare="a2"),
         case("ngram", "pp2", {}, "cpu"),
+        case("dspark", "pp2", {}, "cpu", rare="cpu"),
+        case("suffix", "pp2", {}, "cpu", rare="cpu"),
+        case("suffix", "tp2", {}, "cpu a2", rare="cpu a2"),
+        *(
+            pytest.param(
+                *(name.lower(), "tp2", {}),
+                marks=covers(f"{name} drafter", "TP", rare=rare),
+                id=name,
+            )
+            for name, rare in (("DFlash", "cpu a2 310p"), ("DSpark", "a2 310p"))
+        ),
+        case("dflash", "dp2 ep divided", DIVIDED, "cpu", rare="cpu"),
+        case("dspark", "dp2 ep divided", DIVIDED, "cpu a2", rare="cpu a2"),
+        case("dflash", "compiled", COMPILED, "a2", rare="a2"),
         case("mtp", "tp2 ep flashcomm", FLASHCOMM, "cpu"),
         case("mtp", "dp2 ep divided", DIVIDED, "cpu"),
         case("mtp", "dp2 ep compiled mc2", COMPILED | MC2, "a3", rare="a3"),
     ],
 )
 def test_a_request_reaches_the_longest_length_while_other_ranks_idle(drafted, method, layout, keys):
-    target, config = drafted(method)
+    target, config = drafted(method, method != "mtp" and "ep" in layout)
     long, *others = random_prompts([243, 23, 9])
     pairs = zip(others, (30, 9), (0, int("dp2" in layout)), strict=True)
     waves = [[Ask(long, greedy(99), 0)], [Ask(p, greedy(n), rank) for p, n, rank in pairs]]

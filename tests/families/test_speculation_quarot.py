@@ -85,6 +85,7 @@ def answers(folder, config):
         pytest.param("mtp", marks=runs("cpu a2", rare="a2")),
         pytest.param("eagle", marks=runs("cpu")),
         pytest.param("eagle3", marks=runs("cpu a2 310p", "cpu", rare="310p")),
+        pytest.param("dflash", marks=runs("cpu a2", rare="a2")),
     ],
 )
 def test_a_rotated_target_accepts_the_drafts_of_the_plain_one(drafted, tmp_path, log, method):

@@ -1,15 +1,18 @@
 """Checks `--speculative-config`, and finds its keys that have no effect."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import SpeculativeConfig, VllmConfig
 
+from vllm_cann.config import dflash
 from vllm_cann.config.mamba import has_mamba_layers
 from vllm_cann.config.naming import architecture_of
 from vllm_cann.hardware import Chip
 
-METHODS = "ngram", "ngram_gpu", "draft_model", "eagle", "eagle3", "mtp"
+METHODS_WITHOUT_MODEL = "ngram", "ngram_gpu", "suffix"
+METHODS = *METHODS_WITHOUT_MODEL, "draft_model", "eagle", "eagle3", "mtp", *dflash.DFLASH_METHODS
 MOST_DRAFTS = 15  # the chips' decode kernels take 16 tokens of a request
 _REFUSED = (
     "num_speculative_tokens_per_batch_size",
@@ -25,7 +28,9 @@ _WITHOUT_EFFECT = (
     "attention_backend",
     "use_local_argmax_reduction",
     "draft_temperature_scale",
+    "dspark_draft_topk",
 )
+_WITHOUT_EFFECT_IN_VLLM = "suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob"
 
 
 def draft_max_positions(config: VllmConfig) -> int:
@@ -94,6 +99,10 @@ def _key_problems(config: VllmConfig, options: SpeculativeConfig) -> Iterator[st
             f"draft_tensor_parallel_size must be the model's, {ranks}, as set by "
             "--tensor-parallel-size. Remove the key."
         )
+    if options.method in dflash.DFLASH_METHODS:
+        yield from dflash.problems(options)
+    if options.method == "suffix" and config.model_config.get_vocab_size() > sys.maxunicode:
+        yield f"method suffix takes a vocabulary of at most {sys.maxunicode} tokens. Use ngram."
     draft: Any = options.draft_model_config
     if options.method == "draft_model" and has_mamba_layers(draft):
         yield (
@@ -106,6 +115,9 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if (options := config.speculative_config) is None:
         return
     yield from ((f"--speculative-config {k}", "") for k in _WITHOUT_EFFECT if getattr(options, k))
+    for key in _WITHOUT_EFFECT_IN_VLLM:
+        if getattr(options, key) != getattr(SpeculativeConfig, key):
+            yield f"--speculative-config {key}", ""
     if options.draft_sample_method != "greedy":
         yield (
             "--speculative-config draft_sample_method",

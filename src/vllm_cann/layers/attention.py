@@ -39,6 +39,7 @@ class CannAttentionMetadata:
     batch: AttentionMetadata
     # Set during piecewise capture: attention is left out, and runs eagerly at each replay.
     has_graph_break: bool = False
+    only_writes_cache: bool = False  # the layer's output is then undefined
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,8 @@ class CannAttention(AttentionImpl[Any]):
         elif isinstance(attn_metadata, EncoderMetadata):
             starts = attn_metadata.query_start_loc_np
             ops.encoder_attention(query, key, value, starts, self.options, output)
+        elif attn_metadata.only_writes_cache:
+            ops.write_cache(key, value, kv_cache, attn_metadata.batch.slot_mapping)
         else:
             ops.attention(query, key, value, kv_cache, attn_metadata.batch, self.options, output)
         return output

@@ -16,6 +16,7 @@ from vllm_cann.ops import QKNorms
 _LAYERS = {
     "vllm.model_executor.models.qwen3.Qwen3Attention",
     "vllm.model_executor.models.qwen3_moe.Qwen3MoeAttention",
+    "vllm.model_executor.models.qwen3_dflash.DFlashQwen3Attention",
 }
 _GATED_LAYER = "vllm.model_executor.models.qwen3_next.Qwen3NextAttention"
 
@@ -35,6 +36,8 @@ def fuse_qk_norms_with_rope(model: nn.Module) -> None:
 def _can_fuse(layer: Any) -> bool:
     # A quantized checkpoint may have replaced a norm with one that has a bias.
     if not all(type(getattr(layer, name, None)) is RMSNorm for name in ("q_norm", "k_norm")):
+        return False
+    if getattr(layer, "v_scale", None) is not None:  # DFlash may scale its values
         return False
     rope = layer.rotary_emb
     forward = getattr(type(rope), "forward_native", None)

@@ -1,4 +1,4 @@
-"""Reading an EAGLE head or an MTP layer, float or quantized.
+"""Reading a drafter that takes the target's hidden states, float or quantized.
 
 vLLM's classes for them do not notice a missing tensor, and build an embedding and an output head
 even where the target's will serve.
@@ -19,6 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.utils import get_draft_load_config
+from vllm.v1.worker.gpu.spec_decode.dflash.utils import with_draft_dtype
 
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
@@ -75,6 +76,7 @@ class DraftModelLoader(DefaultModelLoader):
         config.quant_config = self.format if self._is_mtp and self._is_quantized else None
         config.load_config = self._load
         config.lora_config = None
+        config = with_draft_dtype(config, self._draft.dtype)  # DFlash may overflow in float16
         model = self.load_model(config, self._draft)
         shared = self._shared
         vars(self).clear()  # closes the files, because vLLM keeps its loader alive

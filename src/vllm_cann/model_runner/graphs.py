@@ -218,11 +218,12 @@ class GraphManager:
         config = self._config
         encoding = EncoderMetadata(inputs.query_start_loc_np, has_graph_break)
         metadata: dict[str, object] = dict.fromkeys(self._encoder_layers, encoding)
+        only_writes_cache = self.buffers.extras.only_writes_cache
         for layer, batch in inputs.batches.items():
             if isinstance(batch, MambaMetadata):
                 metadata[layer] = CannMambaMetadata(batch, has_graph_break)
             else:
-                metadata[layer] = CannAttentionMetadata(batch, has_graph_break)
+                metadata[layer] = CannAttentionMetadata(batch, has_graph_break, only_writes_cache)
         descriptor = BatchDescriptor(desc.tokens, num_active_loras=desc.has_lora)
         # Without token counts vLLM would all-reduce them across DP ranks again. Only vLLM's own
         # kernels read them, so the values need not be exact.

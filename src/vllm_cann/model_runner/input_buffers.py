@@ -35,6 +35,7 @@ class ExtraInputs:
     embeddings: Tensor | None = None  # the `inputs_embeds` buffer, filled by `MultiModalRunner`
     ids_beside_embeddings: bool = False
     decode_query_len: int = 1  # the most tokens that a decoding request has in a step
+    only_writes_cache: bool = False  # attention stores keys and values, and gives no output
     id_shift: int = 0  # position p gets the id of token p + id_shift
     positions: int | None = None  # positions are clipped to this many, if requests may be longer
     # LongRoPE: the positions of a request longer than this are offset by it, which selects the

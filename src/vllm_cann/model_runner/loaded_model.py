@@ -7,6 +7,7 @@ from vllm.distributed import get_pp_group
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
 
 from vllm_cann.config.naming import architecture_of
+from vllm_cann.config.spec_decode import METHODS_WITHOUT_MODEL
 from vllm_cann.distributed.finegrained_tp import require_layers
 from vllm_cann.distributed.flashcomm import enable_flashcomm
 from vllm_cann.distributed.parallel_state import ParallelState
@@ -55,7 +56,7 @@ class LoadedModel:
 
 def _load_draft_model(config: VllmConfig, model: Any) -> Any:
     options, pp_group = config.speculative_config, get_pp_group()
-    if options is None or str(options.method).startswith("ngram"):
+    if options is None or options.method in METHODS_WITHOUT_MODEL:
         return None
     if options.uses_aux_hidden_states:
         set_eagle3_aux_hidden_state_layers(model, options, pp_group.world_size > 1)

@@ -211,6 +211,8 @@ class ModelRunner(LoRAModelRunnerMixin):
         self._report = StepReport()
         self._connectors.handle_preemptions(step)
         state.req_states.update(step)
+        if state.spec_decode:
+            state.spec_decode.update(step)
         if state.pooling:
             state.pooling.update(step, state.req_states)
         if not self._has_assumed_weights(metadata):

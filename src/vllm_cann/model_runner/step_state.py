@@ -13,7 +13,7 @@ from vllm_cann.model_runner.pooling import PoolerRunner, takes_token_types
 from vllm_cann.model_runner.request_state import RequestState
 from vllm_cann.model_runner.sample import Sampler
 from vllm_cann.model_runner.sample.lm_head import LMHeadRunner, create_lm_head_runner
-from vllm_cann.model_runner.spec_decode.draft_model import DraftModelSpeculator
+from vllm_cann.model_runner.spec_decode.model_speculator import ModelSpeculator
 from vllm_cann.model_runner.spec_decode.runner import SpecDecodeRunner
 from vllm_cann.ops import Backend
 
@@ -75,6 +75,6 @@ class StepState:
             )
 
     @property
-    def draft_model_speculator(self) -> DraftModelSpeculator | None:
+    def draft_model_speculator(self) -> ModelSpeculator | None:
         speculator = self.spec_decode.speculator if self.spec_decode else None
-        return speculator if isinstance(speculator, DraftModelSpeculator) else None
+        return speculator if isinstance(speculator, ModelSpeculator) else None

@@ -5,6 +5,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
+from vllm_cann.config.dflash import DFLASH_MODELS
 from vllm_cann.models.pangu import PanguProMoEForCausalLM
 
 
@@ -30,6 +31,8 @@ def register() -> None:
     # Register this one by name, or every launch would import its vision encoder.
     name = "Qwen2_5_VLForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
+    for name, model_class in DFLASH_MODELS.items():
+        ModelRegistry.register_model(name, f"vllm_cann.models.dflash:{model_class}")
 
 
 def choose_implementation(config: ModelConfig) -> None:

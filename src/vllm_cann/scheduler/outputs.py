@@ -35,6 +35,8 @@ class StepMetadata:
     lora_digests: dict[int, str] = field(default_factory=dict)  # of the running adapters, by id
     pinned_loras: frozenset[int] = frozenset()
     loras_to_load: dict[str, LoRARequest] = field(default_factory=dict)  # by waiting request's id
+    # By new request's id, for a speculator that remembers answers.
+    cache_salts: dict[str, str | None] = field(default_factory=dict)
 
     def attach_to(self, step: SchedulerOutput) -> None:
         if self != _DEFAULT:  # most launches never send more than vLLM does

@@ -119,12 +119,19 @@ class CannScheduler(SteadyDecodeScheduler, BalancedScheduler):
             lora_digests=self._loras.digests_in_slots(),
             pinned_loras=self._loras.pinned,
             loras_to_load=self._loras.to_load,
+            cache_salts=self._salts_for_workers(step),
         ).attach_to(step)
         self._update_finished_at = None
         is_held = self._weights.problem and pause_state == PauseState.UNPAUSED
         held = list(self.requests) if is_held else []
         self._steps_in_flight.append(_Step(step.scheduled_new_reqs, held))
         return step
+
+    def _salts_for_workers(self, step: SchedulerOutput) -> dict[str, str | None]:
+        speculation = self.vllm_config.speculative_config
+        if speculation is None or speculation.method != "suffix":
+            return {}
+        return {new.req_id: self.requests[new.req_id].cache_salt for new in step.scheduled_new_reqs}
 
     def _schedule(self, throttle_prefills: bool) -> SchedulerOutput:
         return super().schedule(throttle_prefills)

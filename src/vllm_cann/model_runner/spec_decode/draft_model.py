@@ -9,7 +9,6 @@ model puts that token at position p + 1, so it runs one extra token for a new re
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -17,19 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_cann.config.rope import draft_long_rope_threshold
-from vllm_cann.config.spec_decode import draft_max_positions
 from vllm_cann.distributed.dp_sync import DPSyncState
-from vllm_cann.distributed.finegrained_tp import FineGrainedTPLMHead
-from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.model_runner.capture_sizes import CaptureSizes
-from vllm_cann.model_runner.graphs import GraphManager
-from vllm_cann.model_runner.input_buffers import ExtraInputs, InputBuffers
-from vllm_cann.model_runner.request_state import CachedRequest, InputBatch, Integers, RequestState
+from vllm_cann.model_runner.request_state import CachedRequest, InputBatch, Integers
+from vllm_cann.model_runner.spec_decode.model_speculator import ModelSpeculator
 from vllm_cann.model_runner.spec_decode.rejection_sampler import VerifyResult
-from vllm_cann.model_runner.spec_decode.speculator import Speculator
-from vllm_cann.model_runner.spec_decode.state import SpecDecodeState
-from vllm_cann.ops import Backend
 
 
 @dataclass(frozen=True)
@@ -43,86 +34,33 @@ class _FirstPass:
     most_requests: int  # the maximum over DP ranks
 
 
-class DraftModelSpeculator(Speculator):
-    """A speculator that drafts greedily with a model.
+class DraftModelSpeculator(ModelSpeculator):
+    """A speculator whose model gives one draft token in each pass."""
 
-    Its first and later passes have separate graphs.
-    """
-
-    def __init__(
-        self,
-        parallel_state: ParallelState,
-        ops: Backend,
-        model: Any,
-        requests: RequestState,
-        spec_state: SpecDecodeState,
-    ) -> None:
-        self._ops = ops
-        self._model = model
-        self._requests = requests
-        self._spec_state = spec_state
-        config = parallel_state.config
-        self._has_peers = parallel_state.dp.size > 1
-        options: Any = config.speculative_config
-        self._options = options
-        self._max_length = config.model_config.max_model_len
-        self._uses_target_states = options.uses_target_hidden_states
-        self._target_size = config.model_config.get_hidden_size()
-        self._size = options.draft_model_config.get_hidden_size()
-        self._sharded_lm_heads = [
-            part for part in model.modules() if isinstance(part, FineGrainedTPLMHead)
-        ]
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
         self._seen: WeakSet[CachedRequest] = WeakSet()
         self._first_pass: _FirstPass | None = None
-
-        def graph_manager(tokens: int, extras: ExtraInputs) -> tuple[GraphManager, Tensor]:
-            dtype: Any = config.model_config.dtype
-            states = torch.zeros(
-                tokens * self._uses_target_states, self._size, dtype=dtype, device=ops.device
-            )
-            buffers = InputBuffers(ops, requests, tokens, extras)
-            forward = partial(self._forward, states)
-            return GraphManager(parallel_state, ops, forward, [buffers], is_drafter=True), states
-
-        limits = config.scheduler_config
-        extras = ExtraInputs(
-            positions=draft_max_positions(config),
-            long_rope_threshold=draft_long_rope_threshold(config),
-        )
+        limits = self._parallel_state.config.scheduler_config
+        budget = limits.max_num_batched_tokens
+        reads_states = self._uses_target_states
         first = replace(
-            extras,
-            decode_query_len=len(spec_state.offsets) + 1,
-            id_shift=int(self._uses_target_states),
+            self._extras,
+            decode_query_len=len(self._spec_state.offsets) + 1,
+            id_shift=int(reads_states),
         )
-        self.graph_manager, self._first_states = graph_manager(limits.max_num_batched_tokens, first)
-        most = min(limits.max_num_seqs, limits.max_num_batched_tokens)
-        self.decode_graph_manager, self._later_states = graph_manager(most, extras)
+        self.graph_manager, self._first_states = self._build_pass(budget, first, reads_states)
+        self.decode_graph_manager, self._later_states = self._build_pass(
+            min(limits.max_num_seqs, budget), self._extras, reads_states
+        )
 
-    def capture(self, sizes: CaptureSizes) -> int:
-        sizes = replace(
-            CaptureSizes([], []) if self._options.enforce_eager else sizes, variants=(False,)
-        )
-        self.graph_manager.capture(sizes)
-        if len(self._spec_state.offsets) > 1:
-            self.decode_graph_manager.capture(sizes.of_single_tokens())
-        return len(self.graph_manager.graphs) + len(self.decode_graph_manager.graphs)
+    def _later_sizes(self, sizes: CaptureSizes) -> CaptureSizes | None:
+        return sizes.of_single_tokens() if len(self._spec_state.offsets) > 1 else None
 
     def extend_dp_state(self, dp_state: DPSyncState, batch: InputBatch) -> DPSyncState:
         extra = int(self._extra_tokens(batch).sum())
         has_prefill = dp_state.has_prefill or extra > 0
         return dp_state._replace(drafter_tokens=batch.num_tokens + extra, has_prefill=has_prefill)
-
-    def observe(self, output: Tensor) -> Tensor:
-        if not self._uses_target_states:
-            return output
-        unrotated = self._model.rotations.target_states
-        if self._options.uses_aux_hidden_states:
-            output, others = (x.contiguous() for x in output.tensor_split([self._target_size], 1))
-            states = self._model.combine_hidden_states(unrotated(others))
-        else:
-            states = unrotated(output)
-        self._first_states[: len(states)].copy_(states)
-        return output
 
     def start(
         self, batch: InputBatch, verify_result: VerifyResult | None, dp_state: DPSyncState
@@ -212,8 +150,6 @@ class DraftModelSpeculator(Speculator):
         return result[0] if result[0] is result[1] else torch.cat(result, 1)
 
     def _choose(self, output: Tensor, most_requests: int) -> Tensor:
-        for head in self._sharded_lm_heads:
-            head.rows = most_requests
-        hidden = self._model.rotations.head_input(output[:, : self._size].contiguous())
+        hidden = self._head_input(output[:, : self._size], most_requests)
         logits = self._model.compute_logits(hidden)
         return self._ops.argmax(logits.float())

@@ -15,16 +15,19 @@ from torch import Tensor
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds
 
+from vllm_cann.config.dflash import DFLASH_METHODS
 from vllm_cann.distributed.dp_sync import DPSyncState
 from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.model_runner.input_buffers import InputBuffers
 from vllm_cann.model_runner.request_state import CachedRequest, InputBatch, RequestState
 from vllm_cann.model_runner.sample import SamplerOutput
+from vllm_cann.model_runner.spec_decode.dflash import DFlashSpeculator
 from vllm_cann.model_runner.spec_decode.draft_model import DraftModelSpeculator
 from vllm_cann.model_runner.spec_decode.ngram import NgramSpeculator
 from vllm_cann.model_runner.spec_decode.rejection_sampler import RejectionSampler, VerifyResult
 from vllm_cann.model_runner.spec_decode.speculator import Speculator
 from vllm_cann.model_runner.spec_decode.state import NO_DRAFT, SpecDecodeState
+from vllm_cann.model_runner.spec_decode.suffix import SuffixSpeculator
 from vllm_cann.ops import Backend
 
 
@@ -53,7 +56,10 @@ class SpecDecodeRunner:
         self._defers = self._runs_ahead and config.parallel_config.pipeline_parallel_size == 1
         self.speculator: Speculator | None = None
         if model is not None:
-            self.speculator = DraftModelSpeculator(parallel_state, ops, model, requests, spec_state)
+            kind = DFlashSpeculator if options.method in DFLASH_METHODS else DraftModelSpeculator
+            self.speculator = kind(parallel_state, ops, model, requests, spec_state)
+        elif is_last_stage and options.method == "suffix":
+            self.speculator = SuffixSpeculator(options, ops, requests, spec_state)
         elif is_last_stage:
             sizes = options.prompt_lookup_min, options.prompt_lookup_max
             self.speculator = NgramSpeculator(spec_state, requests.token_ids, *sizes)
@@ -62,6 +68,10 @@ class SpecDecodeRunner:
         self._draft_download: tuple[list[CachedRequest], Callable[[], Sequence[Tensor]]] | None = (
             None
         )
+
+    def update(self, step: SchedulerOutput) -> None:
+        if self.speculator:
+            self.speculator.update(step)
 
     def batch(self, step: SchedulerOutput) -> InputBatch:
         self._wants_drafts = not step.skip_drafts

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 from torch import Tensor
+from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_cann.distributed.dp_sync import DPSyncState
 from vllm_cann.model_runner.request_state import InputBatch
@@ -14,6 +15,9 @@ class Speculator(ABC):
 
     An idle DP rank calls it too, with an empty batch.
     """
+
+    def update(self, step: SchedulerOutput) -> None:  # noqa: B027
+        """Note the requests that come and go with a step, even if that step does not run."""
 
     def extend_dp_state(self, dp_state: DPSyncState, batch: InputBatch) -> DPSyncState:
         """Add what the DP ranks must agree on before the draft passes."""

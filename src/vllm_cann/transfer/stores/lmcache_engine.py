@@ -17,6 +17,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
+from vllm_cann.config.spec_decode import METHODS_WITHOUT_MODEL
 from vllm_cann.errors import LaunchError
 from vllm_cann.transfer.stores.caches import digest, identity_of
 from vllm_cann.transfer.stores.lmcache_gpu_connector import CannGPUConnector
@@ -64,7 +65,7 @@ def problems_of(options: Any, config: VllmConfig) -> Iterator[str]:
     block = config.cache_config.block_size
     if size <= 0 or size % block:
         yield f"LMCache's chunk_size {size} does not fit. Use a multiple of --block-size {block}."
-    if (drafts := config.speculative_config) and not str(drafts.method).startswith("ngram"):
+    if (drafts := config.speculative_config) and drafts.method not in METHODS_WITHOUT_MODEL:
         yield "LMCache cannot keep a drafter's cache. Use the method ngram, or ExampleConnector."
 
 
