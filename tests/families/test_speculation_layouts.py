@@ -15,7 +15,8 @@ from tests.families.speculating import (
 
 FLASHCOMM, MC2 = {"enable_flashcomm1": True}, {"moe_comm_method": "mc2"}
 COMPILED = {"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [3]}}
-DIVIDED = {"lmhead_tensor_parallel_size": 2, "oproj_tensor_parallel_size": 2}
+DIVIDED_HEAD = {"lmhead_tensor_parallel_size": 2}
+DIVIDED = DIVIDED_HEAD | {"oproj_tensor_parallel_size": 2}
 
 
 def case(method, layout, keys, on, rare=""):
@@ -36,8 +37,6 @@ def check(target, config, outputs):
         case("mtp", "pp2 eager", {}, "a2", rare="a2"),
         case("ngram", "pp2", {}, "cpu"),
         case("dspark", "pp2", {}, "cpu", rare="cpu"),
-        case("suffix", "pp2", {}, "cpu", rare="cpu"),
-        case("suffix", "tp2", {}, "cpu a2", rare="cpu a2"),
         *(
             pytest.param(
                 *(name.lower(), "tp2", {}),
@@ -46,8 +45,8 @@ def check(target, config, outputs):
             )
             for name, rare in (("DFlash", "cpu a2 310p"), ("DSpark", "a2 310p"))
         ),
-        case("dflash", "dp2 ep divided", DIVIDED, "cpu", rare="cpu"),
-        case("dspark", "dp2 ep divided", DIVIDED, "cpu a2", rare="cpu a2"),
+        case("dflash", "dp2 ep", {}, "cpu", rare="cpu"),
+        case("dspark", "dp2 ep divided", DIVIDED_HEAD, "cpu a2", rare="cpu a2"),
         case("dflash", "compiled", COMPILED, "a2", rare="a2"),
         case("mtp", "tp2 ep flashcomm", FLASHCOMM, "cpu"),
         case("mtp", "dp2 ep divided", DIVIDED, "cpu"),

@@ -5,10 +5,19 @@ import random
 import pytest
 from vllm.config import CUDAGraphMode
 
+from benchmarks.ranks import Ask
 from tests.engines import ON_CPU, configure, greedy, random_prompts, runner_of, tokens_of
 from tests.families.cases import runs
 from tests.families.drafting import Suffix
-from tests.families.speculating import accepted, assert_greedy, plain, recorded_drafts, speculating
+from tests.families.layouts import serve
+from tests.families.speculating import (
+    COUNTING,
+    accepted,
+    assert_greedy,
+    plain,
+    recorded_drafts,
+    speculating,
+)
 from vllm_cann.model_runner.spec_decode.corpus import NO_OWNER, Corpus, owner_of
 from vllm_cann.model_runner.spec_decode.suffix import own_match
 
@@ -50,6 +59,23 @@ def test_an_answer_is_drafted_again_only_under_its_own_salt(drafted, is_async):
     assert outputs[3].num_cached_tokens == 128
     with plain(target) as judge:
         assert_greedy(judge, outputs)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param("tp2", marks=runs("cpu a2", rare="a2")),
+        pytest.param("pp2", marks=runs("cpu", rare="cpu")),
+    ],
+)
+def test_several_ranks_draft_alike_from_answers_that_ended_together(drafted, layout):
+    target = drafted("eagle")[0]
+    wave = [Ask(prompt, greedy(16), 0) for prompt in random_prompts([23, 9, 5])]
+    run = serve(target, layout, waves=[wave, wave], speculative_config={**SUFFIX}, **COUNTING)
+    counts = [sum(accepted(output)) for output in run.outputs]
+    assert max(counts[:3]) < 5 and min(counts[3:]) > 7
+    with plain(target) as judge:
+        assert_greedy(judge, run.outputs)
 
 
 @runs("cpu a2", rare="a2")

@@ -157,7 +157,7 @@ class FineGrainedTPLMHead(ParallelLMHead, _InHeadGroup):
 
     @property
     def part(self) -> str | None:
-        return "lmhead" if self.parallel_group else None
+        return "lmhead" if self.parallel_group and not self.disable_tp else None
 
     def logits_by(self, multiply: Any, hidden: Tensor) -> Tensor:
         assert self.parallel_group is not None
