@@ -33,6 +33,8 @@ def register() -> None:
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
     for name, model_class in DFLASH_MODELS.items():
         ModelRegistry.register_model(name, f"vllm_cann.models.dflash:{model_class}")
+    for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
+        ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
 
 
 def choose_implementation(config: ModelConfig) -> None:
