@@ -39,6 +39,7 @@ class CannAttentionMetadata:
     batch: AttentionMetadata
     # Set during piecewise capture: attention is left out, and runs eagerly at each replay.
     has_graph_break: bool = False
+    only_writes_cache: bool = False  # the layer's output is then undefined
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,8 @@ class CannAttention(AttentionImpl[Any]):
             assert key is not None and value is not None
             starts = attn_metadata.query_start_loc_np
             ops.encoder_attention(query, key, value, starts, self.options, output)
+        elif attn_metadata.only_writes_cache:
+            ops.write_cache(key, value, kv_cache, attn_metadata.batch.slot_mapping)
         else:
             options = self.options if layer.use_mm_prefix else self._with_causal_images
             ops.attention(query, key, value, kv_cache, attn_metadata.batch, options, output)
