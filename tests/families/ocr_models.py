@@ -76,8 +76,13 @@ def save_kimi(folder):
     config.architectures = ["KimiK25ForConditionalGeneration"]
     config.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
-    renamed = {name.replace("model.blocks.", "model.layers."): tensors[name] for name in tensors}
-    save_file(renamed, folder / "model.safetensors")
+    for saved, published in (
+        ("model.blocks.", "model.layers."),
+        ("model.mm_projector.", "mm_projector."),
+        ("encoder.patch_embed.", "patch_embed."),
+    ):
+        tensors = {name.replace(saved, published): tensors[name] for name in tensors}
+    save_file(tensors, folder / "model.safetensors")
     return str(folder)
 
 
