@@ -7,6 +7,10 @@
 // The context is cut into chunks at fixed positions. Each chunk has its own softmax, and chunks are
 // merged in order by log-sum-exp. So threads can share a long request, and a token's result does
 // not depend on the batch.
+//
+// In sparse attention, each token's context is the list of positions that were chosen for it.
+#include <cmath>
+
 #include "packed_matmul.h"
 #include "tape.h"
 #include "thread_pool.h"
@@ -16,11 +20,50 @@ namespace {
 
 constexpr Index kKeysPerTile = 64, kKeysPerChunk = 256, kRowsPerSpan = 96;
 constexpr Index kRowsPerSlab = 6144;  // bounds the scratch memory of a long prompt
+constexpr Index kValuesPerScale = 128;
 
 struct Cache {
-    FloatData latents;
-    void* key_ropes;
+    FloatData latents;  // has the activations' dtype, even if the cache is int8
+    void* key_ropes;    // null if the cache is int8
     Index block_size, kv_lora_rank, qk_rope_head_dim;
+};
+
+// One token in an int8 cache: its latent, its rope key as T, and the latent's float scales.
+template <class T>
+class QuantizedRow {
+public:
+    QuantizedRow(const Cache& cache, Index slot)
+        : rank_(cache.kv_lora_rank), rope_bytes_(cache.qk_rope_head_dim * sizeof(T)) {
+        values_ = static_cast<int8_t*>(cache.latents.address) + slot * scale_offset(rank_);
+    }
+
+    void write(const T* latent, const T* key_rope) const {
+        for (Index first = 0; first < rank_; first += kValuesPerScale) {
+            float wide[kValuesPerScale], scale = 0;
+            convert(wide, latent + first, kValuesPerScale);
+            for (float value : wide) scale = larger(std::abs(value) / 127, scale);
+            for (float& value : wide) value = scale > 0 ? value / scale : 0;
+            convert(values_ + first, wide, kValuesPerScale);
+            store(values_ + scale_offset(first), scale);
+        }
+        std::memcpy(values_ + rank_, key_rope, rope_bytes_);
+    }
+
+    // Writes the latent, and after it the rope key.
+    void read(T* row) const {
+        for (Index at = 0; at < rank_; at += kLanes)
+            store_floats(row + at,
+                         load_floats(values_ + at) * load<float>(values_ + scale_offset(at)));
+        std::memcpy(row + rank_, values_ + rank_, rope_bytes_);
+    }
+
+private:
+    Index scale_offset(Index value) const {
+        return rank_ + rope_bytes_ + value / kValuesPerScale * sizeof(float);
+    }
+
+    const Index rank_, rope_bytes_;
+    int8_t* values_;
 };
 
 struct WriteArgs {
@@ -37,6 +80,10 @@ void write_latents(const WriteArgs& args) {
         for_each_row(args.tokens, cache.kv_lora_rank, [&](Index token) {
             const Index slot = args.slot_mapping[token];
             if (slot < cache.block_size) return;  // a padding token
+            if (!cache.key_ropes)
+                return QuantizedRow<T>(cache, slot)
+                    .write(static_cast<const T*>(args.latent) + token * cache.kv_lora_rank,
+                           static_cast<const T*>(args.key_rope) + token * cache.qk_rope_head_dim);
             auto put = [&](void* pages, const void* rows, Index size) {
                 convert(static_cast<T*>(pages) + slot * size,
                         static_cast<const T*>(rows) + token * size, size);
@@ -60,9 +107,19 @@ struct AttendArgs {
     const int32_t *query_start_loc, *seq_lens, *block_table;
     Index requests, block_table_stride;
     double scale;
+    const int32_t* topk_indices;  // [tokens, topk], or null for dense attention
+    Index topk;
 };
 
+// How many positions a token attends to. One that it cannot see ends its list, as -1 does.
+Index count_chosen(const AttendArgs& args, Index token, Index position) {
+    const int32_t* chosen = args.topk_indices + token * args.topk;
+    auto is_unseen = [=](int32_t key) { return key < 0 || key > position; };
+    return std::find_if(chosen, chosen + args.topk, is_unseen) - chosen;
+}
+
 // Consecutive query tokens of one request. A row is one token's query in one head.
+// In sparse attention a span is one token, whose position is the last place in its list.
 struct Span {
     Index request, first_token, tokens, first_position;
     Index first_row;  // within the slab; each span starts a new panel
@@ -125,6 +182,7 @@ public:
           padded_(round_up(rows_, kPanelRows)) {
         thread_local Scratch scores;
         scores_ = scores.take(keys_ * padded_);
+        find_keys();
     }
 
     void attend(const T* query_panels, const Partial& result) {
@@ -135,13 +193,31 @@ public:
 
 private:
     Index slot(Index key) const {
-        const Index position = first_key_ + key, size = cache_.block_size;
+        const Index place = first_key_ + key, size = cache_.block_size;
+        const Index position =
+            args_.topk_indices ? args_.topk_indices[span_.first_token * args_.topk + place] : place;
         return args_.block_table[span_.request * args_.block_table_stride + position / size] *
                    size +
                position % size;
     }
-    const T* latent(Index key) const {
-        return static_cast<const T*>(cache_.latents.address) + slot(key) * cache_.kv_lora_rank;
+    const T* latent(Index key) const { return latents_[key]; }
+
+    void find_keys() {
+        thread_local Scratch scratch;
+        const Index rank = cache_.kv_lora_rank, rope_size = cache_.qk_rope_head_dim;
+        T* widened = cache_.key_ropes ? nullptr : scratch.take<T>(keys_ * (rank + rope_size));
+        for (Index key = 0; key < keys_; key++) {
+            const Index at = slot(key);
+            if (widened) {
+                T* row = widened + key * (rank + rope_size);
+                QuantizedRow<T>(cache_, at).read(row);
+                latents_[key] = row;
+                key_ropes_[key] = row + rank;
+            } else {
+                latents_[key] = static_cast<const T*>(cache_.latents.address) + at * rank;
+                key_ropes_[key] = static_cast<const T*>(cache_.key_ropes) + at * rope_size;
+            }
+        }
     }
 
     void score(const T* query_panels, Index first) {
@@ -151,10 +227,9 @@ private:
         const Index count = std::min(kKeysPerTile, keys_ - first);
         Left<T>* left = scratch.take<Left<T>>(kKeysPerTile * width);
         for (Index key = 0; key < count; key++) {
-            auto* key_rope = static_cast<const T*>(cache_.key_ropes) +
-                             slot(first + key) * cache_.qk_rope_head_dim;
             convert(left + key * width, latent(first + key), kv_lora_rank);
-            convert(left + key * width + kv_lora_rank, key_rope, cache_.qk_rope_head_dim);
+            convert(left + key * width + kv_lora_rank, key_ropes_[first + key],
+                    cache_.qk_rope_head_dim);
         }
         multiply<T>({left, width, count, query_panels, kPanelRows * width, padded_ / kPanelRows,
                      width, scores_ + first * padded_, padded_, false, nullptr});
@@ -213,6 +288,7 @@ private:
     const Span& span_;
     const Index first_key_, keys_, rows_, padded_;
     float* scores_;
+    const T *latents_[kKeysPerChunk], *key_ropes_[kKeysPerChunk];
 };
 
 // Consecutive tokens, which go through each stage together.
@@ -225,15 +301,16 @@ public:
           tokens_(end_token - first_token),
           kv_lora_rank_(args.cache.kv_lora_rank),
           width_(kv_lora_rank_ + args.cache.qk_rope_head_dim),
-          span_tokens_(std::max<Index>(1, kRowsPerSpan / args.heads)) {
+          span_tokens_(args.topk_indices ? 1 : std::max<Index>(1, kRowsPerSpan / args.heads)) {
         Index rows = 0;
         for (Index request = 0; request < args.requests; request++) {
             const Index last = args.query_start_loc[request + 1], end = std::min(last, end_token);
             Index token = std::max<Index>(args.query_start_loc[request], first_token);
             for (; token < end; token += span_tokens_) {
                 const Index count = std::min(span_tokens_, end - token);
-                spans_.push_back(
-                    {request, token, count, args.seq_lens[request] - last + token, rows});
+                Index position = args.seq_lens[request] - last + token;
+                if (args.topk_indices) position = count_chosen(args, token, position) - 1;
+                spans_.push_back({request, token, count, position, rows});
                 for (Index at = 0; at < count; at++) token_rows_.push_back(rows + at * args.heads);
                 rows += round_up(count * args.heads, kPanelRows);
             }
@@ -384,7 +461,8 @@ private:
 
 void attend_latents(const AttendArgs& args) {
     const Index tokens = args.query_start_loc[args.requests], width = args.heads * args.v_head_dim;
-    const Index step = std::max<Index>(1, kRowsPerSlab / args.heads);
+    const Index token_rows = args.topk_indices ? round_up(args.heads, kPanelRows) : args.heads;
+    const Index step = std::max<Index>(1, kRowsPerSlab / token_rows);
     with_float_type(args.cache.latents.dtype, [&](auto type) {
         using T = decltype(type);
         std::fill_n(static_cast<T*>(args.out) + tokens * width, (args.tokens - tokens) * width,

@@ -11,7 +11,7 @@ from vllm_cann.ops import UnsupportedError
 from vllm_cann.ops.conformance import CASES, REFERENCE_CASES
 
 REFUSED = {"ragged-head", "block-16", "block-80", "window-37", "soft-cap", "alibi"}
-REFUSED |= {"latent-other-sizes", "int8-soft-cap-window"}
+REFUSED |= {"latent-other-sizes", "indexer-other-sizes", "int8-soft-cap-window"}
 REFUSED |= {case for case in CASES if case.startswith("lut4")}
 REFUSED |= {"sinks", "sinks-window", "replayed-sinks"}
 REFUSED_BY = {
@@ -23,9 +23,10 @@ REFUSED_BY = {
     | {f"drafts{way}-{kind}" for way in ("", "-replayed") for kind in ("window", "int8")}
     | {"not-causal-window", "not-causal-one-sided", "not-causal-int8"}
     | {"experts-ragged", "w8a16-experts", "w8a16-experts-move", "w8a16-groups-reload"}
-    | {case for case in CASES if case.startswith(("w4a8", "latent"))},
+    | {case for case in CASES if case.startswith(("w4a8", "latent", "indexer"))},
 }
 WEIGHTLESS = "norms", "rope", "swiglu", "attention", "route", "encoder", "argmax", "top", "sample"
+WEIGHTLESS += ("indexer",)
 # The 310P has only NZ weights.
 WITH_ND = [] if CHIP.name == "310p" else [c for c in CASES if not c.startswith(WEIGHTLESS)]
 

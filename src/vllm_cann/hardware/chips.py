@@ -12,6 +12,7 @@ class Operators:
     """The operators that only some chips have. A field is true if this chip has the operator."""
 
     mla: bool  # MLA, with its cache and rope operators
+    sparse_attention: bool  # the lightning indexer, and MLA over the positions that it selects
     moe_routing: bool  # top-k gating, and the permutation of tokens
     grouped_matmul_swiglu_quant: bool  # else W8A8 experts use `npu_quant_grouped_matmul_dequant`
     weight_only_grouped_matmul: bool  # quantized experts on float activations
@@ -126,6 +127,7 @@ A2 = Chip(
     attention="fused_infer",
     operators=Operators(
         mla=True,
+        sparse_attention=True,
         moe_routing=True,
         grouped_matmul_swiglu_quant=True,
         weight_only_grouped_matmul=True,
@@ -210,6 +212,7 @@ P310 = Chip(
     attention="atb",
     operators=Operators(
         mla=False,
+        sparse_attention=False,
         moe_routing=False,
         grouped_matmul_swiglu_quant=False,
         weight_only_grouped_matmul=False,

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from vllm_cann.ops.indexer import IndexerOps
 from vllm_cann.ops.kv_cache import CachePart, KVCache
 from vllm_cann.ops.lora import LoRAOps
 from vllm_cann.ops.mamba import MambaOps
@@ -79,6 +80,7 @@ class Backend(ABC):
     # Families of operators, each defined in the module of its name
     moe: MoEOps
     mla: MLAOps
+    indexer: IndexerOps
     mamba: MambaOps
     lora: LoRAOps
     pages = PageAccess()

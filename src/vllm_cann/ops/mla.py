@@ -17,6 +17,8 @@ from vllm_cann.ops.kv_cache import CachePart, KVCache
 from vllm_cann.ops.quant import QuantizedLinear
 from vllm_cann.ops.types import AttentionMetadata
 
+VALUES_PER_SCALE = 128  # of a latent in an int8 cache
+
 
 @dataclass(frozen=True)
 class MLALayer:
@@ -42,6 +44,7 @@ class MLAInputs(NamedTuple):
     query_rope: Tensor  # [tokens, heads, qk_rope_head_dim]
     latent: Tensor | None = None  # [tokens, kv_lora_rank]
     key_rope: Tensor | None = None  # [tokens, qk_rope_head_dim]
+    low_rank_query: Tensor | None = None  # [tokens, q_lora_rank], normed; see `MLAProjections`
 
 
 class MLAProjections(NamedTuple):
@@ -51,6 +54,7 @@ class MLAProjections(NamedTuple):
     norm_weight: Tensor  # [q_lora_rank]
     epsilon: float
     up: Tensor | QuantizedLinear  # from the normed low-rank query to the query
+    returns_low_rank_query: bool = False  # from `store_fused`, for an indexer
 
 
 class FusedProjections(ABC):
@@ -61,12 +65,29 @@ class FusedProjections(ABC):
         """Follow a reload of the projections, in place. May raise `UnsupportedError`."""
 
 
-def mla_parts(shape: MLAShape, dtype: torch.dtype) -> list[CachePart]:
-    """The parts of an MLA cache: the rope key and the latent. All heads share both."""
+def mla_parts(shape: MLAShape, dtype: torch.dtype, is_quantized: bool = False) -> list[CachePart]:
+    """The parts of an MLA cache: the rope key and the latent. All heads share both.
+
+    An int8 cache, which only sparse attention reads, has one row of bytes for each token: the
+    latent, the rope key in `dtype`, and a float32 scale for every `VALUES_PER_SCALE` of the latent.
+    """
+    if is_quantized:
+        return [CachePart("latent", (sum(_row_bytes(shape, dtype)),), torch.int8)]
     return [
         CachePart("k", (shape.qk_rope_head_dim,), dtype),
         CachePart("latent", (shape.kv_lora_rank,), dtype),
     ]
+
+
+def _row_bytes(shape: MLAShape, dtype: torch.dtype) -> list[int]:
+    rank = shape.kv_lora_rank
+    return [rank, shape.qk_rope_head_dim * dtype.itemsize, 4 * rank // VALUES_PER_SCALE]
+
+
+def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` in int8, and the float32 scale that takes the largest magnitude of each row to 127."""
+    scales = x.float().abs().amax(-1) / 127
+    return (x / scales[..., None]).nan_to_num().round().to(torch.int8), scales
 
 
 class MLAOps(ABC):
@@ -76,7 +97,9 @@ class MLAOps(ABC):
     ) -> tuple[Tensor, ...]:
         """Derive the absorbed weights from the unpacked up-projection, in `into` if given."""
 
-    def prepare(self, shape: MLAShape, block_size: int, dtype: torch.dtype) -> None:
+    def prepare(
+        self, shape: MLAShape, block_size: int, dtype: torch.dtype, is_sparse: bool = False
+    ) -> None:
         """Prepare for a layer's cache, or raise `UnsupportedError` if its shape cannot run."""
         return
 
@@ -129,8 +152,9 @@ class MLAOps(ABC):
         """Attend causally, after `store`. Returns the contiguous [tokens, heads, v_head_dim] `out`,
         or a new tensor in its place if that saves a copy.
 
-        With `topk_indices`, int32 [tokens, k], a token attends only to those positions of its
-        request, and -1 pads a row. A back end without sparse attention raises `UnsupportedError`.
+        With `topk_indices`, contiguous int32 [tokens, k], a token attends only to those positions
+        of its request. They are distinct, at least one, and none is after the token. -1 fills the
+        rest of a row. Padding tokens are as in the result of `IndexerOps.select`.
 
         During a capture, a back end may make the same assumptions as in `Backend.attention`.
         """
@@ -165,8 +189,13 @@ class ReferenceMLA(MLAOps):
         latent = latent / (latent.square().mean(-1, keepdim=True) + layer.epsilon).sqrt()
         latent = (latent * layer.norm_weight).to(query.dtype)
         key_rope = rotate(compressed[:, None, rank:])[:, 0]
-        cache.values.flatten(0, 1)[batch.slot_mapping] = latent
-        cache.keys.flatten(0, 1)[batch.slot_mapping] = key_rope
+        if cache.values.dtype == torch.int8:
+            values, scales = round_rows(latent.view(len(latent), -1, VALUES_PER_SCALE))
+            row = [x.flatten(1).view(torch.int8) for x in (values, key_rope, scales)]
+            cache.values.flatten(0, 1)[batch.slot_mapping] = torch.cat(row, 1)
+        else:
+            cache.values.flatten(0, 1)[batch.slot_mapping] = latent
+            cache.keys.flatten(0, 1)[batch.slot_mapping] = key_rope
         return MLAInputs(
             query[..., :qk_nope_head_dim], rotate(query[..., qk_nope_head_dim:]), latent, key_rope
         )
@@ -186,8 +215,8 @@ class ReferenceMLA(MLAOps):
         for request, length in enumerate(batch.seq_lens.tolist()):
             tokens = slice(starts[request], starts[request + 1])
             latents, key_ropes = (
-                pages[batch.block_table[request]].flatten(0, 1)[:length].float()
-                for pages in (cache.values, cache.keys)
+                x.flatten(0, 1)[:length].float()
+                for x in _read_blocks(cache, batch.block_table[request], shape, out.dtype)
             )
             heads = (latents @ layer.up_projection.float().T).view(length, shape.heads, -1)
             keys = heads[..., : shape.qk_nope_head_dim]
@@ -201,3 +230,14 @@ class ReferenceMLA(MLAOps):
             weights = (scores * layer.scale).masked_fill(is_masked, -torch.inf).softmax(-1)
             out[tokens] = torch.einsum("hqk,khd->qhd", weights, values)
         return out
+
+
+def _read_blocks(
+    cache: KVCache, blocks: Tensor, shape: MLAShape, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The latents and the rope keys in these blocks."""
+    if cache.values.dtype != torch.int8:
+        return cache.values[blocks], cache.keys[blocks]
+    values, key_ropes, scales = torch.split(cache.values[blocks], _row_bytes(shape, dtype), -1)
+    latents = values * scales.view(torch.float32).repeat_interleave(VALUES_PER_SCALE, -1)
+    return latents.to(dtype), key_ropes.view(dtype)

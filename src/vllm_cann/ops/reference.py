@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_cann.ops.indexer import ReferenceIndexer
 from vllm_cann.ops.interface import Backend, Graph
 from vllm_cann.ops.kv_cache import CachePart, KVCache
 from vllm_cann.ops.lora import ReferenceLoRA
@@ -66,6 +67,7 @@ class ReferenceBackend(Backend):
     device = torch.device("cpu")
     moe = ReferenceMoE()
     mla = ReferenceMLA()
+    indexer = ReferenceIndexer()
     mamba = ReferenceMamba()
     lora = ReferenceLoRA()
 

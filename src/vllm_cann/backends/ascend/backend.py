@@ -35,6 +35,7 @@ from vllm_cann.backends.ascend.attention import (
 from vllm_cann.backends.ascend.attention_metadata import AscendAttentionMetadata
 from vllm_cann.backends.ascend.context import AscendContext
 from vllm_cann.backends.ascend.graphs import AclGraphPieces, Capture, GraphResources
+from vllm_cann.backends.ascend.indexer import AscendIndexer
 from vllm_cann.backends.ascend.logits import QuantizedHead, float32_matmul, pack_head
 from vllm_cann.backends.ascend.lora import AscendLoRA
 from vllm_cann.backends.ascend.mamba import AscendMamba
@@ -93,6 +94,7 @@ class AscendBackend(AscendContext):
         self._qk_norm_verdicts: dict[tuple[object, ...], bool] = {}
         self.moe = AscendMoE(self, self._is_for_ge)
         self.mla = AscendMLA(self)
+        self.indexer = AscendIndexer(self)
         self.mamba = AscendMamba(self)
         self.lora = AscendLoRA(self)
 

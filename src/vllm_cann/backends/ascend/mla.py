@@ -2,17 +2,20 @@
 
 A decoding request, with or without draft tokens, attends to the latents directly. For more tokens
 it is cheaper to up-project the latents: attention then runs over the new tokens and over each chunk
-of the cached context, and the results are merged by their log sums.
+of the cached context, and the results are merged by their log sums. Sparse attention is always
+absorbed.
 """
 
 from functools import cache as memoized
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
 
+from vllm_cann.backends.ascend import sparse_mla
 from vllm_cann.backends.ascend.attention import graph_query_ends
 from vllm_cann.backends.ascend.context import AscendContext
 from vllm_cann.backends.ascend.graphs import borrowed
@@ -38,15 +41,17 @@ class AscendMLA(MLAOps):
         kv_lora_rank, v_head_dim]. Both stay in ND format.
         """
         keys, values = weight.view(shape.heads, -1, shape.kv_lora_rank).split(
-            shape.qk_nope_head_dim, 1
+            [shape.qk_nope_head_dim, shape.v_head_dim], 1
         )
         parts = keys, values.mT
         into = into or tuple(weight.new_empty(part.shape) for part in parts)
         return tuple(target.copy_(part) for target, part in zip(into, parts, strict=True))
 
-    def prepare(self, shape: MLAShape, block_size: int, dtype: torch.dtype) -> None:
+    def prepare(
+        self, shape: MLAShape, block_size: int, dtype: torch.dtype, is_sparse: bool = False
+    ) -> None:
         chip = self._backend.chip
-        if problem := shape.problem_on(chip):
+        if problem := shape.problem_on(chip, is_sparse):
             raise UnsupportedError(problem)
         if (
             block_size not in chip.block_sizes
@@ -66,7 +71,7 @@ class AscendMLA(MLAOps):
         batch: AttentionMetadata,
     ) -> MLAInputs:
         cos, sin = (x[:, None, None] for x in self._angles(positions, layer, query.dtype))
-        nope, rope = query.split(layer.shape.qk_nope_head_dim, -1)
+        nope, rope = query.tensor_split([layer.shape.qk_nope_head_dim], -1)
         rope = torch_npu.npu_interleave_rope(rope.contiguous().unsqueeze(2), cos, sin).squeeze(2)
         *_, key_rope, latent = self._write(compressed[:, None, None], cos, sin, layer, cache, batch)
         return MLAInputs(nope, rope, latent.flatten(1), key_rope.flatten(1))
@@ -90,6 +95,9 @@ class AscendMLA(MLAOps):
     ) -> list[Tensor]:
         """Write the cache. Returns the two cache tensors, then the new rope keys and latents."""
         slots = self._backend.once_a_pass(Tensor.long, batch.slot_mapping)
+        if cache.values.dtype == torch.int8:
+            new = sparse_mla.write_quantized(compressed, cos, sin, layer, cache, slots)
+            return [cache.values, cache.values, *new]
         results = torch_npu.npu_kv_rmsnorm_rope_cache(
             compressed.contiguous(),
             layer.norm_weight,
@@ -118,7 +126,8 @@ class AscendMLA(MLAOps):
         batch: AttentionMetadata,
     ) -> MLAInputs | None:
         assert isinstance(fused, Prolog)
-        if self._backend.capture_in_progress is None and self._step(layer, cache, batch).prefills:
+        has_prefill = np.diff(batch.query_start_loc_np).max() > batch.decode_query_len
+        if self._backend.capture_in_progress is None and has_prefill:
             return None
         cos, sin = self._angles(positions, layer, hidden.dtype)
 
@@ -128,7 +137,9 @@ class AscendMLA(MLAOps):
 
         heads, rank, _, rope_size, _ = layer.shape
         shapes: list[tuple[int, ...]] = [(len(hidden), heads, size) for size in (rank, rope_size)]
-        return MLAInputs(*self._backend.call_untraced(run, [hidden, cos, sin], shapes))
+        shapes += [(len(hidden), size) for size in fused.other_widths]
+        query, query_rope, *others = self._backend.call_untraced(run, [hidden, cos, sin], shapes)
+        return MLAInputs(query, query_rope, None, None, *others)
 
     def _step(self, layer: MLALayer, cache: KVCache, batch: AttentionMetadata) -> MLAMetadata:
         plan = _planner(cache.keys.shape[1], layer.context_tokens)
@@ -143,13 +154,22 @@ class AscendMLA(MLAOps):
         out: Tensor,
         topk_indices: Tensor | None = None,
     ) -> Tensor:
-        if topk_indices is not None:
-            raise UnsupportedError(f"the {self._backend.chip} has no sparse latent attention yet")
         to_latents, to_values = layer.absorbed
 
         def absorbed(query: Tensor) -> Tensor:
             return query if new.latent is None else self._per_head(query, to_latents, _SWAP)
 
+        if topk_indices is not None:
+            if tokens := sparse_mla.query_tokens(self._backend, batch):
+                query = absorbed(new.query[:tokens])
+                fixed = layer, cache, batch
+                latents = sparse_mla.attend(self._backend, query, new, topk_indices, *fixed)
+                result = self._per_head(latents, to_values, _SWAP)
+                if tokens == len(out):
+                    return result
+                out[:tokens] = result
+            out[tokens:].zero_()
+            return out
         if self._backend.capture_in_progress is not None:
             latents = self._decode_in_graph(absorbed(new.query), new, layer, cache, batch)
             return self._per_head(latents, to_values, _KEEP)

@@ -29,10 +29,12 @@ class Prolog(FusedProjections):
     def __init__(self, projections: MLAProjections) -> None:
         self._projections = projections
         self._weights = self._derived()
+        # Of the results after the query and its rope part.
+        self.other_widths = [len(projections.norm_weight)] * projections.returns_low_rank_query
 
     @staticmethod
     def fits(projections: MLAProjections) -> bool:
-        down, norm_weight, _, up = projections
+        down, norm_weight, _, up, _ = projections
         if norm_weight.dtype != torch.bfloat16 or len(norm_weight) not in _QUERY_RANKS:
             return False
         if isinstance(down, Tensor) and isinstance(up, Tensor):
@@ -70,13 +72,13 @@ class Prolog(FusedProjections):
     def __call__(
         self, x: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, layer: MLALayer, cache: KVCache
     ) -> list[Tensor]:
-        """Write the cache, and return the absorbed query and its rope part."""
+        """Write the cache, and return the absorbed query, its rope part and any low-rank query."""
         x = x.contiguous()
         quantization: dict[str, Any] = {}
         if not isinstance(self._projections.down, Tensor):
             x, scales = torch_npu.npu_dynamic_quant(x)
             quantization = {"dequant_scale_x": scales[:, None], "weight_quant_mode": _INT8_MODE}
-        query, query_rope, *_ = torch_npu.npu_mla_prolog_v3(
+        query, query_rope, _, low_rank, low_rank_scales = torch_npu.npu_mla_prolog_v3(
             x,
             weight_uk=layer.absorbed[0],
             rmsnorm_gamma_cq=self._projections.norm_weight,
@@ -88,10 +90,15 @@ class Prolog(FusedProjections):
             kv_cache=cache.values,
             kr_cache=cache.keys,
             cache_index=slots,
+            query_norm_flag=self._projections.returns_low_rank_query,
             **self._weights,
             **quantization,
         )
-        return [query, query_rope]
+        if not self._projections.returns_low_rank_query:
+            return [query, query_rope]
+        if quantization:
+            low_rank = (low_rank * low_rank_scales).to(query.dtype)
+        return [query, query_rope, low_rank]
 
 
 def _linear(packed: Tensor | QuantizedLinear) -> _Linear:

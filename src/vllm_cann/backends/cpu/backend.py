@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from vllm_cann.backends.cpu import calls, collectives
 from vllm_cann.backends.cpu.context import CpuContext
 from vllm_cann.backends.cpu.graphs import CpuGraph, GraphRecorder
+from vllm_cann.backends.cpu.indexer import CpuIndexer
 from vllm_cann.backends.cpu.library import Argument, KernelLibrary, typed
 from vllm_cann.backends.cpu.lora import CpuLoRA
 from vllm_cann.backends.cpu.mamba import CpuMamba
@@ -56,6 +57,7 @@ class CpuBackend(CpuContext):
         self.graph_pool = GraphPool()
         self.moe = CpuMoE(self)
         self.mla = CpuMLA(self)
+        self.indexer = CpuIndexer(self)
         self.mamba = CpuMamba(self)
         self.lora = CpuLoRA(self)
         self.launch("use_threads", threads)

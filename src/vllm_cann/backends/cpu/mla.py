@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vllm_cann.backends.cpu import calls
 from vllm_cann.backends.cpu.context import CpuContext
-from vllm_cann.backends.cpu.library import typed
+from vllm_cann.backends.cpu.library import Argument, typed
 from vllm_cann.hardware.mla import MLAShape
 from vllm_cann.ops import AttentionMetadata, KVCache, UnsupportedError
 from vllm_cann.ops.mla import MLAInputs, MLALayer, MLAOps
@@ -29,7 +29,9 @@ class CpuMLA(MLAOps):
         self._backend.repack_weight(into[0], transposed)
         return into
 
-    def prepare(self, shape: MLAShape, block_size: int, dtype: torch.dtype) -> None:
+    def prepare(
+        self, shape: MLAShape, block_size: int, dtype: torch.dtype, is_sparse: bool = False
+    ) -> None:
         if problem := shape.problem_on(None):
             raise UnsupportedError(problem)
 
@@ -45,7 +47,8 @@ class CpuMLA(MLAOps):
         ops = self._backend
         (heads, rank, qk_nope_head_dim, qk_rope_head_dim, _) = layer.shape
         calls.require(
-            query.dtype == compressed.dtype == cache.values.dtype == layer.up_projection.dtype,
+            query.dtype == compressed.dtype == layer.up_projection.dtype
+            and cache.values.dtype in (query.dtype, torch.int8),
             "activations, weights and cache are of different types",
         )
         latent = ops.rms_norm(compressed[:, :rank], layer.norm_weight, layer.epsilon)
@@ -53,7 +56,7 @@ class CpuMLA(MLAOps):
         query_rope, key_rope = ops.rope(
             positions, *ropes, qk_rope_head_dim, layer.rope_table, False
         )
-        pages = *typed(cache.values), cache.keys, cache.keys.shape[1], rank, qk_rope_head_dim
+        pages = _pages(cache, layer)
         ops.launch("write_latents", *pages, latent, key_rope, batch.slot_mapping, len(query))
         query_rope = query_rope.view(-1, heads, qk_rope_head_dim)
         return MLAInputs(query[..., :qk_nope_head_dim], query_rope, latent, key_rope)
@@ -67,16 +70,10 @@ class CpuMLA(MLAOps):
         out: Tensor,
         topk_indices: Tensor | None = None,
     ) -> Tensor:
-        if topk_indices is not None:
-            raise UnsupportedError("cpu has no sparse latent attention yet")
-        heads, rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim = layer.shape
+        heads, _, qk_nope_head_dim, _, v_head_dim = layer.shape
         self._backend.launch(
             "attend_latents",
-            *typed(cache.values),
-            cache.keys,
-            cache.keys.shape[1],
-            rank,
-            qk_rope_head_dim,
+            *_pages(cache, layer),
             out,
             new.query,
             new.query.stride(0),
@@ -94,5 +91,13 @@ class CpuMLA(MLAOps):
             len(batch.seq_lens),
             batch.block_table.stride(0),
             float(layer.scale),
+            topk_indices,
+            0 if topk_indices is None else topk_indices.shape[1],
         )
         return out
+
+
+def _pages(cache: KVCache, layer: MLALayer) -> tuple[Argument, ...]:
+    _, dtype = typed(layer.up_projection)
+    sizes = cache.values.shape[1], layer.shape.kv_lora_rank, layer.shape.qk_rope_head_dim
+    return cache.values, dtype, cache.parts.get("k"), *sizes

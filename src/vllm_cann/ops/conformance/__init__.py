@@ -12,6 +12,7 @@ from vllm_cann.ops.conformance import (
     attention,
     encoders,
     graphs,
+    indexer,
     kv_cache,
     layers,
     lora,
@@ -31,6 +32,7 @@ _CHECKS = {
     **kv_cache.CHECKS,
     **moe.CHECKS,
     **mla.CHECKS,
+    **indexer.CHECKS,
     **mamba.CHECKS,
     **lora.CHECKS,
     **encoders.CHECKS,
@@ -49,6 +51,5 @@ CASES: dict[str, Callable[[Backend, torch.dtype], None]] = {
 }
 # Cases that the interface can express, but only the reference back end computes.
 REFERENCE_CASES: dict[str, Callable[[Backend, torch.dtype], None]] = {
-    name: partial(_run, check)
-    for name, check in (mla.REFERENCE_CHECKS | quant.REFERENCE_CHECKS).items()
+    name: partial(_run, check) for name, check in quant.REFERENCE_CHECKS.items()
 }

@@ -19,7 +19,6 @@ from vllm_cann.simulator.operators.limits import (
 from vllm_cann.simulator.operators.mla import interleave_rope, rms_norm
 from vllm_cann.simulator.operators.mla_decode import (
     HEAD_COUNTS,
-    HEAD_SIZE,
     KV_LORA_RANK,
     ROPE_HEAD_DIM,
 )
@@ -28,6 +27,7 @@ from vllm_cann.simulator.operators.quantizing import quantize_rows
 
 _HIDDEN_SIZES = *range(1024, 8193, 1024), 7680
 _QUERY_RANKS = 1536, 2048
+_HEAD_SIZES = 128, 192  # without the rope part
 _INT8_MODE = 2
 _WEIGHTS = "weight_dq", "weight_uq_qr", "weight_dkv_kr"
 _CACHES = "kv_cache", "kr_cache"
@@ -35,7 +35,7 @@ _SCALES = "dequant_scale_x dequant_scale_w_dq dequant_scale_w_uq_qr dequant_scal
 _UNMODELLED: dict[str, int | str | None] = {
     **dict.fromkeys(("quant_scale_ckv", "quant_scale_ckr", "smooth_scales_cq")),
     **dict.fromkeys(("actual_seq_len", "k_nope_clip_alpha")),
-    **dict.fromkeys(("kv_cache_quant_mode", "query_quant_mode", "query_norm_flag"), 0),
+    **dict.fromkeys(("kv_cache_quant_mode", "query_quant_mode"), 0),
     **dict.fromkeys(("ckvkr_repo_mode", "quant_scale_repo_mode"), 0),
     **dict.fromkeys(("qc_qr_scale", "kc_scale"), 1),
     "cache_mode": "PA_BSND",
@@ -57,6 +57,7 @@ class MlaProlog(Operator, name="npu::npu_mla_prolog_v3", chips=A2_A3):
             ("the hidden size", call.token_x.shape[1], _HIDDEN_SIZES),
             ("the query's rank", call.weight_dq.shape[1], _QUERY_RANKS),
             ("the number of heads", len(call.weight_uk), HEAD_COUNTS),
+            ("the head size", call.weight_uk.shape[1], _HEAD_SIZES),
         ):
             require(size in allowed, f"{name} must be one of {allowed}, not {size}", Source.DOCS)
         require(
@@ -98,14 +99,14 @@ class MlaProlog(Operator, name="npu::npu_mla_prolog_v3", chips=A2_A3):
     def _shapes(call: Call) -> dict[str, tuple[int, ...]]:
         tokens, hidden = call.token_x.shape
         rank = call.weight_dq.shape[1]
-        heads = len(call.weight_uk)
-        query = heads * (HEAD_SIZE + ROPE_HEAD_DIM)
+        heads, head_size, _ = call.weight_uk.shape
+        query = heads * (head_size + ROPE_HEAD_DIM)
         pages = *call.kv_cache.shape[:2], 1
         return {
             "token_x": (tokens, hidden),
             "weight_dq": (hidden, rank),
             "weight_uq_qr": (rank, query),
-            "weight_uk": (heads, HEAD_SIZE, KV_LORA_RANK),
+            "weight_uk": (heads, head_size, KV_LORA_RANK),
             "weight_dkv_kr": (hidden, KV_LORA_RANK + ROPE_HEAD_DIM),
             "rmsnorm_gamma_cq": (rank,),
             "rmsnorm_gamma_ckv": (KV_LORA_RANK,),
@@ -142,9 +143,11 @@ class MlaProlog(Operator, name="npu::npu_mla_prolog_v3", chips=A2_A3):
         low = rms_norm(low, call.rmsnorm_gamma_cq, call.rmsnorm_epsilon_cq)
         low, low_scale = quantize_rows(low) if call.weight_quant_mode else (low.bfloat16(), None)
         query = _matmul(low, low_scale, call.weight_uq_qr, call.dequant_scale_w_uq_qr)
-        nope, rope = query.view(len(query), len(call.weight_uk), -1).split(HEAD_SIZE, -1)
+        heads, head_size, _ = call.weight_uk.shape
+        nope, rope = query.view(len(query), heads, -1).split(head_size, -1)
         absorbed = torch.einsum("tnd,ndr->tnr", nope.bfloat16().float(), call.weight_uk.float())
-        return absorbed, interleave_rope(rope, cos, sin)
+        query_norm = (None, low, low_scale) if call.query_norm_flag else ()
+        return absorbed, interleave_rope(rope, cos, sin), *query_norm
 
 
 def _matmul(x: Tensor, x_scale: Tensor | None, weight: Tensor, scale: Tensor | None) -> Tensor:
