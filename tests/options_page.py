@@ -10,6 +10,7 @@ from vllm_cann.config.ascend import AscendOptions
 from vllm_cann.config.kv_transfer import ExtraOptions, TransferVariables
 from vllm_cann.config.parallel import ParallelOptions
 from vllm_cann.config.scheduler import SchedulingKeys
+from vllm_cann.config.sparse import SparseOptions
 from vllm_cann.files import write_atomically
 
 PAGE = Path(__file__).parents[1] / "docs/options.md"
@@ -71,6 +72,10 @@ where `a.b` means `{{"a": {{"b": …}}}}`.
 On `cpu` these options are validated too, and get a warning that they have no effect.
 
 {options(AscendOptions)}
+
+## Sparse attention
+
+{options(SparseOptions)}
 
 ## Parallelism and expert balancing
 

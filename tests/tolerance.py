@@ -23,7 +23,10 @@ class WideProducts(TorchFunctionMode):
 
 
 class RouterScores(TorchFunctionMode):
-    """Records the scores from which a reference's routers choose experts or groups of experts."""
+    """Records the scores from which a reference's routers choose experts or groups of experts.
+
+    The indexer of sparse attention is such a router, whose experts are the earlier tokens.
+    """
 
     def __init__(self):
         self.choices = []  # the scores, with a row for each token, and how many are chosen
@@ -34,9 +37,25 @@ class RouterScores(TorchFunctionMode):
             scores, count = arguments[0], result.indices.shape[-1]
             # DeepSeek-V3 scores a group by the sum of its best two, which no tie can change.
             is_group_score = scores.dim() == 3 and count == 2
-            if count < scores.shape[-1] and not is_group_score:
+            if scores.dim() == 3 and scores.shape == (1, *scores.shape[-1:] * 2):
+                self.choices.append((_causal(scores[0].float()), count))
+            elif count < scores.shape[-1] and not is_group_score:
                 self.choices.append((scores.float().clone(), count))
         return result
+
+
+def _causal(scores):
+    return scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+
+
+def _joined(choices, count):
+    """One router's scores for all sequences. A token with no more than `count` has no tie."""
+    width = max(count + 1, *(scores.shape[-1] for scores, _ in choices))
+    rows = [functional.pad(x, (0, width - x.shape[-1]), value=-torch.inf) for x, _ in choices]
+    scores = torch.cat(rows)
+    has_no_choice = scores.isfinite().sum(-1) < count
+    scores[has_no_choice] = torch.where(torch.arange(width) < count, 0, -torch.inf)
+    return scores
 
 
 def router_margins(exact, rounded):
@@ -47,9 +66,9 @@ def router_margins(exact, rounded):
     """
     margins = []
     for router in range(len(exact[0].choices)):
-        count = exact[0].choices[router][1]
+        count = max(run.choices[router][1] for run in exact)
         scores, rounded_scores = (
-            torch.cat([run.choices[router][0] for run in runs]) for runs in (exact, rounded)
+            _joined([run.choices[router] for run in runs], count) for runs in (exact, rounded)
         )
         rivals = scores.topk(count + 1).indices[..., -2:]
         lead, rounded_lead = (-x.gather(-1, rivals).diff() for x in (scores, rounded_scores))

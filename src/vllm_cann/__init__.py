@@ -27,11 +27,13 @@ def platform_class() -> str:
 
 def register_models() -> None:
     from vllm_cann import models
+    from vllm_cann.config import sparse
     from vllm_cann.platform.reply_queues import patch_executor
     from vllm_cann.quantization import registry
     from vllm_cann.supervision.patches import patch_engine
 
     models.register()
     registry.register()
+    sparse.register()
     patch_engine()
     patch_executor()

@@ -211,13 +211,6 @@ def test_the_310p_refuses_before_any_weight(tmp_path):
         assert "\n" not in str(refusal.value)
 
 
-@covers("DeepSeek-V3.2", on="cpu a2 310p", quick="cpu a2 310p", refused=True)
-def test_sparse_attention_is_refused_by_name(tmp_path):
-    model = config_of(tmp_path, "deepseek_v32", "DeepseekV32ForCausalLM", index_topk=64)
-    with pytest.raises(LaunchError, match=r"DeepseekV32ForCausalLM uses sparse attention"):
-        configure(model, max_model_len=256)
-
-
 EVERYWHERE, ON_CHIPS = (
     pytest.mark.covers.with_args(on=devices, quick=devices) for devices in (["cpu", "a2"], ["a2"])
 )

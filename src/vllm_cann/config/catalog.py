@@ -14,9 +14,15 @@ from vllm_cann.config.kv_transfer import TransferVariables
 from vllm_cann.config.options import OptionGroup, source_of
 from vllm_cann.config.parallel import RANKS_ON_HOST, ParallelOptions
 from vllm_cann.config.scheduler import VLLM_KEYS, SchedulingKeys
+from vllm_cann.config.sparse import SparseOptions
 from vllm_cann.config.unknown import hint_for, unknown_keys
 
-_WITH_KEYS: tuple[type[OptionGroup], ...] = AscendOptions, ParallelOptions, SchedulingKeys
+_WITH_KEYS: tuple[type[OptionGroup], ...] = (
+    AscendOptions,
+    SparseOptions,
+    ParallelOptions,
+    SchedulingKeys,
+)
 _GROUPS: tuple[type[OptionGroup], ...] = DeviceVariables, *_WITH_KEYS, TransferVariables
 _NAMES = [name for group in _GROUPS for option in group.options() for name in option.names]
 VARIABLES = [name for name in _NAMES if name.isupper()]

@@ -68,15 +68,13 @@ TABLE = {
         "enable_kv_nz",
         "torchair_graph_config.enable_kv_nz",
     ),
-    "Sparse attention is not supported.": (
-        "enable_dsa_cp",
-        "enable_sparse_sfa_c8",
-        "enable_sparse_li_c8",
+    "Sparse attention keeps its caches on the device, as floats or int8.": (
         "enable_sparse_li_c4",
         "enable_sparse_sfa_turboquant",
         "sparse_kv_offload_config",
     ),
     "Context parallelism is not supported.": (
+        "enable_dsa_cp",
         "enable_pcp_o_proj_weight_sharding",
         "enable_pcp_embedding_lmhead_weight_sharding",
         "sfa_dcp_force_tmajor_restore",

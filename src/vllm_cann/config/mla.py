@@ -16,17 +16,12 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     name = architecture_of(model)
     if not model.is_deepseek_mla:
         return
-    if hasattr(text, "index_topk"):
-        yield (
-            f"{name} uses sparse attention (index_topk), which is not supported. Serve a model "
-            "with dense MLA, such as DeepSeek-V3.1."
-        )
-        return
+    is_sparse = hasattr(text, "index_topk")  # `sparse.py` checks the rest of these models
     if not getattr(text, "rope_interleave", True) and not model.using_transformers_backend():
         yield f"vLLM's {name} would ignore rope_interleave: false. Serve another checkpoint."
     if not model.use_mla:
         return
-    if model.using_transformers_backend():
+    if model.using_transformers_backend() and not is_sparse:
         yield (
             f"With the Transformers back end, {name} would use vLLM's MLA, which needs CUDA. "
             "Remove --model-impl, or set VLLM_MLA_DISABLE=1 for ordinary attention."
@@ -34,7 +29,7 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         return
     heads = model.get_num_attention_heads(config.parallel_config)
     shape = MLAShape(heads, *(getattr(text, key, None) or 0 for key in SIZE_KEYS))
-    if problem := shape.problem_on(chip):
+    if not is_sparse and (problem := shape.problem_on(chip)):
         yield (
             f"{name} cannot run here: {problem}. Serve another model, or set VLLM_MLA_DISABLE=1 to "
             "use ordinary attention, which needs a much larger KV cache."

@@ -124,6 +124,8 @@ class KVCacheAllocator:
         """What a block takes if unlike layers may share it: room for every part that any has."""
         has_groups = self._config.scheduler_config.disable_hybrid_kv_cache_manager is False
         kinds = {(*self._parts(name, spec),): spec.block_size for name, spec in specs.items()}
+        if all(isinstance(spec, MLAAttentionSpec) for spec in specs.values()):
+            has_groups = False  # they form one group, even if only some have an indexer
         if not (self._is_hybrid or (has_groups and len(kinds) > 1)):
             return None
         sizes = {part: part.block_bytes(size) for parts, size in kinds.items() for part in parts}

@@ -11,6 +11,7 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
 
+from vllm_cann.config import sparse
 from vllm_cann.config.parallel import ranks_on_host
 from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Memory, host_memory
@@ -214,6 +215,8 @@ def _plain_block_bytes(config: VllmConfig, quant_config: CannQuantConfig | None)
     has_window = (model.get_sliding_window() or model.max_model_len) < model.max_model_len
     if model.attn_type != "decoder" or model.is_hybrid or has_window:
         return 0
+    if sparse.is_sparse(model):
+        return sparse.token_bytes(config) * config.cache_config.block_size
     layers = model.get_num_layers(parallel)
     width = model.get_num_kv_heads(parallel) * model.get_head_size()
     width *= 1 if model.use_mla else 2  # one latent, or a key and a value

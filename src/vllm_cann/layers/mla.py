@@ -4,8 +4,10 @@ import math
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.attention.mla_attention import unified_mla_attention_with_output
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -19,16 +21,20 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, MLAAttentionSpec
 
 from vllm_cann.config.ascend import AscendOptions
+from vllm_cann.config.sparse import SparseOptions
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
-from vllm_cann.hardware.mla import MLAShape
+from vllm_cann.hardware.mla import IndexerShape, MLAShape
 from vllm_cann.layers.attention import CannAttentionBackend, CannAttentionMetadata
-from vllm_cann.ops import KVCache, QuantizedLinear, UnsupportedError
+from vllm_cann.layers.indexer import CannIndexer
+from vllm_cann.ops import AttentionMetadata, KVCache, QuantizedLinear, UnsupportedError
+from vllm_cann.ops.indexer import IndexerInputs
 from vllm_cann.ops.kv_cache import CachePart
 from vllm_cann.ops.mla import FusedProjections, MLAInputs, MLALayer, MLAProjections, mla_parts
 
 MAX_DEFAULT_FUSED_BYTES = 3 * 2**30
 _PROJECTIONS = "fused_qkv_a_proj kv_a_proj_with_mqa q_a_layernorm q_b_proj q_proj g_proj o_proj"
+_TOPK_INDICES = "topk_indices"  # in the forward context, where later layers may share them
 
 
 @MultiHeadLatentAttentionWrapper.register_oot
@@ -59,7 +65,6 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
         shape = MLAShape(num_heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim)
         rope = mla_modules.rotary_emb
         unsupported = {
-            "sparse attention": mla_modules.is_sparse,
             "decoding that is not causal": non_causal_multi_token_decode,
             "a rope other than DeepSeek's": not _is_interleaved_rope(rope, shape.qk_rope_head_dim),
         }
@@ -71,8 +76,15 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
         for name in _PROJECTIONS.split():
             setattr(self, name, getattr(mla_modules, name))
         self.q_lora_rank = q_lora_rank
-        self.mla_attn = CannMLAAttention(f"{prefix}.attn", shape, scale, mla_modules)
-        self._max_fused_bytes = _max_fused_bytes(get_current_vllm_config()) if q_lora_rank else 0
+        self.indexer = None
+        if mla_modules.indexer is not None:
+            self.indexer = CannIndexer.in_place_of(
+                mla_modules.indexer, mla_modules.indexer_rotary_emb
+            )
+        indexer_shape = self.indexer and self.indexer.shape
+        self.mla_attn = CannMLAAttention(f"{prefix}.attn", shape, scale, mla_modules, indexer_shape)
+        can_fuse = q_lora_rank and not self.mla_attn.has_int8_latents
+        self._max_fused_bytes = _max_fused_bytes(get_current_vllm_config()) if can_fuse else 0
 
     def derive_weights(self: Any) -> None:
         """Fuse the projections once they are packed, and follow each later reload."""
@@ -91,7 +103,8 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
             has_bias = not isinstance(norm, RMSNorm) or down.bias is not None or up.bias is not None
             if not has_bias and _copied_bytes(down, up) <= max_bytes:
                 weights = _packed(down), norm.weight.data, norm.variance_epsilon, _packed(up)
-                self._fused = current_backend().mla.fuse(MLAProjections(*weights))
+                projections = MLAProjections(*weights, self.indexer is not None)
+                self._fused = current_backend().mla.fuse(projections)
 
     def forward(
         self: Any,
@@ -104,25 +117,31 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
         if self._fused is not None and llama_4_scaling is None:
             new = self.mla_attn.store_fused(hidden_states, positions, self._fused)
         if new is None:
-            new = self.mla_attn.store(*self._project(hidden_states, llama_4_scaling), positions)
-        out: Tensor = self.mla_attn(new)
+            new = self._store(hidden_states, positions, llama_4_scaling)
+        index = self.indexer(hidden_states, new.low_rank_query, positions) if self.indexer else ()
+        out: Tensor = self.mla_attn(new, *index)
         if self.g_proj is not None:
             out = out * self.g_proj(hidden_states)[0].sigmoid()
         return out if skip_o_proj else self.o_proj(out)[0]
 
-    def _project(self: Any, hidden_states: Tensor, scaling: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The query and the compressed tokens."""
+    def _store(
+        self: Any, hidden_states: Tensor, positions: Tensor, scaling: Tensor | None
+    ) -> MLAInputs:
+        """Project the tokens with the separate layers, and cache them."""
+        low_rank = None
         if (rank := self.q_lora_rank) is None:
             query = self.q_proj(hidden_states)[0]
             compressed = self.kv_a_proj_with_mqa(hidden_states)[0]
         else:
             both = self.fused_qkv_a_proj(hidden_states)[0]
-            query = self.q_b_proj(self.q_a_layernorm(both[:, :rank]))[0]
+            low_rank = self.q_a_layernorm(both[:, :rank])
+            query = self.q_b_proj(low_rank)[0]
             compressed = both[:, rank:]
         query = query.view(len(query), self.mla_attn.shape.heads, -1)
         if scaling is not None:
             query *= scaling
-        return query, compressed
+        new: MLAInputs = self.mla_attn.store(query, compressed, positions)
+        return new._replace(low_rank_query=low_rank)
 
 
 def _max_fused_bytes(config: VllmConfig) -> float:
@@ -163,13 +182,20 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
     kv_cache: Any = None
     hisparse_cache = kv_sharing_target_layer_name = None
 
-    def __init__(self, name: str, shape: MLAShape, scale: float, modules: Any) -> None:
+    def __init__(
+        self, name: str, shape: MLAShape, scale: float, modules: Any, indexer: IndexerShape | None
+    ) -> None:
         super().__init__()
         config = get_current_vllm_config()
         self.layer_name = name
         self.shape = shape
         self._scale = scale
-        self._results: list[Tensor] = []  # vLLM's entry point drops what `forward_impl` returns
+        self._indexer = indexer
+        self._sparse = SparseOptions.of(config) if modules.is_sparse else None
+        self.has_int8_latents = self._sparse is not None and self._sparse.enable_sparse_sfa_c8
+        # vLLM's entry point has no arguments for an indexer, and drops what `forward_impl` returns.
+        self._index_inputs: list[IndexerInputs] = []
+        self._results: list[Tensor] = []
         self.kv_a_layernorm = modules.kv_a_layernorm
         self.kv_b_proj = modules.kv_b_proj
         self.rotary_emb = modules.rotary_emb
@@ -189,20 +215,30 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
         return CannAttentionBackend
 
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        dtype = self.kv_a_layernorm.weight.dtype
         spec = MLAAttentionSpec(
             block_size=vllm_config.cache_config.block_size,
             num_kv_heads=1,
             max_tp_shards=1,
-            head_size=self.shape.kv_lora_rank + self.shape.qk_rope_head_dim,
-            dtype=self.kv_a_layernorm.weight.dtype,
+            head_size=sum(part.block_bytes(1) for part in self._parts(dtype)) // dtype.itemsize,
+            dtype=dtype,
         )
         return FullAttentionManager.layer_config(spec)
 
     def cache_parts(self, spec: AttentionSpec) -> list[CachePart]:
-        return mla_parts(self.shape, spec.dtype)
+        return self._parts(spec.dtype)
+
+    def _parts(self, dtype: torch.dtype) -> list[CachePart]:
+        if self._sparse is None:
+            return mla_parts(self.shape, dtype)
+        return self._sparse.cache_parts(self.shape, self._indexer, dtype)
 
     def bind_cache(self, cache: KVCache, block_size: int) -> KVCache:
-        current_backend().mla.prepare(self.shape, block_size, cache.keys.dtype)
+        ops = current_backend()
+        dtype = self.kv_a_layernorm.weight.dtype
+        ops.mla.prepare(self.shape, block_size, dtype, self._sparse is not None)
+        if self._indexer and self._sparse:
+            ops.indexer.prepare(self._indexer, self._sparse.enable_sparse_li_c8)
         return cache
 
     def process_weights_after_loading(self) -> None:
@@ -259,11 +295,13 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
         fixed = fused, self._layer, self.kv_cache, metadata.batch
         return current_backend().mla.store_fused(hidden, positions, *fixed)
 
-    def forward(self, new: MLAInputs) -> Tensor:
+    def forward(self, new: MLAInputs, *index: Tensor) -> Tensor:
+        """Attend. `index` has the `IndexerInputs` of a layer with an indexer."""
+        inputs: Any = new.query, new.query_rope, new.latent, new.key_rope, *index
         out = new.query.new_empty(len(new.query), self.shape.heads, self.shape.v_head_dim)
         if not get_attention_context(self.layer_name)[0].has_graph_break:
-            return self._through_vllm(out, *new).flatten(1)
-        current_backend().graph_break(self._attend_into, out, *(x for x in new if x is not None))
+            return self._through_vllm(out, *inputs).flatten(1)
+        current_backend().graph_break(self._attend_into, out, *inputs)
         return out.flatten(1)
 
     def _attend_into(self, out: Tensor, *new: Tensor) -> None:
@@ -272,7 +310,8 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
 
     def _through_vllm(self, out: Tensor, *new: Any) -> Tensor:
         """Call `forward_impl` through vLLM's entry point, which runs the KV connector's hooks."""
-        query, query_rope, latent, key_rope = new
+        query, query_rope, latent, key_rope, *index = new
+        self._index_inputs = [IndexerInputs(*index)] if index else []
         unified_mla_attention_with_output(
             query, latent, key_rope, out, self.layer_name, mqa_q_prepared=query_rope
         )
@@ -290,8 +329,19 @@ class CannMLAAttention(nn.Module, AttentionLayerBase):
         **unused: None,
     ) -> None:
         new = MLAInputs(query, mqa_q_prepared, latent, key_rope)
-        result = current_backend().mla.attend(new, self._layer, cache, metadata.batch, output)
-        self._results.append(result)
+        indices = None if self._sparse is None else self._select(cache, metadata.batch)
+        ops = current_backend()
+        self._results.append(
+            ops.mla.attend(new, self._layer, cache, metadata.batch, output, indices)
+        )
+
+    def _select(self, cache: KVCache, batch: AttentionMetadata) -> Tensor:
+        """Each token's context. This reads the cache, so it must follow the connector's hook."""
+        shared: dict[str, Tensor] = get_forward_context().additional_kwargs
+        if self._indexer is not None:
+            new, topk = self._index_inputs.pop(), self._indexer.index_topk
+            shared[_TOPK_INDICES] = current_backend().indexer.select(new, topk, cache, batch)
+        return shared[_TOPK_INDICES]
 
 
 @DeepseekScalingRotaryEmbedding.register_oot

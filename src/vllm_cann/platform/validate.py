@@ -31,6 +31,7 @@ from vllm_cann.config import (
     ray,
     rope,
     scheduler,
+    sparse,
     spec_decode,
     stores,
     unsupported,
@@ -104,7 +105,7 @@ def apply_defaults(config: VllmConfig, platform: PlatformDefaults) -> None:
             compilation.cudagraph_mode = _default_graph_mode(config, platform)
         adopt_vllm_options(config)
         warn(catalog.names_without_effect(config))  # first, as a typo may explain a refusal
-        for module in scheduler, quantization, mamba, kv_transfer, stores:
+        for module in sparse, scheduler, quantization, mamba, kv_transfer, stores:
             module.apply_defaults(config)
         if problems := list(_problems(config, settings)):
             raise LaunchError("\n".join(problems))
@@ -139,6 +140,7 @@ def _problems(config: VllmConfig, settings: Settings) -> Iterator[str]:
         unsupported,
         quantization,
         mamba,
+        sparse,
         spec_decode,
         parallel_checks,
         hccl,
@@ -153,7 +155,7 @@ def _problems(config: VllmConfig, settings: Settings) -> Iterator[str]:
 
 def _options_without_effect(config: VllmConfig, settings: Settings) -> Iterator[tuple[str, str]]:
     yield from unsupported.options_without_effect(config, settings)
-    for module in quantization, mamba, lora, spec_decode, scheduler, kv_transfer, stores:
+    for module in quantization, mamba, sparse, lora, spec_decode, scheduler, kv_transfer, stores:
         yield from module.options_without_effect(config)
     yield from parallel_checks.options_without_effect(config, settings.chip)
 

@@ -13,6 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_cann.config.kv_transfer import TransferOptions
 from vllm_cann.config.naming import architecture_of
+from vllm_cann.config.sparse import SparseOptions, is_sparse
 from vllm_cann.ops import Backend, KVCache
 from vllm_cann.transfer.model_settings import model_settings
 from vllm_cann.transfer.protocol import Layer, Pages
@@ -25,12 +26,14 @@ def identity_of(config: VllmConfig, regions: LocalKVRegions) -> dict[str, str]:
     """The settings that a prefiller and a decoder must share, by the name that errors show."""
     model = config.model_config
     shape = {key: value for key, value in model_settings(model).items() if key not in _MAY_DIFFER}
+    caches = dict(SparseOptions.of(config)) if is_sparse(model) else {}
     return {
         "model": architecture_of(model),
         **{key: json.dumps(value, sort_keys=True, default=str) for key, value in shape.items()},
         "--disable-sliding-window": str(model.disable_sliding_window),
         "--dtype": str(model.dtype).removeprefix("torch."),
         "--block-size": str(config.cache_config.block_size),
+        **{option: json.dumps(is_set) for option, is_set in caches.items()},
         "kind of device": regions.ops.pages.layout,
         "transport": regions.options.transport,
     }

@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 
 from vllm_cann.config import Settings
+from vllm_cann.config.sparse import SparseOptions, is_sparse
 from vllm_cann.device import current_backend
 from vllm_cann.ops import KVCache
 from vllm_cann.transfer.model_settings import model_settings
@@ -42,6 +43,7 @@ def identity_of(config: VllmConfig) -> str:
         parallel.pipeline_parallel_size,
         os.environ.get("VLLM_PP_LAYER_PARTITION"),
         drafts and (drafts.method, drafts.model),
+        *(SparseOptions.of(config) if is_sparse(model) else ()),
     )
 
 
