@@ -31,6 +31,7 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 100}
 FEW_GRAPHS = {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}, **SMALL}
 FEW_GRAPHS["compilation_config"]["decode_cudagraph_capture_request_sizes"] = [4]
 _KEPT_FLOAT = r"visual|pooler|(router\.layer|_gate|in_proj_ba|kv_b_proj|classifier|score)$"
+_KEPT_FLOAT += r"|indexer\.(wk|weights_proj)$"
 
 
 def checkpoint(name):

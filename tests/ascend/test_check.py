@@ -9,6 +9,7 @@ from tests.engines import config_only, engine, generate, random_prompts
 from tests.families.cases import runs
 from tests.families.mla_models import LATENT
 from tests.families.moe_models import MOE
+from tests.families.sparse_models import SPARSE
 
 # Wide enough that a step's memory is many of the allocator's 20 MiB segments.
 WIDE = {"intermediate_size": 32768, "num_hidden_layers": 1, "vocab_size": 4096}
@@ -16,6 +17,7 @@ MODELS = {
     "dense": ("qwen3", WIDE | {"head_dim": 128}),
     "experts": ("qwen3_moe", MOE["Qwen3-MoE"][1] | WIDE | {"moe_intermediate_size": 8192}),
     "latent": ("deepseek_v3", LATENT["DeepSeek-V3"][1] | WIDE),
+    "sparse": ("deepseek_v32", SPARSE["DeepSeek-V3.2"][1] | WIDE | {"index_topk": 2048}),
 }
 OPTIONS = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 2048}
 OPTIONS |= {"gpu_memory_utilization": 0.02, "dtype": "float16"}
@@ -37,6 +39,7 @@ def check(tmp_path_factory):
         pytest.param("dense", marks=runs("a2 310p", rare="310p")),
         pytest.param("experts", marks=runs("a2 310p", rare="310p")),
         pytest.param("latent", marks=runs("a2", rare="a2")),
+        pytest.param("sparse", marks=runs("a2", rare="a2")),
     ],
 )
 def test_activations_and_capacity_are_predicted_within_five_percent(check, chip, tmp_path, name):

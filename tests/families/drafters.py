@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from tests.engines import VOCABULARY, random_prompts, tiny_config
 from tests.families.mla_models import LATENT
 from tests.families.moe_models import MOE
+from tests.families.sparse_models import LAYER_LISTS, SPARSE
 
 METHODS = "ngram", "draft_model", "eagle", "eagle3", "mtp", "glm_mtp"
 DRAFTS = 3
@@ -36,6 +37,7 @@ _LLAMA |= {"max_position_embeddings": 512, "pad_token_id": 0}
 _WITH_MTP = {"num_hidden_layers": 3, "first_k_dense_replace": 1, "num_nextn_predict_layers": 1}
 _WITH_MTP |= {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
 _MTP_TARGETS = {"mtp": LATENT["DeepSeek-V3"], "glm_mtp": MOE["GLM-4.5"]}
+_MTP_TARGETS |= {f"{name} mtp": target for name, target in SPARSE.items()}
 
 
 @torch.no_grad()
@@ -94,8 +96,10 @@ def _target(model_type, options):
             elif weight.dim() > 1 and weight.shape[-1] == _HIDDEN:
                 weight[..., _ONE] = 0
     angles = model.model.rotary_emb.inv_freq[:_FREQUENCIES]
-    wire = _wire_latent if model_type == "deepseek_v3" else _wire
+    wire = _wire_latent if hasattr(model.config, "kv_lora_rank") else _wire
     wire(first.self_attn, second.self_attn, angles)
+    for layer in (first, second) if hasattr(model.config, "index_topk") else ():
+        _wire_indexer(layer.self_attn.indexer, is_interleaved=model_type == "glm_moe_dsa")
     _keep(model.lm_head.weight, _ANSWER).mul_(-3)
     model.model.norm.weight.fill_(-_final_size(model))
     return model
@@ -112,7 +116,8 @@ def _final_size(model):
     states = []
     with model.model.layers[1].register_forward_hook(lambda _, __, out: states.append(out)):
         model(torch.tensor(random_prompts([64])), use_cache=False)
-    return states[0].square().mean().sqrt()
+    state = states[0][0]  # of the one sequence, or without the indices that GLM-5 adds
+    return state.square().mean().sqrt()
 
 
 def _aim(attention, angles, distance, score, size, pairs):
@@ -170,6 +175,14 @@ def _wire_latent(first, second, angles):
     second.q_a_proj.weight[0].zero_()[_ONE] = _FETCHED
     _by_head(second.q_b_proj, size)[::2, plain:, 0] = query
     second.kv_a_proj_with_mqa.weight[-rope:, _ONE] = key * _FETCHED
+
+
+def _wire_indexer(indexer, is_interleaved):
+    """The last few tokens score most, but only with the right rope. Chance selects the others."""
+    firsts = torch.arange(_FREQUENCIES) * (2 if is_interleaved else 1)
+    indexer.k_norm.bias[firsts] = 4
+    _by_head(indexer.wq_b, indexer.head_dim)[:, firsts, 0] = 1
+    indexer.weights_proj.weight[:, _ONE] = 1
 
 
 def _joining(embedding_gain, state_gain):
@@ -258,4 +271,5 @@ def _save_with_mtp(model, folder):
     more |= {"shared_head.norm": inner.norm.weight, "shared_head.head": model.lm_head.weight}
     more = {f"model.layers.2.{name}.weight": weight.clone() for name, weight in more.items()}
     model.bfloat16().save_pretrained(folder)
-    _write(folder, load_file(folder / "model.safetensors") | more, num_hidden_layers=2)
+    lists = {key: None for key in LAYER_LISTS if hasattr(model.config, key)}
+    _write(folder, load_file(folder / "model.safetensors") | more, num_hidden_layers=2, **lists)

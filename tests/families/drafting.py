@@ -3,6 +3,7 @@
 A drafter's row p pairs token p + 1 with the target's state at p, and predicts token p + 2.
 """
 
+import json
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -129,8 +130,10 @@ class Mtp(OnStates):
         count = self.target.config.num_hidden_layers
         self.weights = _tensors(target, f"model.layers.{count}.")
         options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        keys = json.loads(Path(target, "config.json").read_text())
+        options["config"] = AutoConfig.for_model(**keys | {"num_hidden_layers": count + 1})
         self.layer = AutoModelForCausalLM.from_pretrained(
-            target, num_hidden_layers=count + 1, dtype=torch.float32, **options
+            target, dtype=torch.float32, **options
         ).model.layers[count]
 
     def step(self, tokens, states):
@@ -138,7 +141,7 @@ class Mtp(OnStates):
         embedded[0] = 0  # as vLLM defines it
         x = torch.cat([self.norm(embedded, "enorm"), self.norm(states, "hnorm")], 1)
         x = x @ self.weights["eh_proj.weight"].T
-        state = self.layer(x[None], **_context(self.rope, x))[0, -1]
+        state = self.layer(x[None], **_context(self.rope, x))[0].flatten(0, -2)[-1]
         state = self.norm(state, "shared_head.norm")
         return self.weights["shared_head.head.weight"] @ state, state
 

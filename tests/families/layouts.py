@@ -20,6 +20,7 @@ from tests.families.cases import DTYPE, covers
 from tests.families.hybrid_models import save_hybrid
 from tests.families.mla_models import LATENT, save_latent
 from tests.families.moe_models import MOE, save_moe
+from tests.families.sparse_models import SPARSE, save_sparse
 
 FLOAT32_TOLERANCE = 3e-4  # between the log-probabilities of a layout and of one rank
 _FLAGS = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "dp": "data_parallel_size"}
@@ -42,6 +43,8 @@ def case(name, layout, *more, features=(), on, quick="", rare=""):
 def save_model(name, folder):
     if name in LATENT:  # a dense layer and two with experts
         return save_latent(name, folder, first_k_dense_replace=1, num_hidden_layers=3)
+    if name in SPARSE:
+        return save_sparse(name, folder, first_k_dense_replace=1)
     name = _OTHER_NAMES.get(name, name)
     return (save_moe if name in MOE else save_tiny if name in TINY else save_hybrid)(name, folder)
 

@@ -8,6 +8,7 @@ from tests.families.mla_models import LATENT
 from tests.families.moe_models import save_mixture
 
 TOPK = 48
+LAYER_LISTS = "layer_types", "mlp_layer_types", "indexer_types"  # which transformers can derive
 _V3 = LATENT["DeepSeek-V3"][1] | {"index_topk": TOPK, "index_n_heads": 32}
 _GLM = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}, "rms_norm_eps": 1e-6}
 _GLM |= {"max_position_embeddings": 1024}

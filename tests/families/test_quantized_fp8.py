@@ -35,13 +35,13 @@ _MINIMAX = {"hidden_size": 192, "intermediate_size": 160, "num_hidden_layers": 2
 _MINIMAX |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128, "rotary_dim": 64}
 _MINIMAX |= {"num_local_experts": 8, "num_experts_per_tok": 4, "max_position_embeddings": 512}
 _MINIMAX |= {"scoring_func": "sigmoid", "use_routing_bias": True}
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 EXPERT = "model.layers.1.block_sparse_moe.experts.5.w2.weight"
 
 
-def to_fp8(tensors):
+def to_fp8(tensors, is_chosen=lambda name: "_proj" in name or ".experts." in name):
     """Each tile uses another share of the range, so that a misplaced scale shows."""
-    for name in [name for name in tensors if "_proj" in name or ".experts." in name]:
+    for name in [*filter(is_chosen, tensors)]:
         weight = tensors[name].float()
         scales = max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
         scales *= 1 + 7 * torch.rand_like(scales)
@@ -62,7 +62,7 @@ def minimax(tmp_path_factory):
     model.save_pretrained(source := tmp_path_factory.mktemp("float"))
     copy = Copy(source, tmp_path_factory.mktemp("minimax"))
     copy.change_tensors(to_fp8)
-    copy.change_json("config.json", lambda config: config.update(quantization_config=_FP8))
+    copy.change_json("config.json", lambda config: config.update(quantization_config=FP8))
     return str(copy)
 
 
@@ -124,7 +124,7 @@ def test_an_unpaired_or_damaged_tensor_is_named(minimax, tmp_path, tensor, chang
 def test_what_cannot_be_converted_is_named(minimax, tiny, tmp_path):
     with pytest.raises(LaunchError, match="--quantization fp8 is not supported for a float"):
         configure(tiny("qwen3"), quantization="fp8")
-    copy, scheme = Copy(minimax, tmp_path), _FP8 | {"weight_block_size": [128]}
+    copy, scheme = Copy(minimax, tmp_path), FP8 | {"weight_block_size": [128]}
     copy.change_json("config.json", lambda config: config.update(quantization_config=scheme))
     with pytest.raises(LaunchError, match=r"weight_block_size \[128\]"):
         configure(str(copy))

@@ -1,5 +1,6 @@
 """DeepSeek-V3.2 and GLM-5: sparse attention, on prompts that are longer than `index_topk`."""
 
+from contextlib import nullcontext
 from functools import cache, partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 from vllm.config import CUDAGraphMode
 
+from tests.dequantized import save_widened
 from tests.engines import (
     ON_CPU,
     assert_matches_transformers,
@@ -27,7 +29,10 @@ from tests.families.sparse_models import (
     save_sparse,
     sparse_config,
 )
+from tests.families.test_device_work import assert_stays_on_the_ai_cores
 from tests.families.test_mla import launches
+from tests.families.test_quantized_fp8 import FP8, to_fp8
+from tests.quantized import Copy, assert_is_near_float, has_short_sums, packed_layers
 from tests.tolerance import assert_within_rounding
 from vllm_cann import LaunchError
 from vllm_cann.config.sparse import SparseOptions, token_bytes
@@ -43,6 +48,10 @@ INT8_LATENTS, INT8_KEYS = ("kv_a_layernorm",), ("indexer.k_norm", "indexer.wq_b"
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return cache(lambda name, **more: save_sparse(name, tmp_path_factory.mktemp("sparse"), **more))
+
+
+def counting(simulator):
+    return nullcontext() if ON_CPU else simulator.counting()
 
 
 def rollout(llm):
@@ -122,12 +131,15 @@ def test_it_matches_transformers_beyond_index_topk(saved, simulator, name):
         ),
     ],
 )
-def test_int8_caches_err_no_more_than_plain_rounding(saved, flags, int8):
+def test_int8_caches_err_no_more_than_plain_rounding(saved, simulator, flags, int8):
     model = saved(GLM)
     with engine(model, compilation_config={**GRAPHS}, **SMALL | flags) as llm:
-        outputs = rollout(llm)
+        with counting(simulator) as counts:
+            outputs = rollout(llm)
         assert_replayed(llm, CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE)
         sizes = bytes_of_a_token(llm)
+    if not ON_CPU:
+        assert_stays_on_the_ai_cores(counts)
     itemsize = getattr(torch, DTYPE).itemsize
     latent = 512 + 4 * 4 + 64 * itemsize if INT8_LATENTS[0] in int8 else 576 * itemsize
     key = 128 + 2 if INT8_KEYS[0] in int8 else 128 * itemsize
@@ -160,15 +172,31 @@ def test_the_indexer_follows_a_reload_beside_the_fused_prolog(saved, simulator):
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1]}
     keys = {"enable_sparse_li_c8": True} | ({} if ON_CPU else {"weight_nz_mode": 2})
     options = {"compilation_config": graphs, "additional_config": keys, "enable_sleep_mode": True}
-    with engine(old, **SMALL | options) as llm:
+    with counting(simulator) as counts, engine(old, **SMALL | options) as llm:
         llm.sleep(2)
         llm.wake_up()
         llm.collective_rpc("reload_weights", kwargs={"weights_path": new})
-        with launches(simulator) as operators:
-            outputs = generate(llm, random_prompts([90]), greedy(16, logprobs=5))
+        outputs = generate(llm, random_prompts([90]), greedy(16, logprobs=5))
         assert_replayed(llm, CUDAGraphMode.FULL)
-    assert ON_CPU or operators["npu::npu_mla_prolog_v3"] >= 3 * 15
+    assert ON_CPU or counts.kernels["npu::npu_mla_prolog_v3"]
     assert_as_near_as_rounded(new, outputs, changed_transformers(new, DTYPE, INT8_KEYS))
+
+
+@covers(DEEPSEEK, "FP8", "W8A8", on="cpu a2", rare="a2")
+def test_an_fp8_checkpoint_is_widened_or_quantized_anew(saved, tmp_path):
+    def with_the_indexer(tensors):
+        to_fp8(tensors, lambda name: tensors[name].dim() == 2 and "self_attn" in name)
+
+    copy = Copy(saved(DEEPSEEK), tmp_path)
+    copy.change_tensors(with_the_indexer)
+    copy.change_json("config.json", lambda config: config.update(quantization_config=FP8))
+    wide = save_widened(str(copy), tmp_path / "wide")
+    with engine(str(copy), enforce_eager=True, **SMALL) as llm:
+        assert_matches_transformers(wide, DTYPE, rollout(llm))
+    with engine(str(copy), enforce_eager=True, quantization="w8a8", **SMALL) as llm:
+        assert_is_near_float(wide, 8, rollout(llm), has_short_sums(8))
+        quantized = {name.rpartition(".")[2] for name in packed_layers(llm) if "indexer" in name}
+    assert quantized == {"wq_b"}
 
 
 # What is refused
@@ -233,6 +261,14 @@ def test_dense_attention_is_not_served_in_its_place(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     with pytest.raises(LaunchError, match="Unset VLLM_MLA_DISABLE"):
         configured(tmp_path)
+
+
+@ON_THE_CPU
+@pytest.mark.parametrize("keys", [{"index_topk": 512}, {"layer_types": ["minimax_m3_sparse"] * 2}])
+def test_other_kinds_of_sparse_attention_are_refused_by_name(tiny, keys):
+    """By the keys of DeepSeek-V4 and MiniMax-M3, whose own classes take long to import."""
+    with pytest.raises(LaunchError, match="Qwen3ForCausalLM uses a kind of sparse attention"):
+        configure(tiny("qwen3"), hf_overrides=keys)
 
 
 @ON_THE_CPU

@@ -90,7 +90,8 @@ def forget(llm):
         llm.llm_engine.step()
     assert llm.reset_prefix_cache()
     for layer in runner_of(llm).kv_caches.by_layer().values():
-        layer.keys.zero_(), layer.values.zero_()
+        for part in layer.parts.values():
+            part.zero_()
 
 
 def again(llm, prompts=PROMPTS, params=SCORED):

@@ -10,9 +10,9 @@ import torch
 from torch.nn import functional
 
 from vllm_cann.backends.cpu.collectives import HEADER_BYTES, SharedMemoryCollectives
-from vllm_cann.hardware.mla import MLAShape
+from vllm_cann.hardware.mla import IndexerShape, MLAShape
 from vllm_cann.ops import INT8_DYNAMIC, AttentionOptions
-from vllm_cann.ops.conformance import attention, encoders, layers, lora, mamba, mla, quant
+from vllm_cann.ops.conformance import attention, encoders, indexer, layers, lora, mamba, mla, quant
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded
 from vllm_cann.ops.moe import Routing
 
@@ -315,6 +315,23 @@ def latent_attention(draw):
     sizes = (16 * draw.pick(1, 1, 2, 3) for _ in range(4))
     heads, edges = draw.pick((1, (256, 512)), (2, (64, 256)), (3, (96,)), (7, ()), (17, ()))
     mla.attention(MLAShape(heads, *sizes), draw.pick(16, 48), _steps(draw, *edges), draw)
+
+
+@holds
+def sparse_attention(draw):
+    is_int8 = draw.seed % 4 == 1
+    rank = draw.pick(128, 256) if is_int8 else 16 * draw.between(1, 3)
+    shape = MLAShape(draw.pick(1, 2, 7, 17), rank, *(16 * draw.between(1, 2) for _ in range(3)))
+    sparsity = mla.Sparsity(draw.size(64, 256), is_int8)
+    mla.attention(shape, draw.pick(16, 48), _steps(draw, 64, 280), draw, sparsity=sparsity)
+
+
+@holds
+def selection(draw):
+    topk = draw.pick(draw.size(), draw.size(), 1020)  # the last leaves few tokens to score
+    shape = IndexerShape(draw.pick(1, 2, 7, 17), 16 * draw.between(1, 4), topk)
+    steps = _steps(draw, *((1024,) if topk > 100 else (64, 96)))
+    indexer.selection(shape, draw.pick(16, 48, 80), steps, draw, is_int8=draw.seed % 4 == 1)
 
 
 @holds

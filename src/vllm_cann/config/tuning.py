@@ -37,7 +37,7 @@ _MULTIMODAL_FLAGS: dict[str, tuple[str, Any]] = {
 }
 # Their layers are a norm, attention, a norm and an MLP, and nothing else touches the residual.
 _FLASHCOMM_MODELS = ["Llama", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV2", "DeepseekV3", "Glm4Moe"]
-_FLASHCOMM_MODELS += ["PanguProMoE"]
+_FLASHCOMM_MODELS += ["DeepseekV32", "GlmMoeDsa", "PanguProMoE"]
 
 
 def turn_off_unusable(config: VllmConfig, chip: Chip | None) -> list[tuple[str, str]]:

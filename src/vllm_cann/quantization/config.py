@@ -27,6 +27,7 @@ DRAFT_MODEL = "draft_model"  # what the names of a draft model's layers begin wi
 _FLOAT_LAYERS = (
     *(".gate", ".router", ".router.layer", ".shared_expert_gate", ".score", ".classifier"),
     *(".in_proj_ba", ".in_proj_a", ".in_proj_b", ".conv1d", ".kv_b_proj"),
+    *(".indexer.wk", ".indexer.weights_proj"),  # vLLM builds these as float layers
 )
 
 

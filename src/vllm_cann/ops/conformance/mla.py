@@ -40,7 +40,7 @@ _QUERY_RANK = 1536
 _INT8_TOLERANCE = 2**-5
 
 
-class _Sparsity(NamedTuple):
+class Sparsity(NamedTuple):
     topk: int
     is_int8: bool = False
 
@@ -64,7 +64,7 @@ def _compare(
 
 
 class _Weights:
-    def __init__(self, trial: Trial, shape: MLAShape, sparsity: _Sparsity | None = None) -> None:
+    def __init__(self, trial: Trial, shape: MLAShape, sparsity: Sparsity | None = None) -> None:
         self._sparsity = sparsity
         self.shape = shape
         self._trial = trial
@@ -113,7 +113,7 @@ def _allocate(
     block_size: int,
     shape: MLAShape,
     dtype: torch.dtype,
-    sparsity: _Sparsity | None = None,
+    sparsity: Sparsity | None = None,
 ) -> KVCache:
     ops.mla.prepare(shape, block_size, dtype, sparsity is not None)
     parts = mla_parts(shape, dtype, sparsity is not None and sparsity.is_int8)
@@ -143,7 +143,7 @@ def attention(
     steps: Sequence[list[int]],
     trial: Trial,
     decode_query_len: int = 1,
-    sparsity: _Sparsity | None = None,
+    sparsity: Sparsity | None = None,
 ) -> None:
     """Run `steps`, each of which lists the requests' query lengths."""
     weights = _Weights(trial, shape, sparsity)
@@ -180,7 +180,7 @@ def attention(
 
 
 def replayed_decode(
-    trial: Trial, decode_query_len: int = 1, sparsity: _Sparsity | None = None
+    trial: Trial, decode_query_len: int = 1, sparsity: Sparsity | None = None
 ) -> None:
     """One graph serves changing batches, and sees a reloaded up-projection."""
     weights = _Weights(trial, DEEPSEEK, sparsity)
@@ -299,7 +299,7 @@ def only_the_chosen(trial: Trial) -> None:
     block_table = torch.tensor([[1]])
     inputs = [x.to(ops.device) for x in weights.inputs([40], [40], 0)]
     layer = weights.layer(ops)
-    cache = _allocate(ops, 2, 128, DEEPSEEK, trial.dtype, _Sparsity(4))
+    cache = _allocate(ops, 2, 128, DEEPSEEK, trial.dtype, Sparsity(4))
     batch = make_metadata(ops, [40], [40], block_table, 128, 0)
     indices = torch.tensor([[0, -1, -1, -1]] * 39 + [[*chosen, -1]], dtype=torch.int32)
     out = _attend(ops, layer, cache, batch, [*inputs, indices.to(ops.device)])
@@ -308,7 +308,7 @@ def only_the_chosen(trial: Trial) -> None:
     trial.assert_close(out[-2], expected[-2], roundings=3)
 
 
-_SPARSE, _SPARSE_INT8 = _Sparsity(24), _Sparsity(24, is_int8=True)
+_SPARSE, _SPARSE_INT8 = Sparsity(24), Sparsity(24, is_int8=True)
 CHECKS: dict[str, Callable[[Trial], None]] = {
     "latent-mixed": partial(attention, DEEPSEEK, 128, _STEPS),
     "latent-long": partial(attention, DEEPSEEK, 256, _LONG),
@@ -323,7 +323,7 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "latent-drafts-replayed": partial(replayed_decode, decode_query_len=DECODE_QUERY_LEN),
     "latent-top-k": only_the_chosen,
     "latent-sparse": partial(attention, GLM, 128, _STEPS, sparsity=_SPARSE),
-    "latent-sparse-long": partial(attention, DEEPSEEK, 256, _LONG, sparsity=_Sparsity(300)),
+    "latent-sparse-long": partial(attention, DEEPSEEK, 256, _LONG, sparsity=Sparsity(300)),
     "latent-sparse-int8": partial(attention, GLM, 128, _STEPS, sparsity=_SPARSE_INT8),
     "latent-sparse-replayed": partial(replayed_decode, sparsity=_SPARSE),
     "latent-sparse-drafts-int8-replayed": partial(

@@ -70,7 +70,9 @@ class CannGPUConnector(VLLMPagedMemLayerwiseGPUConnector):  # type: ignore[misc]
 
     def _save(self, layer: str, chunks: list[Tensor], places: list[list[int]]) -> None:
         for chunk, blocks in zip(chunks, places, strict=True):
-            self._rows.read(layer, blocks, chunk.view(len(blocks), -1))
+            rows = chunk.view(len(blocks), -1)
+            self._rows.read(layer, blocks, rows)
+            rows[:, self._rows.widths[layer] :] = 0  # or a narrow layer would store stale bytes
 
     def _load(self, layer: str, chunks: list[Tensor], places: list[list[int]]) -> None:
         for chunk, blocks in zip(chunks, places, strict=True):
