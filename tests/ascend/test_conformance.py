@@ -11,7 +11,7 @@ from vllm_cann.ops import UnsupportedError
 from vllm_cann.ops.conformance import CASES, REFERENCE_CASES
 
 REFUSED = {"ragged-head", "block-16", "block-80", "window-37", "soft-cap", "alibi"}
-REFUSED |= {"latent-other-sizes", "int8-soft-cap-window"}
+REFUSED |= {"latent-other-sizes", "indexer-other-sizes", "int8-soft-cap-window"}
 REFUSED |= {case for case in CASES if case.startswith(("lut4", "fp4", "head-fp4"))}
 REFUSED_BY = {
     "a2": REFUSED | {"block-64"},
@@ -24,10 +24,11 @@ REFUSED_BY = {
     | {"experts-ragged", "w8a16-experts", "w8a16-experts-move"}
     | {"w8a16-experts-biases", "images-window", "images-int8"}
     | {case.removeprefix("attention-") for case in CASES if "head-512" in case}
-    | {case for case in CASES if case.startswith(("w4a8", "w4a16", "w8a16-groups", "latent"))},
+    | {case for case in CASES if case.startswith(("w4a8", "w4a16", "w8a16-groups", "latent"))}
+    | {case for case in CASES if case.startswith("indexer")},
 }
 WEIGHTLESS = "norms", "rope", "swiglu", "attention", "route", "encoder", "argmax", "top", "sample"
-WEIGHTLESS += ("geglu",)
+WEIGHTLESS += "geglu", "indexer"
 # The 310P has only NZ weights.
 WITH_ND = [] if CHIP.name == "310p" else [c for c in CASES if not c.startswith(WEIGHTLESS)]
 
