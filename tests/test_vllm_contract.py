@@ -11,6 +11,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+import torch
 from torch.distributed import ProcessGroupGloo
 from vllm import SamplingParams, envs
 from vllm.config import KVTransferConfig
@@ -444,3 +445,15 @@ def test_a_given_failure_policy_is_told_from_the_equal_default():
     default, given = KVTransferConfig(), KVTransferConfig(kv_load_failure_policy="fail")
     assert default.kv_load_failure_policy == "fail"
     assert is_policy_given(given) and not is_policy_given(default)
+
+
+def test_the_mtp_layers_that_assign_through_a_mask_fill_instead():
+    from vllm_cann.models import mtp
+
+    for module in mtp.ernie_mtp, mtp.glm4_moe_lite_mtp, mtp.hy_v3_mtp:
+        assert "inputs_embeds[positions == 0] = 0" in inspect.getsource(module)
+    rows = torch.ones(3, 2)
+    with torch.profiler.profile() as profile, mtp._MaskedFillMode():
+        rows[torch.tensor([4, 0, 1]) == 0] = 0
+    assert rows.tolist() == [[1, 1], [0, 0], [1, 1]]
+    assert "aten::index_put_" not in {event.name for event in profile.events()}

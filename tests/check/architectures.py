@@ -29,6 +29,29 @@ def _eagle3(hidden, heads, inner, vocabulary):
     return _model("Eagle3LlamaForCausalLM", "llama", *sizes, head_dim=128, draft_vocab_size=32000)
 
 
+_PADDLE_OCR = {
+    **{"architectures": ["PaddleOCRVLForConditionalGeneration"], "model_type": "paddleocr_vl"},
+    "dtype": "bfloat16",
+    "rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]},
+}
+_DEEPSEEK_OCR_2 = {
+    **{"architectures": ["DeepseekOCR2ForCausalLM"], "model_type": "deepseek_vl_v2"},
+    **{"dtype": "bfloat16", "tile_tag": "2D", "vision_config": {"image_size": 1024}},
+    "projector_config": {"input_dim": 896, "n_embed": 1280, "projector_type": "linear"},
+    "language_config": _model(
+        *("DeepseekV2ForCausalLM", "deepseek_v2", 1280, 12, 10, 10, 6848, 129280, 8192),
+        **{"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6},
+        **{"moe_intermediate_size": 896, "first_k_dense_replace": 1, "use_mla": False},
+        **{"kv_lora_rank": None, "q_lora_rank": None, "qk_nope_head_dim": 0, "v_head_dim": 0},
+        **{"qk_rope_head_dim": 0, "n_group": 1, "topk_group": 1, "topk_method": "greedy"},
+    ),
+}
+_HY3_CUT = {
+    **{"architectures": ["HYV3ForCausalLM"], "model_type": "hy_v3", "dtype": "bfloat16"},
+    **{"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_nextn_predict_layers": 1},
+    **{"num_experts": 16, "expert_hidden_dim": 1536, "qk_norm": True, "route_norm": True},
+    **{"moe_router_use_sigmoid": True, "moe_router_enable_expert_bias": True},
+}
 DEEPSEEK_V3 = _model(
     *("DeepseekV3ForCausalLM", "deepseek_v3", 7168, 61, 128, 128, 18432, 129280, 163840),
     **{"q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128, "rope_theta": 10000},
@@ -112,6 +135,9 @@ MODELS = {
     "MiniMax-M2.7-w8a8-QuaRot": (_MINIMAX, _W8A8),
     "MiniMax-M2-eagle3": (_eagle3(3072, 24, 8192, 200064), None),
     "pangu-pro-moe-model": (_PANGU, None),
+    "PaddleOCR-VL": (_PADDLE_OCR, None),
+    "DeepSeek-OCR-2": (_DEEPSEEK_OCR_2, None),
+    "Hy3-cut": (_HY3_CUT, None),
 }
 _TENSORS = {
     "W8A8": ("weight", "quant_bias", "input_scale", "input_offset", "deq_scale"),

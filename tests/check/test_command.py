@@ -95,6 +95,14 @@ def test_a_wrong_parallel_size_brings_no_problems_of_another_layout(check):
 
 
 @pytest.mark.long
+def test_hy3s_mtp_layer_is_captured_without_a_tokenizer(check):
+    drafts = "--speculative-config.method mtp --speculative-config.num_speculative_tokens 1"
+    launch = f"Hy3-cut --max-model-len 512 --max-num-seqs 2 --reasoning-parser hy_v3 {drafts}"
+    code, report = check("a2", 1, launch)
+    assert (code, report["problems"]) == (0, []) and report["graphs"]["decode_sizes"][-1] == 4
+
+
+@pytest.mark.long
 @pytest.mark.rare
 def test_a_placement_must_fit_a_node(check):
     flags = "-tp 4 -dp 4 --data-parallel-size-local 3 --data-parallel-start-rank 2 --headless"

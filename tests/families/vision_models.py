@@ -116,6 +116,7 @@ def assert_answers_as_transformers(model, dtype, inputs, outputs):
             own["mm_token_type_ids"] = torch.nn.functional.pad(
                 kinds, (0, len(tokens) - kinds.shape[1])
             )
+        own |= {name: own[name].to(dtype) for name in own if name.startswith("pixel_values")}
         judge = _transformers(model, dtype)
         if "second_per_grid_ts" in own:
             own["position_ids"] = _positions_as_trained(judge, own)
