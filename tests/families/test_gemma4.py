@@ -43,7 +43,7 @@ def test_a_variant_matches_transformers(models, name, log):
         assert_replayed(llm, CUDAGraphMode.NONE, CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE)
         assert_layers_share_memory(runner_of(llm))
     assert_matches_transformers(model, DTYPE, outputs)
-    assert "has no effect" not in log()
+    assert "--attention-config" not in log()
 
 
 def assert_layers_share_memory(runner):
@@ -72,7 +72,8 @@ def test_it_sees_as_transformers(tmp_path, name):
     prompts = [looking(text, CAT, upright), {"prompt": "No picture"}, looking("<|image|>Eh?", CAT)]
     options = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 2, "video": 0}}
     with engine(model, **SMALL, **options) as llm:
-        outputs = llm.generate(prompts, [greedy(n, logprobs=5) for n in (5, 3, 7)], use_tqdm=False)
+        params = [greedy(count, logprobs=5, prompt_logprobs=2) for count in (5, 3, 7)]
+        outputs = llm.generate(prompts, params, use_tqdm=False)
         outputs += llm.generate(prompts[:1], greedy(3, logprobs=5), use_tqdm=False)
         assert outputs[-1].num_cached_tokens >= 256
         assert_replayed(llm, CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE)

@@ -27,6 +27,10 @@ class Gemma4ForConditionalGeneration(gemma4_mm.Gemma4ForConditionalGeneration):
             if config := vars(module).get("config"):
                 config._attn_implementation = _IMPLEMENTATION
 
+    def _normalize_pixel_values(self, pixel_values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Round pixels only once they are centred, as transformers does."""
+        return super()._normalize_pixel_values(pixel_values, torch.float32)
+
 
 def _span_starts(attention_mask: Tensor, **_: Any) -> Tensor:
     """In place of a mask: an image's patches are one span, and the padding after them another."""
