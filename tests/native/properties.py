@@ -10,9 +10,9 @@ import torch
 from torch.nn import functional
 
 from vllm_cann.backends.cpu.collectives import HEADER_BYTES, SharedMemoryCollectives
-from vllm_cann.hardware.mla import MLAShape
+from vllm_cann.hardware.mla import IndexerShape, MLAShape
 from vllm_cann.ops import INT8_DYNAMIC, AttentionOptions
-from vllm_cann.ops.conformance import attention, encoders, layers, lora, mamba, mla, quant
+from vllm_cann.ops.conformance import attention, encoders, indexer, layers, lora, mamba, mla, quant
 from vllm_cann.ops.conformance.layers import GATED_ACTIVATIONS
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded
 from vllm_cann.ops.moe import Routing
@@ -334,6 +334,23 @@ def latent_attention(draw):
 
 
 @holds
+def sparse_attention(draw):
+    is_int8 = draw.seed % 4 == 1
+    rank = draw.pick(128, 256) if is_int8 else 16 * draw.between(1, 3)
+    shape = MLAShape(draw.pick(1, 2, 7, 17), rank, *(16 * draw.between(1, 2) for _ in range(3)))
+    sparsity = mla.Sparsity(draw.size(64, 256), is_int8)
+    mla.attention(shape, draw.pick(16, 48), _steps(draw, 64, 280), draw, sparsity=sparsity)
+
+
+@holds
+def selection(draw):
+    topk = draw.pick(draw.size(), draw.size(), 1020)  # the last leaves few tokens to score
+    shape = IndexerShape(draw.pick(1, 2, 7, 17), 16 * draw.between(1, 4), topk)
+    steps = _steps(draw, *((1024,) if topk > 100 else (64, 96)))
+    indexer.selection(shape, draw.pick(16, 48, 80), steps, draw, is_int8=draw.seed % 4 == 1)
+
+
+@holds
 def encoder_attention(draw):
     kv_heads, window = draw.between(1, 2), draw.pick(None, draw.size())
     spans = *(draw.pick(0, 1, draw.size()) for _ in range(draw.between(0, 3))), draw.rows(96, 256)
@@ -400,7 +417,7 @@ def sorting(draw):
 
 @holds
 def grouped_products(draw):
-    names = "w8a8", "w8a16-groups", "w4a8", "w8a16", "w4a8-groups"
+    names = "w8a8", "w8a16-groups", "w4a8", "w8a16", "w4a8-groups", "w4a8-offsets", "w4a16"
     kind, depth = _kind_and_depth(draw, [quant.KINDS[name] for name in names])
     counts = [draw.pick(0, 1, draw.size(8)) for _ in range(draw.between(0, 4))]
     counts.insert(draw.between(0, len(counts)), draw.rows(96, 128, 768, 1024))

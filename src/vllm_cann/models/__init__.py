@@ -5,6 +5,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
+from vllm_cann.config.dflash import DFLASH_MODELS
 from vllm_cann.models.pangu import PanguProMoEForCausalLM
 
 
@@ -38,6 +39,8 @@ def register() -> None:
         ("Gemma4ForConditionalGeneration", "gemma4_mm"),
     ):
         ModelRegistry.register_model(name, f"vllm_cann.models.{module}:{name}")
+    for name, model_class in DFLASH_MODELS.items():
+        ModelRegistry.register_model(name, f"vllm_cann.models.dflash:{model_class}")
     for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
         ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
 
