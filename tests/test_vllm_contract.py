@@ -250,6 +250,23 @@ REACHES = {
             "self.mlp(",
         ],
     },
+    "models/gemma4.py": {
+        "vllm.model_executor.models.gemma4": [
+            "custom_routing_function=self.router.routing_function",
+            "per_layer_embeds = self.get_per_layer_inputs(input_ids)",
+            "return self.self_decoder.get_per_layer_inputs(input_ids)",
+            "torch.tensor(self.hidden_size_per_layer_input**0.5)",
+        ],
+        "vllm.model_executor.layers.fused_moe.router.custom_routing_router": [
+            "self.custom_routing_function(\n            hidden_states=hidden_states,"
+        ],
+        "vllm.model_executor.models.gemma4_mm": [
+            "self._normalize_pixel_values(pixel_values, self.model_dtype)",
+            "(2 * (pixel_values - 0.5)).to(self.model_dtype)",
+            "self.config._attn_implementation, eager_attention_forward",
+            "attention_mask=~pad_tensor,",
+        ],
+    },
     "moe/expert_parallel.py": {
         "vllm.model_executor.layers.fused_moe.runner.moe_runner": [
             "def _maybe_apply_routed_scale_to_output(",

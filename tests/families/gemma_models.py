@@ -1,10 +1,14 @@
 """Tiny Gemma models, with the real head sizes and each variant's kinds of layers."""
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    Gemma3Config,
+    Gemma3ImageProcessor,
+    Gemma3Processor,
     Gemma4AudioFeatureExtractor,
     Gemma4Config,
     Gemma4ImageProcessor,
@@ -13,7 +17,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from tests.engines import VOCABULARY, tiny_config
+from tests.engines import TINY, VOCABULARY, randomize, tiny_config
 
 _WINDOW, _FULL = "sliding_attention", "full_attention"
 _TEXT = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
@@ -88,5 +92,31 @@ def save_gemma4_with_tower(name, folder):
     vision |= {"head_dim": 64 if is_small else 72, "default_output_length": 70}
     vision |= {"use_clipped_linears": is_small, "standardize": not is_small}
     ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in special.items()}
-    config = Gemma4Config(text_config=_text_config(name), vision_config=vision, **ids)
+    audio = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    audio |= {"subsampling_conv_channels": [128, 8], "output_proj_dims": 64}
+    towers = {"vision_config": vision, "audio_config": audio if is_small else None}
+    config = Gemma4Config(text_config=_text_config(name), **towers, **ids)
     return _save(AutoModelForImageTextToText, config, folder)
+
+
+def save_gemma3_with_tower(folder):
+    """An image has 16 tokens, which attend both ways in the window layer and in the full one."""
+    special = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>"}
+    special |= {"eoi_token": "<end_of_image>"}
+    newlines = {f"newlines_{count}_token": "\n" * count for count in range(1, 5)}  # vLLM needs them
+    tokenizer = byte_tokenizer(**special, **newlines)
+    pictures = Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    Gemma3Processor(pictures, tokenizer, image_seq_length=16).save_pretrained(folder)
+
+    text = tiny_config("gemma3_text", TINY["gemma3"][1] | {"sliding_window": 12})
+    vision = {"hidden_size": 144, "intermediate_size": 64, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 4}
+    ids = {f"{key}_index": tokenizer.convert_tokens_to_ids(token) for key, token in special.items()}
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=16, **ids)
+    config.vision_config.vision_use_head = False
+    torch.manual_seed(0)
+    randomize(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    tensors = load_file(file := folder / "model.safetensors")
+    tower = "vision_tower.", "vision_tower.vision_model."  # the second is as published
+    save_file({name.replace(*tower): x for name, x in tensors.items()}, file, {"format": "pt"})
+    return str(folder)

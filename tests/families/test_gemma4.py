@@ -1,27 +1,37 @@
 """Gemma 4: shared caches, unlike heads, embeddings for each layer, GELU experts, and images."""
 
+import numpy as np
 import pytest
+from transformers import AutoProcessor
 from vllm.config import CUDAGraphMode
 
 from tests.engines import (
     assert_matches_transformers,
     assert_replayed,
+    configure,
     engine,
     generate,
     greedy,
     random_prompts,
     runner_of,
 )
+from tests.families.audio_models import RATE, YOUNG_MAN
 from tests.families.cases import DTYPE, covers
-from tests.families.gemma_models import save_gemma4_with_tower
+from tests.families.gemma_models import save_gemma3_with_tower, save_gemma4_with_tower
 from tests.families.layouts import assert_answers_as_one_rank, case, serve
-from tests.families.vision_models import CAT, assert_sees_as_transformers
+from tests.families.vision_models import (
+    CAT,
+    assert_answers_as_transformers,
+    assert_sees_as_transformers,
+)
+from vllm_cann import LaunchError
 
 E2B, DENSE, MIXTURE = "Gemma 4 E2B", "Gemma 4 31B", "Gemma 4 26B-A4B"
 GRAPHS = {"cudagraph_mode": "FULL_AND_PIECEWISE", "prefill_cudagraph_capture_token_sizes": [96]}
 GRAPHS |= {"decode_cudagraph_capture_request_sizes": [3]}  # a whole chunk runs eagerly
 SMALL = {"dtype": DTYPE, "max_num_seqs": 3, "max_num_batched_tokens": 100, "max_model_len": 384}
 SMALL |= {"compilation_config": GRAPHS}
+PICTURES_ONLY = {"image": 2, "video": 0, "audio": 0}
 
 
 def served(name, **where):
@@ -70,7 +80,7 @@ def test_it_sees_as_transformers(tmp_path, name):
     upright = CAT.rotate(90, expand=True).resize((112, 196))
     text = f"{'Look at this. ' * 5}<|image|>{' and at that' * 7}<|image|>?"
     prompts = [looking(text, CAT, upright), {"prompt": "No picture"}, looking("<|image|>Eh?", CAT)]
-    options = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 2, "video": 0}}
+    options = {"skip_tokenizer_init": False, "limit_mm_per_prompt": PICTURES_ONLY}
     with engine(model, **SMALL, **options) as llm:
         params = [greedy(count, logprobs=5, prompt_logprobs=2) for count in (5, 3, 7)]
         outputs = llm.generate(prompts, params, use_tqdm=False)
@@ -78,6 +88,68 @@ def test_it_sees_as_transformers(tmp_path, name):
         assert outputs[-1].num_cached_tokens >= 256
         assert_replayed(llm, CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE)
     assert_sees_as_transformers(model, DTYPE, prompts + prompts[:1], outputs)
+
+
+@covers(E2B, "eager", on="cpu a2", rare="a2")
+def test_it_hears_as_transformers(tmp_path):
+    model, text = save_gemma4_with_tower(E2B, tmp_path), "Listen: <|audio|> Who?"
+    prompt = {"prompt": text, "multi_modal_data": {"audio": (YOUNG_MAN, RATE)}}
+    options = {"dtype": DTYPE, "skip_tokenizer_init": False, "enforce_eager": True}
+    with engine(model, **options, limit_mm_per_prompt={"image": 0, "video": 0}) as llm:
+        outputs = llm.generate(prompt, greedy(4, logprobs=5, prompt_logprobs=2), use_tqdm=False)
+    inputs = AutoProcessor.from_pretrained(model)(text=text, audio=YOUNG_MAN, return_tensors="pt")
+    assert_answers_as_transformers(model, DTYPE, [inputs], outputs)
+
+
+@covers(DENSE, "eager", on="cpu")
+def test_a_video_is_seen_in_one_step_or_refused(tmp_path):
+    """Each frame attends both ways within itself."""
+    model = save_gemma4_with_tower(DENSE, tmp_path)
+
+    def watching(frames):
+        clip = np.stack([CAT.resize((84, 56)).rotate(30 * at) for at in range(frames)])
+        clock = {"fps": 1.0, "total_num_frames": frames, "frames_indices": [*range(frames)]}
+        video = clip, clock | {"do_sample_frames": False}
+        return {"prompt": "<|video|>What?", "multi_modal_data": {"video": [video]}}
+
+    options = {"skip_tokenizer_init": False, "enforce_eager": True, "max_model_len": 384}
+    options |= {"long_prefill_token_threshold": 160, "dtype": DTYPE}
+    prompts = [watching(3), watching(2)]
+    with engine(
+        model, **options, limit_mm_per_prompt={"video": {"count": 1, "num_frames": 3}}
+    ) as llm:
+        refused, answered = llm.generate(prompts, greedy(3, logprobs=5), use_tqdm=False)
+    assert "raise --long-prefill-token-threshold" in refused.outputs[0].stop_reason
+    assert_sees_as_transformers(model, DTYPE, prompts[1:], [answered], do_sample_frames=False)
+
+
+@covers("Gemma 3 with images", "graphs", "chunks", on="cpu a2", rare="a2")
+def test_gemma_3_sees_as_transformers(tmp_path):
+    model = save_gemma3_with_tower(tmp_path)
+    text = f"{'Look at this. ' * 6}<start_of_image> and<start_of_image>?"
+    prompts = [looking(text, CAT, CAT.rotate(90)), {"prompt": "No picture"}]
+    with engine(model, **SMALL, skip_tokenizer_init=False) as llm:
+        outputs = llm.generate(prompts, greedy(4, logprobs=5, prompt_logprobs=2), use_tqdm=False)
+        assert_replayed(llm, CUDAGraphMode.FULL)
+    assert_sees_as_transformers(model, DTYPE, prompts, outputs)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=covers(name, on="310p", quick="310p", refused=True))
+        for name in (E2B, DENSE, MIXTURE)
+    ],
+)
+def test_the_310p_refuses_it(models, name):
+    with pytest.raises(LaunchError, match=r"heads have size 512|rules out float16"):
+        configure(models(name))
+
+
+@covers(E2B, "PP", on="cpu", quick="cpu", refused=True)
+def test_a_shared_cache_cannot_cross_pipeline_stages(models):
+    with pytest.raises(LaunchError, match="cannot be split into stages"):
+        configure(models(E2B), pipeline_parallel_size=2)
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,9 @@ def family(name, save, *marks):
         ),
         family("GLM-4.5", partial(save_moe, "GLM-4.5"), covers("GLM-4.5", *RL, on="cpu 310p")),
         family(
+            "gpt-oss", partial(save_moe, "gpt-oss"), covers("gpt-oss", *RL, on="cpu", rare="cpu")
+        ),
+        family(
             "DeepSeek-V3",  # whose latent attention derives weights of its own
             partial(save_latent, "DeepSeek-V3", first_k_dense_replace=1),
             covers("DeepSeek-V3", *RL, on="cpu a2", quick="cpu"),

@@ -1,4 +1,4 @@
-"""The defaults for Gemma, and the checks of models whose image tokens attend both ways."""
+"""The defaults and checks for Gemma, and for other models whose images attend both ways."""
 
 from collections.abc import Iterator
 
@@ -29,9 +29,15 @@ def apply_defaults(config: VllmConfig) -> None:
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     model = config.model_config
+    name = architecture_of(model)
+    has_shared_caches = getattr(model.hf_text_config, "num_kv_shared_layers", 0)
+    if has_shared_caches and config.parallel_config.pipeline_parallel_size > 1:
+        yield (
+            f"{name} has layers that read the KV cache of much earlier ones, so it cannot be split "
+            "into stages. Use --tensor-parallel-size in place of --pipeline-parallel-size."
+        )
     if not (model.is_mm_prefix_lm and model.supports_multimodal_inputs):
         return
-    name = architecture_of(model)
     if model.hf_config.model_type not in _MODEL_TYPES:
         yield (
             f"{name} has image tokens that attend in both directions, which is supported only for "

@@ -92,14 +92,8 @@ class CannAttention(AttentionImpl[Any]):
         self.head_size = head_size
         self.scale = scale
         self.kv_cache_dtype = kv_cache_dtype
-        self.kv_sharing_target_layer_name = target = kv_sharing_target_layer_name
-        config = get_current_vllm_config()
-        if target and target not in config.compilation_config.static_forward_context:
-            raise LaunchError(
-                f"This model has layers that read the KV cache of {target}, which another pipeline "
-                "stage holds. Use --tensor-parallel-size in place of --pipeline-parallel-size."
-            )
-        model = config.model_config
+        self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
+        model = get_current_vllm_config().model_config
         self._dtype: Any = model.dtype
         self.total_kv_heads = model.get_total_num_kv_heads()  # summed over TP ranks
         if (sliding_window or 0) >= model.max_model_len:
