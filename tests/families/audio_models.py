@@ -50,6 +50,20 @@ def save_tiny_whisper(folder, seed=0):
     return _save(hf.WhisperForConditionalGeneration, config, folder, seed, 0.12)
 
 
+def save_tiny_cohere(folder):
+    """It is saved with transformers' fields alone."""
+    tokenizer = byte_tokenizer("startoftranscript")
+    tokenizer.save_pretrained(folder)
+    hf.CohereAsrFeatureExtractor().save_pretrained(folder)
+    tower = {"hidden_size": 160, "intermediate_size": 320, "num_hidden_layers": 2}
+    tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "subsampling_conv_channels": 16}
+    options = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 2}
+    options |= {"num_attention_heads": 2, "max_position_embeddings": 64, "eos_token_id": 0}
+    options |= {"vocab_size": len(tokenizer), "decoder_start_token_id": START}
+    config = hf.CohereAsrConfig(encoder_config=tower, **options)
+    return _save(hf.CohereAsrForConditionalGeneration, config, folder, deviation=0.12)
+
+
 def save_tiny_qwen3_asr(folder):
     tokenizer = _qwen_tokenizer()
     hf.Qwen3ASRProcessor(hf.Qwen3ASRFeatureExtractor(), tokenizer).save_pretrained(folder)
@@ -87,7 +101,11 @@ def _qwen_tokenizer():
 
 def _save(model_class, config, folder, seed=0, deviation=0.08):
     torch.manual_seed(seed)
-    randomize(model_class(config), deviation).save_pretrained(folder)
+    model = model_class(config)
+    for norm in (layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm1d)):
+        norm.running_mean.normal_(std=0.2)
+        norm.running_var.uniform_(0.5, 2)
+    randomize(model, deviation).save_pretrained(folder)
     return str(folder)
 
 
@@ -111,13 +129,14 @@ def assert_transcribes_as_transformers(model, dtype, prompts, outputs):
         clip, _ = prompt["encoder_prompt"]["multi_modal_data"]["audio"]
         tokens = *output.prompt_token_ids, *output.outputs[0].token_ids
         assert tokens not in features
-        features[tokens] = extract(clip, sampling_rate=RATE, return_tensors="pt").input_features
+        features[tokens] = extract(clip, sampling_rate=RATE, return_tensors="pt")
 
     @torch.no_grad()
     def logits(tokens, dtype=torch.float32):
         judge = _transformers(model, dtype)
-        heard = features[tuple(tokens)].to(dtype)
-        return judge(heard, decoder_input_ids=torch.tensor([tokens])).logits[0].float()
+        heard = features[tuple(tokens)]
+        inputs = heard.input_features.to(dtype), heard.get("attention_mask")
+        return judge(*inputs, decoder_input_ids=torch.tensor([tokens])).logits[0].float()
 
     assert_as_near_as(logits, dtype, outputs)
 

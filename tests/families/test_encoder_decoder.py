@@ -15,14 +15,15 @@ from tests.families.audio_models import (
     START,
     YOUNG_MAN,
     assert_transcribes_as_transformers,
+    save_tiny_cohere,
     save_tiny_whisper,
     transcribing,
 )
 from tests.families.cases import DTYPE, covers, runs
 from vllm_cann.errors import LaunchError
 
-SAVERS = {"Whisper": save_tiny_whisper}
-SMALL = {"skip_tokenizer_init": False, "max_model_len": 64, "max_num_batched_tokens": 320}
+SAVERS = {"Whisper": save_tiny_whisper, "Cohere Transcribe": save_tiny_cohere}
+SMALL = {"skip_tokenizer_init": False, "max_model_len": 64, "max_num_batched_tokens": 448}
 PROMPTS = [
     transcribing(YOUNG_MAN, [START, 7, 8]),
     transcribing(AMIABLE, [START, *range(20, 33)]),
@@ -40,7 +41,13 @@ def model_case(name, **devices):
     return pytest.param(name, marks=covers(name, "graphs", **devices))
 
 
-@pytest.mark.parametrize("name", [model_case("Whisper", on="cpu a2 a3 310p", quick="cpu a2")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        model_case("Whisper", on="cpu a2 a3 310p", quick="cpu a2", rare="a3"),
+        model_case("Cohere Transcribe", on="cpu a2 a3 310p", rare="a3 310p"),
+    ],
+)
 def test_it_matches_transformers(saved, name):
     """Three requests fill a graph for four. The last starts later, in blocks that were used."""
     model = saved(name)
@@ -70,13 +77,18 @@ def test_a_preempted_request_is_encoded_again(saved):
 
 
 @pytest.mark.parametrize(
-    ("name", "layout"), [layouts.case("Whisper", "tp2", on="cpu a2 310p", rare="cpu 310p")]
+    ("name", "layout"),
+    [
+        layouts.case("Whisper", "tp2", on="cpu a2 310p", rare="cpu 310p"),
+        layouts.case("Cohere Transcribe", "tp2", on="cpu a2 310p", rare="cpu a2 310p"),
+    ],
 )
 def test_several_ranks_match_transformers(saved, name, layout):
     model = saved(name)
     waves = [[Ask(prompt, greedy(5, logprobs=5)) for prompt in PROMPTS]]
     run = layouts.serve(model, layout, waves=waves, **SMALL)
-    assert layouts.shape_of(run, "q_proj.weight") == [64, 128]
+    outputs, inputs = layouts.shape_of(run, "q_proj.weight")
+    assert 2 * outputs == inputs
     assert "FULL" in {mode for mode, _, _ in run.ranks[1]["steps"]}
     assert_transcribes_as_transformers(model, DTYPE, PROMPTS, run.outputs)
 

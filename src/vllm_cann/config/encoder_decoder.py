@@ -9,7 +9,7 @@ from vllm_cann.config.naming import architecture_of
 from vllm_cann.hardware import Chip
 
 # `EncoderDecoderRunner` knows how these project an encoder's output to keys and values.
-_MODEL_TYPES = ("whisper",)
+_ARCHITECTURES = "WhisperForConditionalGeneration", "CohereAsrForConditionalGeneration"
 
 
 def apply_defaults(config: VllmConfig) -> None:
@@ -24,10 +24,10 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if not model.is_encoder_decoder:
         return
     name = architecture_of(model)
-    if model.hf_config.model_type not in _MODEL_TYPES:
+    if model.architecture not in _ARCHITECTURES or model.hf_config.model_type == "cohere_asr_v2":
         yield (
-            f"{name} is an encoder-decoder model that is not supported yet. Serve Whisper or a "
-            "decoder-only model."
+            f"{name} is an encoder-decoder model that is not supported yet. Serve Whisper, "
+            "Cohere Transcribe (version 1) or a decoder-only model."
         )
         return
     for option, is_given in {

@@ -1,10 +1,12 @@
 """Model registration: vLLM's native Llama for common architectures, and this plugin's models."""
 
+from transformers import AutoConfig
 from vllm import ModelRegistry
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
+from vllm_cann.models.cohere_asr_config import CohereAsrConfig
 from vllm_cann.models.pangu import PanguProMoEForCausalLM
 
 
@@ -32,6 +34,9 @@ def register() -> None:
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
     name = "WhisperForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.whisper:{name}")
+    name = "CohereAsrForConditionalGeneration"
+    ModelRegistry.register_model(name, f"vllm_cann.models.cohere_asr:{name}")
+    AutoConfig.register(CohereAsrConfig.model_type, CohereAsrConfig, exist_ok=True)
     for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
         ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
 
