@@ -12,6 +12,7 @@ class Operators:
     """The operators that only some chips have. A field is true if this chip has the operator."""
 
     mla: bool  # MLA, with its cache and rope operators
+    sparse_attention: bool  # the lightning indexer, and MLA over the positions that it selects
     moe_routing: bool  # top-k gating, and the permutation of tokens
     grouped_matmul_swiglu_quant: bool  # else W8A8 experts use `npu_quant_grouped_matmul_dequant`
     weight_only_grouped_matmul: bool  # quantized experts on float activations
@@ -22,6 +23,7 @@ class Operators:
     mla_prolog: bool  # MLA's projections, norms, rope and cache write in one operator
     qkv_norm_rope_cache: bool  # the norms of queries and keys, rope and the cache write in one
     gemma_rms_norm: bool
+    clipped_swiglu: bool
     matmul_reduce_scatter: bool
     dequant_swiglu_quant: bool
     float32_matmul: bool
@@ -90,6 +92,7 @@ class Chip:
     hccl: HcclLimits
     block_sizes: tuple[int, ...]  # the preferred one first
     largest_head: int  # head sizes are multiples of 16 up to this
+    largest_paged_head: int  # the same over a KV cache, where larger heads take a slower path
     block_elements: int  # the most that block size * head size may be
     # The limits of one call to attention. None means no limit.
     most_requests: int
@@ -104,7 +107,7 @@ class Chip:
 
         Empty if it cannot take the head size at all.
         """
-        if head_size % 16 or head_size > self.largest_head:
+        if head_size % 16 or head_size > self.largest_paged_head:
             return []
         return [size for size in self.block_sizes if size * head_size <= self.block_elements]
 
@@ -126,6 +129,7 @@ A2 = Chip(
     attention="fused_infer",
     operators=Operators(
         mla=True,
+        sparse_attention=True,
         moe_routing=True,
         grouped_matmul_swiglu_quant=True,
         weight_only_grouped_matmul=True,
@@ -136,6 +140,7 @@ A2 = Chip(
         mla_prolog=True,
         qkv_norm_rope_cache=True,
         gemma_rms_norm=True,
+        clipped_swiglu=True,
         matmul_reduce_scatter=True,
         dequant_swiglu_quant=True,
         float32_matmul=True,
@@ -154,6 +159,7 @@ A2 = Chip(
     ),
     block_sizes=(128, 256, 384, 512),
     largest_head=256,
+    largest_paged_head=512,
     block_elements=512 * 256,
     most_requests=4096,
     most_tokens=65536,
@@ -210,6 +216,7 @@ P310 = Chip(
     attention="atb",
     operators=Operators(
         mla=False,
+        sparse_attention=False,
         moe_routing=False,
         grouped_matmul_swiglu_quant=False,
         weight_only_grouped_matmul=False,
@@ -220,6 +227,7 @@ P310 = Chip(
         mla_prolog=False,
         qkv_norm_rope_cache=False,
         gemma_rms_norm=False,
+        clipped_swiglu=False,
         matmul_reduce_scatter=False,
         dequant_swiglu_quant=False,
         float32_matmul=False,
@@ -238,6 +246,7 @@ P310 = Chip(
     ),
     block_sizes=(128, 64),
     largest_head=256,
+    largest_paged_head=256,
     block_elements=16384,
     most_requests=2000,
     most_tokens=None,

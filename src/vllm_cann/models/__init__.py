@@ -6,6 +6,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
+from vllm_cann.config.dflash import DFLASH_MODELS
 from vllm_cann.models.cohere_asr_config import CohereAsrConfig
 from vllm_cann.models.pangu import PanguProMoEForCausalLM
 
@@ -32,13 +33,19 @@ def register() -> None:
     # Register this one by name, or every launch would import its vision encoder.
     name = "Qwen2_5_VLForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
-    name = "WhisperForConditionalGeneration"
-    ModelRegistry.register_model(name, f"vllm_cann.models.whisper:{name}")
-    name = "CohereAsrForConditionalGeneration"
-    ModelRegistry.register_model(name, f"vllm_cann.models.cohere_asr:{name}")
-    AutoConfig.register(CohereAsrConfig.model_type, CohereAsrConfig, exist_ok=True)
+    for name, module in (
+        ("WhisperForConditionalGeneration", "whisper"),
+        ("CohereAsrForConditionalGeneration", "cohere_asr"),
+        ("GptOssForCausalLM", "gpt_oss"),
+        ("Gemma4ForCausalLM", "gemma4"),
+        ("Gemma4ForConditionalGeneration", "gemma4_mm"),
+    ):
+        ModelRegistry.register_model(name, f"vllm_cann.models.{module}:{name}")
+    for name, model_class in DFLASH_MODELS.items():
+        ModelRegistry.register_model(name, f"vllm_cann.models.dflash:{model_class}")
     for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
         ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
+    AutoConfig.register(CohereAsrConfig.model_type, CohereAsrConfig, exist_ok=True)
 
 
 def choose_implementation(config: ModelConfig) -> None:
