@@ -28,6 +28,7 @@ def platform_class() -> str:
 def register_models() -> None:
     from vllm_cann import models
     from vllm_cann.config import sparse
+    from vllm_cann.platform.audio_files import patch_audio_loader
     from vllm_cann.platform.reply_queues import patch_executor
     from vllm_cann.quantization import registry
     from vllm_cann.supervision.patches import patch_engine
@@ -37,3 +38,4 @@ def register_models() -> None:
     sparse.register()
     patch_engine()
     patch_executor()
+    patch_audio_loader()

@@ -2,9 +2,6 @@
 
 from torch import nn
 from vllm.config import VllmConfig
-from vllm.config.speech_to_text import SpeechToTextParams
-from vllm.exceptions import VLLMValidationError
-from vllm.inputs import PromptType
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models import whisper
@@ -24,9 +21,3 @@ class WhisperForConditionalGeneration(whisper.WhisperForConditionalGeneration):
         for layer in self.model.encoder.layers:
             own = layer.self_attn
             own.attn = MMEncoderAttention(own.num_heads, own.head_dim, own.scaling)
-
-    @classmethod
-    def get_generation_prompt(cls, stt_params: SpeechToTextParams) -> PromptType:
-        if not stt_params.audio.size:  # it would be padded, and Whisper makes words up for silence
-            raise VLLMValidationError("The audio file has no samples.", parameter="file")
-        return super().get_generation_prompt(stt_params)

@@ -70,7 +70,7 @@ class PrefillBudget:
             request_id=request.request_id,
             num_tokens=min(end + scheduler.num_lookahead_tokens, scheduler.max_model_len),
             new_computed_blocks=hit,
-            num_encoder_tokens=0,
+            num_encoder_tokens=sum(item.mm_position.length for item in request.mm_features),
             total_computed_tokens=computed,
             num_local_computed_tokens=computed,
             num_tokens_main_model=end,
