@@ -173,7 +173,7 @@ def weights_of(config):
         case("Qwen3-MoE", "tp2 desc_act", "gptq-desc-act-moe", features=["W4A16"], on="cpu a2"),
         case("Qwen3-MoE", "tp2 ep awq", "awq-moe", features=["W4A16"], on="cpu a2", rare="a2"),
         case("Qwen3-MoE", "dp2 ep desc_act", "gptq-desc-act-moe", on="cpu a3", rare="cpu a3"),
-        case("Qwen3-MoE", "tp2 mxfp4", "mxfp4", features=["MX"], on="cpu a2", rare="cpu a2"),
+        case("Qwen3-MoE", "tp2 mx", "mxfp4", features=["MX"], on="cpu a2", rare="cpu a2"),
         case("DeepSeek-V3", "tp2 ep int4", "kimi", features=["W4A16"], on="cpu a3", rare="cpu a3"),
     ],
 )
