@@ -1,17 +1,18 @@
 """Checks `--speculative-config`, and finds its keys that have no effect."""
 
-import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import SpeculativeConfig, VllmConfig
-from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
+from vllm_cann.config import dflash
 from vllm_cann.config.mamba import has_mamba_layers
 from vllm_cann.config.naming import architecture_of
 from vllm_cann.hardware import Chip
 
-METHODS = "ngram", "ngram_gpu", "draft_model", "eagle", "eagle3", "mtp"
+METHODS_WITHOUT_MODEL = "ngram", "ngram_gpu", "suffix"
+METHODS = *METHODS_WITHOUT_MODEL, "draft_model", "eagle", "eagle3", "mtp", *dflash.DFLASH_METHODS
 MOST_DRAFTS = 15  # the chips' decode kernels take 16 tokens of a request
 _REFUSED = (
     "num_speculative_tokens_per_batch_size",
@@ -27,10 +28,9 @@ _WITHOUT_EFFECT = (
     "attention_backend",
     "use_local_argmax_reduction",
     "draft_temperature_scale",
+    "dspark_draft_topk",
 )
-_DESCRIPTION = "quant_model_description.json"
-# By method: the key of ModelSlim's description that asks to rotate the drafter's inputs.
-_ROTATION_KEYS = {"eagle": "global_rotation", "eagle3": "global_rotation", "mtp": "is_rot_used"}
+_WITHOUT_EFFECT_IN_VLLM = "suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob"
 
 
 def draft_max_positions(config: VllmConfig) -> int:
@@ -99,6 +99,10 @@ def _key_problems(config: VllmConfig, options: SpeculativeConfig) -> Iterator[st
             f"draft_tensor_parallel_size must be the model's, {ranks}, as set by "
             "--tensor-parallel-size. Remove the key."
         )
+    if options.method in dflash.DFLASH_METHODS:
+        yield from dflash.problems(options)
+    if options.method == "suffix" and config.model_config.get_vocab_size() > sys.maxunicode:
+        yield f"method suffix takes a vocabulary of at most {sys.maxunicode} tokens. Use ngram."
     draft: Any = options.draft_model_config
     if options.method == "draft_model" and has_mamba_layers(draft):
         yield (
@@ -111,6 +115,9 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if (options := config.speculative_config) is None:
         return
     yield from ((f"--speculative-config {k}", "") for k in _WITHOUT_EFFECT if getattr(options, k))
+    for key in _WITHOUT_EFFECT_IN_VLLM:
+        if getattr(options, key) != getattr(SpeculativeConfig, key):
+            yield f"--speculative-config {key}", ""
     if options.draft_sample_method != "greedy":
         yield (
             "--speculative-config draft_sample_method",
@@ -118,18 +125,3 @@ def options_without_effect(config: VllmConfig) -> Iterator[tuple[str, str]]:
         )
     if options.max_model_len is not None:
         yield "--speculative-config max_model_len", " Longer requests get draft tokens too."
-    if (key := _ROTATION_KEYS.get(str(options.method))) and _describes(config, key):
-        yield (
-            f"QuaRot's {key} in {_DESCRIPTION}",
-            " The drafter's inputs are not rotated. Answers stay right, but few drafts will be "
-            "accepted. Remove --speculative-config, or serve a checkpoint without QuaRot.",
-        )
-
-
-def _describes(config: VllmConfig, key: str) -> bool:
-    """Whether the target's description gives this key a file or true, at any depth."""
-    model = config.model_config
-    if model.quantization != "ascend":
-        return False
-    content = get_hf_file_bytes(_DESCRIPTION, model.model, model.revision) or b""
-    return bool(re.search(rf'"{key}"\s*:\s*("|true)'.encode(), content))

@@ -14,7 +14,7 @@ from vllm_cann.model_runner.pooling import PoolerRunner, takes_token_types
 from vllm_cann.model_runner.request_state import RequestState
 from vllm_cann.model_runner.sample import Sampler
 from vllm_cann.model_runner.sample.lm_head import LMHeadRunner, create_lm_head_runner
-from vllm_cann.model_runner.spec_decode.draft_model import DraftModelSpeculator
+from vllm_cann.model_runner.spec_decode.model_speculator import ModelSpeculator
 from vllm_cann.model_runner.spec_decode.runner import SpecDecodeRunner
 from vllm_cann.ops import Backend
 
@@ -49,6 +49,7 @@ class StepState:
         extras = ExtraInputs(
             rope_axes=model_config.mrope_num_dims if model_config.uses_mrope else 0,
             token_types=takes_token_types(model_config, model),
+            lookaheads=self.multimodal is not None and model_config.is_mm_prefix_lm,
             embeddings=self.multimodal.embeddings if self.multimodal and pp.is_first else None,
             ids_beside_embeddings=requires_raw_input_tokens(model),
             decode_query_len=1 + num_drafts,
@@ -79,6 +80,6 @@ class StepState:
             )
 
     @property
-    def draft_model_speculator(self) -> DraftModelSpeculator | None:
+    def draft_model_speculator(self) -> ModelSpeculator | None:
         speculator = self.spec_decode.speculator if self.spec_decode else None
-        return speculator if isinstance(speculator, DraftModelSpeculator) else None
+        return speculator if isinstance(speculator, ModelSpeculator) else None
