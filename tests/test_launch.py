@@ -24,7 +24,8 @@ HUGE = {"hidden_size": 32768, "intermediate_size": 131072, "num_hidden_layers": 
     ("options", "words"),
     [
         ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size 2"),
-        ({"quantization": "awq"}, r"Quantization \(.*awq\) is not supported"),
+        ({"quantization": "torchao"}, r"Quantization \(torchao\) is not supported"),
+        ({"quantization": "awq"}, "for awq is missing from config.json"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
         ({"cpu_offload_gb": 1, "compilation_config": {"ir_enable_torch_wrap": False}}, "offload"),
         ({"block_size": 24}, "multiple of 16"),

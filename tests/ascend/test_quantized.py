@@ -32,10 +32,8 @@ def judged_as(name, chip):
 )
 def test_a_checkpoint_matches_the_reference_or_is_refused_by_name(chip, log, name):
     dtype = "float16" if "float16" in name else chip.dtypes[0]
-    if chip.name == "310p" and ("w4a8" in name or "group" in name):
-        reason = (
-            "310P (cannot multiply|has no weights that are scaled in groups).* --quantization w8a8"
-        )
+    if chip.name == "310p" and "w4a8" in name:
+        reason = "310P cannot multiply.* --quantization w8a8"
         with pytest.raises(LaunchError, match=reason), engine(checkpoint(name), dtype=dtype):
             pass
         return

@@ -81,6 +81,18 @@ _PANGU = _model(
 )
 _QWEN3_8B, _QWEN3_32B = _qwen3(4096, 36, 32, 8, 12288), _qwen3(5120, 64, 64, 8, 25600)
 _QWEN3_235B = _qwen3_moe(4096, 94, 64, 4, 12288, width=1536)
+_KIMI_K2 = DEEPSEEK_V3 | {
+    **{"num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840},
+    **{"n_routed_experts": 384, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
+    "num_nextn_predict_layers": 0,
+}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+_INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+_INT4_EXPERTS = {
+    **{"quant_method": "compressed-tensors", "format": "pack-quantized"},
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
+    "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.\w+_proj.*"],
+}
 
 # By the last part of a model's name: its configuration, and the schemes of its attention, its
 # dense MLPs and its experts.
@@ -94,9 +106,11 @@ MODELS = {
         DEEPSEEK_V3 | {"num_hidden_layers": 4},
         ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC"),
     ),
+    "Kimi-K2-Thinking": (_KIMI_K2 | {"quantization_config": _INT4_EXPERTS}, None),
     "Qwen3-0.6B": (_qwen3(1024, 28, 16, 8, 3072, tie_word_embeddings=True), None),
     "Qwen3-Embedding-0.6B": (_qwen3(1024, 28, 16, 8, 3072, tie_word_embeddings=True), None),
     "Qwen3-8B": (_QWEN3_8B, None),
+    "Qwen3-8B-AWQ": (_QWEN3_8B | {"quantization_config": _AWQ}, None),
     "Qwen3-8B-W4A8": (_QWEN3_8B, ["W4A8_DYNAMIC"] * 3),
     "Qwen3-8B-w8a8sc": (_QWEN3_8B, ["W8A8SC"] * 3),
     "Qwen3-32B": (_QWEN3_32B, None),

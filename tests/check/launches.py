@@ -123,6 +123,11 @@ LAUNCHES = {
     "deepseek-a2": ("a2", 16, _R1_A2),
     "deepseek-a2-second-node": ("a2", 16, f"{_R1_A2} --headless --data-parallel-start-rank 2"),
     "deepseek-a3": ("a3", 16, f"{_SEGMENTS} {_AIV} {_R1} -tp 4 --data-parallel-size 4"),
+    "kimi-k2-thinking": (
+        *("a3", 16),
+        f"{_COMMON} HCCL_BUFFSIZE=1024 Kimi-K2-Thinking -tp 16 --enable-expert-parallel "
+        f"{_NO_PREFIXES} {_limits(8192, 8192, 12, 0.9)}",
+    ),
     "mooncake-prefiller": (
         *("a3", 16),
         f"{_PREFILLER} {_limits(65536, 16384, 8, 0.9)} {_drafts('mtp', 1)} "

@@ -31,6 +31,9 @@ _VL |= {"vision_start_token_id": 496, "vision_end_token_id": 497}
 _VL |= {"image_token_id": 498, "video_token_id": 499}
 _SMALL = {"intermediate_size": 192, "tie_word_embeddings": True}
 _SMALL_MOE = _EXPERTS | {"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 128}
+_NEXT = {"model_type": "qwen3_next", "layer_types": ["linear_attention", "full_attention"]}
+_NEXT |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "head_dim": 128}
+_NEXT |= {"shared_expert_intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
 FAMILIES = {
     "llama": _LLAMA | {"head_dim": 32},  # m4 fails unless the heads add up to the hidden size
     "llama-biased": _LLAMA | {"attention_bias": True, "mlp_bias": True},
@@ -42,6 +45,7 @@ FAMILIES = {
     | {"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 256},
     "deepseek-v3": _DEEPSEEK,
     "qwen2.5-vl": _VL,
+    "qwen3-next": _QWEN3 | _SMALL_MOE | _NEXT,
     "small": _LLAMA | _SMALL | {"attention_bias": True, "num_attention_heads": 2},
     "small-moe": _QWEN3 | _SMALL | _SMALL_MOE | {"num_attention_heads": 2},
 }
@@ -224,6 +228,8 @@ UNCOMMITTED = {
     "w8a16": Compressed("small-moe", None, _INT4 | {"num_bits": 8}, _PACKED),
     "w4a8": Compressed("small", {"strategy": "token", "dynamic": True}, _INT4),
     "kimi": Compressed("deepseek-v3", None, _INT4, _PACKED, _BUT_EXPERTS),
+    "deepseek": Compressed("deepseek-v3", None, _INT4, _PACKED),
+    "qwen3-next": Compressed("qwen3-next", None, _INT4 | {"symmetric": False}, _PACKED),
     "mxfp4": Compressed("small-moe", None, _MX | {"num_bits": 4}, f"mxfp4-{_PACKED}"),
     "mxfp8": Compressed("small-moe", None, _MX, "mxfp8-quantized"),
 }

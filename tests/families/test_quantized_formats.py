@@ -10,7 +10,17 @@ from vllm.config import CUDAGraphMode
 from tests.checkpoints.make import write_compressed
 from tests.checkpoints.recipes import UNCOMMITTED
 from tests.dequantized import reference_model
-from tests.engines import ON_CPU, assert_replayed, configure, engine, logprob_errors, runner_of
+from tests.engines import (
+    ON_CPU,
+    assert_replayed,
+    configure,
+    engine,
+    generate,
+    greedy,
+    logprob_errors,
+    random_prompts,
+    runner_of,
+)
 from tests.families.cases import DEVICE, DTYPE, covers, runs
 from tests.families.layouts import case, serve
 from tests.quantized import (
@@ -125,6 +135,21 @@ def test_in_float32_activations_are_not_rounded(folder_of, name):
         outputs, kernels = sample(llm), recorded_kernels(llm)
     assert kernels["widening_linear"] == kernels["grouped_widening_linear"] == 4
     assert_is_right(folder_of(name), outputs, "float32")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("deepseek", marks=covers("DeepSeek-V3", "W4A16", on="cpu a2", rare="cpu a2")),
+        pytest.param("qwen3-next", marks=covers("Qwen3-Next", "W4A16", on="cpu a2", rare="cpu a2")),
+    ],
+)
+def test_latent_and_linear_attention_may_be_quantized_too(folder_of, name):
+    """Their projections that must be floats, such as `kv_b_proj`, are dequantized."""
+    with engine(folder_of(name), dtype=HALF, **FEW_GRAPHS) as llm:
+        outputs = generate(llm, random_prompts([140, 23]), greedy(6, logprobs=5, prompt_logprobs=1))
+        assert {"q_b_proj", "in_proj_qkvz"} & {n.rpartition(".")[2] for n in packed_layers(llm)}
+    assert_is_right(folder_of(name), outputs)
 
 
 @runs("cpu")

@@ -158,12 +158,13 @@ def test_sleep_and_updates_in_any_order_equal_a_fresh_start(save, tmp_path):
 
 def turn_outputs_around(tensors):
     """Other weights of the same scheme."""
-    for name in [name for name in tensors if name.endswith(("down_proj.weight", "norm.weight"))]:
+    changed = "down_proj.weight", "down_proj.qweight", "down_proj.g_idx", "norm.weight"
+    for name in [name for name in tensors if name.endswith(changed)]:
         tensors[name] = tensors[name].flip(0)
 
 
-def quantized(name, scheme, source, on, quick="", **options):
-    marks = covers(name, scheme, *RL, on=on, quick=quick)
+def quantized(name, scheme, source, on, quick="", rare="", **options):
+    marks = covers(name, scheme, *RL, on=on, quick=quick, rare=rare)
     return pytest.param(source, options, id=f"{name}-{scheme}", marks=marks)
 
 
@@ -173,6 +174,7 @@ def quantized(name, scheme, source, on, quick="", **options):
         quantized("Qwen3", "W8A8", None, "cpu a2 310p", quick="cpu", quantization="w8a8"),
         quantized("Qwen3-MoE", "W8A8", "families/moe-w8a8", "cpu 310p"),
         quantized("DeepSeek-V3", "W4A8", "families/deepseek-w4a8", "cpu a2"),
+        quantized("Qwen3-MoE", "W4A16", "formats/gptq-desc-act-moe", "cpu a2", rare="cpu a2"),
     ],
 )
 def test_a_quantized_model_takes_updates_in_its_own_format(source, options, tiny, tmp_path):
