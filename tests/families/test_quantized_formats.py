@@ -10,7 +10,17 @@ from vllm.config import CUDAGraphMode
 from tests.checkpoints.make import write_compressed
 from tests.checkpoints.recipes import UNCOMMITTED
 from tests.dequantized import reference_model
-from tests.engines import ON_CPU, assert_replayed, configure, engine, logprob_errors, runner_of
+from tests.engines import (
+    ON_CPU,
+    assert_replayed,
+    configure,
+    engine,
+    generate,
+    greedy,
+    logprob_errors,
+    random_prompts,
+    runner_of,
+)
 from tests.families.cases import DEVICE, DTYPE, covers, runs
 from tests.families.layouts import case, serve
 from tests.quantized import (
@@ -127,6 +137,21 @@ def test_in_float32_activations_are_not_rounded(folder_of, name):
     assert_is_right(folder_of(name), outputs, "float32")
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("deepseek", marks=covers("DeepSeek-V3", "W4A16", on="cpu a2", rare="cpu a2")),
+        pytest.param("qwen3-next", marks=covers("Qwen3-Next", "W4A16", on="cpu a2", rare="cpu a2")),
+    ],
+)
+def test_latent_and_linear_attention_may_be_quantized_too(folder_of, name):
+    """Their projections that must be floats, such as `kv_b_proj`, are dequantized."""
+    with engine(folder_of(name), dtype=HALF, **FEW_GRAPHS) as llm:
+        outputs = generate(llm, random_prompts([140, 23]), greedy(6, logprobs=5, prompt_logprobs=1))
+        assert {"q_b_proj", "in_proj_qkvz"} & {n.rpartition(".")[2] for n in packed_layers(llm)}
+    assert_is_right(folder_of(name), outputs)
+
+
 @runs("cpu")
 def test_the_tolerance_catches_one_layer_s_zero_points_off_by_one(folder_of, tmp_path):
     copy = Copy(folder_of("awq"), tmp_path)
@@ -173,7 +198,7 @@ def weights_of(config):
         case("Qwen3-MoE", "tp2 desc_act", "gptq-desc-act-moe", features=["W4A16"], on="cpu a2"),
         case("Qwen3-MoE", "tp2 ep awq", "awq-moe", features=["W4A16"], on="cpu a2", rare="a2"),
         case("Qwen3-MoE", "dp2 ep desc_act", "gptq-desc-act-moe", on="cpu a3", rare="cpu a3"),
-        case("Qwen3-MoE", "tp2 mxfp4", "mxfp4", features=["MX"], on="cpu a2", rare="cpu a2"),
+        case("Qwen3-MoE", "tp2 mx", "mxfp4", features=["MX"], on="cpu a2", rare="cpu a2"),
         case("DeepSeek-V3", "tp2 ep int4", "kimi", features=["W4A16"], on="cpu a3", rare="cpu a3"),
     ],
 )
