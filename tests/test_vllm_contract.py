@@ -225,6 +225,11 @@ REACHES = {
             _QKV_SPLIT,
             _AFTER_QK_NORMS,
         ],
+        "vllm.model_executor.models.qwen3_dflash:DFlashQwen3Attention.forward": [
+            _QKV_SPLIT,
+            "q, k = self.rotary_emb(positions, q, k)",
+            "if self.v_scale is not None:",
+        ],
         "vllm.model_executor.models.qwen3_next:Qwen3NextAttention": [
             "q, k, v, gate = self._project_qkv_gate(qkv, positions)",
             "q, gate = torch.chunk(q_gate, 2, dim=-1)",
@@ -284,6 +289,15 @@ REACHES = {
             "self.input_layernorm(",
             "self.post_attention_layernorm(",
         ],
+    },
+    "models/dflash.py": {
+        "vllm.model_executor.models.qwen3_dflash": [
+            "self.causal = causal",
+            "self.mask_embedding = nn.Parameter(",
+            "self._hidden_norm_weight = self.hidden_norm.weight.data",
+            "all_v.mul_(v_scale)",
+        ],
+        "vllm.model_executor.models.qwen3_dspark:Qwen3DSparkModel": ["self.confidence_head ="],
     },
     "model_runner/spec_decode/loading.py": {
         "torch.nn:Module._call_impl": ["self._forward_hooks", "self._forward_pre_hooks"],

@@ -29,6 +29,10 @@ def _eagle3(hidden, heads, inner, vocabulary):
     return _model("Eagle3LlamaForCausalLM", "llama", *sizes, head_dim=128, draft_vocab_size=32000)
 
 
+_DFLASH = {
+    "architectures": ["DFlashDraftModel"],
+    "dflash_config": {"mask_token_id": 151669, "target_layer_ids": [1, 9, 17, 25, 33]},
+}
 DEEPSEEK_V3 = _model(
     *("DeepseekV3ForCausalLM", "deepseek_v3", 7168, 61, 128, 128, 18432, 129280, 163840),
     **{"q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128, "rope_theta": 10000},
@@ -97,6 +101,7 @@ MODELS = {
     "Qwen3-0.6B": (_qwen3(1024, 28, 16, 8, 3072, tie_word_embeddings=True), None),
     "Qwen3-Embedding-0.6B": (_qwen3(1024, 28, 16, 8, 3072, tie_word_embeddings=True), None),
     "Qwen3-8B": (_QWEN3_8B, None),
+    "Qwen3-8B-DFlash-b16": (_qwen3(4096, 5, 32, 8, 12288, **_DFLASH), None),
     "Qwen3-8B-W4A8": (_QWEN3_8B, ["W4A8_DYNAMIC"] * 3),
     "Qwen3-8B-w8a8sc": (_QWEN3_8B, ["W8A8SC"] * 3),
     "Qwen3-32B": (_QWEN3_32B, None),

@@ -27,7 +27,7 @@ EXPECTED = {
 )
 def test_a_recipe_fits(check, soc, devices, line):
     assert len(RECIPES) == _PAGE.count("```sh")
-    code, report = check(soc, devices, re.sub(r"vllm serve [\w-]+/|\\\n", "", line))
+    code, report = check(soc, devices, re.sub(r"vllm serve [\w-]+/|z-lab/|\\\n", "", line))
     assert (code, report["problems"]) == (0, [])
     assert not re.search("no effect|streams|events|HCCL_BUFFSIZE", str(report["warnings"]))
 
