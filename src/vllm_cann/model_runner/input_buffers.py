@@ -32,6 +32,7 @@ class ExtraInputs:
 
     rope_axes: int = 0  # M-RoPE: the number of positions per token
     token_types: bool = False
+    lookaheads: bool = False  # for images whose tokens attend both ways
     embeddings: Tensor | None = None  # the `inputs_embeds` buffer, filled by `MultiModalRunner`
     ids_beside_embeddings: bool = False
     decode_query_len: int = 1  # the most tokens that a decoding request has in a step
@@ -65,12 +66,15 @@ class InputBuffers:
             "token_sources": (max_tokens, torch.int64),  # indices into the flattened `token_ids`
             "positions": (max_tokens * max(1, extras.rope_axes), torch.int64),
             "token_types": (max_tokens * extras.token_types, torch.int32),
+            "lookaheads": (max_tokens * extras.lookaheads, torch.int32),
             "query_start_loc": (self._max_requests + 1, torch.int32),
             "seq_lens": (self._max_requests, torch.int32),
             "sampled_tokens": (samples, torch.int64),
             "sampled_targets": (samples, torch.int64),
             "draws": (samples, torch.float32),
         }
+        if any(group.is_cross for group in requests.groups):
+            fields["encoder_lens"] = self._max_requests, torch.int32
         tables = {}
         for at, group in enumerate(requests.groups):
             if group.is_mamba:
@@ -130,6 +134,8 @@ class InputBuffers:
             spans = np.array([request.second_text for request in batch.requests]).reshape(-1, 2)
             start, end = spans.repeat(np.diff(batch.query_start_loc), 0).T
             self._put("token_types", (start <= positions) & (positions < end), padded_tokens)
+        if self.extras.lookaheads:
+            self._put("lookaheads", batch.lookaheads(), padded_tokens)
         starts = batch.query_start_loc if width == 1 else np.arange(padded_requests + 1) * width
         self._put("query_start_loc", starts, padded_requests + 1, batch.num_tokens)
         self._put("seq_lens", batch.seq_lens, padded_requests, width)
@@ -143,11 +149,16 @@ class InputBuffers:
                 blocks = table[batch.req_indices, (batch.seq_lens - 1) // size]
                 self._put(("blocks", at), blocks, padded_requests)
                 continue
-            blocks = table[rows, positions // size]
-            slots = slot_mapping(blocks, positions, size, group.tokens_per_entry)
-            padding_slots = self._padding_slots[at][batch.num_tokens : padded_tokens]
-            self._put(("slots", at), slots, padded_tokens, padding_slots)
-            columns = cdiv(longest, size)
+            if group.is_cross:  # the step's tokens only read it, so they have no slots
+                encoder_lens = np.array([request.encoder_len for request in batch.requests])
+                self._put("encoder_lens", encoder_lens, padded_requests, 1)
+                columns = cdiv(int(encoder_lens.max(initial=1)), size)
+            else:
+                blocks = table[rows, positions // size]
+                slots = slot_mapping(blocks, positions, size, group.tokens_per_entry)
+                padding_slots = self._padding_slots[at][batch.num_tokens : padded_tokens]
+                self._put(("slots", at), slots, padded_tokens, padding_slots)
+                columns = cdiv(longest, size)
             staged = self._host["block_table", at].reshape(table.shape)[:, :columns]
             staged[: len(batch.req_indices)] = table[batch.req_indices, :columns]
             # Clear the padding rows. A stale row may name a block that a KV transfer is filling, or
@@ -269,15 +280,18 @@ class InputBuffers:
             blocks = device["blocks", at][:requests]
             host_blocks = host["blocks", at][:requests]
             return MambaMetadata(starts, blocks, host_starts, host_blocks)
+        lengths = "encoder_lens" if self._requests.groups[at].is_cross else "seq_lens"
         return AttentionMetadata(
             slot_mapping=device["slots", at][:padded_tokens],
             query_start_loc=starts,
-            seq_lens=device["seq_lens"][:requests],
+            seq_lens=device[lengths][:requests],
             block_table=device["block_table", at].view(self._max_requests, -1)[:requests],
             query_start_loc_np=host_starts,
-            seq_lens_np=host["seq_lens"][:requests],
+            seq_lens_np=host[lengths][:requests],
             decode_query_len=self.extras.decode_query_len,
             sync_seq_lens=self.sync_seq_lens,
+            lookaheads=device["lookaheads"][:padded_tokens] if self.extras.lookaheads else None,
+            lookaheads_np=host["lookaheads"][:padded_tokens] if self.extras.lookaheads else None,
         )
 
     def for_sampler(self, count: int) -> list[Tensor]:

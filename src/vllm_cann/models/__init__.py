@@ -33,6 +33,14 @@ def register() -> None:
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
     for name, model_class in DFLASH_MODELS.items():
         ModelRegistry.register_model(name, f"vllm_cann.models.dflash:{model_class}")
+    name = "WhisperForConditionalGeneration"
+    ModelRegistry.register_model(name, f"vllm_cann.models.whisper:{name}")
+    for name, module in (
+        ("GptOssForCausalLM", "gpt_oss"),
+        ("Gemma4ForCausalLM", "gemma4"),
+        ("Gemma4ForConditionalGeneration", "gemma4_mm"),
+    ):
+        ModelRegistry.register_model(name, f"vllm_cann.models.{module}:{name}")
     for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
         ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
 

@@ -20,6 +20,8 @@ from vllm_cann.config import (
     Settings,
     catalog,
     datadist,
+    encoder_decoder,
+    gemma,
     hccl,
     ignored,
     kv_transfer,
@@ -104,9 +106,10 @@ def apply_defaults(config: VllmConfig, platform: PlatformDefaults) -> None:
         if is_runtime_default(compilation.cudagraph_mode):
             compilation.cudagraph_mode = _default_graph_mode(config, platform)
         adopt_vllm_options(config)
+        gemma.apply_defaults(config)
         warn(catalog.names_without_effect(config))  # first, as a typo may explain a refusal
         warn(tuning.turn_off_unusable(config, settings.chip))
-        for module in scheduler, quantization, mamba, kv_transfer, stores:
+        for module in scheduler, quantization, encoder_decoder, mamba, kv_transfer, stores:
             module.apply_defaults(config)
         if problems := list(_problems(config, settings)):
             raise LaunchError("\n".join(problems))
@@ -139,6 +142,8 @@ def _problems(config: VllmConfig, settings: Settings) -> Iterator[str]:
     for module in (
         lora,
         unsupported,
+        encoder_decoder,
+        gemma,
         quantization,
         mamba,
         spec_decode,
