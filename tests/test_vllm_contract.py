@@ -226,7 +226,7 @@ REACHES = {
             _AFTER_QK_NORMS,
         ],
         "vllm.model_executor.models.qwen3_dflash:DFlashQwen3Attention.forward": [
-            _QKV_SPLIT,
+            "q, k, v = qkv.split([self.q_size, self.kv_size, self.kv_size], dim=-1)",
             "q, k = self.rotary_emb(positions, q, k)",
             "if self.v_scale is not None:",
         ],

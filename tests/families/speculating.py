@@ -84,6 +84,12 @@ def assert_drafts_as_the_reference(target, config, outputs):
     assert any(theirs)
 
 
+def assert_proposes(reference, proposals, near_tie=NEAR_TIE):
+    """Each of the recorded draft tokens is the one that the reference finds likeliest."""
+    for tokens, drafts in proposals:
+        assert max(reference.gaps(tokens, drafts)) <= near_tie, "a draft is not the reference's"
+
+
 def assert_greedy(judge, outputs, adapters=None, near_tie=NEAR_TIE):
     """Each token is the one that a plain engine finds likeliest after those before it."""
     texts = [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs]

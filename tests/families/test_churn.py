@@ -1,6 +1,7 @@
 """Requests that arrive, abort, are preempted and reach `max_model_len`, all at random."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 from vllm import SamplingParams
@@ -15,7 +16,15 @@ from tests.engines import (
     tokens_of,
 )
 from tests.families.cases import DTYPE, runs
-from tests.families.speculating import COUNTING, assert_greedy, first_draft_rate, plain
+from tests.families.drafting import reference_of
+from tests.families.speculating import (
+    COUNTING,
+    assert_greedy,
+    assert_proposes,
+    first_draft_rate,
+    plain,
+    recorded_drafts,
+)
 
 # A chip's blocks are larger, and its steps are slow to simulate.
 LENGTH, BLOCKS, REQUESTS = (80, 13, 60) if ON_CPU else (140, 5, 16)
@@ -65,18 +74,23 @@ def churn(llm, requests, chance):
         pytest.param("eagle3", False, False, 5, marks=runs("cpu")),
         pytest.param("mtp", True, True, 6, marks=runs("cpu a2")),
         pytest.param("glm_mtp", False, True, 7, marks=runs("cpu")),
+        pytest.param("dflash", True, False, 9, marks=runs("cpu a2", rare="a2")),
+        pytest.param("dspark", False, True, 10, marks=runs("cpu", rare="cpu")),
+        pytest.param("suffix", True, False, 11, marks=runs("cpu a2", rare="a2")),
         pytest.param(None, True, True, 8, marks=runs("cpu")),
     ],
 )
 def test_each_gets_the_tokens_that_it_gets_alone(drafted, method, is_async, is_prefill_first, seed):
     chance, (target, config) = random.Random(seed), drafted(method or "eagle")
-    requests = [*requests_of(chance)]
+    requests, wanted_drafts = [*requests_of(chance)], {**config}
     options = {"max_model_len": LENGTH, "num_gpu_blocks_override": BLOCKS, "max_num_seqs": 4}
     options |= {"max_num_batched_tokens": LENGTH // 2, "async_scheduling": is_async}
     options["additional_config"] = {"ascend_scheduler_config": {"enabled": is_prefill_first}}
     options |= {"speculative_config": config, **COUNTING} if method else {}
     with engine(target, dtype=DTYPE, **options | {"disable_log_stats": False}) as llm:
-        finished = churn(llm, requests, chance)
+        is_block = method in ("dflash", "dspark")  # these are accepted only by chance
+        with recorded_drafts(llm) if is_block else nullcontext([]) as proposals:
+            finished = churn(llm, requests, chance)
         assert scheduler_of(llm).kv_cache_manager.block_pool.get_num_free_blocks() == BLOCKS - 1
         assert len(runner_of(llm).state.req_states) == 0
         assert next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions") > 0
@@ -85,7 +99,10 @@ def test_each_gets_the_tokens_that_it_gets_alone(drafted, method, is_async, is_p
     room = [LENGTH - len(prompt) for prompt in prompts]
     lengths = [min(left, wanted.max_tokens) for left, wanted in zip(room, params, strict=True)]
     assert [*map(len, tokens_of(outputs))] == lengths and any(map(int.__eq__, lengths, room))
-    assert not method or first_draft_rate(outputs) > 0.3
+    if is_block:
+        assert_proposes(reference_of(target, wanted_drafts), proposals[::5])
+    else:
+        assert not method or first_draft_rate(outputs) > 0.3
     with plain(target, max_num_seqs=1, enable_prefix_caching=False) as alone:
         if ON_CPU:
             limited = [wanted.clone() for wanted in params]

@@ -188,11 +188,15 @@ def test_sampled_answers_keep_the_distribution(drafted):
 
 
 @pytest.mark.parametrize(
-    "is_async",
-    [pytest.param(True, marks=runs("cpu a2", "cpu")), pytest.param(False, marks=runs("cpu"))],
+    ("method", "is_async"),
+    [
+        pytest.param("ngram", True, marks=runs("cpu a2", "cpu")),
+        pytest.param("ngram", False, marks=runs("cpu")),
+        pytest.param("suffix", True, marks=runs("cpu a2", rare="cpu a2")),
+    ],
 )
-def test_grammars_and_limits_hold_among_drafts(drafted, tmp_path, is_async):
-    source, config = drafted("ngram")
+def test_grammars_and_limits_hold_among_drafts(drafted, tmp_path, method, is_async):
+    source, config = drafted(method)
     target, tokenizer = str(shutil.copytree(source, tmp_path / "target")), byte_tokenizer()
     tokenizer.save_pretrained(target)
     kinds = "[*+,./-]", "[*+,]"  # the tokens that the target repeats, and half of them

@@ -13,14 +13,16 @@ from tests.engines import ON_CPU, configure, generate, greedy, random_prompts, r
 from tests.families.cases import covers, runs
 from tests.families.dflash_models import DFlash
 from tests.families.speculating import (
-    NEAR_TIE,
+    W8A8_NEAR_TIE,
     accepted,
     assert_greedy,
+    assert_proposes,
     plain,
     recorded_drafts,
     speculating,
 )
 from vllm_cann import LaunchError
+from vllm_cann.quantization.method import quantized_methods
 
 TWO_REQUESTS = {
     "cudagraph_mode": "FULL_DECODE_ONLY",
@@ -35,11 +37,6 @@ def changed(config, folder, changes):
     old = json.loads(file.read_text())
     file.write_text(json.dumps(changes(old) if callable(changes) else old | changes))
     return config | {"model": str(folder)}
-
-
-def assert_proposes(reference, proposals, near_tie=NEAR_TIE):
-    for tokens, drafts in proposals:
-        assert max(reference.gaps(tokens, drafts)) <= near_tie, "a draft is not the reference's"
 
 
 def assert_would_show(reference, proposals, **faults):
@@ -160,6 +157,16 @@ def test_a_bfloat16_drafter_stays_so_beside_a_float16_target(drafted):
         generate(llm, random_prompts([23, 9]), greedy(12))
         assert str(runner_of(llm).get_draft_model().model.norm.weight.dtype) == "torch.bfloat16"
     assert_proposes(DFlash(target, config), proposals, near_tie=0.1)
+
+
+@runs("cpu a2", rare="cpu a2")
+def test_a_drafter_is_quantized_as_it_loads(drafted):
+    target, config = drafted("dspark")
+    quantized, options = config | {"quantization": "w8a8"}, {"compilation_config": TWO_REQUESTS}
+    with speculating(target, quantized, **options) as llm, recorded_drafts(llm) as proposals:
+        generate(llm, random_prompts([23, 9]), greedy(12))
+        assert quantized_methods(runner_of(llm).get_draft_model())
+    assert_proposes(DFlash(target, config), proposals, W8A8_NEAR_TIE)
 
 
 @pytest.mark.parametrize(

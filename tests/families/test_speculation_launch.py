@@ -13,13 +13,15 @@ from vllm_cann.config.ascend import TorchairOptions
 from vllm_cann.model_runner.capture_sizes import CaptureSizes, ascend_decode_sizes
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
+_EXTRACTING = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
+_EXTRACTING["draft_model_config"] = {"hf_config": {"eagle_aux_hidden_state_layer_ids": [1]}}
 
 
 @pytest.mark.parametrize(
     ("method", "keys", "options", "words"),
     [
         ("ngram", {"num_speculative_tokens": 16}, {}, "16 is too many. Use at most 15"),
-        ("ngram", {"method": "suffix", "num_speculative_tokens": 16}, {}, "16 is too many"),
+        ("ngram", _EXTRACTING, {}, "extract_hidden_states is not supported. Use one of ngram"),
         ("ngram", {}, {"max_num_batched_tokens": 3, "max_num_seqs": 1}, "Give at least 4"),
         ("eagle", {"kv_cache_dtype": "fp8"}, {}, "kv_cache_dtype fp8 is not supported"),
         ("eagle", {"rejection_sample_method": "block"}, {}, "rejection_sample_method block"),

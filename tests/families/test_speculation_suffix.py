@@ -10,6 +10,7 @@ from tests.engines import ON_CPU, configure, greedy, random_prompts, runner_of, 
 from tests.families.cases import runs
 from tests.families.drafting import Suffix
 from tests.families.layouts import serve
+from tests.families.lora_adapters import base_model, generate_with, make_adapter
 from tests.families.speculating import (
     COUNTING,
     accepted,
@@ -88,6 +89,19 @@ def test_without_a_corpus_each_request_drafts_from_its_own_text(drafted):
     reference = Suffix(target, config)
     assert all(drafts == reference.propose(text, 3) for text, drafts in proposals)
     assert {0, 1, 3} <= {count for output in outputs for count in accepted(output)}
+
+
+@runs("cpu", rare="cpu")
+def test_an_adapter_s_answers_are_not_drafted_for_the_base_model(drafted, tmp_path):
+    target, prompts = drafted("eagle")[0], random_prompts([9])
+    adapter = make_adapter(tmp_path / "adapter", base_model(target), 8, ["o_proj"]).request
+    with speculating(target, {**SUFFIX}, enable_lora=True, max_lora_rank=8) as llm:
+        (answer,) = tokens_of(generate_with(llm, prompts, [adapter], greedy(20)))
+        for used in None, adapter:
+            with recorded_drafts(llm) as proposals:
+                forced = greedy(2, allowed_token_ids=[answer[8]])
+                generate_with(llm, [answer[:8]], [used], forced)
+            assert ((answer[:9], answer[9:14]) in proposals) == bool(used)
 
 
 @pytest.mark.parametrize("depth", [1, 3, 70])

@@ -34,9 +34,11 @@ from tests.engines import (
 )
 from tests.families import hooked
 from tests.families.cases import DTYPE, runs
+from tests.families.drafting import reference_of
 from tests.families.lora_adapters import base_model, generate_with, make_adapter
 from tests.families.mla_models import save_latent
 from tests.families.nodes import wait_for
+from tests.families.speculating import assert_proposes, recorded_drafts
 from tests.quantized import checkpoint
 from vllm_cann import LaunchError
 
@@ -280,6 +282,16 @@ def test_a_drafters_cache_is_saved_too(drafted, tmp_path):
         caches = runner_of(llm).kv_caches.by_layer().values()
         filled = [int(cache.keys.cpu()[1:].flatten(1).any(1).sum()) for cache in caches]
     assert filled == [3] * 3  # two blocks loaded and one computed, also in the drafter's layer
+
+
+@runs("cpu a2", rare="a2")
+def test_dflash_drafts_from_a_cache_that_another_engine_has_saved(drafted, tmp_path):
+    (target, drafts), prompts = drafted("dflash"), random_prompts([2 * BLOCK + 5])
+    for cached in 0, 2 * BLOCK:
+        options = in_folder(tmp_path) | {"speculative_config": {**drafts}}
+        with serving(target, **options) as llm, recorded_drafts(llm) as proposals:
+            assert hits(generate(llm, prompts, greedy(6))) == [cached]
+        assert_proposes(reference_of(target, drafts), proposals)
 
 
 @pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
