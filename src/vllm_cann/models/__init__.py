@@ -31,8 +31,6 @@ def register() -> None:
     # Register this one by name, or every launch would import its vision encoder.
     name = "Qwen2_5_VLForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
-    for name, model_class in DFLASH_MODELS.items():
-        ModelRegistry.register_model(name, f"vllm_cann.models.dflash:{model_class}")
     name = "WhisperForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.whisper:{name}")
     for name, module in (
@@ -41,6 +39,8 @@ def register() -> None:
         ("Gemma4ForConditionalGeneration", "gemma4_mm"),
     ):
         ModelRegistry.register_model(name, f"vllm_cann.models.{module}:{name}")
+    for name, model_class in DFLASH_MODELS.items():
+        ModelRegistry.register_model(name, f"vllm_cann.models.dflash:{model_class}")
     for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
         ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
 
