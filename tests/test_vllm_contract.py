@@ -250,6 +250,22 @@ REACHES = {
             "self.mlp(",
         ],
     },
+    "layers/indexer.py": {
+        "vllm.model_executor.models.deepseek_v2:Indexer.__init__": [
+            "self.wq_b = ",
+            "self.k_norm = ",
+            "self.k_cache = ",
+            "self.topk_tokens = ",
+        ],
+        "vllm.model_executor.layers.sparse_attn_indexer:init_indexer_wk_weights_proj": [
+            "indexer.wk = bf16_linear(",
+            "indexer.weights_proj = ",
+        ],
+        "vllm.model_executor.models.deepseek_v2:DeepseekV2MLAAttention.__init__": [
+            '_index_topk_pattern[layer_id] == "S"',
+            'is_neox_style=not getattr(config, "indexer_rope_interleave", False)',
+        ],
+    },
     "moe/expert_parallel.py": {
         "vllm.model_executor.layers.fused_moe.runner.moe_runner": [
             "def _maybe_apply_routed_scale_to_output(",

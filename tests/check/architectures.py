@@ -42,6 +42,14 @@ DEEPSEEK_V3 = _model(
         **{"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},
     },
 )
+_INDEXER = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64}
+_DEEPSEEK_V32 = DEEPSEEK_V3 | _INDEXER
+_DEEPSEEK_V32 |= {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+_GLM5 = _DEEPSEEK_V32 | _model(
+    *("GlmMoeDsaForCausalLM", "glm_moe_dsa", 6144, 78, 64, 64, 12288, 154880, 202752),
+    **{"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32},
+    **{"n_group": 1, "topk_group": 1, "rope_scaling": None},
+)
 _GLM = _model(
     *("Glm4MoeForCausalLM", "glm4_moe", 5120, 92, 96, 8, 12288, 151552, 202752),
     **{"head_dim": 128, "partial_rotary_factor": 0.5, "attention_bias": True, "use_qk_norm": True},
@@ -89,6 +97,8 @@ MODELS = {
     "DeepSeek-V3": (DEEPSEEK_V3, None),
     "DeepSeek-R1-W8A8": (DEEPSEEK_V3, _W8A8),
     "DeepSeek-V3.1-W8A8": (DEEPSEEK_V3, _W8A8),
+    "DeepSeek-V3.2-W8A8": (_DEEPSEEK_V32, _W8A8),
+    "GLM-5.1-w4a8": (_GLM5, ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC")),
     "DeepSeek-R1-w4a8": (DEEPSEEK_V3, ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC")),
     "DeepSeek-R1-w4a8-cut": (
         DEEPSEEK_V3 | {"num_hidden_layers": 4},
@@ -157,6 +167,7 @@ def _linear_layers(config, layers, attention, dense, routed):
     projections = ["q_proj", "k_proj", "v_proj", "o_proj"]
     if "kv_lora_rank" in config:
         projections = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+        projections += ["indexer.wq_b"] * ("index_topk" in config)
     mlp, parts = "mlp", ("gate_proj", "up_proj", "down_proj")
     if config["model_type"] == "minimax_m2":
         mlp, parts = "block_sparse_moe", ("w1", "w3", "w2")

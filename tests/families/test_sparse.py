@@ -29,7 +29,6 @@ from tests.families.sparse_models import (
     save_sparse,
     sparse_config,
 )
-from tests.families.test_device_work import assert_stays_on_the_ai_cores
 from tests.families.test_mla import launches
 from tests.families.test_quantized_fp8 import FP8, to_fp8
 from tests.quantized import Copy, assert_is_near_float, has_short_sums, packed_layers
@@ -138,8 +137,8 @@ def test_int8_caches_err_no_more_than_plain_rounding(saved, simulator, flags, in
             outputs = rollout(llm)
         assert_replayed(llm, CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE)
         sizes = bytes_of_a_token(llm)
-    if not ON_CPU:
-        assert_stays_on_the_ai_cores(counts)
+    # No write falls to the AI CPU or copies a cache. The gather is of the prompts' logits.
+    assert ON_CPU or (not counts.ai_cpu and counts.whole_copies.keys() <= {"aten::gather"})
     itemsize = getattr(torch, DTYPE).itemsize
     latent = 512 + 4 * 4 + 64 * itemsize if INT8_LATENTS[0] in int8 else 576 * itemsize
     key = 128 + 2 if INT8_KEYS[0] in int8 else 128 * itemsize
@@ -172,6 +171,7 @@ def test_the_indexer_follows_a_reload_beside_the_fused_prolog(saved, simulator):
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1]}
     keys = {"enable_sparse_li_c8": True} | ({} if ON_CPU else {"weight_nz_mode": 2})
     options = {"compilation_config": graphs, "additional_config": keys, "enable_sleep_mode": True}
+    options["dtype"] = "bfloat16"
     with counting(simulator) as counts, engine(old, **SMALL | options) as llm:
         llm.sleep(2)
         llm.wake_up()
@@ -179,7 +179,7 @@ def test_the_indexer_follows_a_reload_beside_the_fused_prolog(saved, simulator):
         outputs = generate(llm, random_prompts([90]), greedy(16, logprobs=5))
         assert_replayed(llm, CUDAGraphMode.FULL)
     assert ON_CPU or counts.kernels["npu::npu_mla_prolog_v3"]
-    assert_as_near_as_rounded(new, outputs, changed_transformers(new, DTYPE, INT8_KEYS))
+    assert_as_near_as_rounded(new, outputs, changed_transformers(new, "bfloat16", INT8_KEYS))
 
 
 @covers(DEEPSEEK, "FP8", "W8A8", on="cpu a2", rare="a2")

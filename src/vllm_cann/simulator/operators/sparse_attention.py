@@ -173,6 +173,7 @@ class SparseFlashAttention(_Paged, name="npu::npu_sparse_flash_attention", chips
 
     suffix = "kv"
     caches: ClassVar[tuple[str, ...]] = "key", "key_rope"
+    head_counts: ClassVar[tuple[int, ...]] = HEAD_COUNTS
 
     def check(self, call: Call, chip: Chip) -> None:
         super().check(call, chip)
@@ -180,8 +181,8 @@ class SparseFlashAttention(_Paged, name="npu::npu_sparse_flash_attention", chips
         require(call.attention_mode == 2, "attention_mode must be 2", Source.DOCS)
         tokens, heads, _ = call.query.shape
         require(
-            heads in HEAD_COUNTS,
-            f"the number of heads must be a power of two up to 128, not {heads}",
+            heads in self.head_counts,
+            f"the number of heads must be one of {self.head_counts}, not {heads}",
             Source.DOCS,
         )
         require_one_type(call, ("sparse_indices",), (torch.int32,), Source.DOCS)
@@ -238,6 +239,7 @@ class KvQuantSparseFlashAttention(
     """A row of the cache has an int8 latent, its rope key, and a float32 scale for each tile."""
 
     caches = ("key",)
+    head_counts = *HEAD_COUNTS, 48
 
     def check_variant(self, call: Call, rows: tuple[int, ...], pages: tuple[int, ...]) -> None:
         refuse_unmodelled(call, dict.fromkeys(("key_dtype", "value_dtype")))
