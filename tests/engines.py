@@ -40,6 +40,7 @@ _DECODER = {
     "pad_token_id": 0,
 }
 _DRAFTERS = "EagleLlamaForCausalLM Eagle3LlamaForCausalLM DeepSeekMTPModel Glm4MoeMTPModel".split()  # noqa: SIM905
+_DRAFTERS += "DFlashDraftModel", "Qwen3DSparkModel", "DFlash2DraftModel"
 _DRAFTERS += ["DeepseekV32MTPModel"]
 _QWEN3 = {"head_dim": 128, "intermediate_size": 208, "tie_word_embeddings": True}
 _MIXED_WINDOWS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}

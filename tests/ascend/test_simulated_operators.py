@@ -74,6 +74,12 @@ WINDOW = {"sparse_mode": 4, "pre_tokens": 2, "next_tokens": 0}
 RESULTS = [
     ("norm", {}, "", normed(X)),
     ("add_norm", {}, "", [*normed(X + X.flip(0)), X + X.flip(0)]),
+    (
+        "clipped_swiglu",
+        {"x": torch.tensor([[9.0, -9.0, -9.0, 0.5]]), "alpha": 0.0},
+        "",
+        [torch.tensor([[3.5 * -6, -4.5 * 1.5]])],
+    ),
     ("swiglu", {}, "", [torch.nn.functional.silu(X[:, :32]) * X[:, 32:]]),
     ("rope", {}, "", [turned(ROPE_Q), turned(ROPE_K)]),
     ("rope", ROPE_TND, "query key", [turned(ROPE_Q)[0], turned(ROPE_K)[0]]),
@@ -95,6 +101,8 @@ RESULTS = [
         attended(CHUNK)[:1],
     ),
     ("paged", WINDOW, "", attended(CHUNK, before=2)[:1]),
+    ("by_request", {}, "", [attended(CHUNK[:3])[0].reshape(1, 3, -1)]),
+    ("sinks", {}, "", [torch.tensor([[0.75], [1.0]]).expand(3, 2, 64)]),
     ("out", {}, "out", attended(CHUNK)),
     ("flash", {}, "out", attended()[:1]),
     ("flash", {"mask": nz(FLASH_MASK * 2)}, "out", attended()[:1]),  # overflows to -inf

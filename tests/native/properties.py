@@ -13,6 +13,7 @@ from vllm_cann.backends.cpu.collectives import HEADER_BYTES, SharedMemoryCollect
 from vllm_cann.hardware.mla import IndexerShape, MLAShape
 from vllm_cann.ops import INT8_DYNAMIC, AttentionOptions
 from vllm_cann.ops.conformance import attention, encoders, indexer, layers, lora, mamba, mla, quant
+from vllm_cann.ops.conformance.layers import GATED_ACTIVATIONS
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded
 from vllm_cann.ops.moe import Routing
 
@@ -221,6 +222,20 @@ def swiglu(draw):
     draw.compare(lambda ops: ops.swiglu(x), roundings=2)
 
 
+@holds
+def gated_activation(draw):
+    x = draw.spaced(draw.random(draw.rows(), 2 * draw.size(256, 1024), scale=draw.pick(1, 30)))
+    activation = draw.pick(*GATED_ACTIVATIONS.values())
+    draw.compare(lambda ops: ops.gated_activation(x, activation), roundings=4)
+
+
+@holds
+def expert_biases(draw):
+    counts, size = draw.integers(9, draw.size()), draw.size(256)
+    rows, bias = draw.random(int(counts.sum()) + 1, size), draw.random(len(counts), size)
+    draw.compare(lambda ops: ops.moe.add_bias(rows.clone(), bias, counts), roundings=2)
+
+
 def _steps(draw, *edges):
     """For four requests, of which one gets long: prompts, a mixed step, and decoding."""
     first = draw.pick([draw.size(*edges), 0, 1, 2], [0, 3, draw.size(*edges), 0])
@@ -256,6 +271,7 @@ def paged_attention_with_sinks_or_in_both_directions(draw):
         has_two_sided_window=draw.pick(False, True),
         sinks=draw.pick(False, True),
         stores_apart=draw.pick(False, True),
+        has_images=draw.pick(False, True),
     )
     attention.attention(shape, draw, _steps(draw, 64, 96))
 
@@ -401,7 +417,7 @@ def sorting(draw):
 
 @holds
 def grouped_products(draw):
-    names = "w8a8", "w8a16-groups", "w4a8", "w8a16", "w4a8-groups"
+    names = "w8a8", "w8a16-groups", "w4a8", "w8a16", "w4a8-groups", "w4a8-offsets", "w4a16"
     kind, depth = _kind_and_depth(draw, [quant.KINDS[name] for name in names])
     counts = [draw.pick(0, 1, draw.size(8)) for _ in range(draw.between(0, 4))]
     counts.insert(draw.between(0, len(counts)), draw.rows(96, 128, 768, 1024))

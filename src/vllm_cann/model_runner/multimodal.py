@@ -1,4 +1,4 @@
-"""Encoding images and video, and merging the results into a step's token embeddings."""
+"""Encoding images, video and audio, and merging the results into a step's token embeddings."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +18,7 @@ from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.multimodal.processing import TimingContext
+from vllm.v1.attention.backends.utils import compute_mm_prefix_ranges
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ECConnectorOutput
 from vllm.v1.worker.cpu.ec_connector import get_ec_connector
@@ -49,7 +50,7 @@ class MultiModalRunner:
         self.encoder = EncoderRunner(model, tokens, size, self.cache, dtype, ops.device, is_timed)
         # A second runner builds the mask of multimodal tokens on the host, to avoid a device sync.
         self._host_encoder = EncoderRunner(model, 0, size, self.cache, dtype, torch.device("cpu"))
-        self.embeddings: Tensor = self.encoder.inputs_embeds  # a fixed address, for graphs
+        self.embeddings: Tensor | None = self.encoder.inputs_embeds  # a fixed address, for graphs
         self.connector = get_ec_connector(config, self.cache)
         self.transfers: ECConnectorOutput | None = None  # the connector's output for the last step
         ropes = (layer for layer in model.modules() if isinstance(layer, MRotaryEmbedding))
@@ -60,6 +61,8 @@ class MultiModalRunner:
         for new in step.scheduled_new_reqs:
             if new.mm_features and self._config.model_config.uses_mrope:
                 self._assign_mrope_positions(new, requests[new.req_id])
+            if new.mm_features and self._config.model_config.is_mm_prefix_lm:
+                requests[new.req_id].image_spans = compute_mm_prefix_ranges([new.mm_features])[0]
         self.encode(step)
 
     def encode(self, step: SchedulerOutput) -> None:
@@ -90,7 +93,7 @@ class MultiModalRunner:
         # Qwen3-VL clears its deepstack features in `forward` only if it has some, which it never
         # has during capture. A replayed graph therefore does not clear them.
         if clear := getattr(self._model, "_clear_deepstack_input_embeds", None):
-            clear(len(self.embeddings))
+            clear(len(self.encoder.inputs_embeds))
         counts = np.diff(batch.query_start_loc)
         mm_embeddings, is_multimodal = self._host_encoder.gather_mm_embeddings(
             batch.req_ids,

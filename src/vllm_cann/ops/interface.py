@@ -30,7 +30,13 @@ from vllm_cann.ops.quant import (
     QuantSpec,
     QuantSupport,
 )
-from vllm_cann.ops.types import AttentionMetadata, AttentionOptions, QKNorms, UnsupportedError
+from vllm_cann.ops.types import (
+    AttentionMetadata,
+    AttentionOptions,
+    GatedActivation,
+    QKNorms,
+    UnsupportedError,
+)
 
 
 class Graph(Protocol):
@@ -193,6 +199,12 @@ class Backend(ABC):
         the position on its axis (M-rope). May overwrite query and key.
         """
 
+    @abstractmethod
+    def rope_query(
+        self, positions: Tensor, query: Tensor, head_size: int, table: Tensor, halves: bool
+    ) -> Tensor:
+        """`rope` without keys, for a layer that reads another layer's cache."""
+
     def fuses_qk_norms(self, norms: QKNorms, table: Tensor, halves: bool) -> bool:
         """Whether `qk_norm_rope` can beat separate calls. This may wait for the device."""
         return False
@@ -225,6 +237,10 @@ class Backend(ABC):
     @abstractmethod
     def swiglu(self, x: Tensor) -> Tensor:
         """silu(first half) * second half of the last dimension."""
+
+    @abstractmethod
+    def gated_activation(self, x: Tensor, activation: GatedActivation) -> Tensor:
+        """The activation of the last dimension, which it halves."""
 
     # Quantized layers
 
@@ -278,7 +294,7 @@ class Backend(ABC):
 
     # Attention
 
-    def check_attention(self, options: AttentionOptions) -> None:
+    def check_attention(self, options: AttentionOptions, head_size: int) -> None:
         """Raise `UnsupportedError` for options that `attention` cannot honour."""
         return
 

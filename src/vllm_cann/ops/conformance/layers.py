@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_cann.ops.conformance.trial import Trial, assert_equal, assert_unrounded, guarded, require
 from vllm_cann.ops.interface import Backend
-from vllm_cann.ops.types import QKNorms
+from vllm_cann.ops.types import GatedActivation, QKNorms
 
 
 def linear(rows: range | list[int], columns: int, depth: int, trial: Trial) -> None:
@@ -115,7 +115,9 @@ def rope(
     def compute(ops: Backend) -> tuple[Tensor, ...]:
         positions, *axes = (index.to(ops.device) for index in indices)
         inputs = positions, guarded(ops, query), guarded(ops, key)
-        return ops.rope(*inputs, head_size, table.to(ops.device), halves, *axes)
+        settings = head_size, table.to(ops.device), halves
+        alone = [] if axes else [ops.rope_query(positions, guarded(ops, query), *settings)]
+        return *ops.rope(*inputs, *settings, *axes), *alone
 
     trial.compare(compute, roundings=2)
 
@@ -149,7 +151,22 @@ def swiglu(rows: int, size: int, trial: Trial) -> None:
     trial.compare(lambda ops: ops.swiglu(guarded(ops, x)), roundings=2)
 
 
+def gated_activation(activation: GatedActivation, trial: Trial) -> None:
+    for rows, size in (7, 704), (3, 37):
+        x = trial.random(rows, 2 * size, scale=4)
+        x[0, :4] = torch.tensor([-200.0, 200.0, -90.0, 0.0])
+        trial.compare(lambda ops, x=x: ops.gated_activation(guarded(ops, x), activation), 4)
+
+
+GATED_ACTIVATIONS = {
+    "geglu": GatedActivation("gelu"),
+    "geglu-tanh": GatedActivation("gelu_tanh"),
+    "swiglu-clamped": GatedActivation(limit=3.0),
+    "swiglu-shifted": GatedActivation(alpha=1.702, beta=1.0),
+    "swiglu-interleaved": GatedActivation(is_interleaved=True, limit=7.0, alpha=1.702, beta=1.0),
+}
 CHECKS: dict[str, Callable[[Trial], None]] = {
+    **{name: partial(gated_activation, kind) for name, kind in GATED_ACTIVATIONS.items()},
     **{
         f"linear-{columns}x64": partial(linear, range(1, 19), columns, 64)
         for columns in (16, 64, 96, 112, 128)
@@ -170,6 +187,7 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "norms-ragged": partial(norms, (3, 37)),
     "rope-64": partial(rope, 64, 64, True),
     "rope-128": partial(rope, 128, 128, True),
+    "rope-512": partial(rope, 512, 512, True),
     "rope-partial": partial(rope, 80, 20, True),
     "rope-half-of-128": partial(rope, 128, 64, True),
     "rope-scaled": partial(rope, 96, 96, True, scale=1.14),
