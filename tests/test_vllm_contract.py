@@ -237,6 +237,13 @@ REACHES = {
             "self.attn_output_gate =",
         ],
     },
+    "layers/convolution.py": {
+        "vllm.model_executor.layers.conv": ["class Conv2dLayer(ConvLayerBase)", "F.conv2d("],
+    },
+    "models/mtp.py": {
+        f"vllm.model_executor.models.{name}_mtp": ["inputs_embeds[positions == 0] = 0"]
+        for name in ("ernie", "glm4_moe_lite", "hy_v3")
+    },
     "layers/logits.py": {
         "vllm.model_executor.layers.logits_processor:LogitsProcessor": ["self._get_logits("],
     },
@@ -497,8 +504,6 @@ def test_a_given_failure_policy_is_told_from_the_equal_default():
 def test_the_mtp_layers_that_assign_through_a_mask_fill_instead():
     from vllm_cann.models import mtp
 
-    for module in mtp.ernie_mtp, mtp.glm4_moe_lite_mtp, mtp.hy_v3_mtp:
-        assert "inputs_embeds[positions == 0] = 0" in inspect.getsource(module)
     rows = torch.ones(3, 2)
     with torch.profiler.profile() as profile, mtp._MaskedFillMode():
         rows[torch.tensor([4, 0, 1]) == 0] = 0
