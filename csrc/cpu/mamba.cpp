@@ -26,18 +26,27 @@ struct Strided {
 
 struct MambaMetadata {
     const int32_t *query_start_loc, *blocks;
-    Index count, tokens, cache_blocks;
+    Index count, width, tokens, cache_blocks;
+
+    Index source(Index request) const { return blocks[request * width]; }
+
+    // The block for the state after this token of the step, or -1 if that state is not kept.
+    Index target(Index request, Index token) const {
+        const Index start = query_start_loc[request], end = query_start_loc[request + 1];
+        if (end - start <= width) return blocks[request * width + token - start];
+        return token == end - 1 ? source(request) : -1;
+    }
 
     // Checks the blocks, and zeroes the outputs of padding tokens.
-    void prepare(const FloatData& out, Index width) const {
-        for (Index request = 0; request < count; request++)
-            if (blocks[request] < 0 || blocks[request] >= cache_blocks)
+    void prepare(const FloatData& out, Index columns) const {
+        for (Index at = 0; at < count * width; at++)
+            if (blocks[at] < 0 || blocks[at] >= cache_blocks)
                 throw std::out_of_range("a state is outside the cache");
         if (query_start_loc[count] > tokens)
             throw std::out_of_range("a request is outside the batch");
         with_float_type(out.dtype, [&](auto type) {
             auto* rows = static_cast<decltype(type)*>(out.address);
-            std::fill(rows + query_start_loc[count] * width, rows + tokens * width, type);
+            std::fill(rows + query_start_loc[count] * columns, rows + tokens * columns, type);
         });
     }
 };
@@ -81,15 +90,15 @@ void convolve(const ConvolveArgs& args) {
         float* taps = zeroed_floats((2 * width + 2) * kSlab);
         float *ring = taps + width * kSlab, *bias = ring + width * kSlab, *sums = bias + kSlab;
         auto input = [&](Index age) { return ring + age % width * kSlab; };
-        auto stored = [&](Index row) {
-            return (args.batch.blocks[request] * (width - 1) + row) * channels + first;
+        auto stored = [&](Index block, Index row) {
+            return (block * (width - 1) + row) * channels + first;
         };
         for (Index tap = 0; tap < width; tap++)
             for (Index at = 0; at < count; at++)
                 taps[tap * kSlab + at] = args.taps[(first + at) * width + tap];
         if (args.bias) convert(bias, args.bias + first, count);
         for (Index row = 0; row < width - 1; row++)
-            args.conv_state.read(stored(row), input(row), count);
+            args.conv_state.read(stored(args.batch.source(request), row), input(row), count);
 
         for (Index done = 0; done < end - start; done++) {
             args.x.read(start + done, first, input(done + width - 1), count);
@@ -103,9 +112,10 @@ void convolve(const ConvolveArgs& args) {
             for (Index at = 0; at < count; at += kLanes)
                 store(sums + at, silu(load<Floats>(sums + at)));
             args.out.write((start + done) * channels + first, sums, count);
+            if (const Index block = args.batch.target(request, start + done); block >= 0)
+                for (Index row = 0; row < width - 1; row++)
+                    args.conv_state.write(stored(block, row), input(done + 1 + row), count);
         }
-        for (Index row = 0; row < width - 1; row++)
-            args.conv_state.write(stored(row), input(end - start + row), count);
     });
 }
 
@@ -170,13 +180,15 @@ void recur_one_head(const RecurArgs& args, Index request, Index head) {
     if (start == end) return;
     const Index keys = args.key_size, size = args.value_size, stride = round_up(size, kTile);
     const Index shared = head / (args.heads / args.key_heads) * keys;
-    const Index stored = args.batch.blocks[request] * args.state_stride + head * keys * size;
+    auto stored = [&](Index block, Index row) {
+        return block * args.state_stride + (head * keys + row) * size;
+    };
     float* values = zeroed_floats(stride + 2 * round_up(keys, kLanes));
     float *query = values + stride, *key = query + round_up(keys, kLanes);
     thread_local Scratch scratch;
     float* state = scratch.take(keys * stride);
     for (Index row = 0; row < keys; row++) {
-        args.ssm_state.read(stored + row * size, state + row * stride, size);
+        args.ssm_state.read(stored(args.batch.source(request), row), state + row * stride, size);
         std::fill(state + row * stride + size, state + (row + 1) * stride, 0.0f);
     }
     for (Index at = start; at < end; at++) {
@@ -199,9 +211,10 @@ void recur_one_head(const RecurArgs& args, Index request, Index head) {
                 advance<true>(state + tile, stride, keys, token, values + tile);
         }
         args.out.write((at * args.heads + head) * size, values, size);
+        if (const Index block = args.batch.target(request, at); block >= 0)
+            for (Index row = 0; row < keys; row++)
+                args.ssm_state.write(stored(block, row), state + row * stride, size);
     }
-    for (Index row = 0; row < keys; row++)
-        args.ssm_state.write(stored + row * size, state + row * stride, size);
 }
 
 void recur(const RecurArgs& args) {

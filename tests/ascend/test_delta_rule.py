@@ -96,8 +96,8 @@ def test_a_padded_decode_may_exceed_the_blocks_and_leaves_block_0_zero(simulator
         query, key, value = noise(3, 4, 1, 128).bfloat16()[:, :tokens].to(device)
         steps, gates = noise(2, 4, 1).bfloat16()[:, :tokens].to(device)
         bias, rates = torch.tensor([[0.0], [-1.0]]).to(device)
-        starts, blocks = np.arange(tokens + 1), np.array([1, 0, 0, 0], np.int32)[:tokens]
-        batch = MambaMetadata(ints(starts).to(device), ints(blocks).to(device), starts, blocks)
+        starts, blocks = np.arange(tokens + 1), np.eye(tokens, 1, dtype=np.int32)
+        batch = MambaMetadata(ints(starts).to(device), ints(blocks).to(device), starts)
         states = torch.zeros(2, 128 * 128, device=device)
         out = ops.delta_rule(
             MambaHeads(query, key, value, steps, bias, rates), gates, states, batch

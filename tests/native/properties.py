@@ -414,7 +414,8 @@ def low_rank_products(draw):
 
 @holds
 def convolution(draw):
-    mamba.convolve(draw, draw.between(2, 5), draw.size(512), draw.pick(False, True))
+    sizes = draw.between(2, 5), draw.size(512)
+    mamba.convolve(draw, *sizes, draw.pick(False, True), drafts=draw.pick(0, 2))
 
 
 @holds
@@ -422,7 +423,8 @@ def recurrence(draw):
     key_heads = draw.between(1, 2)
     sizes = key_heads, draw.size(8), key_heads * draw.between(1, 2), draw.size()
     state_type = draw.pick(None, torch.float32)
-    mamba.recur(draw, draw.seed % 2 == 1, sizes, draw.pick(1, 1.5), state_type)
+    is_delta = draw.seed % 2 == 1
+    mamba.recur(draw, is_delta, sizes, draw.pick(1, 1.5), state_type, drafts=draw.pick(0, 2))
 
 
 @holds

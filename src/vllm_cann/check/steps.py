@@ -4,7 +4,6 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
-from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -22,10 +21,9 @@ def take_steps(config: VllmConfig, plan: KVCacheConfig, worker: Any) -> None:
     if pooling := pooling_params(config, worker.get_supported_tasks()):
         length = min(length, budget)
     requests = min(limits.max_num_seqs, budget // (1 + drafts + extra))
-    blocks = tuple(
-        [1 + n % (plan.num_blocks - 1) for n in range(cdiv(model.max_model_len, group.block_size))]
-        for group in plan.kv_cache_groups
-    )
+    groups = worker.model_runner.state.req_states.groups
+    counts = (g.table_columns(model.max_model_len, drafts) // g.pages_per_block for g in groups)
+    blocks = tuple([1 + n % (plan.num_blocks - 1) for n in range(count)] for count in counts)
     prompt = [0] * length
     finished = set[str]()
     phases = [("prefill", 1, min(length, budget - extra), 0), ("decode", requests, 1, drafts)]

@@ -54,12 +54,8 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
             f"{', '.join(METHODS)}."
         )
         return
-    if model.runner_type == "pooling" or has_mamba_layers(model):
-        reason = (
-            "it has states in Mamba layers, which cannot be rolled back"
-            if has_mamba_layers(model)
-            else "it is a pooling model"
-        )
+    if model.runner_type == "pooling":
+        reason = "it is a pooling model"
         yield f"{architecture_of(model)} cannot take drafts: {reason}. Remove --speculative-config."
     if parallel.pipeline_parallel_size > 1 and config.scheduler_config.async_scheduling is False:
         yield "--speculative-config in a pipeline needs async scheduling. Add --async-scheduling."

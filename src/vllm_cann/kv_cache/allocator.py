@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVCacheConfig,
@@ -26,7 +27,12 @@ from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs
 from vllm_cann.config import Settings
 from vllm_cann.config.unsupported import BLOCK_MULTIPLE
 from vllm_cann.device import current_backend
-from vllm_cann.kv_cache.mamba import fitting_block_size, mamba_parts
+from vllm_cann.kv_cache.mamba import (
+    fitting_block_size,
+    hybrid_block_bytes,
+    lies_in_values,
+    mamba_parts,
+)
 from vllm_cann.ops import KVCache
 from vllm_cann.ops.kv_cache import CachePart
 
@@ -49,6 +55,11 @@ class CacheGroup:
     @property
     def is_mamba(self) -> bool:
         return self.tokens_per_entry is None
+
+    def table_columns(self, max_length: int, drafts: int) -> int:
+        """Mamba layers, here or on other pipeline stages, have a block for each draft token."""
+        extra = drafts if self.is_mamba or not self.layers else 0
+        return cdiv(max_length, self.block_size) * self.pages_per_block + extra
 
 
 class KVCacheAllocator:
@@ -127,10 +138,9 @@ class KVCacheAllocator:
         if not (self._is_hybrid or (has_groups and len(kinds) > 1)):
             return None
         sizes = {part: part.block_bytes(size) for parts, size in kinds.items() for part in parts}
-        return sum(size for part, size in sizes.items() if not self._lies_in_values(part))
-
-    def _lies_in_values(self, part: CachePart) -> bool:
-        return self._is_hybrid and part.name == "ssm"
+        if not self._is_hybrid:
+            return sum(sizes.values())
+        return hybrid_block_bytes(sizes, [*kinds], _has_one_attention_group(specs))
 
     def _allocate_shared(self, specs: Mapping[str, KVCacheSpec], blocks: int) -> int:
         """Allocate for layers that never use the same block. Returns the bytes that it took."""
@@ -143,14 +153,15 @@ class KVCacheAllocator:
             page_size = spec.block_size // pages
             parts = self._parts(name, spec)
             for part in (part for part in parts if part not in tensors):
-                if values is not None and self._lies_in_values(part):
+                if values is not None and lies_in_values(part, values.nbytes // blocks):
                     tensors[part] = ops.plain_alias(values).view(blocks, -1).view(part.dtype)
                 else:
                     tensors[part] = ops.allocate_part(part, blocks * pages, page_size)
             layer.kv_cache = KVCache({part.name: tensors[part] for part in parts})
             if isinstance(spec, AttentionSpec):
                 layer.kv_cache = layer.impl.bind_cache(layer.kv_cache, page_size)
-                values = tensors[parts[-1]]
+                if values is None or tensors[parts[-1]].nbytes > values.nbytes:
+                    values = tensors[parts[-1]]
         self.mamba_states += [x for part, x in tensors.items() if part.tokens_per_entry is None]
         return sum(tensor.nbytes for tensor in tensors.values())
 
@@ -170,7 +181,10 @@ class KVCacheAllocator:
     def _pages_per_block(self, spec: KVCacheSpec) -> int:
         if not (self._chip and self._is_hybrid and isinstance(spec, AttentionSpec)):
             return 1
-        return next(spec.block_size // n for n in self._page_sizes(spec) if not spec.block_size % n)
+        # The layers of a group share its pages, and a draft model's heads may have another size.
+        sizes = [self._page_sizes(other) for other in {*self._specs(AttentionSpec).values()}]
+        common = (n for n in sizes[0] if all(n in others for others in sizes))
+        return next(spec.block_size // n for n in common if not spec.block_size % n)
 
     def _page_sizes(self, spec: AttentionSpec) -> list[int]:
         assert self._chip is not None
@@ -185,3 +199,9 @@ class KVCacheAllocator:
     def _is_quantized(self, layer: str) -> bool:
         attention = getattr(self._layers[layer], "impl", None)
         return getattr(attention, "kv_cache_scales", None) is not None
+
+
+def _has_one_attention_group(specs: Mapping[str, KVCacheSpec]) -> bool:
+    """vLLM divides only the more numerous kind of layer, and groups windows apart."""
+    attention = [spec for spec in specs.values() if isinstance(spec, AttentionSpec)]
+    return len({*map(type, attention)}) == 1 and 2 * len(attention) <= len(specs)

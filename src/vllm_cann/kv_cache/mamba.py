@@ -35,6 +35,29 @@ def fitting_block_size(state: CachePart, values: CachePart, block_size: int, uni
     return block_size if block_size >= tokens else round_up(tokens, unit)
 
 
+def lies_in_values(part: CachePart, value_bytes: int) -> bool:
+    """Whether a block's values hold this part. Those of a draft model may be too small."""
+    return part.name == "ssm" and part.block_bytes(1) <= value_bytes
+
+
+def hybrid_block_bytes(
+    sizes: dict[CachePart, int], kinds: list[tuple[CachePart, ...]], is_one_group: bool
+) -> int:
+    """The most that a block takes in the layers that share tensors, which are one of each group.
+
+    `kinds` has the parts of each kind of layer, and `sizes` the bytes of each part in a block.
+    """
+    states = [part for part in sizes if part.tokens_per_entry is None]
+    attention = [parts for parts in kinds if parts[0].tokens_per_entry is not None]
+    all_attention = [part for part in sizes if part not in states]
+
+    def beside(parts: tuple[CachePart, ...]) -> int:
+        apart = (state for state in states if not lies_in_values(state, sizes[parts[-1]]))
+        return sum(sizes[part] for part in (*(parts if is_one_group else all_attention), *apart))
+
+    return max(map(beside, attention))
+
+
 def clear_and_copy(
     ops: Backend,
     tensors: list[Tensor],
@@ -49,6 +72,9 @@ def clear_and_copy(
                 zeros = tensor.new_zeros(1).expand(len(blocks), *tensor.shape[1:])
                 tensor.index_copy_(0, blocks, zeros)
     if len(sources):
-        old, new = (ops.to_device(blocks, torch.int64) for blocks in (sources, targets))
-        for tensor in tensors:
-            tensor.index_copy_(0, new, tensor.index_select(0, old))
+        copy_blocks(tensors, *ops.to_device(np.stack([sources, targets]), torch.int64))
+
+
+def copy_blocks(tensors: list[Tensor], sources: Tensor, targets: Tensor) -> None:
+    for tensor in tensors:
+        tensor.index_copy_(0, targets, tensor.index_select(0, sources))

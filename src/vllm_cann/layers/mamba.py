@@ -39,6 +39,7 @@ class Mixer:
     conv1d: Any
     kv_cache: Any  # a `KVCache` with the parts "conv" and "ssm"
     tp_size: int
+    num_spec: int
     taps: Tensor
     register_buffer: Any
 
@@ -51,6 +52,7 @@ class Mixer:
                 f"This model's layer {self.prefix} uses {' and '.join(names)}, which is not "
                 "supported. Serve another model."
             )
+        self.num_spec = 0  # each draft token has its own block, so the history need not be longer
         self.conv1d.quant_method = _ConvWeightMethod()
         for weight in (*self.conv1d.parameters(), *vectors):
             weight.data = weight.data.float()

@@ -24,7 +24,7 @@ from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
 from vllm_cann.model_loader.loader import add_biases, load_kv_scales, open_checkpoint
 from vllm_cann.model_loader.quant_load_tracker import WeightLoadTracker
-from vllm_cann.quantization.config import CannQuantConfig, by_module, mtp_prefixes
+from vllm_cann.quantization.config import QWEN_MTP, CannQuantConfig, by_module, mtp_prefixes
 from vllm_cann.quantization.fp8 import Fp8Config
 from vllm_cann.quantization.online import OnlineQuantConfig
 from vllm_cann.quantization.registry import LOAD_FORMATS
@@ -199,7 +199,7 @@ class DraftModelLoader(DefaultModelLoader):
             return tensor if tensor.startswith(_HEAD) else inner
         if (layer := next(filter(tensor.startswith, self._layers), None)) is None:
             return ""
-        if (rest := tensor.removeprefix(layer)).startswith(_EMBEDDING):
+        if (rest := tensor.removeprefix(layer)).startswith(_EMBEDDING) or layer == QWEN_MTP:
             return f"model.{rest}"
         return tensor if rest.startswith(_BESIDE_THE_BLOCK) else f"{layer}mtp_block.{rest}"
 
@@ -207,6 +207,8 @@ class DraftModelLoader(DefaultModelLoader):
         return self._parameter_of(tensor).rpartition(".")[0]
 
     def _stored_name(self, parameter: str) -> str:
+        if self._is_mtp and QWEN_MTP in self._layers:
+            return re.sub(r"^model\.", QWEN_MTP, parameter)
         if self._is_mtp:
             return parameter.replace(".mtp_block.", ".")
         name = parameter.removeprefix("model.").replace("draft_id_to_target_id", "d2t")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from vllm.utils.math_utils import cdiv
 
+from vllm_cann.model_runner.mamba import MambaStates
 from vllm_cann.model_runner.request_state import InputBatch, Integers, RequestState
 from vllm_cann.ops import AttentionMetadata, Backend, MambaMetadata
 from vllm_cann.ops.kv_cache import slot_mapping
@@ -40,6 +41,7 @@ class ExtraInputs:
     # LongRoPE: the positions of a request longer than this are offset by it, which selects the
     # table of long factors.
     long_rope_threshold: int | None = None
+    mamba: MambaStates | None = None  # None for a draft model, which has no Mamba layers
 
 
 class InputBuffers:
@@ -73,7 +75,7 @@ class InputBuffers:
         tables = {}
         for at, group in enumerate(requests.groups):
             if group.is_mamba:
-                fields["blocks", at] = self._max_requests, torch.int32
+                fields["blocks", at] = self._max_requests * extras.decode_query_len, torch.int32
             else:
                 fields["slots", at] = max_tokens, torch.int32
                 tables["block_table", at] = requests.block_tables[at].size, torch.int32
@@ -134,13 +136,13 @@ class InputBuffers:
         self._put("seq_lens", batch.seq_lens, padded_requests, width)
         self._put_sampling(batch, draws)
         longest = int(batch.seq_lens.max(initial=width))
+        if mamba := self.extras.mamba:
+            for at, blocks in mamba.blocks(batch).items():
+                self._put(("blocks", at), blocks.ravel(), padded_requests * mamba.width)
         for at, group in enumerate(requests.groups):
             table = requests.block_tables[at]
             size = group.page_size
-            # A Mamba state is stored in the block of the last token that it has processed.
             if group.tokens_per_entry is None:
-                blocks = table[batch.req_indices, (batch.seq_lens - 1) // size]
-                self._put(("blocks", at), blocks, padded_requests)
                 continue
             blocks = table[rows, positions // size]
             slots = slot_mapping(blocks, positions, size, group.tokens_per_entry)
@@ -197,7 +199,12 @@ class InputBuffers:
         device["token_sources"][:tokens].sub_(by_token)
         device["positions"].view(-1, axes)[:tokens].sub_(by_token[:, None])
         device["seq_lens"][: len(counts)].sub_(lags.int())
+        if mamba := self.extras.mamba:
+            for at, blocks in mamba.exact_blocks.items():
+                device["blocks", at][: blocks.numel()].copy_(blocks.view(-1))
         for at, group in enumerate(self._requests.groups):
+            if group.is_mamba:
+                continue
             table = device["block_table", at].view(self._max_requests, -1)
             size = group.page_size
             # A Python divisor would make this int64, which the 310P divides on its AI CPU.
@@ -215,6 +222,8 @@ class InputBuffers:
             self._exact_seq_lens = self._wait_for_seq_lens()
             self._wait_for_seq_lens = None
             self._put("seq_lens", self._exact_seq_lens)
+            if self.extras.mamba:
+                self.extras.mamba.sync()
 
     def exact_batch(self, planned: InputBatch) -> InputBatch:
         """The staged batch, `planned`, with its exact lengths. Blocks like `sync_seq_lens`."""
@@ -265,9 +274,8 @@ class InputBuffers:
         starts = device["query_start_loc"][: requests + 1]
         host_starts = host["query_start_loc"][: requests + 1]
         if self._requests.groups[at].is_mamba:
-            blocks = device["blocks", at][:requests]
-            host_blocks = host["blocks", at][:requests]
-            return MambaMetadata(starts, blocks, host_starts, host_blocks)
+            blocks = device["blocks", at].view(self._max_requests, -1)[:requests]
+            return MambaMetadata(starts, blocks, host_starts)
         return AttentionMetadata(
             slot_mapping=device["slots", at][:padded_tokens],
             query_start_loc=starts,

@@ -91,4 +91,4 @@ def largest_step(config: VllmConfig, tasks: Sequence[Any]) -> tuple[SchedulerOut
         request_params = pooling or (params if number else scoring)
         prompt = [0] * (length - drafts)
         add_request(step, str(number), request_params, (block_ids,), prompt, drafts=drafts)
-    return step, next(blocks)
+    return step, next(blocks) + config.num_speculative_tokens  # each draft may need a Mamba state

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
-from vllm.utils.math_utils import cdiv, round_up
+from vllm.utils.math_utils import round_up
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from vllm_cann.kv_cache.allocator import CacheGroup
@@ -180,9 +180,7 @@ class RequestState:
         self.token_ids = allocate((capacity, width), dtype=torch.int32, device=ops.device)
         self.token_ids[0, 0] = 0  # padding tokens read this id
         self.block_tables = [
-            np.zeros(
-                (capacity, cdiv(max_length, group.block_size) * group.pages_per_block), np.int32
-            )
+            np.zeros((capacity, group.table_columns(max_length, drafts)), np.int32)
             for group in groups
         ]
         self.highest_block = 0  # that any request has had

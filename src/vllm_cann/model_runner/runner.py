@@ -27,7 +27,6 @@ from vllm_cann.model_runner.capture_sizes import BatchExecutionDescriptor, Captu
 from vllm_cann.model_runner.kv_connector import KVConnectorRunner
 from vllm_cann.model_runner.loaded_model import LoadedModel
 from vllm_cann.model_runner.lora import LoRAModelRunnerMixin, NoLoRARunner
-from vllm_cann.model_runner.mamba import move_mamba_states
 from vllm_cann.model_runner.multimodal import MultiModalRunner
 from vllm_cann.model_runner.output import AsyncOutput
 from vllm_cann.model_runner.profile_run import largest_step
@@ -232,7 +231,9 @@ class ModelRunner(LoRAModelRunnerMixin):
         self._update_multimodal(step, batch)
         discarded = self.lora.activate(batch, metadata, self._report)
         self._connectors.before_step(step, discarded)
-        move_mamba_states(self.kv_caches.mamba_states, step, batch, state.req_states)
+        if state.mamba:
+            unverified = state.spec_decode.unverified if state.spec_decode else None
+            state.mamba.move(self.kv_caches.mamba_states, step, batch, unverified)
         self._execute_model_state = self._run(batch, dp_state, ubatches, self.lora.stage(batch))
         return None
 

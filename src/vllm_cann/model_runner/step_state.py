@@ -8,6 +8,7 @@ from vllm_cann.kv_cache.allocator import CacheGroup
 from vllm_cann.model_runner.graphs import GraphManager
 from vllm_cann.model_runner.input_buffers import ExtraInputs, InputBuffers
 from vllm_cann.model_runner.loaded_model import LoadedModel
+from vllm_cann.model_runner.mamba import MambaStates
 from vllm_cann.model_runner.multimodal import MultiModalRunner
 from vllm_cann.model_runner.pooling import PoolerRunner, takes_token_types
 from vllm_cann.model_runner.request_state import RequestState
@@ -38,6 +39,8 @@ class StepState:
         self.req_states = RequestState(
             ops, limits.max_num_seqs, model_config.max_model_len, groups, num_drafts
         )
+        has_states = any(group.is_mamba for group in groups)
+        self.mamba = MambaStates(ops, self.req_states, num_drafts) if has_states else None
         self.multimodal: MultiModalRunner | None = None
         if model_config.supports_multimodal_inputs:
             self.multimodal = MultiModalRunner(config, ops, model)
@@ -49,6 +52,7 @@ class StepState:
             ids_beside_embeddings=requires_raw_input_tokens(model),
             decode_query_len=1 + num_drafts,
             long_rope_threshold=long_rope_threshold(model_config),
+            mamba=self.mamba,
         )
         # The first is for the whole batch. Under DBO, each of the two ubatches has its own too.
         buffers = [

@@ -1,7 +1,7 @@
 """The operators of Mamba-2 and of the gated delta rule, which keep one state per request.
 
-Each operator reads a request's state from its block, and writes the new state there. A new
-request's state is zero. A state may have its own dtype, to which it is rounded once per call.
+`MambaMetadata` says from which block an operator reads a request's state, and to which it writes. A
+new request's state is zero. A state may have its own dtype, to which it is rounded as it is stored.
 """
 
 from abc import ABC, abstractmethod
@@ -99,10 +99,11 @@ class ReferenceMamba(MambaOps):
         self, x: Tensor, taps: Tensor, bias: Tensor | None, conv_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
         out = torch.zeros(x.shape)
-        for block, tokens in _requests(batch):
+        for block, tokens, saved in _requests(batch):
             inputs = torch.cat([conv_state[block].float(), x[tokens].float()])
             out[tokens] = (inputs.unfold(0, taps.shape[1], 1) * taps).sum(-1)
-            conv_state[block] = inputs[1 - taps.shape[1] :]
+            for at, target in saved.items():
+                conv_state[target] = inputs[at - tokens.start + 1 :][: taps.shape[1] - 1]
         return functional.silu(out if bias is None else out + bias).to(x.dtype)
 
     def scan(self, x: MambaHeads, skip: Tensor, ssm_state: Tensor, batch: MambaMetadata) -> Tensor:
@@ -128,11 +129,13 @@ class ReferenceMamba(MambaOps):
         return (normed * weight * after).to(x.dtype)
 
 
-def _requests(batch: MambaMetadata) -> Iterator[tuple[int, slice]]:
+def _requests(batch: MambaMetadata) -> Iterator[tuple[int, slice, dict[int, int]]]:
+    """Each request's first block, its tokens, and by token the block that gets its state."""
     spans = pairwise(batch.query_start_loc.tolist())
-    for block, (start, end) in zip(batch.blocks.tolist(), spans, strict=True):
+    for blocks, (start, end) in zip(batch.blocks.tolist(), spans, strict=True):
         if start < end:
-            yield block, slice(start, end)
+            saved = range(start, end) if end - start <= batch.width else [end - 1]
+            yield blocks[0], slice(start, end), dict(zip(saved, blocks, strict=False))
 
 
 def _token_by_token(
@@ -147,9 +150,9 @@ def _token_by_token(
     query, key = (v.repeat_interleave(heads // v.shape[1], 1) for v in (query, key))
     steps = functional.softplus(x.steps + x.step_bias)
     out = torch.zeros(x.value.shape)
-    for block, tokens in _requests(batch):
-        stored = ssm_state[block, : heads * size * key.shape[2]].view(heads, size, -1)
-        state = stored.float()
+    stored = ssm_state[:, : heads * size * key.shape[2]].unflatten(1, (heads, size, -1))
+    for block, tokens, saved in _requests(batch):
+        state = stored[block].float()
         for at in range(tokens.start, tokens.stop):
             state = state * (x.rates * steps[at]).exp()[:, None, None]
             if gates is None:
@@ -159,5 +162,6 @@ def _token_by_token(
                 update = gates[at, :, None].float().sigmoid() * error
             state = state + update[:, :, None] * key[at, :, None]
             out[at] = (state * query[at, :, None]).sum(-1)
-        stored.copy_(state)
+            if at in saved:
+                stored[saved[at]] = state
     return out

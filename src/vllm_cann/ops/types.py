@@ -42,13 +42,22 @@ class AttentionMetadata:
 class MambaMetadata:
     """The layout of one step's requests for Mamba layers, which keep one state per request.
 
-    A padding request has no tokens, and block 0. A padding token gets a finite output.
+    A request's state is read from its first block. If the request has at most `width` tokens, the
+    state after its j-th token is written to its j-th block, so that any of them can be the last
+    accepted one. A longer request writes only its last state, to its first block.
+
+    A padding request has block 0, and no tokens or `width` of them. A padding token gets a finite
+    output.
     """
 
     query_start_loc: Tensor  # [requests + 1]
-    blocks: Tensor  # [requests]: the cache block with each request's state
+    blocks: Tensor  # [requests, width], int32 and contiguous
     query_start_loc_np: NDArray[np.int32]
-    host_blocks: NDArray[np.int32]
+
+    @property
+    def width(self) -> int:
+        """The most tokens of a decoding request, drafts included."""
+        return self.blocks.shape[1]
 
 
 @dataclass(frozen=True)

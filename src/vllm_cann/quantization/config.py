@@ -21,6 +21,7 @@ from vllm_cann.quantization.scheme import OFFSETS, SCALES, WEIGHT, Scheme
 
 Tensors = Iterator[tuple[str, Tensor]]
 DRAFT_MODEL = "draft_model"  # what the names of a draft model's layers begin with
+QWEN_MTP = "mtp."  # the same for the tensors of the MTP layer of Qwen3-Next and Qwen3.5
 
 # Whatever the scheme, these run on floats: routers, gates and classifiers of a few outputs, where
 # quantization changes decisions and saves nothing, and the projection that MLA absorbs.
@@ -174,7 +175,9 @@ class CannQuantConfig(QuantizationConfig):
 
 
 def mtp_prefixes(hf_config: Any) -> tuple[str, ...]:
-    """The name prefixes of a checkpoint's MTP layers, which follow the model's last layer."""
+    """The name prefixes of a checkpoint's MTP layers. Most follow the model's last layer."""
+    if getattr(hf_config, "model_type", "").startswith(("qwen3_next", "qwen3_5")):
+        return (QWEN_MTP,)
     count = getattr(hf_config, "num_nextn_predict_layers", None) or 0
     return tuple(f"model.layers.{hf_config.num_hidden_layers + n}." for n in range(count))
 

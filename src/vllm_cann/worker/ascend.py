@@ -138,11 +138,9 @@ class AscendWorker(CannWorker):
         )
         states = [prod(layer.shapes[-1]) for layer in layers if isinstance(layer, MambaSpec)]
         # A decode graph may need three float32 copies of one layer's Mamba states.
-        graphs += (
-            12
-            * max(states, default=0)
-            * max((r.tokens for r in self._configured_sizes().decode), default=0)
-        )
+        decode_tokens = max((r.tokens for r in self._configured_sizes().decode), default=0)
+        requests = decode_tokens // (1 + config.num_speculative_tokens)
+        graphs += 12 * max(states, default=0) * requests
         if (mm_config := config.model_config.multimodal_config) and mm_config.skip_mm_profiling:
             step += multimodal_bytes(config)  # the profile run encoded no images
         # The splitfuse mask, as booleans and in the ND and NZ formats.

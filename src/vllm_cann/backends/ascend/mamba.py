@@ -4,7 +4,7 @@ Only the delta rule has fused operators. CANN's causal convolutions need the Asc
 """
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from math import gcd
 
 import numpy as np
@@ -29,7 +29,10 @@ class _Requests:
         gaps = batch.query_start_loc_np[chosen + 1] - self.counts.cumsum()
         tokens = np.arange(self.counts.sum()) + gaps.repeat(self.counts)
         self.tokens = ops.to_device(tokens, torch.int64)
-        self.blocks = ops.to_device(batch.host_blocks[chosen], torch.int64)
+        # [requests, tokens of each], or [requests, 1] for those that keep only their last state.
+        self.is_prefill = self.counts[0] > batch.width
+        columns = np.arange(1 if self.is_prefill else self.counts[0])
+        self.blocks = _select(ops, batch.blocks, chosen[:, None] * batch.width + columns)
 
     @cached_property
     def device_counts(self) -> Tensor:
@@ -50,13 +53,22 @@ class _Step:
         self._batch = batch
         self._counts = np.trim_zeros(np.diff(batch.query_start_loc_np), "b")
         self._rows: dict[int, list[Tensor]] = {}
-        self.blocks = batch.blocks[: len(self._counts)].long()
+        self.sources = _first_blocks(batch.blocks[: len(self._counts)])
+        # Each state that is kept: its request, and the tokens of that request before it.
+        is_short = self._counts <= batch.width
+        kept = np.where(is_short, self._counts, 1)
+        self._owners, columns = np.nonzero(np.arange(batch.width) < kept[:, None])
+        self._tokens = np.where(is_short[self._owners], columns + 1, self._counts[self._owners])
+        self.targets = self.sources
+        if batch.width > 1:
+            self.targets = _select(ops, batch.blocks, self._owners * batch.width + columns)
 
     @cached_property
     def parts(self) -> list[_Requests]:
-        """The requests with several tokens, longest first, and then those with one token."""
+        """The prefills, longest first, and then the other requests by their number of tokens."""
         order = np.argsort(-self._counts, kind="stable")
-        parts = np.split(order, [np.count_nonzero(self._counts > 1)])
+        kinds = self._counts[order].clip(max=self._batch.width + 1)
+        parts = np.split(order, np.flatnonzero(np.diff(kinds)) + 1)
         return [_Requests(self._ops, self._batch, part) for part in parts if len(part)]
 
     def rows(self, kept: int, tokens: int) -> list[Tensor]:
@@ -71,7 +83,8 @@ class _Step:
             requests = np.arange(len(self._counts))
             owners = np.concatenate([requests.repeat(kept), requests.repeat(counts)])
             windows = np.arange(counts.sum()) + kept * requests.repeat(counts)
-            latest = (counts.cumsum() + kept * requests)[:, None] + np.arange(kept)
+            firsts = counts.cumsum() - counts + kept * requests
+            latest = (firsts[self._owners] + self._tokens)[:, None] + np.arange(kept)
             rows = owners.argsort(kind="stable"), np.pad(windows, (0, tokens - len(windows)))
             self._rows[kept] = [
                 self._ops.to_device(v, torch.int64) for v in (*rows, latest.ravel())
@@ -104,20 +117,22 @@ class AscendMamba(MambaOps):
         taps, kept, once = taps.T, taps.shape[1] - 1, self._backend.once_a_pass
         if self._is_decode(batch, x):
             # With time as the first axis, the new state is a contiguous part of the window.
-            rows = once(_conv_rows, batch.blocks, kept)
+            sources, order, targets = once(_conv_rows, batch.blocks, kept)
             history = conv_state.flatten(0, 1)
-            window = torch.cat([history.index_select(0, rows).to(x.dtype), x])
-            history.index_copy_(0, rows, window[len(x) :].to(history.dtype))
+            window = torch.cat([history.index_select(0, sources).to(x.dtype), x])
+            if order is not None:
+                window = window.index_select(0, order)
+            history.index_copy_(0, targets, window[len(x) :].to(history.dtype))
             sums = (window.view(-1, *x.shape) * taps[:, None]).sum(0)
         elif not batch.query_start_loc_np[-1]:
             return x.new_zeros(x.shape)
         else:
             step = once(_Step, self._backend, batch)
             order, windows, latest = step.rows(kept, len(x))
-            before = conv_state.index_select(0, step.blocks)
+            before = conv_state.index_select(0, step.sources)
             inputs = torch.cat([before.flatten(0, 1).to(x.dtype), x]).index_select(0, order)
-            after = inputs.index_select(0, latest).view(before.shape)
-            conv_state.index_copy_(0, step.blocks, after.to(conv_state.dtype))
+            after = inputs.index_select(0, latest).view(-1, *before.shape[1:])
+            conv_state.index_copy_(0, step.targets, after.to(conv_state.dtype))
             inputs, length = inputs.float(), len(inputs) - kept
             sums = inputs[kept:] * taps[kept]
             for tap in range(kept):
@@ -169,10 +184,11 @@ class AscendMamba(MambaOps):
         return torch.full((size,), size**-0.5, dtype=dtype, device=self._backend.device)
 
     def _is_decode(self, batch: MambaMetadata, x: Tensor) -> bool:
-        """Whether token n belongs to request n."""
+        """Whether each request has a token for each of its blocks, and no token is padding."""
         if self._backend.capture_in_progress is not None:
             return True
-        return len(batch.blocks) == len(x) and bool((np.diff(batch.query_start_loc_np) == 1).all())
+        counts = np.diff(batch.query_start_loc_np)
+        return batch.blocks.numel() == len(x) and bool((counts == batch.width).all())
 
     def _recur(
         self, x: ScanInputs, scale: float, ssm_state: Tensor, batch: MambaMetadata
@@ -182,28 +198,29 @@ class AscendMamba(MambaOps):
         out = x.value.new_zeros(x.value.shape, dtype=x.gain.dtype)
         for part in self._backend.once_a_pass(_Step, self._backend, batch).parts:
             chosen = x.map(lambda v, tokens=part.tokens: v.index_select(0, tokens))  # type: ignore[misc]
-            if part.counts[0] == 1:
-                results = self._decode(chosen, scale, ssm_state, part.blocks)
-            else:
+            if part.is_prefill:
                 results = self._prefill(chosen, scale, ssm_state, part)
+            else:
+                results = self._decode(chosen, scale, ssm_state, part.blocks)
             out.index_copy_(0, part.tokens, results.to(out.dtype))
         return out
 
     def _decode(self, x: ScanInputs, scale: float, ssm_state: Tensor, blocks: Tensor) -> Tensor:
         if x.is_delta and self._fused.can_advance(x.key, x.value, ssm_state):
             return self._fused.advance(x, scale, ssm_state, blocks)
-        return _advance(x, ssm_state, self._backend.once_a_pass(Tensor.long, blocks))
+        return _advance(x, ssm_state, self._backend.once_a_pass(_by_token, blocks))
 
     def _prefill(
         self, x: ScanInputs, scale: float, ssm_state: Tensor, requests: _Requests
     ) -> Tensor:
-        states = _read(x, ssm_state, requests.blocks)
+        blocks = requests.blocks.view(-1)
+        states = _read(x, ssm_state, blocks)
         if x.gain.dtype == torch.bfloat16:  # `delta_rule` chose the fused operators
             out, states = self._fused.prefill(x, scale, states.contiguous(), requests.device_counts)
         else:
             states = states.float().contiguous()
             out = requests.chunks.run(x, states)
-        _write(states, ssm_state, requests.blocks)
+        _write(states, ssm_state, blocks)
         return out
 
 
@@ -213,10 +230,36 @@ def _split_order(runs: int, shares: tuple[int, ...], device: torch.device) -> Te
     return torch.cat([part.flatten() for part in places.split_with_sizes(shares, 1)])
 
 
-def _conv_rows(blocks: Tensor, kept: int) -> Tensor:
-    """The row of every request's oldest input, then of its next input, and so on."""
-    ages = torch.arange(kept, dtype=blocks.dtype, device=blocks.device)
-    return torch.add(ages[:, None], blocks, alpha=kept).flatten().long()
+def _select(ops: AscendContext, blocks: Tensor, places: np.ndarray) -> Tensor:
+    """Under async scheduling, only the device knows which blocks follow the accepted drafts."""
+    chosen = blocks.view(-1).index_select(0, ops.to_device(places.ravel(), torch.int32))
+    return chosen.view(places.shape).long()
+
+
+def _first_blocks(blocks: Tensor) -> Tensor:
+    return blocks[:, 0].long()
+
+
+def _by_token(blocks: Tensor) -> Tensor:
+    return blocks.T.contiguous().long()
+
+
+def _conv_rows(blocks: Tensor, kept: int) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The indices of a decode step's convolution.
+
+    The first reads every request's oldest input, then its next input, and so on. With draft tokens,
+    the second reorders cat(those, x) to every token's oldest input, then its next, and so on. The
+    third has the rows of the tokens' new states, in that order.
+    """
+    arange = partial(torch.arange, dtype=blocks.dtype, device=blocks.device)
+    requests, width = blocks.shape
+    targets = torch.add(arange(kept)[:, None, None], blocks, alpha=kept).long()
+    if width == 1:
+        return targets.view(-1), None, targets.view(-1)
+    stored, given = arange(requests * (kept + width)).split([requests * kept, requests * width])
+    inputs = torch.cat([stored.view(kept, requests).T, given.view(requests, width)], 1)
+    order = inputs.unfold(1, width, 1).transpose(0, 1).flatten()
+    return targets[..., 0].flatten().contiguous(), order, targets.view(-1)
 
 
 def _stack(first: Tensor, second: Tensor) -> Tensor:
@@ -233,24 +276,32 @@ def _stack(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _advance(x: ScanInputs, ssm_state: Tensor, blocks: Tensor) -> Tensor:
-    """Advance each request by one token, on the vector unit.
+    """Advance all requests token by token, on the vector unit. `blocks` is [tokens, requests].
 
     The matrix unit would use only one of its 16 rows.
     """
-    tokens, key_heads, key_size = x.key.shape
-    query, key = (v.float().view(tokens, key_heads, 1, 1, key_size) for v in (x.query, x.key))
+    _, key_heads, key_size = x.key.shape
+    if len(blocks) > 1:  # so that each turn of the loop reads contiguous slices
+        x = x.map(lambda v: v.unflatten(0, (-1, len(blocks))).transpose(0, 1).flatten(0, 1))
+    queries, keys = (
+        v.float().view(*blocks.shape, key_heads, 1, 1, key_size) for v in (x.query, x.key)
+    )
     # Keep block 0 zero: padding tokens read it as attention keys, perhaps of another dtype.
-    is_real = (blocks > 0)[:, None]
-    decay, gain, value = (
-        v.reshape(tokens, key_heads, x.value.shape[1] // key_heads, -1, 1)
+    is_real = (blocks > 0).view(-1, 1)
+    decays, gains, values = (
+        v.reshape(*blocks.shape, key_heads, x.value.shape[1] // key_heads, -1, 1)
         for v in (x.log_decay.exp() * is_real, x.gain * is_real, x.value.float())
     )
-    states = _read(x, ssm_state, blocks).unflatten(1, (key_heads, -1)) * decay
-    if x.is_delta:
-        value = value - (states * key).sum(-1, keepdim=True)
-    states.addcmul_(gain * value, key)
-    _write(states, ssm_state, blocks)
-    return torch.sum(states * query, -1).flatten(1, 2)
+    states = _read(x, ssm_state, blocks[0]).unflatten(1, (key_heads, -1))
+    outputs = []
+    for at, (key, value) in enumerate(zip(keys, values, strict=True)):
+        states = states * decays[at]
+        if x.is_delta:
+            value = value - (states * key).sum(-1, keepdim=True)
+        states.addcmul_(gains[at] * value, key)
+        _write(states, ssm_state, blocks[at])
+        outputs.append(torch.sum(states * queries[at], -1).flatten(1, 2))
+    return torch.stack(outputs, 1).flatten(0, 1) if len(outputs) > 1 else outputs[0]
 
 
 # `_read` and `_write` move whole rows. Given a strided view, CANN would first copy the whole cache.

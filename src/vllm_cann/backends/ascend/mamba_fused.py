@@ -16,6 +16,7 @@ logger = logging.getLogger("vllm.cann")
 
 _HEAD_SIZE = 128
 _MAX_DECODE_HEADS = 256
+_MAX_DECODE_TOKENS = 8  # of one request
 _MAX_PREFILL_HEADS = 64
 
 
@@ -41,13 +42,15 @@ class FusedDeltaRule:
         )
 
     def advance(self, x: ScanInputs, scale: float, ssm_state: Tensor, blocks: Tensor) -> Tensor:
-        """Advance each request by one token, updating the states in place."""
-        # The operator refuses more tokens than states. A request has its own block, so only a
+        """Advance each request by a token for each of its `blocks`, and store each state there."""
+        width = blocks.shape[1]
+        if width > _MAX_DECODE_TOKENS:
+            return self._advance_in_two(x, scale, ssm_state, blocks)
+        # The operator refuses more tokens than states. A token has its own block, so only a
         # graph's padding can exceed that.
-        if (padding := len(blocks) - len(ssm_state)) > 0:
-            first = x.map(lambda v: v[:-padding])
-            out = self.advance(first, scale, ssm_state, blocks[:-padding])
-            return functional.pad(out, (0, 0, 0, 0, 0, padding))
+        if len(blocks) > (most := len(ssm_state) // width):
+            out = self.advance(x.map(lambda v: v[: most * width]), scale, ssm_state, blocks[:most])
+            return functional.pad(out, (0, 0, 0, 0, 0, blocks.numel() - len(out)))
         states = ssm_state.view(-1, x.value.shape[1], _HEAD_SIZE, _HEAD_SIZE)
         per_block = len(states) // len(ssm_state)
         lengths, indices = self._backend.once_a_pass(_lengths_and_indices, blocks, per_block)
@@ -56,6 +59,21 @@ class FusedDeltaRule:
             # Padding tokens write block 0, and attention would read float32's low halves as NaNs.
             states[0].zero_()
         return out
+
+    def _advance_in_two(
+        self, x: ScanInputs, scale: float, ssm_state: Tensor, blocks: Tensor
+    ) -> Tensor:
+        def advance(tokens: slice) -> Tensor:
+            part = x.map(lambda v: v.unflatten(0, blocks.shape)[:, tokens].flatten(0, 1))
+            out = self.advance(part, scale, ssm_state, blocks[:, tokens].contiguous())
+            return out.unflatten(0, (len(blocks), -1))
+
+        cut = _MAX_DECODE_TOKENS
+        first = advance(slice(cut))
+        # The operator starts from the block of its first token.
+        states = ssm_state.index_select(0, blocks[:, cut - 1])
+        ssm_state.index_copy_(0, blocks[:, cut].long(), states)
+        return torch.cat([first, advance(slice(cut, None))], 1).flatten(0, 1)
 
     @staticmethod
     def prefill(
@@ -78,7 +96,7 @@ class FusedDeltaRule:
         if not _may_try("decoding with float32 states"):
             return False
         x, states = self._trial_inputs(1)
-        indices = states.new_zeros(1, dtype=torch.int32)
+        indices = states.new_zeros(1, 1, dtype=torch.int32)
         try:
             _recurrent(x, 1.0, states.float(), *_lengths_and_indices(indices, 1))
         except RuntimeError:
@@ -138,7 +156,7 @@ def _lengths_and_indices(blocks: Tensor, states_per_block: int) -> tuple[Tensor,
     indices = blocks.int()
     if states_per_block > 1:
         indices = indices * states_per_block
-    return torch.ones_like(indices), indices
+    return indices.new_full(blocks.shape[:1], blocks.shape[1]), indices.view(-1)
 
 
 def _recurrent(

@@ -88,4 +88,5 @@ def _floats(x: Tensor | None, *shape: int) -> Tensor | None:
 
 def _requests(batch: MambaMetadata, x: Tensor, states: Tensor) -> tuple[Argument, ...]:
     calls.require(states.is_contiguous(), "states must be dense")
-    return batch.query_start_loc, batch.blocks, len(batch.blocks), len(x), len(states)
+    calls.require(batch.blocks.is_contiguous(), "the states' blocks must be dense")
+    return batch.query_start_loc, batch.blocks, *batch.blocks.shape, len(x), len(states)

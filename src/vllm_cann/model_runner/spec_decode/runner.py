@@ -48,6 +48,8 @@ class SpecDecodeRunner:
         )
         self._is_async = bool(config.scheduler_config.async_scheduling)
         self._runs_ahead = self._is_async and ops.queues_work
+        # Set if a step is planned before the host knows how many draft tokens were accepted.
+        self.unverified = spec_state if self._runs_ahead else None
         # Earlier pipeline stages wait for the drafts, so drafting cannot be deferred to the next
         # step.
         self._defers = self._runs_ahead and config.parallel_config.pipeline_parallel_size == 1

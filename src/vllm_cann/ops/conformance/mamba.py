@@ -18,62 +18,96 @@ from vllm_cann.ops.types import MambaMetadata
 # alone.
 _STEPS = {3: 2, 1: 131, 6: 1, 4: 64}, {6: 1, 3: 70, 1: 1, 4: 3}, {4: 1, 1: 1, 3: 1, 6: 1}
 _REPLAYS = {1: 1, 6: 1, 3: 1}, {3: 1, 4: 1, 6: 1, 1: 1}, {6: 1}
-_BLOCKS = 8
+_BLOCKS = 8  # with draft tokens, each of these numbers stands for a run of blocks
 _USED = [0, 1, 3, 4, 6]
-_GRAPH_TOKENS = 4
+_GRAPH_REQUESTS = 4
 
 Layer = Callable[[Backend, Tensor, Tensor, MambaMetadata], Tensor]  # given inputs and states
 
 
-def _metadata(ops: Backend, query_lens: dict[int, int], requests: int) -> MambaMetadata:
-    padding = [0] * (requests - len(query_lens))
-    starts = np.cumsum([0, *query_lens.values(), *padding], dtype=np.int32)
-    blocks = np.array([*query_lens, *padding], np.int32)
-    on_device = partial(torch.tensor, device=ops.device)
-    return MambaMetadata(on_device(starts), on_device(blocks), starts, blocks)
+class _Requests:
+    """The requests' blocks. Each step accepts another number of a request's tokens."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self._rings = np.arange(_BLOCKS * width, dtype=np.int32).reshape(_BLOCKS, width)
+        self._steps = 0
+
+    def metadata(
+        self, ops: Backend, query_lens: dict[int, int], requests: int, padding_len: int = 0
+    ) -> MambaMetadata:
+        padding = requests - len(query_lens)
+        starts = np.cumsum([0, *query_lens.values(), *[padding_len] * padding], dtype=np.int32)
+        blocks = np.pad(self._rings[[*query_lens]], ((0, padding), (0, 0)))
+        on_device = partial(torch.tensor, device=ops.device)
+        return MambaMetadata(on_device(starts), on_device(blocks), starts)
+
+    def accept(self, query_lens: dict[int, int]) -> None:
+        self._steps += 1
+        for request, tokens in query_lens.items():
+            if tokens <= self.width:
+                last = -(request + self._steps) % tokens
+                self._rings[request] = np.roll(self._rings[request], -last)
+
+    def decodes(self, query_lens: dict[int, int]) -> dict[int, int]:
+        return dict.fromkeys(query_lens, self.width)
 
 
 def _check_steps(
-    trial: Trial, layer: Layer, inputs: Callable[[int], Tensor], initial: Tensor, roundings: float
+    trial: Trial,
+    layer: Layer,
+    inputs: Callable[[int], Tensor],
+    initial: Tensor,
+    roundings: float,
+    drafts: int,
 ) -> None:
-    """Run eager steps with and without padding, then a graph. Unused blocks hold NaNs."""
+    """Run eager steps with and without padding, then a graph. Unwritten blocks hold NaNs."""
     ops = trial.backend
     reference = trial.reference
-    initial = initial.expand(_BLOCKS, *initial.shape).clone().fill_(torch.nan)
-    initial[_USED] = 0
+    width = 1 + drafts
+    requests = _Requests(width)
+    initial = initial.expand(_BLOCKS * width, *initial.shape).clone().fill_(torch.nan)
+    initial[[block * width for block in _USED]] = 0
     states = initial.to(ops.device, copy=True)
     expected_states = initial.clone()
 
     def check(out: Tensor, x: Tensor, query_lens: dict[int, int]) -> None:
         num_tokens = sum(query_lens.values())
-        batch = _metadata(reference, query_lens, len(query_lens))
+        batch = requests.metadata(reference, query_lens, len(query_lens))
         expected = layer(reference, x[:num_tokens], expected_states, batch)
         trial.assert_close(out[:num_tokens], expected, roundings)
         require(out.cpu().isfinite().all(), "a padding token's output is not finite")
+        requests.accept(query_lens)
 
-    for query_lens, padding in zip(_STEPS, (3, 0, 0), strict=True):
+    steps = [*zip(_STEPS, (3, 0, 0), strict=True)]
+    if drafts:  # all of them beside a prefill, and all of them alone
+        steps += (
+            (requests.decodes(_REPLAYS[0]) | {4: width + 1}, 2),
+            (requests.decodes(_STEPS[2]), 0),
+        )
+    for query_lens, padding in steps:
         x = inputs(sum(query_lens.values()) + padding)
-        batch = _metadata(ops, query_lens, len(query_lens) + padding)
+        batch = requests.metadata(ops, query_lens, len(query_lens) + padding)
         with ops.forward_pass():
             check(layer(ops, guarded(ops, x), states, batch), x, query_lens)
 
-    graph_input = guarded(ops, inputs(_GRAPH_TOKENS))
-    batch = _metadata(ops, {}, _GRAPH_TOKENS)
+    graph_input = guarded(ops, inputs(_GRAPH_REQUESTS * width))
+    padding_len = 0 if ops.graphs_are_ragged or not drafts else width
+    batch = requests.metadata(ops, {}, _GRAPH_REQUESTS, padding_len)
     graph = ops.capture(lambda: layer(ops, graph_input, states, batch))
-    for query_lens in _REPLAYS:
-        x = inputs(_GRAPH_TOKENS)
-        new = _metadata(ops, query_lens, _GRAPH_TOKENS)
+    for query_lens in map(requests.decodes, _REPLAYS):
+        x = inputs(len(graph_input))
+        new = requests.metadata(ops, query_lens, _GRAPH_REQUESTS, padding_len)
         graph_input.copy_(x)
         batch.query_start_loc.copy_(new.query_start_loc)
         batch.blocks.copy_(new.blocks)
         batch.query_start_loc_np[:] = new.query_start_loc_np
-        batch.host_blocks[:] = new.host_blocks
         check(graph.replay(), x, query_lens)
-    is_untouched = states.cpu().flatten(1).isnan().equal(initial.flatten(1).isnan())
-    require(is_untouched, "a block that no request owns was written")
+    is_unowned = expected_states.flatten(1).isnan().all(1)
+    require(states.cpu()[is_unowned].isnan().all(), "a block that no request owns was written")
 
 
-def convolve(trial: Trial, width: int, channels: int, has_bias: bool) -> None:
+def convolve(trial: Trial, width: int, channels: int, has_bias: bool, drafts: int = 0) -> None:
     taps = trial.random(channels, width, scale=0.5).float()
     bias = trial.random(channels).float()
     weights = {
@@ -86,7 +120,7 @@ def convolve(trial: Trial, width: int, channels: int, has_bias: bool) -> None:
         return ops.mamba.convolve(x, taps, bias if has_bias else None, conv_state, batch)
 
     conv_state = torch.empty(width - 1, channels, dtype=trial.dtype)
-    _check_steps(trial, layer, lambda tokens: trial.random(tokens, channels), conv_state, 1)
+    _check_steps(trial, layer, lambda tokens: trial.random(tokens, channels), conv_state, 1, drafts)
 
 
 def recur(
@@ -97,6 +131,7 @@ def recur(
     state_type: torch.dtype | None = None,
     keys_repeat: bool = False,
     steepest_rate: float = 10,
+    drafts: int = 0,
 ) -> None:
     key_heads, key_size, heads, size = sizes
     parts = [key_heads * key_size] * 2 + [heads * size, heads, heads]
@@ -126,7 +161,7 @@ def recur(
         return ops.mamba.delta_rule(call, gates, ssm_state, batch).mul(key_size**0.5)
 
     ssm_state = torch.empty(int(room * heads * size * key_size), dtype=state_type or trial.dtype)
-    _check_steps(trial, layer, inputs, ssm_state, 4)
+    _check_steps(trial, layer, inputs, ssm_state, 4, drafts)
 
 
 def split(trial: Trial) -> None:
@@ -168,6 +203,12 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "delta-rule-repeated-keys": partial(
         _delta_rule, sizes=(1, 32, 3, 16), state_type=torch.float32, keys_repeat=True
     ),
+    "convolve-drafts": partial(convolve, width=4, channels=48, has_bias=True, drafts=3),
+    "scan-drafts": partial(_scan, sizes=(1, 21, 3, 16), room=1.5, drafts=2),
+    "delta-rule-drafts": partial(
+        _delta_rule, sizes=(1, 128, 2, 128), room=2, state_type=torch.float32, drafts=3
+    ),
+    "delta-rule-many-drafts": partial(_delta_rule, sizes=(1, 128, 1, 128), drafts=10),
     "split": split,
     "gated-norm": gated_norm,
 }
