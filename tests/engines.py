@@ -40,6 +40,7 @@ _DECODER = {
     "pad_token_id": 0,
 }
 _DRAFTERS = "EagleLlamaForCausalLM Eagle3LlamaForCausalLM DeepSeekMTPModel Glm4MoeMTPModel".split()  # noqa: SIM905
+_DRAFTERS += "Qwen3NextMTP", "Qwen3_5MTP", "Qwen3_5MoeMTP", "NemotronHMTPModel"
 _QWEN3 = {"head_dim": 128, "intermediate_size": 208, "tie_word_embeddings": True}
 _MIXED_WINDOWS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 _LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}

@@ -11,6 +11,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.engines import engine, generate, greedy, runner_of, scheduler_of, worker_of
 from tests.families.cases import runs
 from tests.families.drafters import save_drafted
+from tests.families.hybrid_drafters import save_counting
 from tests.families.vision_models import byte_tokenizer
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "async_scheduling": True}
@@ -84,3 +85,10 @@ def test_a_step_with_drafts_is_staged_before_the_previous_one_is_verified(
     with engine(target, speculative_config=config, **SMALL) as llm:
         for options in {"temperature": 0}, PENALTIES:
             assert two_steps(llm, simulator, ignore_eos=True, **options) == (0, waits)
+
+
+@runs("a2 310p", rare="310p")
+def test_a_hybrid_s_states_are_chosen_before_the_previous_step_is_verified(simulator, tmp_path):
+    config = {"method": "ngram", "num_speculative_tokens": 2}
+    with engine(save_counting("qwen3.5", tmp_path), speculative_config=config, **SMALL) as llm:
+        assert two_steps(llm, simulator, ignore_eos=True, temperature=0) == (0, 1)

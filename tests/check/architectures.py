@@ -63,6 +63,16 @@ _QWEN3_NEXT = _model(
     **{"num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512},
     shared_expert_intermediate_size=512,
 )
+_QWEN35 = _model(
+    *("Qwen3_5ForCausalLM", "qwen3_5_text", 2048, 24, 8, 2, 6144, 248320, 262144),
+    **{"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    **{"mtp_num_hidden_layers": 1, "mamba_ssm_dtype": "float32", "tie_word_embeddings": True},
+)
+_QWEN35_VL = {
+    **{"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5"},
+    **{"torch_dtype": "bfloat16", "tie_word_embeddings": True, "text_config": _QWEN35},
+    "vision_config": {"depth": 24, "hidden_size": 1024, "out_hidden_size": 2048},
+}
 _QWEN25 = _model("Qwen2ForCausalLM", "qwen2", 3584, 28, 28, 4, 18944, 152064, 32768)
 _QWEN25_VL = _QWEN25 | {
     **{"architectures": ["Qwen2_5_VLForConditionalGeneration"], "model_type": "qwen2_5_vl"},
@@ -106,6 +116,7 @@ MODELS = {
     "Qwen3-235B-A22B": (_QWEN3_235B, None),
     "Qwen3-235B-A22B-W8A8": (_QWEN3_235B, _W8A8),
     "Qwen3-Next-80B-A3B-Instruct": (_QWEN3_NEXT, None),
+    "Qwen3.5-2B": (_QWEN35_VL, None),
     "Qwen2.5-7B-Instruct": (_QWEN25, None),
     "Qwen2.5-VL-7B-Instruct": (_QWEN25_VL, None),
     "GLM-4.7-W8A8-floatmtp": (_GLM, _W8A8),

@@ -39,6 +39,20 @@ def test_a_report_adds_up_and_carries_the_engines_warnings(check):
     assert [warning.split()[0] for warning in report["warnings"]] == ["VLLM_VERSION"]
 
 
+@pytest.mark.long
+def test_draft_tokens_multiply_the_states_of_a_hybrid(check):
+    launch = "Qwen3.5-2B --max-model-len 2048 --max-num-seqs 4 --max-num-batched-tokens 256"
+    launch += " --enforce-eager --no-enable-prefix-caching"
+    drafts = json.dumps({"method": "qwen3_5_mtp", "num_speculative_tokens": 3})
+    plain = check("a2", 1, launch)[1]["kv_cache"]
+    code, text = check.run("a2", 1, f"{launch} --speculative-config '{drafts}'")
+    states = 18 * 16 * 128 * 128 * 4
+    assert plain["state_blocks"] == 3 and 2 * states < plain["state_bytes"] < 2.1 * states
+    # Each block also has room for the MTP layer, which is the seventh with attention.
+    size = plain["state_bytes"] * 4 * 7 / 6 / 2**20
+    assert code == 0 and f"takes up to {size:.0f} MiB" in text and "length: 12 of" in text
+
+
 def test_the_text_has_each_part_and_calls_the_bound_a_bound(check):
     code, text = check.run("a2", 4, f"--model {CUT} -tp 2 -pp 2 --enable-expert-parallel")
     assert code == 0 and text.rstrip().endswith("The launch fits.")

@@ -24,6 +24,7 @@ _MAMBA2 = {"hidden_size": 128, "num_hidden_layers": 2, "num_heads": 4, "n_groups
 HYBRIDS = {
     "qwen3-next": ("qwen3_next", _COMMON | _DELTA | _EXPERTS),
     "qwen3.5": ("qwen3_5_text", _COMMON | _DELTA),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _COMMON | _DELTA | _EXPERTS | {"mlp_only_layers": []}),
     "granite": ("granitemoehybrid", _COMMON | _MAMBA | _GRANITE),
     "nemotron-h": ("nemotron_h", _COMMON | _NEMOTRON),
     "falcon-h1": ("falcon_h1", _COMMON | _MAMBA | _FALCON),
@@ -31,11 +32,21 @@ HYBRIDS = {
 }
 
 
-@torch.no_grad()
+def hybrid_config(name, **changes):
+    model_type, config = HYBRIDS[name]
+    return tiny_config(model_type, config | changes)
+
+
 def save_hybrid(name, folder, seed=0, **changes):
     torch.manual_seed(seed)
-    model_type, config = HYBRIDS[name]
-    model = randomize(AutoModelForCausalLM.from_config(tiny_config(model_type, config | changes)))
+    model = AutoModelForCausalLM.from_config(hybrid_config(name, **changes))
+    randomize_hybrid(model).save_pretrained(folder)
+    return str(folder)
+
+
+@torch.no_grad()
+def randomize_hybrid(model):
+    randomize(model)
     for path, weight in model.named_parameters():
         if path.endswith("A_log"):  # some heads remember a whole prompt, so a lost state shows
             weight.copy_(torch.linspace(-6, 0, len(weight)))
@@ -43,5 +54,4 @@ def save_hybrid(name, folder, seed=0, **changes):
             weight.normal_(-1, 0.5)
         elif path.endswith("conv1d.weight"):
             weight.normal_(std=0.4)
-    model.save_pretrained(folder)
-    return str(folder)
+    return model

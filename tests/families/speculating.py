@@ -38,11 +38,11 @@ def first_draft_rate(outputs):
     return sum(map(bool, counts)) / len(counts)
 
 
-def assert_drafts_as_the_reference(target, config, outputs):
+def assert_drafts_as_the_reference(target, config, outputs, drafter=None):
     """Each step accepts as many drafts as the reference would from the same position. The last
     step is left out, since the answer's end cuts it short. In 16 bits a near-tie may change a
     model's draft, so a quarter of the steps may differ."""
-    drafter, count = reference_of(target, config), config["num_speculative_tokens"]
+    drafter, count = drafter or reference_of(target, config), config["num_speculative_tokens"]
     is_exact = ON_CPU or config["method"] == "ngram"
     ours, theirs = [], []
     for output in outputs:

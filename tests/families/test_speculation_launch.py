@@ -42,9 +42,10 @@ def test_a_key_is_refused_by_name(drafted, method, keys, options, words):
         configure(target, speculative_config=config | keys, **options)
 
 
-def test_a_model_with_states_is_refused(models):
-    with pytest.raises(LaunchError, match="cannot take drafts: it has states"):
-        configure(models("Qwen3-Next"), speculative_config={**NGRAM})
+def test_a_draft_model_with_states_is_refused(models):
+    config = {"method": "draft_model", "model": models("Mamba-2"), "num_speculative_tokens": 2}
+    with pytest.raises(LaunchError, match="Mamba2ForCausalLM has states in Mamba layers"):
+        configure(models("Qwen3"), speculative_config=config)
 
 
 @pytest.mark.parametrize(

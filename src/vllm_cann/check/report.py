@@ -35,6 +35,8 @@ class Capacity(Struct):
     tokens: int
     max_model_len: int
     full_length_requests: int
+    state_blocks: int = 0  # of one request, for its Mamba states, which draft tokens multiply
+    state_bytes: int = 0  # those blocks, on each device
 
 
 class Graphs(Struct):

@@ -68,13 +68,16 @@ def examine(config: VllmConfig, chip: Chip, number: int, stage: DryStage) -> Non
         return
     blocks = plan.num_blocks
     tokens, requests = get_kv_cache_capacity(config, plan)
-    stage.memory.kv_cache = blocks * block_use(config, worker.get_kv_cache_layer_configs())[0]
+    block_bytes, block_counts = block_use(config, worker.get_kv_cache_layer_configs())
+    stage.memory.kv_cache = blocks * block_bytes
     stage.kv_cache = Capacity(
         blocks=blocks,
         block_size=config.cache_config.block_size,
         tokens=tokens,
         max_model_len=config.model_config.max_model_len,
         full_length_requests=int(requests),
+        state_blocks=block_counts.state_blocks,
+        state_bytes=block_counts.state_blocks * block_bytes,
     )
 
 

@@ -59,6 +59,12 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         text = f"{cache.tokens:,} tokens in blocks of {cache.block_size}, for each DP rank: "
         requests = _count(cache.full_length_requests, "request")
         yield "KV cache", f"{text}{requests} of {cache.max_model_len:,}"
+        if states := cache.state_blocks:
+            yield (
+                "States",
+                f"Each request takes up to {cache.state_bytes / 2**20:,.0f} MiB of the KV cache "
+                f"for its Mamba states, at any length: {states} of {cache.blocks:,} blocks.",
+            )
     if graphs := report.graphs:
         kinds = ("Decode", graphs.decode_sizes), ("Prefill", graphs.prefill_sizes)
         listed = (f"{kind}: {' '.join(map(str, sizes))} tokens." for kind, sizes in kinds if sizes)

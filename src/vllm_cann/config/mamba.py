@@ -15,6 +15,11 @@ def has_mamba_layers(model: ModelConfig) -> bool:
     return bool(model.is_hybrid or (model.is_attention_free and model.has_inner_state))
 
 
+def has_qwen_mtp(hf_config: object) -> bool:
+    """Whether this is Qwen3-Next or Qwen3.5, whose configurations need not list their MTP layer."""
+    return str(getattr(hf_config, "model_type", "")).startswith(("qwen3_next", "qwen3_5"))
+
+
 def apply_defaults(config: VllmConfig) -> None:
     """Turns the hybrid KV cache manager off by default for models without Mamba layers.
 

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
-from vllm_cann.config.mamba import has_mamba_layers
+from vllm_cann.config.mamba import has_mamba_layers, has_qwen_mtp
 from vllm_cann.config.naming import architecture_of
 from vllm_cann.hardware import Chip
 
@@ -55,8 +55,12 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
         )
         return
     if model.runner_type == "pooling":
-        reason = "it is a pooling model"
-        yield f"{architecture_of(model)} cannot take drafts: {reason}. Remove --speculative-config."
+        yield (
+            f"{architecture_of(model)} cannot take drafts: it is a pooling model. Remove "
+            "--speculative-config."
+        )
+    if has_mamba_layers(model):
+        yield from _hybrid_problems(config, options)
     if parallel.pipeline_parallel_size > 1 and config.scheduler_config.async_scheduling is False:
         yield "--speculative-config in a pipeline needs async scheduling. Add --async-scheduling."
     scheduler = config.scheduler_config
@@ -75,6 +79,23 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
                 f"tokens. Give at least {minimum}."
             )
     yield from (f"--speculative-config {line}" for line in _key_problems(config, options))
+
+
+def _hybrid_problems(config: VllmConfig, options: SpeculativeConfig) -> Iterator[str]:
+    family = architecture_of(config.model_config)
+    has_own_model = options.uses_target_hidden_states or options.method == "draft_model"
+    if options.method == "mtp":
+        if not has_qwen_mtp(config.model_config.hf_text_config):
+            yield (
+                f"The MTP layer of {family} is not supported. Among hybrid models, those of "
+                'Qwen3-Next and Qwen3.5 are. Use "method": "ngram" in --speculative-config.'
+            )
+    # The stages must agree on a block's bytes, and only the last would know the drafter's cache.
+    elif config.parallel_config.pipeline_parallel_size > 1 and has_own_model:
+        yield (
+            f"{family} has Mamba layers, so in a pipeline it cannot take drafts from "
+            f"{options.method}. Remove --pipeline-parallel-size, or use mtp or ngram."
+        )
 
 
 def _key_problems(config: VllmConfig, options: SpeculativeConfig) -> Iterator[str]:

@@ -28,6 +28,7 @@ class BlockUse:
 
     growing_groups: int = 1  # groups that take one block per `block_size` tokens
     fixed_blocks: int = 0  # for Mamba states and sliding windows, at any length
+    state_blocks: int = 0  # those of `fixed_blocks` that are for Mamba states
 
     def blocks(self, config: VllmConfig) -> int:
         """The blocks of a request of `max_model_len` tokens."""
@@ -56,15 +57,17 @@ class MemoryUse:
 def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tuple[int, BlockUse]:
     """The bytes of one block and the blocks per request, after vLLM has grouped these layers."""
     groups = get_global_kv_cache_groups(config, [layers])
-    growing = fixed = 0
+    growing = fixed = states = 0
     for group in groups:
         most = group.max_allocated_blocks_per_request(config)
         is_state = any(isinstance(spec, MambaSpec) for spec in group.kv_cache_specs.values())
+        states += most * is_state
         if is_state or most < cdiv(config.model_config.max_model_len, group.block_size):
             fixed += most
         else:
             growing += 1
-    return max((group.page_size_bytes for group in groups), default=0), BlockUse(growing, fixed)
+    block_bytes = max((group.page_size_bytes for group in groups), default=0)
+    return block_bytes, BlockUse(growing, fixed, states)
 
 
 def share_of_host(config: VllmConfig) -> Memory:

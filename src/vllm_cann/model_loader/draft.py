@@ -84,6 +84,8 @@ class DraftModelLoader(DefaultModelLoader):
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> nn.Module:
         model = super().create_model(vllm_config, model_config, prefix)
+        if vllm_config.quant_config is None:  # so that a missing tensor has its unfused name
+            self.format.packed_modules_mapping = getattr(model, "packed_modules_mapping", {})
         for name, layer in list(model.named_modules()):
             if type(layer) is nn.Linear:  # which could be neither packed nor quantized
                 sizes = layer.in_features, layer.out_features, layer.bias is not None

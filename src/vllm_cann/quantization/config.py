@@ -13,6 +13,7 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
+from vllm_cann.config.mamba import has_qwen_mtp
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
 from vllm_cann.model_loader.shards import EXPERT_SHARDS
@@ -176,7 +177,7 @@ class CannQuantConfig(QuantizationConfig):
 
 def mtp_prefixes(hf_config: Any) -> tuple[str, ...]:
     """The name prefixes of a checkpoint's MTP layers. Most follow the model's last layer."""
-    if getattr(hf_config, "model_type", "").startswith(("qwen3_next", "qwen3_5")):
+    if has_qwen_mtp(hf_config):
         return (QWEN_MTP,)
     count = getattr(hf_config, "num_nextn_predict_layers", None) or 0
     return tuple(f"model.layers.{hf_config.num_hidden_layers + n}." for n in range(count))

@@ -129,6 +129,15 @@ class CannScheduler(SteadyDecodeScheduler, BalancedScheduler):
     def _schedule(self, throttle_prefills: bool) -> SchedulerOutput:
         return super().schedule(throttle_prefills)
 
+    def _handle_stopped_request(self, request: Request) -> bool:
+        is_finished = super()._handle_stopped_request(request)
+        # A session with streaming input goes on. Steps in flight and draft tokens may have taken
+        # its Mamba states past the stop, so it starts again from the prefix cache.
+        may_have_run_on = request.num_in_flight_tokens or self.num_spec_tokens
+        if not is_finished and self.has_mamba_layers and may_have_run_on:
+            self._holding_invalid_blocks.add(request)
+        return is_finished
+
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         if not super()._handle_blocked_waiting_request(request):
             return False
