@@ -164,6 +164,7 @@ REACHES = {
     "scheduler/scheduler.py": {
         "vllm.v1.core.sched.scheduler:Scheduler": [
             "self._handle_blocked_waiting_request(",
+            "self._handle_stopped_request(",
             "self._needs_no_more_steps(",
             "self._preempt_request(",
             "self._free_request_blocks(",
@@ -235,8 +236,14 @@ REACHES = {
         "vllm.model_executor.layers.logits_processor:LogitsProcessor": ["self._get_logits("],
     },
     "layers/mamba.py": {
-        "vllm.model_executor.layers.mamba.mamba_mixer2": ["self.conv1d = "],
-        "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn": [".gdn_prefill_backend"],
+        "vllm.model_executor.layers.mamba.mamba_mixer2": [
+            "self.conv1d = ",
+            "num_spec=self.num_spec",
+        ],
+        "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn": [
+            ".gdn_prefill_backend",
+            "self.num_spec,",
+        ],
         "torch.nn.modules.module": ["def register_module_module_registration_hook("],
     },
     "layers/mla.py": {

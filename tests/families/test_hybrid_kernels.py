@@ -22,6 +22,7 @@ ONE_STATE_GROUP = {
     "layer_types": ["linear_attention", "full_attention"] * 2,
 }
 FLOAT32 = {"mamba_ssm_cache_dtype": "float32"}
+DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,7 @@ FLOAT32 = {"mamba_ssm_cache_dtype": "float32"}
     [
         pytest.param("qwen3.5", FLOAT32, 23, marks=runs("a2 a3", rare="a3"), id="float32"),
         pytest.param("qwen3.5", {}, 22, marks=runs("a2", rare="a2"), id="bfloat16"),
+        pytest.param("qwen3.5", FLOAT32 | DRAFTS, 24, marks=runs("a2", rare="a2"), id="drafts"),
         pytest.param("qwen3-next", {}, 23, marks=runs("a2", rare="a2"), id="interleaved"),
         pytest.param(
             "qwen3.5",

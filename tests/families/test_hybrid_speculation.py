@@ -1,6 +1,7 @@
 """Draft tokens on models whose layers keep a state, from which a rejected draft must vanish."""
 
 import json
+import random
 import re
 import shutil
 from functools import cache
@@ -45,6 +46,7 @@ from tests.families.speculating import (
     first_draft_rate,
     speculating,
 )
+from tests.families.test_churn import churn
 from tests.families.test_vision import qwen_prompts
 from tests.families.vision_models import assert_sees_as_transformers
 from vllm_cann import LaunchError
@@ -188,6 +190,22 @@ def test_a_preempted_request_gets_its_state_back(counting, caches_prefixes):
     assert_matches_transformers(model, DTYPE, outputs)
 
 
+@runs("cpu a2 310p", rare="cpu a2 310p")
+def test_requests_arrive_abort_and_are_preempted_at_random(counting):
+    model, chance = counting("qwen3.5", **TINY_HEADS), random.Random(0)
+    options = {"num_gpu_blocks_override": 22, "max_model_len": 300}
+    with speculating(model, ngrams(2), **SMALL | options) as llm:
+        block, requests = block_size_of(llm), []
+        for number in range(60 if ON_CPU else 16):
+            script = chance.choices(range(3), k=5)
+            prompt = scripted_prompt(script, block - chance.randrange(-3, 10), number % 6)
+            requests.append((prompt, greedy(chance.randint(1, 20), logprobs=5)))
+        outputs = [*churn(llm, requests, chance).values()]
+        assert next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+    assert first_draft_rate(outputs) > 0.3
+    assert_matches_transformers(model, DTYPE, outputs)
+
+
 @pytest.mark.parametrize("config", [None, ngrams(3)], ids=["plain", "drafts"])
 @runs("cpu")
 def test_streaming_input_goes_on_from_the_token_that_stopped_it(counting, config):
@@ -281,6 +299,20 @@ def test_several_ranks_draft_as_the_reference(counting, tmp_path, name, method, 
     run = serve(model, layout, waves=waves, speculative_config={**config}, **COUNTING)
     assert_matches_transformers(model, DTYPE, run.outputs)
     assert_drafts_as_the_reference(model, config, run.outputs, reference)
+
+
+@runs("a2", rare="a2")
+def test_the_halves_of_a_step_get_the_states_of_the_accepted_tokens(counting):
+    """They are staged from the host, here while an earlier request has drafts in flight."""
+    model, script = counting("qwen3.5-moe"), [0, 1, 0, 2, 1, 0, 0, 1]
+    asks = [Ask(scripted_prompt(script, 30, 0), greedy(14, logprobs=5), 0)]
+    prompts = enumerate(random_prompts([140] * 14))
+    asks += [Ask(prompt, greedy(1, logprobs=5), at % 2) for at, prompt in prompts]
+    options = {"max_num_seqs": 6, "max_num_batched_tokens": 290, "enable_prefix_caching": False}
+    options |= {"speculative_config": ngrams(2), **COUNTING}
+    run = serve(model, "dp2 ep eager", {}, {"VLLM_ASCEND_ENABLE_DBO": "1"}, [asks], **options)
+    assert run.ranks[0]["overlapped_steps"] > 1 and accepted(run.outputs[0]) == script
+    assert_matches_transformers(model, DTYPE, run.outputs[:2])
 
 
 @runs("cpu a2 310p", rare="a2 310p")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.engines import configure
+from tests.engines import configure, import_model
 from tests.families.speculating import speculating
 from tests.quantized import checkpoint
 from vllm_cann import LaunchError
@@ -44,6 +44,7 @@ def test_a_key_is_refused_by_name(drafted, method, keys, options, words):
 
 def test_a_draft_model_with_states_is_refused(models):
     config = {"method": "draft_model", "model": models("Mamba-2"), "num_speculative_tokens": 2}
+    import_model(config["model"])
     with pytest.raises(LaunchError, match="Mamba2ForCausalLM has states in Mamba layers"):
         configure(models("Qwen3"), speculative_config=config)
 

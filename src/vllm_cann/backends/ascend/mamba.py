@@ -115,9 +115,9 @@ class AscendMamba(MambaOps):
         self, x: Tensor, taps: Tensor, bias: Tensor | None, conv_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
         taps, kept, once = taps.T, taps.shape[1] - 1, self._backend.once_a_pass
-        if self._is_decode(batch, x):
+        if (blocks := self._decode_blocks(batch, x)) is not None:
             # With time as the first axis, the new state is a contiguous part of the window.
-            sources, order, targets = once(_conv_rows, batch.blocks, kept)
+            sources, order, targets = once(_conv_rows, blocks, kept)
             history = conv_state.flatten(0, 1)
             window = torch.cat([history.index_select(0, sources).to(x.dtype), x])
             if order is not None:
@@ -152,7 +152,7 @@ class AscendMamba(MambaOps):
         log_decay = functional.softplus(x.steps + x.step_bias) * x.rates
         shapes = x.key, x.value, ssm_state
         is_all_fused = self._fused.can_advance(*shapes) and (
-            self._is_decode(batch, x.value) or self._fused.can_prefill(*shapes)
+            self._decode_blocks(batch, x.value) is not None or self._fused.can_prefill(*shapes)
         )
         dtype = torch.bfloat16 if is_all_fused else torch.float32
         size = x.key.shape[2]
@@ -183,18 +183,18 @@ class AscendMamba(MambaOps):
         """An RMS norm gives length sqrt(size), and this weight scales that to 1."""
         return torch.full((size,), size**-0.5, dtype=dtype, device=self._backend.device)
 
-    def _is_decode(self, batch: MambaMetadata, x: Tensor) -> bool:
-        """Whether each request has a token for each of its blocks, and no token is padding."""
+    def _decode_blocks(self, batch: MambaMetadata, x: Tensor) -> Tensor | None:
+        """The requests' blocks, if each block belongs to one token of `x`, in order."""
         if self._backend.capture_in_progress is not None:
-            return True
-        counts = np.diff(batch.query_start_loc_np)
-        return batch.blocks.numel() == len(x) and bool((counts == batch.width).all())
+            return batch.blocks
+        blocks = self._backend.once_a_pass(_blocks_if_uniform, batch)
+        return blocks if blocks is not None and blocks.numel() == len(x) else None
 
     def _recur(
         self, x: ScanInputs, scale: float, ssm_state: Tensor, batch: MambaMetadata
     ) -> Tensor:
-        if self._is_decode(batch, x.value):
-            return self._decode(x, scale, ssm_state, batch.blocks)
+        if (blocks := self._decode_blocks(batch, x.value)) is not None:
+            return self._decode(x, scale, ssm_state, blocks)
         out = x.value.new_zeros(x.value.shape, dtype=x.gain.dtype)
         for part in self._backend.once_a_pass(_Step, self._backend, batch).parts:
             chosen = x.map(lambda v, tokens=part.tokens: v.index_select(0, tokens))  # type: ignore[misc]
@@ -234,6 +234,11 @@ def _select(ops: AscendContext, blocks: Tensor, places: np.ndarray) -> Tensor:
     """Under async scheduling, only the device knows which blocks follow the accepted drafts."""
     chosen = blocks.view(-1).index_select(0, ops.to_device(places.ravel(), torch.int32))
     return chosen.view(places.shape).long()
+
+
+def _blocks_if_uniform(batch: MambaMetadata) -> Tensor | None:
+    counts = np.trim_zeros(np.diff(batch.query_start_loc_np), "b")
+    return batch.blocks[: len(counts)] if (counts == batch.width).all() else None
 
 
 def _first_blocks(blocks: Tensor) -> Tensor:
