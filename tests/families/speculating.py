@@ -1,9 +1,10 @@
 """Engines that speculate, and plain decoding as their judge."""
 
+from contextlib import contextmanager
 from itertools import zip_longest
 from math import ceil
 
-from tests.engines import ON_CPU, engine, greedy
+from tests.engines import ON_CPU, engine, greedy, runner_of
 from tests.families.cases import DTYPE
 from tests.families.drafting import accepted_at, reference_of, verdicts
 from tests.families.lora_adapters import generate_with
@@ -23,6 +24,26 @@ def speculating(target, config, **options):
 
 def plain(target, **options):
     return engine(target, **SMALL | {"enforce_eager": True} | options)
+
+
+@contextmanager
+def recorded_drafts(llm):
+    """A list that gets each text that is drafted for, with its draft tokens."""
+    state, proposals = runner_of(llm).state, []
+    spec_state = state.spec_decode.spec_state
+    store = spec_state.store_drafts
+
+    def record(rows, drafts):
+        table, progress = state.req_states.token_ids.cpu(), spec_state.progress.tolist()
+        for row, tokens in zip(rows.tolist(), drafts.tolist(), strict=True):
+            text = table[row, : progress[row] + 1].tolist()
+            proposals.append((text, [token for token in tokens if token >= 0]))
+        store(rows, drafts)
+
+    spec_state.store_drafts = record
+    yield proposals
+    del spec_state.store_drafts
+    assert proposals
 
 
 def accepted(output):
@@ -61,6 +82,12 @@ def assert_drafts_as_the_reference(target, config, outputs, drafter=None):
     differing = sum(a != b for a, b in zip_longest(ours, theirs))
     assert differing <= (0 if is_exact else len(ours) / 4), f"steps differ: {ours}, {theirs}"
     assert any(theirs)
+
+
+def assert_proposes(reference, proposals, near_tie=NEAR_TIE):
+    """Each of the recorded draft tokens is the one that the reference finds likeliest."""
+    for tokens, drafts in proposals:
+        assert max(reference.gaps(tokens, drafts)) <= near_tie, "a draft is not the reference's"
 
 
 def assert_greedy(judge, outputs, adapters=None, near_tie=NEAR_TIE):

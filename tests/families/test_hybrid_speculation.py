@@ -31,6 +31,7 @@ from tests.engines import (
     true_logits,
 )
 from tests.families.cases import DTYPE, covers, runs
+from tests.families.dflash_models import DFlash, save_dflash
 from tests.families.hybrid_drafters import (
     HybridEagle3,
     QwenMtp,
@@ -39,17 +40,22 @@ from tests.families.hybrid_drafters import (
     scripted_prompt,
 )
 from tests.families.layouts import serve
+from tests.families.lora_adapters import base_model
 from tests.families.speculating import (
     COUNTING,
     accepted,
     assert_drafts_as_the_reference,
+    assert_proposes,
     first_draft_rate,
+    recorded_drafts,
     speculating,
 )
 from tests.families.test_churn import churn
+from tests.families.test_speculation_dflash import assert_would_show, changed
 from tests.families.test_vision import qwen_prompts
 from tests.families.vision_models import assert_sees_as_transformers
 from vllm_cann import LaunchError
+from vllm_cann.kv_cache.sizing import block_use
 from vllm_cann.model_runner.mamba import MambaStates
 from vllm_cann.quantization.method import quantized_methods
 
@@ -263,20 +269,60 @@ def test_eagle3_drafts_as_a_reference_does(counting, tmp_path, name):
     check_drafter(model, config, HybridEagle3(model, folder))
 
 
+@pytest.mark.parametrize(
+    ("method", "window"),
+    [
+        pytest.param("dflash", None, marks=runs("cpu a2 310p", rare="a2 310p")),
+        pytest.param("dflash", 20, marks=runs("cpu a2", rare="a2")),
+        pytest.param("dspark", None, marks=runs("cpu", rare="cpu")),
+    ],
+)
+def test_dflash_drafts_as_a_reference_does(counting, tmp_path, method, window):
+    """Its cache has another shape than the target's, and a window gives it a second group."""
+    model = counting("qwen3.5")
+    save_dflash(method, base_model(model), tmp_path / "draft")
+    config = {"method": method, "model": str(tmp_path / "draft"), "num_speculative_tokens": 3}
+    reference = DFlash(model, config)
+    if window:
+        mixed = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": window}
+        config = changed(config, tmp_path / "mixed", mixed | {"use_sliding_window": True})
+        reference.windows, reference.is_causal = [window, None], [True, False]
+    options = SMALL | {"max_model_len": 300}
+    with speculating(model, config, **options) as llm, recorded_drafts(llm) as proposals:
+        outputs = generate(llm, random_prompts([123, 9]), greedy(12, logprobs=5))
+        hits = continue_from_the_cache(llm, outputs[:1], 128)
+        assert_cache_is_within_its_budget(llm)
+    assert_proposes(reference, proposals)
+    assert_matches_transformers(model, DTYPE, outputs + hits)
+
+
+def assert_cache_is_within_its_budget(llm):
+    runner = runner_of(llm)
+    parts = [x for cache in runner.kv_caches.by_layer().values() for x in cache.parts.values()]
+    allocated = sum({part.data_ptr(): part.nbytes for part in parts}.values())
+    block_bytes, _ = block_use(runner.config, runner.get_kv_cache_layer_configs())
+    assert allocated <= block_bytes * runner.config.cache_config.num_gpu_blocks < 2 * allocated
+
+
 def check_drafter(model, config, reference, **options):
     """Through chunks, a block's end, a prefix hit and padded graphs."""
-    with speculating(model, {**config}, **SMALL | options) as llm:
+    with (
+        speculating(model, {**config}, **SMALL | options) as llm,
+        recorded_drafts(llm) as proposals,
+    ):
         block = block_size_of(llm)
         prompts = random_prompts([block - 5, 9, 2])
         outputs = generate(llm, prompts, [greedy(n, logprobs=5) for n in (12, 24, 20)])
         hits = continue_from_the_cache(llm, outputs[:1], block)
         assert_replayed(llm, CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE, CUDAGraphMode.NONE)
+        assert_cache_is_within_its_budget(llm)
         drafter = runner_of(llm).state.spec_decode.speculator
         assert CUDAGraphMode.FULL in {desc.mode for desc in drafter.graph_manager.steps}
     counts = [n for output in outputs for n in accepted(output)]
     assert min(counts) < max(counts) == config["num_speculative_tokens"]
     assert_matches_transformers(model, DTYPE, outputs + hits)
-    assert_drafts_as_the_reference(model, config, outputs, reference)
+    assert_proposes(reference, proposals)
+    assert_would_show(reference, proposals, states=lambda x: reference.states(x).roll(1, 0))
 
 
 @pytest.mark.parametrize(

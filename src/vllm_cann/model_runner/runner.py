@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import CUDAGraphMode
+from vllm.model_executor.models.interfaces import supports_transcription
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
@@ -120,7 +121,10 @@ class ModelRunner(LoRAModelRunnerMixin):
     def get_supported_tasks(self) -> tuple[str, ...]:
         if self.is_pooling_model:
             return tuple(PoolingRunner.get_supported_tasks(self.model))
-        return ("generate",)
+        if not supports_transcription(self.model):
+            return ("generate",)
+        is_only_task = self.model.supports_transcription_only
+        return ("transcription",) if is_only_task else ("generate", "transcription")
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return self.kv_caches.layer_configs()
@@ -210,6 +214,8 @@ class ModelRunner(LoRAModelRunnerMixin):
         self._report = StepReport()
         self._connectors.handle_preemptions(step)
         state.req_states.update(step)
+        if state.spec_decode:
+            state.spec_decode.update(step)
         if state.pooling:
             state.pooling.update(step, state.req_states)
         if not self._has_assumed_weights(metadata):

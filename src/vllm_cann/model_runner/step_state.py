@@ -5,6 +5,7 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm_cann.config.rope import long_rope_threshold
 from vllm_cann.distributed.parallel_state import ParallelState
 from vllm_cann.kv_cache.allocator import CacheGroup
+from vllm_cann.model_runner.encoder_decoder import EncoderDecoderRunner
 from vllm_cann.model_runner.graphs import GraphManager
 from vllm_cann.model_runner.input_buffers import ExtraInputs, InputBuffers
 from vllm_cann.model_runner.loaded_model import LoadedModel
@@ -14,7 +15,7 @@ from vllm_cann.model_runner.pooling import PoolerRunner, takes_token_types
 from vllm_cann.model_runner.request_state import RequestState
 from vllm_cann.model_runner.sample import Sampler
 from vllm_cann.model_runner.sample.lm_head import LMHeadRunner, create_lm_head_runner
-from vllm_cann.model_runner.spec_decode.draft_model import DraftModelSpeculator
+from vllm_cann.model_runner.spec_decode.model_speculator import ModelSpeculator
 from vllm_cann.model_runner.spec_decode.runner import SpecDecodeRunner
 from vllm_cann.ops import Backend
 
@@ -36,18 +37,22 @@ class StepState:
         pp = loaded.pp
         num_drafts = config.num_speculative_tokens
         is_pooling_model = model_config.runner_type == "pooling"
+        encoder_len = limits.max_num_encoder_input_tokens
         self.req_states = RequestState(
-            ops, limits.max_num_seqs, model_config.max_model_len, groups, num_drafts
+            ops, limits.max_num_seqs, model_config.max_model_len, groups, num_drafts, encoder_len
         )
         has_states = any(group.is_mamba for group in groups)
         self.mamba = MambaStates(ops, self.req_states, num_drafts) if has_states else None
         self.multimodal: MultiModalRunner | None = None
-        if model_config.supports_multimodal_inputs:
+        if model_config.is_encoder_decoder:
+            self.multimodal = EncoderDecoderRunner(config, ops, model, self.req_states)
+        elif model_config.supports_multimodal_inputs:
             self.multimodal = MultiModalRunner(config, ops, model)
         self.pooling = PoolerRunner(config, ops, model) if is_pooling_model and pp.is_last else None
         extras = ExtraInputs(
             rope_axes=model_config.mrope_num_dims if model_config.uses_mrope else 0,
             token_types=takes_token_types(model_config, model),
+            lookaheads=self.multimodal is not None and model_config.is_mm_prefix_lm,
             embeddings=self.multimodal.embeddings if self.multimodal and pp.is_first else None,
             ids_beside_embeddings=requires_raw_input_tokens(model),
             decode_query_len=1 + num_drafts,
@@ -79,6 +84,6 @@ class StepState:
             )
 
     @property
-    def draft_model_speculator(self) -> DraftModelSpeculator | None:
+    def draft_model_speculator(self) -> ModelSpeculator | None:
         speculator = self.spec_decode.speculator if self.spec_decode else None
-        return speculator if isinstance(speculator, DraftModelSpeculator) else None
+        return speculator if isinstance(speculator, ModelSpeculator) else None

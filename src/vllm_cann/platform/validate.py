@@ -20,6 +20,8 @@ from vllm_cann.config import (
     Settings,
     catalog,
     datadist,
+    encoder_decoder,
+    gemma,
     hccl,
     ignored,
     kv_transfer,
@@ -31,6 +33,7 @@ from vllm_cann.config import (
     ray,
     rope,
     scheduler,
+    sparse,
     spec_decode,
     stores,
     tuning,
@@ -104,9 +107,10 @@ def apply_defaults(config: VllmConfig, platform: PlatformDefaults) -> None:
         if is_runtime_default(compilation.cudagraph_mode):
             compilation.cudagraph_mode = _default_graph_mode(config, platform)
         adopt_vllm_options(config)
+        gemma.apply_defaults(config)
         warn(catalog.names_without_effect(config))  # first, as a typo may explain a refusal
         warn(tuning.turn_off_unusable(config, settings.chip))
-        for module in scheduler, quantization, mamba, kv_transfer, stores:
+        for module in sparse, scheduler, quantization, encoder_decoder, mamba, kv_transfer, stores:
             module.apply_defaults(config)
         if problems := list(_problems(config, settings)):
             raise LaunchError("\n".join(problems))
@@ -139,8 +143,11 @@ def _problems(config: VllmConfig, settings: Settings) -> Iterator[str]:
     for module in (
         lora,
         unsupported,
+        encoder_decoder,
+        gemma,
         quantization,
         mamba,
+        sparse,
         spec_decode,
         parallel_checks,
         hccl,
@@ -155,7 +162,7 @@ def _problems(config: VllmConfig, settings: Settings) -> Iterator[str]:
 
 def _options_without_effect(config: VllmConfig, settings: Settings) -> Iterator[tuple[str, str]]:
     yield from unsupported.options_without_effect(config, settings)
-    for module in quantization, mamba, lora, spec_decode, scheduler, kv_transfer, stores:
+    for module in quantization, mamba, sparse, lora, spec_decode, scheduler, kv_transfer, stores:
         yield from module.options_without_effect(config)
     yield from parallel_checks.options_without_effect(config, settings.chip)
 

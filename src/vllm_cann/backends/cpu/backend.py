@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from vllm_cann.backends.cpu import calls, collectives
 from vllm_cann.backends.cpu.context import CpuContext
 from vllm_cann.backends.cpu.graphs import CpuGraph, GraphRecorder
+from vllm_cann.backends.cpu.indexer import CpuIndexer
 from vllm_cann.backends.cpu.library import Argument, KernelLibrary, typed
 from vllm_cann.backends.cpu.lora import CpuLoRA
 from vllm_cann.backends.cpu.mamba import CpuMamba
@@ -29,6 +30,7 @@ from vllm_cann.ops import (
     GROUP,
     AttentionMetadata,
     AttentionOptions,
+    GatedActivation,
     KVCache,
     QuantizedActivation,
     QuantizedLinear,
@@ -40,6 +42,8 @@ from vllm_cann.ops import (
 from vllm_cann.ops.interface import HostCollectives
 from vllm_cann.ops.kv_cache import CachePart
 from vllm_cann.ops.lut4 import lut4_table, rounded_by_trial
+
+_GATE_FUNCTIONS = "silu", "gelu", "gelu_tanh"  # as numbered in csrc/cpu/rowwise.cpp
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class CpuBackend(CpuContext):
         self.graph_pool = GraphPool()
         self.moe = CpuMoE(self)
         self.mla = CpuMLA(self)
+        self.indexer = CpuIndexer(self)
         self.mamba = CpuMamba(self)
         self.lora = CpuLoRA(self)
         self.launch("use_threads", threads)
@@ -128,9 +133,20 @@ class CpuBackend(CpuContext):
         halves: bool,
         axes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        rotate = self._rotation(positions, head_size, table, halves, axes)
+        return rotate(query), rotate(key)
+
+    def rope_query(
+        self, positions: Tensor, query: Tensor, head_size: int, table: Tensor, halves: bool
+    ) -> Tensor:
+        return self._rotation(positions, head_size, table, halves, None)(query)
+
+    def _rotation(
+        self, positions: Tensor, head_size: int, table: Tensor, halves: bool, axes: Tensor | None
+    ) -> Callable[[Tensor], Tensor]:
         by_token = _int64(positions if axes is None else positions.T)
         count = 1 if axes is None else len(positions)
-        lookup = *typed(table.contiguous()), by_token, axes, count, len(query)
+        lookup = *typed(table.contiguous()), by_token, axes, count, len(by_token)
 
         def rotate(x: Tensor) -> Tensor:
             out = _dense_like(x)
@@ -139,13 +155,21 @@ class CpuBackend(CpuContext):
             self.launch("rope", *typed(out), *typed(rows), *lookup, *sizes, halves)
             return out
 
-        return rotate(query), rotate(key)
+        return rotate
 
     def swiglu(self, x: Tensor) -> Tensor:
+        return self._gate("swiglu", x)
+
+    def gated_activation(self, x: Tensor, activation: GatedActivation) -> Tensor:
+        function = _GATE_FUNCTIONS.index(activation.function)
+        settings = map(float, (activation.limit, activation.alpha, activation.beta))
+        return self._gate("gated_activation", x, function, activation.is_interleaved, *settings)
+
+    def _gate(self, kernel: str, x: Tensor, *settings: float) -> Tensor:
         rows = calls.as_rows(x)
         size = x.shape[-1] // 2
         out = torch.empty((*x.shape[:-1], size), dtype=x.dtype)
-        self.launch("swiglu", *typed(out), *typed(rows), len(rows), rows.stride(0), size)
+        self.launch(kernel, *typed(out), *typed(rows), len(rows), rows.stride(0), size, *settings)
         return out
 
     def quant_support(self, weight: QuantSpec, inputs: QuantSpec | None) -> QuantSupport:
@@ -235,9 +259,10 @@ class CpuBackend(CpuContext):
             options.alibi_slopes,
             options.lookahead(tokens),
             *typed(options.sinks),
+            None if options.ignores_lookaheads else batch.lookaheads,
         )
 
-    def check_attention(self, options: AttentionOptions) -> None:
+    def check_attention(self, options: AttentionOptions, head_size: int) -> None:
         if not options.is_causal and (options.soft_cap or options.alibi_slopes is not None):
             raise UnsupportedError("attention in both directions has no soft cap and no ALiBi")
 
