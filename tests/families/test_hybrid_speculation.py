@@ -289,7 +289,7 @@ def test_dflash_drafts_as_a_reference_does(counting, tmp_path, method, window):
         reference.windows, reference.is_causal = [window, None], [True, False]
     options = SMALL | {"max_model_len": 300}
     with speculating(model, config, **options) as llm, recorded_drafts(llm) as proposals:
-        outputs = generate(llm, random_prompts([123, 9]), greedy(12, logprobs=5))
+        outputs = generate(llm, random_prompts([131, 123]), greedy(8, logprobs=5))
         hits = continue_from_the_cache(llm, outputs[:1], 128)
         assert_cache_is_within_its_budget(llm)
     assert_proposes(reference, proposals)
