@@ -79,6 +79,28 @@ _PANGU = _model(
     **{"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 1344},
     shared_expert_intermediate_size=5376,
 )
+_GPT_OSS = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "dtype": "bfloat16"}
+_GPT_OSS |= {"num_hidden_layers": 24, "num_local_experts": 32}  # the rest are the defaults
+_GPT_OSS["quantization_config"] = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        *("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
+    ],
+}
+_GEMMA4 = {
+    **{"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"},
+    "dtype": "bfloat16",
+    "text_config": {
+        **{"hidden_size": 5376, "num_hidden_layers": 60, "intermediate_size": 21504},
+        **{"num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4},
+        **{"attention_k_eq_v": True, "sliding_window": 1024, "hidden_size_per_layer_input": 0},
+        **{"max_position_embeddings": 262144, "use_bidirectional_attention": "vision"},
+    },
+    "vision_config": {
+        **{"hidden_size": 1152, "num_hidden_layers": 27, "intermediate_size": 4304, "head_dim": 72},
+        **{"num_attention_heads": 16, "num_key_value_heads": 16, "default_output_length": 280},
+    },
+}
 _QWEN3_8B, _QWEN3_32B = _qwen3(4096, 36, 32, 8, 12288), _qwen3(5120, 64, 64, 8, 25600)
 _QWEN3_235B = _qwen3_moe(4096, 94, 64, 4, 12288, width=1536)
 
@@ -111,6 +133,8 @@ MODELS = {
     "GLM-4.7-W8A8-floatmtp": (_GLM, _W8A8),
     "MiniMax-M2.7-w8a8-QuaRot": (_MINIMAX, _W8A8),
     "MiniMax-M2-eagle3": (_eagle3(3072, 24, 8192, 200064), None),
+    "gpt-oss-20b": (_GPT_OSS, None),
+    "gemma-4-31B-it": (_GEMMA4, None),
     "pangu-pro-moe-model": (_PANGU, None),
 }
 _TENSORS = {
