@@ -11,6 +11,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+import torch
 from torch.distributed import ProcessGroupGloo
 from vllm import SamplingParams, envs
 from vllm.config import KVTransferConfig
@@ -225,11 +226,23 @@ REACHES = {
             _QKV_SPLIT,
             _AFTER_QK_NORMS,
         ],
+        "vllm.model_executor.models.qwen3_dflash:DFlashQwen3Attention.forward": [
+            "q, k, v = qkv.split([self.q_size, self.kv_size, self.kv_size], dim=-1)",
+            "q, k = self.rotary_emb(positions, q, k)",
+            "if self.v_scale is not None:",
+        ],
         "vllm.model_executor.models.qwen3_next:Qwen3NextAttention": [
             "q, k, v, gate = self._project_qkv_gate(qkv, positions)",
             "q, gate = torch.chunk(q_gate, 2, dim=-1)",
             "self.attn_output_gate =",
         ],
+    },
+    "layers/convolution.py": {
+        "vllm.model_executor.layers.conv": ["class Conv2dLayer(ConvLayerBase)", "F.conv2d("],
+    },
+    "models/mtp.py": {
+        f"vllm.model_executor.models.{name}_mtp": ["inputs_embeds[positions == 0] = 0"]
+        for name in ("ernie", "glm4_moe_lite", "hy_v3")
     },
     "layers/logits.py": {
         "vllm.model_executor.layers.logits_processor:LogitsProcessor": ["self._get_logits("],
@@ -267,6 +280,22 @@ REACHES = {
             "attention_mask=~pad_tensor,",
         ],
     },
+    "layers/indexer.py": {
+        "vllm.model_executor.models.deepseek_v2:Indexer.__init__": [
+            "self.wq_b = ",
+            "self.k_norm = ",
+            "self.k_cache = ",
+            "self.topk_tokens = ",
+        ],
+        "vllm.model_executor.layers.sparse_attn_indexer:init_indexer_wk_weights_proj": [
+            "indexer.wk = bf16_linear(",
+            "indexer.weights_proj = ",
+        ],
+        "vllm.model_executor.models.deepseek_v2:DeepseekV2MLAAttention.__init__": [
+            '_index_topk_pattern[layer_id] == "S"',
+            'is_neox_style=not getattr(config, "indexer_rope_interleave", False)',
+        ],
+    },
     "moe/expert_parallel.py": {
         "vllm.model_executor.layers.fused_moe.runner.moe_runner": [
             "def _maybe_apply_routed_scale_to_output(",
@@ -301,6 +330,15 @@ REACHES = {
             "self.input_layernorm(",
             "self.post_attention_layernorm(",
         ],
+    },
+    "models/dflash.py": {
+        "vllm.model_executor.models.qwen3_dflash": [
+            "self.causal = causal",
+            "self.mask_embedding = nn.Parameter(",
+            "self._hidden_norm_weight = self.hidden_norm.weight.data",
+            "all_v.mul_(v_scale)",
+        ],
+        "vllm.model_executor.models.qwen3_dspark:Qwen3DSparkModel": ["self.confidence_head ="],
     },
     "model_runner/spec_decode/loading.py": {
         "torch.nn:Module._call_impl": ["self._forward_hooks", "self._forward_pre_hooks"],
@@ -461,3 +499,13 @@ def test_a_given_failure_policy_is_told_from_the_equal_default():
     default, given = KVTransferConfig(), KVTransferConfig(kv_load_failure_policy="fail")
     assert default.kv_load_failure_policy == "fail"
     assert is_policy_given(given) and not is_policy_given(default)
+
+
+def test_the_mtp_layers_that_assign_through_a_mask_fill_instead():
+    from vllm_cann.models import mtp
+
+    rows = torch.ones(3, 2)
+    with torch.profiler.profile() as profile, mtp._MaskedFillMode():
+        rows[torch.tensor([4, 0, 1]) == 0] = 0
+    assert rows.tolist() == [[1, 1], [0, 0], [1, 1]]
+    assert "aten::index_put_" not in {event.name for event in profile.events()}
