@@ -20,7 +20,8 @@ def outputs_by_shard(layer: Any) -> dict[Any, int]:
     if isinstance(layer, QKVParallelLinear):
         heads = layer.total_num_heads, layer.total_num_kv_heads, layer.total_num_kv_heads
         sizes = layer.head_size, layer.head_size, layer.v_head_size
-        return {shard: n * size for shard, n, size in zip("qkv", heads, sizes, strict=True)}
+        shards = zip("qkv", heads, sizes, strict=True)
+        return {shard: n * size for shard, n, size in shards if n}  # cross-attention has no q
     if hasattr(layer, "shard_ids"):
         return dict(zip(layer.shard_ids, layer.output_sizes, strict=False))
     return {None: layer.output_size}
