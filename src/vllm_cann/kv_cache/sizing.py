@@ -205,7 +205,7 @@ def one_request_bytes(config: VllmConfig, block_bytes: int, use: BlockUse = _ONE
 
 
 def multimodal_bytes(config: VllmConfig) -> int:
-    """An estimate of a vision encoder's activations in one step, plus the encoder cache."""
+    """An estimate of the encoders' activations in one step, plus the encoder cache."""
     model = config.model_config
     scheduler = config.scheduler_config
     if not model.supports_multimodal_inputs:
@@ -216,7 +216,21 @@ def multimodal_bytes(config: VllmConfig) -> int:
     hidden = _size(vision_config, "embed_dim", "hidden_size")
     patch = 3 * (_size(vision_config, "intermediate_size") or 4 * hidden) + 8 * hidden
     results = (scheduler.encoder_cache_size or 0) * model.get_hidden_size()
-    return (scheduler.max_num_encoder_input_tokens * side**2 * patch + results) * _itemsize(model)
+    token = max(side**2 * patch, _audio_token_values(model.hf_config))
+    return (scheduler.max_num_encoder_input_tokens * token + results) * _itemsize(model)
+
+
+def _audio_token_values(hf_config: object) -> int:
+    """The activations of an audio encoder for each token that it gives, or 0 if there is none."""
+    towers = (getattr(hf_config, name, None) for name in ("audio_config", "encoder_config"))
+    tower = next(filter(None, towers), hf_config)
+    if not (bins := _size(tower, "num_mel_bins")):
+        return 0
+    # A token is 8 frames. The first convolution halves them and the bins, and is then activated.
+    channels = _size(tower, "downsample_hidden_size", "subsampling_conv_channels")
+    convolved = 2 * channels * 4 * bins // 2
+    inner = _size(tower, "encoder_ffn_dim", "intermediate_size")
+    return max(convolved, 3 * inner + 8 * _size(tower, "d_model", "hidden_size"))
 
 
 def _plain_block_bytes(config: VllmConfig, quant_config: CannQuantConfig | None) -> int:
