@@ -84,6 +84,7 @@ REACHES = {
     "process.py": {
         "vllm.model_executor.layers.fused_moe.config": ["Failed to import Triton kernels"],
         "vllm.model_executor.layers.fused_moe.oracle.mxfp4": ["Failed to import Triton kernels"],
+        "vllm.multimodal.media.audio:load_audio": ['"torchcodec unavailable'],
         "vllm.v1.engine.utils:wait_for_engine_startup": ["Engine core initialization failed"],
         "vllm.v1.executor.multiproc_executor:WorkerProc.wait_for_ready": ["raise e"],
     },
@@ -113,6 +114,12 @@ REACHES = {
             "self._spin_condition.wait(timeout_ms=",
             "self._spin_condition.notify()",
             "current_time <= self.last_read + self.busy_loop_s",
+        ],
+    },
+    "platform/audio_files.py": {
+        "vllm.multimodal.media.audio:load_audio": [
+            "return load_audio_soundfile(",
+            "if exc.code not in _BAD_SF_CODES:",
         ],
     },
     "platform/ascend.py": {
@@ -244,6 +251,23 @@ REACHES = {
     "models/mtp.py": {
         f"vllm.model_executor.models.{name}_mtp": ["inputs_embeds[positions == 0] = 0"]
         for name in ("ernie", "glm4_moe_lite", "hy_v3")
+    },
+    "models/whisper.py": {
+        "vllm.model_executor.models.whisper": [
+            "self.embed_tokens = nn.Embedding(",
+            "self.attn = WhisperEncoderAttention(",
+            "kv, _ = self.kv_proj(encoder_hidden_states)\n            k, v = kv.split(",
+        ],
+        "vllm.model_executor.models.cohere_asr": [
+            "self.token_embedding = nn.Embedding(",
+            "def _call_hf_processor(",
+            "def _get_mm_fields_config(",
+            'processed["audio_pcm"] = waveforms',
+            "self.encoder_frame_cap =",
+        ],
+        "vllm.model_executor.models.cohere_asr:CohereASRCrossAttention.forward": [
+            "kv, _ = self.kv_proj(encoder_hidden_states)\n            k, v = kv.split(",
+        ],
     },
     "layers/logits.py": {
         "vllm.model_executor.layers.logits_processor:LogitsProcessor": ["self._get_logits("],

@@ -146,6 +146,38 @@ _GEMMA4 = {
         **{"num_attention_heads": 16, "num_key_value_heads": 16, "default_output_length": 280},
     },
 }
+_WHISPER = {
+    **{"architectures": ["WhisperForConditionalGeneration"], "model_type": "whisper"},
+    **{"d_model": 1280, "num_mel_bins": 128, "vocab_size": 51866, "torch_dtype": "float16"},
+    **{"encoder_layers": 32, "encoder_attention_heads": 20, "encoder_ffn_dim": 5120},
+    **{"decoder_layers": 32, "decoder_attention_heads": 20, "decoder_ffn_dim": 5120},
+}
+# The sizes that these three leave out are the defaults of transformers' classes.
+_COHERE_TRANSCRIBE = {
+    **{"architectures": ["CohereAsrForConditionalGeneration"], "model_type": "cohere_asr"},
+    "torch_dtype": "bfloat16",
+}
+_QWEN3_ASR = {
+    **{"architectures": ["Qwen3ASRForConditionalGeneration"], "model_type": "qwen3_asr"},
+    "audio_config": {"output_dim": 2048, "conv_chunksize": 500, "max_source_positions": 1500},
+    "torch_dtype": "bfloat16",
+}
+_QWEN3_OMNI = {
+    **{"architectures": ["Qwen3OmniMoeForConditionalGeneration"], "model_type": "qwen3_omni_moe"},
+    "torch_dtype": "bfloat16",
+    "thinker_config": {
+        "model_type": "qwen3_omni_moe_thinker",
+        "text_config": _qwen3_moe(2048, 48, 32, 4, 6144, width=768)
+        | {"model_type": "qwen3_omni_moe_text", "architectures": None, "vocab_size": 152064}
+        | {"rope_scaling": {"mrope_interleaved": True, "mrope_section": [24, 20, 20]}},
+        "vision_config": {
+            "out_hidden_size": 2048,
+            "image_size": 768,
+            "apply_vit_abs_pos_embed": True,
+        },
+        "audio_config": {"output_dim": 2048, "n_window": 50, "n_window_infer": 800},
+    },
+}
 _QWEN3_8B, _QWEN3_32B = _qwen3(4096, 36, 32, 8, 12288), _qwen3(5120, 64, 64, 8, 25600)
 _QWEN3_235B = _qwen3_moe(4096, 94, 64, 4, 12288, width=1536)
 _KIMI_K2 = DEEPSEEK_V3 | {
@@ -202,6 +234,10 @@ MODELS = {
     "PaddleOCR-VL": (_PADDLE_OCR, None),
     "DeepSeek-OCR-2": (_DEEPSEEK_OCR_2, None),
     "Hy3-cut": (_HY3_CUT, None),
+    "whisper-large-v3": (_WHISPER, None),
+    "cohere-transcribe-03-2026": (_COHERE_TRANSCRIBE, None),
+    "Qwen3-ASR-1.7B": (_QWEN3_ASR, None),
+    "Qwen3-Omni-30B-A3B-Instruct": (_QWEN3_OMNI, None),
 }
 _TENSORS = {
     "W8A8": ("weight", "quant_bias", "input_scale", "input_offset", "deq_scale"),

@@ -12,6 +12,7 @@ from tests.engines import assert_replayed, configure, engine, greedy
 from tests.families import layouts
 from tests.families.audio_models import (
     AMIABLE,
+    RATE,
     START,
     YOUNG_MAN,
     assert_transcribes_as_transformers,
@@ -21,6 +22,7 @@ from tests.families.audio_models import (
 )
 from tests.families.cases import DTYPE, covers, runs
 from vllm_cann.errors import LaunchError
+from vllm_cann.models.cohere_asr_config import CohereAsrConfig
 
 SAVERS = {"Whisper": save_tiny_whisper, "Cohere Transcribe": save_tiny_cohere}
 SMALL = {"skip_tokenizer_init": False, "max_model_len": 64, "max_num_batched_tokens": 448}
@@ -63,6 +65,32 @@ def test_it_matches_transformers(saved, name):
         assert_replayed(llm, CUDAGraphMode.FULL, CUDAGraphMode.NONE)
         assert llm.supported_tasks == ("transcription",)
     assert_transcribes_as_transformers(model, DTYPE, PROMPTS, outputs)
+    with pytest.raises(AssertionError):  # the tolerance tells one request's audio from another's
+        assert_transcribes_as_transformers(model, DTYPE, PROMPTS[1::-1], outputs[:2])
+
+
+@covers("Cohere Transcribe", "eager", on="cpu", rare="cpu")
+def test_cohere_takes_its_shortest_and_longest_clips_together(saved):
+    """Padded to the longest, they outgrow the encoder's budget, so it takes one at a time."""
+    model = saved("Cohere Transcribe")
+    lengths = 35 * RATE, 320, 4000
+    prompts = [transcribing(np.resize(AMIABLE, n), [START, at + 2]) for at, n in enumerate(lengths)]
+    with engine(model, **SMALL, enforce_eager=True, dtype=DTYPE) as llm:
+        for length in 0, 319, 35 * RATE + 1:
+            with pytest.raises(VLLMValidationError, match=r"takes 0\.02 to 35 s"):
+                llm.generate(transcribing(np.resize(AMIABLE, length), [START]), use_tqdm=False)
+        llm.collective_rpc("reload_weights")
+        outputs = llm.generate(prompts, greedy(3, logprobs=5), use_tqdm=False)
+    assert_transcribes_as_transformers(model, DTYPE, prompts, outputs)
+
+
+@runs("cpu", quick="cpu")
+def test_coheres_original_sections_take_precedence():
+    original = {"encoder": {"n_layers": 3}, "head": {"num_classes": 99}, "max_audio_clip_s": 20}
+    config = CohereAsrConfig(**original, hidden_size=256)
+    assert (config.encoder["n_layers"], config.encoder["d_model"]) == (3, 1280)
+    assert config.head == {"num_classes": 99, "hidden_size": 256}
+    assert config.max_audio_clip_s == 20
 
 
 @covers("Whisper", "eager", on="cpu")
@@ -70,7 +98,8 @@ def test_a_preempted_request_is_encoded_again(saved):
     model = saved("Whisper")
     # A clip takes 10 blocks, and a text up to 4.
     options = {"num_gpu_blocks_override": 25, "enforce_eager": True, "disable_log_stats": False}
-    with engine(model, **SMALL, **options, dtype=DTYPE) as llm:
+    options |= SMALL | {"max_num_batched_tokens": 320}
+    with engine(model, **options, dtype=DTYPE) as llm:
         outputs = llm.generate(PROMPTS[:2], greedy(45, logprobs=5), use_tqdm=False)
         assert next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
     assert_transcribes_as_transformers(model, DTYPE, PROMPTS[:2], outputs)
@@ -108,5 +137,5 @@ def test_several_ranks_match_transformers(saved, name, layout):
     ],
 )
 def test_what_it_cannot_do_is_refused_by_name(saved, flag, options):
-    with pytest.raises((LaunchError, ValueError), match=f"{flag}.* an encoder-decoder model"):
+    with pytest.raises(LaunchError, match=f"{flag}.* an encoder-decoder model"):
         configure(saved("Whisper"), **options)

@@ -12,11 +12,21 @@ import openai
 import pytest
 import soundfile
 from scipy.signal import resample_poly
+from vllm import SamplingParams
 
 from benchmarks.servers import serve
-from tests.families.audio_models import AMIABLE, CLIP, RATE, YOUNG_MAN, save_tiny_qwen3_asr
+from tests.engines import engine, runner_of
+from tests.families.audio_models import (
+    AMIABLE,
+    CLIP,
+    RATE,
+    YOUNG_MAN,
+    save_tiny_qwen3_asr,
+    transcribing,
+)
 from tests.families.cases import runs
 from tests.hub import WHISPER, downloaded
+from vllm_cann.quantization.linear import QuantizedLinearMethod
 
 VLLM = Path(sys.executable).with_name("vllm")
 AS_FOR_USERS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
@@ -109,6 +119,21 @@ def test_a_bad_file_is_refused_and_the_server_lives(server, transcribe):
             transcribe(content)
     assert words(transcribe(recording(YOUNG_MAN)).text).endswith("young man")
     assert not re.search("torchcodec|Traceback", server.log.read_text())
+
+
+@runs("cpu", rare="cpu")
+def test_whisper_quantized_on_load_hears_the_same_words():
+    options = {"skip_tokenizer_init": False, "max_num_batched_tokens": 1500, "max_num_seqs": 1}
+    with engine(WHISPER, quantization="w8a8", **options) as llm:
+        start = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+        tokens = llm.get_tokenizer().encode(start, add_special_tokens=False)
+        params = SamplingParams(temperature=0, max_tokens=20)
+        (output,) = llm.generate(transcribing(AMIABLE, tokens), params, use_tqdm=False)
+        decoder = runner_of(llm).model.model.decoder
+        assert isinstance(
+            decoder.layers[0].encoder_attn.kv_proj.quant_method, QuantizedLinearMethod
+        )
+    assert words(output.outputs[0].text) == "he might even have been made amiable himself"
 
 
 @runs("cpu", rare="cpu")

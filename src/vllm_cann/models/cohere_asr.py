@@ -87,12 +87,11 @@ class CohereAsrForConditionalGeneration(cohere_asr.CohereAsrForConditionalGenera
         table = VocabParallelEmbedding(decoder.vocab_size, decoder.hidden_size)
         decoder.embedding.token_embedding = table
         # Most weights are in these, and a back end packs only vLLM's linear layers.
-        for parent in list(self.model.encoder.layers.modules()):
-            for name, child in list(parent.named_children()):
-                if isinstance(child, nn.Linear):
-                    sizes = child.in_features, child.out_features
-                    linear = ReplicatedLinear(*sizes, child.bias is not None, return_bias=False)
-                    setattr(parent, name, linear)
+        layers = self.model.encoder.layers
+        for name in [name for name, x in layers.named_modules() if isinstance(x, nn.Linear)]:
+            plain: Any = layers.get_submodule(name)
+            shape = plain.in_features, plain.out_features, plain.bias is not None
+            layers.set_submodule(name, ReplicatedLinear(*shape, return_bias=False))
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """transformers saves the original names with a prefix."""

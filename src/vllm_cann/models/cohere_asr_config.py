@@ -25,6 +25,10 @@ class CohereAsrConfig(configuration_cohere_asr.CohereAsrConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
+        if not hasattr(
+            self, "head"
+        ):  # with this field, vLLM builds the same prompt as transformers
+            self.prompt_defaults: list[object] = []
         for name, value in self._original_fields().items():
             setattr(self, name, _completed(getattr(self, name, None), value))
 
@@ -56,7 +60,6 @@ class CohereAsrConfig(configuration_cohere_asr.CohereAsrConfig):
             "transf_decoder": {"config_dict": decoder},
             "head": {"num_classes": self.vocab_size, "hidden_size": self.hidden_size},
             "preprocessor": _FEATURES | {"features": tower.num_mel_bins},
-            "prompt_defaults": [],  # unless it is None, vLLM builds the prompt of transformers
         }
 
 
