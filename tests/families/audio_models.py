@@ -105,7 +105,11 @@ def _save(model_class, config, folder, seed=0, deviation=0.08):
     for norm in (layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm1d)):
         norm.running_mean.normal_(std=0.2)
         norm.running_var.uniform_(0.5, 2)
-    randomize(model, deviation).save_pretrained(folder)
+    randomize(model, deviation)
+    for name, weight in model.named_parameters():
+        if "subsampling.layers" in name and weight.dim() > 1:  # or biases would drown the audio
+            weight.data *= 4
+    model.save_pretrained(folder)
     return str(folder)
 
 

@@ -108,7 +108,7 @@ def test_a_preempted_request_is_encoded_again(saved):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        layouts.case("Whisper", "tp2", on="cpu a2 310p", rare="cpu 310p"),
+        layouts.case("Whisper", "tp2", on="cpu a2 310p", rare="cpu a2 310p"),
         layouts.case("Cohere Transcribe", "tp2", on="cpu a2 310p", rare="cpu a2 310p"),
     ],
 )

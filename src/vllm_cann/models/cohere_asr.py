@@ -61,7 +61,7 @@ class Processor(cohere_asr.CohereASRMultiModalProcessor):
                 f"The audio lasts {seconds:.3g} s, and this model takes {shortest:g} to "
                 f"{extractor.max_audio_clip_s:g} s at a time."
             )
-        features: Tensor = extractor(clip, sampling_rate=rate)["input_features"][0]
+        features: Tensor = extractor(clip.numpy(), sampling_rate=rate)["input_features"][0]
         return features[: len(clip) // extractor.hop_length].to(self.info.ctx.model_config.dtype)
 
     def _get_mm_fields_config(self, *_: Any, **__: Any) -> Mapping[str, MultiModalFieldConfig]:
