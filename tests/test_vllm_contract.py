@@ -296,6 +296,13 @@ REACHES = {
             'is_neox_style=not getattr(config, "indexer_rope_interleave", False)',
         ],
     },
+    "models/gpt_oss_config.py": {
+        "vllm.config:VllmConfig": ["MODELS_CONFIG_MAP.get(architecture, None)"],
+        "vllm.model_executor.models.config:GptOssForCausalLMConfig": [
+            "getattr(compilation_config, name) is None",
+            '"prefill_cudagraph_capture_token_sizes",',
+        ],
+    },
     "moe/expert_parallel.py": {
         "vllm.model_executor.layers.fused_moe.runner.moe_runner": [
             "def _maybe_apply_routed_scale_to_output(",

@@ -63,6 +63,16 @@ def assert_layers_share_memory(runner):
     assert len({cache.keys.shape for cache in caches}) == 2
 
 
+@covers(E2B, "compiled", on="a2", rare="a2")
+def test_compiled_graphs_read_shared_caches(models):
+    options = {"additional_config": {"enable_npugraph_ex": True}, "max_num_seqs": 1}
+    with engine(models(E2B), dtype=DTYPE, **options) as llm:
+        outputs = generate(llm, random_prompts([40]), greedy(12, logprobs=5, prompt_logprobs=2))
+        assert_replayed(llm, CUDAGraphMode.FULL)
+        assert type(runner_of(llm).ops).__name__ == "NpugraphBackend"
+    assert_matches_transformers(models(E2B), DTYPE, outputs)
+
+
 def looking(text, *pictures):
     return {"prompt": text, "multi_modal_data": {"image": list(pictures)}}
 

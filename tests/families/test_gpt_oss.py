@@ -12,6 +12,7 @@ from tests.engines import (
     assert_as_near_as,
     assert_matches_transformers,
     assert_replayed,
+    configure,
     engine,
     greedy,
     random_prompts,
@@ -67,6 +68,12 @@ def test_biases_move_with_their_experts(models):
     run = serve(models(MODEL), "dp2 ep", keys, **repeated(3))
     assert any(rank["moves"] for rank in run.ranks)
     assert_matches_transformers(models(MODEL), DTYPE, run.outputs)
+
+
+@runs("a2", quick="a2")
+def test_its_graph_sizes_are_the_platforms(models):
+    ours, usual = (configure(models(name)).compilation_config for name in (MODEL, "Qwen3-MoE"))
+    assert ours.prefill_cudagraph_capture_token_sizes == usual.prefill_cudagraph_capture_token_sizes
 
 
 @covers(MODEL, "LoRA", on="cpu")

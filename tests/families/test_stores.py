@@ -60,9 +60,10 @@ needs_lmcache = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def model(tiny, tmp_path_factory):
+def model(tiny, models, tmp_path_factory):
     latent = cache(lambda: save_latent("DeepSeek-V3", tmp_path_factory.mktemp("latent")))
-    return lambda kind: latent() if kind == "MLA" else tiny("qwen3")
+    kinds = {"GQA": lambda: tiny("qwen3"), "MLA": latent, "shared": lambda: models("Gemma 4 E2B")}
+    return lambda kind: kinds[kind]()
 
 
 def connector(name, module=None, role="kv_both", policy=None, **extra):
@@ -178,6 +179,7 @@ def test_a_connector_that_cannot_work_is_refused(tiny, options, words):
     [
         pytest.param("GQA", marks=runs("cpu a2 310p", quick="cpu a2")),
         pytest.param("MLA", marks=runs("cpu a2", quick="cpu")),
+        pytest.param("shared", marks=runs("cpu")),
     ],
 )
 def test_a_folder_gives_back_what_was_saved_unless_it_is_damaged(model, kind, tmp_path, log):
@@ -343,6 +345,7 @@ def lmcache_alone(monkeypatch, tmp_path_factory):
         pytest.param("GQA", True, marks=runs("cpu a2 310p", quick="cpu a2")),
         pytest.param("GQA", False, marks=runs("cpu a2 310p")),
         pytest.param("MLA", True, marks=runs("cpu a2")),
+        pytest.param("shared", True, marks=runs("cpu", rare="cpu")),
         pytest.param("MLA", False, marks=runs("cpu a2", quick="cpu")),
     ],
 )

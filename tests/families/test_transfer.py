@@ -109,6 +109,13 @@ def test_two_ranks_divide_the_heads_of_a_pipeline_with_windows(site, served, tin
     assert_relays(model, *started(prefiller, site.decoder(model, f"{flags} {_TP} 2")))
 
 
+@covers("Gemma 4 E2B", "P/D", on="cpu", rare="cpu")
+def test_unlike_and_shared_caches_are_transferred(site, served, models):
+    model = served(models("Gemma 4 E2B"))
+    flags = f"{_EAGER} --no-disable-hybrid-kv-cache-manager"
+    assert_relays(model, *started(site.prefiller(model, flags), site.decoder(model, flags)))
+
+
 @runs(on="cpu a2", rare="a2")
 def test_any_dp_rank_reads_from_any_other(site, served, models):
     model = served(models("Qwen3-MoE"))

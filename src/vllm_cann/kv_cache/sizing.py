@@ -209,7 +209,11 @@ def multimodal_bytes(config: VllmConfig) -> int:
         return 0
     vision_config = getattr(model.hf_config, "vision_config", None)
     # Neighbouring patches are merged into one token.
-    side = _size(vision_config, "spatial_merge_size") or _size(model.hf_config, "scale_factor") or 1
+    side = (
+        _size(vision_config, "spatial_merge_size", "pooling_kernel_size")
+        or _size(model.hf_config, "scale_factor")
+        or 1
+    )
     hidden = _size(vision_config, "embed_dim", "hidden_size")
     patch = 3 * (_size(vision_config, "intermediate_size") or 4 * hidden) + 8 * hidden
     results = (scheduler.encoder_cache_size or 0) * model.get_hidden_size()

@@ -3,11 +3,13 @@
 from transformers import AutoConfig
 from vllm import ModelRegistry
 from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 from vllm_cann.config.dflash import DFLASH_MODELS
 from vllm_cann.models.cohere_asr_config import CohereAsrConfig
+from vllm_cann.models.gpt_oss_config import GptOssConfig
 from vllm_cann.models.pangu import PanguProMoEForCausalLM
 
 
@@ -45,6 +47,7 @@ def register() -> None:
         ModelRegistry.register_model(name, f"vllm_cann.models.dflash:{model_class}")
     for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
         ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
+    MODELS_CONFIG_MAP["GptOssForCausalLM"] = GptOssConfig
     AutoConfig.register(CohereAsrConfig.model_type, CohereAsrConfig, exist_ok=True)
 
 

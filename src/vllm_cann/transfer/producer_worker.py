@@ -55,7 +55,8 @@ class ProducerWorker:
         With dual-batch overlap a layer is written once for each ubatch. Draft model layers run
         several times a step, so `finish` publishes them.
         """
-        if self._awaited and not self._regions.layers[name].is_drafters:
+        layer = self._regions.layers.get(name)  # None if it reads another layer's cache
+        if self._awaited and layer and not layer.is_drafters:
             self._written[name] += tokens
             if self._written[name] == self._metadata.step_tokens:
                 self._published.add(name)

@@ -178,6 +178,8 @@ class ExampleConnector(KVStore, example.ExampleConnector):
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
+        if layer_name not in self._rows.widths:  # it reads another layer's cache
+            return
         for save, layers in self._saves:
             if layer_name not in layers:
                 shape = len(save.blocks), self._rows.widths[layer_name]

@@ -148,6 +148,8 @@ class LMCacheConnectorV1(KVStore, vllms.LMCacheConnectorV1):
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Load a layer at most once a step. LMCache counts these calls, and a DP rank that waits
         for a grammar repeats them."""
+        if layer_name not in self._gpu_connector.layers:  # it reads another layer's cache
+            return
         if self._options.use_layerwise and layer_name not in self._loaded_layers:
             self._loaded_layers.add(layer_name)
             with self._logging_errors():
@@ -158,7 +160,7 @@ class LMCacheConnectorV1(KVStore, vllms.LMCacheConnectorV1):
             self._check([layer_name])
 
     def save_kv_layer(self, layer_name: str, *arguments: Any, **kwargs: Any) -> None:
-        if layer_name in self._saved_layers:
+        if layer_name in self._saved_layers or layer_name not in self._gpu_connector.layers:
             return
         self._saved_layers.add(layer_name)
         self._saves.append(partial(super().save_kv_layer, layer_name, *arguments, **kwargs))
