@@ -15,6 +15,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 
 from vllm_cann.config import Settings
+from vllm_cann.config.mamba import has_qwen_mtp
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
 from vllm_cann.model_loader.shards import EXPERT_SHARDS
@@ -24,6 +25,7 @@ from vllm_cann.quantization.scheme import BIAS, GROUPS, OFFSETS, SCALES, WEIGHT,
 
 Tensors = Iterator[tuple[str, Tensor]]
 DRAFT_MODEL = "draft_model"  # what the names of a draft model's layers begin with
+QWEN_MTP = "mtp."  # the same for the tensors of the MTP layer of Qwen3-Next and Qwen3.5
 
 # Whatever the scheme, these run on floats: routers, gates and classifiers of a few outputs, where
 # quantization changes decisions and saves nothing, and the projection that MLA absorbs.
@@ -205,7 +207,9 @@ class CannQuantConfig(QuantizationConfig):
 
 
 def mtp_prefixes(hf_config: Any) -> tuple[str, ...]:
-    """The name prefixes of a checkpoint's MTP layers, which follow the model's last layer."""
+    """The name prefixes of a checkpoint's MTP layers. Most follow the model's last layer."""
+    if has_qwen_mtp(hf_config):
+        return (QWEN_MTP,)
     count = getattr(hf_config, "num_nextn_predict_layers", None) or 0
     return tuple(f"model.layers.{hf_config.num_hidden_layers + n}." for n in range(count))
 
