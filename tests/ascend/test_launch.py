@@ -40,7 +40,7 @@ def torchair(**keys):
         ({"dtype": "float32"}, "no attention in float32. Use --dtype"),
         ({"block_size": 16}, "--block-size 16 does not fit .* Remove it, or use 128"),
         ({"hf_overrides": {"head_dim": 72}}, "heads have size 72"),
-        ({"hf_overrides": {"head_dim": 512}}, "heads have size 512"),
+        ({"hf_overrides": {"head_dim": 528}}, "heads have size 528"),
         ({"dtype": "float32", "block_size": 32}, r"float32.*\n--block"),
         ({"max_num_seqs": 5000, "max_num_batched_tokens": 5000}, "--max-num-seqs is 5000"),
         ({"kv_cache_memory_bytes": 70 * GIB}, "--kv-cache-memory-bytes asks for"),

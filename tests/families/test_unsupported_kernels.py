@@ -21,10 +21,11 @@ def test_a_triton_kernel_is_named(tmp_path):
         pass
 
 
-def test_a_layer_that_refuses_names_its_model(tmp_path):
+@runs("cpu", quick="cpu")
+def test_a_layer_that_refuses_names_its_model(models):
     with (
-        pytest.raises(LaunchError, match="GptOssForCausalLM's attention uses sinks"),
-        engine(config_only(tmp_path, "gpt_oss")),
+        pytest.raises(LaunchError, match="Gemma4ForCausalLM has use_bidirectional_attention"),
+        engine(models("Gemma 4 E2B"), hf_overrides={"use_bidirectional_attention": "all"}),
     ):
         pass
 

@@ -20,7 +20,7 @@ class Gemma4ForCausalLM(gemma4.Gemma4ForCausalLM):
                 "Serve another model."
             )
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        model = self.model
+        model: Any = self.model
         for layer in model.layers[model.start_layer : model.end_layer]:
             # Window layers and full layers differ in it.
             layer.self_attn.attn.impl.total_kv_heads = layer.self_attn.total_num_kv_heads
@@ -29,7 +29,7 @@ class Gemma4ForCausalLM(gemma4.Gemma4ForCausalLM):
         decoder = model.self_decoder
         has_all_ids = decoder.vocab_size_per_layer_input >= self.config.vocab_size
         if decoder.embed_tokens_per_layer is not None and has_all_ids:
-            decoder.get_per_layer_inputs = partial(  # type: ignore[method-assign]
+            decoder.get_per_layer_inputs = partial(
                 _embed_per_layer,
                 decoder.embed_tokens_per_layer,
                 decoder.hidden_size_per_layer_input,

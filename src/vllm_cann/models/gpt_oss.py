@@ -27,8 +27,9 @@ class GptOssForCausalLM(gpt_oss.GptOssForCausalLM):
         if (parallel_state := get_parallel_state()) and parallel_state.owns_moe_comm:
             _register_placed_experts()
         super().__init__(vllm_config, prefix)
+        layers: Any = self.model.layers
         self._experts: dict[int, Any] = {
-            number: self.model.layers[number].mlp.experts.routed_experts
+            number: layers[number].mlp.experts.routed_experts
             for number in range(self.model.start_layer, self.model.end_layer)
         }
         constants = {"limit": self.config.swiglu_limit, "alpha": self.config.swiglu_alpha}
