@@ -152,10 +152,13 @@ def swiglu(rows: int, size: int, trial: Trial) -> None:
 
 
 def gated_activation(activation: GatedActivation, trial: Trial) -> None:
+    def compute(x: Tensor, ops: Backend) -> Tensor:
+        return ops.gated_activation(guarded(ops, x), activation)
+
     for rows, size in (7, 704), (3, 37):
         x = trial.random(rows, 2 * size, scale=4)
         x[0, :4] = torch.tensor([-200.0, 200.0, -90.0, 0.0])
-        trial.compare(lambda ops, x=x: ops.gated_activation(guarded(ops, x), activation), 4)
+        trial.compare(partial(compute, x), roundings=4)
 
 
 GATED_ACTIVATIONS = {
