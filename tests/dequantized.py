@@ -24,7 +24,8 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 
 _ROLES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _ROLES |= {"w1": "gate", "w3": "up", "w2": "down"}
-_FLOAT_LAYERS = ".gate", ".kv_b_proj"  # the manual says that they are served as floats
+# The manual says that these are served as floats.
+_FLOAT_LAYERS = ".gate", ".kv_b_proj", ".in_proj_ba", ".shared_expert_gate"
 
 
 def _to_int8(x, scale, offset=0):
@@ -117,7 +118,7 @@ def _packed_weight(stored, settings):
     groups = stored.get("weight_g_idx", torch.arange(values.shape[1]) // weights["group_size"])
     zeros = 2 ** (bits - 1)
     if not weights["symmetric"]:
-        zeros = _fields(stored["weight_zero_point"].T, bits).T[:, groups]
+        zeros = _fields(stored["weight_zero_point"].T, bits).T[: len(values), groups]
     return (values - zeros) * stored["weight_scale"].double()[:, groups]
 
 
