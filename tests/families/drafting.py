@@ -104,6 +104,16 @@ class OnStates:
             states, inputs = torch.cat([states, state[None]]), [*inputs, int(scores.argmax())]
         return inputs[-count:]
 
+    @torch.no_grad()
+    def gaps(self, tokens, drafts):
+        """How far each of these drafts lies below the best token, given those before it."""
+        states, inputs, gaps = self.states(torch.tensor(tokens[:-1])), tokens[1:], []
+        for draft in drafts:
+            scores, state = self.step(torch.tensor(inputs), states)
+            states, inputs = torch.cat([states, state[None]]), [*inputs, draft]
+            gaps.append(float(scores.max() - scores[draft]))
+        return gaps
+
 
 class Eagle(OnStates):
     def __init__(self, target, config):

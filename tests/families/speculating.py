@@ -59,11 +59,11 @@ def first_draft_rate(outputs):
     return sum(map(bool, counts)) / len(counts)
 
 
-def assert_drafts_as_the_reference(target, config, outputs):
+def assert_drafts_as_the_reference(target, config, outputs, drafter=None):
     """Each step accepts as many drafts as the reference would from the same position. The last
     step is left out, since the answer's end cuts it short. In 16 bits a near-tie may change a
     model's draft, so a quarter of the steps may differ."""
-    drafter, count = reference_of(target, config), config["num_speculative_tokens"]
+    drafter, count = drafter or reference_of(target, config), config["num_speculative_tokens"]
     is_exact = ON_CPU or config["method"] == "ngram"
     ours, theirs = [], []
     for output in outputs:
@@ -82,6 +82,12 @@ def assert_drafts_as_the_reference(target, config, outputs):
     differing = sum(a != b for a, b in zip_longest(ours, theirs))
     assert differing <= (0 if is_exact else len(ours) / 4), f"steps differ: {ours}, {theirs}"
     assert any(theirs)
+
+
+def assert_proposes(reference, proposals, near_tie=NEAR_TIE):
+    """Each of the recorded draft tokens is the one that the reference finds likeliest."""
+    for tokens, drafts in proposals:
+        assert max(reference.gaps(tokens, drafts)) <= near_tie, "a draft is not the reference's"
 
 
 def assert_greedy(judge, outputs, adapters=None, near_tie=NEAR_TIE):

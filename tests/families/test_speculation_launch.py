@@ -6,20 +6,22 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.engines import configure
+from tests.engines import configure, import_model
 from tests.families.speculating import speculating
 from vllm_cann import LaunchError
 from vllm_cann.config.ascend import TorchairOptions
 from vllm_cann.model_runner.capture_sizes import CaptureSizes, ascend_decode_sizes
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
+_EXTRACTING = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
+_EXTRACTING["draft_model_config"] = {"hf_config": {"eagle_aux_hidden_state_layer_ids": [1]}}
 
 
 @pytest.mark.parametrize(
     ("method", "keys", "options", "words"),
     [
         ("ngram", {"num_speculative_tokens": 16}, {}, "16 is too many. Use at most 15"),
-        ("ngram", {"method": "suffix", "num_speculative_tokens": 16}, {}, "16 is too many"),
+        ("ngram", _EXTRACTING, {}, "extract_hidden_states is not supported. Use one of ngram"),
         ("ngram", {}, {"max_num_batched_tokens": 3, "max_num_seqs": 1}, "Give at least 4"),
         ("eagle", {"kv_cache_dtype": "fp8"}, {}, "kv_cache_dtype fp8 is not supported"),
         ("eagle", {"rejection_sample_method": "block"}, {}, "rejection_sample_method block"),
@@ -40,9 +42,11 @@ def test_a_key_is_refused_by_name(drafted, method, keys, options, words):
         configure(target, speculative_config=config | keys, **options)
 
 
-def test_a_model_with_states_is_refused(models):
-    with pytest.raises(LaunchError, match="cannot take drafts: it has states"):
-        configure(models("Qwen3-Next"), speculative_config={**NGRAM})
+def test_a_draft_model_with_states_is_refused(models):
+    config = {"method": "draft_model", "model": models("Mamba-2"), "num_speculative_tokens": 2}
+    import_model(config["model"])
+    with pytest.raises(LaunchError, match="Mamba2ForCausalLM has states in Mamba layers"):
+        configure(models("Qwen3"), speculative_config=config)
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ class BlockUse:
     # For each group that grows with the request, its tokens in a block, in units of `block_size`.
     growing: tuple[int, ...] = (1,)
     fixed_blocks: int = 0  # for Mamba states, sliding windows and cross-attention, at any length
+    state_blocks: int = 0  # those of `fixed_blocks` that are for Mamba states
 
     def blocks(self, config: VllmConfig) -> int:
         """The blocks of a request of `max_model_len` tokens."""
@@ -64,16 +65,18 @@ def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tupl
     """The bytes of one block and the blocks per request, after vLLM has grouped these layers."""
     groups = get_global_kv_cache_groups(config, [layers])
     growing: tuple[int, ...] = ()
-    fixed = 0
+    fixed = states = 0
     for group in groups:
         most = group.max_allocated_blocks_per_request(config)
         is_state = any(isinstance(spec, MambaSpec) for spec in group.kv_cache_specs.values())
+        states += most * is_state
         is_cross = issubclass(group.manager_cls, CrossAttentionManager)
         if is_state or is_cross or most < cdiv(config.model_config.max_model_len, group.block_size):
             fixed += most
         else:
             growing += (max(1, group.block_size // config.cache_config.block_size),)
-    return max((group.page_size_bytes for group in groups), default=0), BlockUse(growing, fixed)
+    block_bytes = max((group.page_size_bytes for group in groups), default=0)
+    return block_bytes, BlockUse(growing, fixed, states)
 
 
 def share_of_host(config: VllmConfig) -> Memory:
