@@ -235,7 +235,7 @@ class InputBuffers:
             self._wait_for_seq_lens = None
             self._put("seq_lens", self._exact_seq_lens)
             if self.extras.mamba:
-                self.extras.mamba.sync()
+                self.extras.mamba.settle(self._exact_seq_lens)
 
     def exact_batch(self, planned: InputBatch) -> InputBatch:
         """The staged batch, `planned`, with its exact lengths. Blocks like `sync_seq_lens`."""

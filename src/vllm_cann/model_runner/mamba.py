@@ -27,7 +27,8 @@ class _Cases(NamedTuple):
     """A step's requests, for each number of draft tokens that the last step may have accepted."""
 
     rows: Integers
-    earliest: Integers  # each request's start if none was accepted
+    counts: Integers  # each request's tokens in the step
+    earliest: Integers  # its start if none was accepted
     columns: Integers  # [cases, requests, width], and the next is [cases, requests]
     first: Integers
     progress: Callable[[], Integers]  # waits for the exact starts, by row
@@ -68,7 +69,8 @@ class MambaStates:
         A source block is left unchanged if the prefix cache may keep it. `unverified` is given if
         the batch was planned as if the last step's draft tokens were all accepted.
         """
-        self.sync()
+        if cases := self._undecided:  # nothing in the last step needed its exact lengths
+            self.settle(cases.progress()[cases.rows] + cases.counts)
         rows = batch.req_indices
         counts = np.diff(batch.query_start_loc)
         planned = batch.seq_lens - counts
@@ -97,7 +99,7 @@ class MambaStates:
         moves = may_move & ~is_open
         clear_and_copy(self._ops, states, cleared, old[:, -1][moves], new[:, -1][moves])
         if unverified and is_open.any():
-            cases = _Cases(rows, earliest, columns, first, unverified.progress_on_host)
+            cases = _Cases(rows, counts, earliest, columns, first, unverified.progress_on_host)
             self._undecided = cases
             chosen = self._choose_on_device(cases, unverified.progress)
             on_device = self._ops.to_device(blocks, torch.int32).flatten(1, 2)
@@ -105,12 +107,12 @@ class MambaStates:
             self.exact_blocks = dict(zip(self._groups, exact, strict=True))
             self._copy_chosen(states, np.stack([old, new]), chosen, may_move & is_open)
 
-    def sync(self) -> None:
-        """Make `blocks` exact. Blocks until the previous step's draft tokens are verified."""
+    def settle(self, seq_lens: Integers) -> None:
+        """Make `blocks` exact, given the exact lengths of the batch that was last moved."""
         if (cases := self._undecided) is None:
             return
         self._undecided = None
-        case = (cases.progress()[cases.rows] - cases.earliest).clip(0, self.width - 1)
+        case = (seq_lens - cases.counts - cases.earliest).clip(0, self.width - 1)
         chosen = case, np.arange(len(case))
         self._columns[cases.rows] = cases.columns[chosen]
         self._first[cases.rows] = cases.first[chosen]
