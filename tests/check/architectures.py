@@ -29,6 +29,29 @@ def _eagle3(hidden, heads, inner, vocabulary):
     return _model("Eagle3LlamaForCausalLM", "llama", *sizes, head_dim=128, draft_vocab_size=32000)
 
 
+_PADDLE_OCR = {
+    **{"architectures": ["PaddleOCRVLForConditionalGeneration"], "model_type": "paddleocr_vl"},
+    "dtype": "bfloat16",
+    "rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]},
+}
+_DEEPSEEK_OCR_2 = {
+    **{"architectures": ["DeepseekOCR2ForCausalLM"], "model_type": "deepseek_vl_v2"},
+    **{"dtype": "bfloat16", "tile_tag": "2D", "vision_config": {"image_size": 1024}},
+    "projector_config": {"input_dim": 896, "n_embed": 1280, "projector_type": "linear"},
+    "language_config": _model(
+        *("DeepseekV2ForCausalLM", "deepseek_v2", 1280, 12, 10, 10, 6848, 129280, 8192),
+        **{"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6},
+        **{"moe_intermediate_size": 896, "first_k_dense_replace": 1, "use_mla": False},
+        **{"kv_lora_rank": None, "q_lora_rank": None, "qk_nope_head_dim": 0, "v_head_dim": 0},
+        **{"qk_rope_head_dim": 0, "n_group": 1, "topk_group": 1, "topk_method": "greedy"},
+    ),
+}
+_HY3_CUT = {
+    **{"architectures": ["HYV3ForCausalLM"], "model_type": "hy_v3", "dtype": "bfloat16"},
+    **{"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_nextn_predict_layers": 1},
+    **{"num_experts": 16, "expert_hidden_dim": 1536, "qk_norm": True, "route_norm": True},
+    **{"moe_router_use_sigmoid": True, "moe_router_enable_expert_bias": True},
+}
 _DFLASH = {
     "architectures": ["DFlashDraftModel"],
     "dflash_config": {"mask_token_id": 151669, "target_layer_ids": [1, 9, 17, 25, 33]},
@@ -45,6 +68,14 @@ DEEPSEEK_V3 = _model(
         **{"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096},
         **{"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},
     },
+)
+_INDEXER = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64}
+_DEEPSEEK_V32 = DEEPSEEK_V3 | _INDEXER
+_DEEPSEEK_V32 |= {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+_GLM5 = _DEEPSEEK_V32 | _model(
+    *("GlmMoeDsaForCausalLM", "glm_moe_dsa", 6144, 78, 64, 64, 12288, 154880, 202752),
+    **{"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32},
+    **{"n_group": 1, "topk_group": 1, "rope_scaling": None},
 )
 _GLM = _model(
     *("Glm4MoeForCausalLM", "glm4_moe", 5120, 92, 96, 8, 12288, 151552, 202752),
@@ -93,8 +124,42 @@ _PANGU = _model(
     **{"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 1344},
     shared_expert_intermediate_size=5376,
 )
+_GPT_OSS = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "dtype": "bfloat16"}
+_GPT_OSS |= {"num_hidden_layers": 24, "num_local_experts": 32}  # the rest are the defaults
+_GPT_OSS["quantization_config"] = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        *("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
+    ],
+}
+_GEMMA4 = {
+    **{"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"},
+    "dtype": "bfloat16",
+    "text_config": {
+        **{"hidden_size": 5376, "num_hidden_layers": 60, "intermediate_size": 21504},
+        **{"num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4},
+        **{"attention_k_eq_v": True, "sliding_window": 1024, "hidden_size_per_layer_input": 0},
+        **{"max_position_embeddings": 262144, "use_bidirectional_attention": "vision"},
+    },
+    "vision_config": {
+        **{"hidden_size": 1152, "num_hidden_layers": 27, "intermediate_size": 4304, "head_dim": 72},
+        **{"num_attention_heads": 16, "num_key_value_heads": 16, "default_output_length": 280},
+    },
+}
 _QWEN3_8B, _QWEN3_32B = _qwen3(4096, 36, 32, 8, 12288), _qwen3(5120, 64, 64, 8, 25600)
 _QWEN3_235B = _qwen3_moe(4096, 94, 64, 4, 12288, width=1536)
+_KIMI_K2 = DEEPSEEK_V3 | {
+    **{"num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840},
+    **{"n_routed_experts": 384, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
+    "num_nextn_predict_layers": 0,
+}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+_INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+_INT4_EXPERTS = {
+    **{"quant_method": "compressed-tensors", "format": "pack-quantized"},
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
+    "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.\w+_proj.*"],
+}
 
 # By the last part of a model's name: its configuration, and the schemes of its attention, its
 # dense MLPs and its experts.
@@ -103,14 +168,18 @@ MODELS = {
     "DeepSeek-V3": (DEEPSEEK_V3, None),
     "DeepSeek-R1-W8A8": (DEEPSEEK_V3, _W8A8),
     "DeepSeek-V3.1-W8A8": (DEEPSEEK_V3, _W8A8),
+    "DeepSeek-V3.2-W8A8": (_DEEPSEEK_V32, _W8A8),
+    "GLM-5.1-w4a8": (_GLM5, ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC")),
     "DeepSeek-R1-w4a8": (DEEPSEEK_V3, ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC")),
     "DeepSeek-R1-w4a8-cut": (
         DEEPSEEK_V3 | {"num_hidden_layers": 4},
         ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC"),
     ),
+    "Kimi-K2-Thinking": (_KIMI_K2 | {"quantization_config": _INT4_EXPERTS}, None),
     "Qwen3-0.6B": (_qwen3(1024, 28, 16, 8, 3072, tie_word_embeddings=True), None),
     "Qwen3-Embedding-0.6B": (_qwen3(1024, 28, 16, 8, 3072, tie_word_embeddings=True), None),
     "Qwen3-8B": (_QWEN3_8B, None),
+    "Qwen3-8B-AWQ": (_QWEN3_8B | {"quantization_config": _AWQ}, None),
     "Qwen3-8B-DFlash-b16": (_qwen3(4096, 5, 32, 8, 12288, **_DFLASH), None),
     "Qwen3-8B-W4A8": (_QWEN3_8B, ["W4A8_DYNAMIC"] * 3),
     "Qwen3-8B-w8a8sc": (_QWEN3_8B, ["W8A8SC"] * 3),
@@ -127,7 +196,12 @@ MODELS = {
     "GLM-4.7-W8A8-floatmtp": (_GLM, _W8A8),
     "MiniMax-M2.7-w8a8-QuaRot": (_MINIMAX, _W8A8),
     "MiniMax-M2-eagle3": (_eagle3(3072, 24, 8192, 200064), None),
+    "gpt-oss-20b": (_GPT_OSS, None),
+    "gemma-4-31B-it": (_GEMMA4, None),
     "pangu-pro-moe-model": (_PANGU, None),
+    "PaddleOCR-VL": (_PADDLE_OCR, None),
+    "DeepSeek-OCR-2": (_DEEPSEEK_OCR_2, None),
+    "Hy3-cut": (_HY3_CUT, None),
 }
 _TENSORS = {
     "W8A8": ("weight", "quant_bias", "input_scale", "input_offset", "deq_scale"),
@@ -173,6 +247,7 @@ def _linear_layers(config, layers, attention, dense, routed):
     projections = ["q_proj", "k_proj", "v_proj", "o_proj"]
     if "kv_lora_rank" in config:
         projections = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+        projections += ["indexer.wq_b"] * ("index_topk" in config)
     mlp, parts = "mlp", ("gate_proj", "up_proj", "down_proj")
     if config["model_type"] == "minimax_m2":
         mlp, parts = "block_sparse_moe", ("w1", "w3", "w2")

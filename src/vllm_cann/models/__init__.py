@@ -1,11 +1,13 @@
 """Model registration: vLLM's native Llama for common architectures, and this plugin's models."""
 
+from transformers import AutoConfig
 from vllm import ModelRegistry
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 from vllm_cann.config.dflash import DFLASH_MODELS
+from vllm_cann.models.cohere_asr_config import CohereAsrConfig
 from vllm_cann.models.pangu import PanguProMoEForCausalLM
 
 
@@ -31,9 +33,9 @@ def register() -> None:
     # Register this one by name, or every launch would import its vision encoder.
     name = "Qwen2_5_VLForConditionalGeneration"
     ModelRegistry.register_model(name, f"vllm_cann.models.qwen2_5_vl:{name}")
-    name = "WhisperForConditionalGeneration"
-    ModelRegistry.register_model(name, f"vllm_cann.models.whisper:{name}")
     for name, module in (
+        ("WhisperForConditionalGeneration", "whisper"),
+        ("CohereAsrForConditionalGeneration", "cohere_asr"),
         ("GptOssForCausalLM", "gpt_oss"),
         ("Gemma4ForCausalLM", "gemma4"),
         ("Gemma4ForConditionalGeneration", "gemma4_mm"),
@@ -43,6 +45,7 @@ def register() -> None:
         ModelRegistry.register_model(name, f"vllm_cann.models.dflash:{model_class}")
     for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
         ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
+    AutoConfig.register(CohereAsrConfig.model_type, CohereAsrConfig, exist_ok=True)
 
 
 def choose_implementation(config: ModelConfig) -> None:
