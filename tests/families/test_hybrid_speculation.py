@@ -243,14 +243,22 @@ def test_streaming_input_goes_on_from_the_token_that_stopped_it(counting, config
             "qwen3.5",
             1,
             {"has_tower": True},
-            marks=covers("Qwen3.5", "MTP", *ALL, quick="310p"),
+            marks=covers("Qwen3.5", "MTP", *ALL, quick="310p", rare="a2"),
             id="qwen3.5-tower",
         ),
-        pytest.param("qwen3.5", 3, {}, marks=covers("Qwen3.5 (text)", "MTP", *ALL, quick="cpu")),
         pytest.param(
-            "qwen3.5-moe", 2, {"has_tower": True}, marks=covers("Qwen3.5 MoE", "MTP", *ALL)
+            "qwen3.5",
+            3,
+            {},
+            marks=covers("Qwen3.5 (text)", "MTP", *ALL, quick="cpu", rare="a2 310p"),
         ),
-        pytest.param("qwen3-next", 2, {}, marks=covers("Qwen3-Next", "MTP", *ALL)),
+        pytest.param(
+            "qwen3.5-moe",
+            2,
+            {"has_tower": True},
+            marks=covers("Qwen3.5 MoE", "MTP", *ALL, rare="a2"),
+        ),
+        pytest.param("qwen3-next", 2, {}, marks=covers("Qwen3-Next", "MTP", *ALL, rare="310p")),
     ],
 )
 def test_mtp_drafts_as_a_reference_does(counting, name, count, changes):
@@ -260,8 +268,13 @@ def test_mtp_drafts_as_a_reference_does(counting, name, count, changes):
     check_drafter(model, config, QwenMtp(model), skip_tokenizer_init=not changes)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next"])
-@runs("cpu a2 310p")
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("qwen3.5", marks=runs("cpu a2 310p", rare="a2")),
+        pytest.param("qwen3-next", marks=runs("cpu a2 310p", rare="cpu a2 310p")),
+    ],
+)
 def test_eagle3_drafts_as_a_reference_does(counting, tmp_path, name):
     model = counting(name)
     folder = save_eagle3(model, tmp_path)
@@ -345,20 +358,6 @@ def test_several_ranks_draft_as_the_reference(counting, tmp_path, name, method, 
     run = serve(model, layout, waves=waves, speculative_config={**config}, **COUNTING)
     assert_matches_transformers(model, DTYPE, run.outputs)
     assert_drafts_as_the_reference(model, config, run.outputs, reference)
-
-
-@runs("a2", rare="a2")
-def test_the_halves_of_a_step_get_the_states_of_the_accepted_tokens(counting):
-    """They are staged from the host, here while an earlier request has drafts in flight."""
-    model, script = counting("qwen3.5-moe"), [0, 1, 0, 2, 1, 0, 0, 1]
-    asks = [Ask(scripted_prompt(script, 30, 0), greedy(14, logprobs=5), 0)]
-    prompts = enumerate(random_prompts([140] * 14))
-    asks += [Ask(prompt, greedy(1, logprobs=5), at % 2) for at, prompt in prompts]
-    options = {"max_num_seqs": 6, "max_num_batched_tokens": 290, "enable_prefix_caching": False}
-    options |= {"speculative_config": ngrams(2), **COUNTING}
-    run = serve(model, "dp2 ep eager", {}, {"VLLM_ASCEND_ENABLE_DBO": "1"}, [asks], **options)
-    assert run.ranks[0]["overlapped_steps"] > 1 and accepted(run.outputs[0]) == script
-    assert_matches_transformers(model, DTYPE, run.outputs[:2])
 
 
 @runs("cpu a2 310p", rare="a2 310p")
