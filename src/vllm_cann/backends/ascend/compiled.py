@@ -21,9 +21,13 @@ from vllm_cann.ops.mla import MLAInputs
 
 
 class CompilingBackend(AscendBackend):
-    """A back end that compiles what it captures. A function with graph breaks is not compiled."""
+    """A back end that compiles what it captures.
 
-    _has_graph_break = is_tracing = False
+    A function is not compiled if it has graph breaks, or writes a cache apart from attention. A
+    compiler would copy that whole cache, or drop the write.
+    """
+
+    _stays_plain = is_tracing = False
 
     @abstractmethod
     def _compile(self, function: Callable[[], Tensor]) -> Graph: ...
@@ -41,13 +45,17 @@ class CompilingBackend(AscendBackend):
         """Attention as the compiler traces it. All requests have the same number of tokens."""
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
-        self._has_graph_break = False
+        self._stays_plain = False
         self._warm_up(function)
-        return self._record(function) if self._has_graph_break else self._compile(function)
+        return self._record(function) if self._stays_plain else self._compile(function)
 
     def graph_break(self, callback: Callable[..., None], *tensors: Tensor) -> None:
-        self._has_graph_break = True
+        self._stays_plain = True
         super().graph_break(callback, *tensors)
+
+    def write_cache(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        self._stays_plain = True
+        super().write_cache(key, value, cache, slots)
 
     def attention(
         self,
