@@ -16,6 +16,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import CrossAttention
+from vllm.utils.math_utils import cdiv
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVCacheConfig,
@@ -29,7 +30,12 @@ from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs, get_shared
 from vllm_cann.config import Settings
 from vllm_cann.config.unsupported import BLOCK_MULTIPLE
 from vllm_cann.device import current_backend
-from vllm_cann.kv_cache.mamba import fitting_block_size, mamba_parts
+from vllm_cann.kv_cache.mamba import (
+    fitting_block_size,
+    hybrid_block_bytes,
+    lies_in_values,
+    mamba_parts,
+)
 from vllm_cann.ops import KVCache
 from vllm_cann.ops.kv_cache import CachePart
 
@@ -53,6 +59,11 @@ class CacheGroup:
     @property
     def is_mamba(self) -> bool:
         return self.tokens_per_entry is None
+
+    def table_columns(self, max_length: int, drafts: int) -> int:
+        """Mamba layers, here or on other pipeline stages, have a block for each draft token."""
+        extra = drafts if self.is_mamba or not self.layers else 0
+        return cdiv(max_length, self.block_size) * self.pages_per_block + extra
 
 
 class KVCacheAllocator:
@@ -90,7 +101,7 @@ class KVCacheAllocator:
         specs: dict[str, Any] = {name: layer.spec for name, layer in layers.items()}
         for name in filter(self._is_quantized, specs):
             specs[name] = replace(specs[name], dtype=torch.int8)
-        shared_bytes = self._shared_block_bytes(specs)
+        shared_bytes = self._shared_block_bytes(specs, _has_one_attention_group(layers))
         for name, spec in specs.items():
             own_bytes = sum(part.block_bytes(spec.block_size) for part in self._parts(name, spec))
             if (size := shared_bytes or own_bytes) > spec.page_size_bytes or shared_bytes:
@@ -145,7 +156,9 @@ class KVCacheAllocator:
             kinds.add(spec.dtype)
         return len(kinds) == 1 and not any(max(widths) % width for width in widths)
 
-    def _shared_block_bytes(self, specs: Mapping[str, KVCacheSpec]) -> int | None:
+    def _shared_block_bytes(
+        self, specs: Mapping[str, KVCacheSpec], is_one_group: bool
+    ) -> int | None:
         """What a block takes if unlike layers may share it: room for every part that any has."""
         has_groups = self._config.scheduler_config.disable_hybrid_kv_cache_manager is False
         kinds = {(*self._parts(name, spec),): spec.block_size for name, spec in specs.items()}
@@ -156,10 +169,9 @@ class KVCacheAllocator:
         if self._has_scalable_blocks(specs.values()):
             return None
         sizes = {part: part.block_bytes(size) for parts, size in kinds.items() for part in parts}
-        return sum(size for part, size in sizes.items() if not self._lies_in_values(part))
-
-    def _lies_in_values(self, part: CachePart) -> bool:
-        return self._is_hybrid and part.name == "ssm"
+        if not self._is_hybrid:
+            return sum(sizes.values())
+        return hybrid_block_bytes(sizes, [*kinds], is_one_group)
 
     def _allocate_shared(self, specs: Mapping[str, KVCacheSpec], blocks: int) -> int:
         """Allocate for layers that never use the same block. Returns the bytes that it took."""
@@ -176,7 +188,7 @@ class KVCacheAllocator:
             for part in (part for part in parts if part not in tensors):
                 namesakes = [x for other, x in tensors.items() if other.name == part.name]
                 part_bytes = blocks * part.block_bytes(spec.block_size)
-                if values is not None and self._lies_in_values(part):
+                if values is not None and lies_in_values(part, values.nbytes // blocks):
                     tensors[part] = ops.plain_alias(values).view(blocks, -1).view(part.dtype)
                 elif is_scaled and namesakes and namesakes[0].nbytes == part_bytes:
                     page_shape = ops.allocate_part(part, 1, page_size).shape[1:]
@@ -187,7 +199,8 @@ class KVCacheAllocator:
             layer.kv_cache = KVCache({part.name: tensors[part] for part in parts})
             if isinstance(spec, AttentionSpec):
                 layer.kv_cache = layer.impl.bind_cache(layer.kv_cache, page_size)
-                values = tensors[parts[-1]]
+                if values is None or tensors[parts[-1]].nbytes > values.nbytes:
+                    values = tensors[parts[-1]]
             for reader in self._with_readers([name]):
                 self._layers[reader].kv_cache = layer.kv_cache
         self.mamba_states += [x for part, x in tensors.items() if part.tokens_per_entry is None]
@@ -211,9 +224,13 @@ class KVCacheAllocator:
     def _pages_per_block(self, spec: KVCacheSpec) -> int:
         if not (self._chip and isinstance(spec, AttentionSpec)):
             return 1
-        if not self._is_hybrid and spec.block_size in self._page_sizes(spec):
+        sizes = [self._page_sizes(spec)]
+        if self._is_hybrid:  # a group has one page size, and a draft model may have other heads
+            sizes += map(self._page_sizes, {*self._specs(AttentionSpec).values()})
+        elif spec.block_size in sizes[0]:
             return 1
-        return next(spec.block_size // n for n in self._page_sizes(spec) if not spec.block_size % n)
+        common = (n for n in sizes[0] if all(n in others for others in sizes))
+        return next(spec.block_size // n for n in common if not spec.block_size % n)
 
     def _page_sizes(self, spec: AttentionSpec) -> list[int]:
         assert self._chip is not None
@@ -231,3 +248,9 @@ class KVCacheAllocator:
     def _is_quantized(self, layer: str) -> bool:
         attention = getattr(self._layers[layer], "impl", None)
         return getattr(attention, "kv_cache_scales", None) is not None
+
+
+def _has_one_attention_group(layers: Mapping[str, KVCacheLayerConfig]) -> bool:
+    """In a hybrid model. vLLM divides the more numerous kind of layer, and groups windows apart."""
+    policies = [x.manager_config for x in layers.values() if isinstance(x.spec, AttentionSpec)]
+    return 2 * len(policies) <= len(layers) and all(one == policies[0] for one in policies)

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
-from vllm.utils.math_utils import cdiv, round_up
+from vllm.utils.math_utils import round_up
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from vllm_cann.kv_cache.allocator import CacheGroup
@@ -201,7 +201,7 @@ class RequestState:
         self.token_ids[0, 0] = 0  # padding tokens read this id
         lengths = (max_encoder_len if group.is_cross else max_length for group in groups)
         self.block_tables = [
-            np.zeros((capacity, cdiv(length, group.block_size) * group.pages_per_block), np.int32)
+            np.zeros((capacity, group.table_columns(length, drafts)), np.int32)
             for group, length in zip(groups, lengths, strict=True)
         ]
         self.highest_block = 0  # that any request has had
