@@ -296,6 +296,16 @@ def test_dflash_drafts_as_a_reference_does(counting, tmp_path, method, window):
     assert_matches_transformers(model, DTYPE, outputs + hits)
 
 
+@runs("cpu a2 310p", rare="a2 310p")
+def test_suffix_drafts_an_earlier_answer(counting):
+    model, config = counting("qwen3.5"), {"method": "suffix", "num_speculative_tokens": 3}
+    with speculating(model, config, **SMALL | {"max_model_len": 300}) as llm:
+        prompts, params = random_prompts([123]), greedy(16, logprobs=5)
+        outputs = generate(llm, prompts, params) + generate(llm, prompts, params)
+    assert accepted(outputs[0]).count(3) < 2 <= accepted(outputs[1]).count(3)
+    assert_matches_transformers(model, DTYPE, outputs)
+
+
 def assert_cache_is_within_its_budget(llm):
     runner = runner_of(llm)
     parts = [x for cache in runner.kv_caches.by_layer().values() for x in cache.parts.values()]

@@ -150,8 +150,14 @@ def test_a_checkpoint_s_variant_is_followed(drafted, tmp_path, method, changes, 
 
 
 @runs("cpu a2", rare="cpu a2")
-def test_a_bfloat16_drafter_stays_so_beside_a_float16_target(drafted):
+@pytest.mark.parametrize("has_own_head", [False, True])
+def test_a_bfloat16_drafter_stays_so_beside_a_float16_target(drafted, tmp_path, has_own_head):
     target, config = drafted("dflash")
+    if has_own_head:  # which chooses as the target's does
+        config = changed(config, tmp_path / "draft", {})
+        head = 2 * load_file(Path(target, "model.safetensors"))["lm_head.weight"]
+        tensors = load_file(file := Path(config["model"], "model.safetensors"))
+        save_file({n: x.clone() for n, x in tensors.items()} | {"lm_head.weight": head}, file)
     options = {"dtype": "float16", "compilation_config": TWO_REQUESTS}
     with speculating(target, {**config}, **options) as llm, recorded_drafts(llm) as proposals:
         generate(llm, random_prompts([23, 9]), greedy(12))

@@ -84,7 +84,7 @@ class DFlashSpeculator(ModelSpeculator):
             hidden = output[: batch.num_tokens].view(count, self._width, -1)[:, -self._count :]
         else:  # this rank only joins the other DP ranks' collectives
             hidden = output.new_zeros(1, self._count, self._size)
-        dtype = self._parallel_state.config.model_config.dtype
+        dtype = self._model.lm_head.params_dtype  # the target's, if the head is shared
         rows = wanted.most_requests * self._count
         head_input = self._head_input(hidden.flatten(0, 1).to(dtype), rows)
         newest = ids.view(-1, self._width)[: len(hidden), 0]
