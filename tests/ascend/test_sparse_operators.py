@@ -52,7 +52,7 @@ VALID = {
 WRONG = [
     ("indexer", "sparse_mode must be 0 or 3", {"sparse_mode": 4}),
     ("indexer", "must keep their defaults", {"pre_tokens": 8}),
-    ("indexer", "block_table must have one type", {"block_table": PAGED["block_table"].long()}),
+    ("indexer", "one type out of (torch.int32,)", {"block_table": PAGED["block_table"].long()}),
     ("indexer", "lengths_key must have shape", {"actual_seq_lengths_key": ints([20])}),
     ("indexer", "multiple of 16 up to 1024", {"key": z(3, 24, 1, 128)}),
     ("indexer", "must not fall", {"actual_seq_lengths_query": ints([4, 3])}),

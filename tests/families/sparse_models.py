@@ -1,11 +1,16 @@
 """Tiny models with sparse attention, with the real head sizes, and judges of their int8 caches."""
 
+import json
+import re
+
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests.engines import tiny_config
 from tests.families.mla_models import LATENT
 from tests.families.moe_models import save_mixture
+from tests.quantized import Copy
+from vllm_cann.ops.mla import round_rows
 
 TOPK = 48
 LAYER_LISTS = "layer_types", "mlp_layer_types", "indexer_types"  # which transformers can derive
@@ -31,6 +36,25 @@ def save_sparse(name, folder, seed=0, **options):
     """With weights large enough that another selection changes the result."""
     config = sparse_config(name, **options)
     return save_mixture(config, folder, seed, lambda weight: 1.3 * weight.shape[-1] ** -0.5)
+
+
+def save_as_modelslim(model, folder):
+    """A copy with its indexers in W8A8, and with the entries for an int8 indexer."""
+    copy, description = Copy(model, folder), {"indexer_quant_type": "INT8_DYNAMIC"}
+
+    def quantize(tensors):
+        description.update(dict.fromkeys(tensors, "FLOAT"))
+        for name in [name for name in tensors if re.search(r"indexer\.w\w+\.weight", name)]:
+            values, scales = round_rows(tensors[name])
+            new = {name: values, f"{name}_scale": scales[:, None]}
+            description.update(dict.fromkeys(new, "W8A8_DYNAMIC"))
+            indexer = name.rsplit(".", 2)[0]
+            description[f"{indexer}.quant_type"] = "INT8_DYNAMIC"
+            tensors |= new | {f"{indexer}.{part}_rot": torch.eye(128) for part in "qk"}
+
+    copy.change_tensors(quantize)
+    copy.description.write_text(json.dumps(description))
+    return str(copy)
 
 
 def changed_transformers(model, dtype, int8=(), **changes):

@@ -18,17 +18,20 @@ from tests.families import test_stores as stores
 from tests.families.cases import DTYPE, covers, runs
 from tests.families.layouts import assert_alike, assert_answers_as_one_rank, case, serve
 from tests.families.servers import add_tokenizer
-from tests.families.sparse_models import SPARSE, TOPK, save_sparse
+from tests.families.sparse_models import SPARSE, TOPK, save_as_modelslim, save_sparse
 from tests.families.speculating import (
     COUNTING,
+    W8A8_NEAR_TIE,
     assert_drafts_as_the_reference,
     assert_greedy,
+    first_draft_rate,
     plain,
     speculating,
 )
 from tests.families.splitting import assert_relays, compact, started
 from tests.families.test_speculation import TWO_REQUESTS, modes_of
 from tests.families.test_stores import lmcache_alone  # noqa: F401
+from tests.quantized import packed_layers
 from vllm_cann.hardware.rank_table import Entry, RankTable
 from vllm_cann.transfer.stores.caches import identity_of
 
@@ -63,6 +66,18 @@ def test_mtp_drafts_as_the_reference_does(drafted, log, name):
     assert_drafts_as_the_reference(target, config, outputs)
     with plain(target) as judge:
         assert_greedy(judge, outputs)
+
+
+@covers(GLM, "W8A8", "MTP", on="cpu a2", rare="a2")
+def test_a_modelslim_checkpoint_may_quantize_the_indexer(drafted, tmp_path):
+    target, config = drafted(f"{GLM} mtp")
+    model = save_as_modelslim(target, tmp_path)
+    with speculating(model, config, enforce_eager=True) as llm:
+        outputs = generate(llm, random_prompts([140, 60]), greedy(16))
+        quantized = {name.rpartition(".")[2] for name in packed_layers(llm) if "indexer" in name}
+    assert quantized == {"wq_b"} and first_draft_rate(outputs) > 0.5
+    with plain(target) as judge:
+        assert_greedy(judge, outputs, near_tie=W8A8_NEAR_TIE)
 
 
 @runs("cpu a3", rare="cpu a3")
@@ -133,7 +148,7 @@ def test_each_type_of_cache_has_its_own_place_in_a_store(glm):
     ("transport", "keys"),
     [
         pytest.param("tcp", {}, marks=covers(GLM, "P/D", on="cpu a2", rare="cpu a2")),
-        pytest.param("datadist", INT8, marks=runs("a3", rare="a3")),
+        pytest.param("datadist", INT8, marks=runs("a2", rare="a2")),
     ],
 )
 def test_a_decoder_reads_every_part(site, glm, tmp_path, transport, keys):

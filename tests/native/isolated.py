@@ -26,9 +26,11 @@ WRITTEN = {
     "recur": (0, 20),
     "reduce_ranks": (0, 5),
     "route": (0, 1),
+    "select_keys": (5,),
     "sort_by_expert": (0, 1, 2),
     "use_threads": (),
     "write_cache": (0, 2),
+    "write_index_keys": (0, 2),
     "write_latents": (0, 2),
 }
 ADAPTER_TERMS = 10  # the one argument that holds addresses, in its first two columns
