@@ -11,6 +11,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+import torch
 from torch.distributed import ProcessGroupGloo
 from vllm import SamplingParams, envs
 from vllm.config import KVTransferConfig
@@ -164,6 +165,7 @@ REACHES = {
     "scheduler/scheduler.py": {
         "vllm.v1.core.sched.scheduler:Scheduler": [
             "self._handle_blocked_waiting_request(",
+            "self._handle_stopped_request(",
             "self._needs_no_more_steps(",
             "self._preempt_request(",
             "self._free_request_blocks(",
@@ -225,18 +227,36 @@ REACHES = {
             _QKV_SPLIT,
             _AFTER_QK_NORMS,
         ],
+        "vllm.model_executor.models.qwen3_dflash:DFlashQwen3Attention.forward": [
+            "q, k, v = qkv.split([self.q_size, self.kv_size, self.kv_size], dim=-1)",
+            "q, k = self.rotary_emb(positions, q, k)",
+            "if self.v_scale is not None:",
+        ],
         "vllm.model_executor.models.qwen3_next:Qwen3NextAttention": [
             "q, k, v, gate = self._project_qkv_gate(qkv, positions)",
             "q, gate = torch.chunk(q_gate, 2, dim=-1)",
             "self.attn_output_gate =",
         ],
     },
+    "layers/convolution.py": {
+        "vllm.model_executor.layers.conv": ["class Conv2dLayer(ConvLayerBase)", "F.conv2d("],
+    },
+    "models/mtp.py": {
+        f"vllm.model_executor.models.{name}_mtp": ["inputs_embeds[positions == 0] = 0"]
+        for name in ("ernie", "glm4_moe_lite", "hy_v3")
+    },
     "layers/logits.py": {
         "vllm.model_executor.layers.logits_processor:LogitsProcessor": ["self._get_logits("],
     },
     "layers/mamba.py": {
-        "vllm.model_executor.layers.mamba.mamba_mixer2": ["self.conv1d = "],
-        "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn": [".gdn_prefill_backend"],
+        "vllm.model_executor.layers.mamba.mamba_mixer2": [
+            "self.conv1d = ",
+            "num_spec=self.num_spec",
+        ],
+        "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn": [
+            ".gdn_prefill_backend",
+            "self.num_spec,",
+        ],
         "torch.nn.modules.module": ["def register_module_module_registration_hook("],
     },
     "layers/mla.py": {
@@ -248,6 +268,23 @@ REACHES = {
             "self.self_attn(",
             "self.post_attention_layernorm(",
             "self.mlp(",
+        ],
+    },
+    "models/gemma4.py": {
+        "vllm.model_executor.models.gemma4": [
+            "custom_routing_function=self.router.routing_function",
+            "per_layer_embeds = self.get_per_layer_inputs(input_ids)",
+            "return self.self_decoder.get_per_layer_inputs(input_ids)",
+            "torch.tensor(self.hidden_size_per_layer_input**0.5)",
+        ],
+        "vllm.model_executor.layers.fused_moe.router.custom_routing_router": [
+            "self.custom_routing_function(\n            hidden_states=hidden_states,"
+        ],
+        "vllm.model_executor.models.gemma4_mm": [
+            "self._normalize_pixel_values(pixel_values, self.model_dtype)",
+            "(2 * (pixel_values - 0.5)).to(self.model_dtype)",
+            "self.config._attn_implementation, eager_attention_forward",
+            "attention_mask=~pad_tensor,",
         ],
     },
     "layers/indexer.py": {
@@ -300,6 +337,15 @@ REACHES = {
             "self.input_layernorm(",
             "self.post_attention_layernorm(",
         ],
+    },
+    "models/dflash.py": {
+        "vllm.model_executor.models.qwen3_dflash": [
+            "self.causal = causal",
+            "self.mask_embedding = nn.Parameter(",
+            "self._hidden_norm_weight = self.hidden_norm.weight.data",
+            "all_v.mul_(v_scale)",
+        ],
+        "vllm.model_executor.models.qwen3_dspark:Qwen3DSparkModel": ["self.confidence_head ="],
     },
     "model_runner/spec_decode/loading.py": {
         "torch.nn:Module._call_impl": ["self._forward_hooks", "self._forward_pre_hooks"],
@@ -460,3 +506,13 @@ def test_a_given_failure_policy_is_told_from_the_equal_default():
     default, given = KVTransferConfig(), KVTransferConfig(kv_load_failure_policy="fail")
     assert default.kv_load_failure_policy == "fail"
     assert is_policy_given(given) and not is_policy_given(default)
+
+
+def test_the_mtp_layers_that_assign_through_a_mask_fill_instead():
+    from vllm_cann.models import mtp
+
+    rows = torch.ones(3, 2)
+    with torch.profiler.profile() as profile, mtp._MaskedFillMode():
+        rows[torch.tensor([4, 0, 1]) == 0] = 0
+    assert rows.tolist() == [[1, 1], [0, 0], [1, 1]]
+    assert "aten::index_put_" not in {event.name for event in profile.events()}
