@@ -257,6 +257,14 @@ def test_a_stage_that_would_need_earlier_indices_is_told_a_partition(tmp_path, m
 
 
 @ON_THE_CPU
+@pytest.mark.parametrize("keys", [{"index_topk_freq": 2}, {"index_topk_pattern": "FFS"}])
+def test_an_override_makes_a_layer_share_indices(saved, keys):
+    model = saved(GLM, indexer_types=None)
+    with engine(model, hf_overrides=keys, enforce_eager=True, **SMALL) as llm:
+        assert bytes_of_a_token(llm) == [4 * 704, 4 * 704, 4 * 576]
+
+
+@ON_THE_CPU
 def test_dense_attention_is_not_served_in_its_place(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     with pytest.raises(LaunchError, match="Unset VLLM_MLA_DISABLE"):

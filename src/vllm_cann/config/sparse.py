@@ -60,7 +60,7 @@ class _Int8Cache:
 
 
 def register() -> None:
-    register_kv_cache_dtype(_Int8Cache.name)(_Int8Cache)  # type: ignore[no-untyped-call]
+    register_kv_cache_dtype(_Int8Cache.name)(_Int8Cache)
 
 
 def is_sparse(model: ModelConfig) -> bool:
@@ -108,14 +108,25 @@ def apply_defaults(config: VllmConfig) -> None:
     if keys != given_keys(config):
         config.additional_config = keys
     text = model.hf_text_config
-    # transformers writes `indexer_types`, which vLLM's model does not read.
-    if kinds := getattr(text, "indexer_types", None):
-        text.index_topk_pattern = "".join("S" if kind == "shared" else "F" for kind in kinds)
+    _agree_on_sharing(model)
     # GLM's indexer has interleaved rope, but vLLM uses it only if this key says so.
     if architecture_of(model) == _GLM and not hasattr(text, "indexer_rope_interleave"):
         text.indexer_rope_interleave = True
         if (drafts := config.speculative_config) and drafts.method == "mtp":
             drafts.draft_model_config.hf_text_config.indexer_rope_interleave = True
+
+
+def _agree_on_sharing(model: ModelConfig) -> None:
+    """transformers reads `indexer_types`, and derives it before `--hf-overrides` is applied. vLLM's
+    model reads only the pattern and the frequency."""
+    text = model.hf_text_config
+    if not (kinds := getattr(text, "indexer_types", None)):
+        return
+    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
+    if overrides.keys() & {"index_topk_pattern", "index_topk_freq"}:
+        text.indexer_types = None
+    else:
+        text.index_topk_pattern = "".join("S" if kind == "shared" else "F" for kind in kinds)
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:

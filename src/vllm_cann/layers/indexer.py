@@ -22,7 +22,7 @@ class CannIndexer(nn.Module):
     hadamard: Tensor | None
 
     @classmethod
-    def in_place_of(cls, indexer: Any, rope: nn.Module) -> "CannIndexer":
+    def in_place_of(cls, indexer: Any, rope: Any) -> "CannIndexer":
         """Convert vLLM's indexer. It has no hook, and the model loads weights through it."""
         context = get_current_vllm_config().compilation_config.static_forward_context
         del context[indexer.k_cache.prefix]

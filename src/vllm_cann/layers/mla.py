@@ -81,7 +81,7 @@ class CannMLAWrapper(MultiHeadLatentAttentionWrapper):
             self.indexer = CannIndexer.in_place_of(
                 mla_modules.indexer, mla_modules.indexer_rotary_emb
             )
-        indexer_shape = self.indexer and self.indexer.shape
+        indexer_shape = self.indexer.shape if self.indexer else None
         self.mla_attn = CannMLAAttention(f"{prefix}.attn", shape, scale, mla_modules, indexer_shape)
         can_fuse = q_lora_rank and not self.mla_attn.has_int8_latents
         self._max_fused_bytes = _max_fused_bytes(get_current_vllm_config()) if can_fuse else 0
