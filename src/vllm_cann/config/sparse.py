@@ -20,7 +20,7 @@ from vllm_cann.ops.kv_cache import CachePart
 from vllm_cann.ops.mla import VALUES_PER_SCALE, mla_parts
 
 _GLM = "GlmMoeDsaForCausalLM"
-_SERVED = "DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", _GLM
+_SERVED = "DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "Dots3NoteForCausalLM", _GLM
 _INDEXER_FLAG = "--attention-config indexer_kv_dtype"
 
 

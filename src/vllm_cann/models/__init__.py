@@ -5,9 +5,11 @@ from vllm import ModelRegistry
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
 from vllm_cann.config.dflash import DFLASH_MODELS
 from vllm_cann.models.cohere_asr_config import CohereAsrConfig
+from vllm_cann.models.dots3_note_config import Dots3NoteConfig
 from vllm_cann.models.pangu import PanguProMoEForCausalLM
 
 
@@ -39,6 +41,8 @@ def register() -> None:
         ("GptOssForCausalLM", "gpt_oss"),
         ("Gemma4ForCausalLM", "gemma4"),
         ("Gemma4ForConditionalGeneration", "gemma4_mm"),
+        ("Dots3NoteForCausalLM", "dots3_note"),
+        ("Dots3NoteMTPModel", "dots3_note"),
     ):
         ModelRegistry.register_model(name, f"vllm_cann.models.{module}:{name}")
     for name, model_class in DFLASH_MODELS.items():
@@ -46,6 +50,7 @@ def register() -> None:
     for name in "ErnieMTPModel", "Glm4MoeLiteMTPModel", "HYV3MTPModel":
         ModelRegistry.register_model(name, f"vllm_cann.models.mtp:{name}")
     AutoConfig.register(CohereAsrConfig.model_type, CohereAsrConfig, exist_ok=True)
+    _CONFIG_REGISTRY[Dots3NoteConfig.model_type] = Dots3NoteConfig  # it overrides `AutoConfig`
 
 
 def choose_implementation(config: ModelConfig) -> None:

@@ -20,6 +20,7 @@ from vllm_cann.config import (
     Settings,
     catalog,
     datadist,
+    dots3_note,
     encoder_decoder,
     gemma,
     hccl,
@@ -108,6 +109,7 @@ def apply_defaults(config: VllmConfig, platform: PlatformDefaults) -> None:
             compilation.cudagraph_mode = _default_graph_mode(config, platform)
         adopt_vllm_options(config)
         gemma.apply_defaults(config)
+        dots3_note.apply_defaults(config)
         warn(catalog.names_without_effect(config))  # first, as a typo may explain a refusal
         warn(tuning.turn_off_unusable(config, settings.chip))
         for module in sparse, scheduler, quantization, encoder_decoder, mamba, kv_transfer, stores:
@@ -145,6 +147,7 @@ def _problems(config: VllmConfig, settings: Settings) -> Iterator[str]:
         unsupported,
         encoder_decoder,
         gemma,
+        dots3_note,
         quantization,
         mamba,
         sparse,
@@ -164,6 +167,7 @@ def _options_without_effect(config: VllmConfig, settings: Settings) -> Iterator[
     yield from unsupported.options_without_effect(config, settings)
     for module in quantization, mamba, sparse, lora, spec_decode, scheduler, kv_transfer, stores:
         yield from module.options_without_effect(config)
+    yield from dots3_note.options_without_effect(config)
     yield from parallel_checks.options_without_effect(config, settings.chip)
 
 

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
-from vllm_cann.config import Settings
+from vllm_cann.config import Settings, dots3_note
 from vllm_cann.config.mamba import has_qwen_mtp
 from vllm_cann.errors import LaunchError
 from vllm_cann.model_loader.checkpoint import Checkpoint
@@ -211,7 +211,9 @@ def mtp_prefixes(hf_config: Any) -> tuple[str, ...]:
     if has_qwen_mtp(hf_config):
         return (QWEN_MTP,)
     count = getattr(hf_config, "num_nextn_predict_layers", None) or 0
-    return tuple(f"model.layers.{hf_config.num_hidden_layers + n}." for n in range(count))
+    layers = tuple(f"model.layers.{hf_config.num_hidden_layers + n}." for n in range(count))
+    has_embedding_apart = layers and hf_config.model_type == dots3_note.MODEL_TYPE
+    return (*layers, dots3_note.MTP_PREFIX) if has_embedding_apart else layers
 
 
 def _runs_on_floats(module: str) -> bool:
