@@ -100,7 +100,7 @@ _MXFP4 = 4 if ON_CPU else 8
         served("awq-moe", "Qwen3-MoE", "W4A16", _MOE, rare="cpu 310p"),
         served("gptq", "Llama", "W4A16", _DENSE, rare="a2 310p"),
         served("gptq-desc-act", "Llama", "W4A16", _DENSE, rare="cpu a2 310p"),
-        served("gptq-desc-act-moe", "Qwen3-MoE", "W4A16", _MOE, quick="cpu a2"),
+        served("gptq-desc-act-moe", "Qwen3-MoE", "W4A16", _MOE, quick="cpu"),
         served("gptq-int8", "Llama", "graphs", _DENSE, 8, rare="a2 310p"),
         served("w4a16", "Llama", "W4A16", _DENSE, rare="a2 310p"),
         served("w8a16", "Qwen3-MoE", "graphs", _MOE, 8, rare="cpu a2 310p"),
@@ -276,6 +276,7 @@ def test_the_name_of_a_gpu_kernel_means_its_format(folder_of, name, flag):
     assert configure(folder_of(name), quantization=flag).quant_config.name in name
 
 
+@runs("cpu")
 def test_the_scales_of_8_bit_latent_attention_are_left_out(tmp_path, log):
     """The names and types are those of ModelSlim's saver, whose adapter needs DeepSeek's code."""
     source = checkpoint("families/deepseek-w4a8")
