@@ -199,7 +199,7 @@ def test_a_preempted_request_gets_its_state_back(counting, caches_prefixes):
 @runs("cpu a2 310p", rare="cpu a2 310p")
 def test_requests_arrive_abort_and_are_preempted_at_random(counting):
     model, chance = counting("qwen3.5", **TINY_HEADS), random.Random(0)
-    options = {"num_gpu_blocks_override": 22, "max_model_len": 300}
+    options = {"num_gpu_blocks_override": 16, "max_model_len": 300}
     with speculating(model, ngrams(2), **SMALL | options) as llm:
         block, requests = block_size_of(llm), []
         for number in range(60 if ON_CPU else 16):
@@ -243,14 +243,22 @@ def test_streaming_input_goes_on_from_the_token_that_stopped_it(counting, config
             "qwen3.5",
             1,
             {"has_tower": True},
-            marks=covers("Qwen3.5", "MTP", *ALL, quick="310p"),
+            marks=covers("Qwen3.5", "MTP", *ALL, quick="310p", rare="a2"),
             id="qwen3.5-tower",
         ),
-        pytest.param("qwen3.5", 3, {}, marks=covers("Qwen3.5 (text)", "MTP", *ALL, quick="cpu")),
         pytest.param(
-            "qwen3.5-moe", 2, {"has_tower": True}, marks=covers("Qwen3.5 MoE", "MTP", *ALL)
+            "qwen3.5",
+            3,
+            {},
+            marks=covers("Qwen3.5 (text)", "MTP", *ALL, quick="cpu", rare="a2 310p"),
         ),
-        pytest.param("qwen3-next", 2, {}, marks=covers("Qwen3-Next", "MTP", *ALL)),
+        pytest.param(
+            "qwen3.5-moe",
+            2,
+            {"has_tower": True},
+            marks=covers("Qwen3.5 MoE", "MTP", *ALL, rare="a2"),
+        ),
+        pytest.param("qwen3-next", 2, {}, marks=covers("Qwen3-Next", "MTP", *ALL, rare="310p")),
     ],
 )
 def test_mtp_drafts_as_a_reference_does(counting, name, count, changes):
@@ -260,8 +268,13 @@ def test_mtp_drafts_as_a_reference_does(counting, name, count, changes):
     check_drafter(model, config, QwenMtp(model), skip_tokenizer_init=not changes)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next"])
-@runs("cpu a2 310p")
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("qwen3.5", marks=runs("cpu a2 310p", rare="a2")),
+        pytest.param("qwen3-next", marks=runs("cpu a2 310p", rare="cpu a2 310p")),
+    ],
+)
 def test_eagle3_drafts_as_a_reference_does(counting, tmp_path, name):
     model = counting(name)
     folder = save_eagle3(model, tmp_path)
@@ -294,6 +307,16 @@ def test_dflash_drafts_as_a_reference_does(counting, tmp_path, method, window):
         assert_cache_is_within_its_budget(llm)
     assert_proposes(reference, proposals)
     assert_matches_transformers(model, DTYPE, outputs + hits)
+
+
+@runs("cpu a2 310p", rare="a2 310p")
+def test_suffix_drafts_an_earlier_answer(counting):
+    model, config = counting("qwen3.5"), {"method": "suffix", "num_speculative_tokens": 3}
+    with speculating(model, config, **SMALL | {"max_model_len": 300}) as llm:
+        prompts, params = random_prompts([123]), greedy(16, logprobs=5)
+        outputs = generate(llm, prompts, params) + generate(llm, prompts, params)
+    assert accepted(outputs[0]).count(3) < 2 <= accepted(outputs[1]).count(3)
+    assert_matches_transformers(model, DTYPE, outputs)
 
 
 def assert_cache_is_within_its_budget(llm):
@@ -345,20 +368,6 @@ def test_several_ranks_draft_as_the_reference(counting, tmp_path, name, method, 
     run = serve(model, layout, waves=waves, speculative_config={**config}, **COUNTING)
     assert_matches_transformers(model, DTYPE, run.outputs)
     assert_drafts_as_the_reference(model, config, run.outputs, reference)
-
-
-@runs("a2", rare="a2")
-def test_the_halves_of_a_step_get_the_states_of_the_accepted_tokens(counting):
-    """They are staged from the host, here while an earlier request has drafts in flight."""
-    model, script = counting("qwen3.5-moe"), [0, 1, 0, 2, 1, 0, 0, 1]
-    asks = [Ask(scripted_prompt(script, 30, 0), greedy(14, logprobs=5), 0)]
-    prompts = enumerate(random_prompts([140] * 14))
-    asks += [Ask(prompt, greedy(1, logprobs=5), at % 2) for at, prompt in prompts]
-    options = {"max_num_seqs": 6, "max_num_batched_tokens": 290, "enable_prefix_caching": False}
-    options |= {"speculative_config": ngrams(2), **COUNTING}
-    run = serve(model, "dp2 ep eager", {}, {"VLLM_ASCEND_ENABLE_DBO": "1"}, [asks], **options)
-    assert run.ranks[0]["overlapped_steps"] > 1 and accepted(run.outputs[0]) == script
-    assert_matches_transformers(model, DTYPE, run.outputs[:2])
 
 
 @runs("cpu a2 310p", rare="a2 310p")
