@@ -44,13 +44,12 @@ def test_draft_tokens_multiply_the_states_of_a_hybrid(check):
     launch = "Qwen3.5-2B --max-model-len 2048 --max-num-seqs 4 --max-num-batched-tokens 256"
     launch += " --enforce-eager --no-enable-prefix-caching"
     drafts = json.dumps({"method": "qwen3_5_mtp", "num_speculative_tokens": 3})
-    plain = check("a2", 1, launch)[1]["kv_cache"]
     code, text = check.run("a2", 1, f"{launch} --speculative-config '{drafts}'")
-    states = 18 * 16 * 128 * 128 * 4
-    assert plain["state_blocks"] == 3 and 2 * states < plain["state_bytes"] < 2.1 * states
-    # Each block also has room for the MTP layer, which is the seventh with attention.
-    size = plain["state_bytes"] * 4 * 7 / 6 / 2**20
-    assert code == 0 and f"takes up to {size:.0f} MiB" in text and "length: 12 of" in text
+    # The 18 states form 3 groups, with a block for each of 4 tokens. A block spans the 7 layers
+    # with attention, MTP's included. In each, a state fills the values, and keys take as much.
+    size = 3 * 4 * 7 * (2 * 16 * 128 * 128 * 4 + 3 * 6144 * 2) / 2**20
+    assert code == 0
+    assert re.search(f"takes up to {size:.0f} MiB .* 12 of [0-9,]+ blocks", " ".join(text.split()))
 
 
 def test_the_text_has_each_part_and_calls_the_bound_a_bound(check):

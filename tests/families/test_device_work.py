@@ -98,10 +98,18 @@ def test_sampling_speculation_and_lora(simulator, drafted, monkeypatch, tmp_path
         assert counts.whole_copies == {"aten::index_select": 4 * 16 * 4}
 
 
-@runs("a2 310p")
-def test_a_hybrid_clears_and_moves_its_states(simulator, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "drafts",
+    [
+        pytest.param(0, marks=runs("a2 310p")),
+        pytest.param(2, marks=runs("a2 310p", rare="a2 310p")),
+    ],
+)
+def test_a_hybrid_clears_and_moves_its_states(simulator, monkeypatch, tmp_path, drafts):
     model = save_hybrid("qwen3.5", tmp_path)
     options = {"max_model_len": 300, "max_num_batched_tokens": 256, "num_gpu_blocks_override": 12}
+    if drafts:
+        options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": drafts}
     with counted_engine(simulator, monkeypatch, model, **options) as llm:
         assert runner_of(llm).state.req_states.groups[0].block_size == 256
         with simulator.counting() as counts:

@@ -199,7 +199,7 @@ def test_a_preempted_request_gets_its_state_back(counting, caches_prefixes):
 @runs("cpu a2 310p", rare="cpu a2 310p")
 def test_requests_arrive_abort_and_are_preempted_at_random(counting):
     model, chance = counting("qwen3.5", **TINY_HEADS), random.Random(0)
-    options = {"num_gpu_blocks_override": 16, "max_model_len": 300}
+    options = {"num_gpu_blocks_override": 16, "max_model_len": 200}
     with speculating(model, ngrams(2), **SMALL | options) as llm:
         block, requests = block_size_of(llm), []
         for number in range(60 if ON_CPU else 16):
@@ -256,7 +256,7 @@ def test_streaming_input_goes_on_from_the_token_that_stopped_it(counting, config
             "qwen3.5-moe",
             2,
             {"has_tower": True},
-            marks=covers("Qwen3.5 MoE", "MTP", *ALL, rare="a2"),
+            marks=covers("Qwen3.5 MoE", "MTP", *ALL, rare="a2 310p"),
         ),
         pytest.param("qwen3-next", 2, {}, marks=covers("Qwen3-Next", "MTP", *ALL, rare="310p")),
     ],
