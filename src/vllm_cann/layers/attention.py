@@ -154,6 +154,7 @@ class CannAttention(AttentionImpl[Any]):
             starts = attn_metadata.query_start_loc_np
             ops.encoder_attention(query, key, value, starts, self.options, output)
         elif attn_metadata.only_writes_cache:
+            assert key is not None and value is not None
             ops.write_cache(key, value, kv_cache, attn_metadata.batch.slot_mapping)
         else:
             options = self.options if layer.use_mm_prefix else self._with_causal_images

@@ -76,7 +76,8 @@ class DraftModelLoader(DefaultModelLoader):
         config.quant_config = self.format if self._is_mtp and self._is_quantized else None
         config.load_config = self._load
         config.lora_config = None
-        config = with_draft_dtype(config, self._draft.dtype)  # DFlash may overflow in float16
+        dtype: Any = self._draft.dtype  # not the target's if DFlash would overflow in float16
+        config = with_draft_dtype(config, dtype)
         model = self.load_model(config, self._draft)
         shared = self._shared
         vars(self).clear()  # closes the files, because vLLM keeps its loader alive

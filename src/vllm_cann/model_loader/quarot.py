@@ -18,7 +18,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from vllm_cann.device import current_backend
 from vllm_cann.errors import LaunchError
-from vllm_cann.model_loader.packing import PackedWeights
+from vllm_cann.model_loader.packing import PackedWeights, weight_of
 from vllm_cann.quantization.modelslim import ModelSlimConfig
 
 logger = init_logger("vllm.cann")
@@ -44,7 +44,8 @@ class QuaRot:
 
     def __init__(self, config: VllmConfig) -> None:
         self._config = config
-        self._spec: Any = config.speculative_config
+        assert config.speculative_config is not None
+        self._spec = config.speculative_config
         self._size = config.model_config.get_hidden_size()
         format = config.quant_config
         metadata = format.metadata if isinstance(format, ModelSlimConfig) else {}
@@ -110,8 +111,10 @@ class QuaRot:
     def _linear(self, weight: Tensor) -> nn.Module:
         dtype: Any = self._config.model_config.dtype
         with current_backend().device:
-            layer = _BlockLinear(*weight.shape, bias=False, params_dtype=dtype, return_bias=False)
-        layer.weight.data.copy_(weight.to(dtype).contiguous())
+            layer = _BlockLinear(
+                self._size, self._size, bias=False, params_dtype=dtype, return_bias=False
+            )
+        weight_of(layer).data.copy_(weight.to(dtype).contiguous())
         PackedWeights(layer)
         return layer
 

@@ -19,10 +19,12 @@ _UNUSED = "t2d", "confidence_head."  # for training, and for adaptive verificati
 class DFlashForCausalLM(DFlashQwen3ForCausalLM):
     """A drafter that chooses each draft token of a block by itself."""
 
+    model: Any
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._target_vocabulary = vllm_config.model_config.get_vocab_size()
-        inner: Any = self.model
+        inner = self.model
         # vLLM reads only its type, and no checkpoint's weights include it.
         placeholder = inner.mask_embedding.data
         del inner.mask_embedding
@@ -52,7 +54,6 @@ class DFlashForCausalLM(DFlashQwen3ForCausalLM):
         otherwise of no use.
         """
         states = self.model.hidden_norm(states)
-        layer: Any
         for layer in self.model.layers:
             own = layer.self_attn
             qkv, _ = own.qkv_proj(states)
@@ -79,8 +80,7 @@ class DSparkForCausalLM(DFlashForCausalLM, Qwen3DSparkForCausalLM):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        inner: Any = self.model
-        inner.confidence_head = None
+        self.model.confidence_head = None
 
     def choose_drafts(self, hidden: Tensor, newest: Tensor) -> Tensor:
         logits = self.compute_draft_logits(hidden).unflatten(0, (len(newest), -1))

@@ -115,9 +115,9 @@ class DFlashSpeculator(ModelSpeculator):
 
     def _forward(self, states: Tensor, arguments: dict[str, Any], first_token: int) -> Tensor:
         positions = arguments["positions"]
-        result: Tensor
-        if len(states):
-            result = self._model.write_context(states[: len(positions)], positions)
-        else:
-            result = self._model(**arguments)
+        result: Tensor = (
+            self._model.write_context(states[: len(positions)], positions)
+            if len(states)  # only the first pass has any
+            else self._model(**arguments)
+        )
         return result
