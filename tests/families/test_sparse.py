@@ -84,8 +84,8 @@ def assert_as_near_as_rounded(model, outputs, rounded, **changes):
     [
         pytest.param(name, marks=covers(name, "graphs", "chunks", "prefix cache", **devices))
         for name, devices in (
-            (DEEPSEEK, {"on": "cpu a2 a3", "rare": "a3"}),
-            (GLM, {"on": "cpu a2 a3", "quick": "cpu a2"}),
+            (DEEPSEEK, {"on": "cpu a2 a3", "rare": "a2 a3"}),
+            (GLM, {"on": "cpu a2 a3", "quick": "cpu a2", "rare": "a3"}),
         )
     ],
 )
@@ -153,7 +153,7 @@ def test_the_hadamard_matrix_keeps_products_and_spreads_an_outlier(size):
     assert matrix.abs().max() == pytest.approx({48: 16, 128: 128}[size] ** -0.5)
 
 
-@covers(GLM, "compiled", on="a2")
+@covers(GLM, "compiled", on="a2", rare="a2")
 def test_one_compiled_graph_serves_every_length(saved):
     keys = {"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [4]}}
     before = counters["stats"]["unique_graphs"]

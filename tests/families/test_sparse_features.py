@@ -48,7 +48,7 @@ def glm(tmp_path_factory):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(DEEPSEEK, marks=covers(DEEPSEEK, "MTP", on="cpu a2", rare="a2")),
+        pytest.param(DEEPSEEK, marks=covers(DEEPSEEK, "MTP", on="cpu a2", rare="cpu a2")),
         pytest.param(GLM, marks=covers(GLM, "MTP", on="cpu a2 a3", quick="cpu", rare="a3")),
     ],
 )
@@ -124,7 +124,7 @@ ROOM = {"max_model_len": 256, "num_gpu_blocks_override": 2 * 256 // stores.BLOCK
     [
         pytest.param("folder", {}, marks=runs("cpu a2", quick="cpu", rare="a2")),
         pytest.param("folder", INT8, marks=runs("cpu a2", rare="cpu")),
-        pytest.param("lmcache", INT8, marks=[runs("cpu a2", rare="a2"), stores.needs_lmcache]),
+        pytest.param("lmcache", INT8, marks=[runs("cpu a2", rare="cpu a2"), stores.needs_lmcache]),
     ],
 )
 def test_a_store_gives_back_every_part(glm, tmp_path, lmcache_alone, store, keys):  # noqa: F811

@@ -123,10 +123,9 @@ def _agree_on_sharing(model: ModelConfig) -> None:
     if not (kinds := getattr(text, "indexer_types", None)):
         return
     overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
-    if overrides.keys() & {"index_topk_pattern", "index_topk_freq"}:
-        text.indexer_types = None
-    else:
+    if not overrides.keys() & {"index_topk_pattern", "index_topk_freq"}:
         text.index_topk_pattern = "".join("S" if kind == "shared" else "F" for kind in kinds)
+    text.indexer_types = None
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:

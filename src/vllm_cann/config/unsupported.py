@@ -54,7 +54,7 @@ _WITHOUT_EFFECT = {
 # Groups that tune CUDA kernels and torch.compile, less the fields that are honoured, and those
 # that vLLM fills in itself.
 _CUDA_GROUPS = {
-    "attention_config": ("indexer_kv_dtype",),
+    "attention_config": ("indexer_kv_dtype", "indexer_logits_dtype"),
     "kernel_config": ("ir_op_priority", "enable_jit_warmup"),
     "mamba_config": (),
     "compilation_config": (
