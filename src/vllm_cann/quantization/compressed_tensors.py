@@ -58,8 +58,9 @@ class CompressedTensorsConfig(SurveyedConfig):
             ):
                 raise _refusal(f"has a {key}")
         try:
-            known = {k: config[k] for k in ("config_groups", "format", "ignore") if k in config}
-            scattered = _pop_scattering(known := copy.deepcopy(known))
+            keys = config.keys() & {"config_groups", "format", "ignore"}
+            known = {key: copy.deepcopy(config[key]) for key in keys}
+            scattered = _pop_scattering(known)
             parsed = QuantizationConfig.model_validate(known)
             rules = [_Rule(target) for target in parsed.ignore or ()]
             for name, group in parsed.config_groups.items():
