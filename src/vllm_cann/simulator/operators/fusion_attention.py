@@ -21,7 +21,11 @@ _CAUSAL = 2  # the sparse mode in which the first query is aligned with the firs
 class FusionAttention(Operator, name="npu::npu_fusion_attention_v3", chips=A2_A3):
     def check(self, call: Call, chip: Chip) -> None:
         unused = "pse", "padding_mask", "prefix", "actual_seq_qlen", "actual_seq_kvlen", "sink"
-        plain = {"input_layout": "BNSD", "keep_prob": 1, "pre_tockens": UNLIMITED}
+        plain: dict[str, int | str] = {
+            "input_layout": "BNSD",
+            "keep_prob": 1,
+            "pre_tockens": UNLIMITED,
+        }
         refuse_unmodelled(call, dict.fromkeys(unused) | plain)
         require_one_type(call, ("query", "key", "value"), FLOATS, Source.DOCS)
         batch, heads, queries, size = call.query.shape
