@@ -76,7 +76,7 @@ def churn(llm, requests, chance):
         pytest.param("glm_mtp", False, True, 7, marks=runs("cpu")),
         pytest.param("dflash", True, False, 9, marks=runs("cpu")),
         pytest.param("dspark", True, True, 2, marks=runs("cpu a2", rare="cpu a2")),
-        pytest.param("suffix", True, False, 11, marks=runs("cpu a2", rare="a2")),
+        pytest.param("suffix", True, False, 11, marks=runs("cpu a2", rare="cpu a2")),
         pytest.param(None, True, True, 8, marks=runs("cpu")),
     ],
 )

@@ -65,7 +65,7 @@ def test_an_answer_is_drafted_again_only_under_its_own_salt(drafted, is_async):
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param("tp2", marks=runs("cpu a2", rare="a2")),
+        pytest.param("tp2", marks=runs("cpu a2", rare="cpu a2")),
         pytest.param("pp2", marks=runs("cpu", rare="cpu")),
     ],
 )

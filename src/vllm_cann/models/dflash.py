@@ -53,19 +53,19 @@ class DFlashForCausalLM(DFlashQwen3ForCausalLM):
         Going through the layers runs a KV connector's hooks. A graph needs a result, which is
         otherwise of no use.
         """
-        states = self.model.hidden_norm(states)
+        normed: Tensor = self.model.hidden_norm(states)
         for layer in self.model.layers:
             own = layer.self_attn
-            qkv, _ = own.qkv_proj(states)
+            qkv, _ = own.qkv_proj(normed)
             query, key, value = qkv.split([own.q_size, own.kv_size, own.kv_size], -1)
             key = own.k_norm(key.unflatten(1, (-1, own.head_dim))).flatten(1)
             query, key = own.rotary_emb(positions, query, key)
             own.attn(query, key, value if own.v_scale is None else value * own.v_scale)
-        return states
+        return normed
 
     def choose_drafts(self, hidden: Tensor, newest: Tensor) -> Tensor:
         """The draft tokens, [requests, k], from k rows of `hidden` for each newest token."""
-        logits = self.logits_processor(self.lm_head, hidden)
+        logits: Tensor = self.logits_processor(self.lm_head, hidden)
         return self._likeliest(logits).view(len(newest), -1)
 
     def _likeliest(self, logits: Tensor) -> Tensor:
