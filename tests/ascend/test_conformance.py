@@ -28,7 +28,7 @@ REFUSED_BY = {
     | {case for case in CASES if case.startswith("indexer")},
 }
 WEIGHTLESS = "norms", "rope", "swiglu", "attention", "route", "encoder", "argmax", "top", "sample"
-WEIGHTLESS += "geglu", "indexer"
+WEIGHTLESS += "geglu", "indexer", "latent-sparse"  # dense MLA covers both layouts
 # The 310P has only NZ weights.
 WITH_ND = [] if CHIP.name == "310p" else [c for c in CASES if not c.startswith(WEIGHTLESS)]
 
