@@ -41,7 +41,7 @@ _DECODER = {
 }
 _DRAFTERS = "EagleLlamaForCausalLM Eagle3LlamaForCausalLM DeepSeekMTPModel Glm4MoeMTPModel".split()  # noqa: SIM905
 _DRAFTERS += "DFlashDraftModel", "Qwen3DSparkModel", "DFlash2DraftModel", "ExtractHiddenStatesModel"
-_DRAFTERS += ["DeepseekV32MTPModel"]
+_DRAFTERS += "DeepseekV32MTPModel", "Dots3NoteMTPModel"
 _DRAFTERS += "Qwen3NextMTP", "Qwen3_5MTP", "Qwen3_5MoeMTP", "NemotronHMTPModel"
 _QWEN3 = {"head_dim": 128, "intermediate_size": 208, "tie_word_embeddings": True}
 _MIXED_WINDOWS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}

@@ -287,6 +287,18 @@ REACHES = {
             "attention_mask=~pad_tensor,",
         ],
     },
+    "models/dots3_note.py": {
+        "vllm.model_executor.models.deepseek_v2:DeepseekV2DecoderLayer.__init__": [
+            "attn_cls = DeepseekV2MLAAttention",
+            "self.self_attn = attn_cls(\n            vllm_config=vllm_config,",
+            "layer_idx >= config.first_k_dense_replace",
+        ],
+        "vllm.model_executor.models.deepseek_v2:DeepseekV2MLAAttention.__init__": [
+            'self.is_v32 = hasattr(config, "index_topk")',
+            "self.mla_attn = MultiHeadLatentAttentionWrapper(",
+        ],
+        "vllm.transformers_utils.config": ["config_class = _CONFIG_REGISTRY[model_type]"],
+    },
     "layers/indexer.py": {
         "vllm.model_executor.models.deepseek_v2:Indexer.__init__": [
             "self.wq_b = ",

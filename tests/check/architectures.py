@@ -77,6 +77,9 @@ _GLM5 = _DEEPSEEK_V32 | _model(
     **{"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32},
     **{"n_group": 1, "topk_group": 1, "rope_scaling": None},
 )
+# The other sizes are transformers' defaults, which are those of the published model.
+_DOTS3 = {"architectures": ["Dots3NoteForCausalLM"], "model_type": "dots3_note"}
+_DOTS3 |= {"dtype": "bfloat16", "sliding_window_size": 513}
 _GLM = _model(
     *("Glm4MoeForCausalLM", "glm4_moe", 5120, 92, 96, 8, 12288, 151552, 202752),
     **{"head_dim": 128, "partial_rotary_factor": 0.5, "attention_bias": True, "use_qk_norm": True},
@@ -197,6 +200,7 @@ MODELS = {
     "MiniMax-M2.7-w8a8-QuaRot": (_MINIMAX, _W8A8),
     "MiniMax-M2-eagle3": (_eagle3(3072, 24, 8192, 200064), None),
     "gpt-oss-20b": (_GPT_OSS, None),
+    "dots3-note-prev": (_DOTS3, None),
     "gemma-4-31B-it": (_GEMMA4, None),
     "pangu-pro-moe-model": (_PANGU, None),
     "PaddleOCR-VL": (_PADDLE_OCR, None),

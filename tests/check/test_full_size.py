@@ -23,7 +23,9 @@ EXPECTED = {
 
 
 @pytest.mark.parametrize(
-    ("soc", "devices", "line"), RECIPES, ids=lambda text: re.sub(r"(?s).*/| .*", "", text)
+    ("soc", "devices", "line"),
+    [pytest.param(*case, marks=[pytest.mark.rare] * ("dots3" in case[2])) for case in RECIPES],
+    ids=lambda text: re.sub(r"(?s).*/| .*", "", text),
 )
 def test_a_recipe_fits(check, soc, devices, line):
     assert len(RECIPES) == _PAGE.count("```sh")

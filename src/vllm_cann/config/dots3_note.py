@@ -6,6 +6,7 @@ from vllm.config import VllmConfig
 
 from vllm_cann.config.ascend import AscendOptions
 from vllm_cann.config.naming import architecture_of
+from vllm_cann.errors import LaunchError
 from vllm_cann.hardware import Chip
 from vllm_cann.hardware.mla import SIZE_KEYS
 
@@ -24,6 +25,10 @@ FIXED_KEYS = {
     "moe_layer_freq": 1,
 }
 _NAME = "Dots3NoteForCausalLM"
+OTHER_LAYOUT = (
+    f"{_NAME} needs config.json in its published layout, with model_type {MODEL_TYPE} and no "
+    "text_config. Use the published file."
+)
 
 
 def _is_dots3_note(config: VllmConfig) -> bool:
@@ -31,10 +36,13 @@ def _is_dots3_note(config: VllmConfig) -> bool:
 
 
 def apply_defaults(config: VllmConfig) -> None:
-    """Window layers cache whole keys and values, so they must give up their old blocks."""
+    if not _is_dots3_note(config):
+        return
+    if config.model_config.hf_config.model_type != MODEL_TYPE:  # no other check could read it
+        raise LaunchError(OTHER_LAYOUT)
     scheduler = config.scheduler_config
-    is_unset = scheduler.disable_hybrid_kv_cache_manager is None
-    if _is_dots3_note(config) and is_unset and not config.kv_transfer_config:
+    # Window layers cache whole keys and values, so they should free their old blocks.
+    if scheduler.disable_hybrid_kv_cache_manager is None and not config.kv_transfer_config:
         scheduler.disable_hybrid_kv_cache_manager = False
 
 
@@ -42,15 +50,9 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if not _is_dots3_note(config):
         return
     text = config.model_config.hf_text_config
-    if text.model_type != MODEL_TYPE:
-        yield (
-            f"{_NAME} needs config.json in its published layout, with model_type {MODEL_TYPE} and "
-            "no text_config. Use the published file."
-        )
-        return
-    sizes = [(key, getattr(text, key), value) for key, value in FIXED_KEYS.items()]
-    sizes += [("rope_type", text.rope_parameters.get("rope_type"), "default")]
-    for key, given, value in sizes:
+    keys = [(key, getattr(text, key), value) for key, value in FIXED_KEYS.items()]
+    keys += [("rope_type", text.rope_parameters.get("rope_type"), "default")]
+    for key, given, value in keys:
         if given != value:
             yield f"{_NAME} supports only {key} {value}, and not {given}. Serve another model."
     head_size = text.swa_qk_nope_head_dim + text.swa_qk_rope_head_dim

@@ -5,7 +5,8 @@ from typing import Any
 import transformers
 from vllm.transformers_utils.configs import dots3_note
 
-from vllm_cann.config.dots3_note import FIXED_KEYS, SLIDING, WINDOW_KEYS
+from vllm_cann.config.dots3_note import FIXED_KEYS, OTHER_LAYOUT, SLIDING, WINDOW_KEYS
+from vllm_cann.errors import LaunchError
 
 _KEYS = (
     *WINDOW_KEYS,
@@ -20,6 +21,8 @@ class Dots3NoteConfig(dots3_note.Dots3NoteConfig):
     """The published layout, with transformers' defaults."""
 
     def __init__(self, **given: Any) -> None:
+        if "text_config" in given:
+            raise LaunchError(OTHER_LAYOUT)
         text: Any = transformers.Dots3NoteTextConfig()
         window = text.per_layer_config[SLIDING]
         keys = {key: getattr(text.per_layer_config[0], key) for key in _KEYS}
@@ -32,9 +35,5 @@ class Dots3NoteConfig(dots3_note.Dots3NoteConfig):
         if "layer_types" not in keys:
             schedule = {key: keys[key] for key in keys.keys() & _SCHEDULE_KEYS}
             keys["layer_types"] = transformers.Dots3NoteTextConfig(**schedule).layer_types
-        keys["layer_types"] = [
-            "full_attention" if kind == "indexed_attention" else kind
-            for kind in keys["layer_types"]
-        ]
         keys.setdefault("sliding_window_size", keys["sliding_window"])
         super().__init__(**keys)  # type: ignore[no-untyped-call]
