@@ -84,7 +84,7 @@ class DFlashSpeculator(ModelSpeculator):
             hidden = output[: batch.num_tokens].view(count, self._width, -1)[:, -self._count :]
         else:  # this rank only joins the other DP ranks' collectives
             hidden = output.new_zeros(1, self._count, self._size)
-        dtype = self._parallel_state.config.model_config.dtype
+        dtype = self._model.lm_head.params_dtype  # the target's, if the head is shared
         rows = wanted.most_requests * self._count
         head_input = self._head_input(hidden.flatten(0, 1).to(dtype), rows)
         newest = ids.view(-1, self._width)[: len(hidden), 0]
@@ -115,9 +115,9 @@ class DFlashSpeculator(ModelSpeculator):
 
     def _forward(self, states: Tensor, arguments: dict[str, Any], first_token: int) -> Tensor:
         positions = arguments["positions"]
-        result: Tensor
-        if len(states):
-            result = self._model.write_context(states[: len(positions)], positions)
-        else:
-            result = self._model(**arguments)
+        result: Tensor = (
+            self._model.write_context(states[: len(positions)], positions)
+            if len(states)  # only the first pass has any
+            else self._model(**arguments)
+        )
         return result
