@@ -36,4 +36,4 @@ class Dots3NoteConfig(dots3_note.Dots3NoteConfig):
             schedule = {key: keys[key] for key in keys.keys() & _SCHEDULE_KEYS}
             keys["layer_types"] = transformers.Dots3NoteTextConfig(**schedule).layer_types
         keys.setdefault("sliding_window_size", keys["sliding_window"])
-        super().__init__(**keys)  # type: ignore[no-untyped-call]
+        super().__init__(**keys)
