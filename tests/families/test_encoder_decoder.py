@@ -8,7 +8,7 @@ from vllm.config import CUDAGraphMode
 from vllm.exceptions import VLLMValidationError
 
 from benchmarks.ranks import Ask
-from tests.engines import assert_replayed, configure, engine, greedy
+from tests.engines import assert_replayed, configure, engine, greedy, scheduler_of
 from tests.families import layouts
 from tests.families.audio_models import (
     AMIABLE,
@@ -82,6 +82,24 @@ def test_cohere_takes_its_shortest_and_longest_clips_together(saved):
         llm.collective_rpc("reload_weights")
         outputs = llm.generate(prompts, greedy(3, logprobs=5), use_tqdm=False)
     assert_transcribes_as_transformers(model, DTYPE, prompts, outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        pytest.param("Whisper", 150, marks=runs("cpu")),
+        pytest.param("Cohere Transcribe", 438, marks=runs("cpu", rare="cpu")),
+    ],
+)
+def test_the_default_budget_holds_a_clip_however_few_the_requests(saved, name, tokens):
+    model = saved(name)
+    few = {"max_model_len": 64, "max_num_seqs": 1}
+    with engine(model, **few, skip_tokenizer_init=False, enforce_eager=True, dtype=DTYPE) as llm:
+        assert scheduler_of(llm).max_num_encoder_input_tokens == tokens
+        outputs = llm.generate(PROMPTS[:2], greedy(2, logprobs=5), use_tqdm=False)
+    assert_transcribes_as_transformers(model, DTYPE, PROMPTS[:2], outputs)
+    given = configure(model, **few, max_num_batched_tokens=100)
+    assert given.scheduler_config.max_num_batched_tokens == 100
 
 
 @runs("cpu", quick="cpu")

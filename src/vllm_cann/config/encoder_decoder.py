@@ -1,8 +1,10 @@
 """Checks the launches of encoder-decoder models."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
+from vllm.utils.math_utils import cdiv
 
 from vllm_cann.config.ascend import AscendOptions
 from vllm_cann.config.naming import architecture_of
@@ -13,10 +15,32 @@ _ARCHITECTURES = "WhisperForConditionalGeneration", "CohereAsrForConditionalGene
 
 
 def apply_defaults(config: VllmConfig) -> None:
-    """Cross-attention needs a KV cache group of its own."""
+    model = config.model_config
     scheduler = config.scheduler_config
-    if config.model_config.is_encoder_decoder and scheduler.disable_hybrid_kv_cache_manager is None:
+    if not (model.is_encoder_decoder and _is_supported(model)):
+        return
+    # Cross-attention needs a KV cache group of its own.
+    if scheduler.disable_hybrid_kv_cache_manager is None:
         scheduler.disable_hybrid_kv_cache_manager = False
+    # vLLM caps its default at the decoder's tokens, but a step must also encode a whole clip.
+    cap = scheduler.max_num_seqs * model.max_model_len
+    clip = _clip_tokens(model.hf_config)
+    if scheduler.max_num_batched_tokens == cap < clip:
+        scheduler.max_num_batched_tokens = clip
+        scheduler.max_num_encoder_input_tokens = clip
+        scheduler.encoder_cache_size = max(scheduler.encoder_cache_size or 0, clip)
+
+
+def _is_supported(model: ModelConfig) -> bool:
+    return model.architecture in _ARCHITECTURES and model.hf_config.model_type != "cohere_asr_v2"
+
+
+def _clip_tokens(hf_config: Any) -> int:
+    """The encoder's tokens for the longest clip."""
+    if hf_config.model_type == "whisper":
+        return int(hf_config.max_source_positions)
+    frames = round(hf_config.max_audio_clip_s / hf_config.preprocessor["window_stride"])
+    return cdiv(frames, hf_config.encoder["subsampling_factor"])
 
 
 def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
@@ -24,7 +48,7 @@ def problems(config: VllmConfig, chip: Chip | None) -> Iterator[str]:
     if not model.is_encoder_decoder:
         return
     name = architecture_of(model)
-    if model.architecture not in _ARCHITECTURES or model.hf_config.model_type == "cohere_asr_v2":
+    if not _is_supported(model):
         yield (
             f"{name} is an encoder-decoder model that is not supported yet. Serve Whisper, "
             "Cohere Transcribe (version 1) or a decoder-only model."
