@@ -195,6 +195,12 @@ _INT4_EXPERTS = {
     "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
     "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.\w+_proj.*"],
 }
+_KIMI_K25 = {
+    **{"architectures": ["KimiK25ForConditionalGeneration"], "model_type": "kimi_k25"},
+    **{"dtype": "bfloat16", "tie_word_embeddings": False, "projection_hidden_size": 1152},
+    "text_config": _KIMI_K2
+    | {"max_position_embeddings": 262144, "quantization_config": _INT4_EXPERTS},
+}
 
 # By the last part of a model's name: its configuration, and the schemes of its attention, its
 # dense MLPs and its experts.
@@ -211,6 +217,7 @@ MODELS = {
         ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC"),
     ),
     "Kimi-K2-Thinking": (_KIMI_K2 | {"quantization_config": _INT4_EXPERTS}, None),
+    "Kimi-K2.5": (_KIMI_K25, None),
     "Qwen3-0.6B": (_qwen3(1024, 28, 16, 8, 3072, tie_word_embeddings=True), None),
     "Qwen3-Embedding-0.6B": (_qwen3(1024, 28, 16, 8, 3072, tie_word_embeddings=True), None),
     "Qwen3-8B": (_QWEN3_8B, None),

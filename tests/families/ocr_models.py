@@ -66,6 +66,7 @@ def save_kimi(folder):
     Path(folder, "preprocessor_config.json").write_text(processor)
 
     text = LATENT["DeepSeek-V3"][1] | {"model_type": "deepseek_v3", "vocab_size": 260}
+    text |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
     vision = {"num_hidden_layers": 2, "hidden_size": 144, "num_attention_heads": 2}
     vision |= {"intermediate_size": 96, "pos_emb_height": 5, "pos_emb_width": 5}
     others = {"image_token_id": 1, "projection_hidden_size": 144, "tie_word_embeddings": False}

@@ -8,6 +8,7 @@ from benchmarks.ranks import Ask
 from tests.engines import assert_replayed, engine, greedy
 from tests.families import layouts
 from tests.families.cases import DTYPE, covers
+from tests.families.compressing import compress
 from tests.families.ocr_models import (
     PADDLE_PICTURE,
     deepseek_inputs,
@@ -21,6 +22,7 @@ from tests.families.vision_models import (
     assert_answers_as_transformers,
     assert_sees_as_transformers,
 )
+from tests.quantized import packed_layers
 from vllm_cann.simulator import SimulatorError
 
 FEATURES = "graphs", "chunks", "prefix cache"
@@ -85,6 +87,23 @@ def test_it_matches_transformers(tmp_path, name):
     prompts = make_prompts()
     outputs = answers(model, prompts, max_num_batched_tokens=80)
     judge(model, DTYPE, prompts + prompts[:1], outputs)
+
+
+@covers("Kimi K2.5", "W4A16", on="cpu a2 a3", rare="cpu a2 a3")
+def test_kimi_has_int4_experts_as_published(tmp_path):
+    """The rules are inside `text_config`, and say nothing of the vision encoder."""
+    ignore = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*"]
+    ignore += [r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+    experts = r"^language_model\.model\.layers\.1\.mlp\.experts\."
+    source = save_kimi(tmp_path / "source")
+    model, twin = compress(source, tmp_path, experts, ignore, section="text_config")
+    prompts = kimi_prompts()
+    with engine(str(model), **OPTIONS) as llm:
+        outputs = llm.generate(prompts, greedy(6, logprobs=5), use_tqdm=False)
+        assert_replayed(llm, CUDAGraphMode.FULL)
+        (layer,) = packed_layers(llm)
+        assert ".layers.1.mlp.experts" in layer
+    assert_kimi_sees_as_transformers(twin, DTYPE, prompts, outputs)
 
 
 @pytest.mark.parametrize(
