@@ -52,6 +52,7 @@ class CannQuantConfig(QuantizationConfig):
     float_modules: frozenset[str] = frozenset()  # served as floats, whatever `source` says
     skipped_experts: frozenset[int] = frozenset()  # those that no layer of this rank holds
     _model_type = ""
+    _layers_without_values: tuple[str, ...] = ()
 
     @abstractmethod
     def schemes(self) -> set[Scheme]: ...
@@ -115,7 +116,10 @@ class CannQuantConfig(QuantizationConfig):
         parent, dot, leaf = module.rpartition(".")
         if self.describes(module):  # the checkpoint stores it fused, as GLM-4's does
             return [module]
-        return [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
+        parts = self.packed_modules_mapping.get(leaf, [leaf])
+        if module.endswith(self._layers_without_values):
+            parts = ["q_proj", "k_proj", "k_proj"]
+        return [parent + dot + part for part in parts]
 
     def describes(self, module: str) -> bool:
         """Whether `source` names exactly this layer."""
@@ -186,6 +190,7 @@ class CannQuantConfig(QuantizationConfig):
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
         self._model_type = getattr(hf_config, "model_type", "")
+        self._layers_without_values = _layers_without_values(hf_config)
         # For a tied model vLLM reads these headers next, and would not say which one is broken.
         if getattr(hf_config, "tie_word_embeddings", False):
             for file in Path(model_name).glob("*.safetensors"):
@@ -214,6 +219,15 @@ def mtp_prefixes(hf_config: Any) -> tuple[str, ...]:
     layers = tuple(f"model.layers.{hf_config.num_hidden_layers + n}." for n in range(count))
     has_embedding_apart = layers and hf_config.model_type == dots3_note.MODEL_TYPE
     return (*layers, dots3_note.MTP_PREFIX) if has_embedding_apart else layers
+
+
+def _layers_without_values(hf_config: Any) -> tuple[str, ...]:
+    """The name endings of Gemma 4's fused layers that load `k_proj` in place of `v_proj` too."""
+    text_config: Any = getattr(hf_config, "text_config", hf_config)
+    if not getattr(text_config, "attention_k_eq_v", False):
+        return ()
+    full = (at for at, kind in enumerate(text_config.layer_types) if kind == "full_attention")
+    return tuple(f".layers.{at}.self_attn.qkv_proj" for at in full)
 
 
 def _runs_on_floats(module: str) -> bool:
