@@ -4,7 +4,7 @@ import json
 import random
 import re
 import shutil
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
@@ -31,6 +31,7 @@ from tests.engines import (
     true_logits,
 )
 from tests.families.cases import DTYPE, covers, runs
+from tests.families.compressing import arrange_experts, compress
 from tests.families.dflash_models import DFlash, save_dflash
 from tests.families.hybrid_drafters import (
     HybridEagle3,
@@ -54,6 +55,7 @@ from tests.families.test_churn import churn
 from tests.families.test_speculation_dflash import assert_would_show, changed
 from tests.families.test_vision import qwen_prompts
 from tests.families.vision_models import assert_sees_as_transformers
+from tests.quantized import Copy
 from vllm_cann import LaunchError
 from vllm_cann.kv_cache.sizing import block_use
 from vllm_cann.model_runner.mamba import MambaStates
@@ -423,6 +425,27 @@ def test_a_modelslim_checkpoint_has_its_mtp_layer_in_either_type(
         outputs = generate(llm, [[5, 99]], greedy(30))
         assert quantized_methods(runner_of(llm).model)
         assert len(quantized_methods(runner_of(llm).get_draft_model())) == 4 * is_mtp_quantized
+    assert tokens_of(outputs) == [[*range(100, 130)]] and first_draft_rate(outputs) > 0.5
+
+
+@pytest.mark.parametrize(
+    ("quantized", "counts"),
+    [
+        pytest.param(r"^model\.", (3, 0), marks=runs("cpu a2", rare="a2"), id="target"),
+        pytest.param(r"^model.*\.layers\.1\.", (1, 0), marks=runs("cpu", rare="cpu"), id="one"),
+        pytest.param(r"^mtp\.", (0, 1), marks=runs("cpu", rare="cpu"), id="mtp"),
+    ],
+)
+def test_stacked_experts_stay_floats_beside_quantized_ones(counting, tmp_path, quantized, counts):
+    """`ignore` does not name them, since they are not linear layers."""
+    source = Copy(counting("qwen3.5-moe", has_tower=True), tmp_path)
+    source.change_tensors(partial(arrange_experts, pattern=quantized))
+    model, _ = compress(source.folder, tmp_path, r"\.experts\.\d", [r"re:(?!.*\.experts\.)"])
+    options = SMALL | {"skip_tokenizer_init": False, "language_model_only": True}
+    with speculating(str(model), mtp(2), **options, enforce_eager=True) as llm:
+        outputs = generate(llm, [[5, 99]], greedy(30))
+        models = runner_of(llm).model, runner_of(llm).get_draft_model()
+        assert tuple(len(quantized_methods(one)) for one in models) == counts
     assert tokens_of(outputs) == [[*range(100, 130)]] and first_draft_rate(outputs) > 0.5
 
 

@@ -135,10 +135,7 @@ class DraftModelLoader(DefaultModelLoader):
                 'that has kept the layer, or use "method": "ngram" in --speculative-config.'
             )
         if not (self._is_dummy or isinstance(self.format, OnlineQuantConfig)):
-            # Quantization tools may leave the MTP layer in floats without recording that.
-            weights = (name for name in self._own if name.endswith(".weight"))
-            floats = (name for name in weights if not self._own.is_integer(name))
-            self.format.float_modules = frozenset(name.removesuffix(".weight") for name in floats)
+            self.format.survey_mtp_layer(self._own)
 
     @cached_property
     def _whole(self) -> Checkpoint:

@@ -103,6 +103,12 @@ class CannQuantConfig(QuantizationConfig):
     def survey(self, checkpoint: Checkpoint) -> None:
         """Inspect the checkpoint's tensors before the model is built."""
 
+    def survey_mtp_layer(self, checkpoint: Checkpoint) -> None:
+        """Quantization tools may leave the MTP layer in floats without recording that."""
+        weights = (name for name in checkpoint if name.endswith(".weight"))
+        floats = (name for name in weights if not checkpoint.is_integer(name))
+        self.float_modules = frozenset(name.removesuffix(".weight") for name in floats)
+
     def check_files(self, folder: Path, files: list[Path]) -> list[Path]:
         """Return the weight files that belong to the checkpoint."""
         return files

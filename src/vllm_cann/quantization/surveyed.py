@@ -22,7 +22,7 @@ class SurveyedConfig(CannQuantConfig):
     def __init__(self) -> None:
         super().__init__()
         self._surveyed: dict[str, Scheme | None] = {}  # by vLLM's names, once its model is built
-        self._has_stacked_experts = False
+        self._lacks_single_experts = False
 
     @abstractmethod
     def described_scheme(self, module: str) -> Scheme | None:
@@ -39,9 +39,13 @@ class SurveyedConfig(CannQuantConfig):
         """A quantized layer's tensors, by the names in `scheme.py`."""
 
     def survey(self, checkpoint: Checkpoint) -> None:
-        self._has_stacked_experts = not any(re.search(_AN_EXPERT, name) for name in checkpoint)
+        self._lacks_single_experts = _lacks_single_experts(checkpoint)
         modules = by_module(checkpoint)
         self._surveyed = {module: self.stored_scheme(checkpoint, module) for module in modules}
+
+    def survey_mtp_layer(self, checkpoint: Checkpoint) -> None:
+        super().survey_mtp_layer(checkpoint)
+        self._lacks_single_experts = _lacks_single_experts(checkpoint)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         surveyed = self._surveyed.items()
@@ -50,9 +54,14 @@ class SurveyedConfig(CannQuantConfig):
     def scheme_of(self, module: str) -> Scheme | None:
         if module in self._surveyed:
             return self._surveyed[module]
-        if self._has_stacked_experts and re.search(_AN_EXPERT, module):
+        if self._is_stacked_expert(module):
             return None  # stacked experts are not Linear modules, so they were not quantized
         return None if self.has_float_towers and is_tower(module) else self.described_scheme(module)
+
+    def _is_stacked_expert(self, module: str) -> bool:
+        """A stack is a tensor of the module `experts` itself. Some models name it otherwise."""
+        parent, *leaf = re.split(_AN_EXPERT, module)
+        return bool(leaf) and (f"{parent}.experts" in self._surveyed or self._lacks_single_experts)
 
     def describes(self, module: str) -> bool:
         return module in self._surveyed
@@ -66,6 +75,10 @@ class SurveyedConfig(CannQuantConfig):
                 yield from self.as_served(checkpoint, module, scheme, layer)
             else:
                 yield from ((name, checkpoint.read(name)) for name in names)
+
+
+def _lacks_single_experts(checkpoint: Checkpoint) -> bool:
+    return not any(re.search(_AN_EXPERT, name) for name in checkpoint)
 
 
 def renamed(hf_to_vllm_mapper: Any, module: str) -> str:
