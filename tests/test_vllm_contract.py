@@ -256,6 +256,8 @@ REACHES = {
         "vllm.model_executor.models.whisper": [
             "self.embed_tokens = nn.Embedding(",
             "self.attn = WhisperEncoderAttention(",
+            'vllm_config=vllm_config, prefix=f"{prefix}.layers"',
+            '_create_fake_bias_for_k_proj(weights, ".k_proj.weight")',
             "kv, _ = self.kv_proj(encoder_hidden_states)\n            k, v = kv.split(",
         ],
         "vllm.model_executor.models.cohere_asr": [

@@ -141,6 +141,8 @@ class CannQuantConfig(QuantizationConfig):
         from vllm_cann.quantization.linear import QuantizedLinearMethod
 
         prefix = prefix.removeprefix(f"{DRAFT_MODEL}.")
+        if self._model_type == "whisper":  # its prefixes are not the names of its modules
+            prefix = re.sub(r"^(\.\w+\.layers\.\d+)\.layers", r"model\1", prefix)
         if isinstance(layer, ParallelLMHead):
             prefix = re.sub(r"(?<=\d)\.head$", ".shared_head.head", prefix)  # an MTP layer's
             scheme = self.head_scheme(prefix or "lm_head")
