@@ -13,6 +13,11 @@ from transformers import (
     Gemma4Config,
     Gemma4ImageProcessor,
     Gemma4Processor,
+    Gemma4UnifiedAudioFeatureExtractor,
+    Gemma4UnifiedConfig,
+    Gemma4UnifiedImageProcessor,
+    Gemma4UnifiedProcessor,
+    Gemma4UnifiedVideoProcessor,
     Gemma4VideoProcessor,
     PreTrainedTokenizerFast,
 )
@@ -76,11 +81,18 @@ def byte_tokenizer(**special):
     )
 
 
-def save_gemma4_with_tower(name, folder):
+def _gemma4_tokenizer():
+    """With the ids of its special tokens, as a configuration names them."""
     special = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
     special |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
     special |= {"video_token": "<|video|>"}
     tokenizer = byte_tokenizer(**special)
+    ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in special.items()}
+    return tokenizer, ids
+
+
+def save_gemma4_with_tower(name, folder):
+    tokenizer, ids = _gemma4_tokenizer()
     pictures = Gemma4ImageProcessor(max_soft_tokens=70, patch_size=4)
     videos = Gemma4VideoProcessor(num_frames=2, patch_size=4)
     parts = Gemma4AudioFeatureExtractor(), pictures, tokenizer, videos
@@ -91,11 +103,25 @@ def save_gemma4_with_tower(name, folder):
     vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 640}
     vision |= {"head_dim": 64 if is_small else 72, "default_output_length": 70}
     vision |= {"use_clipped_linears": is_small, "standardize": not is_small}
-    ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in special.items()}
     audio = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     audio |= {"subsampling_conv_channels": [128, 8], "output_proj_dims": 64}
     towers = {"vision_config": vision, "audio_config": audio if is_small else None}
     config = Gemma4Config(text_config=_text_config(name), **towers, **ids)
+    return _save(AutoModelForImageTextToText, config, folder)
+
+
+def save_gemma4_unified(folder):
+    """It has no towers: patches of pixels and frames of samples are projected to tokens."""
+    tokenizer, ids = _gemma4_tokenizer()
+    pictures = Gemma4UnifiedImageProcessor(max_soft_tokens=70, patch_size=4)
+    videos = Gemma4UnifiedVideoProcessor(num_frames=2, patch_size=4)
+    parts = Gemma4UnifiedAudioFeatureExtractor(), pictures, tokenizer, videos
+    Gemma4UnifiedProcessor(*parts, image_seq_length=70, audio_seq_length=90).save_pretrained(folder)
+
+    text = tiny_config("gemma4_unified_text", _LARGE | {"num_hidden_layers": 3})
+    vision = {"patch_size": 4, "mm_embed_dim": 64, "output_proj_dims": 64, "num_soft_tokens": 70}
+    ids["eoa_token_index"] = ids.pop("eoa_token_id")
+    config = Gemma4UnifiedConfig(text_config=text, vision_config=vision, audio_config={}, **ids)
     return _save(AutoModelForImageTextToText, config, folder)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from transformers import AutoProcessor
+from transformers.models.gemma4_unified import modeling_gemma4_unified as unified
 from vllm.config import CUDAGraphMode
 
 from tests.engines import (
@@ -17,7 +18,11 @@ from tests.engines import (
 )
 from tests.families.audio_models import RATE, YOUNG_MAN
 from tests.families.cases import DTYPE, covers
-from tests.families.gemma_models import save_gemma3_with_tower, save_gemma4_with_tower
+from tests.families.gemma_models import (
+    save_gemma3_with_tower,
+    save_gemma4_unified,
+    save_gemma4_with_tower,
+)
 from tests.families.layouts import assert_answers_as_one_rank, case, serve
 from tests.families.vision_models import (
     CAT,
@@ -109,6 +114,32 @@ def test_it_hears_as_transformers(tmp_path):
         outputs = llm.generate(prompt, greedy(4, logprobs=5, prompt_logprobs=2), use_tqdm=False)
     inputs = AutoProcessor.from_pretrained(model)(text=text, audio=YOUNG_MAN, return_tensors="pt")
     assert_answers_as_transformers(model, DTYPE, [inputs], outputs)
+
+
+@covers("Gemma 4 Unified", "graphs", "chunks", "prefix cache", on="cpu a2", rare="cpu a2")
+def test_the_unified_variant_sees_and_hears_as_transformers(tmp_path, monkeypatch):
+    """The judge takes the masks of transformers' `generate`, which are those of the other variants.
+
+    Its `forward` alone would let an image attend both ways in the full layers too.
+    """
+    masks = unified.create_masks_for_vision_model
+    monkeypatch.setattr(unified, "create_masks_for_generate", masks)
+    model = save_gemma4_unified(tmp_path)
+    upright = CAT.rotate(90, expand=True).resize((112, 196))
+    text = f"{'Look at this. ' * 5}<|image|>{' and at that' * 7}<|image|>?"
+    prompts = [looking(text, CAT, upright), {"prompt": "No picture"}, looking("<|image|>Eh?", CAT)]
+    clip = {"prompt": "Listen: <|audio|> Who?", "multi_modal_data": {"audio": (YOUNG_MAN, RATE)}}
+    options = {"skip_tokenizer_init": False, "limit_mm_per_prompt": PICTURES_ONLY | {"audio": 1}}
+    with engine(model, **SMALL, **options) as llm:
+        params = greedy(5, logprobs=5, prompt_logprobs=2)
+        *outputs, heard = llm.generate([*prompts, clip], params, use_tqdm=False)
+        outputs += llm.generate(prompts[:1], greedy(3, logprobs=5), use_tqdm=False)
+        assert outputs[-1].num_cached_tokens >= 256
+        assert_replayed(llm, CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE)
+    assert_sees_as_transformers(model, DTYPE, prompts + prompts[:1], outputs)
+    processor = AutoProcessor.from_pretrained(model)
+    inputs = processor(text=clip["prompt"], audio=YOUNG_MAN, return_tensors="pt")
+    assert_answers_as_transformers(model, DTYPE, [inputs], [heard])
 
 
 @covers(DENSE, "eager", on="cpu")
