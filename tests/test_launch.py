@@ -78,8 +78,10 @@ def test_a_flag_that_only_tunes_speed_is_turned_off_with_a_warning(tiny, monkeyp
     monkeypatch.setenv("VLLM_PP_TRANSPORT", "nixl")
     options = {"prefix_match_unit": 16, "numa_bind": True, "numa_bind_nodes": [0]}
     options |= {"kv_sharing_fast_prefill": True, "enable_ep_weight_filter": True, "ubatch_size": 2}
+    options |= {"enable_cumem_allocator": True, "enable_prefill_hold": True}
     config = configure(tiny("qwen2"), **options)
     settings = vars(config.cache_config) | vars(config.parallel_config)
+    settings |= vars(config.model_config) | vars(config.scheduler_config)
     for name in options:
         assert f"--{name.replace('_', '-')} has no effect" in log() and not settings[name]
     assert "VLLM_PP_TRANSPORT has no effect" in log() and "VLLM_PP_TRANSPORT" not in os.environ

@@ -45,17 +45,20 @@ _FREE_TEXT_KEYS = {"id2label", "content", "extra_special_tokens", "prompts"}
 _SAVE_AS_UTF8 = "Save it as UTF-8 without a byte-order mark."
 
 
-def check_before_vllm_reads() -> None:
-    """Checks the model's files.
+def check_before_vllm_reads() -> Any:
+    """Checks the model's files, and returns the engine's arguments if there are any.
 
     vLLM calls no hook with the engine's arguments before it reads config.json, so this finds them
     on the stack.
     """
+    arguments = None
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "create_engine_config":
-            _check_folders(frame.f_locals["self"])
+            arguments = frame.f_locals["self"]
+            _check_folders(arguments)
         elif frame.f_code.co_qualname == "LLM.__init__":
             check_template(frame.f_locals.get("chat_template"))
+    return arguments
 
 
 def _check_folders(arguments: Any) -> None:

@@ -6,21 +6,23 @@ from operator import attrgetter
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.logger import init_logger
 
 from vllm_cann.config.ascend import graph_mode
+from vllm_cann.config.env import Settings
 from vllm_cann.config.expert_placement import expert_ranks
 from vllm_cann.config.naming import architecture_of
 from vllm_cann.config.options import given_keys
 from vllm_cann.config.parallel import ParallelOptions
 from vllm_cann.hardware import Chip
 
+logger = init_logger("vllm.cann")
+
 NO_EP = "It needs --enable-expert-parallel, an MoE model and more than one TP or DP rank."
 # Each of vLLM's flags, with the setting that it changes and the value that turns it off.
 _VLLM_FLAGS: dict[str, tuple[str, Any]] = {
     "--enable-ep-weight-filter": ("parallel_config.enable_ep_weight_filter", False),
-    "--enable-prefill-hold": ("scheduler_config.enable_prefill_hold", False),
     "--eplb-config.initial_placement": ("parallel_config.eplb_config.initial_placement", None),
-    "--enable-cumem-allocator": ("model_config.enable_cumem_allocator", False),
     "--kv-sharing-fast-prefill": ("cache_config.kv_sharing_fast_prefill", False),
     "--ubatch-size": ("parallel_config.ubatch_size", 0),
     "--numa-bind": ("parallel_config.numa_bind", False),
@@ -38,6 +40,15 @@ _MULTIMODAL_FLAGS: dict[str, tuple[str, Any]] = {
 # Their layers are a norm, attention, a norm and an MLP, and nothing else touches the residual.
 _FLASHCOMM_MODELS = ["Llama", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV2", "DeepseekV3", "Glm4Moe"]
 _FLASHCOMM_MODELS += ["DeepseekV32", "GlmMoeDsa", "PanguProMoE"]
+
+
+def turn_off_early(engine_args: Any) -> None:
+    """vLLM would refuse these two before it gives the plugin its configuration."""
+    for name in "enable_cumem_allocator", "enable_prefill_hold":
+        if getattr(engine_args, name, False):
+            setattr(engine_args, name, False)
+            device = Settings.from_environment().device
+            logger.warning("--%s has no effect on %s.", name.replace("_", "-"), device)
 
 
 def turn_off_unusable(config: VllmConfig, chip: Chip | None) -> list[tuple[str, str]]:

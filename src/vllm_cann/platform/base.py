@@ -35,10 +35,10 @@ class CannPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: FlexibleArgumentParser | None = None) -> None:
-        from vllm_cann.config import api_keys, config_file, model_files
+        from vllm_cann.config import api_keys, config_file, model_files, tuning
 
         if parser is None:
-            model_files.check_before_vllm_reads()
+            tuning.turn_off_early(model_files.check_before_vllm_reads())
             return
         from vllm_cann.supervision.patches import patch_commands
 
