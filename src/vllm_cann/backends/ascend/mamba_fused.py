@@ -66,7 +66,7 @@ class FusedDeltaRule:
         def advance(tokens: slice) -> Tensor:
             part = x.map(lambda v: v.unflatten(0, blocks.shape)[:, tokens].flatten(0, 1))
             out = self.advance(part, scale, ssm_state, blocks[:, tokens].contiguous())
-            return out.unflatten(0, (len(blocks), -1))
+            return out.reshape(len(blocks), -1, *out.shape[1:])
 
         cut = _MAX_DECODE_TOKENS
         first = advance(slice(cut))
