@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from vllm.config import CUDAGraphMode
+from vllm.model_executor.models.utils import compute_skip_topk_layers
 
 from tests.dequantized import save_widened
 from tests.engines import (
@@ -262,6 +263,15 @@ def test_an_override_makes_a_layer_share_indices(saved, keys):
     model = saved(GLM, indexer_types=None)
     with engine(model, hf_overrides=keys, enforce_eager=True, **SMALL) as llm:
         assert bytes_of_a_token(llm) == [4 * 704, 4 * 704, 4 * 576]
+
+
+@ON_THE_CPU
+@pytest.mark.parametrize("pattern", [None, "FFSF"])
+def test_an_override_moves_the_layers_that_share_indices(tmp_path, pattern):
+    changes = {"num_hidden_layers": 4, "indexer_types": None, "index_topk_freq": 2}
+    changes["index_topk_pattern"] = pattern
+    config = configured(tmp_path, GLM, changes, hf_overrides={"index_skip_topk_offset": 3})
+    assert compute_skip_topk_layers(config.model_config.hf_text_config) == {3}
 
 
 @ON_THE_CPU

@@ -118,12 +118,14 @@ def apply_defaults(config: VllmConfig) -> None:
 
 def _agree_on_sharing(model: ModelConfig) -> None:
     """transformers reads `indexer_types`, and derives it before `--hf-overrides` is applied. vLLM's
-    model reads only the pattern and the frequency."""
+    model reads only the pattern, or without one the frequency and its offset."""
     text = model.hf_text_config
     if not (kinds := getattr(text, "indexer_types", None)):
         return
     overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
-    if not overrides.keys() & {"index_topk_pattern", "index_topk_freq"}:
+    if overrides.keys() & {"index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"}:
+        text.index_topk_pattern = overrides.get("index_topk_pattern")
+    else:
         text.index_topk_pattern = "".join("S" if kind == "shared" else "F" for kind in kinds)
     text.indexer_types = None
 
