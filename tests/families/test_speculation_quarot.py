@@ -8,10 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engines import generate, greedy, random_prompts
+from tests.engines import configure, generate, greedy, random_prompts
 from tests.families.cases import runs
 from tests.families.speculating import assert_drafts_as_the_reference, speculating
 from vllm_cann import LaunchError
+from vllm_cann.transfer.stores.caches import identity_of
 
 DESCRIPTION, ROTATION = "quant_model_description.json", "optional/quarot.safetensors"
 ONE_GRAPH = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [2]}
@@ -133,3 +134,19 @@ def test_a_bad_rotation_file_is_refused(drafted, tmp_path, content, words):
         file.write_bytes(content)
     with pytest.raises(LaunchError, match=words):
         answers(tmp_path, config)
+
+
+@runs("cpu")
+@pytest.mark.parametrize(("method", "key"), [("mtp", "is_rot_used"), ("eagle3", "optional")])
+def test_blocks_of_a_drafter_that_was_not_rotated_are_misses(drafted, tmp_path, method, key):
+    plain, config = drafted(method)
+    path = rotated(plain, tmp_path) / DESCRIPTION
+
+    def identities():
+        drafts = {**config}, None
+        return [identity_of(configure(str(tmp_path), speculative_config=one)) for one in drafts]
+
+    with_drafter, alone = identities()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: None}))
+    unrotated = identities()
+    assert unrotated[0] != with_drafter and unrotated[1] == alone

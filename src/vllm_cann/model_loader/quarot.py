@@ -29,6 +29,21 @@ _EMBEDDING = "model.embed_tokens"
 _FIX = "Download or export the checkpoint again, or remove --speculative-config."
 
 
+def rotation_files(config: VllmConfig) -> dict[str, str]:
+    """The file of each matrix that the launch's drafter needs. It is empty without QuaRot."""
+    spec, format = config.speculative_config, config.quant_config
+    if not (spec and spec.uses_target_hidden_states and isinstance(format, ModelSlimConfig)):
+        return {}
+    file: Any = format.metadata
+    for key in ("optional", "quarot", "rotation_map", _ROTATION):
+        file = file.get(key) if isinstance(file, dict) else None
+    is_mtp = spec.method == "mtp"  # ModelSlim has rotated that layer too
+    files = {_ROTATION: str(file)} if file and not is_mtp else {}
+    if format.metadata.get("is_rot_used") and (is_mtp or file):
+        files[_NORM] = _NORM_FILE
+    return files
+
+
 class DraftRotations(nn.Module):
     """The layers between a drafter and its target. Without QuaRot, they change nothing."""
 
@@ -47,15 +62,10 @@ class QuaRot:
         assert config.speculative_config is not None
         self._spec = config.speculative_config
         self._size = config.model_config.get_hidden_size()
-        format = config.quant_config
-        metadata = format.metadata if isinstance(format, ModelSlimConfig) else {}
-        file: Any = metadata
-        for key in ("optional", "quarot", "rotation_map", _ROTATION):
-            file = file.get(key) if isinstance(file, dict) else None
-        is_mtp = self._spec.method == "mtp"  # ModelSlim has rotated that layer too
-        self._rotation = self._read(_ROTATION, str(file)) if file and not is_mtp else None
-        needs_norm = metadata.get("is_rot_used") and (is_mtp or file)
-        self._norm = self._read(_NORM, _NORM_FILE) if needs_norm else None
+        files = rotation_files(config)
+        matrices = {name: self._read(name, file) for name, file in files.items()}
+        self._rotation = matrices.get(_ROTATION)
+        self._norm = matrices.get(_NORM)
 
     def attach(self, model: Any, shares_head: bool) -> DraftRotations:
         """Build the layers, and put the one for a borrowed embedding into the draft model."""

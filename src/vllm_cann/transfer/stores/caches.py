@@ -12,6 +12,7 @@ from vllm.config import VllmConfig
 from vllm_cann.config import Settings
 from vllm_cann.config.sparse import SparseOptions, is_sparse
 from vllm_cann.device import current_backend
+from vllm_cann.model_loader.quarot import rotation_files
 from vllm_cann.ops import KVCache
 from vllm_cann.transfer.model_settings import model_settings
 
@@ -44,6 +45,7 @@ def identity_of(config: VllmConfig) -> str:
         os.environ.get("VLLM_PP_LAYER_PARTITION"),
         drafts and (drafts.method, drafts.model),
         *(SparseOptions.of(config) if is_sparse(model) else ()),
+        *rotation_files(config),  # they change the drafter's caches
     )
 
 
