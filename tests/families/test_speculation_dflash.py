@@ -6,6 +6,7 @@ from copy import copy
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from vllm.config import CUDAGraphMode
 
@@ -208,3 +209,17 @@ def test_a_missing_tensor_is_named(drafted, tmp_path, lost):
     save_file({name: x.clone() for name, x in tensors.items() if name != lost}, file)
     with pytest.raises(LaunchError, match=lost), speculating(target, config):
         pass
+
+
+@runs("cpu")
+def test_a_padded_vocabulary_needs_no_d2t_and_a_mask_embedding_is_dropped(drafted, tmp_path):
+    target, config = drafted("dflash")
+    padded = changed(config, tmp_path / "draft", {"draft_vocab_size": 512})
+    head = load_file(Path(target, "model.safetensors"))["lm_head.weight"]
+    tensors = load_file(file := Path(padded["model"], "model.safetensors"))
+    tensors["lm_head.weight"] = torch.cat([head, 4 * head[5:17]])  # the padding would be chosen
+    tensors["mask_embedding"] = head[0]
+    save_file({name: x.clone() for name, x in tensors.items()}, file)
+    with speculating(target, padded, enforce_eager=True) as llm, recorded_drafts(llm) as proposals:
+        generate(llm, random_prompts([9]), greedy(6))
+    assert_proposes(DFlash(target, config), proposals)

@@ -13,7 +13,8 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, process_eagle_we
 
 from vllm_cann.device import current_backend
 
-_UNUSED = "t2d", "confidence_head."  # for training, and for adaptive verification
+# For training, for adaptive verification, and a placeholder that vLLM's loaders drop too.
+_UNUSED = "t2d", "confidence_head.", "mask_embedding"
 
 
 class DFlashForCausalLM(DFlashQwen3ForCausalLM):
@@ -24,6 +25,8 @@ class DFlashForCausalLM(DFlashQwen3ForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._target_vocabulary = vllm_config.model_config.get_vocab_size()
+        if self.config.draft_vocab_size > self._target_vocabulary:  # padding changes no id
+            self.draft_id_to_target_id = None
         inner = self.model
         # vLLM reads only its type, and no checkpoint's weights include it.
         placeholder = inner.mask_embedding.data
@@ -39,7 +42,8 @@ class DFlashForCausalLM(DFlashQwen3ForCausalLM):
         for name, weight in weights:
             process_eagle_weight(self, name)
             if name == "d2t":
-                renamed.append(("draft_id_to_target_id", weight))
+                if self.draft_id_to_target_id is not None:
+                    renamed.append(("draft_id_to_target_id", weight))
             elif not name.startswith(_UNUSED):
                 renamed.append((name if name.startswith("lm_head.") else f"model.{name}", weight))
         return AutoWeightsLoader(self).load_weights(renamed)
