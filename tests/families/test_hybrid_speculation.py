@@ -456,6 +456,19 @@ def test_a_plain_model_drafts_for_a_hybrid(counting, tiny):
     assert_matches_transformers(model, DTYPE, outputs)
 
 
+@runs("cpu a2", rare="a2")
+def test_a_drafter_s_block_holds_the_state_of_a_model_without_attention(counting, tiny):
+    model = counting("mamba2")
+    config = {"method": "draft_model", "model": tiny("qwen2"), "num_speculative_tokens": 2}
+    with speculating(model, config, **SMALL | {"max_model_len": 300}) as llm:
+        outputs = generate(llm, random_prompts([124, 9]), greedy(8, logprobs=5))
+        caches = [cache.parts for cache in runner_of(llm).kv_caches.by_layer().values()]
+        assert caches[0]["ssm"].data_ptr() in {c["v"].data_ptr() for c in caches[-2:]}
+        assert_cache_is_within_its_budget(llm)
+    assert all(map(accepted, outputs))
+    assert_matches_transformers(model, DTYPE, outputs)
+
+
 @runs("cpu", "cpu")
 def test_what_a_hybrid_cannot_draft_with_is_refused(counting, tmp_path):
     model = counting("qwen3.5")

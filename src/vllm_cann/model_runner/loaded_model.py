@@ -43,6 +43,8 @@ class LoadedModel:
         self.weights = PackedWeights(self.model)
         with refusing_unsupported_operators(architecture):
             self.draft_model = _load_draft_model(config, self.model)
+        if config.model_config.is_attention_free:  # only a drafter has attention layers to fit
+            kv_caches.fit_block_size_to_mamba_state()
         for model in (self.model, self.draft_model):
             if model is not None:
                 fuse_qk_norms_with_rope(model)
