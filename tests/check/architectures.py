@@ -135,6 +135,10 @@ _GPT_OSS["quantization_config"] = {
         *("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
     ],
 }
+_GEMMA4_DFLASH = _DFLASH | {
+    "layer_types": ["sliding_attention"] * 4 + ["full_attention"],
+    **{"sliding_window": 2048, "use_sliding_window": True, "vocab_size": 262144},
+}
 _GEMMA4 = {
     **{"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"},
     "dtype": "bfloat16",
@@ -234,6 +238,7 @@ MODELS = {
     "gpt-oss-20b": (_GPT_OSS, None),
     "dots3-note-prev": (_DOTS3, None),
     "gemma-4-31B-it": (_GEMMA4, None),
+    "gemma-4-DFlash": (_qwen3(5376, 5, 64, 8, 10752, **_GEMMA4_DFLASH), None),
     "pangu-pro-moe-model": (_PANGU, None),
     "PaddleOCR-VL": (_PADDLE_OCR, None),
     "DeepSeek-OCR-2": (_DEEPSEEK_OCR_2, None),

@@ -34,6 +34,23 @@ def test_a_recipe_fits(check, soc, devices, line):
     assert not re.search("no effect|streams|events|HCCL_BUFFSIZE", str(report["warnings"]))
 
 
+@pytest.mark.rare
+def test_gemma_4_keeps_its_kv_cache_beside_a_drafter(check):
+    drafts = '{"method": "dflash", "model": "gemma-4-DFlash", "num_speculative_tokens": 15}'
+    launch = "gemma-4-31B-it -tp 4 --max-model-len 32768 --max-num-seqs 8 --language-model-only"
+    code, report = check("a2", 4, f"{launch} --enforce-eager --speculative-config '{drafts}'")
+    assert code == 0 and report["memory"][0]["kv_cache"] > 40 * 2**30
+    assert "is cut" not in str(report["warnings"])
+
+
+@pytest.mark.rare
+def test_memory_that_attention_cannot_index_is_warned_about(check):
+    one_layer = """--hf-overrides '{"num_hidden_layers": 1, "layer_types": ["full_attention"]}'"""
+    code, report = check("a2", 1, f"Qwen3-0.6B --max-model-len 512 --enforce-eager {one_layer}")
+    assert code == 0 and report["memory"][0]["kv_cache"] <= 8 * 2**30
+    assert re.search(r"is cut to 16383 blocks.*leaves \d\d\.\d GiB", str(report["warnings"]))
+
+
 def test_a_310p_with_tp_captures_the_graphs_that_its_events_allow(check):
     launch = "Qwen3-8B -tp 2 --dtype float16 --max-model-len 2048 --max-num-seqs 32"
     code, report = check("310p", 2, launch)

@@ -77,6 +77,7 @@ class DFlash:
         self.windows = [None] * _LAYERS
         self.is_causal = [False] * _LAYERS
         self.value_scale = 1
+        self.embed = self.target.model.embed_tokens
 
     def linear(self, x, name):
         return x @ self.weights[f"{name}.weight"].T
@@ -114,7 +115,7 @@ class DFlash:
     def outputs(self, tokens, count):
         context = self.states(torch.tensor(tokens[:-1]))
         ids = tokens[-1:] + [_MASK] * (count - self.predicts_next)
-        x = self.target.model.embed_tokens(torch.tensor(ids))
+        x = self.embed(torch.tensor(ids))
         for at in range(_LAYERS):
             name = f"layers.{at}."
             x = x + self.attention(at, context, self.norm(x, f"{name}input_layernorm"))

@@ -38,8 +38,8 @@ GEMMA4 = {
 }
 
 
-def _text_config(name):
-    options = GEMMA4[name]
+def _text_config(name, **changes):
+    options = GEMMA4[name] | changes
     return tiny_config("gemma4_text", options | {"num_hidden_layers": len(options["layer_types"])})
 
 
@@ -59,8 +59,8 @@ def _save(auto_class, config, folder):
     return str(folder)
 
 
-def save_gemma4(name, folder):
-    return _save(AutoModelForCausalLM, _text_config(name), folder)
+def save_gemma4(name, folder, **changes):
+    return _save(AutoModelForCausalLM, _text_config(name, **changes), folder)
 
 
 def byte_tokenizer(**special):

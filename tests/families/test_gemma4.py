@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from transformers import AutoProcessor
+from transformers import AutoModelForCausalLM, AutoProcessor
 from vllm.config import CUDAGraphMode
 
 from tests.engines import (
@@ -14,11 +14,17 @@ from tests.engines import (
     greedy,
     random_prompts,
     runner_of,
+    tiny_config,
 )
 from tests.families.audio_models import RATE, YOUNG_MAN
-from tests.families.cases import DTYPE, covers
-from tests.families.gemma_models import save_gemma3_with_tower, save_gemma4_with_tower
+from tests.families.cases import DTYPE, covers, runs
+from tests.families.dflash_models import DFlash, save_dflash
+from tests.families.gemma_models import save_gemma3_with_tower, save_gemma4, save_gemma4_with_tower
 from tests.families.layouts import assert_answers_as_one_rank, case, serve
+from tests.families.lora_adapters import base_model
+from tests.families.speculating import accepted, assert_proposes, recorded_drafts, speculating
+from tests.families.test_hybrid_speculation import assert_cache_is_within_its_budget, ngrams
+from tests.families.test_speculation_dflash import changed
 from tests.families.vision_models import (
     CAT,
     assert_answers_as_transformers,
@@ -61,6 +67,67 @@ def assert_layers_share_memory(runner):
     caches = [layer.self_attn.attn.kv_cache for layer in runner.model.model.layers]
     assert len({cache.keys.data_ptr() for cache in caches}) == 1
     assert len({cache.keys.shape for cache in caches}) == 2
+
+
+def answers_with_drafts(llm):
+    """Past the window, through chunks and a block's end, and from the prefix cache."""
+    prompts = random_prompts([270, 250, 23])
+    outputs = generate(llm, prompts, greedy(12, logprobs=5))
+    outputs += generate(llm, prompts[:1], greedy(3, logprobs=5))
+    assert_replayed(llm, CUDAGraphMode.FULL)
+    return outputs
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(E2B, marks=runs("cpu a2", rare="a2")),
+        pytest.param(DENSE, marks=runs("cpu a2", rare="cpu a2")),
+    ],
+)
+def test_n_grams_change_no_answer(models, name):
+    with speculating(models(name), ngrams(3), **SMALL) as llm:
+        outputs = answers_with_drafts(llm)
+    counts = [count for output in outputs for count in accepted(output)]
+    assert outputs[-1].num_cached_tokens == 256 and min(counts) < max(counts)
+    assert_matches_transformers(models(name), DTYPE, outputs)
+
+
+@runs("cpu a2", rare="a2")
+def test_a_drafter_s_full_layer_joins_the_group_of_the_target_s(tmp_path):
+    """In a group of its own, it would make every group one layer, and all share one tensor."""
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+    model = save_gemma4(DENSE, tmp_path / "target", layer_types=kinds * 2)
+    save_dflash("dflash", base_model(model), tmp_path / "draft")
+    config = {"method": "dflash", "model": str(tmp_path / "draft"), "num_speculative_tokens": 3}
+    reference = DFlash(model, config)
+    reference.windows, reference.is_causal = [20, None], [True, False]
+    reference.embed = lambda ids: reference.target.model.embed_tokens.weight[ids]  # not scaled
+    mixed = {"layer_types": kinds[1:], "sliding_window": 20, "use_sliding_window": True}
+    config = changed(config, tmp_path / "mixed", mixed)
+    with speculating(model, config, **SMALL) as llm, recorded_drafts(llm) as proposals:
+        outputs = answers_with_drafts(llm)
+        groups = runner_of(llm).state.req_states.groups
+        assert sorted(len(group.layers) for group in groups) == [1, 2, 2, 3]
+        assert_cache_is_within_its_budget(llm)
+    assert_proposes(reference, proposals[::4])
+    assert_matches_transformers(model, DTYPE, outputs)
+
+
+@runs("cpu a2", rare="cpu a2")
+def test_a_drafter_that_is_wider_than_the_full_layers_joins_them_too(tmp_path):
+    kinds = ["sliding_attention", "full_attention"]
+    model = save_gemma4(DENSE, tmp_path / "target", layer_types=kinds * 2)
+    wide = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+    wide |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    drafter = AutoModelForCausalLM.from_config(tiny_config("qwen3", wide))
+    drafter.save_pretrained(folder := str(tmp_path / "draft"))
+    config = {"method": "draft_model", "model": folder, "num_speculative_tokens": 2}
+    with speculating(model, config, **SMALL) as llm:
+        outputs = answers_with_drafts(llm)
+        assert [len(group.layers) for group in runner_of(llm).state.req_states.groups] == [2, 3]
+        assert_cache_is_within_its_budget(llm)
+    assert_matches_transformers(model, DTYPE, outputs)
 
 
 @covers(E2B, "compiled", on="a2", rare="a2")

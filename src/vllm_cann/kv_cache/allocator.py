@@ -5,7 +5,8 @@ the parts that they have in common. Attention layers with unlike heads, as in Ge
 too: vLLM gives the narrower ones more tokens in a block.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
@@ -72,7 +73,15 @@ class KVCacheAllocator:
         self._chip = Settings.from_environment().chip
         self._layers: dict[str, Any] = config.compilation_config.static_forward_context
         self._is_hybrid = False  # it has both attention and Mamba layers
+        self._draft_layers: set[str] = set()
         self.mamba_states: list[Tensor] = []
+
+    @contextmanager
+    def noting_draft_layers(self) -> Iterator[None]:
+        """The layers that are built in this context are the drafter's."""
+        target_layers = {*self._layers}
+        yield
+        self._draft_layers = self._layers.keys() - target_layers
 
     def fit_block_size_to_mamba_state(self) -> None:
         """Raise a hybrid model's block size until a block can hold a state."""
@@ -106,7 +115,7 @@ class KVCacheAllocator:
             own_bytes = sum(part.block_bytes(spec.block_size) for part in self._parts(name, spec))
             if (size := shared_bytes or own_bytes) > spec.page_size_bytes or shared_bytes:
                 spec = replace(spec, page_size_padded=size)
-            layers[name] = replace(layers[name], spec=spec)
+            layers[name] = replace(layers[name], spec=spec, is_draft=name in self._draft_layers)
         return layers
 
     def allocate(self, plan: KVCacheConfig) -> list[CacheGroup]:
@@ -225,9 +234,9 @@ class KVCacheAllocator:
         if not (self._chip and isinstance(spec, AttentionSpec)):
             return 1
         sizes = [self._page_sizes(spec)]
-        if self._is_hybrid:  # a group has one page size, and a draft model may have other heads
+        if self._is_hybrid or self._draft_layers:  # a group has one page size, but unlike heads
             sizes += map(self._page_sizes, {*self._specs(AttentionSpec).values()})
-        elif spec.block_size in sizes[0]:
+        if not self._is_hybrid and all(spec.block_size in allowed for allowed in sizes):
             return 1
         common = (n for n in sizes[0] if all(n in others for others in sizes))
         return next(spec.block_size // n for n in common if not spec.block_size % n)

@@ -11,7 +11,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager
-from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, MambaSpec
 
 from vllm_cann.config import sparse
 from vllm_cann.config.parallel import ranks_on_host
@@ -77,6 +77,14 @@ def block_use(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> tupl
             growing += (max(1, group.block_size // config.cache_config.block_size),)
     block_bytes = max((group.page_size_bytes for group in groups), default=0)
     return block_bytes, BlockUse(growing, fixed, states)
+
+
+def largest_key_block(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> int:
+    """The most elements that any layer's keys have in a block, once the layers are grouped."""
+    groups = get_global_kv_cache_groups(config, [layers])
+    specs = (spec for group in groups for spec in group.kv_cache_specs.values())
+    attention = (spec for spec in specs if isinstance(spec, AttentionSpec))
+    return max((x.block_size * x.num_kv_heads * x.head_size for x in attention), default=1)
 
 
 def share_of_host(config: VllmConfig) -> Memory:

@@ -41,7 +41,7 @@ class LoadedModel:
         replace_long_ropes(self.model, config.model_config)
         wrap_convolutions(self.model)
         self.weights = PackedWeights(self.model)
-        with refusing_unsupported_operators(architecture):
+        with refusing_unsupported_operators(architecture), kv_caches.noting_draft_layers():
             self.draft_model = _load_draft_model(config, self.model)
         if config.model_config.is_attention_free:  # only a drafter has attention layers to fit
             kv_caches.fit_block_size_to_mamba_state()

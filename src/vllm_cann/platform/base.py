@@ -138,6 +138,10 @@ class CannPlatform(Platform):
     # Several ranks
 
     @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: VllmConfig) -> str:
+        return "vllm_cann.kv_cache.grouping.CannKVCacheConfigBuilder"
+
+    @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "vllm_cann.distributed.communicator.Communicator"
 

@@ -23,7 +23,13 @@ from vllm_cann.hardware import Memory
 from vllm_cann.hardware.cores import cores_near
 from vllm_cann.hardware.devices import VISIBLE_DEVICES
 from vllm_cann.kv_cache.saved_size import steady_kv_cache_bytes
-from vllm_cann.kv_cache.sizing import MemoryUse, block_use, kv_cache_bytes, multimodal_bytes
+from vllm_cann.kv_cache.sizing import (
+    MemoryUse,
+    block_use,
+    kv_cache_bytes,
+    largest_key_block,
+    multimodal_bytes,
+)
 from vllm_cann.model_runner.capture_sizes import (
     EVENTS_PER_COLLECTIVE,
     MAX_SAMPLER_GRAPHS_WITH_EVENTS,
@@ -116,7 +122,8 @@ class AscendWorker(CannWorker):
     def size_kv_cache(self, layers: list[Any], weights: int) -> int:
         """Run the largest possible step, and give the KV cache the memory that remains."""
         config = self.vllm_config
-        block_bytes, use = block_use(config, self.get_kv_cache_layer_configs())
+        layer_configs = self.get_kv_cache_layer_configs()
+        block_bytes, use = block_use(config, layer_configs)
         if not block_bytes:
             return 0
         npu.empty_cache()
@@ -153,7 +160,7 @@ class AscendWorker(CannWorker):
 
         layers = [layer for layer in layers if isinstance(layer, AttentionSpec)]
         widest = max((layer.num_kv_heads * layer.head_size for layer in layers), default=1)
-        max_blocks = _MAX_CACHE_ELEMENTS // (widest * config.cache_config.block_size)
+        max_blocks = _MAX_CACHE_ELEMENTS // largest_key_block(config, layer_configs)
         if any(layer.dtype == torch.int8 for layer in layers):
             # A prefill chunk dequantizes its request's keys and values: two outputs, two
             # temporaries.
@@ -171,8 +178,14 @@ class AscendWorker(CannWorker):
         if self._options.torchair.use_cached_kv_cache_bytes and not self._is_dry:
             size = steady_kv_cache_bytes(config, self.rank, block_bytes, use, size)
         if size // block_bytes > max_blocks:
-            log = logger.warning if config.cache_config.kv_cache_memory_bytes else logger.info
-            log("The KV cache is cut to %d blocks, the most that attention indexes.", max_blocks)
+            idle = size - max_blocks * block_bytes
+            is_notable = config.cache_config.kv_cache_memory_bytes or idle > size / 4
+            (logger.warning if is_notable else logger.info)(
+                "The KV cache is cut to %d blocks, the most that attention indexes. That leaves "
+                "%.1f GiB unused.",
+                max_blocks,
+                idle / 2**30,
+            )
         return min(size, max_blocks * block_bytes)
 
     def capture_sizes(self) -> CaptureSizes:
