@@ -21,6 +21,7 @@ class DFlashForCausalLM(DFlashQwen3ForCausalLM):
     """A drafter that chooses each draft token of a block by itself."""
 
     model: Any
+    draft_id_to_target_id: Any
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
