@@ -40,6 +40,7 @@ def test_a_report_adds_up_and_carries_the_engines_warnings(check):
 
 
 @pytest.mark.long
+@pytest.mark.rare
 def test_draft_tokens_multiply_the_states_of_a_hybrid(check):
     launch = "Qwen3.5-2B --max-model-len 2048 --max-num-seqs 4 --max-num-batched-tokens 256"
     launch += " --enforce-eager --no-enable-prefix-caching"

@@ -10,7 +10,7 @@ from tests.check.launches import LAUNCHES, REFUSED
 pytestmark = pytest.mark.long
 _PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
 RECIPES = re.findall(r"```sh\n# --soc (\w+) --devices (\d+)\n(.*?)```", _PAGE, re.DOTALL)
-_RARE = re.compile("dots3|Kimi")
+_IN_CI = re.compile("DeepSeek-R1|Qwen3-8B|GLM-5|gpt-oss|whisper")
 _GATHERING = {"prefill": "all_gather", "decode": "all_gather"}
 # Parts of the report that follow from the rules of the chips.
 EXPECTED = {
@@ -25,7 +25,7 @@ EXPECTED = {
 
 @pytest.mark.parametrize(
     ("soc", "devices", "line"),
-    [pytest.param(*c, marks=[pytest.mark.rare] * bool(_RARE.search(c[2]))) for c in RECIPES],
+    [pytest.param(*c, marks=[pytest.mark.rare] * (not _IN_CI.search(c[2]))) for c in RECIPES],
     ids=lambda text: re.sub(r"(?s).*/| .*", "", text),
 )
 def test_a_recipe_fits(check, soc, devices, line):
